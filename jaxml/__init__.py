@@ -1,0 +1,1 @@
+"""Fit and cross-validate models over every fold and hyperparameter at once."""

@@ -1,0 +1,59 @@
+"""Errors for bad shapes and values.
+
+Shapes are always known, so they always raise. Values raise when they are concrete. When they are
+traced, the caller gets a mask with which to turn its result into NaN.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def require(ok: Any, name: str, values: Any, rule: str) -> Any:
+    """Raises at the first entry of `values` where a concrete `ok` is false.
+
+    Args:
+        ok: Which entries are acceptable, shaped like `values`.
+        name: The argument that the user passed.
+        values: Its values, for the message.
+        rule: Completes "`name` must ...".
+
+    Returns:
+        `ok`, so that a traced caller can mask its result.
+    """
+    if is_traced(ok, values) or np.all(ok):
+        return ok
+    index = np.unravel_index(np.argmin(ok), np.shape(ok))
+    found = np.broadcast_to(values, np.shape(ok))[index]
+    shown = repr(str(found)) if isinstance(found, str) else str(found)
+    if not index:
+        raise ValueError(f"{name} must {rule}, but it is {shown}.")
+    column = f" in column {', '.join(map(str, index[1:]))}" if index[1:] else ""
+    raise ValueError(f"{name} must {rule}, but row {index[0]} holds {shown}{column}.")
+
+
+def same_shape(**arrays: Any) -> None:
+    """Raises unless the arrays have one shape, since `(n, 1)` against `(n,)` would broadcast."""
+    shapes = {name: np.shape(array) for name, array in arrays.items()}
+    if len(set(shapes.values())) > 1:
+        found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise ValueError(f"{found}; they must match.")
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    """Returns an option that must be a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but it is {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: Any, options: tuple[Any, ...]) -> None:
+    """Raises unless an option has one of the listed values."""
+    if value not in options:
+        raise ValueError(f"{name} must be one of {options}, but it is {value!r}.")

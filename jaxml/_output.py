@@ -1,0 +1,47 @@
+"""What a model's raw output means, and the forms in which metrics and users want it."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+Kind = Literal["mean", "log_mean", "logit", "logits"]
+
+
+class Output(NamedTuple):
+    """A model's raw output for `n` rows.
+
+    Attributes:
+        kind: `"mean"` and `"log_mean"` are regressions. `"logit"` is the log-odds of the last of
+            two classes, shape `(n,)`. `"logits"` has shape `(n, classes)` and may hold `-inf`.
+        raw: The values.
+    """
+
+    kind: Kind
+    raw: jax.Array
+
+    @property
+    def mean(self) -> jax.Array:
+        """The expected target: a mean, or probabilities in the shape of `raw`."""
+        if self.kind == "logits":
+            return jax.nn.softmax(self.raw)
+        if self.kind == "logit":
+            return jax.nn.sigmoid(self.raw)
+        return jnp.exp(self.raw) if self.kind == "log_mean" else self.raw
+
+    @property
+    def logits(self) -> jax.Array:
+        """Logits of shape `(n, classes)`, for either kind of classifier."""
+        if self.kind == "logit":
+            return jnp.stack([jnp.minimum(-self.raw, 0), jnp.minimum(self.raw, 0)], axis=-1)
+        if self.kind != "logits":
+            raise ValueError(
+                "The model predicts a mean, not classes. If a custom model's predict returns "
+                "logits, say so with models.custom(..., output='logits')."
+            )
+        return self.raw
+
+    @property
+    def labels(self) -> jax.Array:
+        """The index of the most probable class."""
+        return jnp.argmax(self.logits, axis=-1)
