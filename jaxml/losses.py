@@ -1,0 +1,296 @@
+"""Losses of `(prediction, target)`, one value per example.
+
+Each works on a batch or on a single example. A bad concrete value raises; a bad traced value makes
+its example's loss and gradient NaN.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxml import _domains as domains
+from jaxml._checks import same_shape
+from jaxml._domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
+from jaxml._logits import binary_loss, label_loss, log_softmax, safe_log, times
+from jaxml._special import kl_from_logs
+
+__all__ = [
+    "absolute_error",
+    "binary_cross_entropy",
+    "cross_entropy",
+    "hinge",
+    "huber",
+    "kl_divergence",
+    "mse",
+    "pinball",
+    "smooth_labels",
+    "squared_error",
+]
+
+_SIGN = domains.Domain("be 1, or else 0 or -1", lambda v: (v == 1) | (v == 0) | (v + 1.0 == 0))
+
+
+def _pair(**arrays: ArrayLike) -> list[jax.Array]:
+    """Two float arrays of one shape."""
+    converted = floats(*arrays.values())
+    same_shape(**dict(zip(arrays, converted, strict=True)))
+    no_nan(**arrays)
+    return converted
+
+
+def _error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    prediction, target = _pair(prediction=prediction, target=target)
+    return prediction - target
+
+
+def _classes(logits: ArrayLike) -> int:
+    shape = shape_of(logits)
+    if not shape or shape[-1] < 2:
+        raise ValueError(
+            f"logits must have a last axis of at least two classes, but has shape {shape}. "
+            "For one logit per example, use binary_cross_entropy."
+        )
+    return shape[-1]
+
+
+def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """`(prediction - target)**2`, with no factor of a half.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> squared_error([1.0, 4.0], [2.0, 2.0]).tolist()
+        [1.0, 4.0]
+    """
+    return jnp.square(_error(prediction, target))
+
+
+def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """The squared error of each example, averaged over its targets.
+
+    Args:
+        prediction: Shape `()` or `(n,)` for one target, or `(..., n, targets)`.
+        target: The same shape.
+
+    Returns:
+        One value per example. For the mean over examples, use `metrics.mse`.
+
+    Examples:
+        >>> mse([[1.0, 4.0]], [[2.0, 2.0]]).tolist()
+        [2.5]
+    """
+    squares = squared_error(prediction, target)
+    return squares.mean(axis=-1) if squares.ndim > 1 else squares
+
+
+def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """`|prediction - target|`, with derivative 0 where they are equal.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> absolute_error([1.0, 4.0], [2.0, 2.0]).tolist()
+        [1.0, 2.0]
+    """
+    error = _error(prediction, target)
+    return jnp.sign(error) * error
+
+
+def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> jax.Array:
+    """`e**2 / 2` for an error `|e| <= delta`, and `delta * (|e| - delta / 2)` beyond.
+
+    Optax's form has a second derivative of 1/4 at `|e| = delta`, which belongs to neither side.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+        delta: Where the loss turns linear: positive, a scalar or one per element.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> huber([0.5, 3.0], [0.0, 0.0]).tolist()
+        [0.125, 2.5]
+    """
+    ok = domains.POSITIVE("delta", delta)
+    error, delta = aligned(prediction=_error(prediction, target), delta=delta)
+    size = jnp.abs(error)
+    inner = jnp.where(size > delta, 0, error)
+    return nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok)
+
+
+def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5) -> jax.Array:
+    """`max(quantile * r, (quantile - 1) * r)` for `r = target - prediction`.
+
+    Its minimiser is that quantile of the target.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+        quantile: Between 0 and 1: a scalar, or one per entry of the last axis.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> pinball([0.0, 2.0], [1.0, 1.0], 0.75).tolist()
+        [0.75, 0.25]
+    """
+    ok = domains.PROBABILITY("quantile", quantile)
+    error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
+    return nan_unless(times(jnp.where(error >= 0, 1 - quantile, -quantile), error), ok)
+
+
+def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """`max(0, 1 - s * scores)`, where `s` is 1 for the positive class and -1 for the other.
+
+    Optax's form gives a constant for label 0.
+
+    Args:
+        scores: Any shape.
+        labels: The same shape: 1 for the positive class, and 0 or -1 for the other.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> hinge([2.0, 0.5], [1, 0]).tolist()
+        [0.0, 1.5]
+    """
+    ok = _SIGN("labels", labels)
+    scores, labels = _pair(scores=scores, labels=labels)
+    return nan_unless(jnp.maximum(0, 1 - jnp.where(labels == 1, scores, -scores)), ok)
+
+
+def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
+    """`(1 - smoothing) * probabilities + smoothing / classes`.
+
+    Args:
+        probabilities: One-hot labels or probabilities, shape `(..., classes)`.
+        smoothing: A scalar between 0 and 1.
+
+    Returns:
+        Probabilities of the same shape.
+
+    Examples:
+        >>> smooth_labels([0, 1], 0.5).tolist()
+        [0.25, 0.75]
+    """
+    if not shape_of(probabilities):
+        raise ValueError("probabilities must have a last axis of classes, but it is a scalar.")
+    rows = domains.on_simplex("probabilities", probabilities)
+    smoothed = _smoothed(
+        floats(probabilities, smoothing)[0], smoothing, shape_of(probabilities)[-1]
+    )
+    return nan_unless(smoothed, rows if rows is True else rows[..., None])
+
+
+def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Array:
+    if shape_of(smoothing):
+        raise ValueError(f"smoothing must be a scalar, but has shape {shape_of(smoothing)}.")
+    ok = domains.PROBABILITY("smoothing", smoothing)
+    share = jnp.asarray(smoothing, target.dtype)
+    return nan_unless((1 - share) * target + share / classes, ok)
+
+
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+) -> jax.Array:
+    """`-sum_c target_c * log(softmax(logits)_c)`.
+
+    In float32 Optax's form returns 0 once the right class leads by 17. This one keeps its relative
+    accuracy until the result underflows, and so does its gradient.
+
+    Args:
+        logits: Shape `(..., classes)`. `-inf` rules a class out.
+        labels: Class indices of shape `(...)`, as integers or whole floats; or probabilities in
+            the shape of `logits`.
+        smoothing: The share of the target to spread evenly over all classes.
+
+    Returns:
+        One value per example, shape `(...)`.
+
+    Examples:
+        >>> f"{cross_entropy([16.75, 0.0, -1.0], 0):.4e}"
+        '7.2714e-08'
+    """
+    classes, shape, given = _classes(logits), shape_of(logits), shape_of(labels)
+    no_nan(logits=logits)
+    if given == shape:
+        ok = domains.on_simplex("labels given as probabilities", labels)
+        logits, target = floats(logits, labels)
+    elif given == shape[:-1]:
+        ok = domains.labels_below(classes)("labels", labels)
+        (logits,), index = floats(logits), jnp.asarray(as_array(labels).astype("int32"))
+        if smoothing is None:
+            return nan_unless(label_loss(logits, index), ok)
+        target = jax.nn.one_hot(index, classes, dtype=logits.dtype)
+    else:
+        raise ValueError(
+            f"logits has shape {shape} but labels has shape {given}; labels must have shape "
+            f"{shape[:-1]}, or {shape} for probabilities."
+        )
+    if smoothing is not None:
+        target = _smoothed(target, smoothing, classes)
+    return nan_unless(jnp.sum(times(target, -log_softmax(logits)), axis=-1), ok)
+
+
+def binary_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+) -> jax.Array:
+    """`-y log(p) - (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
+
+    Optax's form is NaN at an infinite logit.
+
+    Args:
+        logits: Log-odds of the positive class, any shape.
+        labels: The same shape: 0, 1, or a probability between them.
+        smoothing: The share of the target to spread evenly over both classes.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> binary_cross_entropy([jnp.inf, -jnp.inf], [1, 0]).tolist()
+        [0.0, 0.0]
+    """
+    ok = domains.PROBABILITY("labels", labels)
+    logits, ones = _pair(logits=logits, labels=labels)
+    zeros = 1 - ones
+    if smoothing is not None:
+        ones, zeros = _smoothed(ones, smoothing, 2), _smoothed(zeros, smoothing, 2)
+    return nan_unless(binary_loss(logits, ones, zeros), ok)
+
+
+def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Array:
+    """`sum_c t_c log(t_c / softmax(logits)_c)`: the cross-entropy less the target's entropy.
+
+    Optax's form is often negative for close distributions. This one never is.
+
+    Args:
+        logits: Shape `(..., classes)`. `-inf` rules a class out.
+        target_probabilities: `t`, the same shape, summing to 1 along the last axis.
+
+    Returns:
+        One value per example, shape `(...)`.
+
+    Examples:
+        >>> round(float(kl_divergence([0.0, 0.0], [0.25, 0.75])), 5)
+        0.13081
+    """
+    _classes(logits)
+    z, target = _pair(logits=logits, target_probabilities=target_probabilities)
+    ok = domains.on_simplex("target_probabilities", target_probabilities)
+    target = target / target.sum(axis=-1, keepdims=True)
+    return nan_unless(kl_from_logs(safe_log(target), log_softmax(z), target), ok)

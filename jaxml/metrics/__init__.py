@@ -1,0 +1,60 @@
+"""Scores of `(prediction, target)` over many rows.
+
+Every metric takes `weight=`, one value per row that is not negative. An integer weight equals
+repeating the row, and a zero weight equals deleting it, whatever it holds. A metric that is
+undefined for the data is NaN, unless the caller picks a value with `undefined=`.
+
+Classes are the sorted labels, and the last is the positive one. `classes=` gives them in another
+order, or gives their number when the labels are indices. Traced labels cannot be inspected, so
+they are taken to be 0 and 1 by a binary metric, and other metrics that count classes need
+`classes=`. A bad concrete value raises; a bad traced value makes the metric NaN.
+"""
+
+from jaxml.metrics._classification import (
+    accuracy,
+    balanced_accuracy,
+    confusion_matrix,
+    f1,
+    false_positive_rate,
+    fbeta,
+    matthews,
+    precision,
+    recall,
+    specificity,
+)
+from jaxml.metrics._probabilistic import brier, log_loss
+from jaxml.metrics._ranking import (
+    PrecisionRecallCurve,
+    RocCurve,
+    average_precision,
+    precision_recall_curve,
+    roc_auc,
+    roc_curve,
+)
+from jaxml.metrics._regression import deviance, mae, mse, r2, rmse
+
+__all__ = [
+    "PrecisionRecallCurve",
+    "RocCurve",
+    "accuracy",
+    "average_precision",
+    "balanced_accuracy",
+    "brier",
+    "confusion_matrix",
+    "deviance",
+    "f1",
+    "false_positive_rate",
+    "fbeta",
+    "log_loss",
+    "mae",
+    "matthews",
+    "mse",
+    "precision",
+    "precision_recall_curve",
+    "r2",
+    "recall",
+    "rmse",
+    "roc_auc",
+    "roc_curve",
+    "specificity",
+]

@@ -1,0 +1,269 @@
+"""Metrics of predicted labels."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml import _domains as domains
+from jaxml._checks import is_traced, one_of, same_shape
+from jaxml._domains import nan_unless
+from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
+from jaxml.metrics._labels import Classes, check_labels
+from jaxml.metrics._rows import class_mean, column, ratio, weigh
+
+
+def confusion_matrix(
+    prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
+) -> jax.Array:
+    """The weight of rows of true class `i` that were predicted as class `j`, at `[i, j]`.
+
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        classes: The classes in order, or their number. Required when the labels are traced.
+
+    Returns:
+        Shape `(classes, classes)`. Without weights, or with boolean or concrete integer ones, it
+        holds exact integers. These cannot be NaN, so bad traced labels make every count -1.
+
+    Examples:
+        >>> confusion_matrix(["a", "b", "b"], ["a", "a", "b"]).tolist()
+        [[1, 1], [0, 1]]
+    """
+    matrix, ok = confusion(prediction, target, weight, classes)
+    if jnp.issubdtype(matrix.dtype, jnp.floating):
+        return nan_unless(matrix, ok)
+    return jnp.where(ok, matrix, -1)
+
+
+def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
+    """The share of rows whose label is right.
+
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+
+    Examples:
+        >>> float(accuracy([0, 1, 1, 2], [0, 1, 2, 2]))
+        0.75
+    """
+    prediction, target = column("prediction", prediction), column("target", target)
+    same_shape(prediction=prediction, target=target)
+    rows = weigh(weight, len(target))
+    ok = check_labels(rows, prediction=prediction, target=target)
+    right = jnp.asarray(prediction) == target if is_traced(target) else prediction == target
+    hits, misses = jnp.where(right, rows.weight, 0).sum(), jnp.where(right, 0, rows.weight).sum()
+    if not jnp.issubdtype(hits.dtype, jnp.floating):
+        hits, misses = hits.astype(float), misses.astype(float)
+    return nan_unless(hits / (hits + misses), ok, rows.ok)
+
+
+def balanced_accuracy(
+    prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
+) -> jax.Array:
+    """The mean recall of the classes that occur in `target`.
+
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        classes: The classes, or their number. Required when the labels are traced.
+
+    Examples:
+        >>> float(balanced_accuracy([0, 0, 0, 0], [0, 0, 0, 1]))
+        0.5
+    """
+    matrix, ok = confusion(prediction, target, weight, classes)
+    tp, _, fn, _ = one_against_rest(matrix)
+    return nan_unless(class_mean(ratio(tp, tp + fn, 0), tp + fn > 0), ok)
+
+
+def precision(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`tp / (tp + fp)`: the share of predicted positives that are positive.
+
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"` scores the last of two classes. The others take each class against the
+            rest: None returns them all, `"macro"` is their mean over the classes that occur in
+            either argument, `"weighted"` weighs them by their true rows, and `"micro"` pools
+            their counts.
+        classes: The classes in order, or their number. Required for traced labels, unless they
+            are 0 and 1 and `average` is `"binary"`.
+        undefined: A class's value where the denominator is 0.
+
+    Returns:
+        A scalar, or shape `(classes,)` when `average` is None.
+
+    Examples:
+        >>> float(precision([1, 1, 0], [1, 0, 0])), float(precision([0, 0], [1, 0]))
+        (0.5, nan)
+    """
+    options = weight, average, classes, undefined
+    return averaged(lambda c: (c.tp, c.tp + c.fp), prediction, target, *options)
+
+
+def recall(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`tp / (tp + fn)`: the share of positives that are found.
+
+    The arguments and result are those of `precision`.
+
+    Examples:
+        >>> float(recall([1, 0, 0], [1, 1, 0]))
+        0.5
+    """
+    options = weight, average, classes, undefined
+    return averaged(lambda c: (c.tp, c.tp + c.fn), prediction, target, *options)
+
+
+def specificity(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`tn / (tn + fp)`: the share of negatives that are predicted negative.
+
+    The arguments and result are those of `precision`.
+
+    Examples:
+        >>> float(specificity([1, 0, 1], [0, 0, 1]))
+        0.5
+    """
+    options = weight, average, classes, undefined
+    return averaged(lambda c: (c.tn, c.tn + c.fp), prediction, target, *options)
+
+
+def false_positive_rate(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`fp / (fp + tn)`: the share of negatives that are predicted positive.
+
+    The arguments and result are those of `precision`.
+
+    Examples:
+        >>> float(false_positive_rate([1, 0, 1], [0, 0, 1]))
+        0.5
+    """
+    options = weight, average, classes, undefined
+    return averaged(lambda c: (c.fp, c.fp + c.tn), prediction, target, *options)
+
+
+def f1(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`2 tp / (2 tp + fp + fn)`: the harmonic mean of precision and recall.
+
+    The arguments and result are those of `precision`.
+
+    Examples:
+        >>> float(f1([1, 1, 0, 0], [1, 0, 1, 0]))
+        0.5
+    """
+    options = weight, average, classes, undefined
+    return averaged(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn), prediction, target, *options)
+
+
+def fbeta(
+    prediction: Any,
+    target: Any,
+    *,
+    beta: Any = 1.0,
+    weight: Any = None,
+    average: str | None = "binary",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`(1 + beta**2) tp / ((1 + beta**2) tp + beta**2 fn + fp)`.
+
+    The scalar `beta` is how many times more recall matters than precision. The other arguments
+    and the result are those of `precision`.
+
+    Examples:
+        >>> round(float(fbeta([1, 1], [1, 0], beta=2)), 4)
+        0.8333
+    """
+    if domains.shape_of(beta):
+        raise ValueError(f"beta must be a scalar, but has shape {domains.shape_of(beta)}.")
+    ok = domains.NONNEGATIVE("beta", beta)
+
+    def fraction(c: Counts) -> tuple[jax.Array, jax.Array]:
+        square = jnp.asarray(beta, c.tp.dtype) ** 2
+        return (1 + square) * c.tp, (1 + square) * c.tp + square * c.fn + c.fp
+
+    value = averaged(fraction, prediction, target, weight, average, classes, undefined)
+    return nan_unless(value, ok)
+
+
+def _covariances(c: Counts) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The covariance of the predicted and true indicators of each class, and their variances."""
+    return c.tp * c.tn - c.fp * c.fn, (c.tp + c.fp) * (c.tn + c.fn), (c.tp + c.fn) * (c.tn + c.fp)
+
+
+def _correlation(both: jax.Array, first: jax.Array, second: jax.Array) -> tuple[Any, Any]:
+    return both, jnp.sqrt(first) * jnp.sqrt(second)
+
+
+def matthews(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "overall",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """The correlation between predicted and true labels.
+
+    For two classes it is `(tp tn - fp fn) / sqrt((tp + fp) (tp + fn) (tn + fp) (tn + fn))`. The
+    default, `average="overall"`, extends that to any number of classes as scikit-learn does. The
+    other arguments and the result are those of `precision`.
+
+    Examples:
+        >>> round(float(matthews([1, 1, 0, 0], [1, 0, 0, 0])), 4)
+        0.5774
+    """
+    one_of("average", average, ("overall", "binary", "macro", "micro", "weighted", None))
+    if average != "overall":
+        options = weight, average, classes, undefined
+        return averaged(lambda c: _correlation(*_covariances(c)), prediction, target, *options)
+    expected = 2 if classes is None and is_traced(prediction, target) else None
+    matrix, ok = confusion(prediction, target, weight, classes, expected)
+    totals = (each.sum() for each in _covariances(one_against_rest(matrix)))
+    return nan_unless(ratio(*_correlation(*totals), undefined), ok)

@@ -1,0 +1,110 @@
+"""Turns labels as users hold them into class indices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _domains as domains
+from jaxml._checks import count, is_traced
+from jaxml.metrics._rows import Rows
+
+Classes: TypeAlias = int | Sequence[Any] | np.ndarray | jax.Array | None
+
+_WHOLE = domains.Domain(
+    "hold class labels, not scores or NaN", lambda v: (v == v.round()) & (abs(v) < np.inf)
+)
+
+
+class Encoded(NamedTuple):
+    """Class indices for each array, the number of classes, and False if traced labels are bad."""
+
+    indices: list[jax.Array]
+    classes: int
+    ok: Any
+
+
+def check_labels(rows: Rows, **arrays: Any) -> Any:
+    """Checks that the arrays hold one label per row, all strings or all whole numbers."""
+    ok = True
+    for name, labels in arrays.items():
+        if labels.ndim != 1:
+            raise ValueError(f"{name} must hold one label per row, but has shape {labels.shape}.")
+        if jnp.issubdtype(labels.dtype, jnp.floating):
+            ok = ok & rows.check(_WHOLE, name, labels)
+    if len({labels.dtype.kind == "U" for labels in arrays.values()}) > 1:
+        raise ValueError(f"{' and '.join(arrays)} must both hold strings or both hold numbers.")
+    return ok
+
+
+def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarray:
+    """The classes of labels that came without `classes=`."""
+    if is_traced(arrays):
+        if expected is None:
+            raise ValueError("Pass classes=, since traced labels do not reveal their classes.")
+        return np.arange(expected)
+    kept = slice(None) if rows.kept is True or is_traced(rows.kept) else rows.kept
+    found = np.unique(np.concatenate([labels[kept] for labels in arrays.values()]))
+    if expected is None or len(found) == expected:
+        return found
+    if found.dtype.kind != "U" and np.isin(found, np.arange(expected)).all():
+        return np.arange(expected)
+    if len(found) < expected:
+        advice = "Pass all of them, in order, as classes=."
+    else:
+        advice = "More classes need average= for labels, or a column each for scores."
+    raise ValueError(
+        f"Expected {expected} classes in {' and '.join(arrays)}, but found {len(found)}: "
+        f"{found[:10].tolist()}. {advice}"
+    )
+
+
+def _listed(classes: Any, expected: int | None) -> np.ndarray:
+    if is_traced(classes):
+        raise ValueError("classes must be concrete: close over it or make it a static argument.")
+    listed = np.array(list(classes)) if np.ndim(classes) else np.arange(count("classes", classes))
+    if listed.ndim != 1 or len(np.unique(listed)) != len(listed) or not len(listed):
+        raise ValueError(f"classes must list each class once, but it is {listed.tolist()}.")
+    if expected is not None and len(listed) != expected:
+        raise ValueError(
+            f"Expected {expected} classes, but there are {len(listed)}. "
+            "More than two need average= for labels, or a column each for scores."
+        )
+    return listed
+
+
+def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) -> Encoded:
+    """Encodes label arrays against one list of classes, of length `expected` if that is given."""
+    ok = check_labels(rows, **arrays)
+    known = _found(arrays, rows, expected) if classes is None else _listed(classes, expected)
+    are_indices = known.dtype.kind != "U" and np.array_equal(known, np.arange(len(known)))
+    order = np.argsort(known)
+    indices = []
+    for name, labels in arrays.items():
+        if (labels.dtype.kind == "U") != (known.dtype.kind == "U"):
+            raise ValueError(f"{name} and classes must both hold strings or both hold numbers.")
+        xp: Any = jnp if is_traced(labels) else np
+        if are_indices:
+            domain, index = domains.labels_below(len(known)), xp.nan_to_num(labels)
+            index = xp.clip(index * 1, 0, len(known) - 1)
+        else:
+            rule = f"be one of the classes {known[:10].tolist()}"
+            domain = domains.Domain(rule, lambda v, xp=xp: xp.isin(v, known))  # type: ignore[misc]
+            index = xp.take(order, xp.searchsorted(known[order], labels), mode="clip")
+        ok = ok & rows.check(domain, name, labels)
+        indices.append(jnp.asarray(index.astype("int32")))
+    return Encoded(indices, len(known), ok & rows.ok)
+
+
+def columns_of(name: str, scores: Any, target: Any) -> int:
+    """The number of classes that scores of shape `(n,)` or `(n, classes)` stand for."""
+    if target.ndim == 1 and scores.shape == target.shape:
+        return 2
+    if scores.ndim == 2 and scores.shape[:1] == target.shape and scores.shape[1] > 1:
+        return scores.shape[1]
+    raise ValueError(
+        f"{name} has shape {scores.shape} but target has shape {target.shape}; "
+        f"target must be (n,), and {name} (n,) or (n, classes)."
+    )

@@ -1,0 +1,250 @@
+"""Metrics of how scores order the rows: exact, with every distinct score as a threshold."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _domains as domains
+from jaxml._checks import is_traced, one_of, same_shape
+from jaxml._domains import floats, nan_unless
+from jaxml.metrics._labels import Classes, columns_of, encode
+from jaxml.metrics._rows import Rows, class_mean, column, numbers, ratio, weigh
+
+
+class RocCurve(NamedTuple):
+    """The rates when rows scoring at least `thresholds` are called positive."""
+
+    false_positive_rate: jax.Array
+    true_positive_rate: jax.Array
+    thresholds: jax.Array
+
+
+class PrecisionRecallCurve(NamedTuple):
+    """Precision and recall when rows scoring at least `thresholds` are called positive."""
+
+    precision: jax.Array
+    recall: jax.Array
+    thresholds: jax.Array
+
+
+class _Sweep(NamedTuple):
+    """The rows from highest score to lowest. Tied rows share the totals of the last of them."""
+
+    order: jax.Array
+    positive: jax.Array
+    tp: jax.Array
+    fp: jax.Array
+    last: jax.Array
+
+
+@jax.jit
+def _sweep(scores: jax.Array, positive: jax.Array, weight: jax.Array) -> _Sweep:
+    scores = jax.lax.stop_gradient(scores)
+    lowest = jnp.min(
+        scores, where=weight != 0, initial=np.inf if scores.dtype.kind == "f" else 2**31 - 1
+    )
+    scores = jnp.where(weight != 0, scores, lowest)
+    order = jnp.argsort(scores, descending=True, stable=False)
+    scores, positive, weight = scores[order], positive[order], weight[order]
+    n = len(scores)
+    last = jnp.append(scores[1:] != scores[:-1], True)
+    end = jax.lax.cummin(jnp.where(last, jnp.arange(n), n), reverse=True)
+    split = jnp.stack([jnp.where(positive, weight, 0), jnp.where(positive, 0, weight)])
+    totals = jnp.cumsum(split, axis=1)[:, end]
+    (tp, fp), hits = totals / totals[:, -1].sum(), split[0] / totals[:, -1].sum()
+    return _Sweep(order[end], hits, tp, fp, last)
+
+
+def _from_zero(values: jax.Array) -> jax.Array:
+    return jnp.pad(values, (1, 0))
+
+
+def _auc(sweep: _Sweep) -> tuple[jax.Array, jax.Array]:
+    # The areas under and over the curve, so that a perfect ranking gives exactly 1.
+    tp, fp = _from_zero(sweep.tp), _from_zero(sweep.fp)
+    under = jnp.maximum(jnp.sum(jnp.diff(fp) * (tp[1:] + tp[:-1])), 0)
+    over = jnp.maximum(jnp.sum(jnp.diff(tp) * (fp[1:] + fp[:-1])), 0)
+    return under, under + over
+
+
+def _average_precision(sweep: _Sweep) -> tuple[jax.Array, jax.Array]:
+    return jnp.sum(sweep.positive * ratio(sweep.tp, sweep.tp + sweep.fp, 0)), sweep.positive.sum()
+
+
+def _sortable(scores: Any) -> jax.Array:
+    """Concrete scores become ranks, since rounding them to float32 would make ties."""
+    if not is_traced(scores):
+        ranks = np.unique(scores, return_inverse=True)[1]
+        return jnp.asarray(ranks.reshape(scores.shape).astype("int32"))
+    return scores if scores.dtype == jnp.int32 else floats(scores)[0]
+
+
+def _prepare(
+    scores: Any, target: Any, weight: Any, classes: Classes
+) -> tuple[Rows, jax.Array, Any, Any]:
+    """The rows, the class indices, whether traced values are good, and the result's dtype."""
+    columns = columns_of("scores", scores, target)
+    rows = weigh(weight, len(target))
+    encoded = encode(rows, classes, columns, target=target)
+    ok = encoded.ok & rows.check(domains.NUMBER, "scores", scores)
+    dtype = jnp.promote_types(jnp.result_type(float, scores, rows.weight), jnp.float32)
+    return rows, encoded.indices[0], ok, dtype
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _area(
+    fraction: Callable[[_Sweep], tuple[jax.Array, jax.Array]],
+    average: str | None,
+    scores: jax.Array,
+    labels: jax.Array,
+    weight: jax.Array,
+    undefined: float,
+) -> jax.Array:
+    def one(scores: jax.Array, positive: jax.Array, weight: jax.Array) -> jax.Array:
+        return ratio(*fraction(_sweep(scores, positive, weight)), undefined)
+
+    if scores.ndim == 1 or scores.shape[1] == 2:
+        return one(scores.reshape(len(scores), -1)[:, -1], labels == 1, weight)
+    positive = labels[:, None] == jnp.arange(scores.shape[1])[None]
+    if average == "micro":
+        return one(scores.ravel(), positive.ravel(), jnp.repeat(weight, scores.shape[1]))
+    values = jax.vmap(one, (1, 1, None))(scores, positive, weight)
+    if average == "weighted":
+        return class_mean(values, jnp.where(positive, weight[:, None], 0).sum(axis=0))
+    return values.mean() if average == "macro" else values
+
+
+def _score(
+    fraction: Callable[[_Sweep], tuple[jax.Array, jax.Array]],
+    scores: Any,
+    target: Any,
+    weight: Any,
+    average: str | None,
+    classes: Classes,
+    undefined: float,
+) -> jax.Array:
+    one_of("average", average, ("macro", "micro", "weighted", None))
+    scores, target = numbers("scores", scores), column("target", target)
+    if fraction is _auc and classes is None and scores.ndim == 1 and not is_traced(target):
+        # The AUC of one class is undefined whether it is the positive one or not.
+        lone = np.all(target == target.flat[0])
+        target = np.zeros(target.shape, int) if lone else target
+    rows, labels, ok, dtype = _prepare(scores, target, weight, classes)
+    value = _area(fraction, average, _sortable(scores), labels, rows.weight, undefined)
+    return nan_unless(value.astype(dtype), ok)
+
+
+def roc_auc(
+    scores: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "macro",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """The chance that a positive row outscores a negative one, with a tie counting half.
+
+    Args:
+        scores: Shape `(n,)`: anything that rises with the chance of the positive class. Or
+            probabilities of shape `(n, classes)`; of two columns, the last is scored.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: How three or more classes, each against the rest, are combined: None returns them
+            all, `"macro"` is their mean, `"weighted"` weighs them by their true rows, and
+            `"micro"` ranks all the scores together.
+        classes: The classes in the order of the columns. The default is the sorted labels.
+        undefined: A class's value where it has no positive or no negative row.
+
+    Returns:
+        A scalar, or shape `(classes,)` for three or more classes when `average` is None.
+
+    Examples:
+        >>> float(roc_auc([0.2, 0.6, 0.6, 0.9], [0, 0, 1, 1]))
+        0.875
+    """
+    return _score(_auc, scores, target, weight, average, classes, undefined)
+
+
+def average_precision(
+    scores: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    average: str | None = "macro",
+    classes: Classes = None,
+    undefined: float = math.nan,
+) -> jax.Array:
+    """`sum_k (recall_k - recall_(k-1)) * precision_k` over the thresholds, not interpolated.
+
+    The arguments and result are those of `roc_auc`. It is undefined without a positive row.
+
+    Examples:
+        >>> float(average_precision([0.9, 0.8, 0.7, 0.6], [1, 0, 0, 1]))
+        0.75
+    """
+    return _score(_average_precision, scores, target, weight, average, classes, undefined)
+
+
+@jax.jit
+def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Array, ...]:
+    lowest = jnp.min(scores, where=weight != 0, initial=jnp.inf)
+    thresholds = jnp.where(weight != 0, scores, lowest)[sweep.order]
+    tp, fp = _from_zero(sweep.tp.astype(scores.dtype)), _from_zero(sweep.fp.astype(scores.dtype))
+    rates = ratio(fp, fp[-1], jnp.nan), ratio(tp, tp[-1], jnp.nan), ratio(tp, tp + fp, 1)
+    return *rates, jnp.pad(thresholds, (1, 0), constant_values=jnp.inf)
+
+
+def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.Array]:
+    """The false positive rate, recall, precision and threshold at each point."""
+    scores, target = numbers("scores", scores), column("target", target)
+    same_shape(scores=scores, target=target)
+    rows, labels, ok, dtype = _prepare(scores, target, weight, classes)
+    sweep = _sweep(_sortable(scores), labels == 1, rows.weight)
+    points = _points(floats(scores)[0].astype(dtype), sweep, rows.weight)
+    if is_traced(sweep.last, points):
+        return [nan_unless(values, ok) for values in points]
+    distinct = np.append(True, sweep.last)
+    return [jnp.asarray(np.asarray(values)[distinct]) for values in points]
+
+
+def roc_curve(scores: Any, target: Any, *, weight: Any = None, classes: Classes = None) -> RocCurve:
+    """The false and true positive rates at each threshold, from `inf` down to the lowest score.
+
+    Args:
+        scores: Anything that rises with the chance of the positive class, shape `(n,)`.
+        target: True labels of two classes, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        classes: The negative and the positive class. The default is the sorted labels.
+
+    Returns:
+        One point per distinct score, after a first at `(0, 0)`. A traced call needs a fixed shape,
+        so it returns `n + 1` points, with repeats for ties and for rows of zero weight.
+
+    Examples:
+        >>> roc_curve([0.2, 0.6, 0.6, 0.9], [0, 0, 1, 1]).true_positive_rate.tolist()
+        [0.0, 0.5, 1.0, 1.0]
+    """
+    false_positive_rate, recall, _, thresholds = _curve(scores, target, weight, classes)
+    return RocCurve(false_positive_rate, recall, thresholds)
+
+
+def precision_recall_curve(
+    scores: Any, target: Any, *, weight: Any = None, classes: Classes = None
+) -> PrecisionRecallCurve:
+    """Precision and recall at each threshold, from `inf` down to the lowest score.
+
+    The arguments and the number of points are those of `roc_curve`. The first point has precision
+    1 and recall 0. scikit-learn lists the same points in the opposite order.
+
+    Examples:
+        >>> precision_recall_curve([0.2, 0.9], [0, 1]).precision.tolist()
+        [1.0, 1.0, 0.5]
+    """
+    _, recall, precision, thresholds = _curve(scores, target, weight, classes)
+    return PrecisionRecallCurve(precision, recall, thresholds)

@@ -1,0 +1,154 @@
+"""Metrics of predicted means. With several targets, each is scored and the scores are averaged."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml import _domains as domains
+from jaxml._checks import one_of, same_shape
+from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
+from jaxml._logits import safe_log
+from jaxml._special import divergence, log_ratio
+from jaxml.metrics._rows import masked, numbers, ratio, row_mean, weigh
+
+# The allowed predictions and targets of each family.
+_FAMILIES = {
+    "normal": (NUMBER, FINITE),
+    "poisson": (domains.NONNEGATIVE, domains.NONNEGATIVE),
+    "gamma": (domains.POSITIVE, domains.POSITIVE),
+    "bernoulli": (domains.PROBABILITY, domains.PROBABILITY),
+}
+
+
+def _prepare(
+    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain] = (NUMBER, FINITE)
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
+    """The arguments with rows of zero weight made harmless, and whether traced values are good."""
+    prediction, target = numbers("prediction", prediction), numbers("target", target)
+    same_shape(prediction=prediction, target=target)
+    rows = weigh(weight, len(target))
+    ok = rows.check(allowed[0], "prediction", prediction) & rows.check(allowed[1], "target", target)
+    prediction, target = (masked(each, rows.weight, 0.5) for each in floats(prediction, target))
+    return prediction, target, rows.weight, ok & rows.ok
+
+
+def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
+    """The mean of `(prediction - target)**2`.
+
+    Args:
+        prediction: Shape `(n,)` or `(n, targets)`.
+        target: The same shape.
+        weight: Row weights, shape `(n,)`.
+
+    Examples:
+        >>> float(mse([1, 4], [2, 2]))
+        2.5
+    """
+    prediction, target, weight, ok = _prepare(prediction, target, weight)
+    return nan_unless(row_mean(jnp.square(prediction - target), weight).mean(), ok)
+
+
+@jax.jit
+def _root_mean_square(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """Scaled first, since the squares may overflow or underflow where their root does not."""
+    largest = jax.lax.stop_gradient(jnp.abs(values).max(axis=0))
+    unit = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
+    square = row_mean(jnp.square(values / unit[None]), weight)
+    return jnp.where(square == 0, 0, unit * jnp.sqrt(jnp.where(square == 0, 1, square)))
+
+
+def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
+    """The square root of each target's mean squared error. The arguments are those of `mse`.
+
+    Examples:
+        >>> float(rmse([1, 5], [3, 3]))
+        2.0
+    """
+    prediction, target, weight, ok = _prepare(prediction, target, weight)
+    return nan_unless(_root_mean_square(prediction - target, weight).mean(), ok)
+
+
+def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
+    """The mean of `|prediction - target|`. The arguments are those of `mse`.
+
+    Examples:
+        >>> float(mae([1, 4], [2, 2]))
+        1.5
+    """
+    prediction, target, weight, ok = _prepare(prediction, target, weight)
+    error = prediction - target
+    return nan_unless(row_mean(jnp.sign(error) * error, weight).mean(), ok)
+
+
+@jax.jit
+def _r2(prediction: jax.Array, target: jax.Array, weight: jax.Array, undefined: float) -> jax.Array:
+    # Measuring from one of the rows makes the spread of a constant target exactly 0.
+    shifted = target - target[jnp.argmax(weight)][None]
+    spread = _root_mean_square(masked(shifted - row_mean(shifted, weight)[None], weight), weight)
+    unexplained = ratio(_root_mean_square(prediction - target, weight), spread, 0)
+    return jnp.where(spread == 0, undefined, 1 - jnp.square(unexplained)).mean()
+
+
+def r2(
+    prediction: Any, target: Any, *, weight: Any = None, undefined: float = math.nan
+) -> jax.Array:
+    """`1 - mse / variance(target)`.
+
+    Args:
+        prediction: Shape `(n,)` or `(n, targets)`.
+        target: The same shape.
+        weight: Row weights, shape `(n,)`.
+        undefined: The value for a constant target, such as a single row.
+
+    Examples:
+        >>> float(r2([1, 3], [0, 4]))
+        0.75
+    """
+    prediction, target, weight, ok = _prepare(prediction, target, weight)
+    return nan_unless(_r2(prediction, target, weight, undefined), ok)
+
+
+def _poisson_half(y: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
+    return divergence(y, gap, log_ratio(y, safe_log(mean)))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _unit_deviance(mean: jax.Array, y: jax.Array, family: str) -> jax.Array:
+    if family == "normal":
+        return jnp.square(y - mean)
+    if family == "gamma":
+        return 2 * divergence(jnp.ones_like(y), (mean - y) / mean, jnp.log(mean) - jnp.log(y))
+    half = _poisson_half(y, mean, y - mean)
+    return 2 * (half if family == "poisson" else half + _poisson_half(1 - y, 1 - mean, mean - y))
+
+
+def deviance(
+    prediction: Any, target: Any, *, weight: Any = None, family: str = "poisson"
+) -> jax.Array:
+    """The mean of twice the log-likelihood that the prediction loses to a perfect one.
+
+    For the Poisson family a row's deviance is `2 (y log(y / m) - y + m)`.
+
+    Args:
+        prediction: Predicted means `m`, shape `(n,)` or `(n, targets)`.
+        target: Observations `y`, the same shape.
+        weight: Row weights, shape `(n,)`.
+        family: `"poisson"`, `"gamma"`, `"bernoulli"` or `"normal"`, at unit dispersion.
+
+    Examples:
+        >>> float(deviance([1.5, 2.0], [0, 2]))
+        1.5
+    """
+    one_of("family", family, tuple(_FAMILIES))
+    prediction, target, weight, ok = _prepare(prediction, target, weight, _FAMILIES[family])
+    return nan_unless(row_mean(_unit_deviance(prediction, target, family), weight).mean(), ok)
+
+
+def poisson_deviance_of_logs(log_mean: jax.Array, target: Any, *, weight: Any) -> jax.Array:
+    """The Poisson `deviance` from log-means, which do not underflow."""
+    log_mean, y, weight, ok = _prepare(log_mean, target, weight, (NUMBER, domains.NONNEGATIVE))
+    halves = divergence(y, y - jnp.exp(log_mean), log_ratio(y, log_mean))
+    return nan_unless(2 * row_mean(halves, weight).mean(), ok)

@@ -1,0 +1,93 @@
+"""Row weights, and the weighted means and ratios that all metrics share."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _domains as domains
+from jaxml._checks import is_traced, require
+from jaxml._domains import as_array, floats
+
+
+def column(name: str, values: Any) -> Any:
+    """An array of numbers or of strings, from a list, a table or an array."""
+    array = as_array(values)
+    if array.ndim == 0 or array.size == 0:
+        raise ValueError(f"{name} must have at least one row, but has shape {array.shape}.")
+    if array.dtype.kind not in "OTS":
+        return array
+    array = array.astype(str if array.dtype.kind == "S" else object)
+    text = np.vectorize(lambda v: isinstance(v, str), otypes=[bool])(array)
+    if text.any():
+        require(text, name, array, "hold only strings or only numbers, with none missing")
+        return array.astype(str)
+    number = np.vectorize(lambda v: isinstance(v, int | float | np.number | np.bool_), [bool])
+    require(number(array), name, array, "hold only strings or only numbers, with none missing")
+    return np.array(array.tolist())
+
+
+def numbers(name: str, values: Any) -> Any:
+    """A `column` that must not hold strings."""
+    array = column(name, values)
+    if array.dtype.kind in "UMmc":
+        raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+    return array
+
+
+class Rows(NamedTuple):
+    """Which rows count, and how much.
+
+    Attributes:
+        weight: Shape `(n,)`. Integers where that keeps the counts exact, else floats.
+        kept: Where the weight is not zero; a plain True without weights.
+        ok: False if traced weights are bad.
+    """
+
+    weight: jax.Array
+    kept: Any
+    ok: Any
+
+    def check(self, domain: domains.Domain, name: str, values: Any) -> Any:
+        """Whether all rows that count lie in `domain`."""
+        return domains.all_along(domain(name, values, self.kept), None)
+
+
+def weigh(weight: Any, n: int) -> Rows:
+    """Checks the weights of `n` rows."""
+    if weight is None:
+        return Rows(jnp.ones(n, jnp.int32), True, True)
+    weight = numbers("weight", weight)
+    if weight.shape != (n,):
+        raise ValueError(f"weight has shape {weight.shape} but there are {n} rows; use ({n},).")
+    ok = domains.has_mass("weight", weight)
+    countable = weight.dtype == bool or (
+        weight.dtype.kind in "iu" and not is_traced(weight) and weight.sum(dtype=float) < 2**31
+    )
+    converted = jnp.asarray(weight.astype("int32")) if countable else floats(weight)[0]
+    return Rows(converted, weight != 0, ok)
+
+
+def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:
+    """Replaces the rows of zero weight, before they can overflow or spread NaN."""
+    return jnp.where(jnp.expand_dims(weight == 0, range(1, values.ndim)), fill, values)
+
+
+@jax.jit
+def row_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """The weighted mean over the first axis."""
+    share = (weight / weight.max()).astype(values.dtype)
+    terms = jnp.expand_dims(share, range(1, values.ndim)) * masked(values, weight)
+    return terms.sum(axis=0) / share.sum()
+
+
+def ratio(top: jax.Array, bottom: jax.Array, undefined: Any) -> jax.Array:
+    """`top / bottom`, or `undefined` where `bottom` is 0."""
+    quotient = top / jnp.where(bottom == 0, 1, bottom)
+    return jnp.where(bottom == 0, jnp.asarray(undefined, quotient.dtype), quotient)
+
+
+def class_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
+    """The weighted mean of per-class values, ignoring those of zero weight."""
+    return row_mean(values, weight.astype(values.dtype))
