@@ -1,0 +1,265 @@
+"""Entropies and divergences of discrete distributions, and the KL divergence of Gaussians.
+
+A distribution lies along the last axis and is normalised first, so counts serve as well as
+probabilities. With `logits=True` the arguments are logits, which may hold `-inf`. Results are in
+nats, or in bits with `unit="bits"`. `0 log(0)` is 0, and is given a finite derivative so that
+gradients pass through a softmax with a class ruled out.
+"""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxml import _distances as distances
+from jaxml import _domains as domains
+from jaxml._checks import one_of
+from jaxml._covariance import factor, gaussian_batch
+from jaxml._domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
+from jaxml._logits import log_softmax, safe_log, times
+
+__all__ = [
+    "conditional_entropy",
+    "cross_entropy",
+    "entropy",
+    "js_divergence",
+    "kl_divergence",
+    "multivariate_normal_kl",
+    "mutual_information",
+    "normal_kl",
+    "self_information",
+]
+
+Unit = Literal["nats", "bits"]
+
+
+def _result(nats: jax.Array, unit: Unit, *ok: Any) -> jax.Array:
+    one_of("unit", unit, ("nats", "bits"))
+    return nan_unless(nats if unit == "nats" else nats / math.log(2), *ok)
+
+
+def _distributions(logits: bool, **given: ArrayLike) -> tuple[list[jax.Array], list[Any]]:
+    """Float arrays of one shape, and for each where its traced values are good."""
+    shapes = {name: shape_of(values) for name, values in given.items()}
+    outcomes = {shape[-1:] for shape in shapes.values()}
+    if len(outcomes) > 1 or outcomes & {(), (0,)}:
+        found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise ValueError(f"{found}; distributions need the same outcomes along a last axis.")
+    if logits:
+        domains.no_nan(**given)
+        possible = domains.Domain("be above -inf", lambda v: v > -math.inf)
+        ok = [
+            possible(f"the largest of {n}", domains.as_array(v).max(-1)) for n, v in given.items()
+        ]
+    else:
+        ok = [domains.has_mass(name, values) for name, values in given.items()]
+    return jnp.broadcast_arrays(*aligned(**given)), ok
+
+
+def _normalised(values: jax.Array, logits: bool) -> tuple[jax.Array, jax.Array]:
+    """Probabilities and their logarithms."""
+    if not logits:
+        return distances.normalised(values)
+    log_p = log_softmax(values)
+    return jnp.exp(log_p), log_p
+
+
+def self_information(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.Array:
+    """`-log(p)`, the surprise of each event.
+
+    The events need not be the outcomes of one distribution, so probabilities are not normalised.
+
+    Args:
+        p: Probabilities between 0 and 1, any shape; or logits of shape `(..., outcomes)`.
+        logits: Whether `p` holds logits.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> self_information([0.5, 0.25], unit="bits").round(4).tolist()
+        [1.0, 2.0]
+    """
+    if not logits:
+        return _result(-safe_log(floats(p)[0]), unit, domains.PROBABILITY("p", p))
+    (values,), (ok,) = _distributions(logits, p=p)
+    return _result(-log_softmax(values), unit, ok if ok is True else ok[..., None])
+
+
+def entropy(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.Array:
+    """`-sum(p log(p))`.
+
+    Args:
+        p: Shape `(..., outcomes)`.
+        logits: Whether `p` holds logits.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        Shape `(...)`.
+
+    Examples:
+        >>> round(float(entropy([1, 1, 0, 2], unit="bits")), 4)
+        1.5
+    """
+    (values,), ok = _distributions(logits, p=p)
+    p, log_p = _normalised(values, logits)
+    return _result(times(p, -log_p).sum(axis=-1), unit, *ok)
+
+
+def cross_entropy(
+    p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
+) -> jax.Array:
+    """`-sum(p log(q))`.
+
+    Args:
+        p: The true distribution, shape `(..., outcomes)`.
+        q: Its approximation, shape `(outcomes,)` or `(..., outcomes)`.
+        logits: Whether both hold logits.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        Shape `(...)`; infinite where `q` rules out what `p` allows.
+
+    Examples:
+        >>> round(float(cross_entropy([1, 0], [0.25, 0.75], unit="bits")), 4)
+        2.0
+    """
+    arrays, ok = _distributions(logits, p=p, q=q)
+    (p, log_p), (_, log_q) = (_normalised(values, logits) for values in arrays)
+    terms = jnp.where(jnp.isneginf(log_q) & (log_p > -jnp.inf), jnp.inf, times(p, -log_q))
+    return _result(terms.sum(axis=-1), unit, *ok)
+
+
+def kl_divergence(
+    p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
+) -> jax.Array:
+    """`sum(p log(p / q))`. The arguments and result are those of `cross_entropy`.
+
+    Summed as written, as Optax does, the terms cancel for close distributions and the total is
+    often negative. Here each term is `p log(p / q) - p + q`, which never is.
+
+    Examples:
+        >>> round(float(kl_divergence([0.25, 0, 0.75], [0.5, 0, 0.5])), 5)
+        0.13081
+    """
+    arrays, ok = _distributions(logits, p=p, q=q)
+    return _result(distances.kl(distances.compare(*arrays, logits)), unit, *ok)
+
+
+def js_divergence(
+    p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
+) -> jax.Array:
+    """`(KL(p, m) + KL(q, m)) / 2`, where `m = (p + q) / 2`: symmetric, and at most one bit.
+
+    The arguments are those of `cross_entropy`. SciPy's `jensenshannon` is its square root.
+
+    Examples:
+        >>> round(float(js_divergence([1, 0], [0, 1], unit="bits")), 4)
+        1.0
+    """
+    arrays, ok = _distributions(logits, p=p, q=q)
+    return _result(distances.js(distances.compare(*arrays, logits)), unit, *ok)
+
+
+def _table(joint: ArrayLike) -> tuple[jax.Array, Any]:
+    if len(shape_of(joint)) < 2:
+        raise ValueError(f"joint must be a table, (..., x, y), but has shape {shape_of(joint)}.")
+    return floats(joint)[0], domains.has_mass("joint", joint, (-2, -1))
+
+
+def conditional_entropy(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
+    """`H(Y | X) = -sum(p(x, y) log(p(y | x)))`: of the column, given the row.
+
+    Args:
+        joint: Probabilities or counts, shape `(..., x, y)`.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        Shape `(...)`.
+
+    Examples:
+        >>> round(float(conditional_entropy([[1, 1], [2, 0]], unit="bits")), 4)
+        0.5
+    """
+    table, ok = _table(joint)
+    _, log_p = distances.normalised(jnp.where(table.sum(-1, keepdims=True) == 0, 1, table))
+    return _result(times(table, -log_p).sum((-2, -1)) / table.sum((-2, -1)), unit, ok)
+
+
+def mutual_information(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
+    """`sum(p(x, y) log(p(x, y) / (p(x) p(y))))`, which is never negative.
+
+    The arguments and result are those of `conditional_entropy`.
+
+    Examples:
+        >>> round(float(mutual_information([[5, 0], [0, 5]], unit="bits")), 4)
+        1.0
+    """
+    table, ok = _table(joint)
+    return _result(distances.dependence(table), unit, ok)
+
+
+def normal_kl(
+    loc_p: ArrayLike,
+    scale_p: ArrayLike,
+    loc_q: ArrayLike,
+    scale_q: ArrayLike,
+    *,
+    unit: Unit = "nats",
+) -> jax.Array:
+    """`KL(p, q)` of normals: `log(s_q / s_p) + (s_p**2 + (m_p - m_q)**2) / (2 s_q**2) - 1 / 2`.
+
+    Args:
+        loc_p: The mean `m_p`. All four are scalars or share a shape.
+        scale_p: The standard deviation `s_p`, positive.
+        loc_q: The mean `m_q`.
+        scale_q: The standard deviation `s_q`, positive.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        One value per element. Their sum is the KL of Gaussians with diagonal covariances.
+
+    Examples:
+        >>> float(normal_kl(1.0, 1.0, 0.0, 1.0))
+        0.5
+    """
+    locs = FINITE("loc_p", loc_p), FINITE("loc_q", loc_q)
+    scales = POSITIVE("scale_p", scale_p), POSITIVE("scale_q", scale_q)
+    arrays = aligned(loc_p=loc_p, scale_p=scale_p, loc_q=loc_q, scale_q=scale_q)
+    return _result(distances.normal_kl(*arrays), unit, *locs, *scales)
+
+
+def multivariate_normal_kl(
+    loc_p: ArrayLike, cov_p: ArrayLike, loc_q: ArrayLike, cov_q: ArrayLike, *, unit: Unit = "nats"
+) -> jax.Array:
+    """`KL(p, q)` of Gaussians: `(trace(A) - d - log(det(A)) + m @ inv(cov_q) @ m) / 2`.
+
+    Here `A = inv(cov_q) @ cov_p` and `m = loc_p - loc_q`. The result is never negative.
+
+    Args:
+        loc_p: Shape `(..., d)`.
+        cov_p: Symmetric and positive definite, shape `(..., d, d)`.
+        loc_q: Shape `(..., d)`.
+        cov_q: Symmetric and positive definite, shape `(..., d, d)`.
+        unit: `"nats"` or `"bits"`.
+
+    Returns:
+        Shape `(...)`.
+
+    Examples:
+        >>> float(multivariate_normal_kl([1, 1], jnp.eye(2), [0, 0], jnp.eye(2)))
+        1.0
+    """
+    rank = len(gaussian_batch({"loc_p": loc_p, "loc_q": loc_q}, {"cov_p": cov_p, "cov_q": cov_q}))
+    ok = domains.all_along(FINITE("loc_p", loc_p)), domains.all_along(FINITE("loc_q", loc_q))
+    loc_p, loc_q, matrix_p, matrix_q = floats(loc_p, loc_q, cov_p, cov_q)
+    (lower_p, ok_p), (lower_q, ok_q) = (
+        factor("cov_p", cov_p, matrix_p),
+        factor("cov_q", cov_q, matrix_q),
+    )
+    shift = with_rank(loc_p, rank + 1) - with_rank(loc_q, rank + 1)
+    lowers = with_rank(lower_p, rank + 2), with_rank(lower_q, rank + 2)
+    return _result(distances.gaussian_kl(shift, *lowers), unit, *ok, ok_p, ok_q)

@@ -1,0 +1,178 @@
+"""Probabilities of labels and counts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.lax import lgamma, stop_gradient
+from jax.typing import ArrayLike
+
+from jaxml import _domains as domains
+from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
+from jaxml._logits import binary_loss, label_loss, softplus, times
+from jaxml._special import (
+    HALF_LOG_TWO_PI,
+    divergence,
+    gamma_kernel,
+    log_ratio,
+    stirling_error,
+    with_slope_of,
+)
+
+_BELOW_INFINITY = domains.Domain("be below infinity and not NaN", lambda v: v < math.inf)
+
+
+def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
+    """`y log(p) + (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
+
+    JAX's form takes `p`, which in float32 rounds to 1 past a logit of 17.
+
+    Args:
+        y: Observations, 0 or 1, any shape.
+        logits: The log-odds of a 1.
+
+    Examples:
+        >>> float(jax.grad(bernoulli, 1)(1, 0.0))
+        0.5
+    """
+    no_nan(logits=logits)
+    ok = domains.PROBABILITY("y", y)
+    y, logits = aligned(y=y, logits=logits)
+    return nan_unless(-binary_loss(logits, y, 1 - y), ok)
+
+
+def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
+    """`log(softmax(logits)[y])`.
+
+    Args:
+        y: Class indices, shape `(...)`.
+        logits: Shape `(classes,)` or `(..., classes)`. `-inf` rules a class out.
+
+    Examples:
+        >>> categorical([0, 1], [0.0, -jnp.inf]).tolist()
+        [-0.0, -inf]
+    """
+    shapes = {"y": shape_of(y), "logits": shape_of(logits)}
+    if shapes["logits"][-1:] in ((), (0,), (1,)):
+        raise ValueError(
+            f"y has shape {shapes['y']} and logits has shape {shapes['logits']}; logits must have "
+            "a last axis of at least two classes."
+        )
+    rank = len(domains.common_shape(shapes, {"logits": 1}))
+    no_nan(logits=logits)
+    ok = domains.labels_below(shapes["logits"][-1])("y", y)
+    index = domains.with_rank(jnp.asarray(as_array(y).astype("int32")), rank)
+    (logits,) = domains.floats(logits)
+    return nan_unless(-label_loss(domains.with_rank(logits, rank + 1), index), ok)
+
+
+@jax.jit
+def _poisson(y: jax.Array, z: jax.Array) -> jax.Array:
+    textbook = times(y, z) - jnp.exp(z) - lgamma(y + 1)
+    y, z = stop_gradient((y, z))
+    rate = jnp.exp(z)
+    return with_slope_of(jnp.where(y == 0, -rate, gamma_kernel(y + 1, rate, z, y - rate)), textbook)
+
+
+def poisson(y: ArrayLike, log_rate: ArrayLike) -> jax.Array:
+    """`y log_rate - exp(log_rate) - log(y!)`.
+
+    These terms cancel at large counts, which leaves JAX's form with no digits in float32. This one
+    uses Loader's saddle-point form.
+
+    Args:
+        y: Counts, any shape.
+        log_rate: The logarithm of the mean.
+
+    Examples:
+        >>> round(float(poisson(4e6, jnp.log(4e6))), 4)
+        -8.5198
+    """
+    ok = NONNEGATIVE("y", y), _BELOW_INFINITY("log_rate", log_rate)
+    return nan_unless(_poisson(*aligned(y=y, log_rate=log_rate)), *ok)
+
+
+@jax.jit
+def _binomial(y: jax.Array, n: jax.Array, z: jax.Array) -> jax.Array:
+    sequence = -binary_loss(z, y, n - y)
+    textbook = sequence + lgamma(n + 1) - lgamma(y + 1) - lgamma(n - y + 1)
+    y, n, z, sequence = stop_gradient(jnp.broadcast_arrays(y, n, z, sequence))
+    # Counting the rarer outcome keeps the gap from its expectation accurate.
+    k, margin = jnp.where(z > 0, n - y, y), jnp.abs(z)
+    odds = jnp.exp(-margin)
+    mean, log_n = n * odds / (1 + odds), jnp.log(n)
+    log_rest = log_n - jnp.log1p(odds)
+    rare, common, total = gamma_kernel(
+        jnp.stack([k, n - k, n]) + 1,
+        jnp.stack([mean, n - mean, n]),
+        jnp.stack([log_rest - margin, log_rest, log_n]),
+        jnp.stack([k - mean, mean - k, jnp.zeros_like(n)]),
+    )
+    value = jnp.where((y == 0) | (y == n), sequence, rare + (common - total))
+    return with_slope_of(value, textbook)
+
+
+def binomial(y: ArrayLike, trials: ArrayLike, logits: ArrayLike) -> jax.Array:
+    """`log(choose(trials, y)) + y log(p) + (trials - y) log(1 - p)`, where `p = sigmoid(logits)`.
+
+    Unlike JAX's, it uses Loader's saddle-point form, which stays accurate for many trials.
+
+    Args:
+        y: Successes, from 0 to `trials`, any shape.
+        trials: The number of trials.
+        logits: The log-odds of a success.
+
+    Examples:
+        >>> round(float(jnp.exp(binomial(1, 4, 0.0))), 4)
+        0.25
+    """
+    arrays = aligned(y=y, trials=trials, logits=logits)
+    no_nan(logits=logits)
+    ok = NONNEGATIVE("y", y), NONNEGATIVE("trials", trials)
+    rank = arrays[0].ndim
+    successes, most = (domains.with_rank(as_array(each), rank) for each in (y, trials))
+    possible = domains.Domain("not exceed trials", lambda v: v <= most)("y", successes)
+    return nan_unless(_binomial(*arrays), *ok, possible)
+
+
+@jax.jit
+def _negative_binomial(y: jax.Array, z: jax.Array, r: jax.Array) -> jax.Array:
+    # A binomial of r successes and y failures in saddle-point form, with success probability
+    # p = r / (r + mean). Its gap, y - (y + r) (1 - p), is p (y - mean).
+    y, z, r = jnp.broadcast_arrays(y, z, r)
+    minus_log_p, growth = softplus(z - jnp.log(r)), jnp.log1p(y / r)
+    # Where the mean would overflow, both divergences are direct and the gap cancels between them.
+    largest = math.log(jnp.finfo(z.dtype).max) - 1
+    gap = jnp.exp(-minus_log_p) * (y - jnp.exp(jnp.where(z > largest, largest, z)))
+    ratio = minus_log_p - growth
+    kernel = divergence(
+        jnp.stack([y, r]), jnp.stack([gap, -gap]), jnp.stack([log_ratio(y, z) + ratio, ratio])
+    )
+    count = jnp.where(y == 0, 1, y)
+    errors = stirling_error(jnp.stack([count + r, r, count]))
+    constant = errors[0] - errors[1] - errors[2] - (jnp.log(count) + growth) / 2 - HALF_LOG_TWO_PI
+    return jnp.where(y == 0, 0, constant) - kernel.sum(axis=0)
+
+
+def negative_binomial(y: ArrayLike, log_mean: ArrayLike, concentration: ArrayLike) -> jax.Array:
+    """`log(choose(y + r - 1, y)) + r log(r / (r + m)) + y log(m / (r + m))`.
+
+    The mean is `m = exp(log_mean)` and the variance is `m + m**2 / r`. Unlike JAX's, it uses a
+    saddle-point form, which tends to `poisson` as the concentration grows.
+
+    Args:
+        y: Counts, any shape.
+        log_mean: The logarithm of the mean.
+        concentration: `r`, positive and finite.
+
+    Examples:
+        >>> round(float(negative_binomial(7, jnp.log(4.0), 1e7)), 4)
+        -2.8211
+    """
+    ok = (
+        NONNEGATIVE("y", y),
+        _BELOW_INFINITY("log_mean", log_mean),
+        POSITIVE("concentration", concentration),
+    )
+    arrays = aligned(y=y, log_mean=log_mean, concentration=concentration)
+    return nan_unless(_negative_binomial(*arrays), *ok)

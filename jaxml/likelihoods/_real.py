@@ -1,0 +1,134 @@
+"""Densities on the whole real line."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxml._covariance import factor, gaussian_batch, whiten
+from jaxml._domains import (
+    FINITE,
+    POSITIVE,
+    aligned,
+    all_along,
+    floats,
+    nan_unless,
+    no_nan,
+    with_rank,
+)
+from jaxml._special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
+
+
+def normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
+    """`-z**2 / 2 - log(scale) - log(2 pi) / 2`, where `z = (y - loc) / scale`.
+
+    JAX's form squares the scale, which in float32 fails outside 1e-19 to 1e19.
+
+    Args:
+        y: Observations, any shape.
+        loc: The mean.
+        scale: The standard deviation, positive.
+
+    Examples:
+        >>> round(float(normal(1.0, 0.0, 1.0)), 4)
+        -1.4189
+    """
+    no_nan(y=y)
+    ok = FINITE("loc", loc), POSITIVE("scale", scale)
+    y, loc, scale = aligned(y=y, loc=loc, scale=scale)
+    return nan_unless(-jnp.square((y - loc) / scale) / 2 - jnp.log(scale) - HALF_LOG_TWO_PI, *ok)
+
+
+def laplace(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
+    """`-|y - loc| / scale - log(2 scale)`.
+
+    Its derivative at `y = loc` is 0, so a prior does not push a parameter that starts there.
+
+    Args:
+        y: Observations, any shape.
+        loc: The median.
+        scale: The mean absolute deviation, positive.
+
+    Examples:
+        >>> float(laplace(1.0, 0.0, 0.5))
+        -2.0
+    """
+    no_nan(y=y)
+    ok = FINITE("loc", loc), POSITIVE("scale", scale)
+    y, loc, scale = aligned(y=y, loc=loc, scale=scale)
+    return nan_unless(-jnp.sign(y - loc) * (y - loc) / scale - jnp.log(2 * scale), *ok)
+
+
+def _log1p_ratio_excess(u: jax.Array) -> jax.Array:
+    """`log1p(u) / u - 1`, for `0 <= log1p(u) <= NEAR`."""
+    return (2 * atanh_excess(u / (2 + u)) - u) / (2 + u)
+
+
+@jax.jit
+def _standard_t(z: jax.Array, df: jax.Array) -> jax.Array:
+    # Both parts are a normal's plus a correction of order 1 / df, formed without subtracting.
+    limit = math.expm1(NEAR)
+    many = df * limit > 1
+    inverse = 1 / df
+    excess = jnp.where(
+        many, _log1p_ratio_excess(jnp.where(many, inverse, 0)), df * jnp.log1p(inverse) - 1
+    )
+    errors = stirling_error(jnp.stack([df + 1, df]) / 2)
+    constant = excess / 2 + (errors[0] - errors[1]) - HALF_LOG_TWO_PI
+
+    near = z * z < limit * df
+    square = jnp.square(jnp.where(near, z, 0))
+    u = square * inverse
+    series = (square + u + (square + u) * _log1p_ratio_excess(u)) / 2
+    # log1p(w**2) / 2, which stays finite where w**2 overflows.
+    w = jnp.abs(z) * jnp.sqrt(inverse)
+    outer = jnp.where(w > 1, w, 1)
+    half_log = jnp.log(outer) + jnp.log1p(jnp.square(jnp.where(w > 1, 1 / outer, w))) / 2
+    return constant - jnp.where(near, series, (df + 1) * half_log)
+
+
+def student_t(y: ArrayLike, loc: ArrayLike, scale: ArrayLike, df: ArrayLike) -> jax.Array:
+    """`-(df + 1) / 2 * log(1 + z**2 / df) - log(scale sqrt(df) B(df / 2, 1 / 2))`.
+
+    Here `z = (y - loc) / scale`. JAX's form subtracts two log-gammas that nearly cancel at large
+    `df`; this one tends to `normal`, and its derivatives in `df` keep their accuracy.
+
+    Args:
+        y: Observations, any shape.
+        loc: The median.
+        scale: Positive.
+        df: Degrees of freedom, positive and finite.
+
+    Examples:
+        >>> round(float(student_t(1.0, 0.0, 1.0, 1e7)), 4)
+        -1.4189
+    """
+    no_nan(y=y)
+    ok = FINITE("loc", loc), POSITIVE("scale", scale), POSITIVE("df", df)
+    y, loc, scale, df = aligned(y=y, loc=loc, scale=scale, df=df)
+    return nan_unless(_standard_t((y - loc) / scale, df) - jnp.log(scale), *ok)
+
+
+def multivariate_normal(y: ArrayLike, loc: ArrayLike, cov: ArrayLike) -> jax.Array:
+    """`-(y - loc) @ inv(cov) @ (y - loc) / 2 - log(det(2 pi cov)) / 2`.
+
+    Args:
+        y: Observations, shape `(..., d)`.
+        loc: The mean, shape `(d,)` or `(..., d)`.
+        cov: Symmetric and positive definite, shape `(d, d)` or `(..., d, d)`.
+
+    Returns:
+        One value per observation, shape `(...)`.
+
+    Examples:
+        >>> round(float(multivariate_normal([1.0, 0.0], [0.0, 0.0], jnp.eye(2))), 4)
+        -2.3379
+    """
+    rank = len(gaussian_batch({"y": y, "loc": loc}, {"cov": cov}))
+    finite = all_along(FINITE("y", y)), all_along(FINITE("loc", loc))
+    y, loc, matrix = floats(y, loc, cov)
+    lower, ok = factor("cov", cov, matrix)
+    z = whiten(lower, with_rank(y, rank + 1) - with_rank(loc, rank + 1))
+    log_scales = with_rank(jnp.log(lower.diagonal(axis1=-2, axis2=-1)), rank + 1)
+    return nan_unless(-jnp.sum(z * z / 2 + log_scales + HALF_LOG_TWO_PI, axis=-1), ok, *finite)
