@@ -155,6 +155,17 @@ def likelihood_cases(rng: np.random.Generator, n: int) -> Iterator[Case]:
             (abs(near(shape, shape)) / rate, shape, rate),
             floor,
         )
+    a, b = log_uniform(rng, 1, 1e6, n), rng.permutation(log_uniform(rng, 1, 1e6, n))
+    share = a / (a + b)
+    yield Case(
+        "beta*",
+        1e-4,
+        likelihoods.beta,
+        stats.beta.logpdf,
+        lambda y, a, b: (a - 1) * mp.log(y) + (b - 1) * mp.log1p(-y) - mp.log(mp.beta(a, b)),
+        (np.clip(near(share, share * (1 - share) / (a + b + 1)), 1e-7, 1 - 1e-7), a, b),
+        1.0,
+    )
     df = log_uniform(rng, 0.1, 1e6, n)
     yield Case(
         "Student t",

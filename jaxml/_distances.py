@@ -16,11 +16,15 @@ def _sum(values: jax.Array) -> jax.Array:
     return values.sum(axis=-1, keepdims=True)
 
 
+def _shares(mass: jax.Array) -> jax.Array:
+    unit = stop_gradient(_sum(mass))  # The derivative of a quotient squares its divisor.
+    return mass / unit / (_sum(mass) / unit)
+
+
 @jax.jit
 def normalised(mass: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Probabilities and their logarithms, accurate even for a probability that rounds to 1."""
-    mass = mass / stop_gradient(_sum(mass))
-    p = mass / _sum(mass)
+    p = _shares(mass)
     top, _ = below_top(p)
     return p, jnp.where(top, jnp.log1p(-_sum(jnp.where(top, 0, p))), safe_log(p))
 
@@ -40,9 +44,10 @@ def _compare_masses(a: jax.Array, b: jax.Array) -> Pair:
     # constant, which is exact, subtract, and then remove what remains of the unequal totals.
     scale, high = high_bits(_sum(a) / _sum(b)), high_bits(b)
     rough = (a - scale * high) - scale * (b - high)
-    (p, log_p), (q, log_q) = normalised(a), normalised(b)
+    p, q = _shares(a), _shares(b)
     unit = stop_gradient(_sum(a))
-    return Pair(p, q, log_p, log_q, (rough - q * _sum(rough)) / unit / _sum(a / unit))
+    gap = (rough - q * _sum(rough)) / unit / (_sum(a) / unit)
+    return Pair(p, q, safe_log(p), safe_log(q), gap)
 
 
 def _compare_logits(a: jax.Array, b: jax.Array) -> Pair:
@@ -51,8 +56,11 @@ def _compare_logits(a: jax.Array, b: jax.Array) -> Pair:
     # Where the logits moved little, rough is p - q exp(c) for a constant c, without cancellation.
     top, _ = below_top(a)
     finite = jnp.isfinite(a) & jnp.isfinite(b)
-    moved = jnp.where(finite, a - b, 0)
-    moved = moved - stop_gradient(_sum(jnp.where(top, moved, 0)))
+    a, b = jnp.where(finite, a, 0), jnp.where(finite, b, 0)
+    # A common offset would round a - b, so it is removed from each half of the digits in turn.
+    halves = high_bits(a) - high_bits(b), (a - high_bits(a)) - (b - high_bits(b))
+    coarse, fine = (half - stop_gradient(_sum(jnp.where(top, half, 0))) for half in halves)
+    moved = coarse + fine
     close = jnp.all((jnp.abs(moved) < 1) & finite | (p + q == 0), axis=-1, keepdims=True)
     rough = q * jnp.expm1(jnp.where(jnp.abs(moved) < 1, moved, 0))
     gap = jnp.where(close, (rough - q * _sum(rough)) / (1 + _sum(rough)), p - q)

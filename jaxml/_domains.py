@@ -119,13 +119,19 @@ def all_along(ok: Any, axis: int | tuple[int, ...] | None = -1) -> Any:
     return ok if ok is True else ok.all(axis)
 
 
-def on_simplex(name: str, values: Any, rows: Any = True) -> Any:
-    """Checks that the last axis holds probabilities which sum to 1, allowing for rounding."""
+def sums_to_one(name: str, values: Any, rows: Any = True) -> Any:
+    """Checks that the last axis sums to 1, allowing for rounding."""
     values = as_array(values)
     slack = 1e-2 if values.dtype.itemsize == 2 else 1e-3
-    signs = all_along(NONNEGATIVE(name, values, rows))
     unit = Domain("be 1", lambda total: abs(total - 1) <= slack)
-    return signs & unit(f"the sum of {name}", values.astype(np.float32).sum(-1), rows)
+    with np.errstate(invalid="ignore"):
+        total = (values if values.dtype.itemsize > 2 else values.astype(np.float32)).sum(-1)
+    return unit(f"the sum of {name}", total, rows)
+
+
+def on_simplex(name: str, values: Any, rows: Any = True) -> Any:
+    """Checks that the last axis holds probabilities which sum to 1."""
+    return all_along(NONNEGATIVE(name, values, rows)) & sums_to_one(name, values, rows)
 
 
 def has_mass(name: str, values: Any, axis: int | tuple[int, ...] = -1) -> Any:

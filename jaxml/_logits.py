@@ -40,13 +40,6 @@ def log_softmax(logits: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def label_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """`-log_softmax(logits)[labels]`."""
-    index = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    return jnp.sum(jnp.where(index == labels[..., None], -log_softmax(logits), 0), axis=-1)
-
-
-@jax.jit
 def binary_loss(logits: jax.Array, ones: jax.Array, zeros: jax.Array) -> jax.Array:
     """`-ones * log(p) - zeros * log(1 - p)`, where `p = sigmoid(logits)`."""
     margin = jnp.where(logits > 0, logits, -logits)

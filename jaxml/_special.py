@@ -64,23 +64,6 @@ def log_ratio(x: jax.Array, log_m: jax.Array) -> jax.Array:
     return jnp.where(x == 0, -jnp.inf, safe_log(x) - log_m)
 
 
-def exp_excess(x: jax.Array) -> jax.Array:
-    """`exp(x) - 1 - x`, for `|x| <= NEAR`."""
-    terms = 13 if _is_double(x) else 7
-    return x * x * _polynomial(x, [1 / math.factorial(k + 2) for k in range(terms)])
-
-
-@jax.jit
-def kl_from_logs(log_p: jax.Array, log_q: jax.Array, p: jax.Array) -> jax.Array:
-    """The KL divergence along the last axis, as a sum of terms that are never negative."""
-    absent = jnp.isneginf(log_p)
-    ratio = jnp.where(absent, 0, log_p - log_q)
-    near = (jnp.abs(ratio) < NEAR) & ~absent
-    series = p * exp_excess(jnp.where(near, -ratio, 0))
-    direct = jnp.where(jnp.isposinf(ratio), jnp.inf, times(p, ratio) - p + jnp.exp(log_q))
-    return jnp.sum(jnp.where(near, series, direct), axis=-1)
-
-
 def high_bits(x: jax.Array) -> jax.Array:
     """A constant near `x` with half its digits, so that products of two such numbers are exact."""
     info = jnp.finfo(x.dtype)

@@ -4,15 +4,17 @@ Each works on a batch or on a single example. A bad concrete value raises; a bad
 its example's loss and gradient NaN.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
-from jaxml._checks import same_shape
+from jaxml._checks import is_traced, same_shape
 from jaxml._domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
-from jaxml._logits import binary_loss, label_loss, log_softmax, safe_log, times
-from jaxml._special import kl_from_logs
+from jaxml._logits import binary_loss
+from jaxml._softmax_losses import label_loss, target_kl, target_loss
 
 __all__ = [
     "absolute_error",
@@ -27,7 +29,7 @@ __all__ = [
     "squared_error",
 ]
 
-_SIGN = domains.Domain("be 1, or else 0 or -1", lambda v: (v == 1) | (v == 0) | (v + 1.0 == 0))
+_SIGN = domains.Domain("be 1, or else 0 or -1", lambda v: (abs(v) == 1) | (v == 0))
 
 
 def _pair(**arrays: ArrayLike) -> list[jax.Array]:
@@ -43,14 +45,19 @@ def _error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     return prediction - target
 
 
-def _classes(logits: ArrayLike) -> int:
+def _classes(logits: ArrayLike, target: ArrayLike) -> int:
     shape = shape_of(logits)
     if not shape or shape[-1] < 2:
         raise ValueError(
-            f"logits must have a last axis of at least two classes, but has shape {shape}. "
-            "For one logit per example, use binary_cross_entropy."
+            f"logits has shape {shape} for a target of shape {shape_of(target)}, but needs a last "
+            "axis of at least two classes. For one logit per example, use binary_cross_entropy."
         )
     return shape[-1]
+
+
+def _is_target(name: str, values: ArrayLike) -> Any:
+    """Checks probabilities, leaving traced signs to the loss, which saves a pass over them."""
+    return (domains.sums_to_one if is_traced(values) else domains.on_simplex)(name, values)
 
 
 def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
@@ -103,7 +110,7 @@ def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
         [1.0, 2.0]
     """
     error = _error(prediction, target)
-    return jnp.sign(error) * error
+    return ((error > 0).astype(error.dtype) - (error < 0)) * error
 
 
 def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> jax.Array:
@@ -149,7 +156,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5)
     """
     ok = domains.PROBABILITY("quantile", quantile)
     error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
-    return nan_unless(times(jnp.where(error >= 0, 1 - quantile, -quantile), error), ok)
+    return nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok)
 
 
 def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
@@ -170,7 +177,8 @@ def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """
     ok = _SIGN("labels", labels)
     scores, labels = _pair(scores=scores, labels=labels)
-    return nan_unless(jnp.maximum(0, 1 - jnp.where(labels == 1, scores, -scores)), ok)
+    gap = 1 - nan_unless(jnp.where(labels == 1, 1, -1).astype(scores.dtype), ok) * scores
+    return jnp.where(gap <= 0, 0, gap)
 
 
 def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
@@ -225,10 +233,11 @@ def cross_entropy(
         >>> f"{cross_entropy([16.75, 0.0, -1.0], 0):.4e}"
         '7.2714e-08'
     """
-    classes, shape, given = _classes(logits), shape_of(logits), shape_of(labels)
+    classes, shape, given = _classes(logits, labels), shape_of(logits), shape_of(labels)
     no_nan(logits=logits)
     if given == shape:
-        ok = domains.on_simplex("labels given as probabilities", labels)
+        check = _is_target if smoothing is None else domains.on_simplex
+        ok = check("labels given as probabilities", labels)
         logits, target = floats(logits, labels)
     elif given == shape[:-1]:
         ok = domains.labels_below(classes)("labels", labels)
@@ -243,7 +252,7 @@ def cross_entropy(
         )
     if smoothing is not None:
         target = _smoothed(target, smoothing, classes)
-    return nan_unless(jnp.sum(times(target, -log_softmax(logits)), axis=-1), ok)
+    return nan_unless(target_loss(logits, target), ok)
 
 
 def binary_cross_entropy(
@@ -289,8 +298,7 @@ def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Arr
         >>> round(float(kl_divergence([0.0, 0.0], [0.25, 0.75])), 5)
         0.13081
     """
-    _classes(logits)
+    _classes(logits, target_probabilities)
     z, target = _pair(logits=logits, target_probabilities=target_probabilities)
-    ok = domains.on_simplex("target_probabilities", target_probabilities)
-    target = target / target.sum(axis=-1, keepdims=True)
-    return nan_unless(kl_from_logs(safe_log(target), log_softmax(z), target), ok)
+    ok = _is_target("target_probabilities", target_probabilities)
+    return nan_unless(target_kl(z, target), ok)

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
 from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
-from jaxml._logits import binary_loss, label_loss, softplus, times
+from jaxml._logits import binary_loss, softplus, times
+from jaxml._softmax_losses import label_loss
 from jaxml._special import (
     HALF_LOG_TWO_PI,
     divergence,
@@ -58,12 +59,12 @@ def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
             f"y has shape {shapes['y']} and logits has shape {shapes['logits']}; logits must have "
             "a last axis of at least two classes."
         )
-    rank = len(domains.common_shape(shapes, {"logits": 1}))
+    batch = domains.common_shape(shapes, {"logits": 1})
     no_nan(logits=logits)
     ok = domains.labels_below(shapes["logits"][-1])("y", y)
-    index = domains.with_rank(jnp.asarray(as_array(y).astype("int32")), rank)
+    index = jnp.broadcast_to(jnp.asarray(as_array(y).astype("int32")), batch)
     (logits,) = domains.floats(logits)
-    return nan_unless(-label_loss(domains.with_rank(logits, rank + 1), index), ok)
+    return nan_unless(-label_loss(jnp.broadcast_to(logits, batch + logits.shape[-1:]), index), ok)
 
 
 @jax.jit
@@ -141,9 +142,11 @@ def _negative_binomial(y: jax.Array, z: jax.Array, r: jax.Array) -> jax.Array:
     # p = r / (r + mean). Its gap, y - (y + r) (1 - p), is p (y - mean).
     y, z, r = jnp.broadcast_arrays(y, z, r)
     minus_log_p, growth = softplus(z - jnp.log(r)), jnp.log1p(y / r)
-    # Where the mean would overflow, both divergences are direct and the gap cancels between them.
-    largest = math.log(jnp.finfo(z.dtype).max) - 1
-    gap = jnp.exp(-minus_log_p) * (y - jnp.exp(jnp.where(z > largest, largest, z)))
+    p = jnp.exp(-minus_log_p)
+    # Where p would underflow or the mean overflow, their product is r (1 - p).
+    limit = math.log(jnp.finfo(z.dtype).max) / 2
+    huge = (z > limit) | (minus_log_p > limit)
+    gap = jnp.where(huge, p * (y + r) - r, p * (y - jnp.exp(jnp.where(huge, 0, z))))
     ratio = minus_log_p - growth
     kernel = divergence(
         jnp.stack([y, r]), jnp.stack([gap, -gap]), jnp.stack([log_ratio(y, z) + ratio, ratio])

@@ -59,7 +59,10 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     hits, misses = jnp.where(right, rows.weight, 0).sum(), jnp.where(right, 0, rows.weight).sum()
     if not jnp.issubdtype(hits.dtype, jnp.floating):
         hits, misses = hits.astype(float), misses.astype(float)
-    return nan_unless(hits / (hits + misses), ok, rows.ok)
+    total = hits + misses
+    # Past 2**24 float32 rounds the hits by enough to hide a few misses.
+    share = jnp.where((hits > 2**24) & (hits > misses), 1 - misses / total, hits / total)
+    return nan_unless(share, ok, rows.ok)
 
 
 def balanced_accuracy(

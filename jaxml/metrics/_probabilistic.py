@@ -9,7 +9,7 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
-from jaxml._logits import label_loss
+from jaxml._softmax_losses import label_loss
 from jaxml.metrics._labels import Classes, columns_of, encode
 from jaxml.metrics._rows import Rows, column, masked, numbers, row_mean, weigh
 
