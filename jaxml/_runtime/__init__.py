@@ -1,0 +1,1 @@
+"""What every fit needs around its mathematics: input, precision, staging and batching."""

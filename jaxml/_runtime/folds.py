@@ -1,0 +1,121 @@
+"""How splits of the rows are stored, and laid out for compiled code."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._runtime.trees import frozen, namespace, static
+
+_BLOCK = 512
+
+
+@frozen
+class Blocks:
+    """The held-out rows, sorted by fold and cut into equal blocks that each belong to one fold.
+
+    The shapes depend on the numbers of rows and folds alone, never on the sizes of the folds.
+
+    Attributes:
+        rows: Row indices, shape `(blocks, size)`, with -1 as padding.
+        owner: Each block's fold.
+        first: Each fold's first block.
+        sizes: Each fold's number of rows.
+    """
+
+    rows: Any
+    owner: Any
+    first: Any
+    sizes: Any
+
+
+@frozen
+class Folds:
+    """Train and test splits of `n` rows, in layers of `k` folds each.
+
+    A partition is one layer, so leave-one-out takes O(n) memory. Repeats add layers. Any other
+    split is a layer of one fold with a mask of its training rows.
+
+    Attributes:
+        ids: The fold of each layer that holds each row out, or -1. Shape `(layers, n)`.
+        k: Folds per layer.
+        train: Training masks of that shape, or None if folds train on all that they do not test.
+        groups: Each row's group, numbered from 0, if rows come in groups.
+    """
+
+    ids: Any
+    k: int = static()
+    train: Any = None
+    groups: Any = None
+
+    @staticmethod
+    def everything(n: int, groups: Any = None) -> "Folds":
+        """One fold that trains on all rows."""
+        return Folds(np.full((1, n), -1, np.int32), 1, groups=groups)
+
+    @property
+    def n(self) -> int:
+        """The number of rows."""
+        return self.ids.shape[-1]
+
+    def __len__(self) -> int:
+        return self.ids.shape[-2] * self.k
+
+    def __repr__(self) -> str:
+        return f"Folds({len(self)} folds of {self.n} rows)"
+
+    def __iter__(self) -> Any:
+        for fold in range(len(self)):
+            yield np.flatnonzero(self.trains(fold)), np.flatnonzero(self.tests(fold))
+
+    def indices(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The `(train, test)` row indices of each fold, as scikit-learn's `cv=` takes them."""
+        return list(self)
+
+    def tests(self, fold: Any) -> Any:
+        """Which rows a fold holds out."""
+        return self.ids[fold // self.k] == fold % self.k
+
+    def trains(self, fold: Any) -> Any:
+        """Which rows a fold trains on."""
+        return ~self.tests(fold) if self.train is None else self.train[fold]
+
+    def exclusions(self) -> "Folds":
+        """Folds with the same training rows, that hold out all the others."""
+        if self.train is None:
+            return self
+        return Folds(-self.train.astype("int32"), 1)
+
+    def totals(self, values: Any) -> Any:
+        """Each fold's sum of a vector over its held-out rows."""
+        xp = namespace(self, values)
+        layers = len(self.ids)
+        bins = self.ids + 1 + (self.k + 1) * xp.arange(layers)[:, None]
+        weights = xp.broadcast_to(values, bins.shape).ravel()
+        size = {"minlength" if xp is np else "length": layers * (self.k + 1)}
+        return xp.bincount(bins.ravel(), weights, **size).reshape(layers, -1)[:, 1:].ravel()
+
+    def training_counts(self, flags: Any) -> Any:
+        """How many flagged rows each fold trains on."""
+        return flags.sum() - self.exclusions().totals(flags.astype("int32"))
+
+    def blocks(self) -> Blocks:
+        """Lays the held-out rows out for compiled code."""
+        xp, n, k = namespace(self), self.n, self.k
+        even = -(-n // k)
+        size = -(-even // -(-even // _BLOCK))
+        per_layer = (n + k * (size - 1)) // size
+        sizes = self.totals(xp.ones(n, "int32")).astype("int32")
+        keys = xp.where(self.ids < 0, k, self.ids).astype(np.min_scalar_type(k))
+        order = xp.argsort(keys, axis=1, stable=True).ravel()
+        by_layer = sizes.reshape(-1, k)
+        begins = xp.cumsum(by_layer, 1) - by_layer + n * xp.arange(len(by_layer))[:, None]
+        counts = -(-sizes // size)
+        ends = xp.cumsum(counts)
+        block = xp.arange(per_layer * len(by_layer))
+        owner = xp.minimum(xp.searchsorted(ends, block, side="right"), len(self) - 1)
+        place = (block - (ends - counts)[owner])[:, None] * size + xp.arange(size)[None]
+        rows = xp.take(order, begins.ravel()[owner][:, None] + place, mode="clip")
+        rows = xp.where(place < sizes[owner][:, None], rows, -1)
+        return jax.tree.map(lambda a: a.astype(jnp.int32), Blocks(rows, owner, ends - counts, sizes))

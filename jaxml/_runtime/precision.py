@@ -1,0 +1,86 @@
+"""The one place that decides a call's float width and the array type of its results."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from jaxml._checks import is_traced
+from jaxml._runtime.trees import host, is_float, is_plain
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def transforming() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or another transformation."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != get_opaque_trace_state()
+
+
+class Precision(NamedTuple):
+    """A call's float dtype, and whether its results go back as NumPy arrays."""
+
+    dtype: np.dtype
+    numpy: bool
+
+    def cast(self, tree: T) -> T:
+        """Gives every float leaf this dtype."""
+
+        def convert(leaf: Any) -> Any:
+            if not is_float(leaf) or leaf.dtype == self.dtype:
+                return leaf
+            with np.errstate(over="ignore"):
+                return (leaf if is_traced(leaf) else np.asarray(leaf)).astype(self.dtype)
+
+        return jax.tree.map(convert, tree)
+
+    def deliver(self, tree: T) -> T:
+        """Turns results into the kind of array that the user passed."""
+        if not self.numpy:
+            return to_device(tree)
+        return jax.tree.map(lambda a: np.array(a)[()] if is_plain(a) else a, host(tree))
+
+
+def to_device(tree: T) -> T:
+    """Hands NumPy leaves to JAX.
+
+    JAX remembers how it converted each array object, whichever float width was in force then, so
+    it only ever gets a fresh view.
+    """
+
+    def put(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, jax.Array) else jax.device_put(np.asarray(leaf).view())
+
+    return jax.tree.map(put, tree)
+
+
+@contextlib.contextmanager
+def following(features: Any) -> Iterator[Precision]:
+    """Enters the precision that a pytree of feature arrays calls for."""
+    leaves = jax.tree.leaves(features)
+    widths = {leaf.dtype for leaf in leaves if is_float(leaf)}
+    numpy = not transforming() and not any(isinstance(leaf, jax.Array) for leaf in leaves)
+    if widths == {np.dtype("float32")} or jax.default_backend() == "tpu":
+        yield Precision(np.dtype("float32"), numpy)
+    elif numpy:
+        with jax.enable_x64(True):
+            yield Precision(np.dtype("float64"), numpy)
+    else:
+        yield Precision(jax.dtypes.canonicalize_dtype(float), numpy)
+
+
+def exact_matmul(function: F) -> F:
+    """Keeps a function's matrix products out of TF32 and bfloat16 on accelerators."""
+
+    @functools.wraps(function)
+    def pinned(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return cast(F, pinned)

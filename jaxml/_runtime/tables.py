@@ -1,0 +1,98 @@
+"""Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
+
+from typing import Any
+
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxml._checks import require
+
+
+def column_names(x: Any) -> tuple[Any, ...] | None:
+    """The names of a table's columns, or None for anything else."""
+    table = _wrap(x)
+    return tuple(table.columns) if isinstance(table, nw.DataFrame) else None
+
+
+def with_columns(x: Any, names: tuple[Any, ...] | None) -> Any:
+    """The named columns of a table, in that order. Arrays are matched by position."""
+    table = _wrap(x)
+    if names is None or not isinstance(table, nw.DataFrame):
+        return x
+    present = {name: position for position, name in enumerate(table.columns)}
+    if missing := [name for name in names if name not in present]:
+        raise ValueError(f"x lacks the columns {missing}, which the fit was given.")
+    return table[:, [present[name] for name in names]].to_native()
+
+
+def read(name: str, value: Any) -> Any:
+    """Any column or table as an array. Text stays text, and JAX arrays are left alone."""
+    if isinstance(value, jax.Array):
+        return value
+    table = _wrap(value)
+    if isinstance(table, nw.Series):
+        return _series(name, table)
+    if isinstance(table, nw.DataFrame):
+        columns = [_series(f"{name} (column {s.name!r})", s) for s in table.iter_columns()]
+        return np.stack(columns, axis=1) if columns else np.empty((len(table), 0))
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if np.ma.is_masked(value):
+        require(~value.mask, name, np.nan, "have no masked values")
+    if isinstance(value, list | tuple) and any(isinstance(v, jax.core.Tracer) for v in value):
+        return jax.numpy.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
+    if array.dtype.kind in "US" and isinstance(value, list | tuple):
+        array = np.asarray(value, object)  # NumPy would have spelled a NaN as "nan".
+    return _unbox(name, array) if array.dtype.kind in "OT" else array
+
+
+def numbers(name: str, value: Any) -> Any:
+    """Like `read`, for an argument that must hold real numbers."""
+    table = _wrap(value)
+    if isinstance(table, nw.DataFrame):
+        for column, dtype in table.schema.items():
+            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)):
+                raise ValueError(
+                    f"{name} (column {column!r}) holds {dtype} values, not numbers. Drop the "
+                    "column, or encode it, for example as indicator columns."
+                )
+    array = read(name, value)
+    if array.dtype.kind not in "biufV":
+        example = f", such as {array.flat[0].item()!r}" if array.size else ""
+        raise ValueError(f"{name} must hold real numbers, but it holds {array.dtype}{example}.")
+    return array
+
+
+def _wrap(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
+        return value
+    table = nw.from_native(value, pass_through=True, allow_series=True)
+    return table.collect() if isinstance(table, nw.LazyFrame) else table
+
+
+def _series(name: str, series: Any) -> np.ndarray:
+    if series.null_count():
+        row = int(np.argmax(series.is_null().to_numpy()))
+        raise ValueError(f"{name} has a missing value in row {row}. Drop or fill such rows.")
+    array = (series.cast(nw.Float64) if series.dtype == nw.Decimal else series).to_numpy()
+    return _unbox(name, array) if array.dtype == object else array
+
+
+def _unbox(name: str, array: np.ndarray) -> np.ndarray:
+    """An array of Python objects as one of text or one of numbers."""
+    items = array.ravel().tolist()
+    text = np.reshape([isinstance(item, str) for item in items], array.shape)
+    if text.any():
+        require(text, name, array, "hold only text or only numbers, with nothing missing")
+    present = np.reshape([item is not None for item in items], array.shape)
+    require(present, name, array, "have no missing values")
+    unboxed = np.asarray(items).reshape(array.shape)
+    try:
+        return unboxed.astype(float) if unboxed.dtype == object else unboxed
+    except TypeError:
+        return unboxed  # Dates and the like can still serve as labels or groups.

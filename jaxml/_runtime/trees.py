@@ -1,0 +1,111 @@
+"""Frozen pytrees, and array helpers that stay in NumPy until something is traced."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._checks import is_traced
+
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """Marks a field of a `frozen` class as structure, not data."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def frozen(cls: type[T]) -> type[T]:
+    """Makes a class an immutable dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+@frozen
+class Opaque:
+    """Carries any hashable value through JAX's transformations untouched."""
+
+    value: Any = static()
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if anything is traced, else NumPy, whose operations need no compiling."""
+    return jnp if is_traced(trees) else np
+
+
+def host(tree: T) -> T:
+    """Turns concrete JAX arrays into NumPy ones, and leaves tracers alone."""
+
+    def fetch(leaf: Any) -> Any:
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+    return jax.tree.map(fetch, tree)
+
+
+def take(tree: T, index: Any) -> T:
+    """Indexes every leaf."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def select(condition: Any, yes: T, no: T) -> T:
+    """Chooses between two pytrees by a scalar condition."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def stack(trees: Sequence[T], axis: int = 0) -> T:
+    """Stacks matching pytrees along a new axis."""
+    return jax.tree.map(lambda *leaves: namespace(leaves).stack(leaves, axis), *trees)
+
+
+def is_float(leaf: Any) -> bool:
+    """Whether a leaf is a floating-point array."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def signature(tree: Any) -> Any:
+    """Equal for two pytrees exactly when they can be stacked."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+
+@frozen
+class Batch(Generic[T]):
+    """Several pytrees of one structure. An array that they all share is stored once."""
+
+    stacked: T
+    size: int = static()
+
+    @staticmethod
+    def of(members: Sequence[T]) -> "Batch[T]":
+        """Gathers members that have one `signature`."""
+
+        def gather(first: Any, *rest: Any) -> Any:
+            if not rest or (first.size > 1024 and all(identical(first, leaf) for leaf in rest)):
+                return first[None]
+            return namespace(first, rest).stack([first, *rest])
+
+        return Batch(jax.tree.map(gather, *members), len(members))
+
+    def __getitem__(self, index: Any) -> T:
+        return jax.tree.map(lambda leaf: leaf[index if len(leaf) > 1 else 0], self.stacked)
+
+    def map(self, function: Callable[[T], Any]) -> Any:
+        """Applies a function to every member, vectorised."""
+        return jax.vmap(lambda index: function(self[index]))(jnp.arange(self.size))
+
+
+def identical(a: Any, b: Any) -> bool:
+    """Whether two pytrees are known to hold the same values."""
+
+    def same(p: Any, q: Any) -> bool:
+        return p is q or (not is_traced(p, q) and is_plain(p) and np.array_equal(p, q))
+
+    return signature(a) == signature(b) and all(map(same, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def is_plain(leaf: Any) -> bool:
+    """Whether an array has a NumPy dtype, as a random key does not."""
+    return not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)

@@ -1,0 +1,178 @@
+"""Fits a list of models to every fold: the core of both `fit` and `cross_validate`."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._runtime import tables
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import Data, Inputs, read_tree
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.trees import Batch, host, is_float, signature, take
+from jaxml.model import Bound, Model, Predictor, Solution, Work
+from jaxml.status import FitWarning, Status, usable
+
+_MOST_NAMED = 8
+
+
+@contextlib.contextmanager
+def reading(x: Any, y: Any = None, weight: Any = None, offset: Any = None) -> Iterator[Inputs]:
+    """Reads a call's data, inside the precision that `x` calls for."""
+    features = read_tree("x", x)
+    with following(features) as precision:
+        yield Inputs(precision, features, y, weight, offset, tables.column_names(x))
+
+
+def checked_model(model: Any) -> Model:
+    """Returns a model, or says what was passed in its place."""
+    if isinstance(model, Model):
+        return model
+    hint = " Call it, or give cross_validate a grid of its keywords." if callable(model) else ""
+    raise ValueError(f"model must come from jaxml.models, but it is {model!r:.60}.{hint}")
+
+
+class Group(NamedTuple):
+    """Candidates that differ only in numbers, and so share one compiled program.
+
+    Attributes:
+        members: Their positions among all candidates.
+    """
+
+    members: list[int]
+    models: Batch[Bound]
+    data: Data
+    predictors: list[Predictor]
+
+
+def bind(models: Sequence[Model], inputs: Inputs, init: Any = None) -> list[Group]:
+    """Checks each model against the data, and groups those that can be batched."""
+    found: dict[Any, list[Any]] = {}
+    for position, model in enumerate(models):
+        bound, data, predictor = checked_model(model).bind(inputs, init)
+        key = signature(bound), predictor.classes
+        found.setdefault(key, []).append((position, bound, data, predictor))
+    groups = []
+    for entries in found.values():
+        members, bounds, datas, predictors = map(list, zip(*entries, strict=True))
+        groups.append(Group(members, Batch.of(bounds), datas[0], predictors))
+    return groups
+
+
+def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
+    """The raw data of one key per seed. Only a random fit needs the user's key."""
+    if not any(group.models[0].random for group in groups):
+        return np.zeros((seeds, 2), np.uint32)
+    if key is None:
+        raise ValueError(
+            "key is missing, and this fit is random: its init uses the key, or it draws "
+            "minibatches. Pass key=jax.random.key(0)."
+        )
+    return host(_seed_keys(checked_key(key), np.arange(seeds, dtype=np.uint32)))
+
+
+def checked_key(key: Any) -> Any:
+    """Returns a JAX random key of either style, or says what was passed in its place."""
+    typed = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if np.shape(key) != (() if typed else (2,)):
+        raise ValueError(f"key must be one key, such as jax.random.key(0), but it is {key!r:.60}.")
+    return key
+
+
+@jax.jit
+def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
+    return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
+
+
+def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:
+    """Solves a group on every fold and seed. Where `valid` is false, the result is NaN."""
+    work = Work(group.models, to_device(group.data), folds, keys)
+    found = group.models[0].solver.solve(work)
+    if is_traced(valid, folds, group.data.weight):
+        valid = (valid & (folds.training_counts(group.data.weight > 0) > 0))[None, :, None]
+
+        def spoil(leaf: Any) -> Any:
+            ok = valid.reshape(valid.shape + (1,) * (leaf.ndim - 3))
+            return jnp.where(ok, leaf, jnp.nan) if is_float(leaf) else leaf
+
+        status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
+        found = dataclasses.replace(jax.tree.map(spoil, found), status=status)
+    return work, found
+
+
+def with_objective(work: Work, found: Solution) -> Solution:
+    """Fills in the objectives, if the solver did not."""
+    if found.objective is not None:
+        return found
+    return dataclasses.replace(found, objective=_objectives(*to_device((work, found.params))))
+
+
+@jax.jit
+def _objectives(work: Work, params: Any) -> jax.Array:
+    def of_fold(fold: jax.Array) -> jax.Array:
+        def of_model(index: jax.Array) -> jax.Array:
+            over_seeds = jax.vmap(work.models[index].objective, (0, None))
+            return over_seeds(take(params, (index, fold)), work.training(fold))
+
+        return jax.lax.map(of_model, jnp.arange(work.shape[0]), batch_size=32)
+
+    return jax.lax.map(of_fold, jnp.arange(work.shape[1])).swapaxes(0, 1)
+
+
+def warn(status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds) -> None:
+    """Names the failed fits and the absent classes in one warning.
+
+    Args:
+        status: Shape `(candidates, folds)`.
+        names: What to call each candidate.
+        groups: The candidates.
+        folds: The folds.
+    """
+    if is_traced(status):
+        return
+    status, lines = np.asarray(status), []
+    for code in np.unique(status[~usable(status)]):
+        places = []
+        for name, row in zip(names, status == code, strict=True):
+            if row.any():
+                where = "every fold" if row.all() else f"fold {_listed(np.flatnonzero(row))}"
+                places.append(" in ".join(filter(None, [name, where * (len(folds) > 1)])))
+        subject = f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
+        detail = f" ({_listed(places, '; ')})" if any(places) else ""
+        lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
+    lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
+    if lines:
+        warnings.warn("\n".join(lines), FitWarning, stacklevel=3)
+
+
+_ADVICE = {
+    Status.NO_OPTIMUM: "A penalty or a prior would give it one.",
+    Status.DIVERGED: "Check the first parameters, or lower the learning rate.",
+    Status.STEP_LIMIT: "Allow the solver more steps.",
+    Status.STALLED: "If the objective is not smooth, use solvers.descent.",
+}
+
+
+def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
+    classes, (y, weight) = group.predictors[0].classes, (group.data.y, group.data.weight)
+    if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
+        return
+    y, weight, folds = host((y, weight, folds))
+    if np.any(y % 1):
+        return
+    for code, label in enumerate(classes):
+        empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)
+        if len(empty):
+            where = f" of fold {_listed(empty)}" if len(folds) > 1 else ""
+            yield f"Class {label!r} is absent from the training rows{where}."
+
+
+def _listed(items: Any, separator: str = ", ") -> str:
+    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
+    return separator.join(map(str, items[:_MOST_NAMED])) + more

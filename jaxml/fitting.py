@@ -1,0 +1,186 @@
+"""Fitting one model, and using it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _training, models
+from jaxml._checks import is_traced
+from jaxml._output import Output
+from jaxml._runtime import tables
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.trees import host, is_float, take
+from jaxml.model import Bound, Model, Solver
+from jaxml.results import Fit
+
+__all__ = ["classify", "fit", "minimize", "objective", "predict"]
+
+
+def fit(
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    weight: Any = None,
+    offset: Any = None,
+    init: Any = None,
+    key: jax.Array | None = None,
+) -> Fit:
+    """Minimises `sum(weight * loss) - log_prior`.
+
+    A failed fit is returned with its status, and a `FitWarning` names the failure.
+
+    Args:
+        model: From `jaxml.models`.
+        x: An `(n, d)` array or table. For a custom model, also a tuple or dict of arrays.
+        y: Targets or class labels.
+        weight: One per row. An integer equals repeating the row, and 0 equals deleting it.
+        offset: Added to each row's raw output, such as the log of an exposure.
+        init: The first parameters, for an iterative solver.
+        key: A random key, if the fit is random.
+
+    Examples:
+        >>> line = fit(models.linear(), [0, 1, 2], [1, 3, 5])
+        >>> predict(line, [10]).round(6)
+        array([21.])
+    """
+    with _training.reading(x, y, weight, offset) as inputs:
+        result, groups, folds = _fit(model, inputs, init, key)
+    _training.warn(result.solution.status[None, None], [""], groups, folds)
+    return result
+
+
+def _fit(model: Model, inputs: Inputs, init: Any, key: Any) -> tuple[Fit, Any, Folds]:
+    if not inputs.n:
+        raise ValueError("x has no rows.")
+    groups, folds = _training.bind([model], inputs, init), Folds.everything(inputs.n)
+    keys = _training.seed_keys(key, 1, groups)
+    found = _training.with_objective(*_training.train(groups[0], folds, keys, inputs.valid))
+    solution = inputs.precision.deliver(take(host(found), (0, 0, 0)))
+    result = Fit(solution, groups[0].predictors[0], inputs.columns, inputs.offset is not None)
+    return result, groups, folds
+
+
+def minimize(
+    fun: Callable[[Any], Any],
+    params: Any,
+    solver: Solver | None = None,
+    *,
+    key: jax.Array | None = None,
+) -> Fit:
+    """Minimises any scalar function of a pytree. Precision follows `params`.
+
+    Examples:
+        >>> float(minimize(lambda v: (v - 3) ** 2, 0.0).params)
+        3.0
+    """
+    model = models.custom(_given, _Ignoring(fun), _output, solver=solver)
+    numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
+    with following(numbers) as precision:
+        result, groups, folds = _fit(model, Inputs(precision, np.zeros(1)), params, key)
+    _training.warn(result.solution.status[None, None], [""], groups, folds)
+    return result
+
+
+def _given(key: jax.Array) -> None:
+    raise ValueError("params is None, so there is nothing to minimise over.")
+
+
+def _output(output: Any, y: None) -> Any:
+    if np.shape(output) != ():
+        raise ValueError(f"fun must return a scalar, but it returned shape {np.shape(output)}.")
+    return output
+
+
+class _Ignoring:
+    """A function of parameters as a function of parameters and a row."""
+
+    def __init__(self, fun: Callable[[Any], Any]) -> None:
+        self.fun = fun
+
+    def __call__(self, params: Any, row: jax.Array) -> Any:
+        return self.fun(params)
+
+
+def predict(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+    """The mean or the class probabilities of new rows, or a custom model's own output.
+
+    `logistic` gives the probability of the last class, shape `(n,)`. Other classifiers give
+    `(n, classes)`. If the fit was given a table, a table's columns are matched by name.
+    """
+    return _apply(fit, x, offset, lambda raw: fit.predictor.present(raw))
+
+
+def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+    """The most probable class of each new row, as a label like those that the fit was given.
+
+    When traced, labels must be numbers, and come back as floats, so that a bad row can be NaN.
+    """
+
+    def codes(raw: jax.Array) -> jax.Array:
+        output = Output(fit.predictor.kind, raw)
+        if output.kind == "logit" and raw.shape[1:] == (1,):
+            output = output._replace(raw=raw[:, 0])
+        return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
+
+    found = _apply(fit, x, offset, codes)
+    if fit.classes is None:
+        raise ValueError("The fit was not given one class label per row. Use predict.")
+    labels = np.asarray(fit.classes)
+    if is_traced(found):
+        if labels.dtype.kind not in "biuf":
+            raise ValueError("Traced labels must be numbers. Use predict and fit.classes.")
+        return jnp.where(jnp.isnan(found), found, jnp.asarray(labels)[found.astype(int)])
+    if np.isnan(found).any():
+        raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
+    chosen = labels[np.asarray(found, int)]
+    return jnp.asarray(chosen) if isinstance(found, jax.Array) and labels.dtype.kind in "bi" else chosen
+
+
+def _apply(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
+    if not isinstance(fit, Fit):
+        raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
+    if np.ndim(fit.solution.status):
+        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
+    if fit.has_offset != (offset is not None):
+        had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"
+        raise ValueError(f"offset does not match: the fit {had}.")
+    with _training.reading(tables.with_columns(x, fit.columns), offset=offset) as inputs:
+        raw = fit.predictor.predict(inputs.precision.cast(fit.solution.params), inputs)
+        return inputs.precision.deliver(convert(_nan_unless(inputs.valid, raw)))
+
+
+def _nan_unless(valid: Any, tree: Any) -> Any:
+    return tree if valid is True else jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), tree)
+
+
+def objective(
+    model: Model, x: Any, y: Any = None, *, weight: Any = None, offset: Any = None
+) -> Callable[[Any], Any]:
+    """The function of the parameters that `fit` minimises, for `jax.grad`, `jit` and `vmap`.
+
+    Examples:
+        >>> cost = objective(models.linear(), [1.0, 2.0], [2.0, 4.0])
+        >>> jax.grad(cost)((jnp.zeros(1), 0.0))[0].tolist()
+        [-10.0]
+    """
+    with _training.reading(x, y, weight, offset) as inputs:
+        _training.bind([model], inputs)
+
+    def evaluate(params: Any) -> Any:
+        with _training.reading(x, y, weight, offset) as inputs:
+            bound, data, _ = model.bind(inputs, params)
+            value = _objective(*to_device((bound, data)))
+            return inputs.precision.deliver(_nan_unless(inputs.valid, value))
+
+    return evaluate
+
+
+@jax.jit
+def _objective(model: Bound, data: Data) -> jax.Array:
+    return model.objective(model.initial(jax.random.key(0, impl="threefry2x32")), data)

@@ -1,0 +1,211 @@
+"""The contracts between models, solvers and the functions that use them."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._output import Kind, Output
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.trees import Batch, frozen, is_float
+
+__all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
+
+
+class Model(abc.ABC):
+    """A predictor, a loss, a prior and a solver, as the user describes them."""
+
+    @abc.abstractmethod
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple["Bound", Data, "Predictor"]:
+        """Checks the model against the data.
+
+        Returns:
+            The model in the form that compiled code takes, the data as that form takes it, and
+            what a fit must remember in order to predict.
+        """
+
+
+class Predictor(abc.ABC):
+    """What a fit keeps of its model: no solver and no data.
+
+    Attributes:
+        classes: The sorted labels, or None for a regression.
+        kind: What the raw output means.
+    """
+
+    classes: tuple[Any, ...] | None
+    kind: Kind
+
+    @abc.abstractmethod
+    def predict(self, params: Any, inputs: Inputs) -> jax.Array:
+        """The raw output for new rows."""
+
+    def present(self, raw: jax.Array) -> jax.Array:
+        """What `jm.predict` returns, given the raw output."""
+        return Output(self.kind, raw).mean
+
+    def unpack(self, params: Any) -> Any:
+        """A solver's parameters as the user should see them."""
+        return params
+
+    def hyper(self, params: Any) -> dict[str, Any]:
+        """The hyperparameters that fitting chose."""
+        return {}
+
+    def describe(self, params: Any, columns: tuple[Any, ...] | None) -> tuple[list[str], list[Any]]:
+        """The header and the rows of a table of the parameters."""
+        leaves = jax.tree.leaves_with_path(self.unpack(params))
+        rows = [(jax.tree_util.keystr(p) or "params", a.shape, a) for p, a in leaves if is_float(a)]
+        return ["parameter", "shape", "value"], rows
+
+
+class Bound(abc.ABC):
+    """A model as a pytree of arrays. Those that differ only in numbers are solved as one batch.
+
+    Attributes:
+        solver: Minimises the objective.
+        kind: What the raw output means.
+    """
+
+    solver: "Solver"
+    kind: Kind
+
+    @abc.abstractmethod
+    def outputs(self, params: Any, data: Data) -> jax.Array:
+        """The raw output of each row."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        """The loss of each row, shape `(n,)`."""
+
+    def problem(self, data: Data, key: jax.Array) -> "Problem":
+        """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
+        raise ValueError("This model can be fitted by its own solver only.")
+
+    def initial(self, key: jax.Array) -> Any:
+        """The parameters that were bound as `init`, or else the model's own first ones."""
+        raise ValueError("This model has no objective that is a function of its parameters.")
+
+    def penalty(self, params: Any, data: Data) -> jax.Array:
+        """The negative log-prior, which may depend on the training rows' scale."""
+        return jnp.zeros((), data.weight.dtype)
+
+    def objective(self, params: Any, data: Data) -> jax.Array:
+        """The negative log-posterior."""
+        data = data.masked()
+        losses = self.losses(self.outputs(params, data), data)
+        return jnp.sum(data.weight * losses) + self.penalty(params, data)
+
+    @property
+    def loss_identity(self) -> Any:
+        """A pytree that two models share if their losses can be compared."""
+        return None
+
+    @property
+    def random(self) -> bool:
+        """Whether a fit depends on a key."""
+        return self.solver.random
+
+
+class Problem(abc.ABC):
+    """One objective over a list of float arrays `theta`, in the coordinates best for solving it.
+
+    Attributes:
+        start: The first `theta`.
+    """
+
+    start: list[jax.Array]
+
+    @abc.abstractmethod
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        """The loss of each row. A key asks for the random form, such as dropout."""
+
+    @abc.abstractmethod
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        """The negative log-prior."""
+
+    @abc.abstractmethod
+    def params(self, theta: list[jax.Array]) -> Any:
+        """The parameters that `Bound.outputs` takes."""
+
+    def loss(self, theta: list[jax.Array], data: Data, key: jax.Array | None = None) -> jax.Array:
+        """The weighted sum of the losses, given `masked` data."""
+        return jnp.sum(data.weight * self.losses(theta, data, key))
+
+    def objective(self, theta: list[jax.Array], data: Data) -> jax.Array:
+        """The negative log-posterior, given `masked` data."""
+        return self.loss(theta, data) + self.penalty(theta)
+
+
+@frozen
+class Work:
+    """The data, once, and a batch of fits to it: models x folds x seeds.
+
+    `keys` holds the raw data of one random key per seed.
+    """
+
+    models: Batch[Any]
+    data: Data
+    folds: Folds
+    keys: Any
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The numbers of models, folds and seeds."""
+        return self.models.size, len(self.folds), len(self.keys)
+
+    def key(self, seed: Any) -> jax.Array:
+        """One seed's random key."""
+        return jax.random.wrap_key_data(self.keys[seed], impl="threefry2x32")
+
+    def training(self, fold: Any) -> Data:
+        """The data with weight 0 outside a fold's training rows."""
+        return self.data.weighted(jnp.where(self.folds.trains(fold), self.data.weight, 0))
+
+
+@frozen
+class Solution:
+    """What a solver found. For a `Work`, every leaf leads with `Work.shape`.
+
+    `objective` may be None, if the solver had no need of it. It is then computed on demand.
+    """
+
+    params: Any
+    status: Any
+    steps: Any
+    objective: Any
+    history: Any = None
+    rank: Any = None
+
+
+class Solver(abc.ABC):
+    """Minimises a batch of objectives."""
+
+    @abc.abstractmethod
+    def solve(self, work: Work) -> Solution:
+        """Fits everything. Options that are arrays must be read from `work.models`."""
+
+    def bind(self, model: Bound, data: Data, structure: Any) -> "Solver":
+        """The solver as a pytree of arrays.
+
+        Args:
+            model: The model that it will solve.
+            data: The data.
+            structure: Turns the list `theta` into the pytree that the user would recognise.
+        """
+        return self
+
+    @property
+    def random(self) -> bool:
+        """Whether the result depends on a key."""
+        return False
+
+
+def checked_solver(solver: Any) -> Solver | None:
+    """Returns a `solver=` option, or says what is wrong with it."""
+    if solver is None or isinstance(solver, Solver):
+        return solver
+    hint = " Wrap an Optax optimiser in solvers.descent." if hasattr(solver, "update") else ""
+    raise ValueError(f"solver must come from jaxml.solvers, but it is {solver!r:.60}.{hint}")

@@ -1,0 +1,173 @@
+"""Generalised linear models."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import is_traced, one_of, require
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Data, Inputs, column
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
+from jaxml.models import _classes
+from jaxml.models._linear import BoundLinear, LinearPredictor, shaped_offset
+from jaxml.solvers._glm import Exact, families
+from jaxml.solvers._glm.design import Coefficients
+
+
+@frozen
+class GLM(Model):
+    """A generalised linear model. Its hyperparameters are its leaves."""
+
+    l2: Any
+    solver: Solver | None
+    family: str = static()
+    standardize: bool = static()
+    intercept: bool = static()
+    classes: _classes.Classes | None = static()
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        x = inputs.matrix
+        family, y, classes = self._targets(inputs)
+        data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
+        l2 = inputs.floats(tables.numbers("l2", self.l2))
+        if l2.shape not in ((), x.shape[1:]):
+            raise ValueError(
+                f"l2 must be a number or one per column, {x.shape[1:]}, but it has shape "
+                f"{l2.shape}. To try several values, pass them to cross_validate as a grid."
+            )
+        inputs.require((l2 >= 0) & (l2 < np.inf), "l2", l2, _STRENGTH)
+        start = None if init is None else _start(init, inputs, family.shape)
+        bound = BoundLinear(family, l2, Exact(), start, self.standardize, self.intercept)
+        if self.solver is not None:
+            solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
+            bound = dataclasses.replace(bound, solver=solver)
+        return bound, data, LinearPredictor(family.kind, classes)
+
+    def _targets(self, inputs: Inputs) -> tuple[families.Family, Any, _classes.Classes | None]:
+        if self.family == "gaussian":
+            y = inputs.floats(inputs.y)
+            y = y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
+            return families.Gaussian(y.shape[1:]), y, None
+        if self.family == "poisson":
+            y = column("y", inputs.floats(inputs.y))
+            inputs.require_of_y(y >= 0, y, "not be negative")
+            return families.Poisson(), y, None
+        binary = self.family == "bernoulli"
+        default = (0, 1) if binary and is_traced(inputs.labels) else None
+        classes = _classes.resolve(self.classes or default, inputs)
+        if binary and len(classes) != 2:
+            raise ValueError(
+                f"logistic takes two classes, but y has {len(classes)}, starting {classes[:3]}. "
+                "Use models.softmax."
+            )
+        family = families.Bernoulli() if binary else families.Categorical((len(classes),))
+        return family, inputs.codes(classes), classes
+
+
+_STRENGTH = "be finite and not negative"
+
+
+def _start(init: Any, inputs: Inputs, shape: tuple[int, ...]) -> Coefficients:
+    if not isinstance(init, tuple | list) or len(init) != 2:
+        raise ValueError("The parameters must be a pair, (coef, intercept).")
+    start = []
+    shapes = (inputs.matrix.shape[1], *shape), shape
+    for name, value, wanted in zip(Coefficients._fields, init, shapes, strict=True):
+        array = inputs.floats(tables.numbers(name, value))
+        if array.shape != wanted and (array.shape, wanted) != ((), (1,)):
+            raise ValueError(f"{name} must have shape {wanted}, but it has shape {array.shape}.")
+        start.append(array.reshape(wanted))
+    return Coefficients(*start)
+
+
+def _glm(
+    family: str, l2: Any, standardize: bool, intercept: bool, solver: Any, classes: Any = None
+) -> GLM:
+    l2 = host(tables.numbers("l2", l2))
+    require((l2 >= 0) & (l2 < np.inf), "l2", l2, _STRENGTH)
+    one_of("standardize", standardize, (True, False))
+    one_of("intercept", intercept, (True, False))
+    options = bool(standardize), bool(intercept), _classes.declared(classes)
+    return GLM(l2 * 1.0, checked_solver(solver), family, *options)
+
+
+def linear(
+    l2: jax.typing.ArrayLike = 0.0,
+    *,
+    standardize: bool = True,
+    intercept: bool = True,
+    solver: Solver | None = None,
+) -> Model:
+    """Least squares or ridge regression, for one target or several.
+
+    A row's loss is half its squared error, so `l2` is the `alpha` of scikit-learn's `Ridge`.
+
+    Args:
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        standardize: Penalises the coefficients of columns scaled by the training rows' standard
+            deviation. Coefficients are reported in the user's units either way.
+        intercept: Whether to fit an intercept, which is never penalised.
+        solver: By default, one that finds the exact optimum and shares work across fits.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(linear(), [1, 2, 3, 4, 5], [1, 3, 4, 8, 13])
+        >>> fit.params.coef.round(6)
+        array([2.9])
+    """
+    return _glm("gaussian", l2, standardize, intercept, solver)
+
+
+def logistic(
+    l2: jax.typing.ArrayLike = 0.0,
+    *,
+    standardize: bool = True,
+    intercept: bool = True,
+    solver: Solver | None = None,
+    classes: Any = None,
+) -> Model:
+    """Logistic regression. It predicts the probability of the last of the two sorted labels.
+
+    The options are those of `linear`; `l2` is scikit-learn's `1 / C`. `classes` names the two
+    labels. A traced `y` without it must hold 0 and 1.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(logistic(), [-2, -1, 1, 2], ["no", "yes", "no", "yes"])
+        >>> jm.classify(fit, [-3, 3]).tolist()
+        ['no', 'yes']
+    """
+    return _glm("bernoulli", l2, standardize, intercept, solver, classes)
+
+
+def softmax(
+    l2: jax.typing.ArrayLike = 0.0,
+    *,
+    standardize: bool = True,
+    intercept: bool = True,
+    solver: Solver | None = None,
+    classes: Any = None,
+) -> Model:
+    """Multinomial logistic regression, with coefficients that sum to 0 over the classes.
+
+    The options are those of `linear`. `classes` gives the labels or their number, and is required
+    when `y` is traced.
+    """
+    return _glm("categorical", l2, standardize, intercept, solver, classes)
+
+
+def poisson(
+    l2: jax.typing.ArrayLike = 0.0,
+    *,
+    standardize: bool = True,
+    intercept: bool = True,
+    solver: Solver | None = None,
+) -> Model:
+    """Poisson regression with a log link. Pass the log of each row's exposure as `offset`.
+
+    The options are those of `linear`. The loss is the whole negative log-likelihood.
+    """
+    return _glm("poisson", l2, standardize, intercept, solver)

@@ -1,0 +1,136 @@
+"""A generalised linear model in the forms that solvers and predictions take."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._output import Kind
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.trees import frozen, static
+from jaxml.model import Bound, Predictor, Problem, Solver
+from jaxml.solvers._glm.design import Coefficients, Scaling
+from jaxml.solvers._glm.families import Family
+
+
+@jax.jit
+@exact_matmul
+def linear_predictor(params: Coefficients, x: jax.Array, offset: jax.Array | None) -> jax.Array:
+    z = x @ params.coef + params.intercept[None]
+    return z if offset is None else z + offset
+
+
+def shaped_offset(offset: Any, n: int, shape: tuple[int, ...]) -> Any:
+    """The offset in the shape of the linear predictor."""
+    if offset is None:
+        return None
+    found = jax.tree.map(np.shape, offset)
+    if found != (n, *shape) and not (found == (n, 1) and not shape):
+        raise ValueError(f"offset must have shape {(n, *shape)}, but it has shape {found}.")
+    return offset.reshape(n, *shape)
+
+
+def _ridge(l2: jax.Array, coef: jax.Array) -> jax.Array:
+    return jnp.sum(l2 * jnp.sum(coef**2, axis=tuple(range(1, coef.ndim)))) / 2
+
+
+def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
+    return values.reshape(-1, *[1] * (coef.ndim - 1))
+
+
+@frozen
+class LinearPredictor(Predictor):
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+
+    def predict(self, params: Coefficients, inputs: Inputs) -> jax.Array:
+        x, coef = inputs.matrix, params.coef
+        if x.shape[1] != len(coef):
+            raise ValueError(f"x has {x.shape[1]} columns, but the fit was given {len(coef)}.")
+        offset = shaped_offset(inputs.offset, len(x), coef.shape[1:])
+        return linear_predictor(*to_device((params, x, offset)))
+
+    def describe(
+        self, params: Coefficients, columns: tuple[Any, ...] | None
+    ) -> tuple[list[str], list[Any]]:
+        values = np.concatenate([np.asarray(params.intercept)[None], params.coef])
+        values = values.reshape(len(values), -1)
+        names = ["intercept", *(columns or (f"x{j}" for j in range(len(params.coef))))]
+        outputs = ["coef"] if values.shape[1] == 1 else self.classes or range(values.shape[1])
+        rows = [(name, *row) for name, row in zip(names, values, strict=True)]
+        return ["term", *map(str, outputs)], rows
+
+
+@frozen
+class BoundLinear(Bound):
+    family: Family
+    l2: Any
+    solver: Solver
+    init: Coefficients | None
+    standardize: bool = static()
+    intercept: bool = static()
+
+    @property
+    def kind(self) -> Kind:  # type: ignore[override]
+        return self.family.kind
+
+    @property
+    def loss_identity(self) -> Any:
+        return self.family
+
+    def outputs(self, params: Coefficients, data: Data) -> jax.Array:
+        return linear_predictor(params, data.x, data.offset)
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.family.loss(outputs, data.y)
+
+    def initial(self, key: jax.Array) -> Coefficients | None:
+        return self.init
+
+    @exact_matmul
+    def penalty(self, params: Coefficients, data: Data) -> jax.Array:
+        if not self.standardize:
+            return _ridge(self.l2, params.coef)
+        return _ridge(self.l2, params.coef * _per_column(self._scaling(data).scale, params.coef))
+
+    @exact_matmul
+    def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
+        scaling, shape = self._scaling(data), self.family.shape
+        coef, intercept = self.init or Coefficients(
+            jnp.zeros((data.x.shape[1], *shape), data.x.dtype), jnp.zeros(shape, data.x.dtype)
+        )
+        stretch = jnp.where(scaling.varies, scaling.scale, 0)
+        start = [coef * _per_column(stretch, coef), intercept + scaling.center @ coef]
+        return _LinearProblem(start, dataclasses.replace(self, solver=None), scaling)  # type: ignore[arg-type]
+
+    def _scaling(self, data: Data) -> Scaling:
+        scaling = Scaling.of(data, self.intercept)
+        if self.standardize:
+            return scaling
+        center = jnp.where(scaling.varies, 0, scaling.center)
+        return Scaling(center, jnp.ones_like(center), scaling.varies)
+
+
+@frozen
+class _LinearProblem(Problem):
+    """Works on standardised columns, or on the user's own with `standardize=False`."""
+
+    start: list[jax.Array]
+    model: BoundLinear
+    scaling: Scaling
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        working = Coefficients(theta[0], self.model.intercept * theta[1])
+        z = linear_predictor(working, self.scaling.columns(data.x), data.offset)
+        return self.model.losses(z, data)
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return _ridge(self.model.l2, theta[0])
+
+    @exact_matmul
+    def params(self, theta: list[jax.Array]) -> Coefficients:
+        coef = theta[0] / _per_column(self.scaling.scale, theta[0])
+        return Coefficients(coef, self.model.intercept * theta[1] - self.scaling.center @ coef)

@@ -1,0 +1,103 @@
+"""A fitted model."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._runtime.trees import frozen, static
+from jaxml._table import Table
+from jaxml.model import Predictor, Solution
+from jaxml.status import Status, usable
+
+__all__ = ["Fit"]
+
+
+@frozen
+class Fit:
+    """The result of `jm.fit` or `jm.minimize`. It holds no data and no optimiser.
+
+    Attributes:
+        columns: The names of the columns of `x`, if it was a table.
+        has_offset: Whether predictions need an offset.
+    """
+
+    solution: Solution
+    predictor: Predictor
+    columns: tuple[Any, ...] | None = static()
+    has_offset: bool = static()
+
+    @property
+    def params(self) -> Any:
+        """The parameters. For a generalised linear model, `.coef` and `.intercept`."""
+        return self.predictor.unpack(self.solution.params)
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or an array of its codes if the fit is traced or batched."""
+        code = self.solution.status
+        return code if is_traced(code) or np.ndim(code) else Status(int(code))
+
+    @property
+    def usable(self) -> Any:
+        """Whether the status is not a failure."""
+        return usable(self.solution.status)
+
+    @property
+    def converged(self) -> Any:
+        """Whether the parameters are at an optimum. A fixed number of steps does not show that."""
+        return self.usable & (self.solution.status != int(Status.FINISHED))
+
+    @property
+    def steps(self) -> Any:
+        """How many steps the solver took."""
+        return self.solution.steps
+
+    @property
+    def objective(self) -> Any:
+        """The negative log-posterior at `params`."""
+        return self.solution.objective
+
+    @property
+    def history(self) -> Any:
+        """The objective over the total weight as a generic solver went, else None.
+
+        When traced or batched, it is padded with NaN up to the solver's limit.
+        """
+        history = self.solution.history
+        if history is None or is_traced(history, self.steps) or np.ndim(self.steps):
+            return history
+        return history[: int(self.steps)]
+
+    @property
+    def rank(self) -> Any:
+        """How many coefficients per output, the intercept included, an exact solver determined."""
+        return self.solution.rank
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """A classifier's labels, in the order of its probabilities."""
+        return self.predictor.classes
+
+    @property
+    def hyper(self) -> dict[str, Any]:
+        """The hyperparameters that `jm.tune` chose."""
+        return self.predictor.hyper(self.solution.params)
+
+    def _table(self) -> Table:
+        title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"
+        if self.status == Status.RANK_DEFICIENT:
+            title += f"; rank {self.rank}"
+        return Table(title, *self.predictor.describe(self.solution.params, self.columns))
+
+    def __repr__(self) -> str:
+        if not is_plain_result(self.solution, self.solution.status, 0):
+            return f"Fit(status={self.solution.status!r})"
+        return str(self._table())
+
+
+def is_plain_result(result: Any, status: Any, ndim: int) -> bool:
+    """Whether a result holds concrete arrays with no extra batch axes, and so can be printed."""
+    arrays = all(isinstance(a, np.ndarray | np.generic | jax.Array) for a in jax.tree.leaves(result))
+    return arrays and not is_traced(result) and np.ndim(status) == ndim

@@ -1,0 +1,186 @@
+"""Scores fitted models on the rows that their folds held out."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._output import Kind, Output
+from jaxml._runtime.folds import Blocks
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.precision import Precision, to_device
+from jaxml._runtime.trees import Batch, host, namespace, stack, take
+from jaxml.metrics._scoring import Scoring, scoring_of
+from jaxml.model import Predictor, Work
+
+Metrics = dict[str, Callable[..., Any]]
+
+
+def named_metrics(metrics: Any) -> Metrics:
+    """Reads the `metrics=` option: a dict of functions, a list of them, or one."""
+    if metrics is None:
+        return {}
+    if not isinstance(metrics, Mapping):
+        functions = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
+        metrics = {getattr(getattr(f, "func", f), "__name__", f): f for f in functions}
+        if len(metrics) < len(functions):
+            raise ValueError("metrics holds two functions of one name. Name them in a dict.")
+    for name, function in metrics.items():
+        if not callable(function):
+            raise ValueError(f"metrics[{name!r}] must be a function, such as jm.metrics.accuracy.")
+        if name == "loss":
+            raise ValueError("metrics cannot use the name 'loss', which is the model's own.")
+    return dict(metrics)
+
+
+class HeldOut:
+    """Every fit's output on its held-out rows. Scores have shape `(models, folds, seeds)`."""
+
+    def __init__(self, work: Work, params: Any, keep_outputs: bool) -> None:
+        self.work, self.blocks = work, work.folds.blocks()
+        arrays = to_device((work.models, work.data, self.blocks, params))
+        self.loss, self.outputs = _evaluate(*arrays, keep_outputs)
+
+    def scores(self, metrics: Metrics, predictor: Predictor, precision: Precision) -> dict[str, Any]:
+        """The loss and each metric."""
+        work = self.work
+        built_in = {name: s for name, f in metrics.items() if (s := scoring_of(f))}
+        scores = {"loss": self.loss}
+        if built_in:
+            y, kind = work.data.y, work.models[0].kind
+            arrays = to_device((self.outputs, y, work.data.weight, self.blocks))
+            found = _built_in(*arrays, kind, tuple(built_in.values()), self._width())
+            scores |= zip(built_in, found, strict=True)
+        for name, function in metrics.items():
+            if name not in built_in:
+                scores[name] = self._own(name, function, predictor, precision)
+        return host(scores)
+
+    def predictions(self, predictor: Predictor) -> Any:
+        """What `jm.predict` gives each row, shape `(models, layers, seeds, n, ...)`, or NaN."""
+        folds, rows = self.work.folds, self.blocks.rows
+        xp = namespace(self.blocks, self.outputs)
+        slots = (self.blocks.owner // folds.k)[:, None] * folds.n + rows
+        slots, size = xp.where(rows < 0, folds.ids.size, slots).ravel(), folds.ids.size + 1
+
+        def place(leaf: Any) -> Any:
+            flat = leaf.reshape(-1, *leaf.shape[2:])
+            placed = xp.full((size, *flat.shape[1:]), np.nan, self.loss.dtype)
+            if xp is jnp:
+                placed = placed.at[slots].set(flat.astype(placed.dtype))
+            else:
+                placed[slots] = flat
+            return xp.moveaxis(placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:]), (2, 3), (0, 2))
+
+        return jax.tree.map(place, host(predictor.present(self.outputs)))
+
+    def _width(self) -> int:
+        """A bound on the folds' sizes that is the same for any folds that are roughly even."""
+        folds, sizes = self.work.folds, self.blocks.sizes
+        if is_traced(sizes):
+            return folds.n
+        width = 2 * -(-folds.n // folds.k)
+        while width < sizes.max():
+            width *= 2
+        return min(width, folds.n)
+
+    def _own(
+        self, name: str, function: Callable[..., Any], predictor: Predictor, precision: Precision
+    ) -> Any:
+        """Calls a user's metric on exactly each fold's rows, so that it may be any function."""
+        work, folds = self.work, self.work.folds
+        weighted = "weight" in inspect.signature(function).parameters
+        y, weight = host((work.data.y, work.data.weight))
+        exact = not is_traced(folds, weight)
+        if not weighted and not (exact and len(np.unique(weight[weight > 0])) == 1):
+            raise ValueError(f"metrics[{name!r}] must take weight=, since the rows have weights.")
+        predictions = self.predictions(predictor)
+
+        def of_fold(fold: int) -> Any:
+            held = folds.tests(fold) & (weight > 0)
+            rows = np.flatnonzero(held) if exact else _first_for_others(held)
+            options = {"weight": (weight * held)[rows] if exact else weight * held}
+            target = take(y if exact else to_device(y), rows)
+
+            def score(prediction: Any) -> Any:
+                value = function(take(prediction, rows), target, **(options if weighted else {}))
+                if np.shape(value) != ():
+                    raise ValueError(f"metrics[{name!r}] must return a scalar, not {np.shape(value)}.")
+                return namespace(value).asarray(value, precision.dtype)
+
+            layer = take(predictions, (slice(None), fold // folds.k))
+            if is_traced(layer):
+                return jax.vmap(jax.vmap(score))(layer)
+            size = work.shape[0], work.shape[2]
+            return stack([score(take(layer, index)) for index in np.ndindex(size)]).reshape(size)
+
+        return stack([of_fold(fold) for fold in range(len(folds))], axis=1)
+
+
+def _first_for_others(held: jax.Array) -> jax.Array:
+    return jnp.where(held, jnp.arange(len(held)), jnp.argmax(held))
+
+
+@functools.partial(jax.jit, static_argnames="keep_outputs")
+def _evaluate(
+    models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool
+) -> tuple[jax.Array, Any]:
+    """The mean losses, and outputs of shape `(blocks, rows, models, seeds, ...)`."""
+
+    def of_block(block: tuple[jax.Array, jax.Array]) -> Any:
+        index, fold = block
+        rows = data.rows(index, index >= 0).masked()
+
+        def of_fit(model: jax.Array, params: Any) -> Any:
+            outputs = models[model].outputs(params, rows)
+            losses = jnp.where(rows.weight > 0, models[model].losses(outputs, rows), 0)
+            return jnp.sum(rows.weight * losses), outputs if keep_outputs else None
+
+        over_seeds = jax.vmap(of_fit, (None, 0), (0, 1))
+        fits = take(params, (slice(None), fold))
+        return *jax.vmap(over_seeds, 0, (0, 1))(jnp.arange(models.size), fits), rows.weight.sum()
+
+    at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
+    sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)
+    sums, weights = (jax.ops.segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights))
+    return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
+
+
+@functools.partial(jax.jit, static_argnames=("kind", "scorings", "width"))
+def _built_in(
+    outputs: jax.Array,
+    y: Any,
+    weight: jax.Array,
+    blocks: Blocks,
+    kind: Kind,
+    scorings: tuple[Scoring, ...],
+    width: int,
+) -> list[jax.Array]:
+    if not isinstance(outputs, jax.Array) or not isinstance(y, jax.Array):
+        raise ValueError("Built-in metrics need one array of outputs and one of targets.")
+    outputs = outputs.reshape(-1, *outputs.shape[2:])
+    if kind == "logit" and outputs.shape[3:] == (1,):
+        outputs = outputs[..., 0]
+    if kind == "logits" and y.ndim == 2:
+        y = jnp.argmax(y, axis=1)
+
+    def of_fold(fold: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+        first, size = fold
+        places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
+        rows = blocks.rows.ravel()[places]
+        held = jnp.where(jnp.arange(width) < size, weight[rows], 0)
+        targets = y[rows[jnp.where(held > 0, jnp.arange(width), jnp.argmax(held))]]
+
+        def score(raw: jax.Array) -> list[jax.Array]:
+            return [scoring(Output(kind, raw), targets, held) for scoring in scorings]
+
+        return jax.vmap(jax.vmap(score, 1), 1)(outputs[places])
+
+    at_once = 256 // width if width < 16 else None
+    scores = jax.lax.map(of_fold, (blocks.first, blocks.sizes), batch_size=at_once)
+    return [score.swapaxes(0, 1) for score in scores]

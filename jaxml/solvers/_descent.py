@@ -1,0 +1,183 @@
+"""Gradient descent with any Optax optimiser."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxml._checks import count
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.trees import frozen, static
+from jaxml.model import Bound, Problem, Solution, Solver
+from jaxml.solvers._generic import OneByOne
+from jaxml.solvers._shuffle import shuffled
+from jaxml.status import Status
+
+
+@frozen
+class _Cost:
+    """The objective over the total weight, as estimated from `rows`."""
+
+    problem: Problem
+    rows: Data
+    total: jax.Array
+    key: jax.Array
+
+    def __call__(self, theta: list[jax.Array]) -> jax.Array:
+        loss = self.problem.loss(theta, self.rows, self.key)
+        return (loss + self.problem.penalty(theta)) / self.total
+
+
+class _State(NamedTuple):
+    theta: list[jax.Array]
+    optimizer: list[jax.Array]
+
+
+@frozen
+class Descent(OneByOne):
+    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`."""
+
+    optimizer: Any = static()
+    length: int = static()
+    in_epochs: bool = static()
+    batch_size: int | None = static()
+    init: Staged | None = None
+    update: Staged | None = None
+
+    @property
+    def random(self) -> bool:
+        return self.batch_size is not None
+
+    def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
+        optimizer = optax.with_extra_args_support(self.optimizer)
+        layouts = []
+
+        def init(theta: list[jax.Array]) -> list[jax.Array]:
+            state, layout = jax.tree.flatten(optimizer.init(structure(theta)))
+            layouts.append(layout)
+            return [jnp.asarray(leaf) for leaf in state]
+
+        def update(state: _State, value: jax.Array, slope: list[jax.Array], cost: _Cost) -> _State:
+            params, grad = structure(state.theta), structure(slope)
+            change, memory = optimizer.update(
+                grad,
+                jax.tree.unflatten(layouts[0], state.optimizer),
+                params,
+                value=value,
+                grad=grad,
+                value_fn=lambda params: cost(jax.tree.leaves(params)),
+            )
+            new = _State(*map(jax.tree.leaves, (optax.apply_updates(params, change), memory)))
+            return jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), new, state)
+
+        def first_cost(model: Bound, data: Data) -> _Cost:
+            key = jax.random.key(0, impl="threefry2x32")
+            size = len(data.weight)
+            rows = data.rows(jnp.arange(min(self.batch_size or size, size)))
+            return _Cost(model.problem(data, key), rows, data.weight.sum(), key)
+
+        cost = jax.eval_shape(first_cost, *abstract((dataclasses.replace(model, solver=None), data)))  # type: ignore[type-var]
+        theta = cost.problem.start
+        start = stage(init, theta)
+        step = stage(update, _State(theta, start.shape), cost.total, theta, cost)
+        return dataclasses.replace(self, optimizer=None, init=start, update=step)
+
+    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+        assert self.init is not None
+        whole, total = data.masked(), data.weight.sum()
+        first = _State(problem.start, self.init(problem.start))
+        shuffle_key, noise_key = jax.random.split(key)
+        batches = _Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
+
+        def step(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
+            assert self.update is not None
+            rows = whole if batches is None else batches.at(number)
+            cost = _Cost(problem, rows, total, jax.random.fold_in(noise_key, number))
+            value, slope = jax.value_and_grad(cost)(state.theta)
+            return self.update(state, value, slope, cost), value
+
+        def epoch(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
+            assert batches is not None
+
+            def maybe(state: _State, place: jax.Array) -> tuple[_State, jax.Array]:
+                state, value = jax.lax.cond(
+                    place < batches.per_epoch,
+                    lambda: step(state, number * batches.per_epoch + place),
+                    lambda: (state, jnp.zeros_like(total)),
+                )
+                return state, value * batches.share(place)
+
+            state, values = jax.lax.scan(maybe, state, jnp.arange(batches.most, dtype=jnp.int32))
+            return state, values.sum()
+
+        per_round = batches.per_epoch if batches and self.in_epochs else 1
+        round_ = epoch if batches and self.in_epochs else step
+        last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
+        before, after = (problem.objective(state.theta, whole) for state in (first, last))
+        finite = jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in [after, *last.theta]]))
+        sound = finite & (after - before <= 10 * jnp.abs(before))
+        status = jnp.where(sound, jnp.int32(Status.FINISHED), jnp.int32(Status.DIVERGED))
+        return Solution(last.theta, status, jnp.int32(self.length * per_round), after, history)
+
+
+class _Batches:
+    """Minibatches of the rows that have weight, drawn without replacement within an epoch."""
+
+    def __init__(self, data: Data, size: int, key: jax.Array) -> None:
+        n = len(data.weight)
+        self.data, self.size = data, min(size, n)
+        self.rows = jnp.flatnonzero(data.weight > 0, size=n)
+        self.count = jnp.sum(data.weight > 0, dtype=jnp.int32)
+        self.per_epoch, self.most = -(-self.count // self.size), -(-n // self.size)
+        self.seed = jax.random.bits(key, dtype=jnp.uint32)
+
+    def share(self, place: jax.Array) -> jax.Array:
+        """The fraction of the rows in an epoch's batch. The last batch may be short."""
+        held = jnp.clip(self.count - place * self.size, 0, self.size)
+        return held.astype(self.data.weight.dtype) / self.count
+
+    def at(self, step: jax.Array) -> Data:
+        """A step's rows, weighted so that their loss estimates that of all the rows."""
+        epoch, place = jnp.divmod(step, self.per_epoch)
+        positions = place * self.size + jnp.arange(self.size)
+        index = self.rows[shuffled(self.seed, epoch, positions, self.count)]
+        rows = self.data.rows(index, positions < self.count)
+        return rows.weighted(rows.weight / self.share(place))
+
+
+def descent(
+    optimizer: optax.GradientTransformation,
+    *,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+) -> Solver:
+    """Takes a fixed number of steps with an Optax optimiser, and returns the last iterate.
+
+    The gradient is that of the objective divided by the total weight, so a learning rate means
+    what it does in a textbook. `Fit.history` records that cost before each step, or its mean
+    over each epoch. A fit that ends non-finite, or over ten times as far above its start as the
+    start is from 0, has diverged.
+
+    Args:
+        optimizer: Any Optax optimiser.
+        steps: How many steps to take. Give this or `epochs`.
+        epochs: How many passes to make over the training rows.
+        batch_size: Rows per step, reshuffled each epoch. By default, all of them.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> model = jm.models.linear(solver=descent(optax.sgd(0.5), steps=50))
+        >>> jm.fit(model, [1, 2, 3], [2, 4, 6]).params.coef.round(6)
+        array([2.])
+    """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise ValueError("optimizer must be an Optax optimiser, such as optax.adam(0.01).")
+    if (steps is None) == (epochs is None):
+        raise ValueError("Give descent either steps or epochs.")
+    length = count("steps", steps) if epochs is None else count("epochs", epochs)
+    size = None if batch_size is None else count("batch_size", batch_size)
+    return Descent(optimizer, length, epochs is not None, size)

@@ -1,0 +1,41 @@
+"""Least squares for every fold and penalty, from Gram matrices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve
+
+from jaxml._runtime.batching import each
+from jaxml._runtime.folds import Blocks
+from jaxml.model import Solution, Work
+from jaxml.solvers._glm.design import rows_last
+from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+
+
+def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
+    """Returns the fits, shape `(models, folds)`, and which of them are accurate."""
+    model, data = work.models[0], work.data
+    y, offset = rows_last(data, model.family)
+    level = model.intercept * ((y - offset) @ (data.weight / data.weight.sum()))
+    pool = Pool(work, blocks, (y - offset - level[:, None]).T)
+    p = 1 + data.x.shape[1]
+    # A Gram matrix loses as many digits as its condition number has.
+    floor = 1e-3 if data.x.dtype == jnp.float32 else 1e-7
+
+    def fit(fold: Fold, index: jax.Array) -> tuple[Solution, jax.Array]:
+        penalty = fold.penalty(work.models[index].l2)
+        matrix = fold.restricted(fold.gram[:p, :p] + jnp.diag(penalty))
+        factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+        theta = cho_solve((factor, True), jnp.where(fold.free[:, None], fold.gram[:p, p:], 0)).T
+        solution = fold.solution(pool, theta.at[:, 0].add(level), jnp.int32(1))
+        return solution, fold.resembles(pool, penalty, floor) & jnp.isfinite(theta).all()
+
+    def chunk(layer: jax.Array, folds: jax.Array) -> Any:
+        def fit_all(index: jax.Array) -> Any:
+            fold = pool.fold(index)
+            return each(lambda model: fit(fold, model), jnp.arange(work.models.size))
+
+        return jax.lax.map(fit_all, layer * work.folds.k + folds)
+
+    return in_chunks(work, chunk)

@@ -1,0 +1,137 @@
+"""Penalised generalised linear models for every fold and penalty, sharing each pass over the data.
+
+First all penalties are solved on all rows. Each fold then starts from that solution, with that
+Hessian as its preconditioner, and needs only a few passes. A pass is two matrix products with the
+fits as rows. A penalised problem has one optimum whatever the start, so nothing leaks.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.batching import each
+from jaxml._runtime.folds import Blocks
+from jaxml.model import Solution, Work
+from jaxml.solvers._glm.design import rows_last
+from jaxml.solvers._glm.direct import Memo, Rows, settle
+from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+from jaxml.solvers._glm.quasi_newton import descend
+
+_BLOCK = 2048
+_MAX_PASSES = 100
+
+
+class _Path(NamedTuple):
+    """Each model's rough solution on all rows, and what it tells the folds.
+
+    Attributes:
+        theta: Working coefficients, flattened, shape `(models, outputs * p)`.
+        inverse: The inverse Hessians.
+        threshold: The Newton decrement that counts as converged.
+        unit: The mean curvature of a row's loss.
+        usable: Whether the model is penalised and its solution was found.
+    """
+
+    theta: jax.Array
+    inverse: jax.Array
+    threshold: jax.Array
+    unit: jax.Array
+    usable: jax.Array
+
+
+def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
+    model, (n, p), dtype = work.models[0], rows.design.shape, rows.design.dtype
+    outputs, total = model.family.outputs, rows.weight.sum()
+    level = model.family.baseline(rows.y, rows.weight / total, rows.offset) * model.intercept
+    baseline = level[:, None] * (jnp.arange(p) == 0)[None]
+    tol, eps = 1e-4 if dtype == jnp.float32 else 1e-7, jnp.finfo(dtype).eps
+
+    def of_model(carry: tuple[jax.Array, Memo], index: jax.Array) -> Any:
+        model = work.models[index]
+        found = settle(model.family, rows, whole.penalty(model.l2), carry[0], 0.15, carry[1])
+        identity = jnp.eye(outputs * p, dtype=dtype)
+        inverse = jax.scipy.linalg.cho_solve((found.factor, True), identity)
+        rounding = (4 * eps) ** 2 * found.mass * (1 + jnp.max(found.z**2))
+        threshold = tol**2 * jnp.minimum(found.mass, total) + rounding
+        usable = found.done & jnp.all(model.l2 > 0)
+        path = _Path(found.theta.ravel(), inverse, threshold, found.mass / (outputs * total), usable)
+        return (jnp.where(found.done, found.theta, baseline), found.memo), path
+
+    memo = Memo(jnp.zeros((outputs, outputs, n), dtype), jnp.zeros((outputs * p,) * 2, dtype))
+    return jax.lax.scan(of_model, (baseline, memo), jnp.arange(work.models.size))[1]
+
+
+def _gradient(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> jax.Array:
+    """One pass: the loss's gradient at `theta` `(models, folds, outputs * p)`, given `(folds, n)`."""
+    n, p = rows.design.shape
+    count = -(-n // _BLOCK)
+    size = -(-n // count)
+    families = work.models.map(lambda model: model.family)
+
+    def add(block: jax.Array, total: jax.Array) -> jax.Array:
+        # The last block overlaps the one before, and gives those rows no weight.
+        begin = jnp.minimum(block * size, n - size)
+
+        def cut(array: jax.Array, axis: int = 1) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(array, begin, size, axis)
+
+        design, y = cut(rows.design, 0), cut(rows.y)
+        fresh = begin + jnp.arange(size) >= block * size
+        weight = jnp.where(fresh[None], cut(weights), 0)[None, :, None]
+        z = (theta.reshape(-1, p) @ design.T).reshape(*theta.shape[:2], -1, size)
+        if work.data.offset is not None:
+            z += cut(rows.offset)[None, None]
+        slope = jax.vmap(lambda family, z: family.slope(z, y))(families, z)
+        slope = jnp.where(weight > 0, weight * slope, 0)
+        return total + (slope.reshape(-1, size) @ design).reshape(theta.shape)
+
+    return jax.lax.fori_loop(0, count, add, jnp.zeros_like(theta))
+
+
+def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
+    """Returns the fits, shape `(models, folds)`, and which of them converged."""
+    model, weight, pool = work.models[0], work.data.weight, Pool(work, blocks)
+    outputs = model.family.outputs
+    # With a typical fold's total weight, the penalty matters as much as it will there.
+    share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
+    rows = Rows(pool.design(), *rows_last(work.data, model.family), share * weight, pool.whole.free)
+    path = _path(work, pool.whole, rows)
+    reach = jnp.tile(jnp.abs(rows.design).max(axis=0), outputs)[None, None]
+    floor = 5e-6 if weight.dtype == jnp.float32 else 1e-11
+
+    def finished(step: jax.Array, decrement: jax.Array) -> jax.Array:
+        # The decrement overlooks a coefficient that only a few well-fitted rows depend on.
+        settled = jnp.max(jnp.abs(step) * reach, axis=-1) < 0.02
+        return settled & (decrement <= path.threshold[:, None])
+
+    def summarise(index: jax.Array) -> tuple[Fold, jax.Array, jax.Array]:
+        fold = pool.fold(index)
+        penalties = work.models.map(lambda model: fold.penalty(model.l2))
+        alike = each(lambda p: fold.resembles(pool, p, floor), penalties / path.unit[:, None])
+        return fold, penalties, alike
+
+    def chunk(layer: jax.Array, members: jax.Array) -> Any:
+        folds, penalties, alike = jax.lax.map(summarise, layer * work.folds.k + members)
+        weights = jnp.where(work.folds.ids[layer][None] != members[:, None], weight[None], 0)
+        active = alike.T & path.usable[:, None]
+        if model.intercept:
+            levels = jax.vmap(lambda w: model.family.baseline(rows.y, w, rows.offset))(weights)
+            active &= jnp.isfinite(levels).all(axis=1)[None]
+        free, ridge = jnp.tile(folds.free, outputs)[None], jnp.tile(penalties.swapaxes(0, 1), outputs)
+        theta, steps, stuck = descend(
+            lambda theta: jnp.where(free, _gradient(work, rows, theta, weights) + ridge * theta, 0),
+            lambda q: jnp.where(free, q @ path.inverse, 0),
+            finished,
+            jnp.where(free, path.theta[:, None], 0),
+            active,
+            _MAX_PASSES,
+        )
+
+        def solution(fold: Fold, theta: jax.Array, steps: jax.Array) -> Solution:
+            return fold.solution(pool, theta.reshape(outputs, -1), steps)
+
+        solutions = jax.vmap(jax.vmap(solution, (None, 0, 0)), (0, 1, 1))(folds, theta, steps)
+        return solutions, (active & ~stuck).T
+
+    return in_chunks(work, chunk)

@@ -1,0 +1,124 @@
+"""Newton's method in a trust region, for models with few parameters."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._checks import count
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import frozen, static
+from jaxml.model import Problem, Solution, Solver
+from jaxml.solvers._generic import OneByOne
+from jaxml.solvers._stationary import Flat
+from jaxml.status import Status
+
+_MOST_PARAMETERS = 5000
+
+
+class _State(NamedTuple):
+    point: jax.Array
+    value: jax.Array
+    damping: jax.Array
+    newton: jax.Array
+    steps: jax.Array
+    status: jax.Array
+    history: jax.Array
+
+
+@frozen
+class Newton(OneByOne):
+    """See `newton`."""
+
+    max_steps: int = static()
+
+    @exact_matmul
+    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+        flat = Flat(problem, data)
+        if flat.start.size > _MOST_PARAMETERS:
+            raise ValueError(
+                f"newton takes up to {_MOST_PARAMETERS} parameters, but the model has "
+                f"{flat.start.size}. Use solvers.lbfgs or solvers.descent."
+            )
+        value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
+        history = jnp.full(self.max_steps, jnp.nan, value.dtype)
+        zero = jnp.zeros_like(value)
+        first = _State(flat.start, value, zero, 0 * flat.start, jnp.int32(0), running, history)
+        last = jax.lax.while_loop(
+            lambda state: (state.status == running) & (state.steps < self.max_steps),
+            lambda state: _advance(flat, state),
+            first,
+        )
+        status = flat.verdict(last.point, last.newton, last.status)
+        return Solution(flat.unravel(last.point), status, last.steps, last.value, last.history)
+
+
+def _advance(flat: Flat, state: _State) -> _State:
+    point, eps = state.point, flat.eps
+    gradient, product = jax.linearize(jax.grad(flat), point)
+    hessian = jax.lax.map(product, jnp.eye(point.size, dtype=point.dtype), batch_size=16)
+    resolution = flat.resolution(point, jnp.diag(hessian))
+
+    # Scaling by the diagonal removes the parameters' units. Where the diagonal vanishes, as in a
+    # linear stretch of the loss, the gradient supplies a scale.
+    floor = gradient**2 / (jnp.abs(state.value) + resolution)
+    size = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
+    scale = jnp.where(size > 0, size**-0.5, 1)
+    curvature, axes = jnp.linalg.eigh(hessian * scale[:, None] * scale[None])
+    slopes = (scale * gradient) @ axes
+    stiffness = jnp.maximum(jnp.abs(curvature), eps * jnp.maximum(jnp.abs(curvature).max(), 1))
+    newton = -scale * (axes @ (slopes / stiffness))
+    decrement = jnp.sum(slopes**2 / stiffness)
+    # A saddle or a maximum is left along its most negative curvature.
+    saddle = (curvature[0] < -(eps**0.25)) & (decrement <= 1e3 * resolution)
+    nudge = jnp.sqrt(jnp.maximum(jnp.abs(state.value), eps)) * saddle
+    slopes = slopes.at[0].add(jnp.where(slopes[0] < 0, -nudge, nudge))
+    converged = (decrement <= resolution) & ~saddle
+
+    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        damping, _, _, _, tries = carry
+        damping = jnp.where(tries == 0, damping, jnp.maximum(4 * damping, stiffness.min() / 4))
+        move = -slopes / (stiffness + damping)
+        trial = point + scale * (axes @ move)
+        value = flat(trial)
+        expected = -jnp.sum(move * (slopes + stiffness * move / 2))
+        return damping, trial, value, (state.value - value) / expected, tries + 1
+
+    def rejected(carry: tuple[jax.Array, ...]) -> jax.Array:
+        _, _, value, ratio, tries = carry
+        level = converged & (value <= state.value + 100 * resolution)
+        return (tries == 0) | (~((ratio > 1e-3) | level) & (tries < 60))
+
+    damping = jnp.where(converged, 0, state.damping)
+    first = damping, point, state.value, jnp.zeros_like(damping), jnp.int32(0)
+    damping, trial, value, ratio, tries = jax.lax.while_loop(rejected, attempt, first)
+    stuck = (tries >= 60) | ~jnp.isfinite(value)
+    # With no way down, a gain that the noise in the values hides is still convergence.
+    converged |= stuck & (decrement <= 1e3 * resolution)
+    status = jnp.select(
+        [converged, ~jnp.isfinite(decrement) | (value == -jnp.inf), stuck],
+        jnp.int32([Status.CONVERGED, Status.DIVERGED, Status.STALLED]),
+        state.status,
+    )
+    return _State(
+        jnp.where(stuck, point, trial),
+        jnp.where(stuck, state.value, value),
+        damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
+        newton,
+        state.steps + 1,
+        status,
+        state.history.at[state.steps].set(state.value / flat.data.weight.sum()),
+    )
+
+
+def newton(*, max_steps: int = 1000) -> Solver:
+    """Newton's method, damped until each step lowers the objective.
+
+    It needs no tuning for badly scaled or non-convex objectives, and runs until rounding hides any
+    further gain. Each step costs a Hessian, so it suits models with few parameters.
+
+    Args:
+        max_steps: After this many steps the fit has failed.
+    """
+    return Newton(count("max_steps", max_steps))

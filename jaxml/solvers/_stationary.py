@@ -1,0 +1,53 @@
+"""A test of convergence that depends on the units of neither the objective nor the parameters."""
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxml._runtime.inputs import Data
+from jaxml.model import Problem
+from jaxml.status import Status
+
+
+class Flat:
+    """A problem as a function of one vector."""
+
+    def __init__(self, problem: Problem, data: Data) -> None:
+        self.problem, self.data = problem, data.masked()
+        self.start, self.unravel = ravel_pytree(problem.start)
+        self.eps = float(jnp.finfo(self.start.dtype).eps)
+
+    def __call__(self, point: jax.Array) -> jax.Array:
+        return self.problem.objective(self.unravel(point), self.data)
+
+    def resolution(self, point: jax.Array, curvature: jax.Array) -> jax.Array:
+        """The least fall in the objective that rounding does not hide.
+
+        Args:
+            point: The parameters.
+            curvature: The diagonal of the Hessian, or an estimate of it.
+        """
+        theta = self.unravel(point)
+        losses = self.data.weight * self.problem.losses(theta, self.data, None)
+        size = jnp.abs(losses).sum() + jnp.abs(self.problem.penalty(theta))
+        # Where the objective tends to 0, the rounding of the parameters is the limit.
+        reach = jnp.maximum(jnp.abs(point), jnp.abs(point - self.start))
+        grain = jnp.sum(jnp.abs(curvature) * (4 * self.eps * reach) ** 2)
+        return self.eps * size + grain + jnp.sqrt(grain * size / len(losses)) / 4
+
+    def verdict(self, point: jax.Array, step: jax.Array, status: jax.Array) -> jax.Array:
+        """Corrects a status if `point` is not finite, or lies on a tail that falls for ever.
+
+        On such a tail, Newton's `step` stays long however flat it gets, the slope ahead never
+        turns upward, and the slope behind grows far faster than a parabola's.
+        """
+
+        def slope(t: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return jax.jvp(self, (point + t * step,), (step,))
+
+        values, (here, behind, ahead) = jax.lax.map(slope, jnp.array([0, -2.5, 30], point.dtype))
+        long = jnp.any(jnp.abs(step) > 1e-3 * jnp.abs(point))
+        endless = long & (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
+        status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
+        finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
+        return jnp.where(finite, status, jnp.int32(Status.DIVERGED))

@@ -1,0 +1,47 @@
+"""How a fit ended."""
+
+import enum
+from typing import Any
+
+__all__ = ["FitWarning", "Status"]
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. Arrays of statuses hold these codes; a larger code is worse.
+
+    Attributes:
+        CONVERGED: At a stationary point.
+        FINISHED: Took the steps that were asked for, or stopped early.
+        RANK_DEFICIENT: Converged, with collinear columns. Of the equally good coefficients, these
+            have the least norm.
+        CLASS_ABSENT: Converged, with probability 0 for a class that no training row has.
+        STEP_LIMIT: Failed: ran out of steps.
+        STALLED: Failed: found no way down from a point that is not stationary.
+        NO_OPTIMUM: Failed: the objective falls for ever, as when a plane separates the classes.
+        DIVERGED: Failed: not finite, or far above the start.
+        BAD_INPUT: Failed: a traced value would have raised an error had it been concrete.
+    """
+
+    CONVERGED = 0
+    FINISHED = 1
+    RANK_DEFICIENT = 2
+    CLASS_ABSENT = 3
+    STEP_LIMIT = 4
+    STALLED = 5
+    NO_OPTIMUM = 6
+    DIVERGED = 7
+    BAD_INPUT = 8
+
+    def __str__(self) -> str:
+        if self is Status.NO_OPTIMUM:
+            return "no finite optimum"
+        return self.name.lower().replace("_", " ")
+
+
+class FitWarning(UserWarning):
+    """A fit failed, or a class was missing from its training rows."""
+
+
+def usable(status: Any) -> Any:
+    """Which of an array of status codes are not failures."""
+    return status < int(Status.STEP_LIMIT)
