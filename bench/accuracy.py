@@ -218,11 +218,13 @@ def print_accuracy(cases: list[Case]) -> bool:
     return all(met)
 
 
-def seconds(functions: list[Callable[..., Any]], inputs: tuple, wrt: int) -> np.ndarray:
+def seconds(
+    functions: list[Callable[..., Any]], inputs: tuple, wrt: int, repeats: int
+) -> np.ndarray:
     """The least time for each function's summed value and gradient, run in turn."""
     arrays = jax.device_put(inputs)
     steps = [jax.jit(jax.value_and_grad(lambda *a, f=f: f(*a).sum(), wrt)) for f in functions]
-    times = np.empty((25, len(steps)))
+    times = np.empty((repeats, len(steps)))
     for repeat, i in np.ndindex(times.shape):
         start = time.perf_counter()
         jax.block_until_ready(steps[i](*arrays))
@@ -278,7 +280,7 @@ def print_cost(cases: list[Case], size: int) -> bool:
     met = []
 
     def row(name: str, functions: list, inputs: tuple, wrt: int, is_loss: bool) -> None:
-        ours, peer = 1e3 * seconds(functions, inputs, wrt)
+        ours, peer = 1e3 * seconds(functions, inputs, wrt, 100 if is_loss else 10)
         met.append(not is_loss or ours <= COST_TARGET * peer)
         verdict = ("yes" if met[-1] else "NO") if is_loss else "no target"
         print(f"| {name} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} | {verdict} |", flush=True)

@@ -91,8 +91,8 @@ def _standard_t(z: jax.Array, df: jax.Array) -> jax.Array:
 def student_t(y: ArrayLike, loc: ArrayLike, scale: ArrayLike, df: ArrayLike) -> jax.Array:
     """`-(df + 1) / 2 * log(1 + z**2 / df) - log(scale sqrt(df) B(df / 2, 1 / 2))`.
 
-    Here `z = (y - loc) / scale`. JAX's form subtracts two log-gammas that nearly cancel at large
-    `df`; this one tends to `normal`, and its derivatives in `df` keep their accuracy.
+    Here `z = (y - loc) / scale`. JAX 0.10 subtracts two log-gammas that nearly cancel at large
+    `df`; this form tends to `normal`, and its derivatives in `df` keep their accuracy.
 
     Args:
         y: Observations, any shape.

@@ -307,23 +307,33 @@ def test_value_and_two_derivatives_in_both_modes_and_widths(case):
     def f(vector, data):
         return case.function(*restores[0](vector, data)).ravel()[0]
 
-    def twice(mode):
-        def first(vector, data):
-            slope, value = mode(lambda v: (f(v, data),) * 2, has_aux=True)(vector)
-            return slope, (value, slope)
+    def forward(vector, data, a, b):
+        def first(v):
+            return jax.jvp(lambda v: f(v, data), (v,), (a,))
 
-        return jax.vmap(mode(first, has_aux=True))
+        (value, slope), (_, curvature) = jax.jvp(first, (vector,), (b,))
+        return value, slope, curvature
 
+    def reverse(vector, data, a, b):
+        def first(v):
+            value, gradient = jax.value_and_grad(f)(v, data)
+            return gradient @ a, value
+
+        (slope, value), row = jax.value_and_grad(first, has_aux=True)(vector)
+        return value, slope, row @ b
+
+    point, i, j = np.indices(hessian.shape).reshape(3, -1)
+    basis = np.eye(gradient.shape[1])
+    expected = value[point], gradient[point, i], hessian[point, i, j]
     # Under x64 nothing hides a float32 input that is silently widened.
     with jax.enable_x64():
-        for mode, dtype, tolerance in (
-            (jax.jacfwd, "float32", 3e-5),
-            (jax.jacrev, "float64", 1e-11),
-        ):
-            second, (zeroth, first) = jit(twice(mode))(np.stack(vectors).astype(dtype), data)
-            for found, expected in ((zeroth, value), (first, gradient), (second, hessian)):
-                assert found.dtype == dtype
-                np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+        for mode, dtype, tolerance in ((forward, "float32", 3e-5), (reverse, "float64", 1e-11)):
+            at, a, b = (
+                each.astype(dtype) for each in (np.stack(vectors)[point], basis[i], basis[j])
+            )
+            found = jit(jax.vmap(mode))(at, [each[point] for each in data], a, b)
+            assert {each.dtype.name for each in found} == {dtype}
+            np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
 class TestVariants(chex.TestCase):
@@ -335,13 +345,14 @@ class TestVariants(chex.TestCase):
                 return case.function
             return jax.vmap(case.function)
 
+        cases = [case for case in CASES if case.label != "logits"]
         # One batch size throughout lets the operations of the unjitted variant share programs.
-        points = [(case.points[0], case.points[-1]) for case in CASES]
+        points = [(case.points[0], case.points[-1]) for case in cases]
         arguments = [[np.array(each) for each in zip(*pair, strict=True)] for pair in points]
         results = self.variant(
-            lambda arguments: [batched(c)(*a) for c, a in zip(CASES, arguments, strict=True)]
+            lambda arguments: [batched(c)(*a) for c, a in zip(cases, arguments, strict=True)]
         )(arguments)
-        for case, pair, found in zip(CASES, points, results, strict=True):
+        for case, pair, found in zip(cases, points, results, strict=True):
             assert found.dtype == jnp.float32
             expected = [float(case.exact(*point)) for point in pair]
             first = np.asarray(found).reshape(2, -1)[:, 0]

@@ -202,12 +202,12 @@ def test_kl_loss_of_close_distributions_is_never_negative():
 
 def test_divergence_is_infinite_where_q_rules_out_what_p_allows():
     for f in (information.kl_divergence, information.cross_entropy):
-        assert jax.jit(f)(np.array([0.25, 0.75]), np.array([0.0, 1.0])) == INF
-        assert jax.jit(lambda p, f=f: f(p, [-INF, 0], logits=True))(np.array([-500.0, 0])) == INF
+        assert jit(f)(np.array([0.25, 0.75]), np.array([0.0, 1.0])) == INF
+        assert jit(lambda p, f=f: f(p, [-INF, 0], logits=True))(np.array([-500.0, 0])) == INF
 
 
 def test_entropy_of_a_nearly_certain_outcome():
-    assert_allclose(jax.jit(information.entropy)(np.array([1, 1e-10])), 1e-10 * 24.02585, rtol=1e-5)
+    assert_allclose(jit(information.entropy)(np.array([1, 1e-10])), 1e-10 * 24.02585, rtol=1e-5)
 
 
 def test_tables_with_empty_rows_and_cells():
@@ -290,7 +290,7 @@ def test_mixture_of_multivariate_normals():
 def test_cross_entropy_over_many_classes_with_ties():
     z = np.float32(np.random.default_rng(4).integers(3, size=(4, 50)))
     target = np.float32(special.softmax(-z, axis=1))
-    value, slope = jax.jit(jax.vmap(jax.value_and_grad(losses.cross_entropy)))(z, target)
+    value, slope = jit(jax.vmap(jax.value_and_grad(losses.cross_entropy)))(z, target)
     assert_allclose(value, -(target * special.log_softmax(z, axis=1)).sum(1), rtol=1e-6)
     assert_allclose(slope, special.softmax(z, axis=1) - target, atol=1e-7)
 

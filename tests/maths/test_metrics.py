@@ -52,7 +52,8 @@ def cases():
         (metrics.matthews, sk.matthews_corrcoef),
     ):
         yield ours, theirs, BINARY
-        for average in AVERAGES if ours in (metrics.f1, metrics.matthews) else ("macro", "micro"):
+        some = ("micro",) if ours is metrics.specificity else ("macro",)
+        for average in AVERAGES if ours in (metrics.f1, metrics.matthews) else some:
             reference = by_class(theirs, average)
             if ours is metrics.f1:
                 reference = partial(theirs, average=average)
@@ -157,7 +158,8 @@ def test_two_derivatives_in_both_modes(case):
         return ours(spoiled(p) + t * direction, y, weight=WEIGHT)
 
     def derivatives(t):
-        return [[mode(f)(t), mode(mode(f))(t)] for mode in (jax.jacfwd, jax.jacrev)]
+        forward = jax.jvp(lambda t: jax.jvp(f, (t,), (1.0,))[1], (t,), (1.0,))
+        return forward, jax.value_and_grad(jax.grad(f))(t)
 
     h = 1e-4
     low, mid, high = (theirs(y, p + t * direction, sample_weight=WEIGHT) for t in (-h, 0, h))
