@@ -143,7 +143,9 @@ def warn(status: Any, names: Sequence[str], groups: Sequence[Group], folds: Fold
             if row.any():
                 where = "every fold" if row.all() else f"fold {_listed(np.flatnonzero(row))}"
                 places.append(" in ".join(filter(None, [name, where * (len(folds) > 1)])))
-        subject = f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
+        subject = (
+            f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
+        )
         detail = f" ({_listed(places, '; ')})" if any(places) else ""
         lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
     lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))

@@ -139,7 +139,11 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
     if np.isnan(found).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
     chosen = labels[np.asarray(found, int)]
-    return jnp.asarray(chosen) if isinstance(found, jax.Array) and labels.dtype.kind in "bi" else chosen
+    return (
+        jnp.asarray(chosen)
+        if isinstance(found, jax.Array) and labels.dtype.kind in "bi"
+        else chosen
+    )
 
 
 def _apply(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:

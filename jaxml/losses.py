@@ -78,21 +78,20 @@ def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
 
 
 def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
-    """The squared error of each example, averaged over its targets.
+    """The mean of the squared error over the last axis.
+
+    Like `cross_entropy`, it gives a scalar for one vector and one value per row for a matrix.
 
     Args:
-        prediction: Shape `()` or `(n,)` for one target, or `(..., n, targets)`.
+        prediction: Shape `(..., targets)`, or a scalar.
         target: The same shape.
 
-    Returns:
-        One value per example. For the mean over examples, use `metrics.mse`.
-
     Examples:
-        >>> mse([[1.0, 4.0]], [[2.0, 2.0]]).tolist()
-        [2.5]
+        >>> float(mse([1.0, 4.0], [2.0, 2.0]))
+        2.5
     """
     squares = squared_error(prediction, target)
-    return squares.mean(axis=-1) if squares.ndim > 1 else squares
+    return squares.mean(axis=-1) if squares.ndim else squares
 
 
 def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:

@@ -99,5 +99,7 @@ class Fit:
 
 def is_plain_result(result: Any, status: Any, ndim: int) -> bool:
     """Whether a result holds concrete arrays with no extra batch axes, and so can be printed."""
-    arrays = all(isinstance(a, np.ndarray | np.generic | jax.Array) for a in jax.tree.leaves(result))
+    arrays = all(
+        isinstance(a, np.ndarray | np.generic | jax.Array) for a in jax.tree.leaves(result)
+    )
     return arrays and not is_traced(result) and np.ndim(status) == ndim

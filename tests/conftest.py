@@ -1,3 +1,27 @@
+import os
+
 import jax
+import pytest
+
+# Compiling takes most of the suite's time, and optimising tiny programs is not worth it.
+# Set XLA_FLAGS, even to nothing, to test the code that users get.
+QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the name of each program that XLA compiles."""
+    names = []
+
+    def record(event, seconds, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)

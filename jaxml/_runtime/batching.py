@@ -11,6 +11,7 @@ import jax
 
 
 def on_cpu() -> bool:
+    """Whether JAX computes on a CPU."""
     return jax.default_backend() == "cpu"
 
 

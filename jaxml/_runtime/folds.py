@@ -75,7 +75,8 @@ class Folds:
 
     def tests(self, fold: Any) -> Any:
         """Which rows a fold holds out."""
-        return self.ids[fold // self.k] == fold % self.k
+        layer, member = (0, fold) if len(self.ids) == 1 else divmod(fold, self.k)
+        return self.ids[layer] == member
 
     def trains(self, fold: Any) -> Any:
         """Which rows a fold trains on."""
@@ -118,4 +119,6 @@ class Folds:
         place = (block - (ends - counts)[owner])[:, None] * size + xp.arange(size)[None]
         rows = xp.take(order, begins.ravel()[owner][:, None] + place, mode="clip")
         rows = xp.where(place < sizes[owner][:, None], rows, -1)
-        return jax.tree.map(lambda a: a.astype(jnp.int32), Blocks(rows, owner, ends - counts, sizes))
+        return jax.tree.map(
+            lambda a: a.astype(jnp.int32), Blocks(rows, owner, ends - counts, sizes)
+        )

@@ -44,7 +44,7 @@ def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
 
     def is_array(node: Any) -> bool:
         return isinstance(node, list) or (
-            isinstance(node, tuple) and bool(node) and all(map(np.isscalar, node))
+            isinstance(node, tuple) and bool(node) and all(map(np.isscalar, jax.tree.leaves(node)))
         )
 
     def leaf(path: Any, node: Any) -> Any:
@@ -111,7 +111,9 @@ class Inputs:
     def floats(self, tree: Any) -> Any:
         """Every leaf as floats of the call's width."""
         dtype = self.precision.dtype
-        return self.precision.cast(jax.tree.map(lambda a: a if is_float(a) else a.astype(dtype), tree))
+        return self.precision.cast(
+            jax.tree.map(lambda a: a if is_float(a) else a.astype(dtype), tree)
+        )
 
     @functools.cached_property
     def matrix(self) -> Any:

@@ -79,8 +79,9 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
     def lift(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or not is_float(atom.aval):
             return atom
-        names.append(core.Var(atom.aval))
-        consts.append(np.asarray(atom.val, atom.aval.dtype))
+        aval: Any = atom.aval
+        names.append(core.Var(aval))
+        consts.append(np.asarray(atom.val, aval.dtype))
         return names[-1]
 
     eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]

@@ -69,7 +69,7 @@ def numbers(name: str, value: Any) -> Any:
 
 
 def _wrap(value: Any) -> Any:
-    if isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
+    if np.isscalar(value) or isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
         return value
     table = nw.from_native(value, pass_through=True, allow_series=True)
     return table.collect() if isinstance(table, nw.LazyFrame) else table

@@ -101,7 +101,7 @@ def identical(a: Any, b: Any) -> bool:
     """Whether two pytrees are known to hold the same values."""
 
     def same(p: Any, q: Any) -> bool:
-        return p is q or (not is_traced(p, q) and is_plain(p) and np.array_equal(p, q))
+        return p is q or (not is_traced(p, q) and is_plain(p) and np.array_equal(p, q, True))
 
     return signature(a) == signature(b) and all(map(same, jax.tree.leaves(a), jax.tree.leaves(b)))
 

@@ -65,7 +65,7 @@ class Custom(Model):
             predict, stage(loss, predict.shape, abstract(y, 1)), stage(penalty, parts)
         )
         solver = self.solver or default_solver(sum(leaf.size for leaf in parts.free))
-        bound = BoundCustom(start, functions, solver, kind)
+        bound = BoundCustom(start, functions, None, kind)
         bound = dataclasses.replace(bound, solver=solver.bind(bound, data, skeleton.trainable))
         return bound, data, CustomPredictor(skeleton, self.predict, kind, classes, _shapes(row))
 
@@ -89,7 +89,9 @@ class Custom(Model):
         y = inputs.y
         return (y.reshape(-1, *shape) if one_column and shape in ((), (1,)) else y), None
 
-    def _labels(self, inputs: Inputs, size: int, scalar: bool = False) -> tuple[Any, _classes.Classes]:
+    def _labels(
+        self, inputs: Inputs, size: int, scalar: bool = False
+    ) -> tuple[Any, _classes.Classes]:
         positions = tuple(range(size))
         labels, found = inputs.labels, inputs.classes
         if self.classes is None and is_float(labels) and scalar:
@@ -158,7 +160,7 @@ class _Functions:
 class BoundCustom(Bound):
     start: Staged
     functions: _Functions
-    solver: Solver
+    solver: Any
     kind: Kind = static()
 
     @property

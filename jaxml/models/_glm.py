@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced, one_of, require
@@ -32,13 +33,7 @@ class GLM(Model):
         x = inputs.matrix
         family, y, classes = self._targets(inputs)
         data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
-        l2 = inputs.floats(tables.numbers("l2", self.l2))
-        if l2.shape not in ((), x.shape[1:]):
-            raise ValueError(
-                f"l2 must be a number or one per column, {x.shape[1:]}, but it has shape "
-                f"{l2.shape}. To try several values, pass them to cross_validate as a grid."
-            )
-        inputs.require((l2 >= 0) & (l2 < np.inf), "l2", l2, _STRENGTH)
+        l2 = _strength("l2", self.l2, inputs)
         start = None if init is None else _start(init, inputs, family.shape)
         bound = BoundLinear(family, l2, Exact(), start, self.standardize, self.intercept)
         if self.solver is not None:
@@ -67,7 +62,21 @@ class GLM(Model):
         return family, inputs.codes(classes), classes
 
 
-_STRENGTH = "be finite and not negative"
+def _checked_strength(name: str, value: Any) -> Any:
+    """A penalty's strength as floats. A bad one that is traced becomes NaN, and its fits fail."""
+    value = host(tables.numbers(name, value)) * 1.0
+    ok = require((value >= 0) & (value < np.inf), name, value, "be finite and not negative")
+    return jnp.where(ok, value, np.nan) if is_traced(ok) else value
+
+
+def _strength(name: str, value: Any, inputs: Inputs) -> Any:
+    value, columns = inputs.floats(_checked_strength(name, value)), inputs.matrix.shape[1:]
+    if value.shape not in ((), columns):
+        raise ValueError(
+            f"{name} must be a number or one per column, {columns}, but it has shape "
+            f"{value.shape}. To try several values, pass them to cross_validate as a grid."
+        )
+    return value
 
 
 def _start(init: Any, inputs: Inputs, shape: tuple[int, ...]) -> Coefficients:
@@ -86,12 +95,10 @@ def _start(init: Any, inputs: Inputs, shape: tuple[int, ...]) -> Coefficients:
 def _glm(
     family: str, l2: Any, standardize: bool, intercept: bool, solver: Any, classes: Any = None
 ) -> GLM:
-    l2 = host(tables.numbers("l2", l2))
-    require((l2 >= 0) & (l2 < np.inf), "l2", l2, _STRENGTH)
     one_of("standardize", standardize, (True, False))
     one_of("intercept", intercept, (True, False))
     options = bool(standardize), bool(intercept), _classes.declared(classes)
-    return GLM(l2 * 1.0, checked_solver(solver), family, *options)
+    return GLM(_checked_strength("l2", l2), checked_solver(solver), family, *options)
 
 
 def linear(

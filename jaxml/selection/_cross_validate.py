@@ -92,7 +92,9 @@ def cross_validate(
         arrays = scores, status.reshape(*axes.shape, -1), held_weight, predictions, fits
         scores, shaped, held_weight, predictions, fits = inputs.precision.deliver(arrays)
     _training.warn(status, axes.labels(), groups, splits)
-    directions = {name: getattr(scoring_of(f), "higher_is_better", None) for name, f in functions.items()}
+    directions = {
+        name: getattr(scoring_of(f), "higher_is_better", None) for name, f in functions.items()
+    }
     return CrossValidation(
         scores,
         shaped,

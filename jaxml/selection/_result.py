@@ -46,7 +46,17 @@ class Fits:
         return Fit(solution, self.predictors[candidate], self.columns, self.has_offset)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("params", "status", "usable", "converged", "steps", "objective", "history", "rank", "hyper"):
+        if name not in (
+            "params",
+            "status",
+            "usable",
+            "converged",
+            "steps",
+            "objective",
+            "history",
+            "rank",
+            "hyper",
+        ):
             raise AttributeError(name)
         fits = [
             Fit(take(self.solutions[group], position), predictor, None, False)
@@ -148,7 +158,9 @@ class CrossValidation:
         xp = namespace(cost)
         if not is_traced(cost) and not (cost < np.inf).any():
             cause = "some fit failed" if not usable(self.status).all() else _UNDEFINED
-            raise ValueError(f"No candidate wins: each has a NaN or infinite mean {metric}, as {cause}.")
+            raise ValueError(
+                f"No candidate wins: each has a NaN or infinite mean {metric}, as {cause}."
+            )
         return xp.argmin(xp.where(xp.isnan(cost), np.inf, cost))
 
     def _average(self, values: Any) -> Any:
@@ -158,7 +170,7 @@ class CrossValidation:
 
     def _table(self) -> Table:
         plain = host(self)
-        columns = {}
+        columns: dict[str, Any] = {}
         for name, mean in plain.mean.items():
             columns |= {name: mean.ravel(), f"{name} se": plain.se[name].ravel()}
         worst = plain.status.max(axis=-1).ravel()

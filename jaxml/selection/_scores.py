@@ -46,7 +46,9 @@ class HeldOut:
         arrays = to_device((work.models, work.data, self.blocks, params))
         self.loss, self.outputs = _evaluate(*arrays, keep_outputs)
 
-    def scores(self, metrics: Metrics, predictor: Predictor, precision: Precision) -> dict[str, Any]:
+    def scores(
+        self, metrics: Metrics, predictor: Predictor, precision: Precision
+    ) -> dict[str, Any]:
         """The loss and each metric."""
         work = self.work
         built_in = {name: s for name, f in metrics.items() if (s := scoring_of(f))}
@@ -75,7 +77,9 @@ class HeldOut:
                 placed = placed.at[slots].set(flat.astype(placed.dtype))
             else:
                 placed[slots] = flat
-            return xp.moveaxis(placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:]), (2, 3), (0, 2))
+            return xp.moveaxis(
+                placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:]), (2, 3), (0, 2)
+            )
 
         return jax.tree.map(place, host(predictor.present(self.outputs)))
 
@@ -110,7 +114,9 @@ class HeldOut:
             def score(prediction: Any) -> Any:
                 value = function(take(prediction, rows), target, **(options if weighted else {}))
                 if np.shape(value) != ():
-                    raise ValueError(f"metrics[{name!r}] must return a scalar, not {np.shape(value)}.")
+                    raise ValueError(
+                        f"metrics[{name!r}] must return a scalar, not {np.shape(value)}."
+                    )
                 return namespace(value).asarray(value, precision.dtype)
 
             layer = take(predictions, (slice(None), fold // folds.k))
@@ -147,7 +153,9 @@ def _evaluate(
 
     at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
     sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)
-    sums, weights = (jax.ops.segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights))
+    sums, weights = (
+        jax.ops.segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights)
+    )
     return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
 
 

@@ -114,7 +114,7 @@ def as_folds(folds: Any, n: int) -> Folds:
         if folds.n != n:
             raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
         return host(folds)
-    if is_traced(folds):
+    if isinstance(folds, jax.core.Tracer):
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):
         raise ValueError(
@@ -122,9 +122,9 @@ def as_folds(folds: Any, n: int) -> Folds:
             "(train, test) index pairs such as splitter.split(x, y)."
         )
     items = folds if hasattr(folds, "shape") else list(folds)
-    if isinstance(items, list) and items and isinstance(items[0], tuple | list):
-        if len(items[0]) == 2:
-            return _from_pairs(items, n)
+    first = items[0] if isinstance(items, list) and items else None
+    if isinstance(first, tuple | list) and len(first) == 2:
+        return _from_pairs(items, n)
     ids = np.asarray(tables.read("folds", items))
     if not len(ids):
         raise ValueError("folds is empty. A generator of splits can be used only once.")
@@ -142,7 +142,9 @@ def _from_pairs(pairs: list[Any], n: int) -> Folds:
         trains[:] = False
         trains[train] = True
         if trains[test].any():
-            raise ValueError(f"folds trains and tests on row {test[trains[test]][0]} in fold {fold}.")
+            raise ValueError(
+                f"folds trains and tests on row {test[trains[test]][0]} in fold {fold}."
+            )
     tested = np.cumsum([len(test) for _, test in splits])
     k = int(np.searchsorted(tested, n)) + 1
     if len(splits) % k == 0 and all(len(train) + len(test) == n for train, test in splits):

@@ -79,7 +79,7 @@ class Descent(OneByOne):
             rows = data.rows(jnp.arange(min(self.batch_size or size, size)))
             return _Cost(model.problem(data, key), rows, data.weight.sum(), key)
 
-        cost = jax.eval_shape(first_cost, *abstract((dataclasses.replace(model, solver=None), data)))  # type: ignore[type-var]
+        cost = jax.eval_shape(first_cost, *abstract((model, data)))
         theta = cost.problem.start
         start = stage(init, theta)
         step = stage(update, _State(theta, start.shape), cost.total, theta, cost)

@@ -110,6 +110,9 @@ def _examine(flat: Flat, state: _State, before: _State) -> _State:
         state.status,
     )
     point = jnp.where(better, point + newton, point)
+    # Conjugate gradients stop before they reach a parameter whose slope and curvature both vanish.
+    alone = jnp.where(diagonal > 0, -gradient / diagonal, 0)
+    newton = jnp.where(jnp.abs(alone) > jnp.abs(newton), alone, newton)
     return state._replace(point=point, value=value, scale=scale, newton=newton, status=status)
 
 

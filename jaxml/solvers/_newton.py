@@ -1,6 +1,6 @@
 """Newton's method in a trust region, for models with few parameters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ def _advance(flat: Flat, state: _State) -> _State:
     slopes = slopes.at[0].add(jnp.where(slopes[0] < 0, -nudge, nudge))
     converged = (decrement <= resolution) & ~saddle
 
-    def attempt(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attempt(carry: Any) -> Any:
         damping, _, _, _, tries = carry
         damping = jnp.where(tries == 0, damping, jnp.maximum(4 * damping, stiffness.min() / 4))
         move = -slopes / (stiffness + damping)

@@ -41,13 +41,13 @@ class Flat:
         On such a tail, Newton's `step` stays long however flat it gets, the slope ahead never
         turns upward, and the slope behind grows far faster than a parabola's.
         """
+        step = jnp.where(jnp.abs(step) > 1e-3 * jnp.abs(point), step, 0)
 
         def slope(t: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jax.jvp(self, (point + t * step,), (step,))
 
         values, (here, behind, ahead) = jax.lax.map(slope, jnp.array([0, -2.5, 30], point.dtype))
-        long = jnp.any(jnp.abs(step) > 1e-3 * jnp.abs(point))
-        endless = long & (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
+        endless = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
         status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
         finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))

@@ -147,7 +147,7 @@ TS = [(0.3, 1.0, 2.0, 1.5), (9.0, 0.0, 0.5, 4.0), (1.0, 1.0, 2.0, 1.0), (1.5, 0.
 
 CASES = [
     Case(losses.squared_error, lambda p, t: (p - t) ** 2, ERRORS),
-    Case(losses.mse, lambda p, t: (p - t) ** 2, ERRORS),
+    Case(losses.mse, lambda p, t: sum((a - b) ** 2 for a, b in zip(p, t, strict=True)) / 3, PAIRS),
     Case(losses.absolute_error, lambda p, t: abs(p - t), ERRORS),
     Case(
         losses.huber,

@@ -53,7 +53,9 @@ def _method(work: Work) -> Any:
     if size > _LARGEST_HESSIAN:
         return None
     small = on_cpu() and models * folds * n * size**2 <= _SMALL
-    return direct.solve if small or folds == 1 or models * size**2 > _HESSIAN_FLOATS else smooth.solve
+    return (
+        direct.solve if small or folds == 1 or models * size**2 > _HESSIAN_FLOATS else smooth.solve
+    )
 
 
 def _nothing(work: Work) -> tuple[Solution, np.ndarray]:

@@ -15,6 +15,7 @@ from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Linear, Scaling, rows_last
 from jaxml.solvers._glm.families import Gaussian
 from jaxml.solvers._glm.newton import newton
+from jaxml.solvers._glm.refine import descent_direction
 from jaxml.solvers._glm.whiten import whitener
 from jaxml.status import Status
 
@@ -60,15 +61,24 @@ def _prepare(model: Linear, data: Data) -> Callable[[Linear], Solution]:
             start = start if model.intercept else jnp.zeros_like(start)
             z = offset + start[:, None]
             unit = jnp.einsum("kkn,n->", family.curvature(z, y), share) / family.outputs
-            basis = basis_for(model.l2 / (total * unit))
-            c, steps, status = newton(family, basis, y, z, share, unit)
             # With one class left, or no count above 0, the intercept alone is the answer.
             settled = jnp.isfinite(start).sum() < min(2, family.outputs)
+            unit = jnp.where(settled, 1, unit)
+            basis = basis_for(model.l2 / (total * unit))
+            c, steps, status = newton(family, basis, y, z, share, unit)
             c = jnp.where(settled, 0, c)
             limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
             status = jnp.where(settled, 0, status)
             status = jnp.maximum(status, int(limit) * jnp.isinf(start).any())
         theta = c @ basis.to_theta.T
+        if level is not None and share.dtype == jnp.float64 and columns.shape[1] <= len(share):
+
+            def refined() -> jax.Array:
+                residual = targets - columns @ theta[:, 1:].T - theta[:, :1].T
+                downhill = descent_direction(data.x, scaling, share, residual) @ basis.to_theta
+                return theta + (downhill - c @ basis.penalty) @ basis.to_theta.T
+
+            theta = jax.lax.cond(jnp.abs(basis.to_theta).max() > 100, refined, lambda: theta)
         status = jnp.maximum(status, int(Status.RANK_DEFICIENT) * (basis.deficiency > 0))
         params = scaling.coefficients(theta.at[:, 0].add(start), family.shape)
         broken = ~jnp.isfinite(params.coef).all() | jnp.isnan(params.intercept).any()

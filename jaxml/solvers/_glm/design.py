@@ -62,7 +62,9 @@ class Scaling:
             varies, center = differ(low, high), jnp.clip(share @ data.x, low, high)
         else:
             varies, center = (low != 0) | (high != 0), jnp.zeros_like(low)
-        reach = jax.lax.stop_gradient(jnp.where(varies, jnp.maximum(high - center, center - low), 1))
+        reach = jax.lax.stop_gradient(
+            jnp.where(varies, jnp.maximum(high - center, center - low), 1)
+        )
         unit = jnp.where(counts, data.x - center[None], 0) / reach[None]
         variance = share @ unit**2 - intercept * (share @ unit) ** 2
         return Scaling(center, reach * jnp.sqrt(jnp.where(varies, variance, 1)), varies)
@@ -79,7 +81,9 @@ class Scaling:
 
     def metric(self, standardize: bool) -> jax.Array:
         """What each squared working coefficient adds to the squared norm that is penalised."""
-        return jnp.where(self.varies, 1 if standardize else self.scale**-2, jnp.ones_like(self.scale))
+        return jnp.where(
+            self.varies, 1 if standardize else self.scale**-2, jnp.ones_like(self.scale)
+        )
 
 
 def with_first(value: Any, rest: jax.Array) -> jax.Array:
@@ -96,12 +100,12 @@ def rows_last(data: Data, family: Family) -> tuple[jax.Array, jax.Array]:
 
 
 def hessian(design: jax.Array, curvature: jax.Array) -> jax.Array:
-    """The sum over rows of `kron(curvature, outer(row, row))`, for a design of shape `(n, p)`."""
-    outputs, p = len(curvature), design.shape[1]
+    """The sum over rows of `kron(curvature, outer(row, row))`, for a design of shape `(p, n)`."""
+    outputs, p = len(curvature), len(design)
     if outputs == 1:
-        return (design * curvature[0, 0, :, None]).T @ design
+        return (design * curvature[0]) @ design.T
     upper = np.triu_indices(outputs)
-    blocks = jax.lax.map(lambda h: (design * h[:, None]).T @ design, curvature[upper])
+    blocks = jax.lax.map(lambda h: (design * h[None]) @ design.T, curvature[upper])
     place = np.zeros((outputs, outputs), int)
     place[upper] = place.T[upper] = np.arange(len(blocks))
     return blocks[place].transpose(0, 2, 1, 3).reshape(outputs * p, outputs * p)

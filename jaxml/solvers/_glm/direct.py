@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Scaling, differ, hessian, rows_last, with_first
@@ -17,7 +18,7 @@ _MAX_STEPS = 25
 
 
 class Rows(NamedTuple):
-    """Training rows. `design` is `(n, p)`, `y` and `offset` have the rows last."""
+    """Training rows, on the last axis. `free` says which of the `p` coefficients are fitted."""
 
     design: jax.Array
     y: jax.Array
@@ -34,7 +35,7 @@ class Memo(NamedTuple):
 
 
 class Settled(NamedTuple):
-    """Where Newton's method stopped, with the Cholesky factor and total curvature of its last step."""
+    """Where Newton's method stopped, with its last upper Cholesky factor and total curvature."""
 
     theta: jax.Array
     z: jax.Array
@@ -54,13 +55,14 @@ def settle(
     """
     design, y, offset, weight, free = rows
     outputs, size = len(theta), theta.size
-    fitted, ridge = jnp.tile(free, outputs), jnp.tile(penalty, outputs)
-    identity = jnp.eye(size, dtype=bool)
+    fitted = jnp.tile(free, outputs)
+    identity, both = np.eye(size, dtype=bool), fitted[:, None] & fitted[None]
+    ridge = jnp.where(identity, jnp.where(fitted, jnp.tile(penalty, outputs), 1)[None], 0)
     floor = 1e-4 if theta.dtype == jnp.float32 else 1e-9
 
     def advance(state: Settled) -> Settled:
         theta, z, memo = state.theta, state.z, state.memo
-        gradient = (weight[None] * family.slope(z, y)) @ design + penalty[None] * theta
+        gradient = (design @ (weight[None] * family.slope(z, y)).T).T + penalty[None] * theta
         curvature, mass = weight[None, None] * family.curvature(z, y), state.mass
         if memo is None:
             matrix = hessian(design, curvature)
@@ -68,34 +70,38 @@ def settle(
             mass = jnp.einsum("kkn->", curvature)
             profile = curvature / mass
             alike = jnp.abs(profile - memo.profile).sum() < 0.15
-            memo = jax.lax.cond(alike, lambda: memo, lambda: Memo(profile, hessian(design, profile)))
+            memo = jax.lax.cond(
+                alike, lambda: memo, lambda: Memo(profile, hessian(design, profile))
+            )
             matrix = mass * memo.matrix
-        matrix = jnp.where(fitted[:, None] & fitted[None], matrix + identity * ridge[None], identity)
-        factor = jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
+        # LAPACK stores by columns, so transposing a symmetric matrix saves a copy.
+        factor = jax.lax.linalg.cholesky(
+            (jnp.where(both, matrix, 0) + ridge).T, symmetrize_input=False
+        )
         step = jax.scipy.linalg.cho_solve((factor, True), jnp.where(fitted, gradient.ravel(), 0))
         step = step.reshape(theta.shape)
-        move = step @ design.T
+        move = step @ design
         reach = jnp.max(jnp.where(weight[None] > 0, jnp.abs(move) / (1 + jnp.abs(z) / 4), 0))
-        length = jnp.minimum(1, 4 / reach)
+        length = jnp.minimum(1, 2 / reach)
         theta, z = theta - length * step, z - length * move
-        return Settled(theta, z, factor, mass, state.steps + 1, ~(reach > tol), memo)
+        return Settled(theta, z, factor.T, mass, state.steps + 1, ~(reach > tol), memo)
 
     zero, blank = jnp.zeros((), theta.dtype), jnp.zeros((size, size), theta.dtype)
-    first = Settled(theta, theta @ design.T + offset, blank, zero, jnp.int32(0), False, memo)  # type: ignore[arg-type]
+    first = Settled(theta, theta @ design + offset, blank, zero, jnp.int32(0), False, memo)  # type: ignore[arg-type]
     last = jax.lax.while_loop(lambda s: ~s.done & (s.steps < _MAX_STEPS), advance, first)
     # A pivot that is small beside its row means collinear columns. NaN fails the test too.
-    squares = last.factor**2
-    regular = jnp.sum(jnp.where(identity, 1, -floor) * squares, axis=1) + 0 * last.theta.ravel() > 0
+    signs = np.where(identity, 1, -floor).astype(theta.dtype)
+    regular = jnp.sum(signs * last.factor**2, axis=0) + 0 * last.theta.ravel() > 0
     return last._replace(done=last.done & regular.all())
 
 
 def solve(work: Work) -> tuple[Solution, jax.Array]:
     """Returns the fits, shape `(models, folds)`, and which of them converged."""
     first, x = work.models[0], work.data.x
-    family, tol = first.family, 1e-2 if x.dtype == jnp.float32 else 5e-5
+    family, tol = first.family, 1e-2 if x.dtype == jnp.float32 else 1e-5
     y, offset = rows_last(work.data, family)
 
-    def of_fold(neighbours: jax.Array, fold: jax.Array) -> Any:
+    def of_fold(neighbours: jax.Array, fold: Any) -> Any:
         weight = work.training(fold).weight
         counts, share = weight > 0, weight / weight.sum()
         center, reference = share @ x, x[jnp.argmax(counts)]
@@ -107,26 +113,28 @@ def solve(work: Work) -> tuple[Solution, jax.Array]:
         if first.standardize:
             metric = share @ columns**2 - first.intercept * (share @ columns) ** 2
         free = with_first(first.intercept, varies)
-        rows = Rows(with_first(1, columns), y, jnp.where(counts[None], offset, 0), weight, free)
+        rows = Rows(with_first(1, columns).T, y, jnp.where(counts[None], offset, 0), weight, free)
         level = family.baseline(y, share, offset) * first.intercept
-        baseline = level[:, None] * (jnp.arange(len(free)) == 0)[None]
+        baseline = level[:, None] * np.eye(1, len(free), dtype=x.dtype)
         scaling = Scaling(center, jnp.ones_like(center), varies)
 
-        def of_model(previous: jax.Array, item: tuple[jax.Array, jax.Array]) -> Any:
-            # The last fold shows how the solution changes from one model to the next.
-            (index, change), model = item, work.models[item[0]]
+        def of_model(previous: jax.Array, item: Any) -> Any:
+            # The earlier folds show how the solution changes from one model to the next.
+            model, change = work.models[item[0]], item[1]
             start = jnp.where(free[None], baseline + previous + change, 0)
             found = settle(model.family, rows, with_first(0, model.l2 * metric), start, tol, None)
             reached = jnp.where(found.done, found.theta - baseline, 0)
-            params = scaling.coefficients(found.theta, family.shape)
-            rank = free.sum(dtype=jnp.int32)
-            solution = Solution(params, jnp.zeros_like(index), found.steps, None, rank=rank)
-            return reached, (reached - previous, solution, found.done)
+            return reached, (reached - previous, found.theta, jnp.where(found.done, found.steps, 0))
 
-        items = jnp.arange(work.models.size, dtype=jnp.int32), neighbours
-        changes, *results = jax.lax.scan(of_model, jnp.zeros_like(baseline), items)[1]
-        return changes, tuple(results)
+        items = np.arange(work.models.size, dtype=np.uint32), neighbours
+        changes, theta, steps = jax.lax.scan(of_model, jnp.zeros_like(baseline), items)[1]
+        return neighbours + (changes - neighbours) / (fold + 1), (scaling, theta, steps)
 
     none = jnp.zeros((work.models.size, family.outputs, 1 + x.shape[1]), x.dtype)
-    results = jax.lax.scan(of_fold, none, jnp.arange(len(work.folds)))[1]
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results)
+    scalings, theta, steps = jax.lax.scan(
+        of_fold, none, np.arange(len(work.folds), dtype=np.int32)
+    )[1]
+    over_folds = jax.vmap(lambda scaling, theta: scaling.coefficients(theta, family.shape))
+    params, steps = jax.vmap(over_folds, (None, 1))(scalings, theta), steps.T
+    rank = jnp.broadcast_to(first.intercept + scalings.varies.sum(1, jnp.int32), steps.shape)
+    return Solution(params, np.zeros(steps.shape, np.int32), steps, None, rank=rank), steps > 0

@@ -40,7 +40,7 @@ class Family(abc.ABC):
         """The loss's derivative, shaped like `z`."""
 
     def curvature(self, z: jax.Array, y: jax.Array) -> jax.Array:
-        """The loss's second derivative at a `z` of shape `(outputs, n)`: `(outputs, outputs, n)`."""
+        """The second derivative, shape `(outputs, outputs, n)`, at `z` of shape `(outputs, n)`."""
         return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.ones_like(z),))[1][None]
 
     def baseline(self, y: jax.Array, weight: jax.Array, offset: jax.Array) -> jax.Array:

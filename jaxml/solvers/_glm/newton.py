@@ -23,7 +23,9 @@ class _State(NamedTuple):
     status: jax.Array
 
 
-def threshold(tol: jax.Array | float, curvature: jax.Array, z: jax.Array, total: jax.Array) -> jax.Array:
+def threshold(
+    tol: jax.Array | float, curvature: jax.Array, z: jax.Array, total: jax.Array
+) -> jax.Array:
     """The Newton decrement of a step that moves the linear predictor by about `tol`.
 
     Args:
@@ -34,7 +36,9 @@ def threshold(tol: jax.Array | float, curvature: jax.Array, z: jax.Array, total:
     """
     diagonal = jnp.einsum("kkn->kn", curvature)
     rounding = jnp.sum(jnp.where(diagonal > 0, diagonal * (1 + z**2), 0))
-    return tol**2 * jnp.minimum(diagonal.sum(), total) + (4 * jnp.finfo(z.dtype).eps) ** 2 * rounding
+    return (
+        tol**2 * jnp.minimum(diagonal.sum(), total) + (4 * jnp.finfo(z.dtype).eps) ** 2 * rounding
+    )
 
 
 def newton(
@@ -66,7 +70,9 @@ def newton(
                 return moved @ design + v @ basis.penalty + (idle + eps) * v
 
             return cg(product, gradient, tol=1e-3, maxiter=1000)[0]
-        matrix = hessian(design, curvature) + jnp.kron(jnp.eye(outputs, dtype=share.dtype), basis.penalty)
+        matrix = hessian(design.T, curvature) + jnp.kron(
+            jnp.eye(outputs, dtype=share.dtype), basis.penalty
+        )
         matrix += jnp.diag(idle.ravel() + 4 * eps * jnp.diag(matrix).max())
         return cho_solve(cho_factor(matrix), gradient.ravel()).reshape(outputs, r)
 

@@ -29,7 +29,12 @@ class Pool:
     """
 
     def __init__(self, work: Work, blocks: Blocks, targets: jax.Array | None = None) -> None:
-        self.model, self.data, self.blocks, self.targets = work.models[0], work.data, blocks, targets
+        self.model, self.data, self.blocks, self.targets = (
+            work.models[0],
+            work.data,
+            blocks,
+            targets,
+        )
         x, weight = work.data.x, work.data.weight
         # A column is constant in a fold if no training row differs from the reference row.
         self.center, self.reference = (weight / weight.sum()) @ x, x[jnp.argmax(weight > 0)]
@@ -71,7 +76,9 @@ class Pool:
             rows = blocks[block]
             weight = jnp.where(rows >= 0, self.data.weight[rows], 0)
             root = self.design(rows) * jnp.sqrt(weight)[:, None]
-            odd = (weight > 0).astype(x.dtype) @ differ(x[rows], self.reference[None]).astype(x.dtype)
+            odd = (weight > 0).astype(x.dtype) @ differ(x[rows], self.reference[None]).astype(
+                x.dtype
+            )
             return sums[0] + root.T @ root, sums[1] + odd.astype(jnp.int32)
 
         size = 1 + x.shape[1] + (0 if self.targets is None else self.targets.shape[1])
@@ -119,9 +126,7 @@ class Fold(NamedTuple):
         spread = jnp.diag(self.gram) >= jnp.diag(pool.whole.gram) / 1000
         return jnp.isfinite(factor[-1, -1]) & (spread[:p] | ~self.free).all() & spread[p:].all()
 
-    def solution(
-        self, pool: Pool, theta: jax.Array, steps: jax.Array
-    ) -> Solution:
+    def solution(self, pool: Pool, theta: jax.Array, steps: jax.Array) -> Solution:
         """A converged fit, from its working coefficients."""
         scaling = Scaling(pool.center, jnp.ones_like(pool.center), self.free[1:])
         params = scaling.coefficients(theta, pool.model.family.shape)

@@ -10,7 +10,7 @@ _MEMORY = 8
 
 
 class Progress(NamedTuple):
-    """Points of shape `(*problems, size)`, with the passes that each took and which are unsolved."""
+    """Points of shape `(*problems, size)`, the passes that each took, and which are unsolved."""
 
     theta: jax.Array
     steps: jax.Array
@@ -33,7 +33,7 @@ def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
 def descend(
     gradient_at: Callable[[jax.Array], jax.Array],
     precondition: Callable[[jax.Array], jax.Array],
-    finished: Callable[[jax.Array, jax.Array], jax.Array],
+    finished: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
     theta: jax.Array,
     active: jax.Array,
     limit: jax.Array | int,
@@ -43,7 +43,7 @@ def descend(
     Args:
         gradient_at: The gradients of all problems.
         precondition: Applies an estimate of each inverse Hessian.
-        finished: Given the next steps and their Newton decrements, which are the last needed.
+        finished: Given points, next steps and Newton decrements, which steps are the last needed.
         theta: The starts.
         active: Which problems to solve.
         limit: The most passes to make.
@@ -81,7 +81,7 @@ def descend(
         gradient = jnp.where(accept, new, old)
         direction = direction_from(gradient, pairs, state.passes)
         decrement = -_dot(gradient, direction)[..., 0]
-        done = accept[..., 0] & finished(direction, jnp.abs(decrement))
+        done = accept[..., 0] & finished(theta, direction, jnp.abs(decrement))
         theta += jnp.where(accept, step, 0) + jnp.where(done[..., None], direction, 0)
         length = jnp.where(accept, 1, state.length / 4)
         progress = Progress(theta, steps + active, active & ~done)

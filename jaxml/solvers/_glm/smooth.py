@@ -29,6 +29,7 @@ class _Path(NamedTuple):
         theta: Working coefficients, flattened, shape `(models, outputs * p)`.
         inverse: The inverse Hessians.
         threshold: The Newton decrement that counts as converged.
+        rounding: The decrement that rounding alone can cause.
         unit: The mean curvature of a row's loss.
         usable: Whether the model is penalised and its solution was found.
     """
@@ -36,12 +37,13 @@ class _Path(NamedTuple):
     theta: jax.Array
     inverse: jax.Array
     threshold: jax.Array
+    rounding: jax.Array
     unit: jax.Array
     usable: jax.Array
 
 
 def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
-    model, (n, p), dtype = work.models[0], rows.design.shape, rows.design.dtype
+    model, (p, n), dtype = work.models[0], rows.design.shape, rows.design.dtype
     outputs, total = model.family.outputs, rows.weight.sum()
     level = model.family.baseline(rows.y, rows.weight / total, rows.offset) * model.intercept
     baseline = level[:, None] * (jnp.arange(p) == 0)[None]
@@ -49,13 +51,22 @@ def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
 
     def of_model(carry: tuple[jax.Array, Memo], index: jax.Array) -> Any:
         model = work.models[index]
-        found = settle(model.family, rows, whole.penalty(model.l2), carry[0], 0.15, carry[1])
+        found = settle(model.family, rows, whole.penalty(model.l2), carry[0], 0.1, carry[1])
         identity = jnp.eye(outputs * p, dtype=dtype)
-        inverse = jax.scipy.linalg.cho_solve((found.factor, True), identity)
-        rounding = (4 * eps) ** 2 * found.mass * (1 + jnp.max(found.z**2))
-        threshold = tol**2 * jnp.minimum(found.mass, total) + rounding
+        inverse = jax.scipy.linalg.cho_solve((found.factor, False), identity)
+        assert found.memo is not None
+        typical = jnp.einsum("kkn,kn->", found.memo.profile, found.z**2)
+        rounding = (4 * eps) ** 2 * found.mass * (1 + typical)
+        threshold = tol**2 * jnp.minimum(found.mass, total)
         usable = found.done & jnp.all(model.l2 > 0)
-        path = _Path(found.theta.ravel(), inverse, threshold, found.mass / (outputs * total), usable)
+        path = _Path(
+            found.theta.ravel(),
+            inverse,
+            threshold,
+            rounding,
+            found.mass / (outputs * total),
+            usable,
+        )
         return (jnp.where(found.done, found.theta, baseline), found.memo), path
 
     memo = Memo(jnp.zeros((outputs, outputs, n), dtype), jnp.zeros((outputs * p,) * 2, dtype))
@@ -63,8 +74,8 @@ def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
 
 
 def _gradient(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> jax.Array:
-    """One pass: the loss's gradient at `theta` `(models, folds, outputs * p)`, given `(folds, n)`."""
-    n, p = rows.design.shape
+    """One pass: the gradient at `theta` `(models, folds, outputs * p)`, given `(folds, n)`."""
+    p, n = rows.design.shape
     count = -(-n // _BLOCK)
     size = -(-n // count)
     families = work.models.map(lambda model: model.family)
@@ -73,18 +84,18 @@ def _gradient(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> j
         # The last block overlaps the one before, and gives those rows no weight.
         begin = jnp.minimum(block * size, n - size)
 
-        def cut(array: jax.Array, axis: int = 1) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(array, begin, size, axis)
+        def cut(array: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_slice_in_dim(array, begin, size, axis=1)
 
-        design, y = cut(rows.design, 0), cut(rows.y)
+        design, y = cut(rows.design), cut(rows.y)
         fresh = begin + jnp.arange(size) >= block * size
         weight = jnp.where(fresh[None], cut(weights), 0)[None, :, None]
-        z = (theta.reshape(-1, p) @ design.T).reshape(*theta.shape[:2], -1, size)
+        z = (theta.reshape(-1, p) @ design).reshape(*theta.shape[:2], -1, size)
         if work.data.offset is not None:
             z += cut(rows.offset)[None, None]
         slope = jax.vmap(lambda family, z: family.slope(z, y))(families, z)
         slope = jnp.where(weight > 0, weight * slope, 0)
-        return total + (slope.reshape(-1, size) @ design).reshape(theta.shape)
+        return total + (slope.reshape(-1, size) @ design.T).reshape(theta.shape)
 
     return jax.lax.fori_loop(0, count, add, jnp.zeros_like(theta))
 
@@ -95,15 +106,19 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     outputs = model.family.outputs
     # With a typical fold's total weight, the penalty matters as much as it will there.
     share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
-    rows = Rows(pool.design(), *rows_last(work.data, model.family), share * weight, pool.whole.free)
+    rows = Rows(
+        pool.design().T, *rows_last(work.data, model.family), share * weight, pool.whole.free
+    )
     path = _path(work, pool.whole, rows)
-    reach = jnp.tile(jnp.abs(rows.design).max(axis=0), outputs)[None, None]
+    reach = jnp.tile(jnp.abs(rows.design).max(axis=1), outputs)[None, None]
     floor = 5e-6 if weight.dtype == jnp.float32 else 1e-11
 
-    def finished(step: jax.Array, decrement: jax.Array) -> jax.Array:
-        # The decrement overlooks a coefficient that only a few well-fitted rows depend on.
-        settled = jnp.max(jnp.abs(step) * reach, axis=-1) < 0.02
-        return settled & (decrement <= path.threshold[:, None])
+    def finished(theta: jax.Array, step: jax.Array, decrement: jax.Array) -> jax.Array:
+        # Moving a row's logit by t can shrink its curvature by exp(t), unknown to the
+        # preconditioner. That matters for a coefficient that only a few rows depend on.
+        moved = jnp.max(jnp.abs(theta - path.theta[:, None]) * reach, axis=-1)
+        enough = path.threshold[:, None] * jnp.exp(-2 * moved) + path.rounding[:, None]
+        return (jnp.max(jnp.abs(step) * reach, axis=-1) < 0.02) & (decrement <= enough)
 
     def summarise(index: jax.Array) -> tuple[Fold, jax.Array, jax.Array]:
         fold = pool.fold(index)
@@ -118,7 +133,10 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         if model.intercept:
             levels = jax.vmap(lambda w: model.family.baseline(rows.y, w, rows.offset))(weights)
             active &= jnp.isfinite(levels).all(axis=1)[None]
-        free, ridge = jnp.tile(folds.free, outputs)[None], jnp.tile(penalties.swapaxes(0, 1), outputs)
+        free, ridge = (
+            jnp.tile(folds.free, outputs)[None],
+            jnp.tile(penalties.swapaxes(0, 1), outputs),
+        )
         theta, steps, stuck = descend(
             lambda theta: jnp.where(free, _gradient(work, rows, theta, weights) + ridge * theta, 0),
             lambda q: jnp.where(free, q @ path.inverse, 0),

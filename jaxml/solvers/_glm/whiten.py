@@ -5,7 +5,7 @@ square the condition number.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -124,11 +124,13 @@ def _wide(
         penalty = jnp.diag(with_first(0, level * shrink**2))
         deficiency = (level == 0) * (scaling.varies.sum() - live.sum())
         fitted = (share[:, None] * targets).T @ design
-        return Basis(design, to_theta, penalty, with_first(model.intercept, live), deficiency, fitted)
+        return Basis(
+            design, to_theta, penalty, with_first(model.intercept, live), deficiency, fitted
+        )
 
     return basis
 
 
-def _noise(eps: float, long: int, short: int) -> float:
+def _noise(eps: Any, long: int, short: int) -> float:
     """The singular value, relative to the largest, that rounding alone can produce."""
     return float(eps) * 2 * (short**0.5 + long**0.25)

@@ -1,0 +1,167 @@
+"""Each library's way to cross-validate a task. All return the mean held-out loss per penalty.
+
+A peer is a function of the task and a tolerance. `PEERS` lists the tolerances to try, loosest
+first, so that it is timed at the cheapest one that is accurate enough.
+"""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import gammaln
+
+
+class Timed(NamedTuple):
+    """A result from a program that timed itself, so that starting it does not count."""
+
+    loss: np.ndarray
+    seconds: float
+
+
+def jaxml(task, standardize=False):
+    import jaxml as jm
+
+    model = partial(getattr(jm.models, task.family), standardize=standardize)
+    grid = {task.penalty: task.grid}
+    return jm.cross_validate(model, task.x, task.y, task.folds, grid=grid).mean["loss"]
+
+
+def _loss(task, test, coef, intercept):
+    """Summed over the held-out rows, for coefficients of shape (penalties, columns)."""
+    z, y = (task.x[test] @ coef.T.astype(task.x.dtype)) + intercept, task.y[test, None]
+    if task.family == "logistic":
+        return np.sum(np.logaddexp(0, z) - y * z, axis=0)
+    if task.family == "poisson":
+        return np.sum(np.exp(z) - y * z + gammaln(y + 1), axis=0)
+    return np.sum((z - y) ** 2, axis=0) / 2
+
+
+def sklearn_logistic(solver, task, tol):
+    from sklearn.linear_model import LogisticRegressionCV
+
+    options = {"scoring": "neg_log_loss", "refit": False, "use_legacy_attributes": False}
+    model = LogisticRegressionCV(
+        Cs=1 / task.grid, l1_ratios=[0], cv=task.pairs(), solver=solver, tol=tol, **options
+    )
+    scores = model.set_params(n_jobs=-1, max_iter=10_000).fit(task.x, task.y).scores_[:, 0]
+    return -np.average(scores, axis=0, weights=np.bincount(task.folds))
+
+
+def _glum_fold(task, train, test, tol):
+    from glum import GeneralizedLinearRegressor
+
+    model = GeneralizedLinearRegressor(
+        family={"logistic": "binomial"}.get(task.family, task.family),
+        alpha=list(task.grid / len(train)),
+        alpha_search=True,
+        l1_ratio=float(task.penalty == "l1"),
+        gradient_tol=tol,
+    ).fit(task.x[train], task.y[train])
+    return _loss(task, test, model.coef_path_, model.intercept_path_.astype(float))
+
+
+def glum(task, tol):
+    from joblib import Parallel, delayed
+
+    sums = Parallel(-1)(delayed(_glum_fold)(task, *pair, tol) for pair in task.pairs())
+    return sum(sums) / len(task.y)
+
+
+def cvmatrix(task, _):
+    from cvmatrix.cvmatrix import CVMatrix
+
+    matrices = CVMatrix(center_X=True, center_Y=True, scale_X=False, scale_Y=False, copy=False)
+    matrices.fit(task.x, task.y)
+    total = 0
+    for fold in range(task.folds.max() + 1):
+        test = np.flatnonzero(task.folds == fold)
+        (gram, moment), (x_mean, _, y_mean, _) = matrices.training_XTX_XTY(test)
+        values, vectors = np.linalg.eigh(gram)
+        coef = ((moment.T @ vectors) / (values + task.grid[:, None])) @ vectors.T
+        total += _loss(task, test, coef, y_mean.item() - coef @ x_mean.ravel())
+    return total / len(task.y)
+
+
+def glmnet(task, tol):
+    n, d = task.x.shape
+    family = {"logistic": "binomial", "linear": "gaussian"}.get(task.family, task.family)
+    script = Path(__file__).with_name("glmnet.R")
+    with tempfile.TemporaryDirectory() as folder:
+        values = [task.x.ravel("F"), task.y, task.folds, task.grid]
+        np.concatenate(values, dtype=float).tofile(f"{folder}/in")
+        options = folder, n, d, len(task.grid), family, int(task.penalty == "l1"), tol
+        subprocess.run(["Rscript", script, *map(str, options)], check=True, capture_output=True)
+        out = np.fromfile(f"{folder}/out")
+    paths = zip(task.pairs(), out[1:].reshape(-1, len(task.grid), d + 1), strict=True)
+    return Timed(sum(_loss(task, test, p[:, 1:], p[:, 0]) for (_, test), p in paths) / n, out[0])
+
+
+def _has_glmnet():
+    command = ["Rscript", "-e", "library(glmnet)"]
+    return shutil.which("Rscript") and not subprocess.run(command, capture_output=True).returncode
+
+
+def plain_vmap(task, tol):
+    """What a JAX user would write: Optax's L-BFGS under `vmap`."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    def score(x, y, train, l2, tol):
+        def losses(params):
+            return optax.sigmoid_binary_cross_entropy(x @ params[1:] + params[0], y)
+
+        def cost(params):
+            return (train @ losses(params) + l2 * jnp.sum(params[1:] ** 2) / 2) / train.sum()
+
+        def step(carry):
+            params, state, _, count = carry
+            value, grad = optax.value_and_grad_from_state(cost)(params, state=state)
+            change, state = solver.update(
+                grad, state, params, value=value, grad=grad, value_fn=cost
+            )
+            return params + change, state, jnp.abs(grad).max(), count + 1
+
+        solver, start = optax.lbfgs(), jnp.zeros(x.shape[1] + 1)
+        first = start, solver.init(start), jnp.inf, 0
+        last = jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < 200), step, first)
+        return (1 - train) @ losses(last[0])
+
+    over_grid = jax.vmap(score, (None, None, None, 0, None))
+    run = _COMPILED.setdefault("vmap", jax.jit(jax.vmap(over_grid, (None, None, 0, None, None))))
+    trains = (task.folds != np.arange(task.folds.max() + 1)[:, None]).astype(task.x.dtype)
+    return np.asarray(run(task.x, task.y, trains, task.grid, tol)).sum(axis=0) / len(task.y)
+
+
+_COMPILED = {}
+
+
+class Peer(NamedTuple):
+    """`processes` says that it runs a process per core, and so wants one BLAS thread in each."""
+
+    run: Callable
+    tolerances: tuple[float, ...]
+    installed: Callable[[], object]
+    processes: bool = True
+
+
+_LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
+
+PEERS = {
+    **{
+        f"scikit-learn {solver}": Peer(
+            partial(sklearn_logistic, solver), _LADDER, partial(find_spec, "sklearn")
+        )
+        for solver in ("lbfgs", "newton-cholesky")
+    },
+    "glum": Peer(glum, _LADDER, partial(find_spec, "glum")),
+    "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13), _has_glmnet),
+    "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), processes=False),
+    "plain vmap": Peer(plain_vmap, _LADDER[1:3], lambda: True, processes=False),
+}

@@ -1,0 +1,79 @@
+"""Times one contender on one workload, in a process of its own. Prints the result as JSON."""
+
+import json
+import statistics
+import sys
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+
+from bench import contenders
+from bench.workloads import WORKLOADS
+
+ACCURACY = 2e-5
+
+
+def _timed(run):
+    start = time.perf_counter()
+    result = run()
+    seconds = time.perf_counter() - start
+    return result if isinstance(result, contenders.Timed) else contenders.Timed(result, seconds)
+
+
+def _later(run, seconds):
+    """The median of enough calls to fill about three seconds."""
+    return statistics.median(_timed(run).seconds for _ in range(int(np.clip(3 / seconds, 1, 25))))
+
+
+def _error(loss, reference):
+    return float(np.max(np.abs(loss / np.asarray(reference) - 1)))
+
+
+def measure_jaxml(task):
+    import jax
+
+    import jaxml  # noqa: F401
+
+    jax.config.update("jax_enable_compilation_cache", False)
+    device = jax.devices()[0].device_kind
+    run, default = (partial(contenders.jaxml, task, option) for option in (False, True))
+    loss, first = _timed(run)
+    default()
+    # Taking turns exposes both settings to the same noise.
+    turns = int(np.clip(3 / _timed(run).seconds, 5, 25))
+    later, standardized = np.median(
+        [[_timed(f).seconds for f in (run, default)] for _ in range(turns)], 0
+    )
+    reference = contenders.jaxml(task._replace(x=task.x.astype(float))).tolist()
+    return {
+        "first": first,
+        "later": later,
+        "standardized": standardized,
+        "error": _error(loss, reference),
+        "reference": reference,
+        "device": device,
+    }
+
+
+def measure_peer(peer, task, reference):
+    warnings.simplefilter("ignore")
+    for tol in peer.tolerances:
+        run = partial(peer.run, task, tol)
+        loss, seconds = _timed(run)
+        if (error := _error(loss, reference)) <= ACCURACY:
+            break
+    # Only the very first call pays for imports and for starting workers.
+    repeat = seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
+    return {"later": _later(run, seconds) if repeat else seconds, "error": error, "tol": tol}
+
+
+if __name__ == "__main__":
+    workload, contender = WORKLOADS[sys.argv[1]], sys.argv[2]
+    task = workload.make()
+    task = task._replace(x=task.x.astype(workload.dtype))
+    if contender == "jaxml":
+        print(json.dumps(measure_jaxml(task)))
+    else:
+        print(json.dumps(measure_peer(contenders.PEERS[contender], task, json.load(sys.stdin))))

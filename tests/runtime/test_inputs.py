@@ -1,0 +1,88 @@
+"""Data as users hold it, and the errors for data that is wrong."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from datasets import FOLDS, N, simulate
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxml as jm
+from jaxml import models
+
+X, Y = simulate("logistic")
+TABLE = pd.DataFrame(X, columns=list("abcd"), index=np.arange(N)[::-1])
+MODEL = models.logistic(l2=1)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (X.tolist(), Y.tolist()),
+        (tuple(map(tuple, X)), tuple(Y)),
+        (np.asfortranarray(X), Y[:, None]),
+        (X.astype(object), Y.astype(bool)),
+        (X, 2.0 * Y - 1),
+        (X, Y + 2**40),
+        (TABLE, pd.Series(np.where(Y, "yes", "no"))),
+        (TABLE.convert_dtypes(), pd.DataFrame({"y": pd.Categorical(np.where(Y, "b", "a"))})),
+    ],
+)
+def test_any_container_gives_the_same_fit(x, y):
+    fit, clean = jm.fit(MODEL, x, y), jm.fit(MODEL, X, Y)
+    assert_allclose(jm.predict(fit, x), jm.predict(clean, X), 1e-12)
+    assert_array_equal(jm.classify(fit, x), np.unique(np.asarray(y))[jm.classify(clean, X)])
+
+
+def test_columns_are_matched_by_name():
+    fit = jm.fit(MODEL, TABLE, Y)
+    assert_array_equal(jm.predict(fit, TABLE[list("dcba")].assign(note="text")), jm.predict(fit, X))
+    with pytest.raises(ValueError, match=r"lacks the columns \['c'\]"):
+        jm.predict(fit, TABLE.drop(columns="c"))
+
+
+def spoil(array, value, index=3):
+    array = np.array(array, object if value is None else float)
+    array[index] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": spoil(X, np.nan, (3, 2))}, "x must be finite, but row 3 holds nan in column 2"),
+        ({"x": spoil(X, np.inf)}, "x must be finite, but row 3"),
+        ({"x": spoil(X, None)}, "x must have no missing values, but row 3"),
+        ({"x": TABLE.assign(e="text")}, "column 'e'.* not numbers"),
+        ({"x": TABLE.assign(b=spoil(X[:, 0], np.nan))}, "column 'b'.* missing value in row 3"),
+        ({"x": X[:, :, None]}, r"x must have shape \(rows, columns\)"),
+        ({"x": [[1, 2], [3]]}, "x must be rectangular"),
+        ({"x": X * 1j}, "x must hold real numbers"),
+        ({"y": None}, "y is missing"),
+        ({"y": Y[1:]}, "y has 119 rows but x has 120"),
+        ({"y": spoil(Y, np.nan)}, "y must be finite, but row 3"),
+        ({"y": ["a", "b", np.nan] * 40}, "y must .* nothing missing, but row 2"),
+        ({"y": spoil(Y, 2)}, "Use models.softmax"),
+        ({"y": X[:, 0]}, "not measurements"),
+        ({"y": np.c_[Y, Y]}, "y must be a single column"),
+        ({"y": 0 * Y}, "single class"),
+        ({"weight": spoil(np.ones(N), -1)}, "weight must not be negative, but row 3"),
+        ({"weight": np.zeros(N)}, "weight's sum must be positive"),
+        ({"weight": FOLDS != 2}, "no held-out row with weight in fold 2"),
+        ({"offset": np.ones((N, 2))}, "offset must have shape"),
+        ({"model": models.poisson(), "y": spoil(Y, -1)}, "y must not be negative, but row 3"),
+        ({"model": models.logistic}, "Call it"),
+        ({"model": models.logistic([1, 2])}, "as a grid"),
+        ({"grid": {"l2": [1]}}, "must be a function"),
+        ({"model": models.logistic, "grid": {"l2": [1, -1]}}, "l2 must be finite and not negative"),
+        ({"model": models.logistic, "grid": {"l2": 1.0}}, "must be a list"),
+        ({"folds": 5}, r"jm\.kfold"),
+        ({"folds": np.zeros(N, int)}, "no training row"),
+        ({"folds": jm.kfold(None, 50, 2)}, "splits 50 rows"),
+        ({"folds": [([0, 1], [1, 2])]}, "trains and tests on row 1"),
+        ({"folds": [([0, 1], [N])]}, r"lie in 0\.\.119"),
+        ({"metrics": ["accuracy"]}, "must be a function"),
+    ],
+)
+def test_errors_name_the_argument_and_the_cause(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jm.cross_validate(**{"model": MODEL, "x": X, "y": Y, "folds": FOLDS} | changes)
