@@ -1,6 +1,6 @@
 """Fit and cross-validate models over every fold and hyperparameter at once."""
 
-from jaxml import information, likelihoods, losses, metrics, models, priors, solvers
+from jaxml import information, likelihoods, losses, metrics, models, preprocessing, priors, solvers
 from jaxml.fitting import classify, fit, minimize, objective, predict
 from jaxml.model import Model
 from jaxml.results import Fit
@@ -26,6 +26,7 @@ __all__ = [
     "models",
     "objective",
     "predict",
+    "preprocessing",
     "priors",
     "solvers",
 ]

@@ -23,11 +23,13 @@ _MOST_NAMED = 8
 
 
 @contextlib.contextmanager
-def reading(x: Any, y: Any = None, weight: Any = None, offset: Any = None) -> Iterator[Inputs]:
+def reading(
+    x: Any, y: Any = None, weight: Any = None, offset: Any = None, labelled: Any = None
+) -> Iterator[Inputs]:
     """Reads a call's data, inside the precision that `x` calls for."""
     features = read_tree("x", x)
     with following(features) as precision:
-        yield Inputs(precision, features, y, weight, offset, tables.column_names(x))
+        yield Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
 
 
 def checked_model(model: Any) -> Model:
@@ -56,7 +58,7 @@ def bind(models: Sequence[Model], inputs: Inputs, init: Any = None) -> list[Grou
     found: dict[Any, list[Any]] = {}
     for position, model in enumerate(models):
         bound, data, predictor = checked_model(model).bind(inputs, init)
-        key = signature(bound), predictor.classes
+        key = signature(bound), predictor.classes, id(data.x)
         found.setdefault(key, []).append((position, bound, data, predictor))
     groups = []
     for entries in found.values():
@@ -125,7 +127,9 @@ def _objectives(work: Work, params: Any) -> jax.Array:
     return jax.lax.map(of_fold, jnp.arange(work.shape[1])).swapaxes(0, 1)
 
 
-def warn(status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds) -> None:
+def warn(
+    status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds, stacklevel: int = 3
+) -> None:
     """Names the failed fits and the absent classes in one warning.
 
     Args:
@@ -133,6 +137,7 @@ def warn(status: Any, names: Sequence[str], groups: Sequence[Group], folds: Fold
         names: What to call each candidate.
         groups: The candidates.
         folds: The folds.
+        stacklevel: How far up the stack the user's call is.
     """
     if is_traced(status):
         return
@@ -150,7 +155,7 @@ def warn(status: Any, names: Sequence[str], groups: Sequence[Group], folds: Fold
         lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
     lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
     if lines:
-        warnings.warn("\n".join(lines), FitWarning, stacklevel=3)
+        warnings.warn("\n".join(lines), FitWarning, stacklevel=stacklevel)
 
 
 _ADVICE = {
@@ -162,7 +167,7 @@ _ADVICE = {
 
 
 def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
-    classes, (y, weight) = group.predictors[0].classes, (group.data.y, group.data.weight)
+    classes, (y, weight) = group.predictors[0].classes, (group.data.y, group.data.scored.weight)
     if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
         return
     y, weight, folds = host((y, weight, folds))

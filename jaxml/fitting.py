@@ -12,7 +12,7 @@ from jaxml._checks import is_traced
 from jaxml._output import Output
 from jaxml._runtime import tables
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.inputs import Data, Inputs, numbered
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.model import Bound, Model, Solver
@@ -30,6 +30,8 @@ def fit(
     offset: Any = None,
     init: Any = None,
     key: jax.Array | None = None,
+    groups: Any = None,
+    labelled: Any = None,
 ) -> Fit:
     """Minimises `sum(weight * loss) - log_prior`.
 
@@ -43,27 +45,30 @@ def fit(
         offset: Added to each row's raw output, such as the log of an exposure.
         init: The first parameters, for an iterative solver.
         key: A random key, if the fit is random.
+        groups: Labels of rows that early stopping must keep together.
+        labelled: False for the rows whose `y` is unknown. Only a semi-supervised model uses them.
 
     Examples:
         >>> line = fit(models.linear(), [0, 1, 2], [1, 3, 5])
         >>> predict(line, [10]).round(6)
         array([21.])
     """
-    with _training.reading(x, y, weight, offset) as inputs:
-        result, groups, folds = _fit(model, inputs, init, key)
-    _training.warn(result.solution.status[None, None], [""], groups, folds)
-    return result
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
+        return _fit(model, inputs, init, key, groups)
 
 
-def _fit(model: Model, inputs: Inputs, init: Any, key: Any) -> tuple[Fit, Any, Folds]:
+def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) -> Fit:
     if not inputs.n:
         raise ValueError("x has no rows.")
-    groups, folds = _training.bind([model], inputs, init), Folds.everything(inputs.n)
-    keys = _training.seed_keys(key, 1, groups)
-    found = _training.with_objective(*_training.train(groups[0], folds, keys, inputs.valid))
-    solution = inputs.precision.deliver(take(host(found), (0, 0, 0)))
-    result = Fit(solution, groups[0].predictors[0], inputs.columns, inputs.offset is not None)
-    return result, groups, folds
+    folds = Folds.everything(
+        inputs.n, None if groups is None else numbered("groups", groups, inputs.n)
+    )
+    batch = _training.bind([model], inputs, init)
+    keys = _training.seed_keys(key, 1, batch)
+    found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
+    _training.warn(found.status[0], [""], batch, folds, stacklevel=4)
+    solution = inputs.precision.deliver(take(found, (0, 0, 0)))
+    return Fit(solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None)
 
 
 def minimize(
@@ -82,9 +87,7 @@ def minimize(
     model = models.custom(_given, _Ignoring(fun), _output, solver=solver)
     numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
     with following(numbers) as precision:
-        result, groups, folds = _fit(model, Inputs(precision, np.zeros(1)), params, key)
-    _training.warn(result.solution.status[None, None], [""], groups, folds)
-    return result
+        return _fit(model, Inputs(precision, np.zeros(1)), params, key)
 
 
 def _given(key: jax.Array) -> None:
@@ -187,4 +190,4 @@ def objective(
 
 @jax.jit
 def _objective(model: Bound, data: Data) -> jax.Array:
-    return model.objective(model.initial(jax.random.key(0, impl="threefry2x32")), data)
+    return model.objective(model.initial(data, jax.random.key(0, impl="threefry2x32")), data)

@@ -50,6 +50,10 @@ class Predictor(abc.ABC):
         """A solver's parameters as the user should see them."""
         return params
 
+    def preprocessing(self, params: Any) -> Any:
+        """What preprocessing learnt from the training rows."""
+        return None
+
     def hyper(self, params: Any) -> dict[str, Any]:
         """The hyperparameters that fitting chose."""
         return {}
@@ -84,7 +88,7 @@ class Bound(abc.ABC):
         """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
         raise ValueError("This model can be fitted by its own solver only.")
 
-    def initial(self, key: jax.Array) -> Any:
+    def initial(self, data: Data, key: jax.Array) -> Any:
         """The parameters that were bound as `init`, or else the model's own first ones."""
         raise ValueError("This model has no objective that is a function of its parameters.")
 

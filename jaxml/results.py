@@ -81,6 +81,11 @@ class Fit:
         return self.predictor.classes
 
     @property
+    def preprocessing(self) -> Any:
+        """What a custom model's `preprocess` learnt from the training rows."""
+        return self.predictor.preprocessing(self.solution.params)
+
+    @property
     def hyper(self) -> dict[str, Any]:
         """The hyperparameters that `jm.tune` chose."""
         return self.predictor.hyper(self.solution.params)

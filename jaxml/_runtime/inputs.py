@@ -10,18 +10,28 @@ import numpy as np
 
 from jaxml._checks import is_traced, require
 from jaxml._runtime import tables
-from jaxml._runtime.precision import Precision
-from jaxml._runtime.trees import frozen, is_float, namespace
+from jaxml._runtime.precision import Precision, to_device
+from jaxml._runtime.trees import frozen, host, is_float, namespace
 
 
 @frozen
 class Data:
-    """Rows of a data set. Every leaf has the rows as its leading axis."""
+    """Rows of a data set. Every leaf has the rows as its leading axis.
+
+    Attributes:
+        labelled: For a model that learns from unlabelled rows too, which rows have a real `y`.
+    """
 
     x: Any
     y: Any
     weight: Any
     offset: Any = None
+    labelled: Any = None
+
+    @property
+    def scored(self) -> "Data":
+        """The data with weight on the labelled rows only."""
+        return self if self.labelled is None else self.weighted(self.weight * self.labelled)
 
     def weighted(self, weight: Any) -> "Data":
         """The same rows with other weights."""
@@ -64,10 +74,26 @@ def column(name: str, array: Any) -> Any:
     return array.reshape(-1)
 
 
+def numbered(name: str, labels: Any, n: int) -> Any:
+    """One label per row, of any type, as integers from 0."""
+    labels = column(name, host(tables.read(name, labels)))
+    if len(labels) != n:
+        raise ValueError(f"{name} has {len(labels)} rows but there are {n}.")
+    if is_traced(labels):
+        return jnp.unique(labels, return_inverse=True, size=n)[1]
+    require(labels == labels, name, labels, "have no missing values")
+    if name == "stratify" and labels.dtype.kind == "f" and len(np.unique(labels)) > n / 2:
+        require(labels % 1 == 0, name, labels, "hold class labels, not measurements")
+    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
+
+
 class Inputs:
     """One call's data while models read it. Each conversion is done once for the whole grid.
 
     Attributes:
+        weight: The rows' weights, with 0 for unlabelled rows.
+        all_weight: The weights of labelled and unlabelled rows.
+        labelled: Which rows have a real `y`, or None if all do.
         valid: False if a traced value broke a rule. Concrete values raise instead.
     """
 
@@ -79,6 +105,7 @@ class Inputs:
         weight: Any = None,
         offset: Any = None,
         columns: tuple[Any, ...] | None = None,
+        labelled: Any = None,
     ) -> None:
         self.precision, self.columns = precision, columns
         self.valid: Any = True
@@ -86,6 +113,15 @@ class Inputs:
             raise ValueError("x holds no arrays.")
         self.n = len(jax.tree.leaves(x)[0])
         self.x = self._checked("x", x)
+        self.labelled = None
+        if labelled is not None:
+            flags = self._aligned(
+                "labelled", column("labelled", tables.numbers("labelled", labelled))
+            )
+            self.require((flags == 0) | (flags == 1), "labelled", flags, "be true or false")
+            self.labelled = host(flags) == 1
+            self.require(self.labelled.any(), "labelled", False, "be true for some row")
+            y = tables.filled(y, self.labelled)
         self.raw_y = self._aligned("y", read_tree("y", y, tables.read))
         self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
         self.weight = np.ones(self.n, precision.dtype)
@@ -95,7 +131,11 @@ class Inputs:
             self.require(self.weight >= 0, "weight", self.weight, "not be negative")
             total = self.weight.sum()
             self.require(total > 0, "weight's sum", total, "be positive")
+        self.all_weight = self.weight
+        if self.labelled is not None:
+            self.weight = self.weight * self.labelled
         self._codes: dict[tuple[Any, ...], Any] = {}
+        self._matrices: dict[Any, Any] = {}
 
     def require(self, ok: Any, name: str, values: Any, rule: str) -> None:
         """Raises if a concrete `ok` is false anywhere, and records a traced one."""
@@ -122,6 +162,15 @@ class Inputs:
             found = jax.tree.map(np.shape, self.x)
             raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
         return self.floats(self.x[:, None] if self.x.ndim == 1 else self.x)
+
+    def transformed(self, function: Any) -> Any:
+        """`matrix` with a function of one row applied to each, if there is one."""
+        if function is None:
+            return self.matrix
+        if function not in self._matrices:
+            rows = jax.vmap(lambda row: jnp.ravel(function(row)))(to_device(self.matrix))
+            self._matrices[function] = self._checked("x, once preprocessed,", self.floats(rows))
+        return self._matrices[function]
 
     @functools.cached_property
     def y(self) -> Any:

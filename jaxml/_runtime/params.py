@@ -12,10 +12,14 @@ from jaxml._runtime.trees import frozen, is_float, static
 
 @frozen
 class Parts:
-    """The array leaves of some parameters: floats are `free`, the rest are `fixed`."""
+    """The array leaves of some parameters: floats are `free`, the rest are `fixed`.
+
+    `state` is what preprocessing learnt.
+    """
 
     free: list[Any]
     fixed: list[Any]
+    state: Any = None
 
 
 @frozen

@@ -68,6 +68,11 @@ def abstract(tree: Any, drop: int = 0) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
 
 
+def abstract_key() -> Any:
+    """The shape and dtype of the random keys that solvers use."""
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+
+
 def stage(function: Callable[..., Any], *args: Any) -> Staged:
     """Traces `function` at arguments with the shapes and dtypes of `args`."""
     # The lambda is new each time, which keeps JAX from reusing an earlier trace.

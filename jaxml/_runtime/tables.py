@@ -68,6 +68,27 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
+def filled(y: Any, known: Any) -> Any:
+    """`y` with a known row in place of each of the others, which may hold anything, even None."""
+    if y is None:
+        raise ValueError("y is missing, but labelled says that some rows have one.")
+    table = _wrap(y)
+    rows = table.to_native() if isinstance(table, nw.Series | nw.DataFrame) else y
+    if len(rows) != len(known):
+        raise ValueError(f"y has {len(rows)} rows but x has {len(known)}.")
+    xp = jax.numpy if isinstance(known, jax.Array) else np
+    index = xp.where(known, xp.arange(len(known)), xp.argmax(known))
+    if xp is not np or isinstance(y, jax.Array):
+        return jax.numpy.asarray(y)[index]
+    if isinstance(y, list | tuple):
+        return [y[row] for row in index]
+    return (
+        table[index].to_native()
+        if isinstance(table, nw.Series | nw.DataFrame)
+        else np.asarray(y)[index]
+    )
+
+
 def _wrap(value: Any) -> Any:
     if np.isscalar(value) or isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
         return value

@@ -14,12 +14,14 @@ from jaxml._checks import one_of
 from jaxml._output import Kind
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.params import Parts, Skeleton, split
-from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
-from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
+from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
+from jaxml.models._staged import BoundCustom, CustomPredictor, Forward, Functions, describe_row
+from jaxml.preprocessing import Preprocessor, as_preprocessor
 from jaxml.solvers import default_solver
+from jaxml.solvers._descent import Descent
 
 _KINDS: dict[Any, Kind] = {
     losses.cross_entropy: "logits",
@@ -40,34 +42,52 @@ class Custom(Model):
     log_prior: Callable[..., Any] | None = static()
     kind: Kind = static()
     classes: _classes.Classes | None = static()
+    preprocess: Preprocessor | None = static()
+    stochastic: bool = static()
+    unlabelled_loss: Callable[..., Any] | None = static()
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         dtype = inputs.precision.dtype
         start, skeleton = _stage_init(self.init if init is None else lambda _: init, dtype)
-        parts = start.shape
+        parts, learn = start.shape, None
+        if self.preprocess is not None:
+            learn = stage(self.preprocess.fit, inputs.x, inputs.weight)
+            parts = dataclasses.replace(parts, state=learn.shape)
         row, offset = abstract((inputs.x, inputs.offset), 1)
-        predict = _stage_predict(self.predict, skeleton, parts, row, offset)
+        apply = self.preprocess and self.preprocess.apply
+        forward = Forward(skeleton, self.predict, apply, self.stochastic)
+        predict = stage(forward, parts, row, offset)
+        noisy = stage(forward, parts, row, offset, abstract_key()) if self.stochastic else None
         shape = getattr(predict.shape, "shape", None)
         kind: Kind = "logit" if self.kind == "logits" and shape in ((), (1,)) else self.kind
         y, classes = self._targets(inputs, kind, shape)
         data = Data(inputs.x, y, inputs.weight, inputs.offset)
+        if self.unlabelled_loss is not None and inputs.labelled is not None:
+            data = Data(inputs.x, y, inputs.all_weight, inputs.offset, inputs.labelled)
 
-        def loss(output: Any, y: Any) -> jax.Array:
+        def loss(output: Any, y: Any, labelled: Any) -> jax.Array:
             if shape == (1,) and classes is not None:
                 output = output[0]
-            return _scalar("loss", self.loss(output, y), dtype)
+            value = _scalar("loss", self.loss(output, y), dtype)
+            if labelled is None or self.unlabelled_loss is None:
+                return value
+            return jnp.where(
+                labelled, value, _scalar("unlabelled_loss", self.unlabelled_loss(output), dtype)
+            )
 
         def penalty(parts: Parts) -> jax.Array:
             prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
             return -_scalar("log_prior", prior, dtype)
 
-        functions = _Functions(
-            predict, stage(loss, predict.shape, abstract(y, 1)), stage(penalty, parts)
+        rows = stage(loss, predict.shape, *abstract((y, data.labelled), 1))
+        identity = (
+            rows if data.labelled is None else stage(loss, predict.shape, abstract(y, 1), None)
         )
+        functions = Functions(predict, noisy, rows, stage(penalty, parts))
         solver = self.solver or default_solver(sum(leaf.size for leaf in parts.free))
-        bound = BoundCustom(start, functions, None, kind)
+        bound = BoundCustom(start, learn, functions, identity, None, kind)
         bound = dataclasses.replace(bound, solver=solver.bind(bound, data, skeleton.trainable))
-        return bound, data, CustomPredictor(skeleton, self.predict, kind, classes, _shapes(row))
+        return bound, data, CustomPredictor(forward, kind, classes, describe_row(row))
 
     def _targets(
         self, inputs: Inputs, kind: Kind, shape: tuple[int, ...] | None
@@ -125,121 +145,21 @@ def _stage_init(init: Callable[..., Any], dtype: Any) -> tuple[Staged, Skeleton]
         skeletons.append(skeleton)
         return parts
 
-    key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
-    return stage(arrays, key), skeletons[0]
-
-
-def _stage_predict(
-    predict: Callable[..., Any], skeleton: Skeleton, parts: Parts, row: Any, offset: Any
-) -> Staged:
-    def output(parts: Parts, row: Any, offset: Any) -> Any:
-        raw = jax.tree.map(jnp.asarray, predict(skeleton.join(parts), row))
-        if offset is None:
-            return raw
-        shape = getattr(raw, "shape", None)
-        if shape != offset.shape and {shape, offset.shape} != {(), (1,)}:
-            raise ValueError(f"offset has rows of shape {offset.shape} but the output is {shape}.")
-        return raw + offset.reshape(shape)
-
-    return stage(output, parts, row, offset)
-
-
-@jax.jit
-def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any) -> Any:
-    return jax.vmap(predict, (None, 0, 0))(parts, x, offset)
-
-
-@frozen
-class _Functions:
-    predict: Staged
-    loss: Staged
-    penalty: Staged
-
-
-@frozen
-class BoundCustom(Bound):
-    start: Staged
-    functions: _Functions
-    solver: Any
-    kind: Kind = static()
-
-    @property
-    def loss_identity(self) -> Any:
-        return self.functions.loss
-
-    @property
-    def random(self) -> bool:
-        return self.start.reads(0) or self.solver.random
-
-    def outputs(self, params: Parts, data: Data) -> jax.Array:
-        return _outputs(self.functions.predict, params, data.x, data.offset)
-
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return jax.vmap(self.functions.loss)(outputs, data.y)
-
-    def initial(self, key: jax.Array) -> Parts:
-        return self.start(key)
-
-    def penalty(self, params: Parts, data: Data) -> jax.Array:
-        return self.functions.penalty(params)
-
-    def problem(self, data: Data, key: jax.Array) -> "_CustomProblem":
-        parts = self.start(key)
-        return _CustomProblem(parts.free, parts.fixed, self.functions)
-
-
-@frozen
-class _CustomProblem(Problem):
-    start: list[jax.Array]
-    fixed: list[jax.Array]
-    functions: _Functions
-
-    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        outputs = _outputs(self.functions.predict, self.params(theta), data.x, data.offset)
-        return jax.vmap(self.functions.loss)(outputs, data.y)
-
-    def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.functions.penalty(self.params(theta))
-
-    def params(self, theta: list[jax.Array]) -> Parts:
-        return Parts(theta, self.fixed)
-
-
-@frozen
-class CustomPredictor(Predictor):
-    skeleton: Skeleton
-    function: Callable[..., Any] = static()
-    kind: Kind = static()
-    classes: _classes.Classes | None = static()
-    row: Any = static()
-
-    def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
-        row, offset = abstract((inputs.x, inputs.offset), 1)
-        if (found := _shapes(row)) != self.row:
-            raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
-        predict = _stage_predict(self.function, self.skeleton, params, row, offset)
-        return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
-
-    def present(self, raw: jax.Array) -> jax.Array:
-        return raw
-
-    def unpack(self, params: Parts) -> Any:
-        return self.skeleton.join(params)
-
-
-def _shapes(row: Any) -> str:
-    return str(jax.tree.map(lambda leaf: leaf.shape, row))
+    return stage(arrays, abstract_key()), skeletons[0]
 
 
 def custom(
     init: Callable[[jax.Array], Any],
-    predict: Callable[[Any, Any], Any],
+    predict: Callable[..., Any],
     loss: Callable[[Any, Any], Any],
     *,
     log_prior: Callable[[Any], Any] | None = None,
+    preprocess: Any = None,
     solver: Solver | None = None,
     output: str | None = None,
     classes: Any = None,
+    stochastic: bool = False,
+    unlabelled_loss: Callable[[Any], Any] | None = None,
 ) -> Model:
     """Any differentiable model, written as functions of one row.
 
@@ -249,10 +169,16 @@ def custom(
         predict: `predict(params, x_row)` gives the output, which `jm.predict` returns.
         loss: `loss(output, y_row)` gives a scalar. Class labels arrive as positions, from 0.
         log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
+        preprocess: From `jaxml.preprocessing`, or a list of such steps. It learns from each
+            fold's training rows, and is applied to every row before `predict`.
         solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
         output: What the output means to metrics and `jm.classify`: `"mean"`, `"log_mean"` or
             `"logits"`. By default, logits for a built-in classification loss and else a mean.
         classes: A classifier's labels, if `y` does not show them all.
+        stochastic: Calls `predict(params, x_row, key)`, with a fresh key for each row and step of
+            `solvers.descent`, and with None everywhere else.
+        unlabelled_loss: `unlabelled_loss(output)` is the loss of a row that `labelled=` marks as
+            having no target. Without it, such rows are left out.
 
     Examples:
         >>> import jaxml as jm
@@ -275,4 +201,7 @@ def custom(
     inferred = next((kind for known, kind in _KINDS.items() if known is named), "mean")
     kind: Any = output or inferred
     solver = checked_solver(solver)
-    return Custom(solver, init, predict, loss, log_prior, kind, _classes.declared(classes))
+    if stochastic and not isinstance(solver, Descent):
+        raise ValueError("A stochastic model needs solver=solvers.descent(...).")
+    options = _classes.declared(classes), as_preprocessor(preprocess), stochastic, unlabelled_loss
+    return Custom(solver, init, predict, loss, log_prior, kind, *options)

@@ -23,23 +23,30 @@ class GLM(Model):
     """A generalised linear model. Its hyperparameters are its leaves."""
 
     l2: Any
+    l1: Any
     solver: Solver | None
     family: str = static()
     standardize: bool = static()
     intercept: bool = static()
     classes: _classes.Classes | None = static()
+    preprocess: Any = static()
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        x = inputs.matrix
+        x = inputs.transformed(self.preprocess)
         family, y, classes = self._targets(inputs)
         data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
-        l2 = _strength("l2", self.l2, inputs)
-        start = None if init is None else _start(init, inputs, family.shape)
-        bound = BoundLinear(family, l2, Exact(), start, self.standardize, self.intercept)
+        l2 = _strength("l2", self.l2, inputs, x)
+        l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
+        start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
+        bound = BoundLinear(family, l2, l1, Exact(), start, self.standardize, self.intercept)
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
-        return bound, data, LinearPredictor(family.kind, classes)
+        return (
+            bound,
+            data,
+            LinearPredictor(family.kind, classes, self.preprocess, inputs.matrix.shape[1]),
+        )
 
     def _targets(self, inputs: Inputs) -> tuple[families.Family, Any, _classes.Classes | None]:
         if self.family == "gaussian":
@@ -69,8 +76,8 @@ def _checked_strength(name: str, value: Any) -> Any:
     return jnp.where(ok, value, np.nan) if is_traced(ok) else value
 
 
-def _strength(name: str, value: Any, inputs: Inputs) -> Any:
-    value, columns = inputs.floats(_checked_strength(name, value)), inputs.matrix.shape[1:]
+def _strength(name: str, value: Any, inputs: Inputs, x: Any) -> Any:
+    value, columns = inputs.floats(_checked_strength(name, value)), x.shape[1:]
     if value.shape not in ((), columns):
         raise ValueError(
             f"{name} must be a number or one per column, {columns}, but it has shape "
@@ -79,11 +86,11 @@ def _strength(name: str, value: Any, inputs: Inputs) -> Any:
     return value
 
 
-def _start(init: Any, inputs: Inputs, shape: tuple[int, ...]) -> Coefficients:
+def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:
     if not isinstance(init, tuple | list) or len(init) != 2:
         raise ValueError("The parameters must be a pair, (coef, intercept).")
     start = []
-    shapes = (inputs.matrix.shape[1], *shape), shape
+    shapes = (width, *shape), shape
     for name, value, wanted in zip(Coefficients._fields, init, shapes, strict=True):
         array = inputs.floats(tables.numbers(name, value))
         if array.shape != wanted and (array.shape, wanted) != ((), (1,)):
@@ -93,31 +100,50 @@ def _start(init: Any, inputs: Inputs, shape: tuple[int, ...]) -> Coefficients:
 
 
 def _glm(
-    family: str, l2: Any, standardize: bool, intercept: bool, solver: Any, classes: Any = None
+    family: str,
+    l2: Any,
+    l1: Any,
+    standardize: bool,
+    intercept: bool,
+    solver: Any,
+    preprocess: Any,
+    classes: Any = None,
 ) -> GLM:
     one_of("standardize", standardize, (True, False))
     one_of("intercept", intercept, (True, False))
-    options = bool(standardize), bool(intercept), _classes.declared(classes)
-    return GLM(_checked_strength("l2", l2), checked_solver(solver), family, *options)
+    if l1 is not None and solver is not None:
+        raise ValueError("l1 needs the proximal solver, which gives exact zeros. Leave solver out.")
+    if preprocess is not None and not callable(preprocess):
+        raise ValueError(
+            "preprocess must be a function of one row, such as preprocessing.polynomial(2). "
+            "It is then standardised. To learn anything else from a fold, use models.custom."
+        )
+    l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
+    solver, classes = checked_solver(solver), _classes.declared(classes)
+    return GLM(l2, l1, solver, family, bool(standardize), bool(intercept), classes, preprocess)
 
 
 def linear(
     l2: jax.typing.ArrayLike = 0.0,
-    *,
+    l1: jax.typing.ArrayLike | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
+    *,
+    preprocess: Any = None,
 ) -> Model:
-    """Least squares or ridge regression, for one target or several.
+    """Least squares, ridge, lasso or elastic net, for one target or several.
 
     A row's loss is half its squared error, so `l2` is the `alpha` of scikit-learn's `Ridge`.
 
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled by the training rows' standard
             deviation. Coefficients are reported in the user's units either way.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
+        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
 
     Examples:
         >>> import jaxml as jm
@@ -125,15 +151,17 @@ def linear(
         >>> fit.params.coef.round(6)
         array([2.9])
     """
-    return _glm("gaussian", l2, standardize, intercept, solver)
+    return _glm("gaussian", l2, l1, standardize, intercept, solver, preprocess)
 
 
 def logistic(
     l2: jax.typing.ArrayLike = 0.0,
-    *,
+    l1: jax.typing.ArrayLike | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
+    *,
+    preprocess: Any = None,
     classes: Any = None,
 ) -> Model:
     """Logistic regression. It predicts the probability of the last of the two sorted labels.
@@ -147,15 +175,17 @@ def logistic(
         >>> jm.classify(fit, [-3, 3]).tolist()
         ['no', 'yes']
     """
-    return _glm("bernoulli", l2, standardize, intercept, solver, classes)
+    return _glm("bernoulli", l2, l1, standardize, intercept, solver, preprocess, classes)
 
 
 def softmax(
     l2: jax.typing.ArrayLike = 0.0,
-    *,
+    l1: jax.typing.ArrayLike | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
+    *,
+    preprocess: Any = None,
     classes: Any = None,
 ) -> Model:
     """Multinomial logistic regression, with coefficients that sum to 0 over the classes.
@@ -163,18 +193,20 @@ def softmax(
     The options are those of `linear`. `classes` gives the labels or their number, and is required
     when `y` is traced.
     """
-    return _glm("categorical", l2, standardize, intercept, solver, classes)
+    return _glm("categorical", l2, l1, standardize, intercept, solver, preprocess, classes)
 
 
 def poisson(
     l2: jax.typing.ArrayLike = 0.0,
-    *,
+    l1: jax.typing.ArrayLike | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
+    *,
+    preprocess: Any = None,
 ) -> Model:
     """Poisson regression with a log link. Pass the log of each row's exposure as `offset`.
 
     The options are those of `linear`. The loss is the whole negative log-likelihood.
     """
-    return _glm("poisson", l2, standardize, intercept, solver)
+    return _glm("poisson", l2, l1, standardize, intercept, solver, preprocess)

@@ -10,9 +10,11 @@ import numpy as np
 from jaxml._output import Kind
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Predictor, Problem, Solver
-from jaxml.solvers._glm.design import Coefficients, Scaling
+from jaxml.preprocessing import Polynomial
+from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.families import Family
 
 
@@ -33,10 +35,6 @@ def shaped_offset(offset: Any, n: int, shape: tuple[int, ...]) -> Any:
     return offset.reshape(n, *shape)
 
 
-def _ridge(l2: jax.Array, coef: jax.Array) -> jax.Array:
-    return jnp.sum(l2 * jnp.sum(coef**2, axis=tuple(range(1, coef.ndim)))) / 2
-
-
 def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
     return values.reshape(-1, *[1] * (coef.ndim - 1))
 
@@ -45,20 +43,29 @@ def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
 class LinearPredictor(Predictor):
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
+    preprocess: Any = static()
+    width: int = static()
 
     def predict(self, params: Coefficients, inputs: Inputs) -> jax.Array:
-        x, coef = inputs.matrix, params.coef
-        if x.shape[1] != len(coef):
-            raise ValueError(f"x has {x.shape[1]} columns, but the fit was given {len(coef)}.")
+        if (found := inputs.matrix.shape[1]) != self.width:
+            raise ValueError(f"x has {found} columns, but the fit was given {self.width}.")
+        x, coef = inputs.transformed(self.preprocess), params.coef
         offset = shaped_offset(inputs.offset, len(x), coef.shape[1:])
         return linear_predictor(*to_device((params, x, offset)))
+
+    def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
+        """The names of the `count` coefficients."""
+        names = [str(name) for name in columns or (f"x{j}" for j in range(self.width))]
+        if isinstance(self.preprocess, Polynomial):
+            return self.preprocess.names(names)
+        return names if self.preprocess is None else [f"feature {j}" for j in range(count)]
 
     def describe(
         self, params: Coefficients, columns: tuple[Any, ...] | None
     ) -> tuple[list[str], list[Any]]:
         values = np.concatenate([np.asarray(params.intercept)[None], params.coef])
         values = values.reshape(len(values), -1)
-        names = ["intercept", *(columns or (f"x{j}" for j in range(len(params.coef))))]
+        names = ["intercept", *self.terms(columns, len(params.coef))]
         outputs = ["coef"] if values.shape[1] == 1 else self.classes or range(values.shape[1])
         rows = [(name, *row) for name, row in zip(names, values, strict=True)]
         return ["term", *map(str, outputs)], rows
@@ -68,6 +75,7 @@ class LinearPredictor(Predictor):
 class BoundLinear(Bound):
     family: Family
     l2: Any
+    l1: Any
     solver: Solver
     init: Coefficients | None
     standardize: bool = static()
@@ -87,14 +95,19 @@ class BoundLinear(Bound):
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         return self.family.loss(outputs, data.y)
 
-    def initial(self, key: jax.Array) -> Coefficients | None:
+    def initial(self, data: Data, key: jax.Array) -> Coefficients | None:
         return self.init
 
     @exact_matmul
     def penalty(self, params: Coefficients, data: Data) -> jax.Array:
-        if not self.standardize:
-            return _ridge(self.l2, params.coef)
-        return _ridge(self.l2, params.coef * _per_column(self._scaling(data).scale, params.coef))
+        scale = self._scaling(data).scale
+        return self.shrinkage(params.coef * _per_column(scale, params.coef))
+
+    def shrinkage(self, coef: jax.Array) -> jax.Array:
+        """The penalty on coefficients that are already on the penalised scale."""
+        by_column = coef.reshape(len(coef), self.family.outputs)
+        ridge = jnp.sum(self.l2 * jnp.sum(by_column**2, axis=1)) / 2
+        return ridge if self.l1 is None else ridge + jnp.sum(self.l1 * jnp.abs(by_column).sum(1))
 
     @exact_matmul
     def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
@@ -107,7 +120,7 @@ class BoundLinear(Bound):
         return _LinearProblem(start, dataclasses.replace(self, solver=None), scaling)  # type: ignore[arg-type]
 
     def _scaling(self, data: Data) -> Scaling:
-        scaling = Scaling.of(data, self.intercept)
+        scaling = Scaling.of(data.x, data.weight, self.intercept)
         if self.standardize:
             return scaling
         center = jnp.where(scaling.varies, 0, scaling.center)
@@ -128,7 +141,7 @@ class _LinearProblem(Problem):
         return self.model.losses(z, data)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return _ridge(self.model.l2, theta[0])
+        return self.model.shrinkage(theta[0])
 
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:

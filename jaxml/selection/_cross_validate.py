@@ -34,6 +34,7 @@ def cross_validate(
     seeds: int = 1,
     key: jax.Array | None = None,
     keep: Sequence[str] = (),
+    labelled: Any = None,
 ) -> CrossValidation:
     """Fits every candidate to every fold, and scores each fit on the rows that it did not see.
 
@@ -51,6 +52,7 @@ def cross_validate(
         seeds: How many times to repeat each random fit. Scores are averaged over seeds.
         key: A random key, if the fits are random.
         keep: Any of `"fits"` and `"predictions"`.
+        labelled: False for the rows whose `y` is unknown. They are never scored.
 
     Examples:
         >>> import jaxml as jm
@@ -62,7 +64,7 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions"))
-    with _training.reading(x, y, weight, offset) as inputs:
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
         splits = as_folds(folds, inputs.n)
         held_weight = check_folds(splits, inputs)
         groups = _training.bind(candidates(model, axes), inputs)

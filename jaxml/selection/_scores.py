@@ -1,5 +1,6 @@
 """Scores fitted models on the rows that their folds held out."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -42,6 +43,7 @@ class HeldOut:
     """Every fit's output on its held-out rows. Scores have shape `(models, folds, seeds)`."""
 
     def __init__(self, work: Work, params: Any, keep_outputs: bool) -> None:
+        work = dataclasses.replace(work, data=work.data.scored)
         self.work, self.blocks = work, work.folds.blocks()
         arrays = to_device((work.models, work.data, self.blocks, params))
         self.loss, self.outputs = _evaluate(*arrays, keep_outputs)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxml._checks import count, is_traced, require
 from jaxml._runtime import tables
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import column
+from jaxml._runtime.inputs import numbered
 from jaxml._runtime.trees import host, namespace
 from jaxml._training import checked_key
 
@@ -61,19 +61,6 @@ def draws(key: jax.Array | None, repeats: int, n: int) -> Any:
     if key is None:
         return np.arange(n)[None]
     return host(jax.random.bits(checked_key(key), (repeats, int(n)), jnp.uint32))
-
-
-def numbered(name: str, labels: Any, n: int) -> Any:
-    """One label per row, of any type, as integers from 0."""
-    labels = column(name, host(tables.read(name, labels)))
-    if len(labels) != n:
-        raise ValueError(f"{name} has {len(labels)} rows but there are {n}.")
-    if is_traced(labels):
-        return jnp.unique(labels, return_inverse=True, size=n)[1]
-    require(labels == labels, name, labels, "have no missing values")
-    if name == "stratify" and labels.dtype.kind == "f" and len(np.unique(labels)) > n / 2:
-        require(labels % 1 == 0, name, labels, "hold class labels, not measurements")
-    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 
 def _by_row(draw: Any, strata: Any, k: int) -> Any:

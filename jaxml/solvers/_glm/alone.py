@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.inputs import Data
+from jaxml._runtime.scaling import Scaling
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Linear, Scaling, rows_last
+from jaxml.solvers._glm.design import Linear, in_user_units, rows_last
 from jaxml.solvers._glm.families import Gaussian
 from jaxml.solvers._glm.newton import newton
 from jaxml.solvers._glm.refine import descent_direction
@@ -43,7 +44,7 @@ def _prepare(model: Linear, data: Data) -> Callable[[Linear], Solution]:
     """Factorises one fold, and returns the function that fits a model to it."""
     total = data.weight.sum()
     share, counts = data.weight / total, data.weight > 0
-    scaling = Scaling.of(data, model.intercept)
+    scaling = Scaling.of(data.x, data.weight, model.intercept)
     columns = jnp.where(counts[:, None], scaling.columns(data.x), 0)
     y, offset = rows_last(data, model.family)
     squares = isinstance(model.family, Gaussian)
@@ -80,7 +81,7 @@ def _prepare(model: Linear, data: Data) -> Callable[[Linear], Solution]:
 
             theta = jax.lax.cond(jnp.abs(basis.to_theta).max() > 100, refined, lambda: theta)
         status = jnp.maximum(status, int(Status.RANK_DEFICIENT) * (basis.deficiency > 0))
-        params = scaling.coefficients(theta.at[:, 0].add(start), family.shape)
+        params = in_user_units(scaling, theta.at[:, 0].add(start), family.shape)
         broken = ~jnp.isfinite(params.coef).all() | jnp.isnan(params.intercept).any()
         status = jnp.where(broken, int(Status.DIVERGED), status).astype(jnp.int32)
         rank = (model.intercept + scaling.varies.sum() - basis.deficiency).astype(jnp.int32)

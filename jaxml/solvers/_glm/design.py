@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._runtime.inputs import Data
-from jaxml._runtime.trees import frozen
+from jaxml._runtime.scaling import Scaling
 from jaxml.solvers._glm.families import Family
 
 
@@ -24,66 +24,20 @@ class Coefficients(NamedTuple):
 
 
 class Linear(Protocol):
-    """A bound generalised linear model. `l2` is a scalar or has one entry per column."""
+    """A bound generalised linear model. A penalty is a scalar or has one entry per column."""
 
     family: Family
     l2: jax.Array
+    l1: Any
     standardize: bool
     intercept: bool
 
 
-def differ(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Whether values differ by more than a few float64 roundings, as `0.1 + 0.2` and 0.3 do not."""
-    return jnp.abs(a - b) > 4 * float(np.finfo(float).eps) * jnp.abs(b)
-
-
-@frozen
-class Scaling:
-    """Maps the user's columns to working ones, `(x - center) / scale`.
-
-    Working coefficients `theta` have shape `(outputs, 1 + columns)`, with the intercept first.
-
-    Attributes:
-        varies: False for a column that the training rows cannot tell from the intercept.
-    """
-
-    center: jax.Array
-    scale: jax.Array
-    varies: jax.Array
-
-    @staticmethod
-    def of(data: Data, intercept: bool) -> "Scaling":
-        """The weighted mean and standard deviation, or 0 and the root mean square."""
-        counts, share = (data.weight > 0)[:, None], data.weight / data.weight.sum()
-        fixed = jax.lax.stop_gradient(data.x)
-        low = jnp.min(fixed, axis=0, where=counts, initial=jnp.inf)
-        high = jnp.max(fixed, axis=0, where=counts, initial=-jnp.inf)
-        if intercept:
-            varies, center = differ(low, high), jnp.clip(share @ data.x, low, high)
-        else:
-            varies, center = (low != 0) | (high != 0), jnp.zeros_like(low)
-        reach = jax.lax.stop_gradient(
-            jnp.where(varies, jnp.maximum(high - center, center - low), 1)
-        )
-        unit = jnp.where(counts, data.x - center[None], 0) / reach[None]
-        variance = share @ unit**2 - intercept * (share @ unit) ** 2
-        return Scaling(center, reach * jnp.sqrt(jnp.where(varies, variance, 1)), varies)
-
-    def columns(self, x: jax.Array) -> jax.Array:
-        """The working columns."""
-        return jnp.where(self.varies[None], (x - self.center[None]) / self.scale[None], 0)
-
-    def coefficients(self, theta: jax.Array, shape: tuple[int, ...]) -> Coefficients:
-        """Working coefficients in the user's units."""
-        coef = jnp.where(self.varies[:, None], theta[:, 1:].T / self.scale[:, None], 0)
-        intercept = theta[:, 0] - self.center @ coef
-        return Coefficients(coef.reshape(len(coef), *shape), intercept.reshape(shape))
-
-    def metric(self, standardize: bool) -> jax.Array:
-        """What each squared working coefficient adds to the squared norm that is penalised."""
-        return jnp.where(
-            self.varies, 1 if standardize else self.scale**-2, jnp.ones_like(self.scale)
-        )
+def in_user_units(scaling: Scaling, theta: jax.Array, shape: tuple[int, ...]) -> Coefficients:
+    """Converts working coefficients, shape `(outputs, 1 + columns)` with the intercept first."""
+    coef = jnp.where(scaling.varies[:, None], theta[:, 1:].T / scaling.scale[:, None], 0)
+    intercept = theta[:, 0] - scaling.center @ coef
+    return Coefficients(coef.reshape(len(coef), *shape), intercept.reshape(shape))
 
 
 def with_first(value: Any, rest: jax.Array) -> jax.Array:

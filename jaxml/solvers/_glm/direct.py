@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._runtime.scaling import Scaling, differ
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Scaling, differ, hessian, rows_last, with_first
+from jaxml.solvers._glm.design import hessian, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.families import Family
 
 _MAX_STEPS = 25
@@ -134,7 +135,7 @@ def solve(work: Work) -> tuple[Solution, jax.Array]:
     scalings, theta, steps = jax.lax.scan(
         of_fold, none, np.arange(len(work.folds), dtype=np.int32)
     )[1]
-    over_folds = jax.vmap(lambda scaling, theta: scaling.coefficients(theta, family.shape))
+    over_folds = jax.vmap(lambda scaling, theta: in_user_units(scaling, theta, family.shape))
     params, steps = jax.vmap(over_folds, (None, 1))(scalings, theta), steps.T
     rank = jnp.broadcast_to(first.intercept + scalings.varies.sum(1, jnp.int32), steps.shape)
     return Solution(params, np.zeros(steps.shape, np.int32), steps, None, rank=rank), steps > 0

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.folds import Blocks
+from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Linear, Scaling, differ, with_first
+from jaxml.solvers._glm.design import Linear, in_user_units, with_first
 
 _BLOCK = 1024
 _FITS_AT_ONCE = 512
@@ -129,7 +130,7 @@ class Fold(NamedTuple):
     def solution(self, pool: Pool, theta: jax.Array, steps: jax.Array) -> Solution:
         """A converged fit, from its working coefficients."""
         scaling = Scaling(pool.center, jnp.ones_like(pool.center), self.free[1:])
-        params = scaling.coefficients(theta, pool.model.family.shape)
+        params = in_user_units(scaling, theta, pool.model.family.shape)
         return Solution(params, jnp.int32(0), steps, None, rank=self.free.sum(dtype=jnp.int32))
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml.solvers._glm.design import Linear, Scaling, with_first
+from jaxml._runtime.scaling import Scaling
+from jaxml.solvers._glm.design import Linear, with_first
 
 
 class Basis(NamedTuple):

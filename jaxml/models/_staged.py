@@ -1,0 +1,140 @@
+"""A custom model in the forms that solvers and predictions take."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._output import Kind
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.params import Parts, Skeleton
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.trees import frozen, static
+from jaxml.model import Bound, Predictor, Problem
+
+
+@frozen
+class Forward:
+    """One row's way to its output: preprocessing, the user's `predict`, then the offset."""
+
+    skeleton: Skeleton
+    predict: Callable[..., Any] = static()
+    preprocess: Any = static()
+    stochastic: bool = static()
+
+    def __call__(self, parts: Parts, row: Any, offset: Any, key: jax.Array | None = None) -> Any:
+        row = row if self.preprocess is None else self.preprocess(parts.state, row)
+        raw = self.predict(self.skeleton.join(parts), row, *[key] * self.stochastic)
+        raw = jax.tree.map(jnp.asarray, raw)
+        if offset is None:
+            return raw
+        shape = getattr(raw, "shape", None)
+        if shape != offset.shape and {shape, offset.shape} != {(), (1,)}:
+            raise ValueError(f"offset has rows of shape {offset.shape} but the output is {shape}.")
+        return raw + offset.reshape(shape)
+
+
+@jax.jit
+def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = None) -> Any:
+    return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
+
+
+@frozen
+class Functions:
+    """The user's functions, traced. `noisy` is `predict` with a key, for a stochastic model."""
+
+    predict: Staged
+    noisy: Staged | None
+    loss: Staged
+    penalty: Staged
+
+    def losses(self, outputs: Any, data: Data) -> jax.Array:
+        return jax.vmap(self.loss)(outputs, data.y, data.labelled)
+
+
+@frozen
+class BoundCustom(Bound):
+    start: Staged
+    learn: Staged | None
+    functions: Functions
+    scored_loss: Staged
+    solver: Any
+    kind: Kind = static()
+
+    @property
+    def loss_identity(self) -> Any:
+        return self.scored_loss
+
+    @property
+    def random(self) -> bool:
+        return self.start.reads(0) or self.functions.noisy is not None or self.solver.random
+
+    def outputs(self, params: Parts, data: Data) -> jax.Array:
+        return _outputs(self.functions.predict, params, data.x, data.offset)
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.functions.losses(outputs, data)
+
+    def initial(self, data: Data, key: jax.Array) -> Parts:
+        # Masking first means that even a step that ignores the weights sees no held-out row.
+        state = None if self.learn is None else self.learn(data.masked().x, data.weight)
+        return dataclasses.replace(self.start(key), state=state)
+
+    def penalty(self, params: Parts, data: Data) -> jax.Array:
+        return self.functions.penalty(params)
+
+    def problem(self, data: Data, key: jax.Array) -> "_CustomProblem":
+        parts = self.initial(data, key)
+        return _CustomProblem(parts.free, dataclasses.replace(parts, free=[]), self.functions)
+
+
+@frozen
+class _CustomProblem(Problem):
+    start: list[jax.Array]
+    rest: Parts
+    functions: Functions
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        predict, keys = self.functions.predict, None
+        if key is not None and self.functions.noisy is not None:
+            predict, keys = self.functions.noisy, jax.random.split(key, len(data.weight))
+        outputs = _outputs(predict, self.params(theta), data.x, data.offset, keys)
+        return self.functions.losses(outputs, data)
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return self.functions.penalty(self.params(theta))
+
+    def params(self, theta: list[jax.Array]) -> Parts:
+        return dataclasses.replace(self.rest, free=theta)
+
+
+@frozen
+class CustomPredictor(Predictor):
+    forward: Forward
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+    row: str = static()
+
+    def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
+        row, offset = abstract((inputs.x, inputs.offset), 1)
+        if (found := describe_row(row)) != self.row:
+            raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
+        predict = stage(self.forward, params, row, offset)
+        return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
+
+    def present(self, raw: jax.Array) -> jax.Array:
+        return raw
+
+    def unpack(self, params: Parts) -> Any:
+        return self.forward.skeleton.join(params)
+
+    def preprocessing(self, params: Parts) -> Any:
+        return params.state
+
+
+def describe_row(row: Any) -> str:
+    """The structure and the shapes of one row of features."""
+    return str(jax.tree.map(lambda leaf: leaf.shape, row))
