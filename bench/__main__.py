@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 from bench.contenders import PEERS
-from bench.measure import ACCURACY
 from bench.workloads import WORKLOADS
 
 
@@ -26,7 +25,7 @@ def measure(workload, contender, reference=None):
 
 
 def show(name, result, extra=""):
-    verdict = "ok" if result["error"] <= ACCURACY else "NOT ACCURATE"
+    verdict = "ok" if result["accurate"] else "NOT ACCURATE"
     print(f"  {name:30}{result['later']:9.3f} s   error {result['error']:.0e} {verdict}{extra}")
 
 
@@ -52,13 +51,15 @@ def run(name, only):
             continue
         result = measure(name, peer, ours["reference"])
         show(peer, result, f"   tolerance {result['tol']:g}")
-        if result["error"] <= ACCURACY:
+        if result["accurate"]:
             accurate[peer] = result["later"]
-    if accurate and ours["error"] <= ACCURACY:
-        peer = min(accurate, key=accurate.get)
-        later = against(accurate[peer] / ours["later"], workload.target)
-        first = against(accurate[peer] / ours["first"], workload.first_target)
-        print(f"  speed-up over {peer} on {ours['device']}: {later}; first call {first}")
+    if accurate and ours["accurate"]:
+        fastest = {min(accurate, key=accurate.get): workload.target}
+        targets = workload.target if isinstance(workload.target, dict) else fastest
+        for peer in (peer for peer in targets if peer in accurate):
+            later = against(accurate[peer] / ours["later"], targets[peer])
+            first = against(accurate[peer] / ours["first"], workload.first_target)
+            print(f"  speed-up over {peer} on {ours['device']}: {later}; first call {first}")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaln
 
+from bench import networks
+
 
 class Timed(NamedTuple):
     """A result from a program that timed itself, so that starting it does not count."""
@@ -27,6 +29,8 @@ class Timed(NamedTuple):
 def jaxml(task, standardize=False):
     import jaxml as jm
 
+    if task.family == "network":
+        return networks.jaxml(task)
     model = partial(getattr(jm.models, task.family), standardize=standardize)
     grid = {task.penalty: task.grid}
     return jm.cross_validate(model, task.x, task.y, task.folds, grid=grid).mean["loss"]
@@ -53,12 +57,21 @@ def sklearn_logistic(solver, task, tol):
     return -np.average(scores, axis=0, weights=np.bincount(task.folds))
 
 
+def sklearn_lasso(task, tol):
+    from sklearn.linear_model import LassoCV
+
+    model = LassoCV(
+        alphas=task.grid / task.n_train, cv=task.pairs(), tol=tol, max_iter=100_000, n_jobs=-1
+    )
+    return np.average(model.fit(task.x, task.y).mse_path_, 1, np.bincount(task.folds)) / 2
+
+
 def _glum_fold(task, train, test, tol):
     from glum import GeneralizedLinearRegressor
 
     model = GeneralizedLinearRegressor(
         family={"logistic": "binomial"}.get(task.family, task.family),
-        alpha=list(task.grid / len(train)),
+        alpha=list((task.grid / len(train)).astype(task.x.dtype)),
         alpha_search=True,
         l1_ratio=float(task.penalty == "l1"),
         gradient_tol=tol,
@@ -160,6 +173,9 @@ PEERS = {
         )
         for solver in ("lbfgs", "newton-cholesky")
     },
+    "scikit-learn LassoCV": Peer(sklearn_lasso, _LADDER, partial(find_spec, "sklearn")),
+    "scikit-learn MLP": Peer(networks.sklearn, (0,), partial(find_spec, "sklearn")),
+    "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, processes=False),
     "glum": Peer(glum, _LADDER, partial(find_spec, "glum")),
     "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13), _has_glmnet),
     "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), processes=False),

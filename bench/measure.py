@@ -12,8 +12,6 @@ import numpy as np
 from bench import contenders
 from bench.workloads import WORKLOADS
 
-ACCURACY = 2e-5
-
 
 def _timed(run):
     start = time.perf_counter()
@@ -27,8 +25,13 @@ def _later(run, seconds):
     return statistics.median(_timed(run).seconds for _ in range(int(np.clip(3 / seconds, 1, 25))))
 
 
-def _error(loss, reference):
-    return float(np.max(np.abs(loss / np.asarray(reference) - 1)))
+def _accuracy(task, found, reference):
+    """The relative error of a loss, or the absolute gap in a network's accuracy."""
+    gap = np.abs(found - np.asarray(reference))
+    error, limit = (
+        (gap.max(), 0.01) if task.family == "network" else (np.max(gap / reference), 2e-5)
+    )
+    return {"error": float(error), "accurate": bool(error <= limit)}
 
 
 def measure_jaxml(task):
@@ -42,7 +45,7 @@ def measure_jaxml(task):
     loss, first = _timed(run)
     default()
     # Taking turns exposes both settings to the same noise.
-    turns = int(np.clip(3 / _timed(run).seconds, 5, 25))
+    turns = int(np.clip(3 / _timed(run).seconds, 3, 25))
     later, standardized = np.median(
         [[_timed(f).seconds for f in (run, default)] for _ in range(turns)], 0
     )
@@ -51,7 +54,7 @@ def measure_jaxml(task):
         "first": first,
         "later": later,
         "standardized": standardized,
-        "error": _error(loss, reference),
+        **_accuracy(task, loss, reference),
         "reference": reference,
         "device": device,
     }
@@ -62,11 +65,11 @@ def measure_peer(peer, task, reference):
     for tol in peer.tolerances:
         run = partial(peer.run, task, tol)
         loss, seconds = _timed(run)
-        if (error := _error(loss, reference)) <= ACCURACY:
+        if (accuracy := _accuracy(task, loss, reference))["accurate"]:
             break
     # Only the very first call pays for imports and for starting workers.
     repeat = seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
-    return {"later": _later(run, seconds) if repeat else seconds, "error": error, "tol": tol}
+    return {"later": _later(run, seconds) if repeat else seconds, **accuracy, "tol": tol}
 
 
 if __name__ == "__main__":

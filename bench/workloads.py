@@ -27,11 +27,14 @@ class Task(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """A task with its peers, and the speed-ups that jaxml aims for on later and first calls."""
+    """A task with its peers, and the speed-ups that jaxml aims for on later and first calls.
+
+    A target holds against the fastest peer, or is given for each.
+    """
 
     make: Callable[[], Task]
     peers: tuple[str, ...]
-    target: float | None = None
+    target: float | dict[str, float] | None = None
     first_target: float | None = None
     dtype: str = "float32"
 
@@ -70,6 +73,13 @@ def synthetic(family, n=50_000, d=100, nonzero=None):
     return _l2_task(family, x, y, rng)
 
 
+def sparse(family, size, decades, **shape):
+    """L1 penalties that fall from the least that zeroes every coefficient."""
+    task = synthetic(family, **shape)
+    top = 0.9 * np.abs((task.y - task.y.mean()) @ task.x).max()
+    return task._replace(penalty="l1", grid=top * np.logspace(0, -decades, size))
+
+
 def awkward():
     """Skewed, strongly correlated columns whose scales span four decades, and 3% positives."""
     rng = np.random.default_rng(1)
@@ -88,8 +98,17 @@ def breast_cancer():
     return _l2_task("logistic", (x - x.mean(axis=0)) / x.std(axis=0), y, np.random.default_rng(0))
 
 
+def digits():
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    folds = np.random.default_rng(0).permutation(len(y)) % 5
+    return Task("network", x / 16, y, folds, "learning_rate", np.array([1e-3, 3e-3, 1e-2, 3e-2]))
+
+
 _SKLEARN = ("scikit-learn lbfgs", "scikit-learn newton-cholesky")
 _LOGISTIC = (*_SKLEARN, "glum", "glmnet")
+_LASSO = ("scikit-learn LassoCV", "glmnet")
 
 WORKLOADS = {
     "logistic": Workload(lambda: synthetic("logistic"), _LOGISTIC, 15, 2.5),
@@ -98,6 +117,12 @@ WORKLOADS = {
     "softmax": Workload(lambda: synthetic("softmax", 20_000, 50), _SKLEARN, 5),
     "poisson": Workload(lambda: synthetic("poisson"), ("glum", "glmnet"), 10),
     "small": Workload(breast_cancer, _SKLEARN, 10, 0.25),
+    "lasso": Workload(lambda: sparse("linear", 100, 3), _LASSO, 3),
+    "lasso-logistic": Workload(lambda: sparse("logistic", 20, 3), ("glum", "glmnet"), 8),
+    "wide": Workload(lambda: sparse("linear", 50, 2, n=500, d=5_000, nonzero=20), _LASSO, 1),
+    "network": Workload(
+        digits, ("scikit-learn MLP", "plain vmap MLP"), {"scikit-learn MLP": 5, "plain vmap MLP": 2}
+    ),
     "awkward": Workload(awkward, ("scikit-learn newton-cholesky", "glum")),
     "plain-vmap": Workload(lambda: synthetic("logistic", 5_000), ("plain vmap",)),
 }

@@ -4,21 +4,50 @@ from jaxml import information, likelihoods, losses, metrics, models, preprocessi
 from jaxml.fitting import classify, fit, minimize, objective, predict
 from jaxml.model import Model
 from jaxml.results import Fit
-from jaxml.selection import CrossValidation, Folds, cross_validate, kfold
+from jaxml.selection import (
+    BiasVariance,
+    CoefficientPath,
+    Comparison,
+    CrossValidation,
+    Folds,
+    bias_variance,
+    bootstrap,
+    coefficient_path,
+    compare,
+    cross_validate,
+    kfold,
+    l1_grid,
+    learning_curve,
+    leave_one_out,
+    split,
+    time_series_folds,
+    tune,
+    validation_curve,
+)
 from jaxml.status import FitWarning, Status
 
 __all__ = [
+    "BiasVariance",
+    "CoefficientPath",
+    "Comparison",
     "CrossValidation",
     "Fit",
     "FitWarning",
     "Folds",
     "Model",
     "Status",
+    "bias_variance",
+    "bootstrap",
     "classify",
+    "coefficient_path",
+    "compare",
     "cross_validate",
     "fit",
     "information",
     "kfold",
+    "l1_grid",
+    "learning_curve",
+    "leave_one_out",
     "likelihoods",
     "losses",
     "metrics",
@@ -29,4 +58,8 @@ __all__ = [
     "preprocessing",
     "priors",
     "solvers",
+    "split",
+    "time_series_folds",
+    "tune",
+    "validation_curve",
 ]

@@ -67,6 +67,12 @@ def bind(models: Sequence[Model], inputs: Inputs, init: Any = None) -> list[Grou
     return groups
 
 
+def places(groups: Sequence[Group]) -> tuple[tuple[int, int], ...]:
+    """Each candidate's group, and its position in that group."""
+    found = {m: (g, i) for g, group in enumerate(groups) for i, m in enumerate(group.members)}
+    return tuple(found[member] for member in range(len(found)))
+
+
 def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
     """The raw data of one key per seed. Only a random fit needs the user's key."""
     if not any(group.models[0].random for group in groups):
@@ -146,12 +152,12 @@ def warn(
         places = []
         for name, row in zip(names, status == code, strict=True):
             if row.any():
-                where = "every fold" if row.all() else f"fold {_listed(np.flatnonzero(row))}"
+                where = "every fold" if row.all() else f"fold {listed(np.flatnonzero(row))}"
                 places.append(" in ".join(filter(None, [name, where * (len(folds) > 1)])))
         subject = (
             f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
         )
-        detail = f" ({_listed(places, '; ')})" if any(places) else ""
+        detail = f" ({listed(places, '; ')})" if any(places) else ""
         lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
     lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
     if lines:
@@ -176,10 +182,11 @@ def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
     for code, label in enumerate(classes):
         empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)
         if len(empty):
-            where = f" of fold {_listed(empty)}" if len(folds) > 1 else ""
+            where = f" of fold {listed(empty)}" if len(folds) > 1 else ""
             yield f"Class {label!r} is absent from the training rows{where}."
 
 
-def _listed(items: Any, separator: str = ", ") -> str:
+def listed(items: Any, separator: str = ", ") -> str:
+    """The first few items, and how many more there are."""
     more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
     return separator.join(map(str, items[:_MOST_NAMED])) + more

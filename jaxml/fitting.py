@@ -68,7 +68,9 @@ def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) 
     found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
     _training.warn(found.status[0], [""], batch, folds, stacklevel=4)
     solution = inputs.precision.deliver(take(found, (0, 0, 0)))
-    return Fit(solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None)
+    return Fit(
+        solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None
+    ).settled()
 
 
 def minimize(

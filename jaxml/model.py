@@ -54,6 +54,10 @@ class Predictor(abc.ABC):
         """What preprocessing learnt from the training rows."""
         return None
 
+    def chosen(self, params: Any) -> tuple["Predictor", Any]:
+        """The predictor and the parameters that a single, concrete fit came down to."""
+        return self, params
+
     def hyper(self, params: Any) -> dict[str, Any]:
         """The hyperparameters that fitting chose."""
         return {}
@@ -84,6 +88,11 @@ class Bound(abc.ABC):
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         """The loss of each row, shape `(n,)`."""
 
+    def evaluate(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
+        """The outputs and the losses."""
+        outputs = self.outputs(params, data)
+        return outputs, self.losses(outputs, data)
+
     def problem(self, data: Data, key: jax.Array) -> "Problem":
         """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
         raise ValueError("This model can be fitted by its own solver only.")
@@ -99,13 +108,20 @@ class Bound(abc.ABC):
     def objective(self, params: Any, data: Data) -> jax.Array:
         """The negative log-posterior."""
         data = data.masked()
-        losses = self.losses(self.outputs(params, data), data)
+        losses = self.evaluate(params, data)[1]
         return jnp.sum(data.weight * losses) + self.penalty(params, data)
 
     @property
     def loss_identity(self) -> Any:
         """A pytree that two models share if their losses can be compared."""
         return None
+
+    @property
+    def loss_name(self) -> str:
+        """Equal for two kinds of model only if their losses are on one scale."""
+        identity = self.loss_identity
+        name = type(self if identity is None else identity).__name__
+        return "log loss" if name in ("Bernoulli", "Categorical") else name
 
     @property
     def random(self) -> bool:
@@ -182,6 +198,7 @@ class Solution:
     objective: Any
     history: Any = None
     rank: Any = None
+    validation: Any = None
 
 
 class Solver(abc.ABC):

@@ -1,13 +1,14 @@
 """A fitted model."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxml._checks import is_traced
-from jaxml._runtime.trees import frozen, static
-from jaxml._table import Table
+from jaxml._runtime.trees import Opaque, Values, frozen, static
+from jaxml._table import Table, cell
 from jaxml.model import Predictor, Solution
 from jaxml.status import Status, usable
 
@@ -27,6 +28,17 @@ class Fit:
     predictor: Predictor
     columns: tuple[Any, ...] | None = static()
     has_offset: bool = static()
+    choice: Opaque | None = None
+
+    def settled(self) -> "Fit":
+        """A tuned fit as one of the model that it chose, if that is known."""
+        if is_traced(self.solution) or not (hyper := self.hyper):
+            return self
+        predictor, params = self.predictor.chosen(self.solution.params)
+        solution = dataclasses.replace(self.solution, params=params)
+        return Fit(
+            solution, predictor, self.columns, self.has_offset, Opaque(Values(tuple(hyper.items())))
+        )
 
     @property
     def params(self) -> Any:
@@ -65,10 +77,17 @@ class Fit:
 
         When traced or batched, it is padded with NaN up to the solver's limit.
         """
-        history = self.solution.history
-        if history is None or is_traced(history, self.steps) or np.ndim(self.steps):
-            return history
-        return history[: int(self.steps)]
+        return self._trimmed(self.solution.history)
+
+    @property
+    def validation(self) -> Any:
+        """With early stopping, the mean loss of the rows set aside, after each step or epoch."""
+        return self._trimmed(self.solution.validation)
+
+    def _trimmed(self, curve: Any) -> Any:
+        if curve is None or is_traced(curve) or np.ndim(self.steps):
+            return curve
+        return curve[: np.max(np.flatnonzero(~np.isnan(curve)), initial=-1) + 1]
 
     @property
     def rank(self) -> Any:
@@ -88,12 +107,15 @@ class Fit:
     @property
     def hyper(self) -> dict[str, Any]:
         """The hyperparameters that `jm.tune` chose."""
+        if self.choice is not None:
+            return dict(self.choice.value.items)
         return self.predictor.hyper(self.solution.params)
 
     def _table(self) -> Table:
         title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"
         if self.status == Status.RANK_DEFICIENT:
             title += f"; rank {self.rank}"
+        title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
         return Table(title, *self.predictor.describe(self.solution.params, self.columns))
 
     def __repr__(self) -> str:

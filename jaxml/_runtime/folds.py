@@ -9,6 +9,7 @@ import numpy as np
 from jaxml._runtime.trees import frozen, namespace, static
 
 _BLOCK = 512
+_MOST_FLAGS = 10**8
 
 
 @frozen
@@ -87,6 +88,20 @@ class Folds:
         if self.train is None:
             return self
         return Folds(-self.train.astype("int32"), 1)
+
+    def masks(self) -> tuple[Any, Any]:
+        """Each fold's training rows and held-out rows, shape `(folds, n)`."""
+        if self.n * len(self) > _MOST_FLAGS:
+            raise ValueError(
+                f"This needs a mask of {self.n} rows for each of {len(self)} folds, and the limit "
+                f"is {_MOST_FLAGS} entries. Use fewer folds."
+            )
+        tests = (self.ids[:, None] == np.arange(self.k)[None, :, None]).reshape(len(self), -1)
+        return ~tests if self.train is None else self.train, tests
+
+    def inverted(self) -> "Folds":
+        """Folds that hold out the rows that these train on."""
+        return Folds(self.masks()[0].astype("int32") - 1, 1)
 
     def totals(self, values: Any) -> Any:
         """Each fold's sum of a vector over its held-out rows."""

@@ -31,6 +31,22 @@ class Opaque:
     value: Any = static()
 
 
+class Values:
+    """A user's values, made hashable so that `Opaque` can carry even arrays and lists."""
+
+    def __init__(self, items: tuple[Any, ...]) -> None:
+        self.items = items
+
+    def __hash__(self) -> int:
+        return len(self.items)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Values):
+            return False
+        (ours, structure), (theirs, others) = map(jax.tree.flatten, (self.items, other.items))
+        return (structure,) == (others,) and all(map(np.array_equal, ours, theirs))
+
+
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if anything is traced, else NumPy, whose operations need no compiling."""
     return jnp if is_traced(trees) else np
@@ -90,7 +106,11 @@ class Batch(Generic[T]):
         return Batch(jax.tree.map(gather, *members), len(members))
 
     def __getitem__(self, index: Any) -> T:
-        return jax.tree.map(lambda leaf: leaf[index if len(leaf) > 1 else 0], self.stacked)
+        xp = namespace(index)
+        return jax.tree.map(
+            lambda a: a[0] if len(a) == 1 else (a if xp is np else jnp.asarray(a))[index],
+            self.stacked,
+        )
 
     def map(self, function: Callable[[T], Any]) -> Any:
         """Applies a function to every member, vectorised."""

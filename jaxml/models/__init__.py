@@ -2,6 +2,7 @@
 
 from jaxml.models._custom import custom
 from jaxml.models._glm import linear, logistic, poisson, softmax
+from jaxml.models._mlp import mlp
 from jaxml.solvers._glm.design import Coefficients
 
-__all__ = ["Coefficients", "custom", "linear", "logistic", "poisson", "softmax"]
+__all__ = ["Coefficients", "custom", "linear", "logistic", "mlp", "poisson", "softmax"]

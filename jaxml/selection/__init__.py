@@ -1,8 +1,34 @@
 """Splitting data, and choosing between models."""
 
 from jaxml._runtime.folds import Folds
+from jaxml.selection._compare import Comparison, compare
 from jaxml.selection._cross_validate import cross_validate
-from jaxml.selection._result import CrossValidation, Fits
-from jaxml.selection._splits import kfold
+from jaxml.selection._curves import learning_curve, validation_curve
+from jaxml.selection._fits import Fits
+from jaxml.selection._paths import CoefficientPath, coefficient_path, l1_grid
+from jaxml.selection._resampling import BiasVariance, bias_variance, bootstrap
+from jaxml.selection._result import CrossValidation
+from jaxml.selection._splits import kfold, leave_one_out, split, time_series_folds
+from jaxml.selection._tune import tune
 
-__all__ = ["CrossValidation", "Fits", "Folds", "cross_validate", "kfold"]
+__all__ = [
+    "BiasVariance",
+    "CoefficientPath",
+    "Comparison",
+    "CrossValidation",
+    "Fits",
+    "Folds",
+    "bias_variance",
+    "bootstrap",
+    "coefficient_path",
+    "compare",
+    "cross_validate",
+    "kfold",
+    "l1_grid",
+    "learning_curve",
+    "leave_one_out",
+    "split",
+    "time_series_folds",
+    "tune",
+    "validation_curve",
+]

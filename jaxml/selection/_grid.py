@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced
-from jaxml._runtime.trees import Opaque, frozen, namespace, static
+from jaxml._checks import is_traced, one_of
+from jaxml._runtime.trees import Opaque, Values, frozen, namespace, static
 from jaxml._table import cell
 
 _MOST_CANDIDATES = 100_000
@@ -53,11 +54,26 @@ class Grid:
     def at(self, position: Any) -> dict[str, Any]:
         """The keywords of one candidate. The position may be traced if all axes hold numbers."""
         xp = namespace(position)
+        if xp is np and np.ndim(position):
+            points = [self.at(one) for one in np.ravel(position)]
+            return {
+                name: _gathered([p[name] for p in points], np.shape(position))
+                for name in self.names
+            }
         indices = xp.unravel_index(position, self.shape) if self.names else ()
         return {
             name: jnp.asarray(axis)[index] if xp is jnp else axis[int(index)]
             for (name, axis), index in zip(self.values.items(), indices, strict=True)
         }
+
+    def simplicity(self, axis: str) -> Any:
+        """Each candidate's value on an axis of numbers, negated if its name starts with `-`."""
+        name = axis.removeprefix("-")
+        one_of("one_se", name, self.names)
+        values = [candidate[name] for candidate in self.candidates()]
+        if not is_traced(values) and not all(isinstance(v, numbers.Real) for v in values):
+            raise ValueError(f"one_se must name an axis of numbers, but {name!r} holds others.")
+        return namespace(values).asarray(values) * (1.0 if name == axis else -1.0)
 
     def labels(self) -> list[str]:
         """A short name for each candidate."""
@@ -66,19 +82,9 @@ class Grid:
         return [", ".join(f"{k}={cell(v)}" for k, v in c.items()) for c in self.candidates()]
 
 
-class _Values:
-    """An axis's values, which JAX must be able to compare even if they are arrays or lists."""
-
-    def __init__(self, items: tuple[Any, ...]) -> None:
-        self.items = items
-
-    def __hash__(self) -> int:
-        return len(self.items)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, _Values) or len(self.items) != len(other.items):
-            return False
-        return all(map(np.array_equal, self.items, other.items))
+def _gathered(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
+    plain = all(map(np.isscalar, values))
+    return (np.array(values) if plain else np.fromiter(values, object)).reshape(shape)
 
 
 def _axis(name: str, values: Any) -> Any:
@@ -91,4 +97,4 @@ def _axis(name: str, values: Any) -> Any:
         values = values.tolist() if values.ndim == 1 else np.asarray(values)
     if not (items := tuple(values)):
         raise ValueError(f"grid[{name!r}] is empty.")
-    return Opaque(_Values(items))
+    return Opaque(Values(items))

@@ -2,80 +2,16 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxml._checks import is_traced, one_of
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.trees import frozen, host, namespace, stack, static, take
+from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._table import Table
-from jaxml.model import Predictor, Solution
-from jaxml.results import Fit, is_plain_result
+from jaxml.results import is_plain_result
+from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 from jaxml.status import Status, usable
-
-
-@frozen
-class Fits:
-    """The fits of a cross-validation, with shape `(*grid, fold)`, then `seed` if there are several.
-
-    A full index gives one `Fit`. The attributes of `Fit` give all at once, with those axes leading.
-    """
-
-    solutions: tuple[Solution, ...]
-    predictors: tuple[Predictor, ...]
-    places: tuple[tuple[int, int], ...] = static()
-    grid_shape: tuple[int, ...] = static()
-    columns: tuple[Any, ...] | None = static()
-    has_offset: bool = static()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        folds, seeds = self.solutions[0].status.shape[-2:]
-        return *self.grid_shape, folds, *[seeds] * (seeds > 1)
-
-    def __getitem__(self, index: Any) -> Fit:
-        index = index if isinstance(index, tuple) else (index,)
-        if len(index) != len(self.shape):
-            raise IndexError(f"fits has shape {self.shape}, so it takes {len(self.shape)} indices.")
-        whole = [range(size)[i] for size, i in zip(self.shape, index, strict=True)]
-        split = len(self.grid_shape)
-        candidate = int(np.ravel_multi_index(whole[:split], self.grid_shape)) if split else 0
-        group, position = self.places[candidate]
-        solution = take(self.solutions[group], (position, *whole[split:], 0)[:3])
-        return Fit(solution, self.predictors[candidate], self.columns, self.has_offset)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in (
-            "params",
-            "status",
-            "usable",
-            "converged",
-            "steps",
-            "objective",
-            "history",
-            "rank",
-            "hyper",
-        ):
-            raise AttributeError(name)
-        fits = [
-            Fit(take(self.solutions[group], position), predictor, None, False)
-            for (group, position), predictor in zip(self.places, self.predictors, strict=True)
-        ]
-        values = [getattr(fit, name) for fit in fits]
-
-        def gather(*leaves: Any) -> Any:
-            if not hasattr(leaves[0], "shape"):
-                return leaves[0]
-            return stack(leaves).reshape(self.shape + leaves[0].shape[2:])
-
-        try:
-            return jax.tree.map(gather, *values)
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"The candidates' {name} differ in shape. Index the fits.") from error
-
-    def __repr__(self) -> str:
-        return f"Fits(shape={self.shape})"
 
 
 @frozen
@@ -90,6 +26,8 @@ class CrossValidation:
         predictions: If kept, what `jm.predict` gives each row when it is held out, with shape
             `(*grid, n, ...)`. Axes for repeats and seeds come before `n` if there are several.
         fits: If kept, the `Fits`.
+        loss_name: The kind of loss, or None if it differs between candidates.
+        train: If kept, the same scores on each fold's training rows.
     """
 
     scores: dict[str, Any]
@@ -100,7 +38,8 @@ class CrossValidation:
     predictions: Any
     fits: Fits | None
     higher_is_better: tuple[tuple[str, bool | None], ...] = static()
-    one_loss: bool = static()
+    loss_name: str | None = static()
+    train: "CrossValidation | None" = None
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -119,8 +58,10 @@ class CrossValidation:
         Repeats reuse the rows, so they do not add to that number. It ignores the overlap of
         training sets: to compare two models, use `jm.compare`.
         """
-        folds = len(self.folds) if self.folds.k == 1 else self.folds.k
-        scale = 1 / (folds - 1) if folds > 1 else np.nan
+        filled = (self.weight > 0).sum(axis=-1).astype(self.weight.dtype)
+        folds = filled / (1 if self.folds.k == 1 else len(self.folds) // self.folds.k)
+        folds = folds.reshape(folds.shape + (1,) * len(self.axes.shape))
+        scale = 1 / namespace(folds).where(folds > 1, folds - 1, np.nan)
         with np.errstate(invalid="ignore"):
             return {
                 name: (scale * self._average((self.scores[name] - mean[..., None]) ** 2)) ** 0.5
@@ -132,19 +73,26 @@ class CrossValidation:
         """The keywords of the candidate with the lowest mean loss."""
         return self.best_by("loss")
 
-    def best_by(self, metric: str, *, higher_is_better: bool | None = None) -> dict[str, Any]:
+    def best_by(
+        self, metric: str, *, higher_is_better: bool | None = None, one_se: str | None = None
+    ) -> dict[str, Any]:
         """The keywords of the candidate with the best mean of a metric. Ties go to the first.
 
         Args:
             metric: Its name.
             higher_is_better: Needed for a metric that is not built in.
+            one_se: Chooses the simplest candidate within one standard error of the best. It names
+                the axis on which larger is simpler, or with a leading `-`, on which smaller is.
         """
-        return self.axes.at(self._winner(metric, higher_is_better))
+        return self.axes.at(self.winner(metric, higher_is_better, one_se))
 
-    def _winner(self, metric: str, higher_is_better: bool | None) -> Any:
+    def winner(
+        self, metric: str = "loss", higher_is_better: bool | None = None, one_se: str | None = None
+    ) -> Any:
+        """The position of `best_by`'s choice in the flattened grid."""
         directions = dict(self.higher_is_better)
         one_of("metric", metric, tuple(directions))
-        if metric == "loss" and not self.one_loss:
+        if metric == "loss" and self.loss_name is None:
             raise ValueError(
                 "The grid changes the loss itself, so the candidates' losses cannot be compared. "
                 "Pass a metric, and select by it."
@@ -161,26 +109,34 @@ class CrossValidation:
             raise ValueError(
                 f"No candidate wins: each has a NaN or infinite mean {metric}, as {cause}."
             )
-        return xp.argmin(xp.where(xp.isnan(cost), np.inf, cost))
+        cost = xp.where(xp.isnan(cost), np.inf, cost)
+        best = xp.argmin(cost)
+        if one_se is None:
+            return best
+        near = cost <= cost[best] + xp.nan_to_num(host(self.se[metric]).ravel()[best])
+        simplicity = xp.where(near, self.axes.simplicity(one_se), -np.inf)
+        return xp.argmin(xp.where(simplicity == simplicity.max(), cost, np.inf))
 
     def _average(self, values: Any) -> Any:
         share = self.weight / self.weight.sum(axis=-1, keepdims=True)
         share = share.reshape(*share.shape[:-1], *[1] * len(self.axes.shape), -1)
-        return (values * share).sum(axis=-1)
+        return (namespace(values, share).where(share == 0, 0, values) * share).sum(axis=-1)
 
     def _table(self) -> Table:
         plain = host(self)
         columns: dict[str, Any] = {}
         for name, mean in plain.mean.items():
             columns |= {name: mean.ravel(), f"{name} se": plain.se[name].ravel()}
+        if plain.train is not None:
+            columns |= {f"train {name}": mean.ravel() for name, mean in plain.train.mean.items()}
         worst = plain.status.max(axis=-1).ravel()
         rows = [
             [*keywords.values(), *(column[i] for column in columns.values()), Status(worst[i])]
             for i, keywords in enumerate(plain.axes.candidates())
         ]
         note = ""
-        if self.axes.names and self.one_loss and (columns["loss"] < np.inf).any():
-            note = f"lowest loss: {plain.axes.labels()[plain._winner('loss', None)]}"
+        if self.axes.names and self.loss_name and (columns["loss"] < np.inf).any():
+            note = f"lowest loss: {plain.axes.labels()[plain.winner()]}"
         title = f"CrossValidation: {len(self.folds)} folds of {self.folds.n} rows"
         return Table(title, [*self.axes.names, *columns, "status"], rows, note)
 

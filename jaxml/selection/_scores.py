@@ -14,7 +14,7 @@ from jaxml._checks import is_traced
 from jaxml._output import Kind, Output
 from jaxml._runtime.folds import Blocks
 from jaxml._runtime.inputs import Data
-from jaxml._runtime.precision import Precision, to_device
+from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, namespace, stack, take
 from jaxml.metrics._scoring import Scoring, scoring_of
 from jaxml.model import Predictor, Work
@@ -48,9 +48,7 @@ class HeldOut:
         arrays = to_device((work.models, work.data, self.blocks, params))
         self.loss, self.outputs = _evaluate(*arrays, keep_outputs)
 
-    def scores(
-        self, metrics: Metrics, predictor: Predictor, precision: Precision
-    ) -> dict[str, Any]:
+    def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric."""
         work = self.work
         built_in = {name: s for name, f in metrics.items() if (s := scoring_of(f))}
@@ -62,7 +60,7 @@ class HeldOut:
             scores |= zip(built_in, found, strict=True)
         for name, function in metrics.items():
             if name not in built_in:
-                scores[name] = self._own(name, function, predictor, precision)
+                scores[name] = self._own(name, function, predictor, dtype)
         return host(scores)
 
     def predictions(self, predictor: Predictor) -> Any:
@@ -96,7 +94,7 @@ class HeldOut:
         return min(width, folds.n)
 
     def _own(
-        self, name: str, function: Callable[..., Any], predictor: Predictor, precision: Precision
+        self, name: str, function: Callable[..., Any], predictor: Predictor, dtype: Any
     ) -> Any:
         """Calls a user's metric on exactly each fold's rows, so that it may be any function."""
         work, folds = self.work, self.work.folds
@@ -110,6 +108,9 @@ class HeldOut:
         def of_fold(fold: int) -> Any:
             held = folds.tests(fold) & (weight > 0)
             rows = np.flatnonzero(held) if exact else _first_for_others(held)
+            size = work.shape[0], work.shape[2]
+            if not len(rows):
+                return np.full(size, np.nan, dtype)
             options = {"weight": (weight * held)[rows] if exact else weight * held}
             target = take(y if exact else to_device(y), rows)
 
@@ -119,12 +120,11 @@ class HeldOut:
                     raise ValueError(
                         f"metrics[{name!r}] must return a scalar, not {np.shape(value)}."
                     )
-                return namespace(value).asarray(value, precision.dtype)
+                return namespace(value).asarray(value, dtype)
 
             layer = take(predictions, (slice(None), fold // folds.k))
             if is_traced(layer):
                 return jax.vmap(jax.vmap(score))(layer)
-            size = work.shape[0], work.shape[2]
             return stack([score(take(layer, index)) for index in np.ndindex(size)]).reshape(size)
 
         return stack([of_fold(fold) for fold in range(len(folds))], axis=1)
@@ -145,8 +145,8 @@ def _evaluate(
         rows = data.rows(index, index >= 0).masked()
 
         def of_fit(model: jax.Array, params: Any) -> Any:
-            outputs = models[model].outputs(params, rows)
-            losses = jnp.where(rows.weight > 0, models[model].losses(outputs, rows), 0)
+            outputs, losses = models[model].evaluate(params, rows)
+            losses = jnp.where(rows.weight > 0, losses, 0)
             return jnp.sum(rows.weight * losses), outputs if keep_outputs else None
 
         over_seeds = jax.vmap(of_fit, (None, 0), (0, 1))
@@ -158,6 +158,7 @@ def _evaluate(
     sums, weights = (
         jax.ops.segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights)
     )
+    weights = jnp.where(weights > 0, weights, 1)
     return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
 
 

@@ -1,14 +1,13 @@
 """Ways to split rows into folds."""
 
-import heapq
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import count, is_traced, require
-from jaxml._runtime import tables
+from jaxml._checks import count, is_traced
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.trees import host, namespace
@@ -50,7 +49,9 @@ def kfold(
             raise ValueError("Grouped folds need concrete values. Make them outside of jit.")
         if (found := members.max() + 1) < k:
             raise ValueError(f"groups holds {found} groups, too few to fill {k} folds.")
-        layers = [_by_group(draw, members, strata, k) for draw in draws(key, repeats, found)]
+        layers = [
+            _by_group(draw, members, strata, np.ones(k)) for draw in draws(key, repeats, found)
+        ]
     else:
         layers = [_by_row(draw, strata, k) for draw in draws(key, repeats, n)]
     return Folds(namespace(layers).stack(layers).astype("int32"), k, groups=members)
@@ -72,88 +73,86 @@ def _by_row(draw: Any, strata: Any, k: int) -> Any:
     return dealt[xp.lexsort((dealt, strata[order]))][xp.argsort(order)]
 
 
-def _by_group(draw: np.ndarray, members: np.ndarray, strata: Any, k: int) -> np.ndarray:
-    """Gives each group, the large ones first, to the fold that has least of what it holds."""
-    sizes = np.bincount(members)
-    # Blurring the sizes lets a key change the folds even when no two groups are the same size.
-    shuffled = not np.array_equal(draw, np.arange(len(draw)))
-    order = np.argsort(-sizes * (1 + shuffled * 2 * (draw / 2**32)), kind="stable")
-    fold_of = np.empty(len(sizes), np.int32)
-    if strata is None:
-        heap = [(0, fold) for fold in range(k)]
-        for group in order:
-            load, fold_of[group] = heap[0]
-            heapq.heapreplace(heap, (load + sizes[group], heap[0][1]))
-        return fold_of[members]
-    shares = np.zeros((len(sizes), strata.max() + 1))
+def _by_group(draw: np.ndarray, members: np.ndarray, strata: Any, wanted: np.ndarray) -> np.ndarray:
+    """Gives each group, the large ones first, to the part that is shortest of what it holds."""
+    strata = np.zeros_like(members) if strata is None else strata
+    shares = np.zeros((members.max() + 1, strata.max() + 1))
     np.add.at(shares, (members, strata), 1 / np.bincount(strata)[strata])
-    held, rows = np.zeros((k, shares.shape[1])), np.zeros(k)
-    for group in order[np.argsort(-np.log2(shares.max(axis=1)[order]) // 1, kind="stable")]:
-        fold = fold_of[group] = np.lexsort((rows, held @ shares[group]))[0]
-        held[fold] += shares[group]
-        rows[fold] += sizes[group]
-    return fold_of[members]
+    # Sizes within a factor of 2 count as equal, so that a key changes the split.
+    order = np.lexsort((draw, -np.log2(shares.max(axis=1)) // 1))
+    sizes, part_of = np.bincount(members), np.empty(len(shares), np.int32)
+    held, rows = np.zeros((len(wanted), shares.shape[1])), np.zeros(len(wanted))
+    for left, group in zip(range(len(order), 0, -1), order, strict=True):
+        fill = (held + shares[group] / 2) @ shares[group] / wanted
+        must = (rows > 0) & (left <= np.sum(rows == 0))
+        part = part_of[group] = np.lexsort((rows / wanted, fill, must))[0]
+        held[part] += shares[group]
+        rows[part] += sizes[group]
+    return part_of[members]
 
 
-def as_folds(folds: Any, n: int) -> Folds:
-    """Reads a `Folds`, an array of fold ids, or an iterable of `(train, test)` indices."""
-    if isinstance(folds, Folds):
-        if folds.n != n:
-            raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
-        return host(folds)
-    if isinstance(folds, jax.core.Tracer):
-        raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
-    if np.isscalar(folds) or not hasattr(folds, "__iter__"):
-        raise ValueError(
-            f"folds is {folds!r:.60}. Pass jm.kfold(key, n, k), an array of fold ids, or "
-            "(train, test) index pairs such as splitter.split(x, y)."
+def leave_one_out(n: int) -> Folds:
+    """One fold for each row. Linear models without `l1` solve these in closed form."""
+    return kfold(None, n, n)
+
+
+def time_series_folds(n: int, k: int = 5, *, gap: int = 0) -> Folds:
+    """Tests on `k` consecutive blocks at the end, each after training on the rows before it.
+
+    Args:
+        n: The number of rows, which must be in time order.
+        k: The number of folds. Each tests on `n // (k + 1)` rows.
+        gap: How many rows to leave unused between the training rows and the test rows.
+
+    Examples:
+        >>> [(len(train), test.tolist()) for train, test in time_series_folds(8, 2, gap=1)]
+        [(3, [4, 5]), (5, [6, 7])]
+    """
+    n, k, gap = count("n", n, 2), count("k", k), count("gap", gap, 0)
+    size, rows = n // (k + 1), np.arange(n)[None]
+    begins = n - size * np.arange(k, 0, -1)[:, None]
+    if size == 0 or begins[0] <= gap:
+        raise ValueError(f"{n} rows are too few for {k} folds with a gap of {gap}.")
+    tests = (rows >= begins) & (rows < begins + size)
+    return Folds(tests.astype(np.int32) - 1, 1, rows < begins - gap)
+
+
+def split(
+    key: jax.Array | None,
+    n: int,
+    fractions: Sequence[float] = (0.6, 0.2, 0.2),
+    *,
+    stratify: Any = None,
+    groups: Any = None,
+) -> tuple[np.ndarray, ...]:
+    """Row indices of parts with the given sizes, such as training, validation and test.
+
+    The other arguments are those of `kfold`.
+
+    Examples:
+        >>> [part.tolist() for part in split(None, 5, (0.6, 0.2, 0.2))]
+        [[0, 1, 2], [3], [4]]
+    """
+    n, wanted = count("n", n, 2), np.asarray(fractions, float)
+    if wanted.ndim != 1 or not (wanted > 0).all() or abs(wanted.sum() - 1) > 1e-6:
+        raise ValueError(f"fractions must be positive and sum to 1, but they are {fractions}.")
+    if is_traced(key):
+        raise ValueError("split needs a concrete key. Call it outside of jit.")
+    strata = np.zeros(n, int) if stratify is None else numbered("stratify", stratify, n)
+    if groups is not None:
+        members = numbered("groups", groups, n)
+        ids = _by_group(draws(key, 1, members.max() + 1)[0], members, strata, wanted)
+    else:
+        # Cutting by each row's quantile within its class gives every part its share of each.
+        order, sizes = np.lexsort((draws(key, 1, n)[0], strata)), np.bincount(strata)
+        quantile = (np.arange(n) - np.repeat(sizes.cumsum() - sizes, sizes) + 0.5) / np.repeat(
+            sizes, sizes
         )
-    items = folds if hasattr(folds, "shape") else list(folds)
-    first = items[0] if isinstance(items, list) and items else None
-    if isinstance(first, tuple | list) and len(first) == 2:
-        return _from_pairs(items, n)
-    ids = np.asarray(tables.read("folds", items))
-    if not len(ids):
-        raise ValueError("folds is empty. A generator of splits can be used only once.")
-    if ids.dtype.kind in "if":
-        require((ids >= 0) & (ids % 1 == 0), "folds", ids, "hold fold ids, whole and from 0")
-    ids = numbered("folds", ids, n)
-    return Folds(ids[None], int(ids.max()) + 1)
-
-
-def _from_pairs(pairs: list[Any], n: int) -> Folds:
-    """Stores runs of pairs that partition the rows as ids, and anything else as masks."""
-    splits = [[_indices(part, n, fold) for part in pair] for fold, pair in enumerate(pairs)]
-    trains = np.zeros(n, bool)
-    for fold, (train, test) in enumerate(splits):
-        trains[:] = False
-        trains[train] = True
-        if trains[test].any():
-            raise ValueError(
-                f"folds trains and tests on row {test[trains[test]][0]} in fold {fold}."
-            )
-    tested = np.cumsum([len(test) for _, test in splits])
-    k = int(np.searchsorted(tested, n)) + 1
-    if len(splits) % k == 0 and all(len(train) + len(test) == n for train, test in splits):
-        ids = np.full((len(splits) // k, n), -1, np.int32)
-        for fold, (_, test) in enumerate(splits):
-            ids[fold // k, test] = fold % k
-        if tested[-1] == ids.size and (ids >= 0).all():
-            return Folds(ids, k)
-    ids, masks = np.full((len(splits), n), -1, np.int32), np.zeros((len(splits), n), bool)
-    for fold, (train, test) in enumerate(splits):
-        masks[fold, train], ids[fold, test] = True, 0
-    return Folds(ids, 1, masks)
-
-
-def _indices(part: Any, n: int, fold: int) -> np.ndarray:
-    index = np.asarray(part)
-    if index.dtype == bool and index.shape == (n,):
-        return np.flatnonzero(index)
-    name = f"folds (the indices of fold {fold})"
-    if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
-        raise ValueError(f"{name} must be vectors of integers.")
-    require((index >= 0) & (index < n), name, index, f"lie in 0..{n - 1}")
-    if len(np.unique(index)) < len(index):
-        raise ValueError(f"{name} repeat a row. To count a row more than once, use weight=.")
-    return index.astype(np.intp)
+        ids = np.empty(n, int)
+        ids[order[np.argsort(quantile, kind="stable")]] = np.searchsorted(
+            wanted.cumsum() * n, np.arange(n) + 0.5
+        )
+    parts = tuple(np.flatnonzero(ids == part) for part in range(len(wanted)))
+    if not all(map(len, parts)):
+        raise ValueError(f"There are too few rows or groups to fill the fractions {fractions}.")
+    return parts

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxml._checks import count
+from jaxml._checks import count, require
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.staging import Staged, abstract, stage
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, select, static
 from jaxml.model import Bound, Problem, Solution, Solver
 from jaxml.solvers._generic import OneByOne
-from jaxml.solvers._shuffle import shuffled
+from jaxml.solvers._sampling import Batches, hold_out
 from jaxml.status import Status
 
 
@@ -44,12 +44,14 @@ class Descent(OneByOne):
     length: int = static()
     in_epochs: bool = static()
     batch_size: int | None = static()
+    holdout: float = static()
+    patience: int | None = static()
     init: Staged | None = None
     update: Staged | None = None
 
     @property
     def random(self) -> bool:
-        return self.batch_size is not None
+        return self.batch_size is not None or self.holdout > 0
 
     def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
         optimizer = optax.with_extra_args_support(self.optimizer)
@@ -85,12 +87,23 @@ class Descent(OneByOne):
         step = stage(update, _State(theta, start.shape), cost.total, theta, cost)
         return dataclasses.replace(self, optimizer=None, init=start, update=step)
 
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
+        init_key, solver_key, split_key = jax.random.split(key, 3)
+        judges = None
+        if self.holdout:
+            data, judges = hold_out(data, groups, self.holdout, split_key)
+        problem = model.problem(data, init_key)
+        found = self.minimize(problem, data, solver_key, judges)
+        return dataclasses.replace(found, params=problem.params(found.params))
+
+    def minimize(
+        self, problem: Problem, data: Data, key: jax.Array, judges: Data | None = None
+    ) -> Solution:
         assert self.init is not None
         whole, total = data.masked(), data.weight.sum()
         first = _State(problem.start, self.init(problem.start))
         shuffle_key, noise_key = jax.random.split(key)
-        batches = _Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
+        batches = Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
 
         def step(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
             assert self.update is not None
@@ -115,37 +128,41 @@ class Descent(OneByOne):
 
         per_round = batches.per_epoch if batches and self.in_epochs else 1
         round_ = epoch if batches and self.in_epochs else step
-        last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
-        before, after = (problem.objective(state.theta, whole) for state in (first, last))
-        finite = jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in [after, *last.theta]]))
+        if judges is None:
+            last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
+            theta, rounds, validation = last.theta, self.length, None
+        else:
+            theta, rounds, history, validation = self._stop_early(round_, first, problem, judges)
+        before, after = (problem.objective(point, whole) for point in (first.theta, theta))
+        finite = jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in [after, *theta]]))
         sound = finite & (after - before <= 10 * jnp.abs(before))
         status = jnp.where(sound, jnp.int32(Status.FINISHED), jnp.int32(Status.DIVERGED))
-        return Solution(last.theta, status, jnp.int32(self.length * per_round), after, history)
+        steps = jnp.int32(rounds * per_round)
+        return Solution(theta, status, steps, after, history, validation=validation)
 
+    def _stop_early(self, round_: Any, first: _State, problem: Problem, judges: Data) -> Any:
+        """Keeps the parameters that do best on `judges`, and stops when its patience runs out."""
+        nan = jnp.full((), jnp.nan, judges.weight.dtype)
 
-class _Batches:
-    """Minibatches of the rows that have weight, drawn without replacement within an epoch."""
+        def train(carry: Any, number: jax.Array) -> Any:
+            state, best, lowest, waited, rounds = carry
+            state, value = round_(state, number)
+            loss = problem.loss(state.theta, judges) / judges.weight.sum()
+            better = loss < lowest
+            best, lowest = select(better, (state.theta, loss), (best, lowest))
+            return (state, best, lowest, jnp.where(better, 0, waited + 1), rounds + 1), (
+                value,
+                loss,
+            )
 
-    def __init__(self, data: Data, size: int, key: jax.Array) -> None:
-        n = len(data.weight)
-        self.data, self.size = data, min(size, n)
-        self.rows = jnp.flatnonzero(data.weight > 0, size=n)
-        self.count = jnp.sum(data.weight > 0, dtype=jnp.int32)
-        self.per_epoch, self.most = -(-self.count // self.size), -(-n // self.size)
-        self.seed = jax.random.bits(key, dtype=jnp.uint32)
+        def maybe(carry: Any, number: jax.Array) -> Any:
+            hopeful = carry[3] < (self.patience or self.length)
+            return jax.lax.cond(hopeful, train, lambda carry, _: (carry, (nan, nan)), carry, number)
 
-    def share(self, place: jax.Array) -> jax.Array:
-        """The fraction of the rows in an epoch's batch. The last batch may be short."""
-        held = jnp.clip(self.count - place * self.size, 0, self.size)
-        return held.astype(self.data.weight.dtype) / self.count
-
-    def at(self, step: jax.Array) -> Data:
-        """A step's rows, weighted so that their loss estimates that of all the rows."""
-        epoch, place = jnp.divmod(step, self.per_epoch)
-        positions = place * self.size + jnp.arange(self.size)
-        index = self.rows[shuffled(self.seed, epoch, positions, self.count)]
-        rows = self.data.rows(index, positions < self.count)
-        return rows.weighted(rows.weight / self.share(place))
+        nothing = [jnp.full_like(leaf, jnp.nan) for leaf in first.theta]
+        start = first, nothing, jnp.full_like(nan, jnp.inf), jnp.int32(0), jnp.int32(0)
+        last, curves = jax.lax.scan(maybe, start, jnp.arange(self.length, dtype=jnp.int32))
+        return last[1], last[4], *curves
 
 
 def descent(
@@ -154,6 +171,8 @@ def descent(
     steps: int | None = None,
     epochs: int | None = None,
     batch_size: int | None = None,
+    holdout: float = 0.0,
+    patience: int | None = None,
 ) -> Solver:
     """Takes a fixed number of steps with an Optax optimiser, and returns the last iterate.
 
@@ -167,6 +186,9 @@ def descent(
         steps: How many steps to take. Give this or `epochs`.
         epochs: How many passes to make over the training rows.
         batch_size: Rows per step, reshuffled each epoch. By default, all of them.
+        holdout: The fraction of the training rows, or of their groups, to set aside. The fit then
+            returns the parameters that did best on them, checked after each step or epoch.
+        patience: With `holdout`, stops after this many checks without a new best.
 
     Examples:
         >>> import jaxml as jm
@@ -180,4 +202,8 @@ def descent(
         raise ValueError("Give descent either steps or epochs.")
     length = count("steps", steps) if epochs is None else count("epochs", epochs)
     size = None if batch_size is None else count("batch_size", batch_size)
-    return Descent(optimizer, length, epochs is not None, size)
+    require(0 <= holdout < 1, "holdout", holdout, "be a fraction from 0 up to 1")
+    if patience is not None and not holdout:
+        raise ValueError("patience needs rows to judge by. Pass holdout, such as 0.1.")
+    patience = None if patience is None else count("patience", patience)
+    return Descent(optimizer, length, epochs is not None, size, float(holdout), patience)

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 import jaxml as jm
 from jaxml import models, solvers
-from jaxml.solvers._shuffle import shuffled
+from jaxml.solvers._sampling import shuffled
 
 KEY = jax.random.key(0)
 CONVERGING = pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from sklearn.model_selection import KFold
+from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxml as jm
 
@@ -58,3 +58,19 @@ def test_groups_stay_together(seed, stratified):
 def test_bad_splits(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_time_series_folds_equal_scikit_learns():
+    expected = TimeSeriesSplit(4, gap=2).split(np.arange(23))
+    for ours, theirs in zip(jm.time_series_folds(23, 4, gap=2), expected, strict=True):
+        assert [part.tolist() for part in ours] == [part.tolist() for part in theirs]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_split_honours_fractions_classes_and_groups(seed):
+    key, rare, groups = jax.random.key(seed), np.arange(200) < 20, np.arange(200) // 4
+    parts = jm.split(key, 200, (0.7, 0.2, 0.1), stratify=rare)
+    assert [(len(part), rare[part].sum()) for part in parts] == [(140, 14), (40, 4), (20, 2)]
+    parts = jm.split(key, 200, (0.7, 0.2, 0.1), groups=groups)
+    assert [len(set(groups[part])) for part in parts] == [35, 10, 5]
+    assert sorted(np.concatenate(parts)) == list(range(200))

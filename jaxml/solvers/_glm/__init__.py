@@ -9,13 +9,15 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._runtime.batching import looped, on_cpu
-from jaxml._runtime.folds import Blocks
+from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace
 from jaxml.model import Solution, Solver, Work
-from jaxml.solvers._glm import alone, direct, ridge, smooth
+from jaxml.solvers._glm import alone, derivative, direct, leave_one_out, ridge, smooth
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.families import Gaussian
+from jaxml.solvers._glm.sparse import alone as sparse_alone
+from jaxml.solvers._glm.sparse import shared
 
 # Below this many multiplications for one Hessian of every fit, sharing saves less than it costs.
 _SMALL = 1e9
@@ -30,32 +32,48 @@ class Exact(Solver):
     def solve(self, work: Work) -> Solution:
         seeds, folds = work.shape[2], work.folds.exclusions()
         work = to_device(dataclasses.replace(work, folds=folds, keys=work.keys[:0]))
-        method = _method(work)
-        if method is None:
-            found, done = _nothing(work)
-        else:
-            blocks = () if method is direct.solve else (to_device(folds.blocks()),)
-            found, done = host(_quick(method, work, *blocks))
-        # Most data never need the second program, which takes longer to compile than the first.
-        if is_traced(done) or not done.all():
-            found = host(_careful(work, *to_device((found, ~done))))
+        found = _optima(jax.lax.stop_gradient(work) if is_traced(work) else work, folds)
+        if is_traced(work):
+            found = dataclasses.replace(found, params=derivative.attach(work, to_device(found)))
         return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), found)
+
+
+def _optima(work: Work, folds: Folds) -> Solution:
+    method, l1 = _method(work), host(work.models.stacked.l1)
+    if method is None:
+        found, done = _nothing(work)
+    else:
+        blocks = () if method is direct.solve else (to_device(folds.blocks()),)
+        found, done = host(_quick(method, work, *blocks))
+    rest = [(alone.complete, ~done)]
+    if l1 is not None:
+        # Only the smooth solver can tell separation and rank deficiency, which need l1 = 0.
+        plain = (l1 == 0).reshape(len(l1), -1).all(axis=1)[:, None]
+        rest = [(sparse_alone.complete, ~done & ~plain), (alone.complete, plain | (done & False))]
+    for complete, todo in rest:
+        # Most data never need these programs, which take longer to compile than the first.
+        if is_traced(todo) or todo.any():
+            found = host(_careful(complete, work, *to_device((found, todo))))
+    return found
 
 
 def _method(work: Work) -> Any:
     (models, folds, _), (n, d) = work.shape, work.data.x.shape
     family = work.models.stacked.family
-    if d > n:
+    squares, sparse = isinstance(family, Gaussian), work.models.stacked.l1 is not None
+    one_out = work.folds.k == n > 2 and folds == n
+    if squares and not sparse and one_out and (d <= n or not work.models.stacked.standardize):
+        return leave_one_out.solve
+    size = (d + 1) * (1 if squares else family.outputs)
+    if d > n or (size > _LARGEST_HESSIAN and (sparse or not squares)):
         return None
-    if isinstance(family, Gaussian):
-        return ridge.solve if folds > 1 else None
-    size = (d + 1) * family.outputs
-    if size > _LARGEST_HESSIAN:
-        return None
+    if squares:
+        return None if folds == 1 else shared.least_squares if sparse else ridge.solve
     small = on_cpu() and models * folds * n * size**2 <= _SMALL
-    return (
-        direct.solve if small or folds == 1 or models * size**2 > _HESSIAN_FLOATS else smooth.solve
-    )
+    apart = small or folds == 1 or models * size**2 > _HESSIAN_FLOATS
+    if sparse:
+        return None if apart or family.outputs > 1 else shared.likelihood
+    return direct.solve if apart else smooth.solve
 
 
 def _nothing(work: Work) -> tuple[Solution, np.ndarray]:
@@ -71,7 +89,7 @@ def _quick(method: Any, work: Work, *blocks: Blocks) -> tuple[Solution, jax.Arra
     return looped(method)(work, *blocks)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 @exact_matmul
-def _careful(work: Work, found: Solution, todo: jax.Array) -> Solution:
-    return looped(alone.complete)(work, found, todo)
+def _careful(complete: Any, work: Work, found: Solution, todo: jax.Array) -> Solution:
+    return looped(complete)(work, found, todo)

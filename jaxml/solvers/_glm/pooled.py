@@ -14,7 +14,7 @@ from jaxml._runtime.folds import Blocks
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Linear, in_user_units, with_first
+from jaxml.solvers._glm.design import Linear, in_user_units, rows_last, with_first
 
 _BLOCK = 1024
 _FITS_AT_ONCE = 512
@@ -52,6 +52,14 @@ class Pool:
             moments = self._moments(jnp.where(rows < n, rows, -1), 0, len(rows))
         self.moments = moments
         self.whole = Fold.of(self.model, *moments)
+
+    @staticmethod
+    def with_targets(work: Work, blocks: Blocks) -> tuple["Pool", jax.Array]:
+        """A pool for least squares, and the mean that was taken from its targets."""
+        model, weight = work.models[0], work.data.weight
+        y, offset = rows_last(work.data, model.family)
+        level = model.intercept * ((y - offset) @ (weight / weight.sum()))
+        return Pool(work, blocks, (y - offset - level[:, None]).T), level
 
     def design(self, rows: Any = slice(None)) -> jax.Array:
         """Some rows of the design, with zeros in those of weight 0."""

@@ -9,16 +9,12 @@ from jax.scipy.linalg import cho_solve
 from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import rows_last
 from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
 
 
 def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     """Returns the fits, shape `(models, folds)`, and which of them are accurate."""
-    model, data = work.models[0], work.data
-    y, offset = rows_last(data, model.family)
-    level = model.intercept * ((y - offset) @ (data.weight / data.weight.sum()))
-    pool = Pool(work, blocks, (y - offset - level[:, None]).T)
+    data, (pool, level) = work.data, Pool.with_targets(work, blocks)
     p = 1 + data.x.shape[1]
     # A Gram matrix loses as many digits as its condition number has.
     floor = 1e-3 if data.x.dtype == jnp.float32 else 1e-7

@@ -1,0 +1,47 @@
+"""Keeps a failed fit's NaN in its own derivatives, and out of its neighbours'."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._checks import is_traced
+
+
+@jax.custom_jvp
+def with_value(source: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `source`."""
+    return value
+
+
+@with_value.defjvp
+def _with_value_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return with_value(*primals), tangents[0]
+
+
+@jax.custom_jvp
+def _spoil(values: jax.Array, ok: jax.Array) -> jax.Array:
+    return jnp.where(ok, values, jnp.nan)
+
+
+@_spoil.defjvp
+def _spoil_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Multiplying by NaN would also spoil a cotangent of 0. Posing as a symmetric linear solve lets
+    # this pass zeros through, in both modes.
+    def poison(_: Any, tangent: jax.Array) -> jax.Array:
+        return jnp.where(primals[1] | (tangent == 0), tangent, jnp.nan)
+
+    tangent = jax.lax.custom_linear_solve(lambda t: t, tangents[0], poison, symmetric=True)
+    return _spoil(*primals), tangent
+
+
+def nan_unless(ok: Any, values: Any) -> Any:
+    """NaN where `ok` is false, in the values and in any derivative that is taken of them."""
+    return _spoil(values, ok) if is_traced(values, ok) else np.where(ok, values, np.nan)
+
+
+def harmless(ok: Any, values: jax.Array) -> jax.Array:
+    """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
+    ok = ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim))
+    return with_value(values, jnp.where(ok, values, 0))

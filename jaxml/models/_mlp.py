@@ -1,0 +1,273 @@
+"""Multilayer perceptrons."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxml._checks import count, is_traced, one_of, require
+from jaxml._output import Kind
+from jaxml._runtime.inputs import Data, Inputs, column
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.trees import frozen, is_float, static
+from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
+from jaxml.models import _classes
+from jaxml.models._linear import shaped_offset
+from jaxml.solvers import descent
+from jaxml.solvers._descent import Descent
+from jaxml.solvers._glm.families import Categorical, Family, Gaussian
+
+_BATCH = 64
+
+
+class Layer(NamedTuple):
+    """`inputs @ weight + bias`."""
+
+    weight: Any
+    bias: Any
+
+
+def _layers(theta: list[jax.Array]) -> list[Layer]:
+    return list(map(Layer, theta[::2], theta[1::2]))
+
+
+@frozen
+class _Network(Predictor):
+    activation: Callable[[jax.Array], jax.Array] = static()
+    shape: tuple[int, ...] = static()
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+
+    def __call__(
+        self, layers: list[Layer], x: jax.Array, offset: Any, dropout: Any = None, key: Any = None
+    ) -> jax.Array:
+        for depth, (weight, bias) in enumerate(layers[:-1]):
+            x = self.activation(x @ weight + bias[None])
+            if dropout is not None and key is not None:
+                kept = (
+                    jax.random.uniform(jax.random.fold_in(key, depth), x.shape, x.dtype) >= dropout
+                )
+                x = jnp.where(kept, x / (1 - dropout), 0)
+        z = (x @ layers[-1].weight + layers[-1].bias[None]).reshape(len(x), *self.shape)
+        return z if offset is None else z + offset
+
+    def predict(self, params: list[Layer], inputs: Inputs) -> jax.Array:
+        x, width = inputs.matrix, len(params[0].weight)
+        if x.shape[1] != width:
+            raise ValueError(f"x has {x.shape[1]} columns, but the fit was given {width}.")
+        return _forward(
+            self, *to_device((params, x, shaped_offset(inputs.offset, len(x), self.shape)))
+        )
+
+
+_forward = jax.jit(_Network.__call__)
+
+
+@frozen
+class _BoundMLP(Bound):
+    family: Family
+    network: _Network
+    l2: Any
+    dropout: Any
+    init: list[Layer] | None
+    solver: Any
+    hidden: tuple[int, ...] = static()
+    kind: Kind = static()
+
+    @property
+    def loss_identity(self) -> Any:
+        return self.family
+
+    @property
+    def random(self) -> bool:
+        return self.init is None or self.dropout is not None or self.solver.random
+
+    def outputs(self, params: list[Layer], data: Data) -> jax.Array:
+        return self.network(params, data.x, data.offset)
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.family.loss(outputs, data.y)
+
+    def initial(self, data: Data, key: jax.Array) -> list[Layer]:
+        problem = self.problem(data, key)
+        return self.init or problem.params(problem.start)
+
+    def penalty(self, params: list[Layer], data: Data) -> jax.Array:
+        problem = self._unstarted(data)
+        return problem.penalty(problem.working(params))
+
+    def problem(self, data: Data, key: jax.Array) -> "_MLPProblem":
+        problem, dtype = self._unstarted(data), data.x.dtype
+        if self.init is not None:
+            return dataclasses.replace(problem, start=problem.working(self.init))
+        shapes = list(itertools.pairwise([data.x.shape[1], *self.hidden, self.family.outputs]))
+        draw, start = jax.nn.initializers.glorot_uniform(), []
+        for layer_key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True):
+            start += [draw(layer_key, shape, dtype), jnp.zeros(shape[1], dtype)]
+        return dataclasses.replace(problem, start=start)
+
+    def _unstarted(self, data: Data) -> "_MLPProblem":
+        if self.kind == "mean":
+            y = data.y if data.offset is None else data.y - data.offset
+            target = Scaling.of(y.reshape(len(y), -1), data.weight, True)
+            gain, level = jnp.where(target.varies, target.scale, 0), target.center
+        else:
+            mass = jax.ops.segment_sum(data.weight, data.y, self.family.outputs)
+            gain, level = jnp.ones_like(mass), jnp.where(mass > 0, 0, -jnp.inf).astype(mass.dtype)
+        model = dataclasses.replace(self, solver=None)
+        return _MLPProblem([], model, Scaling.of(data.x, data.weight, True), gain, level)
+
+
+@frozen
+class _MLPProblem(Problem):
+    """Works on standardised features, and for a regression on standardised targets too."""
+
+    start: list[jax.Array]
+    model: _BoundMLP
+    scaling: Scaling
+    gain: jax.Array
+    level: jax.Array
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        model, x = self.model, self.scaling.columns(data.x)
+        return model.losses(
+            model.network(self._to_targets(theta), x, data.offset, model.dropout, key), data
+        )
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
+
+    def params(self, theta: list[jax.Array]) -> list[Layer]:
+        (weight, bias), *rest = self._to_targets(theta)
+        weight = jnp.where(self.scaling.varies[:, None], weight / self.scaling.scale[:, None], 0)
+        return [Layer(weight, bias - self.scaling.center @ weight), *rest]
+
+    def working(self, layers: list[Layer]) -> list[jax.Array]:
+        """The inverse of `params`."""
+        (weight, bias), *rest = layers
+        first = Layer(weight * self.scaling.scale[:, None], bias + self.scaling.center @ weight)
+        *rest, (weight, bias) = first, *rest
+        gain = jnp.where(self.gain > 0, self.gain, 1)
+        bias = jnp.where(jnp.isfinite(self.level), (bias - self.level) / gain, 0)
+        return jax.tree.leaves([*rest, Layer(weight / gain[None], bias)])
+
+    def _to_targets(self, theta: list[jax.Array]) -> list[Layer]:
+        *rest, (weight, bias) = _layers(theta)
+        return [*rest, Layer(weight * self.gain[None], bias * self.gain + self.level)]
+
+
+@frozen
+class MLP(Model):
+    """See `mlp`."""
+
+    l2: Any
+    dropout: Any
+    learning_rate: Any
+    solver: Solver | None
+    hidden: tuple[int, ...] = static()
+    activation: Callable[[jax.Array], jax.Array] = static()
+    task: str | None = static()
+    classes: _classes.Classes | None = static()
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        x, classes = inputs.matrix, None
+        family: Family
+        if (self.task or _guess_task(inputs)) == "classification":
+            classes = _classes.resolve(self.classes, inputs)
+            family, y = Categorical((len(classes),)), inputs.codes(classes)
+        else:
+            y = inputs.floats(inputs.y)
+            y = y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
+            family = Gaussian(y.shape[1:])
+        data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
+        network = _Network(self.activation, family.shape, family.kind, classes)
+        start = None if init is None else [Layer(*layer) for layer in init]
+        as_array = lambda a: a if is_traced(a) else np.asarray(a)  # noqa: E731
+        l2, dropout, start = inputs.floats(jax.tree.map(as_array, (self.l2, self.dropout, start)))
+        bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
+        solver = (self.solver or self._adam(len(x))).bind(bound, data, _layers)
+        return dataclasses.replace(bound, solver=solver), data, network
+
+    def _adam(self, n: int) -> Solver:
+        steps = max(2000, 20 * n // _BATCH)
+        fading = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, steps))
+        return descent(
+            optax.chain(optax.adam(self.learning_rate), fading), steps=steps, batch_size=_BATCH
+        )
+
+
+def _guess_task(inputs: Inputs) -> str:
+    y = inputs.raw_y
+    if y is None or np.shape(y)[1:] not in ((), (1,)):
+        return "regression"
+    if (classes := inputs.classes) is not None:
+        if y.dtype.kind in "UOb" or (not is_float(y) and len(classes) <= min(100, inputs.n / 2)):
+            return "classification"
+        if is_float(y) and (len(classes) > 20 or any(label % 1 for label in classes)):
+            return "regression"
+    raise ValueError(
+        "y could hold labels or measurements. Pass task='classification' or 'regression'."
+    )
+
+
+def mlp(
+    hidden: int | Sequence[int] = 64,
+    *,
+    task: str | None = None,
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+    l2: jax.typing.ArrayLike = 0.0,
+    dropout: jax.typing.ArrayLike | None = None,
+    learning_rate: jax.typing.ArrayLike | None = None,
+    solver: Solver | None = None,
+    classes: Any = None,
+) -> Model:
+    """A fully connected network, with the loss of `linear` or of `softmax`.
+
+    Features, and a regression's targets, are standardised on the training rows. The parameters
+    are a list of `(weight, bias)` layers in the user's units.
+
+    Args:
+        hidden: The width of the hidden layer, or of each.
+        task: `"regression"` or `"classification"`. By default, text, booleans and a few distinct
+            integers are classes, and floats are measurements.
+        activation: Applied after each hidden layer.
+        l2: Adds `l2 / 2` times the sum of the squared weights, on the standardised scale.
+        dropout: The fraction of hidden units dropped in each training step.
+        learning_rate: The first rate of the default solver, 0.01 by default.
+        solver: By default Adam on batches of 64, with a rate that fades to 0 over 2,000 steps or
+            about 20 epochs, whichever is more.
+        classes: A classifier's labels or their number, required when `y` is traced.
+    """
+    one_of("task", task, (None, "regression", "classification"))
+    widths = tuple(count("hidden", width) for width in np.atleast_1d(hidden).tolist())
+    if solver is not None and learning_rate is not None:
+        raise ValueError("learning_rate sets the default solver's rate. Give it to your optimiser.")
+    if dropout is not None and not (solver is None or isinstance(solver, Descent)):
+        raise ValueError("dropout needs solver=solvers.descent(...).")
+    rate = 0.01 if learning_rate is None else learning_rate
+    numbers = [
+        _ranged("l2", l2, np.inf),
+        None if dropout is None else _ranged("dropout", dropout, 1),
+    ]
+    task = "classification" if classes is not None else task
+    options = widths, activation, task, _classes.declared(classes)
+    return MLP(
+        numbers[0],
+        numbers[1],
+        _ranged("learning_rate", rate, np.inf),
+        checked_solver(solver),
+        *options,
+    )
+
+
+def _ranged(name: str, value: Any, top: float) -> Any:
+    if np.ndim(value):
+        raise ValueError(f"{name} must be one number. To try several, give cross_validate a grid.")
+    ok = require((value >= 0) & (value < top), name, value, f"be at least 0 and below {top}")
+    return jnp.where(ok, value, np.nan) if is_traced(ok) else float(value)

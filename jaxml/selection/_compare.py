@@ -1,0 +1,89 @@
+"""Whether one model beats another by more than the noise of cross-validation."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._checks import is_traced, one_of, require
+from jaxml._runtime.trees import frozen, host, static
+from jaxml._table import Table
+from jaxml.selection._result import CrossValidation
+
+
+@frozen
+class Comparison:
+    """The mean score of `a` less that of `b`, with a two-sided test that they are equal.
+
+    Attributes:
+        interval: The lower and upper ends of a confidence interval, at `level`.
+    """
+
+    difference: Any
+    se: Any
+    interval: tuple[Any, Any]
+    p_value: Any
+    metric: str = static()
+    level: float = static()
+
+    def _table(self) -> Table:
+        columns = self.difference, self.se, *self.interval, self.p_value
+        title = f"Comparison: {self.metric}, a - b, with a {self.level:.0%} interval"
+        rows = list(zip(*map(np.ravel, columns), strict=True))
+        return Table(title, ["difference", "se", "low", "high", "p_value"], rows)
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+
+def compare(
+    a: CrossValidation, b: CrossValidation, *, metric: str = "loss", level: float = 0.95
+) -> Comparison:
+    """A paired t-test over folds, with Nadeau and Bengio's correction.
+
+    Folds share training rows, so their scores are correlated and the plain test finds far too
+    much. Here the variance of the mean difference is `var * (1 / folds + n_test / n_train)`.
+
+    Args:
+        a: A result. To compare tuned models, cross-validate `jm.tune`.
+        b: One from the same rows and folds. Results with grids are compared point by point.
+        metric: The name of a score that both have.
+        level: The interval's confidence.
+    """
+    from scipy import stats
+
+    if is_traced(a, b):
+        raise ValueError("compare needs concrete results. Call it outside of jit.")
+    a, b = host((a, b))
+    require(0 < level < 1, "level", level, "lie between 0 and 1")
+    one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
+    if not _same_folds(a, b):
+        raise ValueError("a and b come from different folds or weights, so they cannot be paired.")
+    if metric == "loss" and (a.loss_name != b.loss_name or a.loss_name is None):
+        raise ValueError("a and b have different losses. Give both a metric, and compare that.")
+    if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:
+        raise ValueError(f"a has a grid of shape {a.axes.shape} but b has {b.axes.shape}.")
+    used = a.weight > 0
+    if (count := used.sum()) < 2:
+        raise ValueError("compare needs at least two folds.")
+    with np.errstate(invalid="ignore", divide="ignore"):
+        gaps = (a.scores[metric] - b.scores[metric])[..., used]
+        difference = np.average(gaps, -1, a.weight[used])
+        variance = (
+            np.average((gaps - difference[..., None]) ** 2, -1, a.weight[used])
+            * count
+            / (count - 1)
+        )
+        rows = np.ones(a.folds.n, int)
+        overlap = a.folds.totals(rows).sum() / a.folds.training_counts(rows).sum()
+        se = np.sqrt(variance * (1 / count + overlap))
+        p_value = 2 * stats.t.sf(np.where(difference == 0, 0, np.abs(difference) / se), count - 1)
+    margin = stats.t.ppf((1 + level) / 2, count - 1) * se
+    return Comparison(
+        difference, se, (difference - margin, difference + margin), p_value, metric, level
+    )
+
+
+def _same_folds(a: CrossValidation, b: CrossValidation) -> bool:
+    ours, theirs = a.folds, b.folds
+    same = np.array_equal(ours.ids, theirs.ids) and np.array_equal(ours.train, theirs.train)
+    return same and np.allclose(a.weight, b.weight, rtol=1e-4, atol=0)

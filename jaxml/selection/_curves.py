@@ -1,0 +1,100 @@
+"""Training and held-out scores as a model's capacity, or its data, grows."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import require
+from jaxml._runtime import progress
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import read_tree
+from jaxml._runtime.trees import stack
+from jaxml.model import Model
+from jaxml.selection._cross_validate import cross_validate
+from jaxml.selection._grid import Grid
+from jaxml.selection._read_folds import read_folds
+from jaxml.selection._result import CrossValidation
+from jaxml.selection._splits import draws
+
+
+def validation_curve(
+    make_model: Callable[..., Model],
+    x: Any,
+    y: Any,
+    folds: Any,
+    *,
+    grid: Mapping[str, Any],
+    **options: Any,
+) -> CrossValidation:
+    """`cross_validate` over a grid, with the scores on the training rows in `.train`."""
+    keep = options.pop("keep", ())
+    keep = (keep,) if isinstance(keep, str) else keep
+    return cross_validate(make_model, x, y, folds, grid=grid, keep=("train", *keep), **options)
+
+
+def learning_curve(
+    model: Model,
+    x: Any,
+    y: Any,
+    folds: Any,
+    *,
+    key: jax.Array,
+    sizes: Sequence[float] = (0.1, 0.325, 0.55, 0.775, 1.0),
+    **options: Any,
+) -> CrossValidation:
+    """Cross-validates with growing random subsets of each fold's training rows.
+
+    The subsets are nested, and take whole groups before part of one. The held-out rows stay the
+    same. The result's grid has one axis, `"size"`: the mean number of training rows.
+
+    Args:
+        model: A model, which may be tuned.
+        x: Features.
+        y: Targets.
+        folds: As for `cross_validate`.
+        key: Draws the subsets, and seeds a random model.
+        sizes: Fractions of the training rows, or integers for numbers of rows.
+        **options: Those of `cross_validate`, except `grid` and `keep`.
+    """
+    if unfit := {"grid", "keep"} & set(options):
+        raise ValueError(
+            f"learning_curve takes no {unfit.pop()}. To choose a candidate, use jm.tune."
+        )
+    n = len(jax.tree.leaves(read_tree("x", x))[0])
+    splits = read_folds(folds, n, options.pop("groups", None))
+    trains, tests = splits.masks()
+    if options.get("weight") is not None:
+        trains = trains & (np.ravel(options["weight"]) != 0)[None]
+    available, wanted = trains.sum(axis=1), np.atleast_1d(sizes)
+    if wanted.dtype.kind == "f":
+        require((wanted > 0) & (wanted <= 1), "sizes", wanted, "be integers, or fractions up to 1")
+        counts = np.maximum(np.round(wanted[:, None] * available), 1)
+    else:
+        least = available.min()
+        require((wanted > 0) & (wanted <= least), "sizes", wanted, f"lie in 1..{least}")
+        counts = wanted[:, None] + 0 * available
+    draw = draws(key, 1, n)[0]
+    order = np.argsort(draw if splits.groups is None else draw[splits.groups], kind="stable")
+    ranks = np.cumsum(trains[:, order], axis=1)[:, np.argsort(order)]
+    results = []
+    with progress.bar(options.pop("progress", None)):
+        for number, count in enumerate(counts):
+            subset = Folds(
+                tests.astype(np.int32) - 1, 1, trains & (ranks <= count[:, None]), splits.groups
+            )
+            with progress.part(number, len(counts)):
+                results.append(
+                    cross_validate(
+                        model, x, y, subset, key=key, keep="train", progress=False, **options
+                    )
+                )
+    grid = Grid.of({"size": counts.mean(axis=1).round().astype(int)})
+
+    def gather(parts: list[Any]) -> CrossValidation:
+        scores, status = stack([(part.scores, part.status) for part in parts])
+        return dataclasses.replace(parts[-1], scores=scores, status=status, folds=splits, axes=grid)
+
+    return dataclasses.replace(gather(results), train=gather([result.train for result in results]))

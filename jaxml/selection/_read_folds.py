@@ -1,0 +1,87 @@
+"""Reads the `folds` argument in any of its forms."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import require
+from jaxml._runtime import tables
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import numbered
+from jaxml._runtime.trees import host
+
+
+def read_folds(folds: Any, n: int, groups: Any = None) -> Folds:
+    """Reads the folds, and attaches the rows' groups if they are given."""
+    found = _as_folds(folds, n)
+    return (
+        found
+        if groups is None
+        else dataclasses.replace(found, groups=numbered("groups", groups, n))
+    )
+
+
+def _as_folds(folds: Any, n: int) -> Folds:
+    """Reads a `Folds`, an array of fold ids, or an iterable of `(train, test)` indices."""
+    if isinstance(folds, Folds):
+        if folds.n != n:
+            raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
+        return host(folds)
+    if isinstance(folds, jax.core.Tracer):
+        raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
+    if np.isscalar(folds) or not hasattr(folds, "__iter__"):
+        raise ValueError(
+            f"folds is {folds!r:.60}. Pass jm.kfold(key, n, k), an array of fold ids, or "
+            "(train, test) index pairs such as splitter.split(x, y)."
+        )
+    items = folds if hasattr(folds, "shape") else list(folds)
+    first = items[0] if isinstance(items, list) and items else None
+    if isinstance(first, tuple | list) and len(first) == 2:
+        return _from_pairs(items, n)
+    ids = np.asarray(tables.read("folds", items))
+    if not len(ids):
+        raise ValueError("folds is empty. A generator of splits can be used only once.")
+    if ids.dtype.kind in "if":
+        require((ids >= 0) & (ids % 1 == 0), "folds", ids, "hold fold ids, whole and from 0")
+    ids = numbered("folds", ids, n)
+    return Folds(ids[None], int(ids.max()) + 1)
+
+
+def _from_pairs(pairs: list[Any], n: int) -> Folds:
+    """Stores runs of pairs that partition the rows as ids, and anything else as masks."""
+    splits = [[_indices(part, n, fold) for part in pair] for fold, pair in enumerate(pairs)]
+    trains = np.zeros(n, bool)
+    for fold, (train, test) in enumerate(splits):
+        trains[:] = False
+        trains[train] = True
+        if trains[test].any():
+            raise ValueError(
+                f"folds trains and tests on row {test[trains[test]][0]} in fold {fold}."
+            )
+    tested = np.cumsum([len(test) for _, test in splits])
+    k = int(np.searchsorted(tested, n)) + 1
+    if len(splits) % k == 0 and all(len(train) + len(test) == n for train, test in splits):
+        ids = np.full((len(splits) // k, n), -1, np.int32)
+        for fold, (_, test) in enumerate(splits):
+            ids[fold // k, test] = fold % k
+        if tested[-1] == ids.size and (ids >= 0).all():
+            return Folds(ids, k)
+    ids, masks = np.full((len(splits), n), -1, np.int32), np.zeros((len(splits), n), bool)
+    for fold, (train, test) in enumerate(splits):
+        masks[fold, train], ids[fold, test] = True, 0
+    return Folds(ids, 1, masks)
+
+
+def _indices(part: Any, n: int, fold: int) -> np.ndarray:
+    index = np.asarray(part)
+    if index.dtype == bool and index.shape == (n,):
+        return np.flatnonzero(index)
+    name = f"folds (the indices of fold {fold})"
+    if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be vectors of integers.")
+    require((index >= 0) & (index < n), name, index, f"lie in 0..{n - 1}")
+    if len(np.unique(index)) < len(index):
+        raise ValueError(f"{name} repeat a row. To count a row more than once, use weight=.")
+    return index.astype(np.intp)

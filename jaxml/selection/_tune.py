@@ -1,0 +1,289 @@
+"""Selection and refitting, as a model."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _training
+from jaxml import metrics as built_in
+from jaxml._checks import is_traced, one_of
+from jaxml._output import Kind
+from jaxml._runtime import progress
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.trees import (
+    Batch,
+    Opaque,
+    frozen,
+    host,
+    namespace,
+    signature,
+    stack,
+    static,
+    take,
+)
+from jaxml._training import Group
+from jaxml.model import Bound, Model, Predictor, Solution, Solver, Work
+from jaxml.selection._cross_validate import candidates
+from jaxml.selection._evaluation import evaluate, loss_name
+from jaxml.selection._grid import Grid
+from jaxml.selection._read_folds import read_folds
+from jaxml.status import FitWarning, Status, usable
+
+Places = tuple[tuple[int, int], ...]
+
+
+@frozen
+class Choice:
+    """The chosen candidate's position in the grid, and a refit for each group of candidates."""
+
+    index: Any
+    params: tuple[Any, ...]
+
+
+@frozen
+class Rule:
+    """How to choose."""
+
+    metric: Any = static()
+    higher_is_better: bool | None = static()
+    one_se: str | None = static()
+
+
+@frozen
+class Tuned(Model):
+    """See `tune`."""
+
+    grid: Grid
+    folds: Any
+    rule: Rule
+    make: Callable[..., Model] = static()
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        folds = self.folds.value if isinstance(self.folds, Opaque) else self.folds
+        groups = _training.bind(candidates(self.make, self.grid), inputs, init)
+        places = _training.places(groups)
+        predictors = tuple(groups[group].predictors[position] for group, position in places)
+        first = predictors[0]
+        if any((p.kind, p.classes) != (first.kind, first.classes) for p in predictors):
+            raise ValueError("tune's candidates must all predict the same kind of output.")
+        distinct = {id(group.data.x): group.data for group in groups}
+        sources = tuple(list(distinct).index(id(group.data.x)) for group in groups)
+        data = Data(
+            tuple(distinct.values()), groups[0].data.y, inputs.all_weight, None, inputs.labelled
+        )
+        solver = _Selecting(
+            read_folds(folds, inputs.n),
+            self.grid,
+            self.rule,
+            tuple(g.predictors[0] for g in groups),
+        )
+        bound = _BoundTuned(
+            tuple(g.models for g in groups), solver, places, sources, first.kind, loss_name(groups)
+        )
+        return (
+            bound,
+            data,
+            _TunedPredictor(predictors, self.grid, places, first.kind, first.classes),
+        )
+
+
+def _pick(options: list[Any], which: Any) -> Any:
+    return options[0] if len(options) == 1 else take(stack(options), which)
+
+
+@frozen
+class _BoundTuned(Bound):
+    """Its data's `x` holds the distinct forms of the data that the candidates take."""
+
+    batches: tuple[Batch[Bound], ...]
+    solver: "_Selecting"
+    places: Places = static()
+    sources: tuple[int, ...] = static()
+    kind: Kind = static()
+    name: str | None = static()
+
+    @property
+    def random(self) -> bool:
+        return any(batch[0].random for batch in self.batches)
+
+    @property
+    def loss_name(self) -> str:
+        return self.name or "tuned loss"
+
+    def data_of(self, group: int, data: Data) -> Data:
+        own = data.x[self.sources[group]]
+        return own.weighted(data.scored.weight if own.labelled is None else data.weight)
+
+    def evaluate(self, params: Choice, data: Data) -> tuple[Any, jax.Array]:
+        group, position = jnp.asarray(self.places)[params.index]
+        results = [
+            batch[jnp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
+            for number, (batch, fit) in enumerate(zip(self.batches, params.params, strict=True))
+        ]
+        return _pick(results, group)
+
+    def outputs(self, params: Choice, data: Data) -> jax.Array:
+        return self.evaluate(params, data)[0]
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.batches[0][0].losses(outputs, self.data_of(0, data))
+
+
+@frozen
+class _Selecting(Solver):
+    """Cross-validates within each fold's training rows, then refits the winner to them."""
+
+    folds: Folds
+    grid: Grid
+    rule: Rule
+    predictors: tuple[Predictor, ...]
+
+    def solve(self, work: Work) -> Solution:
+        fits = list(itertools.product(*map(range, work.shape)))
+        solutions, failed = [], set()
+        for number, (index, fold, seed) in enumerate(fits):
+            with progress.part(number, len(fits)):
+                model, data = work.models[index], host(work.data)
+                data = data.weighted(data.weight * work.folds.trains(fold))
+                solution, failures = model.solver._select(
+                    model, data, work.keys[seed][None], work.folds.groups
+                )
+            solutions.append(solution)
+            failed |= failures
+        if failed:
+            names = _training.listed(sorted(failed), "; ")
+            warnings.warn(f"tune passed over candidates whose fits failed: {names}.", FitWarning, 2)
+        return jax.tree.map(lambda a: a.reshape(*work.shape, *a.shape[1:]), stack(solutions))
+
+    def _select(
+        self, model: _BoundTuned, data: Data, keys: Any, labels: Any
+    ) -> tuple[Solution, set[str]]:
+        folds = self.folds if labels is None else dataclasses.replace(self.folds, groups=labels)
+        groups = [
+            Group(
+                [m for m, place in enumerate(model.places) if place[0] == g],
+                batch,
+                model.data_of(g, data),
+                [self.predictors[g]],
+            )
+            for g, batch in enumerate(model.batches)
+        ]
+        metrics = {} if self.rule.metric == "loss" else {"metric": self.rule.metric}
+        inner = evaluate(groups, folds, keys, self.grid, metrics)
+        name, worst = (
+            next(iter(metrics), "loss"),
+            inner.status.reshape(len(self.grid), -1).max(axis=1),
+        )
+        xp = namespace(inner)
+        if xp is np and not (inner.weight > 0).any():
+            raise ValueError("tune's folds leave no fold with both training and held-out rows.")
+        hopeless = xp is np and not usable(worst).any()
+        index = (
+            np.int32(0)
+            if hopeless
+            else inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
+        )
+        chosen, position = xp.asarray(model.places)[index]
+        refits = []
+        for group in groups:
+            one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
+            alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys
+            refits.append(take(host(_training.with_objective(*_training.train(*alone))), (0, 0, 0)))
+        params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
+        reports = [dataclasses.replace(refit, params=None) for refit in refits]
+        if len({signature(report) for report in reports}) > 1:
+            reports = [Solution(None, r.status, r.steps, r.objective) for r in reports]
+        report = _pick(reports, chosen)
+        # Without a winner, the refit was of an arbitrary candidate.
+        lost = xp.where(usable(worst[index]), int(Status.BAD_INPUT), worst[index])
+        won = xp.isfinite(inner.mean[name].ravel()[index])
+        status = xp.where(won, report.status, lost).astype("int32")
+        labels = self.grid.labels()
+        failed = (
+            set()
+            if is_traced(worst)
+            else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
+        )
+        return dataclasses.replace(report, params=params, status=status), failed
+
+
+@frozen
+class _TunedPredictor(Predictor):
+    predictors: tuple[Predictor, ...]
+    grid: Grid
+    places: Places = static()
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+
+    def predict(self, params: Choice, inputs: Inputs) -> jax.Array:
+        pairs = zip(self.predictors, self.places, strict=True)
+        return _pick(
+            [p.predict(params.params[place[0]], inputs) for p, place in pairs], params.index
+        )
+
+    def present(self, raw: jax.Array) -> jax.Array:
+        return self.predictors[0].present(raw)
+
+    def unpack(self, params: Choice) -> Any:
+        if len(params.params) > 1:
+            raise ValueError(
+                "These tuned fits may differ in shape. Take one concrete fit at a time."
+            )
+        return self.predictors[0].unpack(params.params[0])
+
+    def chosen(self, params: Choice) -> tuple[Predictor, Any]:
+        index = int(params.index)
+        return self.predictors[index].chosen(params.params[self.places[index][0]])
+
+    def hyper(self, params: Choice) -> dict[str, Any]:
+        return self.grid.at(host(params.index))
+
+
+def tune(
+    make_model: Callable[..., Model],
+    folds: Any,
+    *,
+    grid: Mapping[str, Any],
+    metric: Any = "loss",
+    higher_is_better: bool | None = None,
+    one_se: str | None = None,
+) -> Model:
+    """A model that cross-validates a grid on its training rows, then refits the winner to them.
+
+    `Fit.hyper` holds the winner's keywords. Cross-validating this model is nested cross-validation.
+
+    Args:
+        make_model: A function of the grid's keywords that returns a model.
+        folds: Splits of all the rows that `fit` or `cross_validate` will be given. Each is cut
+            down to the training rows at hand, and dropped if that empties it.
+        grid: The values of each keyword.
+        metric: `"loss"`, or a metric or its name in `jm.metrics`.
+        higher_is_better: Needed for a metric that is not built in.
+        one_se: Chooses the simplest candidate within one standard error of the best. It names the
+            axis on which larger is simpler, as `"l2"`, or smaller, as `"-degree"`.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> tuned = tune(jm.models.linear, [0, 1, 2] * 2, grid={"l2": [0.01, 10.0]})
+        >>> jm.fit(tuned, [0, 1, 2, 3, 4, 5], [0.1, 0.9, 2.2, 2.8, 4.1, 5.0]).hyper
+        {'l2': 0.01}
+    """
+    axes = Grid.of(grid)
+    if not axes.names:
+        raise ValueError("grid is empty, so there is nothing to tune.")
+    if one_se is not None:
+        axes.simplicity(one_se)
+    if isinstance(metric, str) and metric != "loss":
+        one_of("metric", metric, ("loss", *built_in.__all__))
+        metric = getattr(built_in, metric)
+    if not isinstance(folds, Folds):
+        once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")
+        folds = Opaque(list(folds) if once else folds)
+    return Tuned(axes, folds, Rule(metric, higher_is_better, one_se), make_model)

@@ -1,0 +1,53 @@
+"""Makes exact solutions of generalised linear models differentiable."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.failures import with_value
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.trees import select, take
+from jaxml.model import Solution, Work
+from jaxml.solvers._glm.design import Coefficients, in_user_units, with_first
+from jaxml.solvers._implicit import at_optimum
+from jaxml.status import usable
+
+
+@jax.jit
+@exact_matmul
+def attach(work: Work, found: Solution) -> Coefficients:
+    """The parameters of `found`, shape `(models, folds)`, as functions of `work`."""
+    shape = work.shape[:2]
+
+    @jax.checkpoint
+    def one(index: jax.Array) -> Coefficients:
+        place = jnp.unravel_index(index, shape)
+        model, data, solution = work.models[place[0]], work.training(place[1]), take(found, place)
+        family = model.family
+        params = select(
+            usable(solution.status), solution.params, jax.tree.map(jnp.zeros_like, solution.params)
+        )
+        scaling = Scaling.of(*jax.lax.stop_gradient((data.x, data.weight)), model.intercept)
+        coef = params.coef.reshape(-1, family.outputs).T
+        # A coefficient that L1 holds at 0 stays there under a small change.
+        held = (
+            jnp.zeros(coef.shape, bool)
+            if model.l1 is None
+            else (coef == 0) & (model.l1 > 0).reshape(1, -1)
+        )
+        live = jnp.isfinite(params.intercept).reshape(-1, 1)
+        free = with_first(model.intercept, ~held & scaling.varies[None]) & live
+
+        def moved(step: jax.Array) -> Coefficients:
+            step = jnp.where(free, step, 0)
+            if family.kind == "logits":
+                # The solution sums to 0 over the classes, except where L1 decides otherwise.
+                gauged = (jnp.arange(step.shape[1]) == 0) | (model.l1 is None)
+                step -= jnp.where(gauged[None] & free, step.sum(0, keepdims=True) / live.sum(), 0)
+            return jax.tree.map(jnp.add, params, in_user_units(scaling, step, family.shape))
+
+        zero = jnp.zeros(free.shape, coef.dtype)
+        return moved(at_optimum(lambda step: model.objective(moved(step), data), zero))
+
+    params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
+    return jax.tree.map(lambda a, b: with_value(a.reshape(b.shape), b), params, found.params)

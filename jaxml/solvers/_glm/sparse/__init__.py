@@ -1,0 +1,1 @@
+"""Generalised linear models with an L1 penalty."""

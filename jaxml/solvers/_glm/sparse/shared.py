@@ -1,0 +1,124 @@
+"""Sparse fits for every fold and penalty at once, where the data make each one's optimum unique."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.batching import each
+from jaxml._runtime.folds import Blocks
+from jaxml.model import Solution, Work
+from jaxml.solvers._glm import smooth
+from jaxml.solvers._glm.design import Linear, hessian, rows_last, with_first
+from jaxml.solvers._glm.direct import Rows
+from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+from jaxml.solvers._glm.sparse import alone
+from jaxml.solvers._glm.sparse.alone import Penalty
+from jaxml.solvers._glm.sparse.quadratic import Quadratic, accelerated
+
+_MAX_STEPS = 3000
+_MAX_PASSES = 25
+
+
+def _penalty(fold: Fold, model: Linear) -> Penalty:
+    l1 = with_first(0, model.l1 * jnp.sqrt(fold.metric[1:]))
+    return Penalty(fold.penalty(model.l2), jnp.where(fold.free, l1, jnp.inf))
+
+
+def _regular(fold: Fold, pool: Pool, l2: jax.Array) -> jax.Array:
+    """Whether the problem is strictly convex, and conditioned well enough for gradient steps."""
+    return fold.resembles(pool, l2, 1e-3 if l2.dtype == jnp.float32 else 1e-4)
+
+
+def least_squares(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
+    """Accelerated proximal gradient on each fold's Gram matrix, with the penalties as rows."""
+    pool, level = Pool.with_targets(work, blocks)
+    p, models, outputs = 1 + work.data.x.shape[1], work.models.size, len(level)
+    tol = 4e-6 if level.dtype == jnp.float32 else 1e-12
+
+    def of_fold(index: jax.Array) -> Any:
+        fold = pool.fold(index)
+        gram, squares = fold.gram[:p, :p], jnp.diag(fold.gram)
+        l2, l1 = work.models.map(lambda model: _penalty(fold, model))
+        regular, zeros = (
+            _regular(fold, pool, l2.min(axis=0)),
+            jnp.zeros((models, outputs, p), gram.dtype),
+        )
+        problem = Quadratic(
+            lambda v: (v.reshape(-1, p) @ gram).reshape(v.shape) + l2[:, None] * v,
+            jnp.where(fold.free[None], squares[None, :p] + l2, 0)[:, None],
+            zeros,
+            -fold.gram[None, p:, :p],
+            l1[:, None],
+        )
+        tolerance = jnp.where(
+            regular, tol * jnp.sqrt(squares[p:, None] * squares[None, :p]), jnp.inf
+        )
+        theta, done, steps = accelerated(
+            problem, zeros, problem.rates(), tolerance[None], _MAX_STEPS
+        )
+        solutions = jax.vmap(lambda t: fold.solution(pool, t.at[:, 0].add(level), steps))(theta)
+        return solutions, done.all(axis=1) & regular
+
+    return in_chunks(work, lambda layer, folds: each(of_fold, layer * work.folds.k + folds))
+
+
+def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
+    """Proximal Newton steps in which all folds use the Hessian of the fit to all rows."""
+    first, weight, pool = work.models[0], work.data.weight, Pool(work, blocks)
+    family, whole = first.family, pool.whole
+    share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
+    rows = Rows(pool.design().T, *rows_last(work.data, family), share * weight, whole.free)
+    size, reach = jnp.sqrt(jnp.diag(whole.gram) / weight.sum()), jnp.abs(rows.design).max(axis=1)
+    level = family.baseline(rows.y, weight / weight.sum(), rows.offset) * first.intercept
+    baseline = jnp.zeros_like(size)[None].at[:, 0].set(level)
+    tol = 3e-6 if weight.dtype == jnp.float32 else 1e-10
+
+    def on_all_rows(start: jax.Array, index: jax.Array) -> Any:
+        model = work.models[index]
+        penalty = Penalty(*(a[None] for a in _penalty(whole, model)))
+        state = alone.minimize(model.family, rows, size, penalty, start, 1e-3)
+        matrix = hessian(rows.design, alone.curvature(model.family, rows, state.z))
+        solved = state.status == 0
+        results = state.theta[0], matrix, state.tolerance[0] * (tol / 1e-3), solved
+        return jnp.where(solved, state.theta, baseline), results
+
+    order = alone.strongest_first(work)
+    path = jax.lax.scan(on_all_rows, baseline, order)[1]
+    start, matrices, tolerance, solved = (a[jnp.argsort(order)] for a in path)
+    unit = matrices[:, 0, 0] / rows.weight.sum()
+
+    def chunk(layer: jax.Array, members: jax.Array) -> Any:
+        folds = jax.lax.map(pool.fold, layer * work.folds.k + members)
+        l2, l1 = work.models.map(lambda model: jax.vmap(_penalty, (0, None))(folds, model))
+        weights = jnp.where(work.folds.ids[layer][None] != members[:, None], weight[None], 0)
+        weakest = jnp.min(l2 / unit[:, None, None], axis=0)
+        regular = each(lambda item: _regular(item[0], pool, item[1]), (folds, weakest))
+        wanted = solved[:, None] & regular[None]
+        diagonal = jnp.where(folds.free[None], jnp.einsum("mii->mi", matrices)[:, None] + l2, 0)
+        theta = jnp.where(folds.free[None], start[:, None], 0)
+        problem = Quadratic(lambda v: v @ matrices + l2 * v, diagonal, theta, theta, l1)
+        rates = problem.rates()
+
+        def advance(carry: Any) -> Any:
+            theta, active, steps = carry
+            gradient = smooth._gradient(work, rows, theta, weights) + l2 * theta
+            inner = jnp.where(active[..., None], tolerance[:, None], jnp.inf)
+            step = problem._replace(origin=theta, gradient=gradient)
+            new, met, _ = accelerated(step, theta, rates, inner, _MAX_STEPS // 3)
+            # Done once the step answers a change in slope that is itself near the tolerance.
+            change = jnp.abs(problem.product(new - theta)) <= 20 * tolerance[:, None]
+            done = met & (change | (l1 == jnp.inf)).all(axis=-1)
+            return jnp.where(active[..., None], new, theta), active & ~done, steps + active
+
+        theta, stuck, steps = jax.lax.while_loop(
+            lambda c: c[1].any() & (c[2].max() < _MAX_PASSES),
+            advance,
+            (theta, wanted, jnp.zeros(wanted.shape, jnp.int32)),
+        )
+        # The shared Hessian says little about a fit that has moved far, as when a class is absent.
+        near = jnp.max(jnp.abs(theta - start[:, None]) * reach[None, None], axis=-1) < 2
+        over_models = jax.vmap(lambda fold, t, s: fold.solution(pool, t[None], s), (None, 0, 0))
+        return jax.vmap(over_models, (0, 1, 1))(folds, theta, steps), (wanted & ~stuck & near).T
+
+    return in_chunks(work, chunk)

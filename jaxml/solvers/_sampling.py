@@ -1,0 +1,73 @@
+"""Draws minibatches and validation rows from the rows that have weight, without sorting."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.inputs import Data
+
+_ROUNDS = 16
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """An integer hash, with the multipliers of MurmurHash3's finaliser."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, size: jax.Array) -> jax.Array:
+    """The entries at `positions` of a permutation of `range(size)`, for a `size` that is traced.
+
+    This is the swap-or-not shuffle: each round pairs `x` with `pivot - x`, and a coin that the
+    pair shares says whether they trade places.
+    """
+    size = size.astype(jnp.uint32)
+    secret = _mix(seed ^ _mix(epoch.astype(jnp.uint32)))
+    secrets = _mix(secret + jnp.arange(_ROUNDS, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9))
+    pivots = secrets % size
+    x = jnp.minimum(positions.astype(jnp.uint32), size - 1)
+    for turn in range(_ROUNDS):
+        partner = jnp.where(pivots[turn] >= x, pivots[turn] - x, pivots[turn] + size - x)
+        x = jnp.where(_mix(jnp.maximum(x, partner) ^ secrets[turn]) >> 31 == 1, partner, x)
+    return x.astype(jnp.int32)
+
+
+class Batches:
+    """Minibatches of the rows that have weight, drawn without replacement within an epoch."""
+
+    def __init__(self, data: Data, size: int, key: jax.Array) -> None:
+        n = len(data.weight)
+        self.data, self.size = data, min(size, n)
+        self.rows = jnp.flatnonzero(data.weight > 0, size=n)
+        self.count = jnp.sum(data.weight > 0, dtype=jnp.int32)
+        self.per_epoch, self.most = -(-self.count // self.size), -(-n // self.size)
+        self.seed = jax.random.bits(key, dtype=jnp.uint32)
+
+    def share(self, place: jax.Array) -> jax.Array:
+        """The fraction of the rows in an epoch's batch. The last batch may be short."""
+        held = jnp.clip(self.count - place * self.size, 0, self.size)
+        return held.astype(self.data.weight.dtype) / self.count
+
+    def at(self, step: jax.Array) -> Data:
+        """A step's rows, weighted so that their loss estimates that of all the rows."""
+        epoch, place = jnp.divmod(step, self.per_epoch)
+        positions = place * self.size + jnp.arange(self.size)
+        index = self.rows[shuffled(self.seed, epoch, positions, self.count)]
+        rows = self.data.rows(index, positions < self.count)
+        return rows.weighted(rows.weight / self.share(place))
+
+
+def hold_out(data: Data, groups: Any, fraction: float, key: jax.Array) -> tuple[Data, Data]:
+    """Splits off a random fraction of the labelled rows, or of their groups."""
+    n, labelled = len(data.weight), data.scored.weight
+    units = jnp.arange(n) if groups is None else groups
+    present = jnp.zeros(n, bool).at[units].max(labelled > 0)
+    count = present.sum(dtype=jnp.int32)
+    places = shuffled(
+        jax.random.bits(key, dtype=jnp.uint32), jnp.int32(0), jnp.cumsum(present) - 1, count
+    )
+    aside = (present & (places < jnp.clip(jnp.round(fraction * count), 1, count - 1)))[units]
+    judges = data.weighted(jnp.where(aside, labelled, 0)).masked()
+    return data.weighted(jnp.where(aside, 0, data.weight)), judges

@@ -1,0 +1,104 @@
+"""Perceptrons, early stopping, dropout and other libraries' modules."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from datasets import N, simulate
+from flax import nnx
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.preprocessing import PolynomialFeatures
+
+import jaxml as jm
+from jaxml import losses, models, preprocessing, solvers
+
+KEY = jax.random.key(0)
+
+
+def test_mlp_regression_in_any_units():
+    x = np.linspace(-3, 3, N)
+    fit, other = (jm.fit(models.mlp(32), u * x + u, u * np.sin(x), key=KEY) for u in (1, 1e5))
+    assert np.abs(jm.predict(fit, x + 1) - np.sin(x)).max() < 0.1
+    assert np.abs(jm.predict(other, 1e5 * x + 1e5) / 1e5 - np.sin(x)).max() < 0.1
+    assert_allclose(jm.objective(models.mlp(32), x + 1, np.sin(x))(fit.params), fit.objective)
+
+
+def test_mlp_classifies_xor_with_dropout():
+    x = np.random.default_rng(0).normal(size=(N, 2))
+    y = np.where(x.prod(axis=1) > 0, "same", "other")
+    fit = jm.fit(models.mlp((32, 16), dropout=0.1), x, y, key=KEY)
+    assert np.mean(jm.classify(fit, x) == y) > 0.95
+    with pytest.raises(ValueError, match="labels or measurements"):
+        jm.fit(models.mlp(), x, 1.0 * (y == "same"), key=KEY)
+
+
+def test_an_mlp_without_hidden_layers_is_softmax_regression():
+    x, y = simulate("softmax")
+    fit = jm.fit(models.mlp((), l2=2, solver=solvers.newton()), x, y, key=KEY)
+    assert_allclose(jm.predict(fit, x), jm.predict(jm.fit(models.softmax(2), x, y), x), atol=1e-8)
+
+
+def test_early_stopping_keeps_the_best_parameters_judged_on_whole_groups():
+    # Each row has its own parameter, so those that never move show which rows were set aside.
+    def predict(params, row):
+        return params["shared"] + params["own"][row]
+
+    groups = np.arange(N) // 6
+    y = 1 + np.random.default_rng(0).normal(size=N) / 10
+    solver = solvers.descent(optax.sgd(0.1, 0.9), steps=200, holdout=0.25, patience=4)
+    model = models.custom(
+        lambda key: {"shared": 0.0, "own": jnp.zeros(N)},
+        predict,
+        losses.squared_error,
+        solver=solver,
+    )
+    fit = jm.fit(model, np.arange(N), y, groups=groups, key=KEY)
+    aside = fit.params["own"] == 0
+    assert aside.sum() == 30
+    assert not set(groups[aside]) & set(groups[~aside])
+    assert fit.steps == len(fit.validation) == np.argmin(fit.validation) + 5
+    assert_allclose(np.mean((fit.params["shared"] - y[aside]) ** 2), fit.validation.min())
+
+
+def test_a_stochastic_model_gets_a_key_per_row_and_step():
+    def predict(w, row, key):
+        return w + (0.0 if key is None else jax.random.normal(key))
+
+    still = solvers.descent(optax.sgd(0.0), steps=400)
+    model = models.custom(
+        lambda key: 0.0, predict, losses.squared_error, solver=still, stochastic=True
+    )
+    fit = jm.fit(model, np.zeros(50), np.zeros(50), key=KEY)
+    assert_allclose([fit.history.mean(), fit.history.var()], [1, 2 / 50], 0.2)
+    assert_array_equal(jm.predict(fit, np.zeros(3)), 0)
+
+
+@pytest.mark.parametrize("style", ["linen", "nnx"])
+def test_flax_modules(style):
+    x, y = simulate("linear")
+    dense = nn.Dense(1)
+    init, predict = {
+        "linen": (lambda key: dense.init(key, jnp.zeros(4)), dense.apply),
+        "nnx": (lambda key: nnx.Linear(4, 1, rngs=nnx.Rngs(key)), lambda module, row: module(row)),
+    }[style]
+    fit = jm.fit(
+        models.custom(init, predict, losses.mse, preprocess=preprocessing.standardize()),
+        x,
+        y,
+        key=KEY,
+    )
+    assert_allclose(
+        jm.predict(fit, x)[:, 0], jm.predict(jm.fit(models.linear(), x, y), x), atol=1e-8
+    )
+    assert_allclose(fit.preprocessing["mean"], x.mean(0))
+
+
+def test_polynomial_features_equal_scikit_learns():
+    x = simulate("linear")[0]
+    ours, theirs = preprocessing.polynomial(3), PolynomialFeatures(3, include_bias=False).fit(x)
+    assert_allclose(ours(x), theirs.transform(x))
+    assert ours.names(list("abcd")) == theirs.get_feature_names_out(list("abcd")).tolist()
+    with pytest.raises(ValueError, match="the limit is"):
+        preprocessing.polynomial(9)(np.zeros(100))
