@@ -63,7 +63,11 @@ def sklearn_lasso(task, tol):
     model = LassoCV(
         alphas=task.grid / task.n_train, cv=task.pairs(), tol=tol, max_iter=100_000, n_jobs=-1
     )
-    return np.average(model.fit(task.x, task.y).mse_path_, 1, np.bincount(task.folds)) / 2
+    # In float32 it misses the accuracy at every tolerance.
+    return (
+        np.average(model.fit(task.x.astype(float), task.y).mse_path_, 1, np.bincount(task.folds))
+        / 2
+    )
 
 
 def _glum_fold(task, train, test, tol):

@@ -37,16 +37,16 @@ class Data:
         """The same rows with other weights."""
         return dataclasses.replace(self, weight=weight)
 
-    def rows(self, index: jax.Array, keep: Any = True) -> "Data":
-        """The indexed rows, with weight 0 where `keep` is false."""
-        taken = jax.tree.map(lambda leaf: leaf.at[index].get(mode="clip"), self)
-        return taken.weighted(jnp.where(keep, taken.weight, 0))
+    def rows(self, index: jax.Array, keep: Any = True, masked: bool = False) -> "Data":
+        """The indexed rows, with weight 0 where `keep` is false, and `masked` if asked."""
+        weight = jnp.where(keep, self.weight.at[index].get(mode="clip"), 0)
+        if masked:
+            index = jnp.where(weight > 0, index, index[jnp.argmax(weight > 0)])
+        return jax.tree.map(lambda leaf: leaf.at[index].get(mode="clip"), self).weighted(weight)
 
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
-        counts = self.weight > 0
-        index = jnp.where(counts, jnp.arange(len(counts)), jnp.argmax(counts))
-        return self.rows(index, counts)
+        return self.rows(jnp.arange(len(self.weight)), masked=True)
 
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:

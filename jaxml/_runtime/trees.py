@@ -1,6 +1,7 @@
 """Frozen pytrees, and array helpers that stay in NumPy until something is traced."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, dataclass_transform
 
@@ -78,7 +79,12 @@ def stack(trees: Sequence[T], axis: int = 0) -> T:
 
 def is_float(leaf: Any) -> bool:
     """Whether a leaf is a floating-point array."""
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return hasattr(leaf, "dtype") and _is_float(leaf.dtype)
+
+
+@functools.cache
+def _is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def signature(tree: Any) -> Any:

@@ -142,16 +142,20 @@ def _evaluate(
 
     def of_block(block: tuple[jax.Array, jax.Array]) -> Any:
         index, fold = block
-        rows = data.rows(index, index >= 0).masked()
+        rows = data.rows(index, index >= 0, masked=True)
 
         def of_fit(model: jax.Array, params: Any) -> Any:
             outputs, losses = models[model].evaluate(params, rows)
-            losses = jnp.where(rows.weight > 0, losses, 0)
-            return jnp.sum(rows.weight * losses), outputs if keep_outputs else None
+            return losses, outputs if keep_outputs else None
 
-        over_seeds = jax.vmap(of_fit, (None, 0), (0, 1))
-        fits = take(params, (slice(None), fold))
-        return *jax.vmap(over_seeds, 0, (0, 1))(jnp.arange(models.size), fits), rows.weight.sum()
+        fits, over_seeds = take(params, (slice(None), fold)), jax.vmap(of_fit, (None, 0), 1)
+        losses, outputs = jax.vmap(over_seeds, 0, 1)(jnp.arange(models.size), fits)
+        losses = jnp.where(rows.weight[:, None, None] > 0, losses, 0)
+        return (
+            jnp.tensordot(rows.weight, losses, 1, precision="highest"),
+            outputs,
+            rows.weight.sum(),
+        )
 
     at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
     sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)

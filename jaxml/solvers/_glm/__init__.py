@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxml._checks import is_traced
-from jaxml._runtime.batching import looped, on_cpu
+from jaxml._runtime.batching import in_chunks, looped, on_cpu
 from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace
@@ -45,15 +45,17 @@ def _optima(work: Work, folds: Folds) -> Solution:
     else:
         blocks = () if method is direct.solve else (to_device(folds.blocks()),)
         found, done = host(_quick(method, work, *blocks))
-    rest = [(alone.complete, ~done)]
+    # Most data never need the programs below, which take longer to compile than the first.
+    todo = ~done
     if l1 is not None:
         # Only the smooth solver can tell separation and rank deficiency, which need l1 = 0.
-        plain = (l1 == 0).reshape(len(l1), -1).all(axis=1)[:, None]
-        rest = [(sparse_alone.complete, ~done & ~plain), (alone.complete, plain | (done & False))]
-    for complete, todo in rest:
-        # Most data never need these programs, which take longer to compile than the first.
-        if is_traced(todo) or todo.any():
-            found = host(_careful(complete, work, *to_device((found, todo))))
+        plain = (l1 == 0).reshape(len(l1), -1).all(axis=1)[:, None] | (done & False)
+        if is_traced(todo, plain) or (todo & ~plain).any():
+            by_fold = in_chunks(_sparse, (work, *to_device((found, todo & ~plain))), work.shape[1])
+            found = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), host(by_fold))
+        todo = plain
+    if is_traced(todo) or todo.any():
+        found = host(_careful(work, *to_device((found, todo))))
     return found
 
 
@@ -89,7 +91,13 @@ def _quick(method: Any, work: Work, *blocks: Blocks) -> tuple[Solution, jax.Arra
     return looped(method)(work, *blocks)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 @exact_matmul
-def _careful(complete: Any, work: Work, found: Solution, todo: jax.Array) -> Solution:
-    return looped(complete)(work, found, todo)
+def _careful(work: Work, found: Solution, todo: jax.Array) -> Solution:
+    return looped(alone.complete)(work, found, todo)
+
+
+@jax.jit
+@exact_matmul
+def _sparse(shared: tuple[Work, Solution, jax.Array], folds: jax.Array) -> Solution:
+    return looped(sparse_alone.complete)(*shared, folds)

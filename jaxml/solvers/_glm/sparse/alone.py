@@ -67,7 +67,7 @@ def minimize(
 
     def examine(theta: jax.Array, z: jax.Array, last: State) -> State:
         residual = slope(z)
-        gradient = residual @ design.T + penalty.l2 * theta
+        gradient = (design @ residual.T).T + penalty.l2 * theta
         # The gradient is judged against the residuals, or against their rounding if that is more.
         rounding = jnp.abs(
             jnp.einsum("kkn->kn", curvature(family, rows, z)) * jnp.nan_to_num(z, neginf=0)
@@ -160,8 +160,8 @@ def strongest_first(work: Work) -> jax.Array:
     return jnp.argsort(-work.models.map(lambda model: jnp.sum(model.l1)))
 
 
-def complete(work: Work, found: Solution, todo: jax.Array) -> Solution:
-    """Solves the fits marked in `todo`, shape `(models, folds)`, and stores them in `found`."""
+def complete(work: Work, found: Solution, todo: jax.Array, folds: jax.Array) -> Solution:
+    """Solves the fits marked in `todo` for some folds. Returns `found` for those, folds first."""
     first, order = work.models[0], strongest_first(work)
     family, tol = first.family, 1e-5 if work.data.x.dtype == jnp.float32 else 1e-11
     squares, outputs = isinstance(family, Gaussian), family.outputs
@@ -210,6 +210,4 @@ def complete(work: Work, found: Solution, todo: jax.Array) -> Solution:
         known = take(found, (slice(None), fold))
         return jax.lax.cond(todo[:, fold].any(), of_fold, lambda _, known: known, fold, known)
 
-    return jax.tree.map(
-        lambda a: a.swapaxes(0, 1), jax.lax.map(maybe_fold, jnp.arange(todo.shape[1]))
-    )
+    return jax.lax.map(maybe_fold, folds)

@@ -36,31 +36,32 @@ def least_squares(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     p, models, outputs = 1 + work.data.x.shape[1], work.models.size, len(level)
     tol = 4e-6 if level.dtype == jnp.float32 else 1e-12
 
-    def of_fold(index: jax.Array) -> Any:
-        fold = pool.fold(index)
-        gram, squares = fold.gram[:p, :p], jnp.diag(fold.gram)
-        l2, l1 = work.models.map(lambda model: _penalty(fold, model))
-        regular, zeros = (
-            _regular(fold, pool, l2.min(axis=0)),
-            jnp.zeros((models, outputs, p), gram.dtype),
+    def chunk(layer: jax.Array, members: jax.Array) -> Any:
+        folds = jax.lax.map(pool.fold, layer * work.folds.k + members)
+        l2, l1 = jax.vmap(lambda fold: work.models.map(lambda model: _penalty(fold, model)))(folds)
+        regular = each(lambda item: _regular(item[0], pool, item[1]), (folds, l2.min(axis=1)))
+        # The problems of a fold are rows: one for each model and target.
+        l2, l1 = (jnp.repeat(a, outputs, axis=1) for a in (l2, l1))
+        gram, squares = folds.gram[:, :p, :p], jnp.einsum("fii->fi", folds.gram)
+        diagonal = jnp.where(folds.free[:, None], squares[:, None, :p] + l2, 0)
+        gradient, zeros = -jnp.tile(folds.gram[:, p:, :p], (1, models, 1)), jnp.zeros_like(l2)
+        problem = Quadratic(lambda v: v @ gram + l2 * v, diagonal, zeros, gradient, l1)
+        tolerance = tol * jnp.sqrt(
+            jnp.tile(squares[:, p:], (1, models))[..., None] * squares[:, None, :p]
         )
-        problem = Quadratic(
-            lambda v: (v.reshape(-1, p) @ gram).reshape(v.shape) + l2[:, None] * v,
-            jnp.where(fold.free[None], squares[None, :p] + l2, 0)[:, None],
-            zeros,
-            -fold.gram[None, p:, :p],
-            l1[:, None],
+        tolerance = jnp.where(regular[:, None, None], tolerance, jnp.inf)
+        # A ridge only brings the scaled Hessian nearer to the identity, so one bound serves all.
+        bare = problem._replace(
+            product=lambda v: v @ gram, diagonal=jnp.where(folds.free, squares[:, :p], 0)[:, None]
         )
-        tolerance = jnp.where(
-            regular, tol * jnp.sqrt(squares[p:, None] * squares[None, :p]), jnp.inf
-        )
-        theta, done, steps = accelerated(
-            problem, zeros, problem.rates(), tolerance[None], _MAX_STEPS
-        )
-        solutions = jax.vmap(lambda t: fold.solution(pool, t.at[:, 0].add(level), steps))(theta)
-        return solutions, done.all(axis=1) & regular
+        rates = jnp.where(diagonal > 0, bare.rates() * bare.diagonal / diagonal, 0)
+        theta, done, steps = accelerated(problem, zeros, rates, tolerance, _MAX_STEPS)
+        theta = theta.reshape(len(members), models, outputs, p).at[..., 0].add(level[None, None])
+        over_models = jax.vmap(lambda fold, t: fold.solution(pool, t, steps), (None, 0))
+        done = done.reshape(theta.shape[:3]).all(axis=2) & regular[:, None]
+        return jax.vmap(over_models)(folds, theta), done
 
-    return in_chunks(work, lambda layer, folds: each(of_fold, layer * work.folds.k + folds))
+    return in_chunks(work, chunk)
 
 
 def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
