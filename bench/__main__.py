@@ -1,21 +1,24 @@
-"""Times jaxml beside its peers: `python -m bench [workload ...]`."""
+"""Times jaxml beside its peers, on whatever backend JAX finds."""
 
 import argparse
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
+from bench import report
 from bench.contenders import PEERS
-from bench.workloads import WORKLOADS
+from bench.workloads import LARGE, WORKLOADS
+
+KNOWN = WORKLOADS | LARGE
 
 
-def measure(workload, contender, reference=None):
-    single = contender in PEERS and PEERS[contender].processes
-    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"] * single, "1")
+def in_a_process(*arguments, given=None, one_thread=False):
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"] * one_thread, "1")
     done = subprocess.run(
-        [sys.executable, "-m", "bench.measure", workload, contender],
-        input=json.dumps(reference),
+        [sys.executable, "-m", *arguments],
+        input=json.dumps(given),
         env=os.environ | threads,
         stdout=subprocess.PIPE,
         text=True,
@@ -24,53 +27,43 @@ def measure(workload, contender, reference=None):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def show(name, result, extra=""):
-    verdict = "ok" if result["accurate"] else "NOT ACCURATE"
-    print(f"  {name:30}{result['later']:9.3f} s   error {result['error']:.0e} {verdict}{extra}")
-
-
-def against(ratio, target):
-    aim = (
-        "" if target is None else f" (target {target:g}x: {'met' if ratio >= target else 'MISSED'})"
-    )
-    return f"{ratio:.2f}x{aim}"
-
-
-def run(name, only):
-    workload = WORKLOADS[name]
-    print(name, flush=True)
-    ours = measure(name, "jaxml")
-    cost = ours["standardized"] / ours["later"] - 1
-    show("jaxml", ours, f"   first call {ours['first']:.2f} s; standardize=True {cost:+.0%}")
-    accurate = {}
-    for peer in workload.peers:
+def run(name, only, machine):
+    print(name)
+    results = {"jaxml": in_a_process("bench.measure", name, "jaxml")}
+    report.own(results["jaxml"], machine)
+    reference = results["jaxml"].pop("reference")
+    for peer in KNOWN[name].peers:
         if only and not any(word in peer for word in only):
             continue
         if not PEERS[peer].installed():
             print(f"  {peer}: not installed, skipped")
             continue
-        result = measure(name, peer, ours["reference"])
-        show(peer, result, f"   tolerance {result['tol']:g}")
-        if result["accurate"]:
-            accurate[peer] = result["later"]
-    if accurate and ours["accurate"]:
-        fastest = {min(accurate, key=accurate.get): workload.target}
-        targets = workload.target if isinstance(workload.target, dict) else fastest
-        for peer in (peer for peer in targets if peer in accurate):
-            later = against(accurate[peer] / ours["later"], targets[peer])
-            first = against(accurate[peer] / ours["first"], workload.first_target)
-            print(f"  speed-up over {peer} on {ours['device']}: {later}; first call {first}")
+        results[peer] = in_a_process(
+            "bench.measure", name, peer, given=reference, one_thread=PEERS[peer].processes
+        )
+        report.line(peer, results[peer], f"tolerance {results[peer]['tol']:g}")
+    report.speed_ups(KNOWN[name], results)
+    return results
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
-    parser.add_argument(
-        "--peer", action="append", help="run only the peers with this in their name"
-    )
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(KNOWN)}")
+    parser.add_argument("--peer", action="append", help="run only peers with this in their name")
+    parser.add_argument("--out", type=Path, help="a folder for results.json and results.png")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    if unknown := set(options.workloads) - set(KNOWN):
         parser.error(f"unknown workloads: {sorted(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)
-    for name in options.workloads or WORKLOADS:
-        run(name, options.peer)
+    machine = in_a_process("bench.machine")
+    print(
+        f"{report.caption(machine)}; peaks {machine['flops'] / 1e9:.0f} GFLOP/s and {machine['bytes'] / 1e9:.0f} GB/s"
+    )
+    names = options.workloads or (WORKLOADS if machine["backend"] == "cpu" else KNOWN)
+    results = {name: run(name, options.peer, machine) for name in names}
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
+        (options.out / "results.json").write_text(
+            json.dumps({"machine": machine, "results": results}, indent=1)
+        )
+        report.plot(machine, results, options.out / "results.png")

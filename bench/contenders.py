@@ -26,14 +26,18 @@ class Timed(NamedTuple):
     seconds: float
 
 
-def jaxml(task, standardize=False):
+def cross_validate(task, standardize, **options):
     import jaxml as jm
 
-    if task.family == "network":
-        return networks.jaxml(task)
     model = partial(getattr(jm.models, task.family), standardize=standardize)
     grid = {task.penalty: task.grid}
-    return jm.cross_validate(model, task.x, task.y, task.folds, grid=grid).mean["loss"]
+    return jm.cross_validate(model, task.x, task.y, task.folds, grid=grid, **options)
+
+
+def jaxml(task, standardize=False):
+    if task.family == "network":
+        return networks.jaxml(task)
+    return cross_validate(task, standardize).mean["loss"]
 
 
 def _loss(task, test, coef, intercept):
@@ -181,7 +185,7 @@ PEERS = {
     "scikit-learn MLP": Peer(networks.sklearn, (0,), partial(find_spec, "sklearn")),
     "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, processes=False),
     "glum": Peer(glum, _LADDER, partial(find_spec, "glum")),
-    "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13), _has_glmnet),
+    "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13, 1e-15), _has_glmnet),
     "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), processes=False),
     "plain vmap": Peer(plain_vmap, _LADDER[1:3], lambda: True, processes=False),
 }

@@ -9,8 +9,11 @@ from functools import partial
 
 import numpy as np
 
-from bench import contenders
-from bench.workloads import WORKLOADS
+from bench import contenders, networks
+from bench.workloads import LARGE, WORKLOADS
+
+# A peer that is this slow and still not accurate is not tried at a tighter tolerance.
+_PATIENCE = 30
 
 
 def _timed(run):
@@ -34,13 +37,27 @@ def _accuracy(task, found, reference):
     return {"error": float(error), "accurate": bool(error <= limit)}
 
 
+def _work(task):
+    """Roughly the arithmetic of the passes over the data, and the bytes of data that they read."""
+    (n, d), fits = task.x.shape, len(task.grid) * (task.folds.max() + 1)
+    if task.family == "network":
+        rows = fits * networks.SEEDS * networks.EPOCHS * task.n_train
+        weights = np.dot(networks.WIDTHS[:-1], networks.WIDTHS[1:])
+        return {"flops": float(6 * weights * rows), "bytes": float(rows * d * task.x.itemsize)}
+    if task.family == "linear" and d < n:
+        return {"flops": 2.0 * n * d * d, "bytes": task.x.nbytes}
+    fitted = contenders.cross_validate(task, False, keep="fits").fits
+    flops = 4.0 * n * fitted.params.coef[0, 0].size * fitted.steps.sum()
+    return {"flops": float(flops), "bytes": float(task.x.nbytes * int(fitted.steps.max()))}
+
+
 def measure_jaxml(task):
     import jax
 
     import jaxml  # noqa: F401
 
     jax.config.update("jax_enable_compilation_cache", False)
-    device = jax.devices()[0].device_kind
+    jax.devices()
     run, default = (partial(contenders.jaxml, task, option) for option in (False, True))
     loss, first = _timed(run)
     default()
@@ -56,7 +73,7 @@ def measure_jaxml(task):
         "standardized": standardized,
         **_accuracy(task, loss, reference),
         "reference": reference,
-        "device": device,
+        **_work(task),
     }
 
 
@@ -65,7 +82,7 @@ def measure_peer(peer, task, reference):
     for tol in peer.tolerances:
         run = partial(peer.run, task, tol)
         loss, seconds = _timed(run)
-        if (accuracy := _accuracy(task, loss, reference))["accurate"]:
+        if (accuracy := _accuracy(task, loss, reference))["accurate"] or seconds > _PATIENCE:
             break
     # Only the very first call pays for imports and for starting workers.
     repeat = seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
@@ -73,7 +90,7 @@ def measure_peer(peer, task, reference):
 
 
 if __name__ == "__main__":
-    workload, contender = WORKLOADS[sys.argv[1]], sys.argv[2]
+    workload, contender = (WORKLOADS | LARGE)[sys.argv[1]], sys.argv[2]
     task = workload.make()
     task = task._replace(x=task.x.astype(workload.dtype))
     if contender == "jaxml":

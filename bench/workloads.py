@@ -98,12 +98,12 @@ def breast_cancer():
     return _l2_task("logistic", (x - x.mean(axis=0)) / x.std(axis=0), y, np.random.default_rng(0))
 
 
-def digits():
+def digits(rates=(1e-3, 3e-3, 1e-2, 3e-2)):
     from sklearn.datasets import load_digits
 
     x, y = load_digits(return_X_y=True)
     folds = np.random.default_rng(0).permutation(len(y)) % 5
-    return Task("network", x / 16, y, folds, "learning_rate", np.array([1e-3, 3e-3, 1e-2, 3e-2]))
+    return Task("network", x / 16, y, folds, "learning_rate", np.array(rates))
 
 
 _SKLEARN = ("scikit-learn lbfgs", "scikit-learn newton-cholesky")
@@ -125,4 +125,11 @@ WORKLOADS = {
     ),
     "awkward": Workload(awkward, ("scikit-learn newton-cholesky", "glum")),
     "plain-vmap": Workload(lambda: synthetic("logistic", 5_000), ("plain vmap",)),
+}
+
+# These fill an accelerator, and run only there or when named.
+LARGE = {
+    "logistic-large": Workload(lambda: synthetic("logistic", 1_000_000, 200), ()),
+    "ridge-large": Workload(lambda: synthetic("linear", 1_000_000, 500), ("cvmatrix",)),
+    "network-large": Workload(lambda: digits(np.geomspace(1e-3, 3e-2, 67)), ("plain vmap MLP",)),
 }

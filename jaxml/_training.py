@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
-from jaxml._runtime import tables
+from jaxml._runtime import devices, tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, read_tree
 from jaxml._runtime.precision import following, to_device
@@ -26,10 +26,13 @@ _MOST_NAMED = 8
 def reading(
     x: Any, y: Any = None, weight: Any = None, offset: Any = None, labelled: Any = None
 ) -> Iterator[Inputs]:
-    """Reads a call's data, inside the precision that `x` calls for."""
+    """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh."""
     features = read_tree("x", x)
     with following(features) as precision:
-        yield Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
+        inputs = Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
+        if (mesh := devices.current()) is not None:
+            inputs.spread(mesh)
+        yield inputs
 
 
 def checked_model(model: Any) -> Model:

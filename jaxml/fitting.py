@@ -10,7 +10,7 @@ import numpy as np
 from jaxml import _training, models
 from jaxml._checks import is_traced
 from jaxml._output import Output
-from jaxml._runtime import tables
+from jaxml._runtime import devices, tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, numbered
 from jaxml._runtime.precision import following, to_device
@@ -30,6 +30,7 @@ def fit(
     offset: Any = None,
     init: Any = None,
     key: jax.Array | None = None,
+    mesh: jax.sharding.Mesh | None = None,
     groups: Any = None,
     labelled: Any = None,
 ) -> Fit:
@@ -45,6 +46,7 @@ def fit(
         offset: Added to each row's raw output, such as the log of an exposure.
         init: The first parameters, for an iterative solver.
         key: A random key, if the fit is random.
+        mesh: Devices over which to spread the rows. Each process passes only its own.
         groups: Labels of rows that early stopping must keep together.
         labelled: False for the rows whose `y` is unknown. Only a semi-supervised model uses them.
 
@@ -53,15 +55,19 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
-    with _training.reading(x, y, weight, offset, labelled) as inputs:
+    with (
+        devices.using(mesh, devices.ROWS),
+        _training.reading(x, y, weight, offset, labelled) as inputs,
+    ):
         return _fit(model, inputs, init, key, groups)
 
 
 def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) -> Fit:
     if not inputs.n:
         raise ValueError("x has no rows.")
-    folds = Folds.everything(
-        inputs.n, None if groups is None else numbered("groups", groups, inputs.n)
+    n = inputs.real_n
+    folds = inputs.padded(
+        Folds.everything(n, None if groups is None else numbered("groups", groups, n))
     )
     batch = _training.bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxml._output import Kind, Output
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float
 
 __all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
@@ -117,9 +118,11 @@ class Bound(abc.ABC):
         return None
 
     @property
-    def loss_name(self) -> str:
+    def loss_name(self) -> str | None:
         """Equal for two kinds of model only if their losses are on one scale."""
         identity = self.loss_identity
+        if isinstance(identity, Staged):
+            return f"custom loss {identity.digest()}"
         name = type(self if identity is None else identity).__name__
         return "log loss" if name in ("Bernoulli", "Categorical") else name
 
@@ -149,6 +152,11 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def params(self, theta: list[jax.Array]) -> Any:
         """The parameters that `Bound.outputs` takes."""
+
+    @property
+    def unit(self) -> Any:
+        """The natural size of a row's loss, by which `descent` divides its gradients."""
+        return 1
 
     def loss(self, theta: list[jax.Array], data: Data, key: jax.Array | None = None) -> jax.Array:
         """The weighted sum of the losses, given `masked` data."""

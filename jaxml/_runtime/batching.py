@@ -4,6 +4,7 @@ On a CPU, factorisations must not be vectorised. jaxlib spreads a batch of them 
 threads and waits, so as many such batches as there are cores wait for each other for ever.
 """
 
+import functools
 import os
 import re
 import sys
@@ -14,12 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._runtime import progress
+from jaxml._runtime import devices, memory, progress
 from jaxml._runtime.precision import transforming
 from jaxml._runtime.trees import host
 
-AT_ONCE = 256
+AT_ONCE = 1024
 
+_SMALLER_FITS = "Use minibatches, float32, or a mesh with a 'rows' axis."
 _BATCHED_FACTORISATION = re.compile(r'num_batch_dims = "[1-9]')
 
 
@@ -38,32 +40,80 @@ def looped(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.custom_batching.sequential_vmap(function) if on_cpu() else function
 
 
-def in_chunks(program: Any, shared: Any, count: int) -> Any:
+def in_chunks(program: Any, shared: Any, count: int, size: int | None = None) -> Any:
     """Calls the jitted `program(shared, indices)` on chunks of `range(count)`, and joins them.
 
-    It compiles once. Between chunks it reports progress and lets an interrupt through. On a CPU,
-    where a small program leaves most cores idle, each core takes its own chunks.
+    It compiles once. Between chunks it reports progress and lets an interrupt through. A mesh's
+    devices each take a chunk at a time. So do a CPU's cores, which one small program leaves idle.
+
+    Args:
+        program: Its results lead with the indices' axis.
+        shared: What all chunks take.
+        count: How many items there are.
+        size: Items per chunk and device. By default, what suits the backend and fits in memory.
     """
-    if transforming() or count == 1:
+    if transforming():
         return program(shared, np.arange(count, dtype=np.int32))
-    workers = _cores() if on_cpu() else 1
-    size = int(np.clip(count // (16 * workers), 1, 16)) if on_cpu() else min(count, AT_ONCE)
-    # The last chunk is padded with repeats of the last index.
-    indices = np.minimum(np.arange(-(-count // size) * size, dtype=np.int32), count - 1)
-    chunks = indices.reshape(-1, size)
-    lowered = program.lower(shared, chunks[0])
-    compiled = lowered.compile()
-    if _BATCHED_FACTORISATION.search(lowered.as_text()):
+    mesh = devices.current(devices.FITS)
+    ways = 1 if mesh is None else mesh.size
+    workers = min(count, _cores()) if on_cpu() and devices.current() is None else 1
+    if size is None:
+        size = (
+            int(np.clip(count // (16 * workers * ways), 1, 16))
+            if on_cpu()
+            else min(-(-count // ways), AT_ONCE)
+        )
+    while True:
+        # The last chunk is padded with repeats of the last index.
+        padded = np.arange(-(-count // (size * ways)) * size * ways, dtype=np.int32)
+        chunks = np.minimum(padded, count - 1).reshape(-1, size * ways)
+        lowered = (program if mesh is None else _spread(program, mesh)).lower(shared, chunks[0])
+        results = 2 * len(chunks) * memory.size_of(lowered.out_info)
+        memory.require_room(results, memory.on_host(), f"Holding {count:,} fits", memory.FEWER_FITS)
+        compiled = lowered.compile()
+        needs = compiled.memory_analysis()
+        working, held = (
+            needs.temp_size_in_bytes + needs.output_size_in_bytes,
+            needs.argument_size_in_bytes,
+        )
+        if size == 1 or held + working <= memory.on_device():
+            break
+        size //= 2
+    memory.require_room(held + working, memory.on_device(), "One fit", _SMALLER_FITS)
+    workers = min(workers, max(1, (memory.on_device() // 2 - held) // max(working, 1)))
+    if workers > 1 and _BATCHED_FACTORISATION.search(lowered.as_text()):
         workers = 1
-    results = []
-    pool = ThreadPoolExecutor(workers)
+    return jax.tree.map(
+        lambda *parts: np.concatenate(parts)[:count], *_run(compiled, shared, chunks, workers)
+    )
+
+
+def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[Any]:
+    x64, results, pool = jax.config.jax_enable_x64, [], ThreadPoolExecutor(workers)  # type: ignore[attr-defined]
+
+    def run(chunk: np.ndarray) -> Any:
+        with jax.enable_x64(x64):
+            return host(compiled(shared, chunk))
+
     try:
-        for result in pool.map(lambda chunk: host(compiled(shared, chunk)), chunks):
+        for result in pool.map(run, chunks):
             results.append(result)
             progress.report(len(results) / len(chunks))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
+    return results
+
+
+@functools.cache
+def _spread(program: Any, mesh: jax.sharding.Mesh) -> Any:
+    def share(shared: Any, indices: jax.Array) -> Any:
+        with devices.on_one_device():
+            return program(shared, indices)
+
+    whole, split = jax.P(), jax.P(devices.FITS)
+    return jax.jit(
+        jax.shard_map(share, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
+    )
 
 
 def _cores() -> int:

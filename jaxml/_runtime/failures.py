@@ -21,24 +21,27 @@ def _with_value_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.custom_jvp
-def _spoil(values: jax.Array, ok: jax.Array) -> jax.Array:
-    return jnp.where(ok, values, jnp.nan)
+def differentiable_where(ok: jax.Array, values: jax.Array) -> jax.Array:
+    """`values`, whose derivatives are NaN where `ok` is false."""
+    return values
 
 
-@_spoil.defjvp
-def _spoil_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+@differentiable_where.defjvp
+def _differentiable_where_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # Multiplying by NaN would also spoil a cotangent of 0. Posing as a symmetric linear solve lets
     # this pass zeros through, in both modes.
     def poison(_: Any, tangent: jax.Array) -> jax.Array:
-        return jnp.where(primals[1] | (tangent == 0), tangent, jnp.nan)
+        return jnp.where(primals[0] | (tangent == 0), tangent, jnp.nan)
 
-    tangent = jax.lax.custom_linear_solve(lambda t: t, tangents[0], poison, symmetric=True)
-    return _spoil(*primals), tangent
+    tangent = jax.lax.custom_linear_solve(lambda t: t, tangents[1], poison, symmetric=True)
+    return differentiable_where(*primals), tangent
 
 
 def nan_unless(ok: Any, values: Any) -> Any:
     """NaN where `ok` is false, in the values and in any derivative that is taken of them."""
-    return _spoil(values, ok) if is_traced(values, ok) else np.where(ok, values, np.nan)
+    if not is_traced(values, ok):
+        return np.where(ok, values, np.nan)
+    return differentiable_where(ok, with_value(values, jnp.where(ok, values, jnp.nan)))
 
 
 def harmless(ok: Any, values: jax.Array) -> jax.Array:

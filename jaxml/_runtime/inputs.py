@@ -10,6 +10,9 @@ import numpy as np
 
 from jaxml._checks import is_traced, require
 from jaxml._runtime import tables
+from jaxml._runtime.devices import Layout
+from jaxml._runtime.failures import differentiable_where
+from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import Precision, to_device
 from jaxml._runtime.trees import frozen, host, is_float, namespace
 
@@ -46,7 +49,13 @@ class Data:
 
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
-        return self.rows(jnp.arange(len(self.weight)), masked=True)
+        counts = self.weight > 0
+
+        def fill(leaf: jax.Array) -> jax.Array:
+            spare = jnp.take(leaf, jnp.argmax(counts)[None], axis=0, mode="clip")
+            return jnp.where(counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, spare)
+
+        return jax.tree.map(fill, self).weighted(self.weight)
 
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
@@ -129,6 +138,9 @@ class Inputs:
             weight = self.floats(column("weight", tables.numbers("weight", weight)))
             self.weight = self._checked("weight", weight)
             self.require(self.weight >= 0, "weight", self.weight, "not be negative")
+            if is_traced(self.weight):
+                # A row of weight 0 is never evaluated, so the effect of raising that is unknown.
+                self.weight = differentiable_where(self.weight > 0, self.weight)
             total = self.weight.sum()
             self.require(total > 0, "weight's sum", total, "be positive")
         self.all_weight = self.weight
@@ -136,6 +148,28 @@ class Inputs:
             self.weight = self.weight * self.labelled
         self._codes: dict[tuple[Any, ...], Any] = {}
         self._matrices: dict[Any, Any] = {}
+        self.layout: Layout | None = None
+
+    def spread(self, mesh: Any) -> None:
+        """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
+        layout = self.layout = Layout.of(mesh, self.n)
+        self.x, self.n = layout.features(self.x), len(layout.real)
+        columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
+        self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
+        self.weight, self.all_weight = (weight * layout.real for weight in weights)
+
+    @property
+    def real_n(self) -> int:
+        """The number of rows, without any padding."""
+        return self.n if self.layout is None else int(self.layout.real.sum())
+
+    def padded(self, folds: Folds) -> Folds:
+        """Folds of the real rows, as folds of all `n`."""
+        if self.layout is None:
+            return folds
+        fills = (folds.ids, -1), (folds.train, False), (folds.groups, 0)
+        ids, train, groups = (a if a is None else self.layout.padded(a, fill) for a, fill in fills)
+        return Folds(ids, folds.k, train, groups)
 
     def require(self, ok: Any, name: str, values: Any, rule: str) -> None:
         """Raises if a concrete `ok` is false anywhere, and records a traced one."""

@@ -6,6 +6,7 @@ The operations become the pytree's structure, and every number that it closed ov
 Two closures that differ only in numbers share one program and can be stacked into a batch.
 """
 
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -55,6 +56,12 @@ class Staged:
         """The shapes and dtypes of the results."""
         avals = [var.aval for var in self.program.jaxpr.outvars]
         return jax.tree.unflatten(self.program.results, abstract(avals))
+
+    def digest(self) -> str:
+        """A short name for the operations and, unless they are traced, the numbers."""
+        numbers = [] if is_traced(self.consts) else [_contents(_narrow(c)) for c in self.consts]
+        operations = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
+        return f"{zlib.crc32(repr(([o for o in operations if 'convert' not in o], numbers)).encode()):08x}"
 
     def reads(self, position: int) -> bool:
         """Whether any operation takes the argument leaf at this position."""
@@ -124,6 +131,10 @@ def _describe(value: Any, rules: list[str]) -> Hashable:
         tuple(map(operation, jaxpr.eqns)),
         tuple(map(name, jaxpr.outvars)),
     )
+
+
+def _narrow(array: Any) -> Any:
+    return np.asarray(array, np.float32) if is_float(array) else array
 
 
 def _contents(array: Any) -> Hashable:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from jaxml._checks import is_traced
 
@@ -57,7 +58,12 @@ def host(tree: T) -> T:
     """Turns concrete JAX arrays into NumPy ones, and leaves tracers alone."""
 
     def fetch(leaf: Any) -> Any:
-        return np.asarray(leaf) if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+            return leaf
+        if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+            return multihost_utils.process_allgather(leaf, tiled=True)
+        # Unlike the conversion, this wait lets an interrupt through.
+        return np.asarray(leaf.block_until_ready())
 
     return jax.tree.map(fetch, tree)
 

@@ -141,12 +141,17 @@ class _MLPProblem(Problem):
         )
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
+        return self.unit * self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
 
     def params(self, theta: list[jax.Array]) -> list[Layer]:
         (weight, bias), *rest = self._to_targets(theta)
         weight = jnp.where(self.scaling.varies[:, None], weight / self.scaling.scale[:, None], 0)
         return [Layer(weight, bias - self.scaling.center @ weight), *rest]
+
+    @property
+    def unit(self) -> jax.Array:
+        variance = jnp.mean(self.gain**2)
+        return jnp.where(variance > 0, variance, 1)
 
     def working(self, layers: list[Layer]) -> list[jax.Array]:
         """The inverse of `params`."""
@@ -207,7 +212,7 @@ def _guess_task(inputs: Inputs) -> str:
     if y is None or np.shape(y)[1:] not in ((), (1,)):
         return "regression"
     if (classes := inputs.classes) is not None:
-        if y.dtype.kind in "UOb" or (not is_float(y) and len(classes) <= min(100, inputs.n / 2)):
+        if y.dtype.kind in "UOb" or (not is_float(y) and len(classes) <= min(20, inputs.n / 2)):
             return "classification"
         if is_float(y) and (len(classes) > 20 or any(label % 1 for label in classes)):
             return "regression"
@@ -229,12 +234,12 @@ def mlp(
 ) -> Model:
     """A fully connected network, with the loss of `linear` or of `softmax`.
 
-    Features, and a regression's targets, are standardised on the training rows. The parameters
-    are a list of `(weight, bias)` layers in the user's units.
+    Features, and a regression's targets, are standardised on the training rows, and the
+    solver and `l2` work on that scale. The parameters are a list of `(weight, bias)` layers in the user's units.
 
     Args:
         hidden: The width of the hidden layer, or of each.
-        task: `"regression"` or `"classification"`. By default, text, booleans and a few distinct
+        task: `"regression"` or `"classification"`. By default, text, booleans and up to 20 distinct
             integers are classes, and floats are measurements.
         activation: Applied after each hidden layer.
         l2: Adds `l2 / 2` times the sum of the squared weights, on the standardised scale.

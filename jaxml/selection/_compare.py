@@ -58,6 +58,8 @@ def compare(
     one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
     if not _same_folds(a, b):
         raise ValueError("a and b come from different folds or weights, so they cannot be paired.")
+    if None not in (a.targets, b.targets) and a.targets != b.targets:
+        raise ValueError("a and b were scored on different targets, so they cannot be paired.")
     if metric == "loss" and (a.loss_name != b.loss_name or a.loss_name is None):
         raise ValueError("a and b have different losses. Give both a metric, and compare that.")
     if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import count, is_traced, one_of
+from jaxml._runtime import devices
 from jaxml._runtime import progress as bars
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs
@@ -16,7 +17,7 @@ from jaxml._runtime.trees import host
 from jaxml.model import Model
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds
+from jaxml.selection._read_folds import read_folds, warn_of_split_groups
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._scores import named_metrics
 
@@ -34,6 +35,7 @@ def cross_validate(
     seeds: int = 1,
     key: jax.Array | None = None,
     keep: Sequence[str] = (),
+    mesh: jax.sharding.Mesh | None = None,
     groups: Any = None,
     labelled: Any = None,
     progress: bool | None = None,
@@ -54,6 +56,7 @@ def cross_validate(
         seeds: How many times to repeat each random fit. Scores are averaged over seeds.
         key: A random key, if the fits are random.
         keep: Any of `"fits"`, `"predictions"` and `"train"`, the scores on the training rows.
+        mesh: Devices over which to spread the fits, or the rows if its axis is named `"rows"`.
         groups: Labels of rows that early stopping must keep together, if `folds` lacks them.
         labelled: False for the rows whose `y` is unknown. They are never scored.
         progress: Whether to show a bar. By default, on long runs at a terminal or in a notebook.
@@ -68,8 +71,14 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions", "train"))
-    with _training.reading(x, y, weight, offset, labelled) as inputs, bars.bar(progress):
-        splits = read_folds(folds, inputs.n, groups)
+    with (
+        devices.using(mesh, devices.FITS),
+        _training.reading(x, y, weight, offset, labelled) as inputs,
+        bars.bar(progress),
+    ):
+        given = read_folds(folds, inputs.real_n, groups)
+        warn_of_split_groups(given, "The folds")
+        splits = inputs.padded(given)
         check_folds(splits, inputs)
         batches = _training.bind(candidates(model, axes), inputs)
         keys = _training.seed_keys(key, seeds, batches)
@@ -80,7 +89,19 @@ def cross_validate(
                 result.fits, columns=inputs.columns, has_offset=offset is not None
             )
             result = dataclasses.replace(result, fits=fits)
+        if inputs.layout is not None:
+            result = _without_padding(result, given, inputs.layout.real, seeds)
         return inputs.precision.deliver(result)
+
+
+def _without_padding(
+    result: CrossValidation, folds: Folds, real: np.ndarray, seeds: int
+) -> CrossValidation:
+    repeated = (folds.ids >= 0).sum(axis=0).max() > 1
+    axis = len(result.axes.shape) + repeated + (seeds > 1)
+    predictions = jax.tree.map(lambda leaf: np.compress(real, leaf, axis), result.predictions)
+    train = result.train and dataclasses.replace(result.train, folds=folds)
+    return dataclasses.replace(result, folds=folds, predictions=predictions, train=train)
 
 
 def candidates(model: Any, grid: Grid) -> list[Model]:
@@ -99,7 +120,7 @@ def check_folds(folds: Folds, inputs: Inputs) -> None:
     """Rejects a fold with nothing to train or test on. Leave-one-out skips rows of weight 0."""
     counts = host(inputs.weight) > 0
     sides = {"training": folds.training_counts(counts) > 0}
-    if folds.k < folds.n:
+    if folds.k < inputs.real_n:
         sides["held-out"] = folds.totals(counts.astype("int32")) > 0
     for side, filled in sides.items():
         if is_traced(filled):

@@ -76,7 +76,7 @@ def learning_curve(
         least = available.min()
         require((wanted > 0) & (wanted <= least), "sizes", wanted, f"lie in 1..{least}")
         counts = wanted[:, None] + 0 * available
-    draw = draws(key, 1, n)[0]
+    draw = draws(key, 1, n, 0)[0]
     order = np.argsort(draw if splits.groups is None else draw[splits.groups], kind="stable")
     ranks = np.cumsum(trains[:, order], axis=1)[:, np.argsort(order)]
     results = []

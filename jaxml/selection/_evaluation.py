@@ -1,6 +1,7 @@
 """Trains bound candidates on every fold, and gathers their scores into a result."""
 
 import dataclasses
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ def evaluate(
             *arrays, folds, grid, None, None, (("loss", False), *directions), loss_name(groups)
         )
 
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"targets": _checksum(groups[0].data.y, weight)}
     if "train" in keep:
         extras["train"] = result("train")
     if "predictions" in keep:
@@ -103,6 +104,14 @@ def loss_name(groups: Sequence[Group]) -> str | None:
     else:
         same = all(identical(batch[i], first) for batch in losses for i in range(batch.size))
     return names.pop() if same and len(names) == 1 else None
+
+
+def _checksum(y: Any, weight: Any) -> int | None:
+    if is_traced(y, weight):
+        return None
+    with np.errstate(over="ignore"):
+        parts = [np.asarray(leaf)[weight > 0].astype(np.float32) for leaf in jax.tree.leaves(y)]
+    return zlib.crc32(b"".join(part.tobytes() for part in parts))
 
 
 def _arrange(predictions: Any, status: Any, folds: Folds, grid: Grid) -> Any:

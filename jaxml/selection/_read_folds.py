@@ -1,12 +1,13 @@
 """Reads the `folds` argument in any of its forms."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxml._checks import require
+from jaxml._checks import is_traced, require
 from jaxml._runtime import tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
@@ -85,3 +86,18 @@ def _indices(part: Any, n: int, fold: int) -> np.ndarray:
     if len(np.unique(index)) < len(index):
         raise ValueError(f"{name} repeat a row. To count a row more than once, use weight=.")
     return index.astype(np.intp)
+
+
+def warn_of_split_groups(folds: Folds, name: str) -> None:
+    """Warns if a partition puts the rows of one group in different folds."""
+    if folds.groups is None or folds.train is not None or is_traced(folds):
+        return
+    ids, groups = host((folds.ids, folds.groups))
+    ids, groups = ids[:, ids[0] >= 0], groups[ids[0] >= 0]
+    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
+    if (ids != ids[:, first[members]]).any():
+        warnings.warn(
+            f"{name} train and test on rows of the same group, which flatters the scores. "
+            "Make them with jm.kfold(..., groups=groups).",
+            stacklevel=3,
+        )

@@ -27,6 +27,7 @@ class CrossValidation:
             `(*grid, n, ...)`. Axes for repeats and seeds come before `n` if there are several.
         fits: If kept, the `Fits`.
         loss_name: The kind of loss, or None if it differs between candidates.
+        targets: A checksum of the scored targets, unless they were traced.
         train: If kept, the same scores on each fold's training rows.
     """
 
@@ -39,6 +40,7 @@ class CrossValidation:
     fits: Fits | None
     higher_is_better: tuple[tuple[str, bool | None], ...] = static()
     loss_name: str | None = static()
+    targets: int | None = static(default=None)
     train: "CrossValidation | None" = None
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._output import Kind, Output
+from jaxml._runtime import memory
 from jaxml._runtime.folds import Blocks
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import to_device
@@ -20,6 +21,8 @@ from jaxml.metrics._scoring import Scoring, scoring_of
 from jaxml.model import Predictor, Work
 
 Metrics = dict[str, Callable[..., Any]]
+
+_FITS_AT_ONCE = 256
 
 
 def named_metrics(metrics: Any) -> Metrics:
@@ -34,6 +37,11 @@ def named_metrics(metrics: Any) -> Metrics:
     for name, function in metrics.items():
         if not callable(function):
             raise ValueError(f"metrics[{name!r}] must be a function, such as jm.metrics.accuracy.")
+        if next(iter(inspect.signature(function).parameters), "") == "y_true":
+            raise ValueError(
+                f"metrics[{name!r}] takes the target first, but jaxml passes (prediction, target). "
+                "Use jm.metrics, or swap the arguments in a lambda."
+            )
         if name == "loss":
             raise ValueError("metrics cannot use the name 'loss', which is the model's own.")
     return dict(metrics)
@@ -46,6 +54,11 @@ class HeldOut:
         work = dataclasses.replace(work, data=work.data.scored)
         self.work, self.blocks = work, work.folds.blocks()
         arrays = to_device((work.models, work.data, self.blocks, params))
+        if keep_outputs:
+            needed = 2 * memory.size_of(_evaluate.eval_shape(*arrays, True))
+            memory.require_room(
+                needed, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
+            )
         self.loss, self.outputs = _evaluate(*arrays, keep_outputs)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
@@ -139,17 +152,25 @@ def _evaluate(
     models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool
 ) -> tuple[jax.Array, Any]:
     """The mean losses, and outputs of shape `(blocks, rows, models, seeds, ...)`."""
+    shape = models.size, jax.tree.leaves(params)[0].shape[2]
+    size = shape[0] * shape[1]
 
     def of_block(block: tuple[jax.Array, jax.Array]) -> Any:
         index, fold = block
         rows = data.rows(index, index >= 0, masked=True)
 
-        def of_fit(model: jax.Array, params: Any) -> Any:
-            outputs, losses = models[model].evaluate(params, rows)
+        def of_fit(fit: tuple[jax.Array, Any]) -> Any:
+            outputs, losses = models[fit[0]].evaluate(fit[1], rows)
             return losses, outputs if keep_outputs else None
 
-        fits, over_seeds = take(params, (slice(None), fold)), jax.vmap(of_fit, (None, 0), 1)
-        losses, outputs = jax.vmap(over_seeds, 0, 1)(jnp.arange(models.size), fits)
+        own = jax.tree.map(lambda leaf: leaf[:, fold].reshape(size, *leaf.shape[3:]), params)
+        fits = jnp.arange(size) // shape[1], own
+        if size <= _FITS_AT_ONCE:
+            results = jax.vmap(of_fit, out_axes=1)(fits)
+        else:
+            results = jax.lax.map(of_fit, fits, batch_size=_FITS_AT_ONCE)
+            results = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results)
+        losses, outputs = jax.tree.map(lambda a: a.reshape(len(a), *shape, *a.shape[2:]), results)
         losses = jnp.where(rows.weight[:, None, None] > 0, losses, 0)
         return (
             jnp.tensordot(rows.weight, losses, 1, precision="highest"),

@@ -50,18 +50,23 @@ def kfold(
         if (found := members.max() + 1) < k:
             raise ValueError(f"groups holds {found} groups, too few to fill {k} folds.")
         layers = [
-            _by_group(draw, members, strata, np.ones(k)) for draw in draws(key, repeats, found)
+            _by_group(draw, members, strata, np.ones(k)) for draw in draws(key, repeats, found, k)
         ]
     else:
-        layers = [_by_row(draw, strata, k) for draw in draws(key, repeats, n)]
+        layers = [_by_row(draw, strata, k) for draw in draws(key, repeats, n, k)]
     return Folds(namespace(layers).stack(layers).astype("int32"), k, groups=members)
 
 
-def draws(key: jax.Array | None, repeats: int, n: int) -> Any:
-    """One sort key per item and repeat: random, or in order."""
+def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:
+    """One sort key per item and repeat: random, or in order.
+
+    The `salt` keeps different kinds of split from lining up when they are given one key.
+    """
     if key is None:
         return np.arange(n)[None]
-    return host(jax.random.bits(checked_key(key), (repeats, int(n)), jnp.uint32))
+    return host(
+        jax.random.bits(jax.random.fold_in(checked_key(key), salt), (repeats, int(n)), jnp.uint32)
+    )
 
 
 def _by_row(draw: Any, strata: Any, k: int) -> Any:
@@ -141,10 +146,10 @@ def split(
     strata = np.zeros(n, int) if stratify is None else numbered("stratify", stratify, n)
     if groups is not None:
         members = numbered("groups", groups, n)
-        ids = _by_group(draws(key, 1, members.max() + 1)[0], members, strata, wanted)
+        ids = _by_group(draws(key, 1, members.max() + 1, 1)[0], members, strata, wanted)
     else:
         # Cutting by each row's quantile within its class gives every part its share of each.
-        order, sizes = np.lexsort((draws(key, 1, n)[0], strata)), np.bincount(strata)
+        order, sizes = np.lexsort((draws(key, 1, n, 1)[0], strata)), np.bincount(strata)
         quantile = (np.arange(n) - np.repeat(sizes.cumsum() - sizes, sizes) + 0.5) / np.repeat(
             sizes, sizes
         )

@@ -33,7 +33,8 @@ from jaxml.model import Bound, Model, Predictor, Solution, Solver, Work
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate, loss_name
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds
+from jaxml.selection._read_folds import read_folds, warn_of_split_groups
+from jaxml.selection._scores import named_metrics
 from jaxml.status import FitWarning, Status, usable
 
 Places = tuple[tuple[int, int], ...]
@@ -79,7 +80,7 @@ class Tuned(Model):
             tuple(distinct.values()), groups[0].data.y, inputs.all_weight, None, inputs.labelled
         )
         solver = _Selecting(
-            read_folds(folds, inputs.n),
+            inputs.padded(read_folds(folds, inputs.real_n)),
             self.grid,
             self.rule,
             tuple(g.predictors[0] for g in groups),
@@ -114,8 +115,8 @@ class _BoundTuned(Bound):
         return any(batch[0].random for batch in self.batches)
 
     @property
-    def loss_name(self) -> str:
-        return self.name or "tuned loss"
+    def loss_name(self) -> str | None:
+        return self.name
 
     def data_of(self, group: int, data: Data) -> Data:
         own = data.x[self.sources[group]]
@@ -150,8 +151,8 @@ class _Selecting(Solver):
         solutions, failed = [], set()
         for number, (index, fold, seed) in enumerate(fits):
             with progress.part(number, len(fits)):
-                model, data = work.models[index], host(work.data)
-                data = data.weighted(data.weight * work.folds.trains(fold))
+                model, data = work.models[index], work.data
+                data = data.weighted(host(data.weight) * work.folds.trains(fold))
                 solution, failures = model.solver._select(
                     model, data, work.keys[seed][None], work.folds.groups
                 )
@@ -175,7 +176,8 @@ class _Selecting(Solver):
             )
             for g, batch in enumerate(model.batches)
         ]
-        metrics = {} if self.rule.metric == "loss" else {"metric": self.rule.metric}
+        warn_of_split_groups(folds, "tune's folds")
+        metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
         inner = evaluate(groups, folds, keys, self.grid, metrics)
         name, worst = (
             next(iter(metrics), "loss"),
@@ -183,7 +185,12 @@ class _Selecting(Solver):
         )
         xp = namespace(inner)
         if xp is np and not (inner.weight > 0).any():
-            raise ValueError("tune's folds leave no fold with both training and held-out rows.")
+            raise ValueError(
+                f"None of tune's folds both trains and tests within these {np.sum(data.weight > 0)} "
+                "training rows. Give tune more folds; for a time series, some must test earlier "
+                "than the first outer fold does."
+            )
+        inner = _informative(inner, name)
         hopeless = xp is np and not usable(worst).any()
         index = (
             np.int32(0)
@@ -212,6 +219,16 @@ class _Selecting(Solver):
             else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
         )
         return dataclasses.replace(report, params=params, status=status), failed
+
+
+def _informative(result: Any, name: str) -> Any:
+    """Leaves out folds that score no candidate, such as those of one class, unless all are so."""
+    xp, scores = namespace(result), result.scores[name].reshape(len(result.axes), -1)
+    blank = (~xp.isfinite(scores)).all(axis=0) & usable(result.status.reshape(scores.shape)).all(
+        axis=0
+    )
+    weight = xp.where(blank, 0, result.weight)
+    return dataclasses.replace(result, weight=xp.where(weight.sum() > 0, weight, result.weight))
 
 
 @frozen

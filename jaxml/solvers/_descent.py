@@ -16,6 +16,8 @@ from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._sampling import Batches, hold_out
 from jaxml.status import Status
 
+_TINY = 5000
+
 
 @frozen
 class _Cost:
@@ -28,7 +30,7 @@ class _Cost:
 
     def __call__(self, theta: list[jax.Array]) -> jax.Array:
         loss = self.problem.loss(theta, self.rows, self.key)
-        return (loss + self.problem.penalty(theta)) / self.total
+        return (loss + self.problem.penalty(theta)) / (self.total * self.problem.unit)
 
 
 class _State(NamedTuple):
@@ -38,7 +40,10 @@ class _State(NamedTuple):
 
 @frozen
 class Descent(OneByOne):
-    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`."""
+    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`.
+
+    `step_size` is then the number of parameters times the rows of a step.
+    """
 
     optimizer: Any = static()
     length: int = static()
@@ -48,10 +53,15 @@ class Descent(OneByOne):
     patience: int | None = static()
     init: Staged | None = None
     update: Staged | None = None
+    step_size: int | None = static(default=None)
 
     @property
     def random(self) -> bool:
         return self.batch_size is not None or self.holdout > 0
+
+    @property
+    def tiny(self) -> bool:
+        return self.step_size is not None and self.step_size < _TINY
 
     def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
         optimizer = optax.with_extra_args_support(self.optimizer)
@@ -85,14 +95,19 @@ class Descent(OneByOne):
         theta = cost.problem.start
         start = stage(init, theta)
         step = stage(update, _State(theta, start.shape), cost.total, theta, cost)
-        return dataclasses.replace(self, optimizer=None, init=start, update=step)
+        return dataclasses.replace(
+            self,
+            optimizer=None,
+            init=start,
+            update=step,
+            step_size=len(cost.rows.weight) * sum(leaf.size for leaf in theta),
+        )
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
         init_key, solver_key, split_key = jax.random.split(key, 3)
-        judges = None
+        problem, judges = model.problem(data, init_key), None
         if self.holdout:
             data, judges = hold_out(data, groups, self.holdout, split_key)
-        problem = model.problem(data, init_key)
         found = self.minimize(problem, data, solver_key, judges)
         return dataclasses.replace(found, params=problem.params(found.params))
 
@@ -105,20 +120,21 @@ class Descent(OneByOne):
         shuffle_key, noise_key = jax.random.split(key)
         batches = Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
 
-        def step(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
+        def step(state: _State, number: jax.Array, order: Any = None) -> tuple[_State, jax.Array]:
             assert self.update is not None
-            rows = whole if batches is None else batches.at(number)
+            rows = whole if batches is None else batches.at(number, order)
             cost = _Cost(problem, rows, total, jax.random.fold_in(noise_key, number))
             value, slope = jax.value_and_grad(cost)(state.theta)
-            return self.update(state, value, slope, cost), value
+            return self.update(state, value, slope, cost), value * problem.unit
 
         def epoch(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
             assert batches is not None
+            order = batches.order(number, jnp.arange(batches.most * batches.size))
 
             def maybe(state: _State, place: jax.Array) -> tuple[_State, jax.Array]:
                 state, value = jax.lax.cond(
                     place < batches.per_epoch,
-                    lambda: step(state, number * batches.per_epoch + place),
+                    lambda: step(state, number * batches.per_epoch + place, order),
                     lambda: (state, jnp.zeros_like(total)),
                 )
                 return state, value * batches.share(place)

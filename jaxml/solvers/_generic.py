@@ -49,6 +49,11 @@ class OneByOne(Solver):
             objective=with_value(problem.objective(theta, rows), found.objective),
         )
 
+    @property
+    def tiny(self) -> bool:
+        """Whether a step does so little that even a CPU should take several fits at once."""
+        return False
+
     def solve(self, work: Work) -> Solution:
         program = _traced if transforming() else _concrete
         found = in_chunks(program, to_device(work), math.prod(work.shape))
@@ -63,9 +68,8 @@ def _fit_each(work: Work, indices: jax.Array, traced: bool) -> Solution:
             model, work.training(fold), work.folds.groups, work.key(seed), traced
         )
 
-    return jax.lax.map(
-        jax.checkpoint(one) if traced else one, indices, batch_size=None if on_cpu() else AT_ONCE
-    )
+    at_once = (16 if work.models[0].solver.tiny and not traced else None) if on_cpu() else AT_ONCE
+    return jax.lax.map(jax.checkpoint(one) if traced else one, indices, batch_size=at_once)
 
 
 _concrete = jax.jit(lambda work, indices: _fit_each(work, indices, traced=False))

@@ -28,9 +28,13 @@ def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, size: jax.
     secrets = _mix(secret + jnp.arange(_ROUNDS, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9))
     pivots = secrets % size
     x = jnp.minimum(positions.astype(jnp.uint32), size - 1)
-    for turn in range(_ROUNDS):
-        partner = jnp.where(pivots[turn] >= x, pivots[turn] - x, pivots[turn] + size - x)
-        x = jnp.where(_mix(jnp.maximum(x, partner) ^ secrets[turn]) >> 31 == 1, partner, x)
+
+    def turn(x: jax.Array, keys: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        pivot, secret = keys
+        partner = jnp.where(pivot >= x, pivot - x, pivot + size - x)
+        return jnp.where(_mix(jnp.maximum(x, partner) ^ secret) >> 31 == 1, partner, x), None
+
+    x = jax.lax.scan(turn, x, (pivots, secrets))[0]
     return x.astype(jnp.int32)
 
 
@@ -50,11 +54,23 @@ class Batches:
         held = jnp.clip(self.count - place * self.size, 0, self.size)
         return held.astype(self.data.weight.dtype) / self.count
 
-    def at(self, step: jax.Array) -> Data:
-        """A step's rows, weighted so that their loss estimates that of all the rows."""
-        epoch, place = jnp.divmod(step, self.per_epoch)
+    def order(self, epoch: jax.Array, positions: jax.Array) -> jax.Array:
+        """The rows at some positions of an epoch."""
+        return self.rows[shuffled(self.seed, epoch, positions, self.count)]
+
+    def at(self, step: jax.Array, order: jax.Array | None = None) -> Data:
+        """A step's rows, weighted so that their loss estimates that of all the rows.
+
+        Args:
+            step: Counted from the start of training.
+            order: The epoch's whole `order`, if it is at hand.
+        """
+        epoch, place = jax.lax.div(step, self.per_epoch), jax.lax.rem(step, self.per_epoch)
         positions = place * self.size + jnp.arange(self.size)
-        index = self.rows[shuffled(self.seed, epoch, positions, self.count)]
+        if order is None:
+            index = self.order(epoch, positions)
+        else:
+            index = jax.lax.dynamic_slice_in_dim(order, place * self.size, self.size)
         rows = self.data.rows(index, positions < self.count)
         return rows.weighted(rows.weight / self.share(place))
 

@@ -19,9 +19,9 @@ KEY = jax.random.key(0)
 
 def test_mlp_regression_in_any_units():
     x = np.linspace(-3, 3, N)
-    fit, other = (jm.fit(models.mlp(32), u * x + u, u * np.sin(x), key=KEY) for u in (1, 1e5))
+    fit, other = (jm.fit(models.mlp(32), u * x + u, u * np.sin(x), key=KEY) for u in (1, 1e-7))
     assert np.abs(jm.predict(fit, x + 1) - np.sin(x)).max() < 0.1
-    assert np.abs(jm.predict(other, 1e5 * x + 1e5) / 1e5 - np.sin(x)).max() < 0.1
+    assert np.abs(jm.predict(other, 1e-7 * x + 1e-7) / 1e-7 - np.sin(x)).max() < 0.1
     assert_allclose(jm.objective(models.mlp(32), x + 1, np.sin(x))(fit.params), fit.objective)
 
 
@@ -102,3 +102,11 @@ def test_polynomial_features_equal_scikit_learns():
     assert ours.names(list("abcd")) == theirs.get_feature_names_out(list("abcd")).tolist()
     with pytest.raises(ValueError, match="the limit is"):
         preprocessing.polynomial(9)(np.zeros(100))
+
+
+def test_a_rare_class_may_be_set_aside():
+    x, y = simulate("logistic")
+    y[0] = 2
+    stopping = solvers.descent(optax.adam(0.05), epochs=5, batch_size=32, holdout=0.5)
+    for seed in range(6):
+        assert jm.fit(models.mlp(8, solver=stopping), x, y, key=jax.random.key(seed)).usable

@@ -81,6 +81,7 @@ def spoil(array, value, index=3):
         ({"folds": [([0, 1], [1, 2])]}, "trains and tests on row 1"),
         ({"folds": [([0, 1], [N])]}, r"lie in 0\.\.119"),
         ({"metrics": ["accuracy"]}, "must be a function"),
+        ({"metrics": [lambda y_true, y_pred: 0]}, "takes the target first"),
     ],
 )
 def test_errors_name_the_argument_and_the_cause(changes, message):

@@ -81,7 +81,14 @@ def test_compare_applies_the_correction():
     with pytest.raises(ValueError, match="different folds"):
         jm.compare(a, jm.cross_validate(models.linear(), X, Y, np.sort(FOLDS)))
     with pytest.raises(ValueError, match="different losses"):
-        jm.compare(a, jm.cross_validate(models.poisson(), X, abs(Y), FOLDS))
+        half = lambda p, t: (p - t) ** 2 / 2  # noqa: E731
+        own = [
+            models.custom(lambda key: jnp.zeros(4), jnp.dot, f)
+            for f in (jm.losses.squared_error, half)
+        ]
+        jm.compare(*(jm.cross_validate(model, X, Y, FOLDS) for model in own))
+    with pytest.raises(ValueError, match="different targets"):
+        jm.compare(a, jm.cross_validate(models.linear(), X, Y / 2, FOLDS))
 
 
 def test_compare_keeps_its_level_where_the_plain_test_does_not():

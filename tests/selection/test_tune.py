@@ -90,3 +90,27 @@ def test_failed_candidates_are_named_and_passed_over():
         assert not jm.fit(
             jm.tune(models.logistic, FOLDS, grid={"l2": [0, 0]}), x, x[:, 0] > 0.1
         ).usable
+
+
+def test_inner_folds_that_score_nothing_are_dropped():
+    x, y = simulate("logistic")
+    y[FOLDS == 2] = 0
+    scores = jm.cross_validate(
+        models.logistic, x, y, FOLDS, grid={"l2": L2}, metrics=[metrics.roc_auc]
+    ).scores
+    fit = jm.fit(jm.tune(models.logistic, FOLDS, grid={"l2": L2}, metric="roc_auc"), x, y)
+    assert fit.hyper == {"l2": L2[np.argmax(np.nanmean(scores["roc_auc"], axis=1))]}
+
+
+def test_a_tuned_model_in_curves_and_time_series():
+    x, y = simulate("linear")
+    key, grid = jax.random.key(0), {"l2": L2}
+    folds, past = jm.kfold(key, N, 4), jm.time_series_folds(N, 3)
+    curve = jm.learning_curve(
+        jm.tune(models.linear, folds, grid=grid), x, y, folds, key=key, sizes=[15]
+    )
+    assert np.isfinite(curve.mean["loss"]).all()
+    with pytest.raises(ValueError, match="some must test earlier"):
+        jm.cross_validate(jm.tune(models.linear, past, grid=grid), x, y, past)
+    with pytest.warns(UserWarning, match="rows of the same group"):
+        jm.fit(jm.tune(models.linear, folds, grid=grid), x, y, groups=np.arange(N) // 4)

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import in_chunks, looped, on_cpu
 from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import frozen, host, namespace
+from jaxml._runtime.trees import Batch, frozen, host, namespace
 from jaxml.model import Solution, Solver, Work
 from jaxml.solvers._glm import alone, derivative, direct, leave_one_out, ridge, smooth
 from jaxml.solvers._glm.design import Coefficients
@@ -32,10 +33,51 @@ class Exact(Solver):
     def solve(self, work: Work) -> Solution:
         seeds, folds = work.shape[2], work.folds.exclusions()
         work = to_device(dataclasses.replace(work, folds=folds, keys=work.keys[:0]))
-        found = _optima(jax.lax.stop_gradient(work) if is_traced(work) else work, folds)
+        _require_room(work)
+        mesh = devices.current(devices.FITS)
+        if mesh is not None and work.shape[0] * work.shape[1] > 1:
+            found = _over_devices(work, folds, mesh.size)
+        else:
+            found = _optima(jax.lax.stop_gradient(work) if is_traced(work) else work, folds)
         if is_traced(work):
             found = dataclasses.replace(found, params=derivative.attach(work, to_device(found)))
         return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), found)
+
+
+def _require_room(work: Work) -> None:
+    x, outputs = work.data.x, work.models.stacked.family.outputs
+    (n, d), fits = x.shape, work.shape[0] * work.shape[1]
+    results = 3 * fits * (d + 1) * outputs * x.dtype.itemsize
+    memory.require_room(results, memory.on_device(), f"Holding {fits:,} fits", memory.FEWER_FITS)
+    square = min(n, d, _LARGEST_HESSIAN if work.models.stacked.l1 is not None else d) ** 2
+    working = (3 * n * d / devices.row_shards() + 6 * square) * x.dtype.itemsize
+    remedy = "Use float32, or a mesh with a 'rows' axis."
+    memory.require_room(working, memory.on_device(), f"Fitting {n:,} x {d:,} features", remedy)
+
+
+def _over_devices(work: Work, folds: Folds, ways: int) -> Solution:
+    """Gives each device some of the models, or some of the folds if the models are too few."""
+    models, count = work.shape[:2]
+    if models >= min(ways, count) or folds.k == folds.n:
+        return in_chunks(_some_models, work, models, -(-models // ways))
+    layers = to_device(Folds(-folds.masks()[0].astype("int32"), 1))
+    found = in_chunks(
+        _some_folds, dataclasses.replace(work, folds=layers), count, -(-count // ways)
+    )
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
+
+
+@jax.jit
+def _some_models(work: Work, indices: jax.Array) -> Solution:
+    models = Batch(jax.vmap(work.models.__getitem__)(indices), len(indices))
+    return _optima(dataclasses.replace(work, models=models), work.folds)
+
+
+@jax.jit
+def _some_folds(work: Work, indices: jax.Array) -> Solution:
+    folds = Folds(work.folds.ids[indices], 1)
+    found = _optima(dataclasses.replace(work, folds=folds), folds)
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
 
 
 def _optima(work: Work, folds: Folds) -> Solution:

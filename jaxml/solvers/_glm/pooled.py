@@ -142,14 +142,17 @@ class Fold(NamedTuple):
         return Solution(params, jnp.int32(0), steps, None, rank=self.free.sum(dtype=jnp.int32))
 
 
-def in_chunks(work: Work, solve: Callable[[jax.Array, jax.Array], Any]) -> Any:
+def by_chunks_of_folds(work: Work, solve: Callable[[jax.Array, jax.Array], Any]) -> Any:
     """Calls `solve(layer, folds in that layer)` on few enough folds at once to bound memory.
 
     Its results lead with `(folds, models)`, and come back leading with `(models, all folds)`.
     """
     layers, k, models = len(work.folds.ids), work.folds.k, work.models.size
     matrix = (work.data.x.shape[1] + 1) ** 2
-    chunks = -(-k // max(1, min(_FITS_AT_ONCE, _FLOATS_AT_ONCE // matrix) // models))
+    most = min(
+        min(_FITS_AT_ONCE, _FLOATS_AT_ONCE // matrix) // models, _FLOATS_AT_ONCE // work.folds.n
+    )
+    chunks = -(-k // max(1, most))
     size = -(-k // chunks)
 
     def chunk(index: jax.Array) -> Any:

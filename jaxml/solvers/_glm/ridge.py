@@ -9,7 +9,7 @@ from jax.scipy.linalg import cho_solve
 from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 
 
 def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
@@ -34,4 +34,4 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
 
         return jax.lax.map(fit_all, layer * work.folds.k + folds)
 
-    return in_chunks(work, chunk)
+    return by_chunks_of_folds(work, chunk)

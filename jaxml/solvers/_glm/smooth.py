@@ -15,7 +15,7 @@ from jaxml._runtime.folds import Blocks
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import rows_last
 from jaxml.solvers._glm.direct import Memo, Rows, settle
-from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 from jaxml.solvers._glm.quasi_newton import descend
 
 _BLOCK = 2048
@@ -152,4 +152,4 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         solutions = jax.vmap(jax.vmap(solution, (None, 0, 0)), (0, 1, 1))(folds, theta, steps)
         return solutions, (active & ~stuck).T
 
-    return in_chunks(work, chunk)
+    return by_chunks_of_folds(work, chunk)

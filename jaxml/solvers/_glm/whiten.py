@@ -4,12 +4,14 @@ They come from QR and SVD factors of the training rows, never from a Gram matrix
 square the condition number.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxml._runtime import devices
 from jaxml._runtime.scaling import Scaling
 from jaxml.solvers._glm.design import Linear, with_first
 
@@ -58,7 +60,7 @@ def _tall(
 ) -> Whitener:
     design = with_first(float(model.intercept), columns)
     p, eps = design.shape[1], jnp.finfo(share.dtype).eps
-    factor = jnp.linalg.qr(jnp.sqrt(share)[:, None] * jnp.hstack([design, targets]), mode="r")
+    factor = _triangle(jnp.sqrt(share)[:, None] * jnp.hstack([design, targets]))
     free = with_first(model.intercept, scaling.varies)
     metric = with_first(0, scaling.metric(model.standardize))
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
@@ -83,6 +85,17 @@ def _tall(
         return Basis(whitened, to_theta, root.T @ root + held.T @ held, live, (~live).sum(), fitted)
 
     return basis
+
+
+def _triangle(matrix: jax.Array) -> jax.Array:
+    """The R of a QR factorisation. Rows on several devices are factorised where they lie."""
+    factorise: Any = functools.partial(jnp.linalg.qr, mode="r")
+    if (mesh := devices.current(devices.ROWS)) is not None:
+        split = jax.P(devices.ROWS)
+        matrix = jax.shard_map(
+            factorise, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+        )(matrix)
+    return factorise(matrix)
 
 
 def _least_norm(

@@ -11,7 +11,7 @@ from jaxml.model import Solution, Work
 from jaxml.solvers._glm import smooth
 from jaxml.solvers._glm.design import Linear, hessian, rows_last, with_first
 from jaxml.solvers._glm.direct import Rows
-from jaxml.solvers._glm.pooled import Fold, Pool, in_chunks
+from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 from jaxml.solvers._glm.sparse import alone
 from jaxml.solvers._glm.sparse.alone import Penalty
 from jaxml.solvers._glm.sparse.quadratic import Quadratic, accelerated
@@ -61,7 +61,7 @@ def least_squares(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         done = done.reshape(theta.shape[:3]).all(axis=2) & regular[:, None]
         return jax.vmap(over_models)(folds, theta), done
 
-    return in_chunks(work, chunk)
+    return by_chunks_of_folds(work, chunk)
 
 
 def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
@@ -122,4 +122,4 @@ def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         over_models = jax.vmap(lambda fold, t, s: fold.solution(pool, t[None], s), (None, 0, 0))
         return jax.vmap(over_models, (0, 1, 1))(folds, theta, steps), (wanted & ~stuck & near).T
 
-    return in_chunks(work, chunk)
+    return by_chunks_of_folds(work, chunk)

@@ -1,0 +1,64 @@
+"""Memory limits and interrupts."""
+
+import os
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from datasets import FOLDS, simulate
+from numpy.testing import assert_allclose
+
+import jaxml as jm
+from jaxml import losses, models, solvers
+from jaxml._runtime import batching, memory, progress
+
+
+def test_too_many_results_are_refused_before_compiling(compilations):
+    model = models.custom(
+        lambda key: jnp.zeros((40_000, 4)),
+        lambda w, row: jnp.sum(w @ row),
+        losses.squared_error,
+        solver=solvers.descent(optax.sgd(0.1), steps=1),
+    )
+    with pytest.raises(MemoryError, match=r"Holding 4,000,000 fits needs about 10,2\d\d\.\d GB"):
+        jm.cross_validate(model, *simulate("linear"), FOLDS, seeds=1_000_000)
+    assert not any("lambda" in name for name in compilations)
+
+
+def test_data_that_cannot_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(memory, "on_device", lambda: 5000)
+    with pytest.raises(MemoryError, match="Fitting 120 x 4 features needs about"):
+        jm.fit(models.linear(), *simulate("linear"))
+
+
+def test_chunks_shrink_to_fit(monkeypatch):
+    program = jax.jit(
+        lambda v, index: (jnp.sin(index[:, None] * v[None]), jnp.full(index.shape, len(index)))
+    )
+    monkeypatch.setattr(memory, "on_device", lambda: 25_000)
+    values, sizes = batching.in_chunks(program, jnp.ones(1000), 50, size=16)
+    assert_allclose(values[:, 0], np.sin(np.arange(50)), atol=1e-6)
+    assert set(sizes) == {4}
+
+
+def test_an_interrupt_stops_the_remaining_chunks(monkeypatch):
+    seen, interrupted = [], threading.Event()
+
+    def note(indices):
+        seen.append(indices)
+        if indices[0] > 0:
+            interrupted.wait(60)
+        return indices
+
+    def interrupt(done):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress, "report", interrupt)
+    program = jax.jit(lambda _, indices: jax.pure_callback(note, indices, indices))
+    with pytest.raises(KeyboardInterrupt):
+        batching.in_chunks(program, None, 5000, size=1)
+    interrupted.set()
+    assert len(seen) <= 1 + os.cpu_count()
