@@ -57,7 +57,8 @@ if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     machine = in_a_process("bench.machine")
     print(
-        f"{report.caption(machine)}; peaks {machine['flops'] / 1e9:.0f} GFLOP/s and {machine['bytes'] / 1e9:.0f} GB/s"
+        f"{report.caption(machine)}; "
+ f"peaks {machine['flops'] / 1e9:.0f} GFLOP/s and {machine['bytes'] / 1e9:.0f} GB/s"
     )
     names = options.workloads or (WORKLOADS if machine["backend"] == "cpu" else KNOWN)
     results = {name: run(name, options.peer, machine) for name in names}

@@ -52,10 +52,14 @@ class Data:
         counts = self.weight > 0
 
         def fill(leaf: jax.Array) -> jax.Array:
-            spare = jnp.take(leaf, jnp.argmax(counts)[None], axis=0, mode="clip")
-            return jnp.where(counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, spare)
+            return jnp.where(counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts))
 
         return jax.tree.map(fill, self).weighted(self.weight)
+
+
+def first_row(array: jax.Array, flags: jax.Array) -> jax.Array:
+    """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
+    return jnp.take(array, jnp.argmax(flags)[None], axis=0, mode="clip")
 
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
@@ -133,7 +137,7 @@ class Inputs:
             y = tables.filled(y, self.labelled)
         self.raw_y = self._aligned("y", read_tree("y", y, tables.read))
         self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
-        self.weight = np.ones(self.n, precision.dtype)
+        self.weight: Any = np.ones(self.n, precision.dtype)
         if weight is not None:
             weight = self.floats(column("weight", tables.numbers("weight", weight)))
             self.weight = self._checked("weight", weight)

@@ -60,8 +60,9 @@ class Staged:
     def digest(self) -> str:
         """A short name for the operations and, unless they are traced, the numbers."""
         numbers = [] if is_traced(self.consts) else [_contents(_narrow(c)) for c in self.consts]
-        operations = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
-        return f"{zlib.crc32(repr(([o for o in operations if 'convert' not in o], numbers)).encode()):08x}"
+        names = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
+        operations = [name for name in names if name != "convert_element_type"]
+        return f"{zlib.crc32(repr((operations, numbers)).encode()):08x}"
 
     def reads(self, position: int) -> bool:
         """Whether any operation takes the argument leaf at this position."""

@@ -235,7 +235,8 @@ def mlp(
     """A fully connected network, with the loss of `linear` or of `softmax`.
 
     Features, and a regression's targets, are standardised on the training rows, and the
-    solver and `l2` work on that scale. The parameters are a list of `(weight, bias)` layers in the user's units.
+    solver and `l2` work on that scale. The parameters are a list of `(weight, bias)` layers in
+    the user's units.
 
     Args:
         hidden: The width of the hidden layer, or of each.

@@ -186,7 +186,7 @@ class _Selecting(Solver):
         xp = namespace(inner)
         if xp is np and not (inner.weight > 0).any():
             raise ValueError(
-                f"None of tune's folds both trains and tests within these {np.sum(data.weight > 0)} "
+                f"None of tune's folds trains and tests within these {np.sum(data.weight > 0)} "
                 "training rows. Give tune more folds; for a time series, some must test earlier "
                 "than the first outer fold does."
             )

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.folds import Blocks
+from jaxml._runtime.inputs import first_row
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
@@ -38,7 +39,7 @@ class Pool:
         )
         x, weight = work.data.x, work.data.weight
         # A column is constant in a fold if no training row differs from the reference row.
-        self.center, self.reference = (weight / weight.sum()) @ x, x[jnp.argmax(weight > 0)]
+        self.center, self.reference = (weight / weight.sum()) @ x, first_row(x, weight > 0)[0]
         if not self.model.intercept:
             self.center = self.reference = jnp.zeros_like(self.center)
         self.parts, (n, d), folds = None, x.shape, work.folds
