@@ -41,6 +41,11 @@ class Skeleton:
         leaves = [next(pool) if role == "free" else None for role in self.roles]
         return jax.tree.unflatten(self.structure, leaves)
 
+    def paths(self) -> list[Any]:
+        """The key path of each array that is fitted."""
+        marked = self.trainable([0] * self.roles.count("free"))
+        return [path for path, _ in jax.tree.leaves_with_path(marked)]
+
 
 def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
     """Takes parameters apart, and casts the free ones to `dtype`.

@@ -9,18 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import losses
+from jaxml import likelihoods, losses, priors
 from jaxml._checks import one_of
 from jaxml._output import Kind
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.params import Parts, Skeleton, split
+from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
-from jaxml._runtime.trees import frozen, is_float, static
+from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
-from jaxml.models import _classes
+from jaxml.models import _classes, _space
 from jaxml.models._staged import BoundCustom, CustomPredictor, Forward, Functions, describe_row
 from jaxml.preprocessing import Preprocessor, as_preprocessor
 from jaxml.solvers import default_solver
+from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent
 
 _KINDS: dict[Any, Kind] = {
@@ -29,14 +31,25 @@ _KINDS: dict[Any, Kind] = {
     losses.binary_cross_entropy: "logit",
     losses.hinge: "logit",
 }
+_MEANINGS: dict[Any, str] = {
+    losses.squared_error: "squares",
+    losses.mse: "squares",
+    losses.absolute_error: "other",
+    losses.hinge: "other",
+    losses.huber: "other",
+    losses.pinball: "other",
+}
 
 
 @frozen
 class Custom(Model):
-    """A model made of the user's functions."""
+    """A model made of the user's functions.
+
+    `guess(x, weight)`, if there is one, gives first parameters that are shaped like `init`'s.
+    """
 
     solver: Solver | None
-    init: Callable[..., Any] = static()
+    init: Callable[..., Any] | None = static()
     predict: Callable[..., Any] = static()
     loss: Callable[..., Any] = static()
     log_prior: Callable[..., Any] | None = static()
@@ -45,11 +58,20 @@ class Custom(Model):
     preprocess: Preprocessor | None = static()
     stochastic: bool = static()
     unlabelled_loss: Callable[..., Any] | None = static()
+    constraints: _space.Named
+    guess: Callable[..., Any] | None = static(default=None)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         dtype = inputs.precision.dtype
         start, skeleton = _stage_init(self.init if init is None else lambda _: init, dtype)
-        parts, learn = start.shape, None
+        parts, learn, guess = start.shape, None, None
+        space = inputs.precision.cast(_space.Space.of(self.constraints, skeleton))
+        if init is None and self.guess is not None:
+            first = self.guess
+            guess = stage(lambda *rows: split(first(*rows), dtype)[0].free, inputs.x, inputs.weight)
+        elif self.constraints:
+            values = to_device(start)(jax.random.key(0, impl="threefry2x32")).free
+            space.check(host(values), skeleton)
         if self.preprocess is not None:
             learn = stage(self.preprocess.fit, inputs.x, inputs.weight)
             parts = dataclasses.replace(parts, state=learn.shape)
@@ -68,26 +90,33 @@ class Custom(Model):
         def loss(output: Any, y: Any, labelled: Any) -> jax.Array:
             if shape == (1,) and classes is not None:
                 output = output[0]
-            value = _scalar("loss", self.loss(output, y), dtype)
+            value = scalar("loss", self.loss(output, y), dtype)
             if labelled is None or self.unlabelled_loss is None:
                 return value
             return jnp.where(
-                labelled, value, _scalar("unlabelled_loss", self.unlabelled_loss(output), dtype)
+                labelled, value, scalar("unlabelled_loss", self.unlabelled_loss(output), dtype)
             )
 
         def penalty(parts: Parts) -> jax.Array:
             prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
-            return -_scalar("log_prior", prior, dtype)
+            return -scalar("log_prior", prior, dtype)
 
         rows = stage(loss, predict.shape, *abstract((y, data.labelled), 1))
         identity = (
             rows if data.labelled is None else stage(loss, predict.shape, abstract(y, 1), None)
         )
         functions = Functions(predict, noisy, rows, stage(penalty, parts))
-        solver = self.solver or default_solver(sum(leaf.size for leaf in parts.free))
-        bound = BoundCustom(start, learn, functions, identity, None, kind)
+        solver = self.solver or self._default_solver(sum(leaf.size for leaf in parts.free))
+        meaning = meaning_of(self.loss)
+        bound = BoundCustom(start, learn, functions, identity, None, kind, space, guess, meaning)
         bound = dataclasses.replace(bound, solver=solver.bind(bound, data, skeleton.trainable))
-        return bound, data, CustomPredictor(forward, kind, classes, describe_row(row))
+        kept = dataclasses.replace(self, solver=None, init=None)
+        return bound, data, CustomPredictor(forward, kind, classes, describe_row(row), kept)
+
+    def _default_solver(self, size: int) -> Solver:
+        found = jax.tree.leaves(self.log_prior, is_leaf=lambda p: isinstance(p, priors.Prior))
+        kinked = any(getattr(prior, "family", None) is likelihoods.laplace for prior in found)
+        return Coordinate() if kinked else default_solver(size)
 
     def _targets(
         self, inputs: Inputs, kind: Kind, shape: tuple[int, ...] | None
@@ -97,7 +126,7 @@ class Custom(Model):
             return None, None
         one_column = getattr(inputs.raw_y, "shape", (0, 0))[1:] in ((), (1,))
         if kind == "logit" and shape in ((), (1,)) and one_column:
-            return self._labels(inputs, 2, scalar=True)
+            return self._labels(inputs, 2, binary=True)
         if kind == "logits" and shape is not None and len(shape) == 1:
             if one_column:
                 return self._labels(inputs, shape[0])
@@ -110,11 +139,11 @@ class Custom(Model):
         return (y.reshape(-1, *shape) if one_column and shape in ((), (1,)) else y), None
 
     def _labels(
-        self, inputs: Inputs, size: int, scalar: bool = False
+        self, inputs: Inputs, size: int, binary: bool = False
     ) -> tuple[Any, _classes.Classes]:
         positions = tuple(range(size))
         labels, found = inputs.labels, inputs.classes
-        if self.classes is None and is_float(labels) and scalar:
+        if self.classes is None and is_float(labels) and binary:
             soft = found is None or (found[0] >= 0 and found[-1] <= 1)
             if soft:
                 inputs.require_of_y((labels >= 0) & (labels <= 1), labels, "lie in [0, 1]")
@@ -128,7 +157,20 @@ class Custom(Model):
         return inputs.codes(classes), classes
 
 
-def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
+def _known(table: dict[Any, Any], loss: Any, default: str) -> Any:
+    """The entry of a built-in loss, or of a `functools.partial` of one."""
+    while isinstance(loss, functools.partial):
+        loss = loss.func
+    return next((entry for known, entry in table.items() if known is loss), default)
+
+
+def meaning_of(loss: Any) -> str:
+    """What a loss is to inference; see `BoundCustom.meaning`."""
+    return _known(_MEANINGS, loss, "likelihood")
+
+
+def scalar(name: str, value: Any, dtype: Any) -> jax.Array:
+    """What the user's function `name` returned, which must be one number."""
     if np.shape(value) not in ((), (1,)) or value is None:
         raise ValueError(
             f"{name} must return a scalar, but it returned shape {np.shape(value)}. "
@@ -137,7 +179,7 @@ def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(value, dtype).reshape(())
 
 
-def _stage_init(init: Callable[..., Any], dtype: Any) -> tuple[Staged, Skeleton]:
+def _stage_init(init: Any, dtype: Any) -> tuple[Staged, Skeleton]:
     skeletons = []
 
     def arrays(key: jax.Array) -> Parts:
@@ -154,6 +196,7 @@ def custom(
     loss: Callable[[Any, Any], Any],
     *,
     log_prior: Callable[[Any], Any] | None = None,
+    constraints: Any = None,
     preprocess: Any = None,
     solver: Solver | None = None,
     output: str | None = None,
@@ -169,9 +212,13 @@ def custom(
         predict: `predict(params, x_row)` gives the output, which `jm.predict` returns.
         loss: `loss(output, y_row)` gives a scalar. Class labels arrive as positions, from 0.
         log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
+        constraints: From `jaxml.constraints`: a dict by name, as in `priors.parts`; a tuple shaped
+            like the parameters; or one for them all. `init` must lie strictly inside them. The
+            fit is the mode in these parameters, with no Jacobian.
         preprocess: From `jaxml.preprocessing`, or a list of such steps. It learns from each
             fold's training rows, and is applied to every row before `predict`.
         solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
+            With `priors.laplace`, whose kinks defeat both, it is coordinate descent.
         output: What the output means to metrics and `jm.classify`: `"mean"`, `"log_mean"` or
             `"logits"`. By default, logits for a built-in classification loss and else a mean.
         classes: A classifier's labels, if `y` does not show them all.
@@ -195,13 +242,9 @@ def custom(
         if not callable(function):
             raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
     one_of("output", output, (None, "mean", "log_mean", "logits"))
-    named = loss
-    while isinstance(named, functools.partial):
-        named = named.func
-    inferred = next((kind for known, kind in _KINDS.items() if known is named), "mean")
-    kind: Any = output or inferred
+    kind: Any = output or _known(_KINDS, loss, "mean")
     solver = checked_solver(solver)
     if stochastic and not isinstance(solver, Descent):
         raise ValueError("A stochastic model needs solver=solvers.descent(...).")
     options = _classes.declared(classes), as_preprocessor(preprocess), stochastic, unlabelled_loss
-    return Custom(solver, init, predict, loss, log_prior, kind, *options)
+    return Custom(solver, init, predict, loss, log_prior, kind, *options, _space.named(constraints))

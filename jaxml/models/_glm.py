@@ -7,15 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml import families
 from jaxml._checks import is_traced, one_of, require
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs, column
+from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
 from jaxml.models._linear import BoundLinear, LinearPredictor, shaped_offset
-from jaxml.solvers._glm import Exact, families
+from jaxml.models._targets import inverse_link, targets
+from jaxml.solvers._glm import Exact
 from jaxml.solvers._glm.design import Coefficients
+from jaxml.solvers._glm.own import Own
+from jaxml.solvers._glm.rescaled import Rescaled
+
+_NAMES = ("gaussian", "binomial", "probit", "poisson", "gamma")
 
 
 @frozen
@@ -25,7 +31,7 @@ class GLM(Model):
     l2: Any
     l1: Any
     solver: Solver | None
-    family: str = static()
+    family: families.Family
     standardize: bool = static()
     intercept: bool = static()
     classes: _classes.Classes | None = static()
@@ -33,40 +39,23 @@ class GLM(Model):
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         x = inputs.transformed(self.preprocess)
-        family, y, classes = self._targets(inputs)
+        family, y, classes = targets(self.family, self.classes, inputs)
         data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
         l2 = _strength("l2", self.l2, inputs, x)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
         start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
-        bound = BoundLinear(family, l2, l1, Exact(), start, self.standardize, self.intercept)
+        solver: Solver = Rescaled() if isinstance(family, Own) else Exact()
+        bound = BoundLinear(family, l2, l1, solver, start, self.standardize, self.intercept)
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
+        width, link = inputs.matrix.shape[1], inverse_link(self.family)
+        kept = dataclasses.replace(self, l2=l2, l1=l1, solver=None, classes=classes)
         return (
             bound,
             data,
-            LinearPredictor(family.kind, classes, self.preprocess, inputs.matrix.shape[1]),
+            LinearPredictor(family.kind, classes, self.preprocess, width, link, kept),
         )
-
-    def _targets(self, inputs: Inputs) -> tuple[families.Family, Any, _classes.Classes | None]:
-        if self.family == "gaussian":
-            y = inputs.floats(inputs.y)
-            y = y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
-            return families.Gaussian(y.shape[1:]), y, None
-        if self.family == "poisson":
-            y = column("y", inputs.floats(inputs.y))
-            inputs.require_of_y(y >= 0, y, "not be negative")
-            return families.Poisson(), y, None
-        binary = self.family == "bernoulli"
-        default = (0, 1) if binary and is_traced(inputs.labels) else None
-        classes = _classes.resolve(self.classes or default, inputs)
-        if binary and len(classes) != 2:
-            raise ValueError(
-                f"logistic takes two classes, but y has {len(classes)}, starting {classes[:3]}. "
-                "Use models.softmax."
-            )
-        family = families.Bernoulli() if binary else families.Categorical((len(classes),))
-        return family, inputs.codes(classes), classes
 
 
 def _checked_strength(name: str, value: Any) -> Any:
@@ -100,7 +89,7 @@ def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coe
 
 
 def _glm(
-    family: str,
+    family: families.Family | str,
     l2: Any,
     l1: Any,
     standardize: bool,
@@ -120,6 +109,7 @@ def _glm(
         )
     l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
     solver, classes = checked_solver(solver), _classes.declared(classes)
+    family = families.Family(family) if isinstance(family, str) else family
     return GLM(l2, l1, solver, family, bool(standardize), bool(intercept), classes, preprocess)
 
 
@@ -210,3 +200,36 @@ def poisson(
     The options are those of `linear`. The loss is the whole negative log-likelihood.
     """
     return _glm("poisson", l2, l1, standardize, intercept, solver, preprocess)
+
+
+def glm(
+    family: families.Family | str,
+    l2: jax.typing.ArrayLike = 0.0,
+    l1: jax.typing.ArrayLike | None = None,
+    standardize: bool = True,
+    intercept: bool = True,
+    solver: Solver | None = None,
+    *,
+    preprocess: Any = None,
+    classes: Any = None,
+) -> Model:
+    """A generalised linear model of any family.
+
+    `family` comes from `jaxml.families`, or is the name of one there that needs no argument. The
+    other options are those of `linear` and `logistic`.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(glm(families.binomial(trials=10)), [0, 1], [5, 8])
+        >>> jm.predict(fit, [0, 1]).round(6)
+        array([0.5, 0.8])
+    """
+    if not isinstance(family, families.Family):
+        if not isinstance(family, str) or family not in _NAMES:
+            hint = " Call it, or wrap your own loss in families.custom." * callable(family)
+            raise ValueError(
+                f"family must come from jaxml.families or be one of {_NAMES}, but it is "
+                f"{family!r:.60}.{hint}"
+            )
+        family = families.Family(family)
+    return _glm(family, l2, l1, standardize, intercept, solver, preprocess, classes)

@@ -12,10 +12,11 @@ from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Bound, Predictor, Problem, Solver
+from jaxml.model import Bound, Model, Predictor, Problem, Solver
 from jaxml.preprocessing import Polynomial
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.families import Family
+from jaxml.solvers._glm.own import Own, first_coefficients
 
 
 @jax.jit
@@ -41,12 +42,24 @@ def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
 
 @frozen
 class LinearPredictor(Predictor):
+    """`model`, which has no solver, lets `jm.laplace` rebuild the objective."""
+
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
     preprocess: Any = static()
     width: int = static()
+    inverse_link: Any = static(default=None)
+    model: Model | None = None
 
     def predict(self, params: Coefficients, inputs: Inputs) -> jax.Array:
+        return self.output(self.linear(params, inputs))
+
+    def output(self, z: jax.Array) -> jax.Array:
+        """The raw output, given the linear predictor."""
+        return z if self.inverse_link is None else jax.vmap(self.inverse_link)(z)
+
+    def linear(self, params: Coefficients, inputs: Inputs) -> jax.Array:
+        """The linear predictor of new rows."""
         if (found := inputs.matrix.shape[1]) != self.width:
             raise ValueError(f"x has {found} columns, but the fit was given {self.width}.")
         x, coef = inputs.transformed(self.preprocess), params.coef
@@ -87,13 +100,13 @@ class BoundLinear(Bound):
 
     @property
     def loss_identity(self) -> Any:
-        return self.family
+        return self.family.identity
 
     def outputs(self, params: Coefficients, data: Data) -> jax.Array:
-        return linear_predictor(params, data.x, data.offset)
+        return self.family.output(linear_predictor(params, data.x, data.offset))
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return self.family.loss(outputs, data.y)
+        return self.family.output_loss(outputs, data.y)
 
     def initial(self, data: Data, key: jax.Array) -> Coefficients | None:
         return self.init
@@ -115,6 +128,8 @@ class BoundLinear(Bound):
         coef, intercept = self.init or Coefficients(
             jnp.zeros((data.x.shape[1], *shape), data.x.dtype), jnp.zeros(shape, data.x.dtype)
         )
+        if self.init is None and isinstance(self.family, Own):
+            coef, intercept = first_coefficients(self.family, data, self.intercept)
         stretch = jnp.where(scaling.varies, scaling.scale, 0)
         start = [coef * _per_column(stretch, coef), intercept + scaling.center @ coef]
         return _LinearProblem(start, dataclasses.replace(self, solver=None), scaling)  # type: ignore[arg-type]
@@ -138,7 +153,7 @@ class _LinearProblem(Problem):
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         working = Coefficients(theta[0], self.model.intercept * theta[1])
         z = linear_predictor(working, self.scaling.columns(data.x), data.offset)
-        return self.model.losses(z, data)
+        return self.model.family.loss(z, data.y)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.model.shrinkage(theta[0])

@@ -13,7 +13,8 @@ from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Bound, Predictor, Problem
+from jaxml.model import Bound, Model, Predictor, Problem
+from jaxml.models._space import Space
 
 
 @frozen
@@ -57,12 +58,23 @@ class Functions:
 
 @frozen
 class BoundCustom(Bound):
+    """Its parameters are the user's own. Only its `problem` works on unconstrained ones.
+
+    Attributes:
+        guess: Replaces the fitted arrays of `start`, given the training rows and their weights.
+        meaning: What the loss is, as far as is known: a negative log-`"likelihood"`, the mean of
+            some `"squares"`, or `"other"`.
+    """
+
     start: Staged
     learn: Staged | None
     functions: Functions
     scored_loss: Staged
     solver: Any
     kind: Kind = static()
+    space: Space
+    guess: Staged | None
+    meaning: str = static()
 
     @property
     def loss_identity(self) -> Any:
@@ -81,14 +93,17 @@ class BoundCustom(Bound):
     def initial(self, data: Data, key: jax.Array) -> Parts:
         # Masking first means that even a step that ignores the weights sees no held-out row.
         state = None if self.learn is None else self.learn(data.masked().x, data.weight)
-        return dataclasses.replace(self.start(key), state=state)
+        parts = self.start(key)
+        free = parts.free if self.guess is None else self.guess(data.masked().x, data.weight)
+        return Parts(free, parts.fixed, state)
 
     def penalty(self, params: Parts, data: Data) -> jax.Array:
         return self.functions.penalty(params)
 
     def problem(self, data: Data, key: jax.Array) -> "_CustomProblem":
         parts = self.initial(data, key)
-        return _CustomProblem(parts.free, dataclasses.replace(parts, free=[]), self.functions)
+        rest = dataclasses.replace(parts, free=[])
+        return _CustomProblem(self.space.unconstrain(parts.free), rest, self.functions, self.space)
 
 
 @frozen
@@ -96,6 +111,14 @@ class _CustomProblem(Problem):
     start: list[jax.Array]
     rest: Parts
     functions: Functions
+    space: Space
+
+    @property
+    def constrained(self) -> list[bool]:
+        return self.space.constrained
+
+    def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
+        return self.space.constrain(theta)
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         predict, keys = self.functions.predict, None
@@ -108,15 +131,18 @@ class _CustomProblem(Problem):
         return self.functions.penalty(self.params(theta))
 
     def params(self, theta: list[jax.Array]) -> Parts:
-        return dataclasses.replace(self.rest, free=theta)
+        return dataclasses.replace(self.rest, free=self.constrain(theta))
 
 
 @frozen
 class CustomPredictor(Predictor):
+    """`model`, which has no solver, lets `jm.laplace` rebuild the objective."""
+
     forward: Forward
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
     row: str = static()
+    model: Model
 
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
         row, offset = abstract((inputs.x, inputs.offset), 1)

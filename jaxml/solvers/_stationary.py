@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxml._runtime.inputs import Data
@@ -10,12 +11,18 @@ from jaxml.status import Status
 
 
 class Flat:
-    """A problem as a function of one vector."""
+    """A problem as a function of one vector.
+
+    A problem with constraints has `constrained`, a flag for each array of `theta`, and
+    `constrain(theta)`. The flagged coordinates have no units: they are logarithms or log-odds.
+    """
 
     def __init__(self, problem: Problem, data: Data) -> None:
         self.problem, self.data = problem, data.masked()
         self.start, self.unravel = ravel_pytree(problem.start)
         self.eps = float(jnp.finfo(self.start.dtype).eps)
+        self.flags: list[bool] = getattr(problem, "constrained", [False] * len(problem.start))
+        self.constrained = np.repeat(self.flags, [leaf.size for leaf in problem.start])
 
     def __call__(self, point: jax.Array) -> jax.Array:
         return self.problem.objective(self.unravel(point), self.data)
@@ -42,6 +49,8 @@ class Flat:
         turns upward, and the slope behind grows far faster than a parabola's.
         """
         step = jnp.where(jnp.abs(step) > 1e-3 * jnp.abs(point), step, 0)
+        if self.constrained.any():
+            step = jnp.where(self._at_bound(point, step), 0, step)
 
         def slope(t: jax.Array) -> tuple[jax.Array, jax.Array]:
             return jax.jvp(self, (point + t * step,), (step,))
@@ -51,3 +60,14 @@ class Flat:
         status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
         finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))
+
+    def _at_bound(self, point: jax.Array, step: jax.Array) -> jax.Array:
+        """Which coordinates lead along `step` to a finite value, on the edge of a constraint."""
+        constrain = self.problem.constrain  # type: ignore[attr-defined]
+        ahead = [constrain(self.unravel(point + t * step)) for t in (0, 30, 60)]
+        slows = [
+            jnp.all(jnp.isfinite(c) & (abs(c - b) <= abs(b - a) / 2 + 4 * self.eps * abs(a)))
+            for a, b, c in zip(*ahead, strict=True)
+        ]
+        sizes = np.array([leaf.size for leaf in self.problem.start])
+        return self.constrained & jnp.repeat(jnp.stack(slows), sizes)

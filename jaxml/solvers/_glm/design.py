@@ -46,10 +46,12 @@ def with_first(value: Any, rest: jax.Array) -> jax.Array:
 
 
 def rows_last(data: Data, family: Family) -> tuple[jax.Array, jax.Array]:
-    """The targets and offsets as solvers take them, with zeros in the rows of weight 0."""
+    """The targets and offsets as solvers take them, with harmless values where weight is 0."""
     n, counts = len(data.weight), (data.weight > 0)[None]
     offset = jnp.zeros((n, family.outputs), data.x.dtype) if data.offset is None else data.offset
     y, offset = (jnp.where(counts, a.reshape(n, -1).T, 0) for a in (data.y, offset))
+    if not family.takes_zeros:
+        y = jnp.where(counts, y, y[:, jnp.argmax(counts), None])
     return y, offset
 
 

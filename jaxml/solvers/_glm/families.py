@@ -6,26 +6,42 @@ shape `(columns, n)`.
 
 import abc
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import special
 
 from jaxml import likelihoods, losses
 from jaxml._output import Kind
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import Opaque, frozen, static
 
 
 class Family(abc.ABC):
     """A loss of the linear predictor.
 
     Attributes:
-        kind: What the linear predictor means.
+        kind: What the `output` of the linear predictor means.
         shape: The shape of one row's linear predictor.
+        takes_zeros: Whether a `y` of 0 is safe in the rows that have no weight.
     """
 
     kind: ClassVar[Kind]
+    takes_zeros: ClassVar[bool] = True
     shape: tuple[int, ...] = ()
+
+    @property
+    def identity(self) -> Any:
+        """A pytree that two families share if their losses can be compared."""
+        return self
+
+    def output(self, z: jax.Array) -> jax.Array:
+        """The raw output, for a link that no `Kind` names."""
+        return z
+
+    def output_loss(self, output: jax.Array, y: jax.Array) -> jax.Array:
+        """`loss`, given the raw output."""
+        return self.loss(output, y)
 
     @property
     def outputs(self) -> int:
@@ -125,3 +141,114 @@ class Poisson(Family):
 
     def baseline(self, y: jax.Array, weight: jax.Array, offset: jax.Array) -> jax.Array:
         return jnp.log(y @ weight) - jax.nn.logsumexp(offset, axis=1, b=weight[None])
+
+
+@frozen
+class Binomial(Family):
+    """`y` holds successes and failures, or is one column of 0 and 1."""
+
+    kind = "logit"
+
+    def output_loss(self, output: jax.Array, y: jax.Array) -> jax.Array:
+        if y.ndim == 1:
+            return losses.binary_cross_entropy(output, y)
+        return -likelihoods.binomial(y[:, 0], y.sum(axis=1), output)
+
+    def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return self.output_loss(self.output(z), y)
+
+    def slope(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        successes, failures = self._counts(y, z)
+        return failures / (1 + jnp.exp(-z)) - successes / (1 + jnp.exp(z))
+
+    def curvature(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return sum(self._counts(y, z))[None] * Bernoulli().curvature(z, y)  # type: ignore[index]
+
+    def baseline(self, y: jax.Array, weight: jax.Array, offset: jax.Array) -> jax.Array:
+        successes, failures = (count @ weight for count in self._counts(y, offset))
+        return self._link(successes, failures) - offset @ weight
+
+    def _link(self, successes: jax.Array, failures: jax.Array) -> jax.Array:
+        return jnp.log(successes / failures)
+
+    def _counts(self, y: jax.Array, like: jax.Array) -> list[jax.Array]:
+        y = y.astype(like.dtype)
+        return [jnp.broadcast_to(a, like.shape) for a in (y if len(y) == 2 else (y, 1 - y))]
+
+
+def _hazard(z: jax.Array) -> jax.Array:
+    """The standard normal's density at `z` over its mass beyond `z`."""
+    return math.sqrt(2 / math.pi) / special.erfcx(z / math.sqrt(2))
+
+
+@jax.jit
+def probit_logit(z: jax.Array) -> jax.Array:
+    """The log-odds of the probability `ndtr(z)`."""
+    size = jnp.where(z < 0, -z, z)
+    log_tail = jnp.log(special.erfcx(size / math.sqrt(2)) / 2) - size**2 / 2
+    return jnp.where(z < 0, -1, 1) * (jnp.log1p(-jnp.exp(log_tail)) - log_tail)
+
+
+@frozen
+class Probit(Binomial):
+    def output(self, z: jax.Array) -> jax.Array:
+        return probit_logit(z)
+
+    def slope(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        successes, failures = self._counts(y, z)
+        if len(y) == 1:
+            sign = failures - successes
+            return sign * _hazard(sign * z)
+        return failures * _hazard(z) - successes * _hazard(-z)
+
+    def curvature(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        def of_failure(z: jax.Array) -> jax.Array:
+            return jnp.clip(_hazard(z) * (_hazard(z) - z), 0, 1)
+
+        successes, failures = self._counts(y, z)
+        return (failures * of_failure(z) + successes * of_failure(-z))[None]
+
+    def _link(self, successes: jax.Array, failures: jax.Array) -> jax.Array:
+        rarer = special.ndtri(jnp.minimum(successes, failures) / (successes + failures))
+        return jnp.where(successes < failures, rarer, -rarer)
+
+
+@frozen
+class Gamma(Family):
+    kind = "log_mean"
+    takes_zeros = False
+
+    def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        excess = jnp.log(y) - z
+        return jnp.expm1(excess) - excess
+
+    def slope(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return 1 - jnp.broadcast_to(y, z.shape) * jnp.exp(-z)
+
+    def baseline(self, y: jax.Array, weight: jax.Array, offset: jax.Array) -> jax.Array:
+        return jax.nn.logsumexp(jnp.log(y) - offset, axis=1, b=weight[None])
+
+
+@frozen
+class NegativeBinomial(Family):
+    kind = "log_mean"
+    concentration: Any
+
+    @property
+    def identity(self) -> Any:
+        # The loss is the whole negative log-likelihood, so it can choose the concentration.
+        return Opaque(NegativeBinomial)
+
+    def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        return -likelihoods.negative_binomial(y, z, self.concentration)
+
+    def slope(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        odds = jnp.exp(z) / self.concentration
+        return self.concentration / (1 + 1 / odds) - jnp.broadcast_to(y, z.shape) / (1 + odds)
+
+    def curvature(self, z: jax.Array, y: jax.Array) -> jax.Array:
+        logit = z - jnp.log(self.concentration)
+        return (y + self.concentration)[None] * Bernoulli().curvature(logit, y)
+
+    def baseline(self, y: jax.Array, weight: jax.Array, offset: jax.Array) -> jax.Array:
+        return Poisson().baseline(y, weight, offset)

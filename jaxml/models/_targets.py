@@ -1,0 +1,102 @@
+"""Checks `y` against a family, and gives the family in the form that solvers take."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.staging import abstract, stage
+from jaxml._runtime.trees import namespace
+from jaxml.families import Family
+from jaxml.models import _classes
+from jaxml.models._custom import meaning_of, scalar
+from jaxml.solvers._glm import families
+from jaxml.solvers._glm.own import Own
+
+Classes = _classes.Classes | None
+Targets = tuple[families.Family, Any, Classes]
+
+
+def inverse_link(family: Family) -> Any:
+    """The function from one row's linear predictor to its raw output, or None for the identity."""
+    return families.probit_logit if family.name == "probit" else family.inverse_link
+
+
+def targets(family: Family, classes: Classes, inputs: Inputs) -> Targets:
+    """The solvers' family, the targets as it takes them, and the classes if there are any."""
+    name = family.name
+    if name == "categorical":
+        classes = _classes.resolve(classes, inputs)
+        return families.Categorical((len(classes),)), inputs.codes(classes), classes
+    if name == "custom":
+        return _own(family, classes, inputs)
+    if name in ("bernoulli", "binomial", "probit"):
+        if name == "bernoulli" or (family.trials is None and _one_column(inputs)):
+            binary = families.Probit() if name == "probit" else families.Bernoulli()
+            return binary, *_two_classes(name, classes, inputs)
+        counted = families.Probit() if name == "probit" else families.Binomial()
+        return counted, _outcomes(family.trials, inputs), None
+    if name == "gaussian":
+        y = _numbers(inputs)
+        return families.Gaussian(y.shape[1:]), y, None
+    y = column("y", inputs.floats(inputs.y))
+    if name == "gamma":
+        inputs.require_of_y(y > 0, y, "be positive")
+        return families.Gamma(), y, None
+    inputs.require_of_y(y >= 0, y, "not be negative")
+    if name == "poisson":
+        return families.Poisson(), y, None
+    return families.NegativeBinomial(inputs.floats(family.concentration)), y, None
+
+
+def _one_column(inputs: Inputs) -> bool:
+    return getattr(inputs.raw_y, "shape", ())[1:] in ((), (1,))
+
+
+def _numbers(inputs: Inputs) -> Any:
+    y = inputs.floats(inputs.y)
+    return y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
+
+
+def _two_classes(name: str, classes: Classes, inputs: Inputs) -> tuple[Any, Classes]:
+    default = (0, 1) if is_traced(inputs.labels) else None
+    classes = _classes.resolve(classes or default, inputs)
+    if len(classes) != 2:
+        subject = "logistic" if name == "bernoulli" else f"The {name} family"
+        hint = " For counts, give the family trials=." * (name in ("binomial", "probit"))
+        raise ValueError(
+            f"{subject} takes two classes, but y has {len(classes)}, starting {classes[:3]}. "
+            f"Use models.softmax.{hint}"
+        )
+    return inputs.codes(classes), classes
+
+
+def _outcomes(trials: Any, inputs: Inputs) -> Any:
+    """Successes and failures, shape `(n, 2)`."""
+    y = inputs.floats(inputs.y)
+    inputs.require_of_y(y >= 0, y, "not be negative")
+    if trials is not None:
+        y, trials = column("y", y), inputs.floats(trials)
+        if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
+            raise ValueError(f"trials has {len(trials)} rows but x has {inputs.n}.")
+        inputs.require_of_y(y <= trials, y, "not exceed trials")
+        y = namespace(y, trials).stack([y, trials - y], axis=1)
+    if y.shape[1:] != (2,):
+        raise ValueError(f"y must be two columns, successes and failures, but it is {y.shape}.")
+    return y
+
+
+def _own(family: Family, classes: Classes, inputs: Inputs) -> Targets:
+    if family.output == "logit" and _one_column(inputs):
+        codes, classes = _two_classes("custom", classes, inputs)
+        y = inputs.floats(codes)
+    else:
+        y, classes = _numbers(inputs), None
+    dtype, given, link = inputs.precision.dtype, family.loss, family.inverse_link
+    assert given is not None
+    z = jax.ShapeDtypeStruct((), dtype)
+    loss = stage(lambda output, y: scalar("loss", given(output, y), dtype), z, abstract(y, 1))
+    inverse = link and stage(lambda z: scalar("inverse_link", link(z), dtype), z)
+    return Own(loss, inverse, family.output, y.shape[1:], meaning_of(given)), y, classes  # type: ignore[arg-type]
