@@ -15,12 +15,16 @@ from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
 
 _MOST_PARAMETERS = 5000
+# The longest step in the logarithm or log-odds of a constrained parameter. Beyond a few of these
+# the slope underflows, and nothing would lead back.
+_LONGEST_LOG_STEP = 5.0
 
 
 class _State(NamedTuple):
     point: jax.Array
     value: jax.Array
     damping: jax.Array
+    size: jax.Array
     newton: jax.Array
     steps: jax.Array
     status: jax.Array
@@ -43,8 +47,8 @@ class Newton(OneByOne):
             )
         value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
         history = jnp.full(self.max_steps, jnp.nan, value.dtype)
-        zero = jnp.zeros_like(value)
-        first = _State(flat.start, value, zero, 0 * flat.start, jnp.int32(0), running, history)
+        damping, zeros = jnp.ones_like(value), jnp.zeros_like(flat.start)
+        first = _State(flat.start, value, damping, zeros, zeros, jnp.int32(0), running, history)
         last = jax.lax.while_loop(
             lambda state: (state.status == running) & (state.steps < self.max_steps),
             lambda state: _advance(flat, state),
@@ -63,7 +67,9 @@ def _advance(flat: Flat, state: _State) -> _State:
     # Scaling by the diagonal removes the parameters' units. Where the diagonal vanishes, as in a
     # linear stretch of the loss, the gradient supplies a scale.
     floor = gradient**2 / (jnp.abs(state.value) + resolution)
-    size = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
+    own = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
+    # A diagonal that dips as it changes sign must not free its parameter to leap.
+    size = jnp.maximum(own, state.size / 2)
     scale = jnp.where(size > 0, size**-0.5, 1)
     curvature, axes = jnp.linalg.eigh(hessian * scale[:, None] * scale[None])
     slopes = (scale * gradient) @ axes
@@ -74,12 +80,19 @@ def _advance(flat: Flat, state: _State) -> _State:
     saddle = (curvature[0] < -(eps**0.25)) & (decrement <= 1e3 * resolution)
     nudge = jnp.sqrt(jnp.maximum(jnp.abs(state.value), eps)) * saddle
     slopes = slopes.at[0].add(jnp.where(slopes[0] < 0, -nudge, nudge))
-    converged = (decrement <= resolution) & ~saddle
+    close = (decrement <= resolution) & ~saddle
+    # Near a bound that it should leave, a constrained parameter gains too little to show.
+    emerging = saddle & flat.constrained.any()
+    # Where the Hessian is indefinite, no curvature smaller than the negative one can be trusted.
+    stiffness = jnp.maximum(stiffness, -curvature[0])
 
     def attempt(carry: Any) -> Any:
         damping, _, _, _, tries = carry
         damping = jnp.where(tries == 0, damping, jnp.maximum(4 * damping, stiffness.min() / 4))
         move = -slopes / (stiffness + damping)
+        if flat.constrained.any():
+            longest = jnp.max(jnp.where(flat.constrained, jnp.abs(scale * (axes @ move)), 0))
+            move *= jnp.minimum(1, _LONGEST_LOG_STEP / longest)
         trial = point + scale * (axes @ move)
         value = flat(trial)
         expected = -jnp.sum(move * (slopes + stiffness * move / 2))
@@ -87,15 +100,17 @@ def _advance(flat: Flat, state: _State) -> _State:
 
     def rejected(carry: tuple[jax.Array, ...]) -> jax.Array:
         _, _, value, ratio, tries = carry
-        level = converged & (value <= state.value + 100 * resolution)
+        level = (close | emerging) & (value <= state.value + 100 * resolution)
         return (tries == 0) | (~((ratio > 1e-3) | level) & (tries < 60))
 
-    damping = jnp.where(converged, 0, state.damping)
+    damping = jnp.where(close, 0, state.damping)
     first = damping, point, state.value, jnp.zeros_like(damping), jnp.int32(0)
     damping, trial, value, ratio, tries = jax.lax.while_loop(rejected, attempt, first)
     stuck = (tries >= 60) | ~jnp.isfinite(value)
+    # A remembered scale can hide a gain, so it is forgotten before the last test.
+    converged = close & jnp.all(size <= 4 * own)
     # With no way down, a gain that the noise in the values hides is still convergence.
-    converged |= stuck & (decrement <= 1e3 * resolution)
+    converged |= stuck & (decrement <= 1e3 * resolution) & ~emerging
     status = jnp.select(
         [converged, ~jnp.isfinite(decrement) | (value == -jnp.inf), stuck],
         jnp.int32([Status.CONVERGED, Status.DIVERGED, Status.STALLED]),
@@ -105,6 +120,7 @@ def _advance(flat: Flat, state: _State) -> _State:
         jnp.where(stuck, point, trial),
         jnp.where(stuck, state.value, value),
         damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
+        jnp.where(close, 0, size),
         newton,
         state.steps + 1,
         status,
