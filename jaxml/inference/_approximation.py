@@ -1,0 +1,242 @@
+"""A normal approximation of a posterior, or of an estimate's sampling distribution."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxml import _training
+from jaxml._checks import count
+from jaxml._quantiles import t_critical, t_tail
+from jaxml._runtime.precision import exact_matmul, following, to_device
+from jaxml._runtime.trees import frozen, host, namespace, static
+from jaxml._table import Table
+from jaxml.inference._curvature import Estimates
+from jaxml.inference._density import fitted, refilled
+from jaxml.inference._prediction import Prediction, predict
+from jaxml.models._linear import LinearPredictor
+from jaxml.models._space import Space
+from jaxml.results import Fit, is_plain_result
+
+
+@frozen
+class Laplace:
+    """The result of `jm.laplace`. It prints as a table of coefficients.
+
+    Attributes:
+        valid: False, with NaN results, if a traced call would have raised had it been concrete.
+        sandwich: None, `"HC0"`, `"HC1"` or `"clustered"`.
+    """
+
+    fit: Fit
+    estimates: Estimates
+    valid: Any
+    space: Space | None
+    sandwich: str | None = static()
+    noise: str = static()
+
+    @property
+    def params(self) -> Any:
+        """The fit's parameters."""
+        return self.fit.params
+
+    @property
+    def cov(self) -> Any:
+        """The covariance of the fitted numbers, in the order of `names` and of `ravel_pytree`."""
+        return _covariance(self.estimates)
+
+    @property
+    def se(self) -> Any:
+        """Standard errors, shaped like `params`. One that is held at 0 has an error of 0."""
+        return self._shaped(self._errors)
+
+    @property
+    def p_values(self) -> Any:
+        """Two-sided Wald tests that each parameter is 0, shaped like `params`."""
+        return self._shaped(2 * t_tail(self._ratios, self.df))
+
+    @property
+    def scale(self) -> Any:
+        """The square root of the dispersion: for least squares, the noise's standard deviation."""
+        return self.estimates.scale
+
+    @property
+    def dispersion(self) -> Any:
+        """The factor on the variance of `y`: 1, unless it was given or estimated."""
+        return self.scale**2
+
+    @property
+    def df(self) -> Any:
+        """The degrees of freedom of intervals and tests. They are normal where it is infinite."""
+        return self.estimates.df
+
+    @property
+    def effective_parameters(self) -> Any:
+        """How many parameters the data determine. A prior makes it fewer than were fitted."""
+        return self.estimates.size
+
+    @property
+    def log_likelihood(self) -> Any:
+        """At the fit, with constants. Least squares uses the likeliest scale unless given one."""
+        return self.estimates.log_likelihood
+
+    @property
+    def log_evidence(self) -> Any:
+        """The log of the integral of likelihood x prior, at `scale`. A flat prior counts as 1."""
+        return self.estimates.log_evidence
+
+    @property
+    def aic(self) -> Any:
+        """`2 k - 2 log_likelihood`, for `k` effective parameters, of which `scale` is not one."""
+        return 2 * (self.effective_parameters - self.log_likelihood)
+
+    @property
+    def bic(self) -> Any:
+        """`k log(n) - 2 log_likelihood`, where `n` is the total weight."""
+        n = host(self.estimates.n)
+        return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each row of `cov`."""
+        predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
+        if isinstance(predictor, LinearPredictor):
+            terms = [*predictor.terms(self.fit.columns, len(arrays[0])), "intercept"]
+            outputs = predictor.classes or range(np.size(arrays[1]))
+            return [f"{t}[{o}]" for t in terms for o in outputs] if np.ndim(arrays[1]) else terms
+        paths = predictor.forward.skeleton.paths()  # type: ignore[attr-defined]
+        return [
+            (jax.tree_util.keystr(path, simple=True, separator=".") or "params")
+            + str(list(index)) * bool(index)
+            for path, array in zip(paths, arrays, strict=True)
+            for index in np.ndindex(np.shape(array))
+        ]
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and the upper ends, each shaped like `params`.
+
+        A constrained parameter's interval is symmetric in its logarithm or log-odds, and so stays
+        in range.
+        """
+        lower, upper = self._ends(level)
+        return self._shaped(lower), self._shaped(upper)
+
+    def predict(
+        self,
+        x: Any,
+        *,
+        offset: Any = None,
+        level: float = 0.95,
+        observation: bool = False,
+        trials: Any = None,
+    ) -> Prediction:
+        """What `jm.predict` gives for new rows, with a standard error and an interval.
+
+        Args:
+            x: The new rows.
+            offset: Their offsets, if the fit had some.
+            level: The probability of the interval.
+            observation: Whether the interval is for a new `y`, noise included, and not its mean.
+            trials: For a new binomial observation, its number of trials.
+        """
+        return predict(self.fit, self.estimates, self.noise, x, offset, level, observation, trials)
+
+    def sample(self, key: jax.Array, draws: int) -> Any:
+        """Parameters with a first axis of draws, which are normal or t before any constraint."""
+        params = self.fit.solution.params
+        with following(fitted(params)) as precision:
+            arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
+            found = _draw(_training.checked_key(key), *arrays, count("draws", draws))
+            return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
+
+    @property
+    def _values(self) -> Any:
+        arrays = host(fitted(self.fit.solution.params))
+        return namespace(arrays).concatenate([a.ravel() for a in arrays])
+
+    @property
+    def _errors(self) -> Any:
+        return abs(_covariance(host(self.estimates)).diagonal()) ** 0.5
+
+    @property
+    def _ratios(self) -> Any:
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return self._values / self._errors
+
+    def _ends(self, level: float) -> tuple[Any, Any]:
+        values, width = self._values, t_critical(level, host(self.df)) * self._errors
+        if self.space is None or not any(self.space.constrained):
+            return values - width, values + width
+        arrays = fitted(self.fit.solution.params)
+        with following(arrays) as precision:
+            return host(_shifted(*to_device(precision.cast((self.space, arrays, width)))))
+
+    def _shaped(self, vector: Any) -> Any:
+        params = self.fit.solution.params
+        vector = jnp.asarray(vector) if isinstance(self.df, jax.Array) else vector
+        shapes = [np.shape(a) for a in fitted(params)]
+        ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
+        pieces = [
+            vector[a:b].reshape(s)[()] for a, b, s in zip(ends, ends[1:], shapes, strict=False)
+        ]
+        return self.fit.predictor.unpack(refilled(params, pieces))
+
+    def _table(self) -> Table:
+        errors = {None: "", "clustered": "; clustered errors"}.get(self.sandwich)
+        errors = f"; sandwich errors ({self.sandwich})" if errors is None else errors
+        title = f"Laplace: {self.estimates.n:.10g} observations{errors}"
+        if np.any(self.scale != 1):
+            title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
+        p_values = 2 * t_tail(self._ratios, host(self.df))
+        columns = self._values, self._errors, self._ratios, p_values, *self._ends(0.95)
+        rows = list(zip(self.names, *columns, strict=True))
+        if isinstance(self.fit.predictor, LinearPredictor):
+            first = len(rows) - np.size(self.params.intercept)
+            rows = rows[first:] * self.fit.predictor.model.intercept + rows[:first]  # type: ignore[union-attr]
+        header = ["term", "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"]
+        note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
+        return Table(title, header, rows, note * (self.noise != "none"))
+
+    def __repr__(self) -> str:
+        if not is_plain_result(self.estimates, self.valid, 0):
+            return f"Laplace(valid={self.valid!r})"
+        return str(self._table())
+
+
+@exact_matmul
+def _covariance(found: Estimates) -> Any:
+    return found.jacobian @ found.working_cov @ found.jacobian.T
+
+
+@jax.jit
+def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> Any:
+    widths = ravel_pytree(values)[1](width)
+    parts = list(zip(space.each, values, widths, strict=True))
+    return tuple(
+        ravel_pytree([rule.shifted(value, sign * change) for rule, value, change in parts])[0]
+        for sign in (-1, 1)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=4)
+@exact_matmul
+def _draw(
+    key: jax.Array, values: list[jax.Array], found: Estimates, space: Space | None, draws: int
+) -> list[jax.Array]:
+    cov, df = found.working_cov, found.df
+    normal_key, scale_key = jax.random.split(key)
+    unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
+    variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
+    root = unit[:, None] * axes * jnp.sqrt(jnp.maximum(variances, 0))[None]
+    shape = jnp.where(df < jnp.inf, df / 2, 1)
+    precision = jax.random.gamma(scale_key, shape, (draws, 1), cov.dtype) / shape
+    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ root.T
+    noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
+    if space is None:
+        point, unravel = ravel_pytree(values)
+        return jax.vmap(unravel)(point[None] + noise @ found.jacobian.T)
+    point, unravel = ravel_pytree(space.unconstrain(values))
+    return jax.vmap(lambda change: space.constrain(unravel(point + change)))(noise)

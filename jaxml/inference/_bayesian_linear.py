@@ -1,0 +1,288 @@
+"""Linear regression with a conjugate prior, whose posterior and predictions are exact."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.linalg import solve_triangular
+from jax.scipy.special import gammaln
+
+from jaxml import _training, likelihoods
+from jaxml._checks import is_traced, one_of
+from jaxml._domains import FINITE, POSITIVE, Domain
+from jaxml._quantiles import t_critical
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.trees import frozen, host, namespace, static
+from jaxml._special import HALF_LOG_TWO_PI
+from jaxml._table import Table
+from jaxml.inference._conjugate import hyperparameter
+from jaxml.inference._prediction import Prediction
+from jaxml.results import is_plain_result
+from jaxml.solvers._glm.design import Coefficients
+
+_WIDTH = Domain("be positive", lambda v: v > 0)
+
+
+@frozen
+class _Summary:
+    """All that the posterior needs of the prior and the rows.
+
+    Attributes:
+        factor: The triangular factor of `[columns - center, 1, y - level]`, stacked on the prior's
+            rows. Without an intercept, a row of the prior holds that coefficient at 0.
+        count: The total weight, less the number of coefficients with a flat prior.
+        log_root: The log-determinant of the prior's rows.
+        scale: The noise scale, or None if it is unknown.
+        noise_prior: The shape and the rate of the prior on the noise's precision, or zeros.
+    """
+
+    factor: Any
+    center: Any
+    level: Any
+    count: Any
+    log_root: Any
+    scale: Any
+    noise_prior: Any
+    intercept: bool = static()
+
+    def design(self, x: jax.Array) -> jax.Array:
+        return jnp.pad(x - self.center[None], [(0, 0), (0, 1)], constant_values=self.intercept)
+
+
+@frozen
+class BayesianLinear:
+    """The result of `jm.bayesian_linear`: a multivariate t, or a normal if the noise is known.
+
+    Attributes:
+        params: The posterior mean, `.coef` and `.intercept`.
+        spread: The t's scale matrix, for the coefficients and then the intercept.
+        scale: The noise's standard deviation: as given, or from its posterior mean precision.
+        df: The t's degrees of freedom, infinite for a normal.
+        log_evidence: The log-density of all the targets so far. A flat prior counts as 1.
+    """
+
+    params: Coefficients
+    spread: Any
+    scale: Any
+    df: Any
+    log_evidence: Any
+    summary: _Summary
+    columns: tuple[Any, ...] | None = static()
+
+    @property
+    def cov(self) -> Any:
+        """The posterior covariance of the coefficients and then the intercept. NaN if `df <= 2`."""
+        df = host(self.df)
+        return self.spread / namespace(df).where(df > 2, 1 - 2 / df, np.nan)
+
+    @property
+    def se(self) -> Coefficients:
+        """The posterior standard deviations, shaped like `params`."""
+        deviations = self.cov.diagonal() ** 0.5
+        return Coefficients(deviations[:-1], deviations[-1])
+
+    def interval(self, level: float = 0.95) -> tuple[Coefficients, Coefficients]:
+        """The lower and the upper ends of central credible intervals, shaped like `params`."""
+        width = t_critical(level, host(self.df)) * self.spread.diagonal() ** 0.5
+        (coef, intercept), own, last = self.params, width[:-1], width[-1]
+        return Coefficients(coef - own, intercept - last), Coefficients(
+            coef + own, intercept + last
+        )
+
+    def update(self, x: Any, y: Any, *, weight: Any = None) -> "BayesianLinear":
+        """The posterior after more rows, which is that of all the rows at once."""
+        with _training.reading(tables.with_columns(x, self.columns), y, weight) as inputs:
+            return _posterior(self._held(inputs).summary, inputs, self.columns)
+
+    def predict(self, x: Any, *, level: float = 0.95, observation: bool = False) -> Prediction:
+        """The mean of new rows, with an interval for it or, with `observation`, for a new `y`.
+
+        Both are t with `df` degrees of freedom, and `se` is the scale of the mean's.
+        """
+        with _training.reading(tables.with_columns(x, self.columns)) as inputs:
+            held = self._held(inputs)
+            mean, se, total = host(_moments(*to_device((held, inputs.matrix))))
+            width = t_critical(level, held.df) * (total if observation else se)
+            arrays = _delivered((mean, se, mean - width, mean + width), inputs)
+        return Prediction(*arrays, level, observation)  # type: ignore[call-arg]
+
+    def log_predictive(self, x: Any, y: Any) -> Any:
+        """The log-density of each new row's `y` under the predictive distribution."""
+        with _training.reading(tables.with_columns(x, self.columns), y) as inputs:
+            arrays = self._held(inputs), inputs.matrix, column("y", inputs.floats(inputs.y))
+            return _delivered(_log_predictive(*to_device(arrays)), inputs)
+
+    def _held(self, inputs: Inputs) -> "BayesianLinear":
+        if np.ndim(self.df):
+            raise ValueError("This is a batch of posteriors. Map over it with jax.vmap.")
+        if (found := inputs.matrix.shape[1]) != (width := len(self.params.coef)):
+            raise ValueError(f"x has {found} columns, but the posterior was given {width}.")
+        return inputs.precision.cast(host(self))
+
+    def _table(self) -> Table:
+        names = [*(self.columns or (f"x{j}" for j in range(len(self.params.coef)))), "intercept"]
+        columns = (np.append(*pair) for pair in (self.params, self.se, *self.interval()))
+        rows = list(zip(names, *columns, strict=True))
+        title = f"Bayesian linear regression: scale {self.scale:.6g}; df {self.df:.6g}"
+        rows = rows[-1:] * self.summary.intercept + rows[:-1]
+        note = f"log evidence {self.log_evidence:.6g}"
+        return Table(title, ["term", "mean", "sd", "2.5%", "97.5%"], rows, note)
+
+    def __repr__(self) -> str:
+        if not is_plain_result(self, self.df, 0):
+            return f"BayesianLinear(params={self.params!r})"
+        return str(self._table())
+
+
+def _delivered(tree: Any, inputs: Inputs, valid: Any = True) -> Any:
+    valid = valid & inputs.valid
+    if is_traced(valid):
+        tree = jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), tree)
+    return inputs.precision.deliver(tree)
+
+
+def _posterior(summary: _Summary, inputs: Inputs, columns: Any) -> BayesianLinear:
+    rows = inputs.matrix, column("y", inputs.floats(inputs.y)), inputs.weight
+    found, regular = host(_absorb(*to_device((summary, *rows))))
+    if not is_traced(regular):
+        if not regular:
+            raise ValueError(
+                "x has collinear columns or too few rows, so the posterior is improper. Give a "
+                "finite prior_scale."
+            )
+        if not found.df > 0:
+            raise ValueError(
+                "x has too few rows to estimate the noise. Give scale or a prior on it."
+            )
+    found = _delivered(found, inputs, regular & (found.df > 0))
+    return dataclasses.replace(found, columns=columns)
+
+
+@jax.jit
+@exact_matmul
+def _absorb(
+    before: _Summary, x: jax.Array, y: jax.Array, weight: jax.Array
+) -> tuple[BayesianLinear, jax.Array]:
+    rows = jnp.hstack([before.design(x), (y - before.level)[:, None]])
+    rows = jnp.where(weight[:, None] > 0, rows, 0) * jnp.sqrt(weight)[:, None]
+    factor = jnp.linalg.qr(jnp.vstack([before.factor, rows]), mode="r")
+    after = dataclasses.replace(before, factor=factor, count=before.count + weight.sum())
+    root, misfit, d = factor[:-1, :-1], factor[-1, -1] ** 2, x.shape[1]
+    identity, pivots = jnp.eye(d + 1, dtype=x.dtype), jnp.abs(jnp.diag(root))
+    to_user = identity.at[d].set(jnp.append(-after.center, after.intercept))
+    mean = to_user @ solve_triangular(root, factor[:-1, -1])
+    half = to_user @ solve_triangular(root, identity)
+    evidence = after.log_root - jnp.log(pivots).sum() - after.count * HALF_LOG_TWO_PI
+    if after.scale is None:
+        shape, rate = after.noise_prior
+        df, squares = 2 * shape + after.count, 2 * rate + misfit
+        scale = jnp.sqrt(squares / df)
+        # The improper prior 1 / scale is half as dense as the limit of gammas, on the precision.
+        shape, rate, proper = *jnp.where(shape > 0, after.noise_prior, 1), shape > 0
+        evidence += jnp.where(proper, shape * jnp.log(rate) - gammaln(shape), -math.log(2))
+        evidence += gammaln(df / 2) - df / 2 * jnp.log(squares / 2)
+    else:
+        scale, df = after.scale, jnp.full((), jnp.inf, x.dtype)
+        evidence -= after.count * jnp.log(scale) + misfit / scale**2 / 2
+    params = Coefficients(mean[:d], mean[d] + after.level)
+    found = BayesianLinear(params, scale**2 * half @ half.T, scale, df, evidence, after, None)
+    noise = 4 * jnp.finfo(x.dtype).eps * len(rows) ** 0.25 * (d + 1) ** 0.5
+    return found, jnp.all(pivots > noise * jnp.linalg.norm(root, axis=0))
+
+
+@jax.jit
+@exact_matmul
+def _moments(posterior: BayesianLinear, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean of each row, and the scales of that mean and of an observation."""
+    summary = posterior.summary
+    whitened = solve_triangular(summary.factor[:-1, :-1], summary.design(x).T, trans=1)
+    leverage = jnp.sum(whitened**2, axis=0)
+    mean = summary.factor[:-1, -1] @ whitened + summary.level
+    return mean, posterior.scale * jnp.sqrt(leverage), posterior.scale * jnp.sqrt(1 + leverage)
+
+
+@jax.jit
+def _log_predictive(posterior: BayesianLinear, x: jax.Array, y: jax.Array) -> jax.Array:
+    mean, _, total = _moments(posterior, x)
+    if posterior.summary.scale is None:
+        return likelihoods.student_t(y, mean, total, posterior.df)
+    return likelihoods.normal(y, mean, total)
+
+
+def _per_column(name: str, value: Any, domain: Domain, width: int) -> Any:
+    value = tables.numbers(name, value)
+    if value.shape not in ((), (width,)):
+        raise ValueError(f"{name} must be a number or {width} of them, but it is {value.shape}.")
+    return hyperparameter(name, value, domain, value.ndim) * np.ones(width, np.float32)
+
+
+def bayesian_linear(
+    x: Any,
+    y: Any,
+    *,
+    prior_loc: Any = 0.0,
+    prior_scale: Any = np.inf,
+    scale: Any = None,
+    precision_prior: Any = None,
+    intercept: bool = True,
+    weight: Any = None,
+) -> BayesianLinear:
+    """The exact posterior of a linear regression with independent normal priors on `coef`.
+
+    With the defaults, its intervals are those of ordinary least squares.
+
+    Args:
+        x: An `(n, d)` array or table.
+        y: One target per row.
+        prior_loc: The prior mean of the coefficients: a number, or one per column.
+        prior_scale: Their prior standard deviation, likewise; `inf` is flat. If `scale` is unknown,
+            it is in multiples of `scale`, which keeps the prior conjugate.
+        scale: The noise's standard deviation, if it is known.
+        precision_prior: Otherwise, a `conjugate.gamma` on `1 / scale**2`. By default the prior
+            density of `scale` is `1 / scale`.
+        intercept: Whether to fit one. Its prior is flat; for another, add a column of ones.
+        weight: One per row. An integer equals repeating the row.
+
+    Examples:
+        >>> posterior = bayesian_linear([1], [3], prior_scale=1, scale=1, intercept=False)
+        >>> posterior.params.coef.round(6), posterior.se.coef.round(4)
+        (array([1.5]), array([0.7071]))
+    """
+    one_of("intercept", intercept, (True, False))
+    if scale is not None and precision_prior is not None:
+        raise ValueError("Give scale, if the noise is known, or else precision_prior, not both.")
+    if precision_prior is not None and not hasattr(precision_prior, "rate"):
+        raise ValueError("precision_prior must come from conjugate.gamma.")
+    noise_prior = (0.0, 0.0) if precision_prior is None else jax.tree.leaves(precision_prior)
+    scale = None if scale is None else hyperparameter("scale", scale, POSITIVE)
+    with _training.reading(x, y, weight) as inputs:
+        if not inputs.n:
+            raise ValueError("x has no rows.")
+        width = inputs.matrix.shape[1]
+        loc = _per_column("prior_loc", prior_loc, FINITE, width)
+        spread = _per_column("prior_scale", prior_scale, _WIDTH, width)
+        prior = inputs.floats((loc, spread, scale, namespace(noise_prior).asarray(noise_prior)))
+        rows = inputs.matrix, column("y", inputs.floats(inputs.y)), inputs.weight
+        summary = _prior(*to_device((*prior, *rows)), intercept=bool(intercept))
+        return _posterior(summary, inputs, inputs.columns)
+
+
+@functools.partial(jax.jit, static_argnames="intercept")
+@exact_matmul
+def _prior(loc: Any, spread: Any, scale: Any, noise: Any, *rows: Any, intercept: bool) -> _Summary:
+    """The prior as rows of data, about a centre that makes no difference but to rounding."""
+    x, y, weight = jax.lax.stop_gradient(rows)
+    first, share = jnp.argmax(weight > 0), intercept * weight / weight.sum()
+    center, level = (intercept * a[first] + share @ (a - a[first][None]) for a in (x, y))
+    flat = spread == jnp.inf
+    root = jnp.where(flat, 0, (1 if scale is None else scale) / jnp.where(flat, 1, spread))
+    diagonal = jnp.concatenate([root, jnp.array([not intercept, 0], x.dtype)])
+    factor = jnp.diag(diagonal).at[: len(root), -1].set(root * loc)
+    count, log_root = -(flat.sum() + intercept).astype(x.dtype), jnp.log(root + flat).sum()
+    return _Summary(factor, center, level, count, log_root, scale, noise, intercept)

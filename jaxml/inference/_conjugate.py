@@ -1,0 +1,155 @@
+"""What the conjugate priors share."""
+
+import abc
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxml import _training
+from jaxml._checks import count, is_traced
+from jaxml._domains import Domain
+from jaxml._quantiles import tail_of
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.trees import host, namespace
+from jaxml._table import Table
+from jaxml.results import is_plain_result
+
+
+def hyperparameter(name: str, value: Any, domain: Domain, rank: int = 0) -> Any:
+    """An argument as floats. A bad one that is traced becomes NaN."""
+    value = host(tables.numbers(name, value)) * 1.0
+    if value.ndim != rank:
+        wanted = ("one number", "a vector")[rank]
+        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}.")
+    ok = domain(name, value)
+    return namespace(ok).where(ok, value, np.nan) if is_traced(ok) else value
+
+
+def per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
+    """An argument that is one number or one per observation, as the latter."""
+    value = inputs.floats(host(tables.numbers(name, value)))
+    if value.ndim and len(value := column(name, value)) != inputs.n:
+        raise ValueError(f"{name} has {len(value)} rows but y has {inputs.n}.")
+    inputs.require(domain.contains(value), name, value, domain.rule)
+    return value * np.ones(inputs.n, value.dtype)
+
+
+class Conjugate(abc.ABC):
+    """A distribution of one parameter, which observations turn into another of its family."""
+
+    @property
+    @abc.abstractmethod
+    def mean(self) -> Any:
+        """The parameter's mean."""
+
+    @property
+    @abc.abstractmethod
+    def variance(self) -> Any:
+        """Its variance, or that of each component."""
+
+    @property
+    @abc.abstractmethod
+    def mode(self) -> Any:
+        """The MAP estimate, or NaN where there is not just one."""
+
+    @abc.abstractmethod
+    def __call__(self, params: Any) -> jax.Array:
+        """The summed log-density of the float leaves of `params`."""
+
+    @abc.abstractmethod
+    def _quantile(self, p: float) -> Any:
+        """The quantile of the parameter, or of each component."""
+
+    @abc.abstractmethod
+    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+        """`sample`, for hyperparameters that are JAX arrays."""
+
+    @abc.abstractmethod
+    def _rows(self, inputs: Inputs, **options: Any) -> tuple[Any, ...]:
+        """The checked observations, with whatever else their likelihood needs of each."""
+
+    @abc.abstractmethod
+    def _updated(self, weight: Any, *rows: Any) -> Self:
+        """The posterior."""
+
+    @abc.abstractmethod
+    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+        """The log-probability of all the observations together."""
+
+    @abc.abstractmethod
+    def _log_predictive(self, *rows: Any) -> Any:
+        """The log-probability of each observation alone."""
+
+    def update(self, y: Any, *, weight: Any = None, **options: Any) -> Self:
+        """The posterior, given observations and the options that this prior's constructor lists."""
+        with _reading(y, weight) as inputs:
+            return _delivered(self._updated(*self._weighted(inputs, options)), inputs)
+
+    def log_evidence(self, y: Any, *, weight: Any = None, **options: Any) -> Any:
+        """The log-probability of a sequence of observations, with the parameter integrated out."""
+        with _reading(y, weight) as inputs:
+            return _delivered(self._log_evidence(*self._weighted(inputs, options)), inputs)
+
+    def log_predictive(self, y: Any, **options: Any) -> Any:
+        """The log-probability that the next observation is each of `y`, shape `(n,)`."""
+        with _reading(y, None) as inputs:
+            return _delivered(self._log_predictive(*self._weighted(inputs, options)[1:]), inputs)
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """The lower and upper ends of the central credible interval. They have no derivative."""
+        tail = tail_of(level)
+        return host(self)._quantile(tail), host(self)._quantile(1 - tail)
+
+    def sample(self, key: jax.Array, draws: int) -> Any:
+        """Values of the parameter, with a first axis of draws."""
+        with following(self) as precision:
+            held = to_device(precision.cast(self))
+            return precision.deliver(held._draw(_training.checked_key(key), count("draws", draws)))
+
+    def _weighted(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Any, ...]:
+        """The weights and the rows, with a row that counts in place of each that does not."""
+        weight, rows = host((inputs.weight, self._rows(inputs, **options)))
+        xp = namespace(weight, rows)
+        if inputs.n:
+            index = xp.where(weight > 0, xp.arange(inputs.n), xp.argmax(weight > 0))
+            rows = tuple(xp.asarray(row)[index] for row in rows)
+        return weight, *rows
+
+    def _table(self) -> Table:
+        numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
+        classes = numbers.pop("classes", None)
+        shown = (f"{k}={np.array2string(np.asarray(v), threshold=8)}" for k, v in numbers.items())
+        columns = self.mean, self.variance**0.5, self.mode, *self.interval()
+        rows = list(zip(*map(np.atleast_1d, columns), strict=True))
+        header = ["mean", "sd", "mode", "2.5%", "97.5%"]
+        if classes is not None:
+            header, rows = ["class", *header], [(c, *r) for c, r in zip(classes, rows, strict=True)]
+        return Table(f"{type(self).__name__}({', '.join(shown)})", header, rows)
+
+    def __repr__(self) -> str:
+        first = next(iter(jax.tree.leaves(self)), None)
+        if not is_plain_result(self, first, int(hasattr(self, "classes"))):
+            return f"{type(self).__name__}({jax.tree.leaves(self)})"
+        return str(self._table())
+
+
+@contextlib.contextmanager
+def _reading(y: Any, weight: Any) -> Iterator[Inputs]:
+    y = tables.read("y", y)
+    y = y if y.ndim else y[None]
+    if weight is not None and len(weight := tables.numbers("weight", weight).ravel()) != len(y):
+        raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
+    with following(y) as precision:
+        yield Inputs(precision, np.zeros(len(y)), y, weight)
+
+
+def _delivered(tree: Any, inputs: Inputs) -> Any:
+    if inputs.valid is not True:
+        tree = jax.tree.map(lambda a: jax.numpy.where(inputs.valid, a, np.nan), tree)
+    return inputs.precision.deliver(inputs.precision.cast(tree))

@@ -1,0 +1,161 @@
+"""The density of a generalised linear model, in the coefficients of standardised columns."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erfcx
+
+from jaxml import likelihoods
+from jaxml._output import Output
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.trees import frozen
+from jaxml.inference._density import NOISES, CustomDensity, Density, Theta, unknown_mean
+from jaxml.models._linear import BoundLinear
+from jaxml.solvers._glm import families
+from jaxml.solvers._glm.design import Coefficients, rows_last
+from jaxml.solvers._glm.own import Own
+
+
+def density_of(model: Any, data: Data) -> Density:
+    """The density of a bound linear or custom model."""
+    if isinstance(model, BoundLinear):
+        return LinearDensity(model, data.masked(), Scaling.of(data.x, data.weight, model.intercept))
+    start = model.initial(data, jax.random.key(0, impl="threefry2x32"))
+    return CustomDensity(model, data.masked(), start)
+
+
+def _contrasts(classes: int) -> np.ndarray:
+    """Helmert's orthonormal rows, which span the vectors that sum to 0."""
+    rows = np.tri(classes - 1, classes) - np.diag(np.arange(1, classes), 1)[:-1]
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+
+
+@frozen
+class LinearDensity(Density):
+    """`theta` is a matrix of coefficients and, if there is one, a vector of intercepts.
+
+    Softmax logits sum to 0, so their coordinates are contrasts.
+    """
+
+    model: BoundLinear
+    data: Data
+    scaling: Scaling
+
+    @property
+    def noise(self) -> str:
+        family = self.model.family
+        if isinstance(family, Own):
+            return NOISES[family.meaning]
+        return {families.Gaussian: "normal", families.Gamma: "gamma"}.get(type(family), "fixed")  # type: ignore[call-overload]
+
+    @property
+    def factor(self) -> float:
+        return 0.5 if isinstance(self.model.family, Own) and self.noise == "normal" else 1.0
+
+    @property
+    def scale_shape(self) -> tuple[int, ...]:
+        return self.model.family.shape if self.noise == "normal" else ()
+
+    def params(self, theta: Theta) -> Coefficients:
+        slopes, level = self._working(theta)
+        coef, shape = slopes / self.scaling.scale[:, None], self.model.family.shape
+        intercept = level - self.scaling.center @ coef
+        return Coefficients(coef.reshape(len(coef), *shape), intercept.reshape(shape))
+
+    def coordinates(self, params: Coefficients) -> Theta:
+        coef = params.coef.reshape(len(params.coef), self.model.family.outputs)
+        level = params.intercept.reshape(-1) + self.scaling.center @ coef
+        theta = [coef * self.scaling.scale[:, None], level][: 1 + self.model.intercept]
+        return [a @ basis.T for a, basis in zip(theta, self._bases(), strict=False)]
+
+    def log_jacobian(self, theta: Theta) -> jax.Array:
+        return -theta[0].shape[1] * jnp.log(self.scaling.scale).sum()
+
+    def losses(self, theta: Theta, data: Data) -> jax.Array:
+        z = self._predictor(theta)
+        if self.scale_shape:
+            return (z - data.y) ** 2 / 2
+        return self.factor * self.model.family.loss(z, data.y)
+
+    def penalty(self, theta: Theta) -> jax.Array:
+        return self.factor * self.model.shrinkage(self._penalised(theta) @ self._bases()[0])
+
+    def log_prior(self, theta: Theta, scale: jax.Array) -> jax.Array:
+        """The penalty over the dispersion, normalised. At any scale, its mode is the fit's."""
+        model, coef = self.model, self._penalised(theta)
+        precision = jnp.broadcast_to(self.factor / scale**2, coef.shape)
+        ridge = jnp.reshape(model.l2, (-1, 1)) * precision
+        lasso = jnp.reshape(0 * model.l2 if model.l1 is None else model.l1, (-1, 1)) * precision
+        safe = jnp.where(ridge > 0, ridge, 1)
+        normal = jnp.log(2 * math.pi / safe) / 2
+        if model.l1 is not None:
+            normal += jnp.log(erfcx(lasso / jnp.sqrt(2 * safe)))
+        mass = jnp.where(ridge > 0, normal, jnp.log(2 / jnp.where(lasso > 0, lasso, 1)))
+        stretch = model.standardize * jnp.log(self.scaling.scale)[:, None]
+        logs = stretch - mass - ridge * coef**2 / 2 - lasso * jnp.sign(coef) * coef
+        return jnp.sum(jnp.where(self.scaling.varies[:, None] & (ridge + lasso > 0), logs, 0))
+
+    def log_likelihood(self, theta: Theta, scale: jax.Array, losses: jax.Array) -> jax.Array:
+        if self.noise != "gamma":
+            return super().log_likelihood(theta, scale, losses)
+        z, shape = self._predictor(theta), scale**-2
+        logs = likelihoods.gamma(self.data.y * jnp.exp(-z), shape, shape) - z
+        return self.data.weight @ logs
+
+    def expected(self, theta: Theta) -> Data:
+        family, y = self.model.family, self.data.y
+        if isinstance(family, Own) and self.noise != "normal":
+            raise unknown_mean()
+        if isinstance(family, families.Categorical):
+            return self.data  # With the canonical link, the Hessian does not depend on y.
+        output = family.output(self._predictor(theta))
+        mean = output if self.noise == "normal" else Output(family.kind, output).mean
+        if isinstance(family, families.Binomial) and y.ndim == 2:
+            mean = y.sum(axis=1, keepdims=True) * jnp.stack([mean, jax.nn.sigmoid(-output)], 1)
+        return dataclasses.replace(self.data, y=mean)
+
+    def pearson(self, theta: Theta) -> jax.Array:
+        family = self.model.family
+        if self.noise == "normal" or isinstance(family, Own | families.Categorical):
+            return super().pearson(theta)
+        z = self._predictor(theta)[None]
+        y, mean = (rows_last(data, family)[0] for data in (self.data, self.expected(theta)))
+        slope, variance = family.slope(z, y)[0], family.curvature(z, mean)[0, 0]
+        return slope**2 / jnp.where(slope == 0, 1, variance)
+
+    def constrained(self, theta: Theta) -> Theta:
+        return [jnp.zeros(a.shape, bool) for a in theta]
+
+    def live(self, theta: Theta) -> Theta:
+        columns = jnp.broadcast_to(self.scaling.varies[:, None], theta[0].shape)
+        return [columns, *super().live(theta[1:])]
+
+    def _bases(self) -> list[np.ndarray]:
+        """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
+        family, dtype = self.model.family, self.data.x.dtype
+        identity = np.eye(family.outputs, dtype=dtype)
+        if not isinstance(family, families.Categorical):
+            return [identity, identity]
+        contrasts = _contrasts(family.outputs).astype(dtype)
+        # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
+        return [contrasts if self.model.l1 is None else identity, contrasts]
+
+    def _working(self, theta: Theta) -> tuple[jax.Array, jax.Array]:
+        slopes, levels = self._bases()
+        level = theta[1] @ levels if self.model.intercept else jnp.zeros_like(levels[0])
+        return jnp.where(self.scaling.varies[:, None], theta[0], 0) @ slopes, level
+
+    def _penalised(self, theta: Theta) -> jax.Array:
+        coef = jnp.where(self.scaling.varies[:, None], theta[0], 0)
+        return coef if self.model.standardize else coef / self.scaling.scale[:, None]
+
+    def _predictor(self, theta: Theta) -> jax.Array:
+        slopes, level = self._working(theta)
+        z = self.scaling.columns(self.data.x) @ slopes + level[None]
+        z = z.reshape(len(z), *self.model.family.shape)
+        return z if self.data.offset is None else z + self.data.offset

@@ -1,0 +1,278 @@
+"""The posterior density on an unconstrained space, for MCMC and variational inference."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _training
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.trees import frozen, is_float, static
+from jaxml._special import HALF_LOG_TWO_PI
+from jaxml._table import Table
+from jaxml.inference._density import Density, Theta, fitted, refilled
+from jaxml.inference._linear_density import density_of
+from jaxml.model import Bound, Model, Predictor
+from jaxml.models._custom import scalar
+from jaxml.models._linear import BoundLinear
+from jaxml.models._staged import BoundCustom, CustomPredictor
+from jaxml.solvers._glm.design import Coefficients
+
+
+class Scaled(NamedTuple):
+    """A model's parameters and its noise scale, or their unconstrained forms."""
+
+    params: Any
+    scale: Any
+
+
+class Bindings(NamedTuple):
+    """A model with one call's data. `density` holds shapes alone."""
+
+    inputs: Inputs
+    model: Bound
+    data: Data
+    predictor: Predictor
+    density: Density
+
+
+def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
+    """Binds a model that has a likelihood of its parameters, and drops its solver."""
+    bound, data, predictor = _training.checked_model(model).bind(inputs, params)
+    if not isinstance(bound, BoundLinear | BoundCustom):
+        raise ValueError(
+            "model must be a generalised linear model, a custom model or a distribution, but it "
+            f"is a {type(model).__name__}."
+        )
+    bound = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
+    return Bindings(inputs, bound, data, predictor, _density.eval_shape(*abstract((bound, data))))
+
+
+_density = jax.jit(density_of)
+
+
+def given_scale(scale: Any, bindings: Bindings) -> Any:
+    """Reads a noise scale that is known."""
+    inputs, shape = bindings.inputs, bindings.density.scale_shape
+    scale = inputs.floats(tables.numbers("scale", scale))
+    if scale.shape not in ((), shape):
+        raise ValueError(f"scale must have shape {shape}, but it has shape {scale.shape}.")
+    inputs.require((scale > 0) & (scale < np.inf), "scale", scale, "be positive and finite")
+    return scale * np.ones(shape, scale.dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Arguments:
+    """What `log_posterior` was given. It is read again by each call, in that call's precision."""
+
+    model: Model
+    rows: tuple[Any, ...]
+    init: Any
+    scale: Any
+
+
+@frozen
+class Posterior:
+    """The result of `jm.log_posterior`.
+
+    A position is a pytree of unconstrained arrays. Get the first one from `unconstrain`.
+
+    Attributes:
+        samples_scale: Whether positions and parameters are `Scaled`, with a noise scale.
+    """
+
+    arguments: _Arguments = static()
+    samples_scale: bool = static()
+
+    def logdensity(self, position: Any) -> Any:
+        """The log of likelihood x prior x Jacobian at one position, constants included."""
+        with self._bound() as bindings:
+            theta, log_scale = self._read(position, bindings, batched=False)
+            given, prior = self.arguments.scale, None
+            if log_scale is not None and given is not None:
+                dtype = log_scale.dtype
+                prior = stage(lambda scale: scalar("scale", given(scale), dtype), log_scale)
+            known = given_scale(1.0 if given is None or callable(given) else given, bindings)
+            arrays = bindings.model, bindings.data, theta, log_scale, known, prior
+            return _delivered(_logdensity(*to_device(arrays)), bindings.inputs)
+
+    def constrain(self, position: Any) -> Any:
+        """The model's own parameters at a position, which may lead with axes of draws."""
+        with self._bound() as bindings:
+            theta, log_scale = self._read(position, bindings, batched=True)
+            found = _constrain(*to_device((bindings.model, bindings.data, theta, log_scale)))
+            params, scale = _delivered(found, bindings.inputs)
+        params = bindings.predictor.unpack(params)
+        return Scaled(params, scale) if self.samples_scale else params
+
+    def unconstrain(self, params: Any) -> Any:
+        """The position of some parameters, such as a fit's.
+
+        If the scale is sampled and `params` is not `Scaled`, it is that of the residuals.
+        """
+        params, scale = params if isinstance(params, Scaled) else (params, None)
+        with self._bound(params) as bindings:
+            scale = None if scale is None else given_scale(scale, bindings)
+            found = _unconstrain(*to_device((bindings.model, bindings.data, scale)))
+            theta, log_scale = _delivered(found, bindings.inputs)
+        position = _structured(theta, bindings.predictor)
+        return Scaled(position, log_scale) if self.samples_scale else position
+
+    @contextlib.contextmanager
+    def _bound(self, params: Any = None) -> Iterator[Bindings]:
+        given = self.arguments
+        with _training.reading(*given.rows) as inputs:
+            yield bound_to(given.model, inputs, given.init if params is None else params)
+
+    def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
+        wanted = self._shapes(bindings)
+        leaves = [tables.numbers("position", leaf) for leaf in jax.tree.leaves(position)]
+        found = [leaf.shape for leaf in leaves]
+        lead = found[0][: len(found[0]) - len(wanted[0])] if found and batched else ()
+        if found != [lead + shape for shape in wanted]:
+            raise ValueError(
+                f"position must hold arrays of shapes {wanted}, but it holds {found}. "
+                "Make one with unconstrain."
+            )
+        leaves = bindings.inputs.floats(leaves)
+        return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
+
+    def _shapes(self, bindings: Bindings) -> list[tuple[int, ...]]:
+        theta = _template.eval_shape(bindings.density)
+        return [a.shape for a in theta] + [bindings.density.scale_shape] * self.samples_scale
+
+    def _table(self) -> Table:
+        with self._bound() as bindings:
+            shapes = self._shapes(bindings)
+        count = len(shapes) - self.samples_scale
+        position = _structured(list(range(count)), bindings.predictor)
+        position = Scaled(position, count) if self.samples_scale else position
+        places = jax.tree.leaves_with_path(position)
+        rows = [(jax.tree_util.keystr(path) or "position", shapes[i]) for path, i in places]
+        size = sum(int(np.prod(shape)) for shape in shapes)
+        title = f"Posterior: {size} unconstrained numbers; {bindings.inputs.n} rows"
+        return Table(title, ["part", "shape"], rows)
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+
+def _structured(theta: list[Any], predictor: Predictor) -> Any:
+    if isinstance(predictor, CustomPredictor):
+        return predictor.forward.skeleton.trainable(theta)
+    return Coefficients(*[*theta, None][:2])
+
+
+def _delivered(tree: Any, inputs: Inputs) -> Any:
+    if inputs.valid is not True:
+        spoiler = jnp.where(inputs.valid, 1, jnp.nan)
+        tree = jax.tree.map(lambda a: a * spoiler.astype(a.dtype) if is_float(a) else a, tree)
+    return inputs.precision.deliver(tree)
+
+
+@jax.jit
+def _template(density: Any) -> Theta:
+    model, x = density.model, density.data.x
+    if isinstance(model, BoundCustom):
+        return density.coordinates(density.start)
+    shapes = (x.shape[1], *model.family.shape), model.family.shape
+    return density.coordinates(Coefficients(*(jnp.zeros(shape, x.dtype) for shape in shapes)))
+
+
+@jax.jit
+@exact_matmul
+def _logdensity(
+    model: Bound, data: Data, theta: Theta, log_scale: Any, known: jax.Array, prior: Staged | None
+) -> jax.Array:
+    density = density_of(model, data)
+    scale = known if log_scale is None else jnp.exp(log_scale)
+    losses = density.losses(theta, density.data)
+    value = density.log_likelihood(theta, scale, losses) + density.log_prior(theta, scale)
+    if prior is not None:
+        value += prior(scale) + log_scale.sum()
+    # A coordinate with no effect gets a density of its own, or a sampler would drift along it.
+    for array, live in zip(theta, density.live(theta), strict=True):
+        value -= jnp.sum(jnp.where(live, 0, array**2 / 2 + HALF_LOG_TWO_PI))
+    return value + density.log_jacobian(theta)
+
+
+@jax.jit
+@exact_matmul
+def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
+    density = density_of(model, data)
+    first = _template(density)
+    draw: Any = lambda theta: fitted(density.params(theta))  # noqa: E731
+    axes = range(theta[0].ndim - first[0].ndim)
+    arrays = functools.reduce(lambda inner, _: jax.vmap(inner), axes, draw)(theta)
+    return refilled(density.params(first), arrays), jax.tree.map(jnp.exp, log_scale)
+
+
+@jax.jit
+@exact_matmul
+def _unconstrain(model: Bound, data: Data, scale: Any) -> tuple[Theta, Any]:
+    density = density_of(model, data)
+    theta = density.coordinates(model.initial(data, jax.random.key(0, impl="threefry2x32")))
+    if scale is None and density.noise in ("normal", "gamma"):
+        share = data.weight / (data.weight.sum() * density.per_row)
+        scale = jnp.sqrt(jnp.tensordot(share, density.pearson(theta), 1))
+    return theta, jax.tree.map(jnp.log, scale)
+
+
+def log_posterior(
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    weight: Any = None,
+    offset: Any = None,
+    scale: Any = None,
+    init: Any = None,
+    labelled: Any = None,
+) -> Posterior:
+    """The posterior of a model's parameters, as a density of unconstrained numbers.
+
+    It includes the Jacobian of the constraints, so `logdensity` can go straight to BlackJAX.
+
+    Args:
+        model: A generalised linear model, a distribution, or a custom model whose loss is a
+            negative log-likelihood or `losses.squared_error`.
+        x: Features, as for `jm.fit`.
+        y: Targets or class labels.
+        weight: One per row. An integer equals repeating the row.
+        offset: Added to each row's raw output.
+        scale: For least squares, the noise's standard deviation; for the gamma family, its
+            coefficient of variation. A number fixes it, and a log-prior such as
+            `priors.half_normal(1)` samples it. By default it is sampled, with prior `1 / scale`.
+        init: Parameters that supply a custom model's leaves that are not fitted.
+        labelled: False for the rows whose `y` is unknown.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> posterior = log_posterior(jm.models.distribution(jm.likelihoods.poisson), [2, 4, 3])
+        >>> position = posterior.unconstrain({"rate": 3.0})
+        >>> round(float(jax.grad(posterior.logdensity)(position)["rate"]), 4)  # The Jacobian's.
+        1.0
+    """
+    rows = x, y, weight, offset, labelled
+    with _training.reading(*rows) as inputs:
+        bindings = bound_to(model, inputs, init)
+        noise = bindings.density.noise
+        if noise == "none":
+            raise ValueError(
+                "The model's loss is not a negative log-likelihood, so it has no posterior. "
+                "Write the loss with jaxml.likelihoods."
+            )
+        if noise == "fixed" and scale is not None:
+            raise ValueError("scale was given, but this model's likelihood has no noise scale.")
+        if scale is not None and not callable(scale):
+            given_scale(scale, bindings)
+    sampled = noise != "fixed" and (scale is None or callable(scale))
+    return Posterior(_Arguments(model, rows, init, scale), sampled)

@@ -1,0 +1,64 @@
+"""The distribution of a sample, in one call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml import fitting, likelihoods
+from jaxml._checks import is_traced, require
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import column
+from jaxml.models._distribution import Distribution, distribution
+from jaxml.results import Fit
+
+
+def encoded(model: Any, sample: Any) -> Any:
+    """A sample of a distribution's labels as their positions. Anything else is left alone."""
+    if not isinstance(model, Distribution) or model.labels is None:
+        return sample
+    sample, labels = column("y", tables.read("y", sample)), np.asarray(model.labels)
+    require(np.isin(sample, labels), "y", sample, f"be one of {model.labels}")
+    return np.searchsorted(labels, sample)
+
+
+def fit_distribution(
+    family: Callable[..., jax.Array],
+    y: Any,
+    *,
+    weight: Any = None,
+    log_prior: Callable[[Any], Any] | None = None,
+    classes: Any = None,
+    **fixed: Any,
+) -> Fit:
+    """The maximum-likelihood estimate of a distribution or, with `log_prior`, the MAP.
+
+    This is `jm.fit(models.distribution(family, ...), y)`, which lists the parameters' names. Here a
+    Bernoulli or categorical sample may also hold text labels, which `fit.classes` puts in order.
+    `jm.laplace(fit, y)` gives standard errors.
+
+    Args:
+        family: A function of `jaxml.likelihoods`, or its name.
+        y: The sample, with one observation per row.
+        weight: One per row, such as the counts of a histogram.
+        log_prior: A function of the dict of the parameters that are fitted.
+        classes: The labels or their number, if `y` does not show them all.
+        **fixed: Parameters that are known, such as `df=4` or a binomial's `trials=10`.
+
+    Examples:
+        >>> fit = fit_distribution(likelihoods.normal, [1, 2, 6], weight=[2, 1, 1])
+        >>> {name: float(value.round(4)) for name, value in fit.params.items()}
+        {'loc': 2.5, 'scale': 2.0616}
+    """
+    labelled = family in (
+        likelihoods.bernoulli,
+        likelihoods.categorical,
+        "bernoulli",
+        "categorical",
+    )
+    sample = tables.read("y", y)
+    if labelled and classes is None and not is_traced(sample) and sample.dtype.kind in "US":
+        classes = np.unique(sample)
+    model = distribution(family, log_prior=log_prior, classes=classes, **fixed)
+    return fitting.fit(model, encoded(model, sample), weight=weight)
