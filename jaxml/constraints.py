@@ -69,6 +69,11 @@ def _like(bound: Any, array: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jnp.asarray(bound, array.dtype), array.shape)
 
 
+def _beside(bound: jax.Array, sign: int, gap: jax.Array) -> jax.Array:
+    """A value `gap` from a bound. It is never rounded onto it, where a model may be undefined."""
+    return bound + sign * jnp.maximum(gap, jnp.finfo(gap.dtype).eps * jnp.abs(bound))
+
+
 @_pytree
 class Real(Constraint):
     def constrain(self, free: jax.Array) -> jax.Array:
@@ -87,7 +92,7 @@ class HalfLine(Constraint):
     sign: int = dataclasses.field(metadata={"static": True})
 
     def constrain(self, free: jax.Array) -> jax.Array:
-        return _like(self.bound, free) + self.sign * jnp.exp(free)
+        return _beside(_like(self.bound, free), self.sign, jnp.exp(free))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(self.sign * (value - _like(self.bound, value)))
@@ -115,7 +120,7 @@ class Interval(Constraint):
         low, high = _like(self.low, free), _like(self.high, free)
         # Measuring from the nearer end keeps the digits there, in the derivatives too.
         gap = (high - low) * jnp.exp(-softplus(jnp.where(free > 0, free, -free)))
-        return jnp.where(free > 0, high - gap, low + gap)
+        return jnp.where(free > 0, _beside(high, -1, gap), _beside(low, 1, gap))
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         return jnp.log(value - _like(self.low, value)) - jnp.log(_like(self.high, value) - value)

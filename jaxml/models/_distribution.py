@@ -30,6 +30,8 @@ from jaxml.status import Status
 class ClosedForm(OneByOne):
     """For a problem that starts at its optimum, if it has one."""
 
+    stationary = False  # The formula has its own derivatives.
+
     def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
         value = problem.objective(problem.start, data.masked())
         status = jnp.where(jnp.isfinite(value), jnp.int32(0), jnp.int32(Status.NO_OPTIMUM))

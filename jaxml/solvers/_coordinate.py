@@ -4,15 +4,16 @@ For those, a point that no single parameter can improve is stationary. That is f
 such as the absolute error's in a regression, so this solver is not public.
 """
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.inputs import Data
-from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import frozen
-from jaxml.model import Problem, Solution
+from jaxml._runtime.precision import exact_matmul, transforming
+from jaxml._runtime.trees import Batch, frozen, static
+from jaxml.model import Problem, Solution, Work
 from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
@@ -24,9 +25,18 @@ _MAX_SWEEPS = 5000
 class Coordinate(OneByOne):
     """Minimises over each parameter in turn, until a sweep gains nothing."""
 
+    stationary = False  # The slope is not 0 at a kink, so this solver attaches its own derivatives.
+    differentiable: bool = static(default=False)
+
+    def solve(self, work: Work) -> Solution:
+        stacked = dataclasses.replace(work.models.stacked, solver=Coordinate(transforming()))
+        return OneByOne.solve(
+            self, dataclasses.replace(work, models=Batch(stacked, work.models.size))
+        )
+
     @exact_matmul
     def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
-        flat = Flat(problem, data)
+        flat = Flat(*jax.lax.stop_gradient((problem, data)))
 
         def improve(index: jax.Array, carry: Any) -> Any:
             point, strides, gain = carry
@@ -55,7 +65,22 @@ class Coordinate(OneByOne):
         status = jnp.select(
             [~finite, gaining], jnp.int32([Status.DIVERGED, Status.STEP_LIMIT]), jnp.int32(0)
         )
+        if self.differentiable:
+            moving = Flat(problem, data)
+            point = _following(flat, moving, point, gradient)
+            value = moving(point)
         return Solution(flat.unravel(point), status, steps, value)
+
+
+def _following(flat: Flat, moving: Flat, point: jax.Array, gradient: jax.Array) -> jax.Array:
+    """The optimum with its first derivatives. A parameter on a kink stays there."""
+    hessian = jax.hessian(flat)(point)
+    diagonal = jnp.diag(hessian)
+    free = gradient**2 < 1e3 * diagonal * flat.resolution(point, diagonal)
+    unit = jnp.where(free, diagonal**-0.5, 0)
+    inverse = unit[:, None] * jnp.linalg.pinv(hessian * unit[:, None] * unit[None]) * unit[None]
+    pull = jax.grad(moving)(point)
+    return point - inverse @ (pull - jax.lax.stop_gradient(pull))
 
 
 def _along(

@@ -84,6 +84,9 @@ def test_labels_priors_and_standard_errors():
 
 def test_degenerate_and_impossible_samples():
     assert jm.fit_distribution("bernoulli", np.ones(N)).params["probability"] == 1
+    flat = jm.fit_distribution("bernoulli", np.ones(N), log_prior=priors.flat())
+    assert flat.converged
+    assert_allclose(flat.params["probability"], 1, 1e-12)
     for name, y in ("normal", np.full(N, 0.1)), ("negative_binomial", np.arange(N) % 2 + 5):
         with pytest.warns(jm.FitWarning):
             assert not jm.fit_distribution(name, y).usable

@@ -14,7 +14,7 @@ from jax.scipy import special
 
 from jaxml import likelihoods, losses
 from jaxml._output import Kind
-from jaxml._runtime.trees import Opaque, frozen, static
+from jaxml._runtime.trees import frozen, static
 
 
 class Family(abc.ABC):
@@ -149,6 +149,10 @@ class Binomial(Family):
 
     kind = "logit"
 
+    @property
+    def identity(self) -> Any:
+        return Bernoulli()
+
     def output_loss(self, output: jax.Array, y: jax.Array) -> jax.Array:
         if y.ndim == 1:
             return losses.binary_cross_entropy(output, y)
@@ -181,7 +185,6 @@ def _hazard(z: jax.Array) -> jax.Array:
     return math.sqrt(2 / math.pi) / special.erfcx(z / math.sqrt(2))
 
 
-@jax.jit
 def probit_logit(z: jax.Array) -> jax.Array:
     """The log-odds of the probability `ndtr(z)`."""
     size = jnp.where(z < 0, -z, z)
@@ -236,8 +239,8 @@ class NegativeBinomial(Family):
 
     @property
     def identity(self) -> Any:
-        # The loss is the whole negative log-likelihood, so it can choose the concentration.
-        return Opaque(NegativeBinomial)
+        # The loss is the whole negative log-likelihood, on one scale at every concentration.
+        return Poisson()
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return -likelihoods.negative_binomial(y, z, self.concentration)
