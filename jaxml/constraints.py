@@ -70,8 +70,9 @@ def _like(bound: Any, array: jax.Array) -> jax.Array:
 
 
 def _beside(bound: jax.Array, sign: int, gap: jax.Array) -> jax.Array:
-    """A value `gap` from a bound. It is never rounded onto it, where a model may be undefined."""
-    return bound + sign * jnp.maximum(gap, jnp.finfo(gap.dtype).eps * jnp.abs(bound))
+    """A value `gap` from a bound. A small gap is not rounded away, as a model may need one."""
+    least = jnp.finfo(gap.dtype).eps * jnp.abs(bound)
+    return bound + sign * jnp.where((gap > 0) & (gap < least), least, gap)
 
 
 @_pytree

@@ -43,6 +43,11 @@ def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = Non
     return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
 
 
+@jax.jit
+def _losses(loss: Staged, outputs: Any, y: Any, labelled: Any) -> jax.Array:
+    return jax.vmap(loss)(outputs, y, labelled)
+
+
 @frozen
 class Functions:
     """The user's functions, traced. `noisy` is `predict` with a key, for a stochastic model."""
@@ -53,7 +58,7 @@ class Functions:
     penalty: Staged
 
     def losses(self, outputs: Any, data: Data) -> jax.Array:
-        return jax.vmap(self.loss)(outputs, data.y, data.labelled)
+        return _losses(self.loss, outputs, data.y, data.labelled)
 
 
 @frozen

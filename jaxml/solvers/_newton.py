@@ -45,7 +45,7 @@ class Newton(OneByOne):
                 f"newton takes up to {_MOST_PARAMETERS} parameters, but the model has "
                 f"{flat.start.size}. Use solvers.lbfgs or solvers.descent."
             )
-        value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
+        value, running = jnp.zeros((), flat.start.dtype), jnp.int32(Status.STEP_LIMIT)
         history = jnp.full(self.max_steps, jnp.nan, value.dtype)
         damping, zeros = jnp.ones_like(value), jnp.zeros_like(flat.start)
         first = _State(flat.start, value, damping, zeros, zeros, jnp.int32(0), running, history)
@@ -60,9 +60,16 @@ class Newton(OneByOne):
 
 def _advance(flat: Flat, state: _State) -> _State:
     point, eps = state.point, flat.eps
-    gradient, product = jax.linearize(jax.grad(flat), point)
+
+    def expand(point: jax.Array) -> Any:
+        value_and_size, gradient = jax.value_and_grad(flat.with_size, has_aux=True)(point)
+        return gradient, value_and_size
+
+    gradient, product, (here, bulk) = jax.linearize(expand, point, has_aux=True)
+    # Later steps keep the value that they were accepted with, which may be rounded differently.
+    state = state._replace(value=jnp.where(state.steps == 0, here, state.value))
     hessian = jax.lax.map(product, jnp.eye(point.size, dtype=point.dtype), batch_size=16)
-    resolution = flat.resolution(point, jnp.diag(hessian))
+    resolution = flat.resolution(point, jnp.diag(hessian), bulk)
 
     # Scaling by the diagonal removes the parameters' units. Where the diagonal vanishes, as in a
     # linear stretch of the loss, the gradient supplies a scale.

@@ -27,20 +27,28 @@ class Flat:
     def __call__(self, point: jax.Array) -> jax.Array:
         return self.problem.objective(self.unravel(point), self.data)
 
-    def resolution(self, point: jax.Array, curvature: jax.Array) -> jax.Array:
+    def with_size(self, point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The objective, and the sum of the sizes of its terms."""
+        theta = self.unravel(point)
+        losses = self.data.weight * self.problem.losses(theta, self.data, None)
+        penalty = self.problem.penalty(theta)
+        return losses.sum() + penalty, jnp.abs(losses).sum() + jnp.abs(penalty)
+
+    def resolution(
+        self, point: jax.Array, curvature: jax.Array, size: jax.Array | None = None
+    ) -> jax.Array:
         """The least fall in the objective that rounding does not hide.
 
         Args:
             point: The parameters.
             curvature: The diagonal of the Hessian, or an estimate of it.
+            size: The second result of `with_size`, if it is at hand.
         """
-        theta = self.unravel(point)
-        losses = self.data.weight * self.problem.losses(theta, self.data, None)
-        size = jnp.abs(losses).sum() + jnp.abs(self.problem.penalty(theta))
+        size = self.with_size(point)[1] if size is None else size
         # Where the objective tends to 0, the rounding of the parameters is the limit.
         reach = jnp.maximum(jnp.abs(point), jnp.abs(point - self.start))
         grain = jnp.sum(jnp.abs(curvature) * (4 * self.eps * reach) ** 2)
-        return self.eps * size + grain + jnp.sqrt(grain * size / len(losses)) / 4
+        return self.eps * size + grain + jnp.sqrt(grain * size / len(self.data.weight)) / 4
 
     def verdict(self, point: jax.Array, step: jax.Array, status: jax.Array) -> jax.Array:
         """Corrects a status if `point` is not finite, or lies on a tail that falls for ever.
