@@ -1,7 +1,30 @@
 """Fit and cross-validate models over every fold and hyperparameter at once."""
 
-from jaxml import information, likelihoods, losses, metrics, models, preprocessing, priors, solvers
+from jaxml import (
+    conjugate,
+    constraints,
+    families,
+    information,
+    likelihoods,
+    losses,
+    metrics,
+    models,
+    preprocessing,
+    priors,
+    solvers,
+)
 from jaxml.fitting import classify, fit, minimize, objective, predict
+from jaxml.inference import (
+    BayesianLinear,
+    Laplace,
+    Posterior,
+    Prediction,
+    Scaled,
+    bayesian_linear,
+    fit_distribution,
+    laplace,
+    log_posterior,
+)
 from jaxml.model import Model
 from jaxml.results import Fit
 from jaxml.selection import (
@@ -27,6 +50,7 @@ from jaxml.selection import (
 from jaxml.status import FitWarning, Status
 
 __all__ = [
+    "BayesianLinear",
     "BiasVariance",
     "CoefficientPath",
     "Comparison",
@@ -34,21 +58,32 @@ __all__ = [
     "Fit",
     "FitWarning",
     "Folds",
+    "Laplace",
     "Model",
+    "Posterior",
+    "Prediction",
+    "Scaled",
     "Status",
+    "bayesian_linear",
     "bias_variance",
     "bootstrap",
     "classify",
     "coefficient_path",
     "compare",
+    "conjugate",
+    "constraints",
     "cross_validate",
+    "families",
     "fit",
+    "fit_distribution",
     "information",
     "kfold",
     "l1_grid",
+    "laplace",
     "learning_curve",
     "leave_one_out",
     "likelihoods",
+    "log_posterior",
     "losses",
     "metrics",
     "minimize",

@@ -52,7 +52,9 @@ class Data:
         counts = self.weight > 0
 
         def fill(leaf: jax.Array) -> jax.Array:
-            return jnp.where(counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts))
+            return jnp.where(
+                counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts)
+            )
 
         return jax.tree.map(fill, self).weighted(self.weight)
 

@@ -32,7 +32,12 @@ def fit_and_predict(model):
 
 
 PATHS = {
-    "ridge": cv(models.linear, grid={"l2": [1, 2]}, metrics=[metrics.r2], keep=("fits", "predictions", "train")),
+    "ridge": cv(
+        models.linear,
+        grid={"l2": [1, 2]},
+        metrics=[metrics.r2],
+        keep=("fits", "predictions", "train"),
+    ),
     "leave one out": cv(models.linear(1), jm.leave_one_out(N)),
     "logistic": cv(models.logistic(1), metrics=[metrics.roc_auc, metrics.f1]),
     "softmax": fit_and_predict(models.softmax(1, classes=2)),
@@ -43,6 +48,8 @@ PATHS = {
     "gradient": jax.grad(lambda x, y: cv(models.linear(1))(x, y).mean["loss"]),
     "newton": cv(own(solvers.newton())),
     "lbfgs": fit_and_predict(own(solvers.lbfgs())),
+    "families": cv(models.glm(jm.families.probit(), l2=1)),
+    "laplace": lambda x, y: jm.laplace(jm.fit(models.logistic(1), x, y), x, y, robust=True).se,
     "bootstrap": lambda x, y: jm.bootstrap(jnp.mean, x, key=KEY, repeats=4),
     "network": cv(models.mlp(4, task="regression", dropout=0.1, solver=ADAM)),
 }

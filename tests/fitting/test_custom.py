@@ -10,6 +10,7 @@ import optax
 import pytest
 from datasets import FOLDS, N, simulate
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_diabetes
 
 import jaxml as jm
 from jaxml import losses, metrics, models, solvers
@@ -121,3 +122,13 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"y must be one of \(0, 1, 2\), but row 5 holds 3"):
         three = models.custom(lambda key: jnp.zeros((3, 4)), jnp.dot, losses.cross_entropy)
         jm.fit(three, x[:6], [0, 1, 2, 0, 1, 3])
+
+
+@pytest.mark.parametrize("gain", [1, 100])
+def test_huber_regression_from_far_away(gain):
+    x, y = load_diabetes(return_X_y=True)
+    design, y = np.c_[np.ones(len(y)), x], gain * y + 1000
+    model = models.custom(lambda key: jnp.zeros(11), jnp.dot, losses.huber)
+    fit = jm.fit(model, design, y)
+    assert fit.converged
+    assert_allclose(np.clip(design @ fit.params - y, -1, 1) @ design, 0, atol=1e-6)

@@ -8,7 +8,10 @@ import numpy as np
 
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.sweep import summed
 from jaxml.solvers._glm.families import Family
+
+_BLOCK = 2**16
 
 
 class Coefficients(NamedTuple):
@@ -46,20 +49,26 @@ def with_first(value: Any, rest: jax.Array) -> jax.Array:
 
 
 def rows_last(data: Data, family: Family) -> tuple[jax.Array, jax.Array]:
-    """The targets and offsets as solvers take them, with zeros in the rows of weight 0."""
+    """The targets and offsets as solvers take them, with harmless values where weight is 0."""
     n, counts = len(data.weight), (data.weight > 0)[None]
     offset = jnp.zeros((n, family.outputs), data.x.dtype) if data.offset is None else data.offset
     y, offset = (jnp.where(counts, a.reshape(n, -1).T, 0) for a in (data.y, offset))
+    if not family.takes_zeros:
+        y = jnp.where(counts, y, y[:, jnp.argmax(counts), None])
     return y, offset
 
 
 def hessian(design: jax.Array, curvature: jax.Array) -> jax.Array:
     """The sum over rows of `kron(curvature, outer(row, row))`, for a design of shape `(p, n)`."""
     outputs, p = len(curvature), len(design)
+
+    def gram(weight: jax.Array) -> jax.Array:
+        return summed(lambda h, rows: (rows * h[None]) @ rows.T, weight, design, block=_BLOCK)
+
     if outputs == 1:
-        return (design * curvature[0]) @ design.T
+        return gram(curvature[0, 0])
     upper = np.triu_indices(outputs)
-    blocks = jax.lax.map(lambda h: (design * h[None]) @ design.T, curvature[upper])
+    blocks = jax.lax.map(gram, curvature[upper])
     place = np.zeros((outputs, outputs), int)
     place[upper] = place.T[upper] = np.arange(len(blocks))
     return blocks[place].transpose(0, 2, 1, 3).reshape(outputs * p, outputs * p)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._runtime.inputs import first_row
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import hessian, in_user_units, rows_last, with_first
@@ -105,7 +106,7 @@ def solve(work: Work) -> tuple[Solution, jax.Array]:
     def of_fold(neighbours: jax.Array, fold: Any) -> Any:
         weight = work.training(fold).weight
         counts, share = weight > 0, weight / weight.sum()
-        center, reference = share @ x, x[jnp.argmax(counts)]
+        center, reference = share @ x, first_row(x, counts)[0]
         if not first.intercept:
             center = reference = jnp.zeros_like(center)
         columns = jnp.where(counts[:, None], x - center[None], 0)

@@ -62,7 +62,12 @@ class Pool:
         level = model.intercept * ((y - offset) @ (weight / weight.sum()))
         return Pool(work, blocks, (y - offset - level[:, None]).T), level
 
-    def design(self, rows: Any = slice(None)) -> jax.Array:
+    def transposed(self) -> jax.Array:
+        """The whole design without targets, with the rows last."""
+        columns = jnp.pad(self.data.x.T - self.center[:, None], [(1, 0), (0, 0)], constant_values=1)
+        return jnp.where(self.data.weight[None] > 0, columns, 0)
+
+    def _design(self, rows: jax.Array) -> jax.Array:
         """Some rows of the design, with zeros in those of weight 0."""
         design = with_first(1, self.data.x[rows] - self.center[None])
         if self.targets is not None:
@@ -85,7 +90,7 @@ class Pool:
         def add(block: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             rows = blocks[block]
             weight = jnp.where(rows >= 0, self.data.weight[rows], 0)
-            root = self.design(rows) * jnp.sqrt(weight)[:, None]
+            root = self._design(rows) * jnp.sqrt(weight)[:, None]
             odd = (weight > 0).astype(x.dtype) @ differ(x[rows], self.reference[None]).astype(
                 x.dtype
             )

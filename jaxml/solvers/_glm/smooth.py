@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
+from jaxml._runtime.sweep import summed
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import rows_last
 from jaxml.solvers._glm.direct import Memo, Rows, settle
@@ -73,31 +74,22 @@ def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
     return jax.lax.scan(of_model, (baseline, memo), jnp.arange(work.models.size))[1]
 
 
-def _gradient(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> jax.Array:
+def gradients(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> jax.Array:
     """One pass: the gradient at `theta` `(models, folds, outputs * p)`, given `(folds, n)`."""
-    p, n = rows.design.shape
-    count = -(-n // _BLOCK)
-    size = -(-n // count)
     families = work.models.map(lambda model: model.family)
 
-    def add(block: jax.Array, total: jax.Array) -> jax.Array:
-        # The last block overlaps the one before, and gives those rows no weight.
-        begin = jnp.minimum(block * size, n - size)
-
-        def cut(array: jax.Array) -> jax.Array:
-            return jax.lax.dynamic_slice_in_dim(array, begin, size, axis=1)
-
-        design, y = cut(rows.design), cut(rows.y)
-        fresh = begin + jnp.arange(size) >= block * size
-        weight = jnp.where(fresh[None], cut(weights), 0)[None, :, None]
+    def of_block(
+        weights: jax.Array, design: jax.Array, y: jax.Array, offset: jax.Array
+    ) -> jax.Array:
+        (p, size), weight = design.shape, weights[None, :, None]
         z = (theta.reshape(-1, p) @ design).reshape(*theta.shape[:2], -1, size)
         if work.data.offset is not None:
-            z += cut(rows.offset)[None, None]
+            z += offset[None, None]
         slope = jax.vmap(lambda family, z: family.slope(z, y))(families, z)
         slope = jnp.where(weight > 0, weight * slope, 0)
-        return total + (slope.reshape(-1, size) @ design.T).reshape(theta.shape)
+        return (slope.reshape(-1, size) @ design.T).reshape(theta.shape)
 
-    return jax.lax.fori_loop(0, count, add, jnp.zeros_like(theta))
+    return summed(of_block, weights, rows.design, rows.y, rows.offset, block=_BLOCK)
 
 
 def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
@@ -107,7 +99,7 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     # With a typical fold's total weight, the penalty matters as much as it will there.
     share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
     rows = Rows(
-        pool.design().T, *rows_last(work.data, model.family), share * weight, pool.whole.free
+        pool.transposed(), *rows_last(work.data, model.family), share * weight, pool.whole.free
     )
     path = _path(work, pool.whole, rows)
     reach = jnp.tile(jnp.abs(rows.design).max(axis=1), outputs)[None, None]
@@ -138,7 +130,7 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
             jnp.tile(penalties.swapaxes(0, 1), outputs),
         )
         theta, steps, stuck = descend(
-            lambda theta: jnp.where(free, _gradient(work, rows, theta, weights) + ridge * theta, 0),
+            lambda theta: jnp.where(free, gradients(work, rows, theta, weights) + ridge * theta, 0),
             lambda q: jnp.where(free, q @ path.inverse, 0),
             finished,
             jnp.where(free, path.theta[:, None], 0),

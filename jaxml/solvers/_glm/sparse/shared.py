@@ -69,7 +69,7 @@ def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     first, weight, pool = work.models[0], work.data.weight, Pool(work, blocks)
     family, whole = first.family, pool.whole
     share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
-    rows = Rows(pool.design().T, *rows_last(work.data, family), share * weight, whole.free)
+    rows = Rows(pool.transposed(), *rows_last(work.data, family), share * weight, whole.free)
     size, reach = jnp.sqrt(jnp.diag(whole.gram) / weight.sum()), jnp.abs(rows.design).max(axis=1)
     level = family.baseline(rows.y, weight / weight.sum(), rows.offset) * first.intercept
     baseline = jnp.zeros_like(size)[None].at[:, 0].set(level)
@@ -103,7 +103,7 @@ def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
 
         def advance(carry: Any) -> Any:
             theta, active, steps = carry
-            gradient = smooth._gradient(work, rows, theta, weights) + l2 * theta
+            gradient = smooth.gradients(work, rows, theta, weights) + l2 * theta
             inner = jnp.where(active[..., None], tolerance[:, None], jnp.inf)
             step = problem._replace(origin=theta, gradient=gradient)
             new, met, _ = accelerated(step, theta, rates, inner, _MAX_STEPS // 3)
