@@ -75,6 +75,9 @@ def _advance(flat: Flat, state: _State) -> _State:
     # linear stretch of the loss, the gradient supplies a scale.
     floor = gradient**2 / (jnp.abs(state.value) + resolution)
     own = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
+    # With no curvature at all, that would send a parameter of tiny slope absurdly far.
+    straight = jnp.abs(gradient) / jnp.maximum(jnp.abs(point), 1)
+    own = jnp.where(jnp.diag(hessian) == 0, jnp.maximum(own, straight), own)
     # A diagonal that dips as it changes sign must not free its parameter to leap.
     size = jnp.maximum(own, state.size / 2)
     scale = jnp.where(size > 0, size**-0.5, 1)
