@@ -22,6 +22,7 @@ from jaxml.metrics._classification import (
     recall,
     specificity,
 )
+from jaxml.metrics._clustering import adjusted_rand, normalized_mutual_information, silhouette
 from jaxml.metrics._probabilistic import brier, log_loss
 from jaxml.metrics._ranking import (
     PrecisionRecallCurve,
@@ -37,6 +38,7 @@ __all__ = [
     "PrecisionRecallCurve",
     "RocCurve",
     "accuracy",
+    "adjusted_rand",
     "average_precision",
     "balanced_accuracy",
     "brier",
@@ -49,6 +51,7 @@ __all__ = [
     "mae",
     "matthews",
     "mse",
+    "normalized_mutual_information",
     "precision",
     "precision_recall_curve",
     "r2",
@@ -56,5 +59,6 @@ __all__ = [
     "rmse",
     "roc_auc",
     "roc_curve",
+    "silhouette",
     "specificity",
 ]

@@ -18,7 +18,7 @@ from jaxml.metrics._probabilistic import log_loss_of_logits
 from jaxml.metrics._regression import poisson_deviance_of_logs
 from jaxml.metrics._rows import masked
 
-Needs = Literal["labels", "scores", "logits", "probabilities", "mean"]
+Needs = Literal["labels", "scores", "logits", "probabilities", "mean", "clusters"]
 
 
 def _log_odds(output: Output) -> jax.Array:
@@ -49,12 +49,30 @@ class Scoring:
     higher_is_better: bool
     options: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def takes_x(self) -> bool:
+        """Whether its target is the rows of `x`, in place of `y`."""
+        return self.metric is metrics.silhouette
+
     def __call__(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
         """Scores `output` against class indices or targets, ignoring rows of zero weight."""
         raw = jnp.asarray(output.raw)
         output = Output(output.kind, raw if weight is None else masked(raw, jnp.asarray(weight)))
-        score = self._regression if self.needs == "mean" else self._classification
+        if output.kind == "clusters" and self.needs != "clusters":
+            raise ValueError(
+                f"metrics.{self.metric.__name__} cannot score clusters, whose numbering is "
+                "arbitrary. Use adjusted_rand, normalized_mutual_information or silhouette."
+            )
+        scorers = {"mean": self._regression, "clusters": self._clustering}
+        score = scorers.get(self.needs, self._classification)
         return score(output, y, weight).astype(jnp.result_type(raw, float))
+
+    def _clustering(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
+        logits, options = output.logits, dict(self.options)
+        if self.takes_x:
+            options["classes"] = max(logits.shape[-1], 2)
+        value = self.metric(output.labels, y, weight=weight, **options)
+        return nan_unless(value, ~jnp.isnan(logits).any())
 
     def _regression(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
         name, options = self.metric.__name__, dict(self.options)
@@ -131,6 +149,9 @@ _BUILT_IN = (
     Scoring(metrics.mae, "mean", False),
     Scoring(metrics.r2, "mean", True),
     Scoring(metrics.deviance, "mean", False),
+    Scoring(metrics.adjusted_rand, "clusters", True),
+    Scoring(metrics.normalized_mutual_information, "clusters", True),
+    Scoring(metrics.silhouette, "clusters", True),
 )
 _NOT_SCALAR = (metrics.confusion_matrix, metrics.roc_curve, metrics.precision_recall_curve)
 

@@ -1,0 +1,96 @@
+"""What the models that have an algorithm of their own share."""
+
+import abc
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._domains import Domain
+from jaxml._output import Kind
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.model import Bound, Predictor, Solution
+from jaxml.solvers._gaussians import Densities
+from jaxml.solvers._generic import OneByOne
+
+
+@frozen
+class _Task:
+    model: "Estimated"
+
+    def params(self, found: Any) -> Any:
+        return found
+
+
+@frozen
+class _OwnAlgorithm(OneByOne):
+    @exact_matmul
+    def minimize(self, problem: Any, data: Data, key: jax.Array) -> Solution:
+        return problem.model.estimate(data, key)
+
+
+class Estimated(Bound):
+    """A model that fits itself, to parameters that have a method `logits(x)`."""
+
+    solver = _OwnAlgorithm()
+
+    @abc.abstractmethod
+    def estimate(self, data: Data, key: jax.Array) -> Solution:
+        """One fit, to the rows that have weight."""
+
+    def problem(self, data: Data, key: jax.Array) -> Any:
+        return _Task(self)
+
+    def outputs(self, params: Any, data: Data) -> jax.Array:
+        return params.logits(data.x)
+
+
+@frozen
+class LogitsPredictor(Predictor):
+    """Predicts for an `Estimated` model."""
+
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+    width: int = static()
+
+    def features(self, inputs: Inputs) -> Any:
+        """The checked rows."""
+        if (found := inputs.matrix.shape[1]) != self.width:
+            raise ValueError(f"x has {found} columns, but the fit was given {self.width}.")
+        return inputs.matrix
+
+    def predict(self, params: Any, inputs: Inputs) -> jax.Array:
+        return to_device(params).logits(to_device(self.features(inputs)))
+
+    def unpack(self, params: Any) -> Any:
+        return params.gaussians if isinstance(params, Densities) else params
+
+
+def matrix_of(inputs: Inputs) -> Any:
+    """The features of a model that takes no offset."""
+    if inputs.offset is not None:
+        raise ValueError("offset does not apply to a model of the distribution of x.")
+    if not inputs.matrix.shape[1]:
+        raise ValueError("x has no columns.")
+    return inputs.matrix
+
+
+def scalar(name: str, value: Any, domain: Domain) -> Any:
+    """A numeric option as a float. A bad one that is traced becomes NaN, and its fits fail."""
+    value = host(tables.numbers(name, value)) * 1.0
+    if np.shape(value):
+        raise ValueError(f"{name} must be one number, but it has shape {value.shape}.")
+    ok = domain(name, value)
+    return jax.numpy.where(ok, value, np.nan) if is_traced(ok) else np.asarray(value)
+
+
+def cast(inputs: Inputs, model: Any, *names: str) -> dict[str, Any]:
+    """A model's named options in the call's precision. One that is NaN marks the call as bad."""
+    options = {name: getattr(model, name) for name in names}
+    for name, value in options.items():
+        inputs.require(value == value, name, value, "not be NaN")
+    return inputs.floats(options)

@@ -1,0 +1,136 @@
+"""k-means clustering."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxml._checks import count, is_traced
+from jaxml._domains import NONNEGATIVE
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import Data, Inputs, numbered
+from jaxml._runtime.trees import Opaque, frozen, host, namespace, static, take
+from jaxml.model import Bound, Model, Predictor, Solution
+from jaxml.models._estimated import Estimated, LogitsPredictor, cast, matrix_of, scalar
+from jaxml.solvers._lloyd import lloyd
+from jaxml.solvers._seeding import Points, plus_plus
+
+_SCREEN = 1e-5
+
+
+class Centres(NamedTuple):
+    """The parameters of k-means.
+
+    Attributes:
+        means: Shape `(k, d)`.
+        weights: Each cluster's share of the training weight.
+    """
+
+    means: Any
+    weights: Any
+
+    @jax.jit
+    def logits(self, x: jax.Array) -> jax.Array:
+        """Minus the squared distance from each row to each centre, shape `(n, k)`."""
+        return -jax.lax.map(lambda mean: jnp.sum((x - mean[None]) ** 2, axis=1), self.means).T
+
+
+@frozen
+class _Memberships(LogitsPredictor):
+    def present(self, raw: jax.Array) -> jax.Array:
+        nearest = jax.nn.one_hot(jnp.argmax(raw, axis=-1), raw.shape[-1], dtype=raw.dtype)
+        return jnp.where(jnp.isnan(raw), raw, nearest)
+
+
+def clustered(inputs: Inputs, k: int) -> Data:
+    """The rows to cluster. Any labels are numbered, and serve the metrics only."""
+    x, y, weight = matrix_of(inputs), inputs.raw_y, host(inputs.all_weight)
+    rows = inputs.n if is_traced(weight) else int(np.ceil(np.minimum(weight, k)).sum())
+    if rows < k:
+        raise ValueError(f"k is {k}, but x has only {rows} rows with weight.")
+    y = None if y is None else numbered("y", y, inputs.n)
+    return Data(x, y, inputs.all_weight, None, inputs.labelled)
+
+
+def given(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any:
+    """One checked array of first parameters. The means of one column may be a vector."""
+    array = inputs.floats(host(tables.numbers(name, value)))
+    if array.shape != shape and (*array.shape, 1) != shape:
+        raise ValueError(f"{name} must have shape {shape}, but it has shape {array.shape}.")
+    inputs.require(namespace(array).isfinite(array), name, array, "be finite")
+    return array.reshape(shape)
+
+
+@frozen
+class KMeans(Model, Estimated):
+    """See `kmeans`. Binding fills in `start`."""
+
+    tol: Any
+    k: int = static()
+    restarts: int = static()
+    max_steps: int = static()
+    start: Any = None
+
+    kind = "clusters"
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        data, width = clustered(inputs, self.k), inputs.matrix.shape[1]
+        if init is not None:
+            init = given("init", getattr(init, "means", init), (self.k, width), inputs)
+        bound = dataclasses.replace(self, start=init, **cast(inputs, self, "tol"))
+        return bound, data, _Memberships("clusters", tuple(range(self.k)), width)
+
+    @property
+    def random(self) -> bool:
+        return self.start is None and self.k > 1
+
+    @property
+    def loss_identity(self) -> Any:
+        return Opaque(self.k)
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return -outputs.max(axis=-1)
+
+    def initial(self, data: Data, key: jax.Array) -> Centres:
+        return Centres(self.start, None)
+
+    def estimate(self, data: Data, key: jax.Array) -> Solution:
+        points = Points.of(data, self.k * self.restarts)
+        if self.start is None:
+            starts, costs = plus_plus(points, self.k, self.restarts, key)
+        else:
+            starts = ((self.start - points.origin[None]) / points.scale)[None]
+            costs = jnp.zeros(1, starts.dtype)
+        run = take(*lloyd(points, starts, costs, _SCREEN, self.tol, self.max_steps))
+        means, weights = run.state
+        found = Centres(points.origin[None] + means * points.scale, weights)
+        # Squared distances that underflow would put every row in the first cluster.
+        objective = jnp.where(points.scale**2 > 0, self.objective(found, data), jnp.nan)
+        status = run._replace(cost=objective).status(self.tol, jnp.any(weights == 0))
+        return Solution(found, status, run.steps, objective, run.history * points.scale**2)
+
+
+def kmeans(k: int, *, restarts: int = 10, tol: ArrayLike = 1e-7, max_steps: int = 1000) -> Model:
+    """k-means. A row's loss is its squared distance from the nearest of `fit.params.means`.
+
+    `jm.classify` gives the cluster, and `jm.predict` the same as one-hot rows. The fit needs a key,
+    unless `init=` gives the first centres. An empty cluster moves to the row that is farthest from
+    its centre. With fewer distinct rows than `k` it stays empty, and the fit is rank deficient.
+
+    Args:
+        k: The number of clusters.
+        restarts: How many k-means++ starts to try.
+        tol: Stops when moving the centres lowers the objective by less than this fraction.
+        max_steps: The limit on the steps of each restart.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(kmeans(2), [0, 1, 10, 11], init=[0, 1])
+        >>> fit.params.means.ravel().tolist()
+        [0.5, 10.5]
+    """
+    sizes = count("k", k), count("restarts", restarts), count("max_steps", max_steps)
+    return KMeans(scalar("tol", tol, NONNEGATIVE), *sizes)

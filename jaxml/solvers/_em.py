@@ -1,0 +1,133 @@
+"""Expectation-maximisation for Gaussians, on rows whose components may be unknown."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.trees import frozen, static, take
+from jaxml.model import Solution
+from jaxml.solvers._gaussians import Densities, Estimator, Moments, deviations
+from jaxml.solvers._restarts import Run, lowest, race
+from jaxml.solvers._row_blocks import block_size, cut, summed
+
+_SCREEN = 1e-4
+
+
+@frozen
+class Sample:
+    """The training rows in blocks.
+
+    Attributes:
+        share: Weights that sum to 1.
+        total: The sum of the weights as they were given.
+        factor: The reciprocal of each column's standard deviation, or 0 if it is constant.
+    """
+
+    x: jax.Array
+    share: jax.Array
+    total: jax.Array
+    center: jax.Array
+    factor: jax.Array
+    k: int = static()
+    form: str = static()
+
+    @staticmethod
+    def of(data: Data, k: int, form: str) -> "Sample":
+        """Lays out `masked` data for `k` Gaussians."""
+        scaling, total = Scaling.of(data.x, data.weight, True), data.weight.sum()
+        spread = jnp.where(scaling.varies, scaling.scale, 0)
+        scale = spread.max() if form == "spherical" else scaling.scale
+        factor = jnp.where(scaling.varies, 1 / scale, 0)
+        size = block_size(len(data.x), k * data.x.shape[1])
+        share = cut(data.weight / total, size, "constant")
+        return Sample(cut(data.x, size), share, total, scaling.center, factor, k, form)
+
+    def laid_out(self, labels: jax.Array) -> jax.Array:
+        """Each row's component, or -1 if that is unknown, in blocks."""
+        return cut(labels, self.x.shape[-1])
+
+    def moments(self, about: jax.Array, labels: jax.Array | None = None) -> Moments:
+        """The moments of rows that go by their labels, or else to the nearest point of `about`."""
+
+        def of_block(block: tuple[Any, ...]) -> Moments:
+            x, share, labels = block
+            if labels is None:
+                apart = deviations(x, about, jnp.full_like(self.factor, self.factor.max()))
+                labels = jnp.argmin(jnp.sum(apart**2, axis=1), axis=0)
+            held = jnp.where(labels[None] == jnp.arange(self.k)[:, None], share[None], 0)
+            return Moments.of(deviations(x, about, self.factor), held, self.form)
+
+        return summed(of_block, (self.x, self.share, labels))
+
+    def floor(self, moments: Moments, relative: Any) -> jax.Array:
+        """The least variances, as a fraction of those within the components of a start.
+
+        The total variance would not do: a fraction of it can exceed that of distant clusters.
+        """
+        within, varies = moments.within, self.factor > 0
+        if self.form == "spherical":
+            within = jnp.full_like(within, jnp.min(within, where=varies, initial=1))
+        if moments.second.ndim == 3:  # Smaller eigenvalues than this are rounding.
+            relative = jnp.maximum(relative, 4 * len(within) * jnp.finfo(within.dtype).eps)
+        return relative * within
+
+    def expect(self, densities: Densities, labels: jax.Array | None) -> tuple[Moments, jax.Array]:
+        """The expected moments about the means, and the mean negative log-likelihood."""
+
+        def of_block(block: tuple[Any, ...]) -> tuple[Moments, jax.Array]:
+            x, share, labels = block
+            apart = deviations(x, densities.gaussians.means, self.factor)
+            logs = densities.log_joint(apart)
+            if labels is not None:
+                allowed = (labels[None] == jnp.arange(self.k)[:, None]) | (labels[None] < 0)
+                logs = jnp.where(allowed, logs, -jnp.inf)
+            top = logs.max(axis=0)
+            masses = jnp.exp(logs - top[None])
+            total = masses.sum(axis=0)
+            held = masses * (share / total)[None]
+            return Moments.of(apart, held, self.form), -share @ (top + jnp.log(total))
+
+        return summed(of_block, (self.x, self.share, labels))
+
+
+def em(
+    sample: Sample,
+    estimator: Estimator,
+    starts: tuple[jax.Array, Moments],
+    tol: jax.Array,
+    max_steps: int,
+    labels: jax.Array | None = None,
+) -> Solution:
+    """Runs EM from a batch of points and moments about them, and returns the best result.
+
+    A start with no mass is skipped. A run with a variance on its floor wins only if all have one,
+    since a component that has collapsed onto a few rows has a likelihood that means nothing.
+    """
+    shapes = jax.eval_shape(estimator, *take(starts, 0))
+    blank, far = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(sample.total, jnp.inf)
+
+    def begin(start: tuple[jax.Array, Moments]) -> Run:
+        # Step -1 only evaluates the start.
+        run = Run.start((blank, *start), far, max_steps, -1)
+        return run._replace(gain=jnp.where(start[1].mass.any(), run.gain, 0))
+
+    def step(run: Run) -> Run:
+        densities = estimator(*run.state[1:])
+        moments, cost = sample.expect(densities, labels)
+        rounding = 2 * jnp.finfo(cost.dtype).eps * jnp.abs(cost)
+        history = run.history.at[jnp.maximum(run.steps, 0)].set(run.cost)
+        state = densities, densities.gaussians.means, moments
+        return Run(state, cost, jnp.abs(run.cost - cost) - rounding, run.steps + 1, history)
+
+    def choose(runs: Run) -> jax.Array:
+        sound = ~runs.state[0].floored & jnp.isfinite(runs.cost)
+        return lowest(runs._replace(cost=jnp.where(sound | ~sound.any(), runs.cost, jnp.inf)))
+
+    run = take(*race(step, jax.vmap(begin)(starts), _SCREEN, tol, choose))
+    densities = run.state[0]
+    cost, history = (each - densities.log_jacobian for each in (run.cost, run.history))
+    status = run.status(tol, densities.floored)
+    return Solution(densities, status, run.steps, cost * sample.total, history)

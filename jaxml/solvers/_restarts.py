@@ -1,0 +1,70 @@
+"""Takes several starts of an iteration most of the way, and the best of them to the end."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._runtime.trees import take
+from jaxml.status import Status
+
+
+class Run(NamedTuple):
+    """An iteration in progress.
+
+    Attributes:
+        state: Whatever it needs for the next step.
+        cost: The objective over the total weight.
+        gain: What the last step achieved, without units.
+        steps: How many it has taken.
+        history: The cost before each step, then NaN. Its length is the limit on steps.
+    """
+
+    state: Any
+    cost: jax.Array
+    gain: jax.Array
+    steps: jax.Array
+    history: jax.Array
+
+    @staticmethod
+    def start(state: Any, cost: jax.Array, max_steps: int, steps: int = 0) -> "Run":
+        history = jnp.full(max_steps, jnp.nan, cost.dtype)
+        return Run(state, cost, jnp.full_like(cost, jnp.inf), jnp.int32(steps), history)
+
+    def unfinished(self, tol: Any) -> jax.Array:
+        return (self.gain > tol) & (self.steps < self.history.shape[-1])
+
+    def status(self, tol: Any, degenerate: jax.Array) -> jax.Array:
+        code = jnp.where(degenerate, Status.RANK_DEFICIENT, Status.CONVERGED)
+        code = jnp.where(self.gain <= tol, code, Status.STEP_LIMIT)
+        return jnp.where(jnp.isfinite(self.cost), code, Status.DIVERGED).astype(jnp.int32)
+
+
+def lowest(runs: Run) -> jax.Array:
+    """The position of the lowest cost."""
+    return jnp.argmin(jnp.where(jnp.isnan(runs.cost), jnp.inf, runs.cost))
+
+
+def race(
+    step: Callable[[Run], Run],
+    runs: Run,
+    screen: float,
+    tol: jax.Array,
+    choose: Callable[[Run], jax.Array] = lowest,
+) -> tuple[Run, jax.Array]:
+    """Steps each of a batch of runs until its gain is below `screen`, then the chosen one to `tol`.
+
+    Returns:
+        All the runs, and the position of the chosen one.
+    """
+    size = len(runs.cost)
+
+    def turn(number: jax.Array, carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
+        runs = carry[0]
+        index = jnp.where(number < size, number, choose(runs)).astype(jnp.int32)
+        limit = jnp.where(number < size, jnp.maximum(screen, tol), tol)
+        run = jax.lax.while_loop(lambda run: run.unfinished(limit), step, take(runs, index))
+        return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), runs, run), index
+
+    return jax.lax.fori_loop(0, size + 1, turn, (runs, jnp.int32(0)))
