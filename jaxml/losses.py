@@ -15,16 +15,22 @@ from jaxml._checks import is_traced, same_shape
 from jaxml._domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
 from jaxml._logits import binary_loss
 from jaxml._softmax_losses import label_loss, target_kl, target_loss
+from jaxml._unlabelled_losses import entropy, info_nce, masked_reconstruction, nt_xent, pseudo_label
 
 __all__ = [
     "absolute_error",
     "binary_cross_entropy",
     "cross_entropy",
+    "entropy",
     "hinge",
     "huber",
+    "info_nce",
     "kl_divergence",
+    "masked_reconstruction",
     "mse",
+    "nt_xent",
     "pinball",
+    "pseudo_label",
     "smooth_labels",
     "squared_error",
 ]

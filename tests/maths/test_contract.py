@@ -359,11 +359,16 @@ class TestVariants(chex.TestCase):
             np.testing.assert_allclose(first, expected, 1e-5, 1e-6, err_msg=name_of(case))
 
 
+# In learning/test_unlabelled_losses.
+WITHOUT_LABELS = "entropy", "pseudo_label", "info_nce", "nt_xent", "masked_reconstruction"
+
+
 def test_every_public_function_has_a_case():
     covered = {name_of(case).split()[0] for case in CASES} | {
         "likelihoods.mixture",
         *(f"priors.{name}" for name in ("gamma", "beta", "dirichlet")),
         *(f"priors.{name}" for name in ("flat", "parts", "Prior", "Parts")),  # In test_priors.
+        *(f"losses.{name}" for name in WITHOUT_LABELS),
     }
     for module in (losses, information, likelihoods, priors):
         assert {f"{module.__name__[6:]}.{name}" for name in module.__all__} <= covered

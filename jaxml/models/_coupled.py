@@ -1,0 +1,254 @@
+"""Models whose loss sees a whole batch of rows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._output import Kind
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.params import Parts
+from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
+from jaxml._runtime.trees import frozen, static
+from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
+from jaxml.models._custom import _scalar, _stage_init
+from jaxml.models._staged import CustomPredictor, Forward, describe_row
+from jaxml.preprocessing import Preprocessor, as_preprocessor
+from jaxml.solvers import default_solver
+from jaxml.solvers._descent import Descent
+
+
+class _Scored(NamedTuple):
+    """Rows' outputs with their losses, which cannot be had from the outputs afterwards."""
+
+    output: Any
+    loss: jax.Array
+
+
+@frozen
+class _BatchLoss:
+    """The user's functions, traced for batches of `size` rows."""
+
+    outputs: Staged
+    loss: Staged
+    size: int = static()
+
+    def __call__(self, parts: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        """The loss of each row. Without a key, every call makes the same random draws."""
+        n, size = len(data.weight), self.size
+        key = jax.random.key(0, impl="threefry2x32") if key is None else key
+        if n == size:
+            return self._of_batch(parts, data, key)
+        # Any other number of rows is dealt into batches like those of training.
+        order_key, key = jax.random.split(key)
+        order = jnp.argsort(jnp.where(data.weight > 0, jax.random.uniform(order_key, (n,)), 2))
+        index = jnp.pad(order, (0, -n % size), constant_values=n).reshape(-1, size)
+
+        def of_rows(each: tuple[jax.Array, jax.Array]) -> jax.Array:
+            rows = data.rows(each[0], each[0] < n)
+            return jax.lax.cond(
+                rows.weight.any(),
+                lambda: self._of_batch(parts, rows.masked(), each[1]),
+                lambda: jnp.zeros_like(rows.weight),
+            )
+
+        found = jax.lax.map(of_rows, (index, jax.random.split(key, len(index))))
+        return jnp.zeros_like(data.weight).at[order].set(found.ravel()[:n])
+
+    def _of_batch(self, parts: Parts, rows: Data, key: jax.Array) -> jax.Array:
+        counts, outputs = rows.weight > 0, self.outputs(parts, rows.x, rows.offset, key)
+        return jnp.where(counts, self.loss(outputs, rows.y, counts), 0)
+
+
+@frozen
+class _CoupledProblem(Problem):
+    start: list[jax.Array]
+    rest: Parts
+    batch_loss: _BatchLoss
+    prior: Staged
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        return self.batch_loss(self.params(theta), data, key)
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return self.prior(self.params(theta))
+
+    def params(self, theta: list[jax.Array]) -> Parts:
+        return dataclasses.replace(self.rest, free=theta)
+
+
+@frozen
+class _BoundCoupled(Bound):
+    start: Staged
+    learn: Staged | None
+    predict: Staged
+    batch_loss: _BatchLoss
+    prior: Staged
+    identity: Any
+    solver: Any
+    kind: Kind = static()
+    stochastic: bool = static()
+
+    @property
+    def loss_identity(self) -> Any:
+        return self.identity
+
+    @property
+    def random(self) -> bool:
+        return self.stochastic or self.start.reads(0) or self.solver.random
+
+    def outputs(self, params: Parts, data: Data) -> Any:
+        output = jax.vmap(self.predict, (None, 0, 0))(params, data.x, data.offset)
+        return _Scored(output, self.batch_loss(params, data, None))
+
+    def losses(self, outputs: Any, data: Data) -> jax.Array:
+        return outputs.loss
+
+    def initial(self, data: Data, key: jax.Array) -> Parts:
+        state = None if self.learn is None else self.learn(data.masked().x, data.weight)
+        return dataclasses.replace(self.start(key), state=state)
+
+    def penalty(self, params: Parts, data: Data) -> jax.Array:
+        return self.prior(params)
+
+    def problem(self, data: Data, key: jax.Array) -> Problem:
+        parts = self.initial(data, key)
+        rest = dataclasses.replace(parts, free=[])
+        return _CoupledProblem(parts.free, rest, self.batch_loss, self.prior)
+
+
+@frozen
+class _CoupledPredictor(CustomPredictor):
+    def present(self, raw: Any) -> Any:
+        return raw.output if isinstance(raw, _Scored) else raw
+
+
+@frozen
+class Coupled(Model):
+    """See `coupled`.
+
+    Attributes:
+        task: A function of a row and a key. If given, candidates' losses are comparable when it
+            and the batch size are the same for them, whatever their loss functions are.
+    """
+
+    solver: Solver | None
+    init: Callable[..., Any] = static()
+    predict: Callable[..., Any] = static()
+    loss: Callable[..., Any] = static()
+    log_prior: Callable[..., Any] | None = static()
+    preprocess: Preprocessor | None = static()
+    stochastic: bool = static()
+    kind: Kind = static(default="mean")
+    task: Callable[..., Any] | None = static(default=None)
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        dtype, y = inputs.precision.dtype, None
+        if inputs.raw_y is not None and self.task is None:
+            y = inputs.y
+        data = Data(inputs.x, y, inputs.all_weight if y is None else inputs.weight, inputs.offset)
+        start, skeleton = _stage_init(self.init if init is None else lambda _: init, dtype)
+        parts, learn, apply = start.shape, None, None
+        row, offset = seen, _ = abstract((data.x, data.offset), 1)
+        if self.preprocess is not None:
+            learn, apply = stage(self.preprocess.fit, data.x, data.weight), self.preprocess.apply
+            parts = dataclasses.replace(parts, state=learn.shape)
+            seen = jax.eval_shape(apply, learn.shape, row)
+        forward = Forward(skeleton, self.predict, apply, self.stochastic)
+        size = min(getattr(self.solver, "batch_size", None) or inputs.n, inputs.n)
+        batch_loss = self._staged(forward, parts, data, size)
+        identity = batch_loss.loss if self.task is None else stage(self.task, seen, abstract_key())
+
+        def penalty(parts: Parts) -> jax.Array:
+            prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
+            return -_scalar("log_prior", prior, dtype)
+
+        predict = stage(forward, parts, row, offset)
+        functions = start, learn, predict, batch_loss, stage(penalty, parts)
+        bound = _BoundCoupled(*functions, identity, None, self.kind, self.stochastic)
+        solver = self.solver or default_solver(sum(leaf.size for leaf in parts.free))
+        bound = dataclasses.replace(bound, solver=solver.bind(bound, data, skeleton.trainable))
+        classes = tuple(range(predict.shape.shape[-1])) if self.kind == "logits" else None
+        return bound, data, _CoupledPredictor(forward, self.kind, classes, describe_row(row))
+
+    def _staged(self, forward: Forward, parts: Parts, data: Data, size: int) -> _BatchLoss:
+        def outputs(parts: Parts, x: Any, offset: Any, key: jax.Array) -> Any:
+            keys = jax.random.split(key, size) if self.stochastic else None
+            return jax.vmap(forward, (None, 0, 0, 0))(parts, x, offset, keys)
+
+        def checked(outputs: Any, y: Any, mask: jax.Array) -> jax.Array:
+            if np.shape(values := self.loss(outputs, y, mask)) != (size,):
+                raise ValueError(
+                    f"loss must return one value for each of the {size} rows of a batch, but it "
+                    f"returned shape {np.shape(values)}."
+                )
+            return jnp.asarray(values, data.weight.dtype)
+
+        x, offset, y, mask = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct((size, *leaf.shape[1:]), leaf.dtype),
+            (data.x, data.offset, data.y, np.zeros(0, bool)),
+        )
+        first = stage(outputs, parts, x, offset, abstract_key())
+        return _BatchLoss(first, stage(checked, first.shape, y, mask), size)
+
+
+def check_functions(**functions: Any) -> None:
+    """Raises unless each argument can be called."""
+    for name, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
+
+
+def random_task(
+    init: Any, predict: Any, loss: Any, task: Any, *, kind: Kind = "mean", **options: Any
+) -> Model:
+    """A stochastic `coupled` model that needs no targets. See `Coupled` for `task`."""
+    model: Any = coupled(init, predict, loss, stochastic=True, **options)
+    return dataclasses.replace(model, kind=kind, task=task)
+
+
+def coupled(
+    init: Callable[[jax.Array], Any],
+    predict: Callable[..., Any],
+    loss: Callable[[Any, Any, jax.Array], jax.Array],
+    *,
+    log_prior: Callable[[Any], Any] | None = None,
+    preprocess: Any = None,
+    solver: Solver | None = None,
+    stochastic: bool = False,
+) -> Model:
+    """Like `custom`, for a loss in which a row's value depends on the other rows of its batch.
+
+    A batch has the solver's `batch_size`, or else all the rows. It never mixes training rows with
+    held-out ones, which are scored in batches of their own, of at most 512.
+
+    Args:
+        init: As in `custom`.
+        predict: `predict(params, x_row)` gives one row's output, any pytree of arrays.
+        loss: `loss(outputs, y, mask)` gives one value per row, which the library weights. Its
+            arguments lead with the batch. A row whose `mask` is false is padding, a copy of another
+            row, and must not affect the others.
+        log_prior: As in `custom`.
+        preprocess: As in `custom`.
+        solver: As in `custom`.
+        stochastic: Calls `predict(params, x_row, key)`. The key is fresh for each row and step of
+            `solvers.descent`, fixed when rows are scored, and None in `jm.predict`.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> def centred(outputs, y, mask):
+        ...     error = outputs - y
+        ...     return (error - error.mean(where=mask)) ** 2
+        >>> slope = coupled(lambda key: 0.0, lambda slope, x: slope * x, centred)
+        >>> float(jm.fit(slope, [0.0, 1.0, 2.0], [5.0, 7.0, 9.0]).params.round(6))
+        2.0
+    """
+    check_functions(init=init, predict=predict, loss=loss)
+    solver = checked_solver(solver)
+    if stochastic and not isinstance(solver, Descent):
+        raise ValueError("A stochastic model needs solver=solvers.descent(...).")
+    steps = as_preprocessor(preprocess)
+    return Coupled(solver, init, predict, loss, log_prior, steps, bool(stochastic))
