@@ -117,10 +117,12 @@ def em(
     def step(run: Run) -> Run:
         densities = estimator(*run.state[1:])
         moments, cost = sample.expect(densities, labels)
-        rounding = 2 * jnp.finfo(cost.dtype).eps * jnp.abs(cost)
+        # Only shrinkage can raise the cost. Without it, a rise shows that rounding has taken over.
+        gain = jnp.where(estimator.shrinkage > 0, jnp.abs(run.cost - cost), run.cost - cost)
+        gain -= jnp.finfo(cost.dtype).eps * (jnp.abs(cost) + len(sample.factor))
         history = run.history.at[jnp.maximum(run.steps, 0)].set(run.cost)
         state = densities, densities.gaussians.means, moments
-        return Run(state, cost, jnp.abs(run.cost - cost) - rounding, run.steps + 1, history)
+        return Run(state, cost, gain, run.steps + 1, history)
 
     def choose(runs: Run) -> jax.Array:
         sound = ~runs.state[0].floored & jnp.isfinite(runs.cost)

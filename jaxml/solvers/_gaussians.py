@@ -106,6 +106,25 @@ class Moments(NamedTuple):
         return jnp.where(pooled > 0, pooled, 1)
 
 
+def _factorised(cov: jax.Array) -> tuple[jax.Array, ...]:
+    identity = jnp.eye(len(cov), dtype=cov.dtype)
+
+    def as_it_is() -> tuple[jax.Array, ...]:
+        lower = jnp.linalg.cholesky(cov)
+        whitening = jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+        return cov, whitening, 2 * jnp.log(lower.diagonal()).sum(), jnp.zeros_like(cov[0])
+
+    def raised() -> tuple[jax.Array, ...]:
+        values, vectors = jnp.linalg.eigh(cov)
+        kept = jnp.maximum(values, 1)
+        whitening, low = vectors.T / jnp.sqrt(kept)[:, None], (values < 1).astype(cov.dtype)
+        extra = (vectors * (kept - values)[None]) @ vectors.T
+        return cov + extra, whitening, jnp.log(kept).sum(), low
+
+    # Cholesky's method is faster than eigh and, when the variances differ widely, more accurate.
+    return jax.lax.cond(jnp.isfinite(jnp.linalg.cholesky(cov - identity)).all(), as_it_is, raised)
+
+
 @jax.custom_jvp
 def _floored(cov: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
     """Raises the eigenvalues to at least 1, which is the likeliest covariance under that bound.
@@ -113,11 +132,7 @@ def _floored(cov: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array
     Returns:
         The covariance, a whitening matrix, the log-determinant, and 1 for each raised direction.
     """
-    values, vectors = looped(lambda cov: tuple(jnp.linalg.eigh(cov)))(cov)
-    kept = jnp.maximum(values, 1)
-    raised = cov + (vectors * (kept - values)[None]) @ vectors.T
-    whitening = vectors.T / jnp.sqrt(kept)[:, None]
-    return raised, whitening, jnp.log(kept).sum(), (values < 1).astype(cov.dtype)
+    return looped(_factorised)(cov)
 
 
 @_floored.defjvp
@@ -145,7 +160,7 @@ class Estimator:
     form: str = static()
     factor: jax.Array
     floor: jax.Array
-    shrinkage: Any = None
+    shrinkage: Any = 0.0
     priors: Any = None
 
     def __call__(self, about: jax.Array, moments: Moments) -> Densities:
@@ -161,7 +176,7 @@ class Estimator:
         return Densities(gaussians, self.factor, whitening, log_peak, low | (mass == 0).any())
 
     def _shrunk(self, cov: jax.Array, target: jax.Array) -> jax.Array:
-        return cov if self.shrinkage is None else cov + self.shrinkage * (target[None] - cov)
+        return cov + self.shrinkage * (target[None] - cov)
 
     def _variances(self, moments: Moments, scale: jax.Array) -> tuple[jax.Array, ...]:
         mass, varies = jnp.where(moments.mass > 0, moments.mass, 1), (scale > 0)[None]
