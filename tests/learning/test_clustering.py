@@ -44,7 +44,7 @@ def test_kmeans_equals_scikit_learn_from_the_same_start():
 def test_restarts_find_the_best_clusters_of_iris():
     fit = jm.fit(models.kmeans(3), X, key=KEY)
     assert_allclose(fit.objective, KMeans(3, n_init=30, random_state=0).fit(X).inertia_)
-    slope = jax.grad(jm.objective(models.kmeans(3), X))(np.float32(fit.params.means))
+    slope = jax.jit(jax.grad(jm.objective(models.kmeans(3), X)))(np.float32(fit.params.means))
     assert_allclose(slope, 0, atol=1e-3)
 
 
@@ -163,10 +163,8 @@ def test_the_step_limit_is_a_failure():
 
 def test_held_out_likelihood_chooses_the_number_of_components(compilations):
     def run(seed):
-        def mixture(k):
-            return models.gaussian_mixture(k, "spherical")
-
-        return jm.cross_validate(mixture, blobs(seed), None, FOLDS, grid={"k": [1, 3, 8]}, key=KEY)
+        options = {"grid": {"k": [1, 3, 6]}, "key": KEY}
+        return jm.cross_validate(models.gaussian_mixture, blobs(seed), None, FOLDS, **options)
 
     assert run(0).best == {"k": 3}
     compilations.clear()
