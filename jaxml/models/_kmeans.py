@@ -18,7 +18,7 @@ from jaxml.models._estimated import Estimated, LogitsPredictor, cast, matrix_of,
 from jaxml.solvers._lloyd import lloyd
 from jaxml.solvers._seeding import Points, plus_plus
 
-_SCREEN = 1e-5
+_SCREEN = 1e-4
 
 
 class Centres(NamedTuple):

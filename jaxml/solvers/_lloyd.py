@@ -69,8 +69,11 @@ def lloyd(
     runs = jax.vmap(lambda c, cost: Run.start((c, c[:, 0] * 0), cost, max_steps))(centres, costs)
     limit = jnp.maximum(screen, tol)
 
+    def going(runs: Run) -> jax.Array:
+        return runs.promising(limit, runs.cost.min(), relative=True)
+
     def together(runs: Run) -> Run:
-        return jax.vmap(select)(runs.unfinished(limit), _step(points, runs), runs)
+        return jax.vmap(select)(going(runs), _step(points, runs), runs)
 
     def alone(run: Run) -> Run:
         return take(_step(points, take(run, None)), 0)
@@ -78,5 +81,5 @@ def lloyd(
     # Sharing a pass pays only while most restarts still need it.
     if len(centres) > 2:
         most = 0.6 * len(centres)
-        runs = jax.lax.while_loop(lambda runs: runs.unfinished(limit).sum() > most, together, runs)
-    return race(alone, runs, screen, tol)
+        runs = jax.lax.while_loop(lambda runs: going(runs).sum() > most, together, runs)
+    return race(alone, runs, screen, tol, relative=True)

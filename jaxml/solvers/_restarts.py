@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jaxml._runtime.trees import take
 from jaxml.status import Status
 
+_PATIENCE = 50
+
 
 class Run(NamedTuple):
     """An iteration in progress.
@@ -35,6 +37,11 @@ class Run(NamedTuple):
     def unfinished(self, tol: Any) -> jax.Array:
         return (self.gain > tol) & (self.steps < self.history.shape[-1])
 
+    def promising(self, screen: Any, best: jax.Array, relative: bool) -> jax.Array:
+        """Whether it is unfinished, and at its present pace would soon catch up with `best`."""
+        lag = (self.cost - best) / (self.cost if relative else 1)
+        return self.unfinished(jnp.maximum(screen, jnp.where(lag < jnp.inf, lag / _PATIENCE, 0)))
+
     def status(self, tol: Any, degenerate: jax.Array) -> jax.Array:
         code = jnp.where(degenerate, Status.RANK_DEFICIENT, Status.CONVERGED)
         code = jnp.where(self.gain <= tol, code, Status.STEP_LIMIT)
@@ -52,8 +59,12 @@ def race(
     screen: float,
     tol: jax.Array,
     choose: Callable[[Run], jax.Array] = lowest,
+    relative: bool = False,
 ) -> tuple[Run, jax.Array]:
     """Steps each of a batch of runs until its gain is below `screen`, then the chosen one to `tol`.
+
+    A run that is far behind and slow stops sooner. `relative` says that gains are fractions of the
+    cost.
 
     Returns:
         All the runs, and the position of the chosen one.
@@ -62,9 +73,13 @@ def race(
 
     def turn(number: jax.Array, carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
         runs = carry[0]
-        index = jnp.where(number < size, number, choose(runs)).astype(jnp.int32)
+        leader = choose(runs)
+        index = jnp.where(number < size, number, leader).astype(jnp.int32)
         limit = jnp.where(number < size, jnp.maximum(screen, tol), tol)
-        run = jax.lax.while_loop(lambda run: run.unfinished(limit), step, take(runs, index))
+        best = jnp.where(index == leader, jnp.inf, runs.cost[leader])
+        run = jax.lax.while_loop(
+            lambda run: run.promising(limit, best, relative), step, take(runs, index)
+        )
         return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), runs, run), index
 
     return jax.lax.fori_loop(0, size + 1, turn, (runs, jnp.int32(0)))
