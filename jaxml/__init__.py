@@ -1,6 +1,17 @@
 """Fit and cross-validate models over every fold and hyperparameter at once."""
 
-from jaxml import information, likelihoods, losses, metrics, models, preprocessing, priors, solvers
+from jaxml import (
+    information,
+    likelihoods,
+    losses,
+    metrics,
+    models,
+    preprocessing,
+    priors,
+    probability,
+    reinforcement,
+    solvers,
+)
 from jaxml.fitting import classify, fit, minimize, objective, predict
 from jaxml.model import Model
 from jaxml.results import Fit
@@ -28,5 +39,7 @@ __all__ = [
     "predict",
     "preprocessing",
     "priors",
+    "probability",
+    "reinforcement",
     "solvers",
 ]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-Kind = Literal["mean", "log_mean", "logit", "logits"]
+Kind = Literal["mean", "log_mean", "logit", "logits", "clusters"]
 
 
 class Output(NamedTuple):
@@ -14,6 +14,7 @@ class Output(NamedTuple):
     Attributes:
         kind: `"mean"` and `"log_mean"` are regressions. `"logit"` is the log-odds of the last of
             two classes, shape `(n,)`. `"logits"` has shape `(n, classes)` and may hold `-inf`.
+            `"clusters"` is like `"logits"`, for groups that are not the classes of `y`.
         raw: The values.
     """
 
@@ -23,7 +24,7 @@ class Output(NamedTuple):
     @property
     def mean(self) -> jax.Array:
         """The expected target: a mean, or probabilities in the shape of `raw`."""
-        if self.kind == "logits":
+        if self.kind in ("logits", "clusters"):
             return jax.nn.softmax(self.raw)
         if self.kind == "logit":
             return jax.nn.sigmoid(self.raw)
@@ -34,7 +35,7 @@ class Output(NamedTuple):
         """Logits of shape `(n, classes)`, for either kind of classifier."""
         if self.kind == "logit":
             return jnp.stack([jnp.minimum(-self.raw, 0), jnp.minimum(self.raw, 0)], axis=-1)
-        if self.kind != "logits":
+        if self.kind not in ("logits", "clusters"):
             raise ValueError(
                 "The model predicts a mean, not classes. If a custom model's predict returns "
                 "logits, say so with models.custom(..., output='logits')."

@@ -171,7 +171,7 @@ def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
     if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
         return
     y, weight, folds = host((y, weight, folds))
-    if np.any(y % 1):
+    if np.any(y % 1) or group.predictors[0].kind == "clusters":
         return
     for code, label in enumerate(classes):
         empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)

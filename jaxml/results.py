@@ -92,7 +92,7 @@ class Fit:
 
     def _table(self) -> Table:
         title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"
-        if self.status == Status.RANK_DEFICIENT:
+        if self.status == Status.RANK_DEFICIENT and self.rank is not None:
             title += f"; rank {self.rank}"
         return Table(title, *self.predictor.describe(self.solution.params, self.columns))
 

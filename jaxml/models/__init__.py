@@ -1,7 +1,33 @@
 """Models. Each pairs a predictor, a loss, a prior and a default solver."""
 
+from jaxml.models._bayes import discriminant, naive_bayes
+from jaxml.models._counted_classes import Frequencies
+from jaxml.models._coupled import coupled
 from jaxml.models._custom import custom
+from jaxml.models._gaussian_mixture import gaussian_mixture
 from jaxml.models._glm import linear, logistic, poisson, softmax
+from jaxml.models._kmeans import Centres, kmeans
+from jaxml.models._policy import policy_gradient
+from jaxml.models._self_supervised import contrastive, masked_autoencoder
+from jaxml.solvers._gaussians import Gaussians
 from jaxml.solvers._glm.design import Coefficients
 
-__all__ = ["Coefficients", "custom", "linear", "logistic", "poisson", "softmax"]
+__all__ = [
+    "Centres",
+    "Coefficients",
+    "Frequencies",
+    "Gaussians",
+    "contrastive",
+    "coupled",
+    "custom",
+    "discriminant",
+    "gaussian_mixture",
+    "kmeans",
+    "linear",
+    "logistic",
+    "masked_autoencoder",
+    "naive_bayes",
+    "poisson",
+    "policy_gradient",
+    "softmax",
+]

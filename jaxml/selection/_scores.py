@@ -55,11 +55,12 @@ class HeldOut:
         work = self.work
         built_in = {name: s for name, f in metrics.items() if (s := scoring_of(f))}
         scores = {"loss": self.loss}
-        if built_in:
-            y, kind = work.data.y, work.models[0].kind
+        for takes_x in {scoring.takes_x for scoring in built_in.values()}:
+            some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
+            y, kind = work.data.x if takes_x else work.data.y, work.models[0].kind
             arrays = to_device((self.outputs, y, work.data.weight, self.blocks))
-            found = _built_in(*arrays, kind, tuple(built_in.values()), self._width())
-            scores |= zip(built_in, found, strict=True)
+            found = _built_in(*arrays, kind, tuple(some.values()), self._width())
+            scores |= zip(some, found, strict=True)
         for name, function in metrics.items():
             if name not in built_in:
                 scores[name] = self._own(name, function, predictor, precision)
@@ -176,7 +177,7 @@ def _built_in(
     outputs = outputs.reshape(-1, *outputs.shape[2:])
     if kind == "logit" and outputs.shape[3:] == (1,):
         outputs = outputs[..., 0]
-    if kind == "logits" and y.ndim == 2:
+    if kind == "logits" and y.ndim == 2 and not scorings[0].takes_x:
         y = jnp.argmax(y, axis=1)
 
     def of_fold(fold: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
