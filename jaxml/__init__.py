@@ -11,6 +11,8 @@ from jaxml import (
     models,
     preprocessing,
     priors,
+    probability,
+    reinforcement,
     solvers,
 )
 from jaxml.fitting import classify, fit, minimize, objective, predict
@@ -92,6 +94,8 @@ __all__ = [
     "predict",
     "preprocessing",
     "priors",
+    "probability",
+    "reinforcement",
     "solvers",
     "split",
     "time_series_folds",

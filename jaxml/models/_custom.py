@@ -69,7 +69,7 @@ class Custom(Model):
 
     def _bind(self, inputs: Inputs, init: Any) -> tuple[Bound, Data, Predictor]:
         dtype = inputs.precision.dtype
-        start, skeleton = _stage_init(self.init if init is None else lambda _: init, dtype)
+        start, skeleton = stage_init(self.init if init is None else lambda _: init, dtype)
         parts, learn, guess = start.shape, None, None
         space = inputs.precision.cast(_space.Space.of(self.constraints, skeleton))
         if init is None and self.guess is not None:
@@ -188,7 +188,7 @@ def scalar(name: str, value: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(value, dtype).reshape(())
 
 
-def _stage_init(init: Any, dtype: Any) -> tuple[Staged, Skeleton]:
+def stage_init(init: Any, dtype: Any) -> tuple[Staged, Skeleton]:
     skeletons = []
 
     def arrays(key: jax.Array) -> Parts:
@@ -197,6 +197,13 @@ def _stage_init(init: Any, dtype: Any) -> tuple[Staged, Skeleton]:
         return parts
 
     return stage(arrays, abstract_key()), skeletons[0]
+
+
+def check_functions(**functions: Any) -> None:
+    """Raises unless each argument can be called."""
+    for name, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
 
 
 def custom(
@@ -247,9 +254,7 @@ def custom(
         >>> float(fit.params["rate"].round(6))
         0.5
     """
-    for name, function in {"init": init, "predict": predict, "loss": loss}.items():
-        if not callable(function):
-            raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
+    check_functions(init=init, predict=predict, loss=loss)
     one_of("output", output, (None, "mean", "log_mean", "logits"))
     kind: Any = output or _known(_KINDS, loss, "mean")
     solver = checked_solver(solver)

@@ -153,7 +153,7 @@ class CustomPredictor(Predictor):
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
     row: str = static()
-    model: Model
+    model: Model | None
 
     @exact_matmul
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
