@@ -133,8 +133,7 @@ def _model_of(fit: Fit, offset: Any) -> Any:
     model = getattr(fit.predictor, "model", None)
     if model is None:
         raise ValueError(
-            "fit must be of a generalised linear model, a custom model or a distribution. If it "
-            "was tuned, fit the chosen model itself."
+            "fit must be of a generalised linear model, a custom model or a distribution."
         )
     if getattr(model, "l1", None) is not None:
         if is_traced(model.l1) or np.any(model.l1):

@@ -28,6 +28,8 @@ class _Task:
 
 @frozen
 class _OwnAlgorithm(OneByOne):
+    stationary = False
+
     @exact_matmul
     def minimize(self, problem: Any, data: Data, key: jax.Array) -> Solution:
         return problem.model.estimate(data, key)

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxml._checks import count, one_of
 from jaxml._domains import NONNEGATIVE, PROBABILITY
 from jaxml.model import Model, Solver
-from jaxml.models._coupled import check_functions, random_task
+from jaxml.models._coupled import random_task
+from jaxml.models._custom import check_functions
 from jaxml.models._estimated import scalar
 from jaxml.reinforcement import discounted_returns, policy_gradient_loss, rollout
 

@@ -12,7 +12,8 @@ from jaxml import losses
 from jaxml._checks import one_of, same_shape
 from jaxml._domains import POSITIVE, Domain
 from jaxml.model import Model, Solver
-from jaxml.models._coupled import check_functions, random_task
+from jaxml.models._coupled import random_task
+from jaxml.models._custom import check_functions
 from jaxml.models._estimated import scalar
 
 _FORMS: dict[str, Any] = {"nt_xent": losses.nt_xent, "info_nce": losses.info_nce}

@@ -50,6 +50,10 @@ PATHS = {
     "lbfgs": fit_and_predict(own(solvers.lbfgs())),
     "families": cv(models.glm(jm.families.probit(), l2=1)),
     "laplace": lambda x, y: jm.laplace(jm.fit(models.logistic(1), x, y), x, y, robust=True).se,
+    "discriminant": cv(models.discriminant(classes=2)),
+    "naive bayes": cv(models.naive_bayes(classes=2)),
+    "k-means": fit_and_predict(models.kmeans(2)),
+    "mixture": cv(models.gaussian_mixture(2)),
     "bootstrap": lambda x, y: jm.bootstrap(jnp.mean, x, key=KEY, repeats=4),
     "network": cv(models.mlp(4, task="regression", dropout=0.1, solver=ADAM)),
 }
