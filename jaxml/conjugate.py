@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxml import priors
 from jaxml._domains import FINITE, NONNEGATIVE, POSITIVE
 from jaxml._quantiles import crossing, libraries
+from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.trees import frozen, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
@@ -286,7 +287,9 @@ def dirichlet(concentration: ArrayLike, classes: Any = None) -> Dirichlet:
     if labels is not None and jax.numpy.isscalar(concentration):
         concentration = hyperparameter("concentration", concentration, POSITIVE)
         concentration = concentration * np.ones(len(labels), concentration.dtype)  # type: ignore[union-attr]
-    values = hyperparameter("concentration", concentration, POSITIVE, rank=1)
+    values = hyperparameter(
+        "concentration", tables.by_position("concentration", concentration), POSITIVE, rank=1
+    )
     labels = labels or tuple(range(max(2, len(values))))
     if len(labels) != len(values):
         raise ValueError(f"concentration has {len(values)} entries for {len(labels)} classes.")

@@ -68,6 +68,22 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
+def keys_of(value: Any) -> list[Any] | None:
+    """The index of a pandas series, unless it just counts from 0."""
+    series = _wrap(value)
+    index = nw.maybe_get_index(series) if isinstance(series, nw.Series) else None
+    return None if index is None or list(index) == list(range(len(index))) else list(index)
+
+
+def by_position(name: str, value: Any) -> Any:
+    """Returns an option whose entries count by position, unless they have names of their own."""
+    if keys_of(value) is not None:
+        raise ValueError(
+            f"{name} is read by position, not by its index. Order it, and pass .to_numpy()."
+        )
+    return value
+
+
 def filled(y: Any, known: Any) -> Any:
     """`y` with a known row in place of each of the others, which may hold anything, even None."""
     if y is None:

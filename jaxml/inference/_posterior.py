@@ -52,6 +52,8 @@ def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
             "model must be a generalised linear model, a custom model or a distribution, but it "
             f"is a {type(model).__name__}."
         )
+    if data.labelled is not None:
+        raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
     bound = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
     return Bindings(inputs, bound, data, predictor, _density.eval_shape(*abstract((bound, data))))
 

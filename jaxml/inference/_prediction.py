@@ -129,6 +129,7 @@ def _distribution(
     name = getattr(family, "name", None) if noise != "none" else None
     if name in ("bernoulli", "binomial", "probit"):
         trials = family.trials if trials is None and not np.ndim(family.trials) else trials
+        trials = 1 if trials is None and fit.classes else trials
         if trials is None:
             raise ValueError("trials is missing, and a new binomial observation needs it.")
         trials = inputs.floats(host(tables.numbers("trials", trials)))

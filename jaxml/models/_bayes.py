@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxml._checks import count, one_of
 from jaxml._domains import NONNEGATIVE, POSITIVE, PROBABILITY
+from jaxml._runtime import tables
 from jaxml.model import Model
 from jaxml.models import _classes
 from jaxml.models._counted_classes import CountedClasses
@@ -19,6 +20,12 @@ _OPTIONS = {
     "bernoulli": ("smoothing",),
 }
 _FORMS = {"linear": "tied", "quadratic": "full", "diagonal": "diagonal"}
+
+
+def _named(priors: Any) -> Any:
+    """A series that is indexed by class, such as `y.value_counts()`, as a dict."""
+    keys = tables.keys_of(priors)
+    return priors if keys is None else dict(zip(keys, priors, strict=True))
 
 
 def discriminant(
@@ -64,7 +71,7 @@ def discriminant(
         scalar("unlabelled_weight", unlabelled_weight, NONNEGATIVE),
         scalar("floor", floor, POSITIVE),
         scalar("tol", tol, NONNEGATIVE),
-        priors,
+        _named(priors),
         _FORMS[kind],
         count("max_steps", max_steps),
         _classes.declared(classes),
@@ -120,7 +127,7 @@ def naive_bayes(
         return discriminant("diagonal", priors=priors, classes=classes, **options)
     return CountedClasses(
         scalar("smoothing", options.get("smoothing", 1.0), NONNEGATIVE),
-        priors,
+        _named(priors),
         family,
         None if categories is None else count("categories", categories),
         _classes.declared(classes),

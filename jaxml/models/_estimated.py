@@ -87,7 +87,7 @@ def scalar(name: str, value: Any, domain: Domain) -> Any:
     if np.shape(value):
         raise ValueError(f"{name} must be one number, but it has shape {value.shape}.")
     ok = domain(name, value)
-    return jax.numpy.where(ok, value, np.nan) if is_traced(ok) else np.asarray(value)
+    return jax.numpy.where(ok, value, np.nan) if is_traced(ok, value) else np.asarray(value)
 
 
 def cast(inputs: Inputs, model: Any, *names: str) -> dict[str, Any]:

@@ -30,6 +30,10 @@ class Generative(Model, Estimated):
     priors: Any
     classes: _classes.Classes | None
 
+    @property
+    def loss_name(self) -> str:
+        return "log loss"
+
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         # A row that is impossible in every class has no conditional probabilities.
         return jnp.where(outputs.max(axis=-1) == -jnp.inf, jnp.inf, label_loss(outputs, data.y))

@@ -60,7 +60,7 @@ class GLM(Model):
 
 def _checked_strength(name: str, value: Any) -> Any:
     """A penalty's strength as floats. A bad one that is traced becomes NaN, and its fits fail."""
-    value = host(tables.numbers(name, value)) * 1.0
+    value = host(tables.numbers(name, tables.by_position(name, value))) * 1.0
     ok = require((value >= 0) & (value < np.inf), name, value, "be finite and not negative")
     return jnp.where(ok, value, np.nan) if is_traced(ok) else value
 

@@ -276,4 +276,4 @@ def _ranged(name: str, value: Any, top: float) -> Any:
     if np.ndim(value):
         raise ValueError(f"{name} must be one number. To try several, give cross_validate a grid.")
     ok = require((value >= 0) & (value < top), name, value, f"be at least 0 and below {top}")
-    return jnp.where(ok, value, np.nan) if is_traced(ok) else float(value)
+    return jnp.where(ok, value, np.nan) if is_traced(ok, value) else float(value)

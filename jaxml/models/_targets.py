@@ -82,6 +82,8 @@ def _outcomes(trials: Any, inputs: Inputs) -> Any:
         if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
             raise ValueError(f"trials has {len(trials)} rows but x has {inputs.n}.")
         inputs.require_of_y(y <= trials, y, "not exceed trials")
+        shares = (y <= 1).all() & (trials > 1).any()
+        inputs.require_of_y((y % 1 == 0) | ~shares, y, "count successes; multiply shares by trials")
         y = namespace(y, trials).stack([y, trials - y], axis=1)
     if y.shape[1:] != (2,):
         raise ValueError(f"y must be two columns, successes and failures, but it is {y.shape}.")

@@ -43,6 +43,7 @@ def l1_grid(
     ratio: float | None = None,
     weight: Any = None,
     offset: Any = None,
+    labelled: Any = None,
 ) -> Any:
     """Values of `l1` that fall geometrically from the least that zeroes every coefficient.
 
@@ -54,13 +55,14 @@ def l1_grid(
         ratio: The last over the first. By default 1e-3, or 1e-2 with more columns than rows.
         weight: As for `jm.fit`.
         offset: As for `jm.fit`.
+        labelled: As for `jm.fit`.
 
     Examples:
         >>> import jaxml as jm
         >>> l1_grid(jm.models.linear, [-1, 1], [0, 4], 3, ratio=0.25).round(6).tolist()
         [4.0, 2.0, 1.0]
     """
-    with _training.reading(x, y, weight, offset) as inputs:
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
         group = _bind_linear([model() if callable(model) else model], inputs)
         bound, data = group.models[0], group.data
         assert isinstance(bound, BoundLinear)
@@ -135,12 +137,15 @@ def coefficient_path(
     grid: Mapping[str, Any] | None = None,
     weight: Any = None,
     offset: Any = None,
+    labelled: Any = None,
 ) -> CoefficientPath:
     """Fits a generalised linear model at every point of a grid, by default that of `l1_grid`."""
     if grid is None:
-        grid = {"l1": l1_grid(make_model(l1=1.0), x, y, weight=weight, offset=offset)}
+        grid = {
+            "l1": l1_grid(make_model(l1=1.0), x, y, weight=weight, offset=offset, labelled=labelled)
+        }
     axes = Grid.of(grid)
-    with _training.reading(x, y, weight, offset) as inputs:
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
         group, folds = (
             _bind_linear(candidates(make_model, axes), inputs),
             Folds.everything(inputs.n),

@@ -17,12 +17,19 @@ from jaxml._runtime.folds import Blocks
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, namespace, stack, take
+from jaxml.metrics import deviance
 from jaxml.metrics._scoring import Scoring, scoring_of
 from jaxml.model import Predictor, Work
 
 Metrics = dict[str, Callable[..., Any]]
 
 _FITS_AT_ONCE = 256
+_DEVIANCES = {
+    "Gaussian": "normal",
+    "Bernoulli": "bernoulli",
+    "Poisson": "poisson",
+    "Gamma": "gamma",
+}
 
 
 def named_metrics(metrics: Any) -> Metrics:
@@ -64,7 +71,11 @@ class HeldOut:
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric."""
         work = self.work
-        built_in = {name: s for name, f in metrics.items() if (s := scoring_of(f))}
+        built_in = {
+            name: _for_model(s, work.models[0])
+            for name, f in metrics.items()
+            if (s := scoring_of(f))
+        }
         scores = {"loss": self.loss}
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
@@ -144,6 +155,19 @@ class HeldOut:
         return stack([of_fold(fold) for fold in range(len(folds))], axis=1)
 
 
+def _for_model(scoring: Scoring, model: Any) -> Scoring:
+    """Tells a deviance the model's family."""
+    family = type(getattr(model, "family", None)).__name__
+    if scoring.metric is not deviance or "family" in dict(scoring.options):
+        return scoring
+    if family not in _DEVIANCES:
+        raise ValueError(
+            "metrics.deviance cannot tell this model's family. "
+            "Name it with functools.partial(metrics.deviance, family=...)."
+        )
+    return dataclasses.replace(scoring, options=(("family", _DEVIANCES[family]),))
+
+
 def _first_for_others(held: jax.Array) -> jax.Array:
     return jnp.where(held, jnp.arange(len(held)), jnp.argmax(held))
 
@@ -203,6 +227,8 @@ def _built_in(
     outputs = outputs.reshape(-1, *outputs.shape[2:])
     if kind == "logit" and outputs.shape[3:] == (1,):
         outputs = outputs[..., 0]
+    if kind == "logit" and y.ndim == 2 and outputs.ndim == 3:
+        raise ValueError("Built-in metrics score one label per row, not counts of successes.")
     if kind == "logits" and y.ndim == 2 and not scorings[0].takes_x:
         y = jnp.argmax(y, axis=1)
 

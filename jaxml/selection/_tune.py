@@ -71,8 +71,8 @@ class Tuned(Model):
         groups = _training.bind(candidates(self.make, self.grid), inputs, init)
         places = _training.places(groups)
         predictors = tuple(groups[group].predictors[position] for group, position in places)
-        first = predictors[0]
-        if any((p.kind, p.classes) != (first.kind, first.classes) for p in predictors):
+        first = max(predictors, key=lambda predictor: len(predictor.classes or ()))
+        if len({(p.kind, None if p.kind == "clusters" else p.classes) for p in predictors}) > 1:
             raise ValueError("tune's candidates must all predict the same kind of output.")
         distinct = {id(group.data.x): group.data for group in groups}
         sources = tuple(list(distinct).index(id(group.data.x)) for group in groups)
@@ -96,7 +96,19 @@ class Tuned(Model):
 
 
 def _pick(options: list[Any], which: Any) -> Any:
-    return options[0] if len(options) == 1 else take(stack(options), which)
+    """One of several results. Logits for fewer clusters than the others' are padded."""
+
+    def pick(*leaves: Any) -> Any:
+        xp = namespace(leaves, which)
+        if len({leaf.shape for leaf in leaves}) > 1:
+            most = max(leaf.shape[-1] for leaf in leaves)
+            leaves = tuple(
+                xp.pad(a, [(0, 0), (0, most - a.shape[-1])], constant_values=-np.inf)
+                for a in leaves
+            )
+        return xp.stack(leaves)[which]
+
+    return options[0] if len(options) == 1 else jax.tree.map(pick, *options)
 
 
 @frozen
