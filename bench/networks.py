@@ -5,6 +5,7 @@ Each contender returns the mean held-out accuracy for each learning rate.
 
 import functools
 import itertools
+import warnings
 
 import numpy as np
 
@@ -47,6 +48,7 @@ def jaxml(task, seeds=SEEDS):
 def _sklearn_fit(task, rate, pair, seed):
     from sklearn.neural_network import MLPClassifier
 
+    warnings.simplefilter("ignore")
     model = MLPClassifier(WIDTHS[1:-1], alpha=0, batch_size=BATCH, learning_rate_init=rate)
     model.set_params(max_iter=EPOCHS, n_iter_no_change=EPOCHS, random_state=seed)
     return model.fit(task.x[pair[0]], task.y[pair[0]]).score(task.x[pair[1]], task.y[pair[1]])

@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -25,3 +27,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(record)
     yield names
     jax.monitoring.unregister_event_duration_listener(record)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_programs():
+    """Linux allows a process 65,530 memory maps, and every compiled kernel holds a few."""
+    yield
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()

@@ -99,6 +99,8 @@ def numbered(name: str, labels: Any, n: int) -> Any:
     require(labels == labels, name, labels, "have no missing values")
     if name == "stratify" and labels.dtype.kind == "f" and len(np.unique(labels)) > n / 2:
         require(labels % 1 == 0, name, labels, "hold class labels, not measurements")
+    if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < n:
+        return np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1  # No need to sort.
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 

@@ -66,7 +66,7 @@ def _checked_strength(name: str, value: Any) -> Any:
 
 
 def _strength(name: str, value: Any, inputs: Inputs, x: Any) -> Any:
-    value, columns = inputs.floats(_checked_strength(name, value)), x.shape[1:]
+    value, columns = inputs.floats(tables.numbers(name, value)), x.shape[1:]
     if value.shape not in ((), columns):
         raise ValueError(
             f"{name} must be a number or one per column, {columns}, but it has shape "

@@ -45,7 +45,7 @@ def _as_folds(folds: Any, n: int) -> Folds:
     if not len(ids):
         raise ValueError("folds is empty. A generator of splits can be used only once.")
     if ids.dtype.kind in "if":
-        require((ids >= 0) & (ids % 1 == 0), "folds", ids, "hold fold ids, whole and from 0")
+        require((ids >= 0) & (ids == ids.round()), "folds", ids, "hold fold ids, whole and from 0")
     ids = numbered("folds", ids, n)
     return Folds(ids[None], int(ids.max()) + 1)
 

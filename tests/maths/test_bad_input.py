@@ -120,8 +120,9 @@ def test_bad_traced_labels_give_impossible_counts():
     assert (found == -1).all()
 
 
+UNPAIRED = "smooth_labels", "entropy", "pseudo_label", "masked_reconstruction"
 PAIRED = [
-    *(getattr(losses, name) for name in losses.__all__ if name not in ("smooth_labels",)),
+    *(getattr(losses, name) for name in losses.__all__ if name not in UNPAIRED),
     *(getattr(metrics, name) for name in metrics.__all__ if name.islower()),
     likelihoods.bernoulli,
     likelihoods.poisson,

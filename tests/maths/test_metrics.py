@@ -171,7 +171,8 @@ def test_two_derivatives_in_both_modes(case):
 def test_every_metric_has_a_case():
     covered = {name_of(case).split("-")[0] for case in CASES}
     curves = {"roc_curve", "precision_recall_curve", "RocCurve", "PrecisionRecallCurve"}
-    assert covered | curves == set(metrics.__all__)
+    clustering = {"adjusted_rand", "normalized_mutual_information", "silhouette"}  # In learning/.
+    assert covered | curves | clustering == set(metrics.__all__)
 
 
 def test_curves_equal_scikit_learn():

@@ -28,12 +28,30 @@ class Rows(NamedTuple):
     weight: jax.Array
     free: jax.Array
 
+    @property
+    def reach(self) -> jax.Array:
+        """The most that a unit change in each coefficient moves any row's linear predictor."""
+        return jnp.maximum(self.design.max(axis=1), -self.design.min(axis=1))
+
 
 class Memo(NamedTuple):
     """The rows' curvatures, scaled to a trace of 1, and the Hessian that they give."""
 
     profile: jax.Array
     matrix: jax.Array
+
+    @staticmethod
+    def blank(design: jax.Array, outputs: int) -> "Memo":
+        (p, n), dtype = design.shape, design.dtype
+        return Memo(jnp.zeros((outputs, outputs, n), dtype), jnp.zeros((outputs * p,) * 2, dtype))
+
+    def refreshed(self, design: jax.Array, curvature: jax.Array) -> tuple["Memo", jax.Array]:
+        """A memo that is close to these curvatures, and the trace by which to multiply it."""
+        mass = jnp.einsum("kkn->", curvature)
+        profile = curvature / mass
+        alike = jnp.abs(profile - self.profile).sum() < 0.15
+        memo = jax.lax.cond(alike, lambda: self, lambda: Memo(profile, hessian(design, profile)))
+        return memo, mass
 
 
 class Settled(NamedTuple):
@@ -69,12 +87,7 @@ def settle(
         if memo is None:
             matrix = hessian(design, curvature)
         else:
-            mass = jnp.einsum("kkn->", curvature)
-            profile = curvature / mass
-            alike = jnp.abs(profile - memo.profile).sum() < 0.15
-            memo = jax.lax.cond(
-                alike, lambda: memo, lambda: Memo(profile, hessian(design, profile))
-            )
+            memo, mass = memo.refreshed(design, curvature)
             matrix = mass * memo.matrix
         # LAPACK stores by columns, so transposing a symmetric matrix saves a copy.
         factor = jax.lax.linalg.cholesky(

@@ -44,11 +44,11 @@ class _Path(NamedTuple):
 
 
 def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
-    model, (p, n), dtype = work.models[0], rows.design.shape, rows.design.dtype
+    model, p, dtype = work.models[0], len(rows.design), rows.design.dtype
     outputs, total = model.family.outputs, rows.weight.sum()
     level = model.family.baseline(rows.y, rows.weight / total, rows.offset) * model.intercept
     baseline = level[:, None] * (jnp.arange(p) == 0)[None]
-    tol, eps = 1e-4 if dtype == jnp.float32 else 1e-7, jnp.finfo(dtype).eps
+    tol, eps = 5e-4 if dtype == jnp.float32 else 1e-7, jnp.finfo(dtype).eps
 
     def of_model(carry: tuple[jax.Array, Memo], index: jax.Array) -> Any:
         model = work.models[index]
@@ -70,7 +70,7 @@ def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
         )
         return (jnp.where(found.done, found.theta, baseline), found.memo), path
 
-    memo = Memo(jnp.zeros((outputs, outputs, n), dtype), jnp.zeros((outputs * p,) * 2, dtype))
+    memo = Memo.blank(rows.design, outputs)
     return jax.lax.scan(of_model, (baseline, memo), jnp.arange(work.models.size))[1]
 
 
@@ -102,7 +102,7 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         pool.transposed(), *rows_last(work.data, model.family), share * weight, pool.whole.free
     )
     path = _path(work, pool.whole, rows)
-    reach = jnp.tile(jnp.abs(rows.design).max(axis=1), outputs)[None, None]
+    reach = jnp.tile(rows.reach, outputs)[None, None]
     floor = 5e-6 if weight.dtype == jnp.float32 else 1e-11
 
     def finished(theta: jax.Array, step: jax.Array, decrement: jax.Array) -> jax.Array:

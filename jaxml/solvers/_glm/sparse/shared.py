@@ -9,8 +9,8 @@ from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm import smooth
-from jaxml.solvers._glm.design import Linear, hessian, rows_last, with_first
-from jaxml.solvers._glm.direct import Rows
+from jaxml.solvers._glm.design import Linear, rows_last, with_first
+from jaxml.solvers._glm.direct import Memo, Rows
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 from jaxml.solvers._glm.sparse import alone
 from jaxml.solvers._glm.sparse.alone import Penalty
@@ -70,22 +70,22 @@ def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     family, whole = first.family, pool.whole
     share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
     rows = Rows(pool.transposed(), *rows_last(work.data, family), share * weight, whole.free)
-    size, reach = jnp.sqrt(jnp.diag(whole.gram) / weight.sum()), jnp.abs(rows.design).max(axis=1)
+    size, reach = jnp.sqrt(jnp.diag(whole.gram) / weight.sum()), rows.reach
     level = family.baseline(rows.y, weight / weight.sum(), rows.offset) * first.intercept
     baseline = jnp.zeros_like(size)[None].at[:, 0].set(level)
     tol = 3e-6 if weight.dtype == jnp.float32 else 1e-10
 
-    def on_all_rows(start: jax.Array, index: jax.Array) -> Any:
-        model = work.models[index]
+    def on_all_rows(carry: tuple[jax.Array, Memo], index: jax.Array) -> Any:
+        model, (start, memo) = work.models[index], carry
         penalty = Penalty(*(a[None] for a in _penalty(whole, model)))
         state = alone.minimize(model.family, rows, size, penalty, start, 1e-3)
-        matrix = hessian(rows.design, alone.curvature(model.family, rows, state.z))
+        memo, mass = memo.refreshed(rows.design, alone.curvature(model.family, rows, state.z))
         solved = state.status == 0
-        results = state.theta[0], matrix, state.tolerance[0] * (tol / 1e-3), solved
-        return jnp.where(solved, state.theta, baseline), results
+        results = state.theta[0], mass * memo.matrix, state.tolerance[0] * (tol / 1e-3), solved
+        return (jnp.where(solved, state.theta, baseline), memo), results
 
     order = alone.strongest_first(work)
-    path = jax.lax.scan(on_all_rows, baseline, order)[1]
+    path = jax.lax.scan(on_all_rows, (baseline, Memo.blank(rows.design, 1)), order)[1]
     start, matrices, tolerance, solved = (a[jnp.argsort(order)] for a in path)
     unit = matrices[:, 0, 0] / rows.weight.sum()
 
