@@ -1,13 +1,11 @@
 """Perceptrons, early stopping, dropout and other libraries' modules."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from datasets import N, simulate
-from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.preprocessing import PolynomialFeatures
 
@@ -77,6 +75,10 @@ def test_a_stochastic_model_gets_a_key_per_row_and_step():
 
 @pytest.mark.parametrize("style", ["linen", "nnx"])
 def test_flax_modules(style):
+    # Flax fails to import beside a JAX that is newer than it is.
+    nn, nnx = (
+        pytest.importorskip(f"flax.{name}", exc_type=ImportError) for name in ("linen", "nnx")
+    )
     x, y = simulate("linear")
     dense = nn.Dense(1)
     init, predict = {
