@@ -1,0 +1,74 @@
+"""The Axes, and the colours, marks and legend that the pictures share."""
+
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import pyplot
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
+
+from jaxml._checks import is_traced
+from jaxml._runtime.trees import host
+from jaxml.plot._text import literal
+
+INK, GREY, FAINT = "0.15", "0.5", "0.8"
+MARKERS = "os^DvP<X>p"
+_LONG_LEGEND = 8
+
+
+def canvas(ax: Axes | None, height: float = 0) -> Axes:
+    """The user's Axes, or those of a new figure that is at least `height` inches tall."""
+    if ax is None:
+        width, usual = matplotlib.rcParams["figure.figsize"]
+        return pyplot.subplots(figsize=(width, max(usual, height)), layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise ValueError(f"ax must be one Matplotlib Axes, but it is a {type(ax).__name__}.")
+    return ax
+
+
+def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
+    """A result with NumPy leaves, or an error that says what was passed in its place."""
+    if not isinstance(result, kind):
+        raise ValueError(f"{name} must come from {source}, but it is a {type(result).__name__}.")
+    if is_traced(result):
+        raise ValueError(f"{name} is traced. Plot outside jax.jit, jax.vmap and jax.grad.")
+    return host(result)
+
+
+def palette(count: int) -> list[Any]:
+    """Different colours: the style's own while they last, else a range."""
+    own = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", [])
+    if count <= len(own):
+        return [to_rgba(colour) for colour in own[:count]]
+    return list(map(tuple, matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, count))))
+
+
+def key(ax: Axes, label: str, **style: Any) -> None:
+    """Explains a style of line or mark in the legend, once however often it is drawn."""
+    if literal(label) not in ax.get_legend_handles_labels()[1]:
+        ax.plot([], [], label=literal(label), gid="key", **{"color": INK, **style})
+
+
+def crosses(ax: Axes, places: Any, colour: Any, label: str, row: int = 0) -> None:
+    """Marks places on the x-axis that have no value."""
+    if len(places):
+        heights, style = np.full(len(places), 0.025 * (1 + row)), {"marker": "x", "ls": ""}
+        ax.plot(places, heights, color=colour, transform=ax.get_xaxis_transform(), **style)
+        key(ax, label, **style)
+
+
+def legend(ax: Axes, *, beside: bool = False, **options: Any) -> None:
+    """Lists the labelled artists, and then the keys. A long list goes beside the Axes."""
+    pairs = zip(*ax.get_legend_handles_labels(), strict=True)
+    entries = sorted(pairs, key=lambda pair: getattr(pair[0], "get_gid", str)() == "key")
+    if beside or len(entries) > _LONG_LEGEND:
+        options |= {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "borderaxespad": 0}
+        options |= {"frameon": False, "ncols": 1 + len(entries) // 25}
+    if entries:
+        ax.legend(*zip(*entries, strict=True), **{"loc": "best", "fontsize": "small", **options})
+
+
+def titles(ax: Axes, x: str, y: str) -> None:
+    """Labels both axes."""
+    ax.set(xlabel=literal(x), ylabel=literal(y))

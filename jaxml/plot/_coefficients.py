@@ -1,0 +1,129 @@
+"""Forest plots."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxml._checks import count
+from jaxml._runtime.trees import is_float
+from jaxml.inference import BayesianLinear, Laplace
+from jaxml.models._linear import LinearPredictor
+from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
+from jaxml.plot._terms import quantity, spreads
+from jaxml.plot._text import distinct, entry, literal
+from jaxml.results import Fit
+
+Result = Fit | Laplace | BayesianLinear
+
+
+class _Series(NamedTuple):
+    """One output of one result. `rows` maps a term to its estimate and its interval's ends."""
+
+    name: str
+    rows: dict[str, np.ndarray]
+
+
+def coefficients(
+    result: Result | Mapping[str, Result],
+    *,
+    x: Any = None,
+    level: float = 0.95,
+    top: int = 30,
+    sort: bool = False,
+    intercept: bool = False,
+    ax: Axes | None = None,
+) -> Axes:
+    """A forest plot: one row per term, with a point for each class or target.
+
+    Args:
+        result: A fit of a generalised linear model, tuned or not. Or, for intervals too, the result
+            of `jm.laplace` or `jm.bayesian_linear`. Or a dict of several by name, to compare them.
+        x: The features. Each coefficient is then multiplied by its column's standard deviation,
+            so that columns in different units can be compared.
+        level: The probability of the intervals.
+        top: The most terms to draw. The largest are kept, and the axis says so.
+        sort: Whether to put the largest first, instead of keeping the order of the columns.
+        intercept: Whether to draw the intercept too.
+        ax: Where to draw. By default, a new figure.
+    """
+    several = result if isinstance(result, Mapping) else {None: result}
+    series = [s for name, one in several.items() for s in _read(name, one, x, level, intercept)]
+    sizes: dict[str, float] = {}
+    for term, row in (item for one in series for item in one.rows.items()):
+        sizes[term] = max(sizes.get(term, 0), abs(row[0]))
+    if not sizes:
+        raise ValueError("result has no coefficients to draw.")
+    largest = sorted(sizes, key=lambda term: -sizes[term])[: count("top", top)]
+    terms = largest if sort else [term for term in sizes if term in largest]
+
+    ax = canvas(ax, height=1 + len(terms) * min(0.12 + 0.07 * len(series), 0.4))
+    ax.axvline(0, color=GREY, lw=0.8)
+    for number, (one, colour) in enumerate(zip(series, palette(len(series)), strict=True)):
+        middle, low, high = np.transpose([one.rows.get(term, [np.nan] * 3) for term in terms])
+        y = np.arange(len(terms)) + 0.7 * ((number + 0.5) / len(series) - 0.5)
+        marker = MARKERS[number % len(MARKERS)]
+        ax.plot(middle, y, ls="", marker=marker, ms=4.5, color=colour, label=one.name)
+        if np.isfinite(low).any():
+            ax.hlines(y, low, high, color=colour)
+    for row in range(1, len(terms), 2):
+        ax.axhspan(row - 0.5, row + 0.5, color=GREY, alpha=0.08, lw=0, zorder=0)
+    ax.set_yticks(range(len(terms)), [literal(term) for term in terms])
+    ax.set_ylim(len(terms) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+    linear = all(_is_linear(one) for one in several.values())
+    what = quantity(x) if linear else "estimate"
+    if not all(isinstance(one, Fit) for one in several.values()):
+        what += f", with {100 * level:g}% interval"
+    titles(ax, what, f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes)))
+    legend(ax, beside=True)
+    return ax
+
+
+def _is_linear(result: Any) -> bool:
+    fit = result.fit if isinstance(result, Laplace) else result
+    return isinstance(fit, BayesianLinear) or isinstance(fit.settled().predictor, LinearPredictor)
+
+
+def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
+    result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
+    fit = result.fit if isinstance(result, Laplace) else result
+    if np.ndim(fit.df if isinstance(fit, BayesianLinear) else fit.status):
+        raise ValueError("result is a batch of results. Plot one at a time.")
+    if isinstance(fit, Fit) and not fit.usable:
+        raise ValueError(f"The fit failed ({fit.status}), so its coefficients mean nothing.")
+    if isinstance(result, Fit):
+        if not _is_linear(result):
+            raise ValueError(
+                "The fit is not of a generalised linear model, so it has no coefficients. To draw "
+                "its parameters, pass the result of jm.laplace."
+            )
+        result = fit = result.settled()
+        ends = [jax.tree.map(lambda a: a * np.nan, result.params)] * 2
+    else:
+        ends = result.interval(level)
+    trees = [result.params, *ends]
+    if not _is_linear(result):
+        if x is not None:
+            raise ValueError("x rescales the coefficients of linear models only. Leave it out.")
+        flat = [[np.ravel(a) for a in jax.tree.leaves(tree) if is_float(a)] for tree in trees]
+        rows = np.transpose([np.concatenate(leaves) for leaves in flat])
+        return [_Series(entry(name), dict(zip(distinct(result.names), rows, strict=True)))]
+    width = len(result.params.coef)
+    if isinstance(fit, BayesianLinear):
+        terms, classes = [str(c) for c in fit.columns or (f"x{j}" for j in range(width))], None
+    else:
+        terms, classes = fit.predictor.terms(fit.columns, width), fit.classes
+    outputs = np.size(result.params.intercept)
+    table = np.stack([np.reshape(tree.coef, (width, outputs)) for tree in trees], axis=-1)
+    table = table * spreads(x, terms)[:, None, None]
+    if intercept:
+        first = np.stack([np.reshape(tree.intercept, (1, outputs)) for tree in trees], axis=-1)
+        terms, table = ["intercept", *terms], np.concatenate([first, table])
+    labels = [None] if outputs == 1 else classes or [f"output {j}" for j in range(outputs)]
+    return [
+        _Series(entry(name, label), dict(zip(distinct(terms), table[:, j], strict=True)))
+        for j, label in enumerate(labels)
+    ]

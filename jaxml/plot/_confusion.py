@@ -1,0 +1,82 @@
+"""The confusion matrix."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxml import metrics
+from jaxml._checks import one_of
+from jaxml._runtime import tables
+from jaxml.plot._canvas import canvas, titles
+from jaxml.plot._labels import classes_of, vector
+from jaxml.plot._scales import slant
+from jaxml.plot._text import distinct, literal
+
+_MOST_WRITTEN, _MOST_NAMED = 15, 30
+_SHARES = {
+    "true": (1, "share of the true class"),
+    "predicted": (0, "share of the predicted class"),
+    "all": (None, "share of all rows"),
+}
+
+
+def confusion_matrix(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    classes: Any = None,
+    normalize: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """How often each true class, in rows, was predicted as each class, in columns.
+
+    Args:
+        prediction: Labels, as from `jm.classify`.
+        target: True labels.
+        weight: One per row.
+        classes: The classes in the order to draw them. By default, the sorted labels.
+        normalize: Shows shares: of each `"true"` class, each `"predicted"` class, or `"all"` rows.
+        ax: Where to draw. By default, a new figure.
+    """
+    one_of("normalize", normalize, (None, *_SHARES))
+    prediction, target = vector("prediction", prediction), vector("target", target)
+    weight = vector("weight", weight, tables.numbers)
+    matrix = np.asarray(
+        metrics.confusion_matrix(prediction, target, weight=weight, classes=classes), float
+    )
+    names = distinct(classes_of(classes, weight, prediction=prediction, target=target))
+    what = "rows" if weight is None else "weight"
+    if normalize is not None:
+        axis, what = _SHARES[normalize]
+        totals = matrix.sum(axis=axis, keepdims=True)
+        matrix = matrix / np.where(totals > 0, totals, np.nan)
+
+    ax = canvas(ax)
+    darkest = 1 if normalize in ("true", "predicted") else np.nanmax(matrix)
+    image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=darkest, interpolation="nearest")
+    if len(names) <= _MOST_WRITTEN:
+        size = "medium" if len(names) <= 6 else "small" if len(names) <= 10 else "x-small"
+        for (row, col), value in np.ndenumerate(matrix):
+            colour = "white" if value > 0.55 * darkest else "black" if value > 0 else "0.6"
+            text = _number(value, normalize is not None)
+            ax.text(col, row, text, ha="center", va="center", color=colour, fontsize=size)
+    if normalize is not None or len(names) > _MOST_WRITTEN:
+        ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label=what)
+    ticks = range(0, len(names), -(-len(names) // _MOST_NAMED))
+    shown = [literal(names[tick]) for tick in ticks]
+    ax.set_xticks(ticks, shown)
+    ax.set_yticks(ticks, shown)
+    slant(ax, shown)
+    ax.grid(False)
+    titles(ax, "predicted class", "true class")
+    return ax
+
+
+def _number(value: float, share: bool) -> str:
+    if np.isnan(value):
+        return "n/a"
+    if share:
+        return "0" if value == 0 else literal("<0.01") if value < 0.005 else f"{value:.2f}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,109 @@
+"""The objective as a solver went."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+
+from jaxml.plot._canvas import INK, canvas, concrete, key, legend, titles
+from jaxml.plot._text import entry
+from jaxml.results import Fit
+from jaxml.status import Status
+
+_HEADROOM = 100
+
+
+def history(
+    fit: Fit | Mapping[Any, Fit], *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """The objective over the total weight at each step or epoch.
+
+    With early stopping, the loss of the rows set aside is dashed, and a star marks the parameters
+    that were kept. The legend names a failure. A fit that diverged leaves by the top of the
+    picture, so that it does not flatten the others.
+
+    Args:
+        fit: A fit by an iterative solver, such as `solvers.descent`. Or a dict of several by name.
+        label: Names this fit in the legend, among others on the same Axes.
+        ax: Where to draw. By default, a new figure.
+    """
+    several = fit if isinstance(fit, Mapping) else {None: fit}
+    fits = {name: _checked(one) for name, one in several.items()}
+    if not fits:
+        raise ValueError("fit is an empty dict, so there is nothing to draw.")
+    ax = canvas(ax)
+    units = set(ax.get_xlabel().split(" or ")) & {"step", "epoch"}
+    for name, one in fits.items():
+        units.add(_draw(ax, one, entry(label, name)))
+    _frame(ax)
+    ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    titles(ax, " or ".join(sorted(units, reverse=True)), "objective per row")
+    legend(ax)
+    return ax
+
+
+def _checked(fit: Any) -> Fit:
+    fit = concrete("fit", fit, Fit, "jm.fit or jm.minimize")
+    if np.ndim(fit.status):
+        raise ValueError("fit is a batch of fits. Plot one at a time.")
+    if fit.history is None:
+        raise ValueError(
+            "The fit has no history, as its solver keeps none. Give the model "
+            "solver=solvers.descent(...) or solvers.lbfgs()."
+        )
+    return fit
+
+
+def _draw(ax: Axes, fit: Fit, name: str) -> str:
+    """Draws one fit, and returns what its x-axis counts."""
+    values, in_epochs = _drawable(fit.history), fit.steps > len(fit.solution.history)
+    in_epochs |= bool(fit.usable and fit.steps > len(values))
+    role = "diverged" if fit.status == Status.DIVERGED else "history"
+    alone = not name and fit.validation is not None
+    text = "training" if alone else name
+    if not fit.usable:
+        text = f"{text} ({fit.status})" if text else str(fit.status)
+    # A step's value is from before it, and an epoch's is the mean over it.
+    x = np.arange(len(values)) + in_epochs
+    dots = "o" if np.isfinite(values).sum() < 20 else ""
+    (line,) = ax.plot(x, values, marker=dots, ms=3, label=text, gid=role)
+    if fit.validation is not None:
+        held = _drawable(fit.validation)
+        own: dict[str, Any] = {"label": "validation"} if alone else {"color": line.get_color()}
+        (line,) = ax.plot(np.arange(len(held)) + 1, held, ls="--", gid=role, **own)
+        key(ax, "validation", ls="--")
+        if fit.usable and np.isfinite(held).any():
+            best, star = np.nanargmin(held), {"marker": "*", "ms": 13, "ls": "", "mec": INK}
+            ax.plot(best + 1, held[best], color=line.get_color(), **star)
+            key(ax, "kept", color=line.get_color() if alone else "white", **star)
+    return "epoch" if in_epochs else "step"
+
+
+def _drawable(values: Any) -> np.ndarray:
+    """The values with gaps for those so large that Matplotlib's transforms would overflow."""
+    values = np.asarray(values, float)
+    return np.where(abs(values) < 1e150, values, np.nan)
+
+
+def _frame(ax: Axes) -> None:
+    """Sets the y-axis for all the histories on it, with little room for those that diverged."""
+    lines = [line for line in ax.lines if line.get_gid() in ("history", "diverged")]
+    curves = [(line.get_gid(), np.asarray(line.get_ydata(), float)) for line in lines]
+    every = np.concatenate([y for _, y in curves])
+    sound = np.concatenate([y if role == "history" else y[:1] for role, y in curves])
+    every, sound = every[np.isfinite(every)], sound[np.isfinite(sound)]
+    if not len(sound):
+        return
+    low, high = every.min(), every.max()
+    if any(role == "history" for role, _ in curves):
+        room = _HEADROOM * sound.max() if low > 0 else sound.max() + np.ptp(sound)
+        high = min(high, room)
+    if low >= 0 and high > 30 * every[every > 0].min(initial=np.inf):
+        ax.set_yscale("log")
+        ends = np.log10([every[every > 0].min(), high])
+        ax.set_ylim(*10 ** (ends + np.ptp(ends) * np.array([-0.05, 0.05])))
+    elif high > low:
+        ax.set_yscale("linear")
+        ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))

@@ -1,0 +1,25 @@
+"""Reads the class labels that the pictures of metrics take."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._checks import count, same_shape
+from jaxml._runtime import tables
+from jaxml._runtime.inputs import column
+
+
+def vector(name: str, values: Any, read: Any = tables.read) -> Any:
+    """One entry per row as a NumPy array, or None for None."""
+    return None if values is None else column(name, np.asarray(read(name, values)))
+
+
+def classes_of(classes: Any, weight: Any, **labels: np.ndarray) -> list[Any]:
+    """The classes as the user listed them, or else the sorted labels of the rows with weight."""
+    if classes is not None:
+        if np.isscalar(classes):
+            return list(range(count("classes", classes)))
+        return vector("classes", classes).tolist()
+    same_shape(**labels, **({} if weight is None else {"weight": weight}))
+    kept = slice(None) if weight is None else weight != 0
+    return np.unique(np.concatenate([values[kept] for values in labels.values()])).tolist()

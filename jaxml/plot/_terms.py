@@ -1,0 +1,34 @@
+"""What the pictures of coefficients share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxml._checks import require
+from jaxml._runtime import tables
+
+
+def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
+    """The standard deviation of each term's column in `x`, or ones without `x`."""
+    if x is None:
+        return np.ones(len(terms))
+    if (columns := tables.column_names(x)) is not None:
+        named = {str(column): column for column in columns}
+        if missing := [term for term in terms if term not in named]:
+            raise ValueError(f"x must have a column for each term, but it lacks {missing[:8]}.")
+        x = tables.with_columns(x, tuple(named[term] for term in terms))
+    values = np.asarray(tables.numbers("x", x), float)
+    values = values[:, None] if values.ndim == 1 else values
+    if values.shape[1:] != (len(terms),) or not len(values):
+        raise ValueError(
+            f"x must have rows, and a column for each of the {len(terms)} terms, but it has shape "
+            f"{values.shape}."
+        )
+    require(np.isfinite(values), "x", values, "be finite")
+    return values.std(axis=0)
+
+
+def quantity(x: Any) -> str:
+    """What is drawn, once coefficients are multiplied by `spreads(x)`."""
+    return "coefficient" if x is None else "coefficient per standard deviation"
