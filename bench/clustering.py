@@ -10,6 +10,7 @@ import time
 import numpy as np
 
 ROWS, COLUMNS, K, RESTARTS = 100_000, 20, 10, 10
+SEEDS = [1, 2, 3, 4, 5]
 SPREADS = {"separated": 3.0, "overlapping": 0.7}
 TARGETS = {"kmeans": 1, "mixture": 2}
 # scikit-learn's algorithm and its BLAS threads. Its fastest setting is the one that counts.
@@ -52,16 +53,21 @@ def theirs(model, x, seed, setting):
 
 
 def measure(model, data, dtype, contender):
-    """Times a first call and up to five more, each with a new seed."""
+    """Times a first call, then one for each of `SEEDS`, since some starts take far longer."""
     x, seconds, objectives = simulate(SPREADS[data], dtype), [], []
     __import__("jaxml" if contender == "jaxml" else "sklearn.mixture")
-    while len(seconds) < 6 and sum(seconds[contender == "jaxml" :]) < 3:
-        start, seed = time.perf_counter(), len(seconds)
+    for seed in [0] * (contender == "jaxml") + SEEDS:
+        start = time.perf_counter()
         score = ours(model, x, seed) if contender == "jaxml" else theirs(model, x, seed, contender)
         seconds.append(time.perf_counter() - start)
         objectives.append(float(score()))
-    later = statistics.median(seconds[1:] or seconds)
-    return {"first": seconds[0], "later": later, "objective": statistics.median(objectives)}
+    later, objective = (statistics.mean(each[-len(SEEDS) :]) for each in (seconds, objectives))
+    return {
+        "first": seconds[0],
+        "later": later,
+        "slowest": max(seconds[1:]),
+        "objective": objective,
+    }
 
 
 def compare(model, data, dtype):
@@ -74,7 +80,8 @@ def compare(model, data, dtype):
     ratio, excess = peer["later"] / own["later"], own["objective"] / peer["objective"] - 1
     verdict = "met" if ratio >= TARGETS[model] and excess < 2e-5 else "MISSED"
     print(
-        f"{model}, {data}, {dtype}: jaxml {own['later']:.2f} s (first call {own['first']:.2f} s), "
+        f"{model}, {data}, {dtype}: jaxml {own['later']:.2f} s "
+        f"(slowest {own['slowest']:.2f} s, first call {own['first']:.2f} s), "
         f"scikit-learn {peer['later']:.2f} s ({setting}); {ratio:.2f}x, objective {excess:+.0e} "
         f"(target {TARGETS[model]}x: {verdict})",
         flush=True,

@@ -87,7 +87,7 @@ class GaussianMixture(Model, Estimated):
         starts = self._starts(sample, data, key)
         floor = sample.floor(take(starts[1], 0), self.floor)
         estimator = Estimator(self.form, sample.factor, floor)
-        return em(sample, estimator, starts, self.tol, self.max_steps)
+        return em(sample, estimator, starts, self.tol, self.max_steps, accelerate=self.random)
 
     def _starts(self, sample: Sample, data: Data, key: jax.Array) -> tuple[jax.Array, Moments]:
         """A batch of means and of moments about them, the most promising first."""

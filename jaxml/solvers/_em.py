@@ -1,13 +1,13 @@
 """Expectation-maximisation for Gaussians, on rows whose components may be unknown."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.trees import frozen, static, take
+from jaxml._runtime.trees import frozen, select, static, take
 from jaxml.model import Solution
 from jaxml.solvers._gaussians import Densities, Estimator, Moments, deviations
 from jaxml.solvers._restarts import Run, lowest, race
@@ -93,6 +93,29 @@ class Sample:
         return summed(of_block, (self.x, self.share, labels))
 
 
+class _State(NamedTuple):
+    """Where a run of EM stands.
+
+    Attributes:
+        moments: What the E-step expects under `densities`, about the points `about`.
+        before: What the previous E-step expected, about the same points.
+        streak: How many steps in a row have made slow progress.
+    """
+
+    densities: Densities
+    about: jax.Array
+    moments: Moments
+    before: Moments
+    streak: jax.Array
+
+    def ahead(self) -> Moments:
+        """The moments, carried on in the direction of their last change as in Nesterov's method."""
+        momentum = (self.streak / (self.streak + 3.0)).astype(self.about.dtype)
+        return jax.tree.map(
+            lambda now, then: now + momentum * (now - then), self.moments, self.before
+        )
+
+
 def em(
     sample: Sample,
     estimator: Estimator,
@@ -100,36 +123,48 @@ def em(
     tol: jax.Array,
     max_steps: int,
     labels: jax.Array | None = None,
+    accelerate: bool = False,
 ) -> Solution:
     """Runs EM from a batch of points and moments about them, and returns the best result.
 
     A start with no mass is skipped. A run with a variance on its floor wins only if all have one,
     since a component that has collapsed onto a few rows has a likelihood that means nothing.
+
+    With `accelerate`, slow progress gathers momentum, which crosses a plateau in about the square
+    root of the steps. A step with momentum is kept only if it helps, and never ends the run.
     """
     shapes = jax.eval_shape(estimator, *take(starts, 0))
     blank, far = jax.tree.map(jnp.zeros_like, shapes), jnp.full_like(sample.total, jnp.inf)
 
-    def begin(start: tuple[jax.Array, Moments]) -> Run:
+    def begin(about: jax.Array, moments: Moments) -> Run:
         # Step -1 only evaluates the start.
-        run = Run.start((blank, *start), far, max_steps, -1)
-        return run._replace(gain=jnp.where(start[1].mass.any(), run.gain, 0))
+        run = Run.start(_State(blank, about, moments, moments, jnp.int32(0)), far, max_steps, -1)
+        return run._replace(gain=jnp.where(moments.mass.any(), run.gain, 0))
 
     def step(run: Run) -> Run:
-        densities = estimator(*run.state[1:])
+        old = run.state
+        densities = estimator(old.about, old.ahead() if accelerate else old.moments)
         moments, cost = sample.expect(densities, labels)
         # Only shrinkage can raise the cost. Without it, a rise shows that rounding has taken over.
         gain = jnp.where(estimator.shrinkage > 0, jnp.abs(run.cost - cost), run.cost - cost)
         gain -= jnp.finfo(cost.dtype).eps * (jnp.abs(cost) + len(sample.factor))
         history = run.history.at[jnp.maximum(run.steps, 0)].set(run.cost)
-        state = densities, densities.gaussians.means, moments
-        return Run(state, cost, gain, run.steps + 1, history)
+        new = old._replace(densities=densities, about=densities.gaussians.means, moments=moments)
+        if accelerate:
+            before = old.moments.moved((new.about - old.about) * sample.factor[None])
+            slow = (gain < _SCREEN) | (old.streak > 0)
+            new = new._replace(before=before, streak=jnp.where(slow, old.streak + 1, 0))
+            helped = (gain > tol) & (densities.floored <= old.densities.floored)
+            back = old._replace(streak=jnp.int32(0)), run.cost, run.gain
+            new, cost, gain = select((old.streak > 0) & ~helped, back, (new, cost, gain))
+        return Run(new, cost, gain, run.steps + 1, history)
 
     def choose(runs: Run) -> jax.Array:
-        sound = ~runs.state[0].floored & jnp.isfinite(runs.cost)
+        sound = ~runs.state.densities.floored & jnp.isfinite(runs.cost)
         return lowest(runs._replace(cost=jnp.where(sound | ~sound.any(), runs.cost, jnp.inf)))
 
-    run = take(*race(step, jax.vmap(begin)(starts), _SCREEN, tol, choose))
-    densities = run.state[0]
+    run = take(*race(step, jax.vmap(begin)(*starts), _SCREEN, tol, choose))
+    densities = run.state.densities
     cost, history = (each - densities.log_jacobian for each in (run.cost, run.history))
     status = run.status(tol, densities.floored)
     return Solution(densities, status, run.steps, cost * sample.total, history)

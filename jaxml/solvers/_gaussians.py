@@ -96,6 +96,14 @@ class Moments(NamedTuple):
         """How far the means are from those points."""
         return self.first / jnp.where(self.mass > 0, self.mass, 1)[:, None]
 
+    def moved(self, by: jax.Array) -> "Moments":
+        """The same sums about points that lie `by` further on."""
+        first = self.first - self.mass[:, None] * by
+        if self.second.ndim == 2:
+            return Moments(self.mass, first, self.second - by * (self.first + first))
+        change = by[:, :, None] * self.first[:, None] + first[:, :, None] * by[:, None]
+        return Moments(self.mass, first, self.second - change)
+
     @property
     def within(self) -> jax.Array:
         """Each column's variance about the means, or 1 if that is nothing but rounding."""

@@ -116,6 +116,22 @@ def test_the_mixture_equals_scikit_learn_from_the_same_start(form):
         assert np.all(np.diff(history) < 1e-9)
 
 
+@pytest.mark.parametrize("form", COVARIANCES)
+def test_momentum_reaches_the_optimum_of_plain_em_in_fewer_steps(form):
+    model, steps = models.gaussian_mixture(2, form, restarts=1, tol=1e-10, max_steps=20_000), []
+    for seed in range(4):
+        x = np.random.default_rng(seed).normal(size=(2000, 2))
+        x[:600, 0] += 1.6
+        fast = jm.fit(model, x, key=KEY)
+        plain = jm.fit(model, x, init=jm.fit(models.kmeans(2), x, key=KEY).params.means)
+        assert fast.status == plain.status == jm.Status.CONVERGED
+        assert np.all(np.diff(fast.history) < 1e-12)
+        assert_allclose(fast.objective, plain.objective, 1e-7)
+        steps.append([fast.steps, plain.steps])
+    fast, plain = np.sum(steps, axis=0)
+    assert fast < plain / 2
+
+
 def test_the_objective_has_the_gradient_of_the_density():
     def reference(params):
         parts = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf, (None, 0, 0))
