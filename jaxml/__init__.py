@@ -1,5 +1,9 @@
 """Fit and cross-validate models over every fold and hyperparameter at once."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from jaxml import (
     conjugate,
     constraints,
@@ -50,6 +54,9 @@ from jaxml.selection import (
     validation_curve,
 )
 from jaxml.status import FitWarning, Status
+
+if TYPE_CHECKING:
+    from jaxml import plot as plot
 
 __all__ = [
     "BayesianLinear",
@@ -102,3 +109,10 @@ __all__ = [
     "tune",
     "validation_curve",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `plot`, and so matplotlib, on first use."""
+    if name != "plot":
+        raise AttributeError(f"module 'jaxml' has no attribute {name!r}")
+    return importlib.import_module("jaxml.plot")

@@ -28,6 +28,7 @@ def reading(
 ) -> Iterator[Inputs]:
     """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh."""
     features = read_tree("x", x)
+    tables.require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled)
     with following(features) as precision:
         inputs = Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
         if (mesh := devices.current()) is not None:

@@ -48,8 +48,6 @@ class Beta(Conjugate):
     a: Any
     b: Any
 
-    __repr__ = Conjugate.__repr__
-
     @property
     def mean(self) -> Any:
         return self.a / (self.a + self.b)
@@ -105,8 +103,6 @@ class Dirichlet(Conjugate):
     concentration: Any
     classes: tuple[Any, ...] = static()
 
-    __repr__ = Conjugate.__repr__
-
     @property
     def mean(self) -> Any:
         return self.concentration / self.concentration.sum()
@@ -154,8 +150,6 @@ class Gamma(Conjugate):
 
     shape: Any
     rate: Any
-
-    __repr__ = Conjugate.__repr__
 
     @property
     def mean(self) -> Any:
@@ -215,8 +209,6 @@ class Normal(Conjugate):
 
     loc: Any
     scale: Any
-
-    __repr__ = Conjugate.__repr__
 
     @property
     def mean(self) -> Any:

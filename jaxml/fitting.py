@@ -11,12 +11,13 @@ from jaxml import _training, models
 from jaxml._checks import is_traced
 from jaxml._output import Output
 from jaxml._runtime import devices, tables
+from jaxml._runtime.failures import spoiled
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, numbered
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.model import Bound, Model, Solver
-from jaxml.results import Fit
+from jaxml.results import Fit, check_fit
 
 __all__ = ["classify", "fit", "minimize", "objective", "predict"]
 
@@ -158,20 +159,12 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
 
 
 def _apply(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
-    if not isinstance(fit, Fit):
-        raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
-    if np.ndim(fit.solution.status):
-        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
-    if fit.has_offset != (offset is not None):
-        had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"
-        raise ValueError(f"offset does not match: the fit {had}.")
+    check_fit(fit, offset)
     with _training.reading(tables.with_columns(x, fit.columns), offset=offset) as inputs:
         raw = fit.predictor.predict(inputs.precision.cast(fit.solution.params), inputs)
-        return inputs.precision.deliver(convert(_nan_unless(inputs.valid, raw)))
-
-
-def _nan_unless(valid: Any, tree: Any) -> Any:
-    return tree if valid is True else jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), tree)
+        if is_traced(inputs.valid):
+            raw = spoiled(inputs.valid, inputs.floats(raw))
+        return inputs.precision.deliver(convert(raw))
 
 
 def objective(
@@ -191,7 +184,7 @@ def objective(
         with _training.reading(x, y, weight, offset) as inputs:
             bound, data, _ = model.bind(inputs, params)
             value = _objective(*to_device((bound, data)))
-            return inputs.precision.deliver(_nan_unless(inputs.valid, value))
+            return inputs.deliver(value)
 
     return evaluate
 

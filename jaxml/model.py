@@ -11,6 +11,7 @@ from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float
+from jaxml._table import Columns, entries, entry_names
 
 __all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
 
@@ -63,11 +64,19 @@ class Predictor(abc.ABC):
         """The hyperparameters that fitting chose."""
         return {}
 
-    def describe(self, params: Any, columns: tuple[Any, ...] | None) -> tuple[list[str], list[Any]]:
-        """The header and the rows of a table of the parameters."""
-        leaves = jax.tree.leaves_with_path(self.unpack(params))
-        rows = [(jax.tree_util.keystr(p) or "params", a.shape, a) for p, a in leaves if is_float(a)]
-        return ["parameter", "shape", "value"], rows
+    def describe(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:
+        """The parameters as a table to read, given the names of the columns of `x`."""
+        paths, arrays = zip(*jax.tree.leaves_with_path(self._floats(params)), strict=True)
+        names = [jax.tree_util.keystr(p, simple=True, separator=".") or "params" for p in paths]
+        return [("parameter", names), ("shape", [a.shape for a in arrays]), ("value", arrays)]
+
+    def tidy(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:
+        """The same with a row for each number."""
+        floats = self._floats(params)
+        return [("term", entry_names(floats, "params")), ("estimate", entries(floats))]
+
+    def _floats(self, params: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self.unpack(params))
 
 
 class Bound(abc.ABC):

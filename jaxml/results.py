@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._runtime.trees import Opaque, Values, frozen, static
-from jaxml._table import Table, cell
+from jaxml._table import Columns, Table, Tabular, cell
 from jaxml.model import Predictor, Solution
 from jaxml.status import Status, usable
 
@@ -16,7 +15,7 @@ __all__ = ["Fit"]
 
 
 @frozen
-class Fit:
+class Fit(Tabular):
     """The result of `jm.fit` or `jm.minimize`. It holds no data and no optimiser.
 
     Attributes:
@@ -116,17 +115,22 @@ class Fit:
         if self.status == Status.RANK_DEFICIENT and self.rank is not None:
             title += f"; rank {self.rank}"
         title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
-        return Table(title, *self.predictor.describe(self.solution.params, self.columns))
+        return Table(title, self.predictor.describe(self.solution.params, self.columns))
 
-    def __repr__(self) -> str:
-        if not is_plain_result(self.solution, self.solution.status, 0):
-            return f"Fit(status={self.solution.status!r})"
-        return str(self._table())
+    def _tidy(self) -> Columns:
+        return self.predictor.tidy(self.solution.params, self.columns)
+
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.solution.status) > 0
 
 
-def is_plain_result(result: Any, status: Any, ndim: int) -> bool:
-    """Whether a result holds concrete arrays with no extra batch axes, and so can be printed."""
-    arrays = all(
-        isinstance(a, np.ndarray | np.generic | jax.Array) for a in jax.tree.leaves(result)
-    )
-    return arrays and not is_traced(result) and np.ndim(status) == ndim
+def check_fit(fit: Any, offset: Any) -> None:
+    """Raises unless `fit` is a single `Fit`, with an offset just if it was fitted with one."""
+    if not isinstance(fit, Fit):
+        raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
+    if fit._batched:
+        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
+    if fit.has_offset != (offset is not None):
+        had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"
+        raise ValueError(f"offset does not match: the fit {had}.")

@@ -3,6 +3,8 @@
 import enum
 from typing import Any
 
+import numpy as np
+
 __all__ = ["FitWarning", "Status"]
 
 
@@ -45,3 +47,8 @@ class FitWarning(UserWarning):
 def usable(status: Any) -> Any:
     """Which of an array of status codes are not failures."""
     return status < int(Status.STEP_LIMIT)
+
+
+def statuses(codes: Any) -> list[Status]:
+    """An array of codes as a flat list of `Status`."""
+    return [Status(code) for code in np.ravel(codes)]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._runtime.trees import is_float
 
 
 @jax.custom_jvp
@@ -42,6 +43,14 @@ def nan_unless(ok: Any, values: Any) -> Any:
     if not is_traced(values, ok):
         return np.where(ok, values, np.nan)
     return differentiable_where(ok, with_value(values, jnp.where(ok, values, jnp.nan)))
+
+
+def spoiled(valid: Any, tree: Any) -> Any:
+    """Makes every float NaN, derivatives included, if a traced flag is false."""
+    if not is_traced(valid):
+        return tree
+    factor = jnp.where(valid, 1, jnp.nan)
+    return jax.tree.map(lambda a: a * factor.astype(a.dtype) if is_float(a) else a, tree)
 
 
 def harmless(ok: Any, values: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._checks import is_traced, require
 from jaxml._runtime import tables
 from jaxml._runtime.devices import Layout
-from jaxml._runtime.failures import differentiable_where
+from jaxml._runtime.failures import differentiable_where, spoiled
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import Precision, to_device
 from jaxml._runtime.trees import frozen, host, is_float, namespace
@@ -108,6 +108,7 @@ class Inputs:
     """One call's data while models read it. Each conversion is done once for the whole grid.
 
     Attributes:
+        columns: The names of the columns of `x`, if it has any. `targets` has those of `y`.
         weight: The rows' weights, with 0 for unlabelled rows.
         all_weight: The weights of labelled and unlabelled rows.
         labelled: Which rows have a real `y`, or None if all do.
@@ -124,7 +125,7 @@ class Inputs:
         columns: tuple[Any, ...] | None = None,
         labelled: Any = None,
     ) -> None:
-        self.precision, self.columns = precision, columns
+        self.precision, self.columns, self.targets = precision, columns, tables.column_names(y)
         self.valid: Any = True
         if not jax.tree.leaves(x):
             raise ValueError("x holds no arrays.")
@@ -189,6 +190,10 @@ class Inputs:
         """Like `require`, for the targets of the rows that have weight."""
         ignored = (self.weight == 0).reshape((-1,) + (1,) * (y.ndim - 1))
         self.require(ok | ignored, "y", y, rule)
+
+    def deliver(self, tree: Any, valid: Any = True) -> Any:
+        """Results in the user's kind of array, and NaN if anything traced was not valid."""
+        return self.precision.deliver(spoiled(self.valid & valid, tree))
 
     def floats(self, tree: Any) -> Any:
         """Every leaf as floats of the call's width."""

@@ -1,5 +1,6 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -8,10 +9,15 @@ import numpy as np
 
 from jaxml._checks import require
 
+_MAYBE_NUMBERS = nw.Boolean, nw.Object, nw.Unknown
+_ENCODE = "Drop the column, or encode it as numbers, as formulaic.model_matrix does."
+
 
 def column_names(x: Any) -> tuple[Any, ...] | None:
-    """The names of a table's columns, or None for anything else."""
+    """The names of a table's columns, or that of a series. None for anything else."""
     table = _wrap(x)
+    if isinstance(table, nw.Series):
+        return None if table.name in (None, "") else (table.name,)
     return tuple(table.columns) if isinstance(table, nw.DataFrame) else None
 
 
@@ -55,13 +61,22 @@ def numbers(name: str, value: Any) -> Any:
     """Like `read`, for an argument that must hold real numbers."""
     table = _wrap(value)
     if isinstance(table, nw.DataFrame):
-        for column, dtype in table.schema.items():
-            if not (dtype.is_numeric() or dtype in (nw.Boolean, nw.Object)):
-                raise ValueError(
-                    f"{name} (column {column!r}) holds {dtype} values, not numbers. Drop the "
-                    "column, or encode it, for example as indicator columns."
-                )
+        kinds = table.schema.items()
+        if others := {c: k for c, k in kinds if not k.is_numeric() and k not in _MAYBE_NUMBERS}:
+            (column, kind), *rest = others.items()
+            more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
+            raise ValueError(
+                f"{name} (column {column!r}) holds {kind} values, not numbers. {_ENCODE}{more}"
+            )
+        for column in (c for c, kind in kinds if kind in (nw.Object, nw.Unknown)):
+            _require_no_text(f"{name} (column {column!r})", table.get_column(column).to_list())
     array = read(name, value)
+    if isinstance(table, nw.DataFrame) and array.dtype.kind == "f":
+        for row, place in np.argwhere(np.isinf(array))[:1]:
+            raise ValueError(
+                f"{name} (column {table.columns[place]!r}) must be finite, but row {row} holds "
+                f"{array[row, place]}. Drop or fill such rows."
+            )
     if array.dtype.kind not in "biufV":
         example = f", such as {array.flat[0].item()!r}" if array.size else ""
         raise ValueError(f"{name} must hold real numbers, but it holds {array.dtype}{example}.")
@@ -70,9 +85,20 @@ def numbers(name: str, value: Any) -> Any:
 
 def keys_of(value: Any) -> list[Any] | None:
     """The index of a pandas series, unless it just counts from 0."""
-    series = _wrap(value)
-    index = nw.maybe_get_index(series) if isinstance(series, nw.Series) else None
-    return None if index is None or list(index) == list(range(len(index))) else list(index)
+    index = _index(value) if isinstance(_wrap(value), nw.Series) else None
+    return None if index is None else list(index)
+
+
+def require_one_order(**arguments: Any) -> None:
+    """Raises if two pandas objects have indexes of their own, which are the same but for order."""
+    indexes = {name: index for name, v in arguments.items() if (index := _index(v)) is not None}
+    for (first, ours), (second, theirs) in itertools.pairwise(indexes.items()):
+        shuffled = len(ours) == len(theirs) and not ours.equals(theirs)
+        if shuffled and ours.is_unique and theirs.is_unique and ours.isin(theirs).all():
+            raise ValueError(
+                f"{first} and {second} have the same index in different orders, but rows are "
+                f"matched by position. Pass {second}.loc[{first}.index], or .to_numpy()."
+            )
 
 
 def by_position(name: str, value: Any) -> Any:
@@ -112,12 +138,28 @@ def _wrap(value: Any) -> Any:
     return table.collect() if isinstance(table, nw.LazyFrame) else table
 
 
+def _require_no_text(name: str, items: list[Any]) -> None:
+    for row, item in enumerate(items):
+        if isinstance(item, str):
+            raise ValueError(f"{name} must hold numbers, but row {row} holds {item!r}. {_ENCODE}")
+
+
+def _index(value: Any) -> Any:
+    table = _wrap(value)
+    index = nw.maybe_get_index(table) if isinstance(table, nw.Series | nw.DataFrame) else None
+    return None if index is None or np.array_equal(index, np.arange(len(index))) else index
+
+
 def _series(name: str, series: Any) -> np.ndarray:
-    if series.null_count():
-        row = int(np.argmax(series.is_null().to_numpy()))
-        raise ValueError(f"{name} has a missing value in row {row}. Drop or fill such rows.")
-    array = (series.cast(nw.Float64) if series.dtype == nw.Decimal else series).to_numpy()
-    return _unbox(name, array) if array.dtype == object else array
+    missing = series.is_null().to_numpy() if series.null_count() else None
+    if missing is None:
+        array = (series.cast(nw.Float64) if series.dtype == nw.Decimal else series).to_numpy()
+        array = _unbox(name, array) if array.dtype == object else array
+        missing = array != array  # Polars tells NaN from null.
+        if not missing.any():
+            return array
+    row = np.argwhere(missing)[0, 0]
+    raise ValueError(f"{name} has a missing value in row {row}. Drop or fill such rows.")
 
 
 def _unbox(name: str, array: np.ndarray) -> np.ndarray:

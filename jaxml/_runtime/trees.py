@@ -22,8 +22,10 @@ def static(**options: Any) -> Any:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def frozen(cls: type[T]) -> type[T]:
-    """Makes a class an immutable dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    """Makes a class an immutable dataclass and a pytree. A result keeps its own `__repr__`."""
+    tabular = hasattr(cls, "_repr_html_")
+    made = dataclasses.dataclass(frozen=True, eq=False, repr=not tabular)(cls)
+    return jax.tree_util.register_dataclass(made)
 
 
 @frozen

@@ -13,17 +13,17 @@ from jaxml._checks import count
 from jaxml._quantiles import t_critical, t_tail
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._table import Table
+from jaxml._table import Table, Tabular, entry_names, picked
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
 from jaxml.inference._prediction import Prediction, predict
 from jaxml.models._linear import LinearPredictor
 from jaxml.models._space import Space
-from jaxml.results import Fit, is_plain_result
+from jaxml.results import Fit
 
 
 @frozen
-class Laplace:
+class Laplace(Tabular):
     """The result of `jm.laplace`. It prints as a table of coefficients.
 
     Attributes:
@@ -105,15 +105,10 @@ class Laplace:
         predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
         if isinstance(predictor, LinearPredictor):
             terms = [*predictor.terms(self.fit.columns, len(arrays[0])), "intercept"]
-            outputs = predictor.classes or range(np.size(arrays[1]))
-            return [f"{t}[{o}]" for t in terms for o in outputs] if np.ndim(arrays[1]) else terms
-        paths = predictor.forward.skeleton.paths()  # type: ignore[attr-defined]
-        return [
-            (jax.tree_util.keystr(path, simple=True, separator=".") or "params")
-            + str(list(index)) * bool(index)
-            for path, array in zip(paths, arrays, strict=True)
-            for index in np.ndindex(np.shape(array))
-        ]
+            for _, outputs in predictor.outputs(np.shape(arrays[1])):
+                return [f"{term}[{output}]" for term in terms for output in outputs]
+            return terms
+        return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and the upper ends, each shaped like `params`.
@@ -192,18 +187,19 @@ class Laplace:
             title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
         p_values = 2 * t_tail(self._ratios, host(self.df))
         columns = self._values, self._errors, self._ratios, p_values, *self._ends(0.95)
-        rows = list(zip(self.names, *columns, strict=True))
-        if isinstance(self.fit.predictor, LinearPredictor):
-            first = len(rows) - np.size(self.params.intercept)
-            rows = rows[first:] * self.fit.predictor.model.intercept + rows[:first]  # type: ignore[union-attr]
-        header = ["term", "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"]
+        header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
+        numbers = list(zip(header, map(np.asarray, columns), strict=True))
+        if isinstance(predictor := self.fit.predictor, LinearPredictor):
+            names, order = predictor.layout(self.params, self.fit.columns)
+            numbers = picked(numbers, order)
+        else:
+            names = [("term", self.names)]
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
-        return Table(title, header, rows, note * (self.noise != "none"))
+        return Table(title, names + numbers, note * (self.noise != "none"))
 
-    def __repr__(self) -> str:
-        if not is_plain_result(self.estimates, self.valid, 0):
-            return f"Laplace(valid={self.valid!r})"
-        return str(self._table())
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.valid) > 0
 
 
 @exact_matmul

@@ -20,10 +20,9 @@ from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table
+from jaxml._table import Table, Tabular, entries, picked
 from jaxml.inference._conjugate import hyperparameter
 from jaxml.inference._prediction import Prediction
-from jaxml.results import is_plain_result
 from jaxml.solvers._glm.design import Coefficients
 
 _WIDTH = Domain("be positive", lambda v: v > 0)
@@ -56,7 +55,7 @@ class _Summary:
 
 
 @frozen
-class BayesianLinear:
+class BayesianLinear(Tabular):
     """The result of `jm.bayesian_linear`: a multivariate t, or a normal if the noise is known.
 
     Attributes:
@@ -109,42 +108,36 @@ class BayesianLinear:
             held = self._held(inputs)
             mean, se, total = host(_moments(*to_device((held, inputs.matrix))))
             width = t_critical(level, held.df) * (total if observation else se)
-            arrays = _delivered((mean, se, mean - width, mean + width), inputs)
-        return Prediction(*arrays, level, observation)  # type: ignore[call-arg]
+            mean, se, lower, upper = inputs.deliver((mean, se, mean - width, mean + width))
+        return Prediction(mean, se, lower, upper, level, observation)
 
     def log_predictive(self, x: Any, y: Any) -> Any:
         """The log-density of each new row's `y` under the predictive distribution."""
         with _training.reading(tables.with_columns(x, self.columns), y) as inputs:
             arrays = self._held(inputs), inputs.matrix, column("y", inputs.floats(inputs.y))
-            return _delivered(_log_predictive(*to_device(arrays)), inputs)
+            return inputs.deliver(_log_predictive(*to_device(arrays)))
 
     def _held(self, inputs: Inputs) -> "BayesianLinear":
-        if np.ndim(self.df):
+        if self._batched:
             raise ValueError("This is a batch of posteriors. Map over it with jax.vmap.")
         if (found := inputs.matrix.shape[1]) != (width := len(self.params.coef)):
             raise ValueError(f"x has {found} columns, but the posterior was given {width}.")
         return inputs.precision.cast(host(self))
 
     def _table(self) -> Table:
-        names = [*(self.columns or (f"x{j}" for j in range(len(self.params.coef)))), "intercept"]
-        columns = (np.append(*pair) for pair in (self.params, self.se, *self.interval()))
-        rows = list(zip(names, *columns, strict=True))
-        title = f"Bayesian linear regression: scale {self.scale:.6g}; df {self.df:.6g}"
-        rows = rows[-1:] * self.summary.intercept + rows[:-1]
-        note = f"log evidence {self.log_evidence:.6g}"
-        return Table(title, ["term", "mean", "sd", "2.5%", "97.5%"], rows, note)
+        d = len(self.params.coef)
+        terms = [*map(str, self.columns or (f"x{j}" for j in range(d))), "intercept"]
+        values = terms, *map(entries, (self.params, self.se, *self.interval()))
+        columns = list(zip(("term", "mean", "sd", "2.5%", "97.5%"), values, strict=True))
+        return Table(
+            f"Bayesian linear regression: scale {self.scale:.6g}; df {self.df:.6g}",
+            picked(columns, np.arange(-self.summary.intercept, d)),
+            f"log evidence {self.log_evidence:.6g}",
+        )
 
-    def __repr__(self) -> str:
-        if not is_plain_result(self, self.df, 0):
-            return f"BayesianLinear(params={self.params!r})"
-        return str(self._table())
-
-
-def _delivered(tree: Any, inputs: Inputs, valid: Any = True) -> Any:
-    valid = valid & inputs.valid
-    if is_traced(valid):
-        tree = jax.tree.map(lambda a: jnp.where(valid, a, jnp.nan), tree)
-    return inputs.precision.deliver(tree)
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.df) > 0
 
 
 def _posterior(summary: _Summary, inputs: Inputs, columns: Any) -> BayesianLinear:
@@ -160,7 +153,7 @@ def _posterior(summary: _Summary, inputs: Inputs, columns: Any) -> BayesianLinea
             raise ValueError(
                 "x has too few rows to estimate the noise. Give scale or a prior on it."
             )
-    found = _delivered(found, inputs, regular & (found.df > 0))
+    found = inputs.deliver(found, regular & (found.df > 0))
     return dataclasses.replace(found, columns=columns)
 
 

@@ -17,8 +17,7 @@ from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, namespace
-from jaxml._table import Table
-from jaxml.results import is_plain_result
+from jaxml._table import Table, Tabular
 
 
 def hyperparameter(name: str, value: Any, domain: Domain, rank: int = 0) -> Any:
@@ -40,7 +39,7 @@ def per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
     return value * np.ones(inputs.n, value.dtype)
 
 
-class Conjugate(abc.ABC):
+class Conjugate(Tabular):
     """A distribution of one parameter, which observations turn into another of its family."""
 
     @property
@@ -125,18 +124,15 @@ class Conjugate(abc.ABC):
         numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
         classes = numbers.pop("classes", None)
         shown = (f"{k}={np.array2string(np.asarray(v), threshold=8)}" for k, v in numbers.items())
-        columns = self.mean, self.variance**0.5, self.mode, *self.interval()
-        rows = list(zip(*map(np.atleast_1d, columns), strict=True))
-        header = ["mean", "sd", "mode", "2.5%", "97.5%"]
-        if classes is not None:
-            header, rows = ["class", *header], [(c, *r) for c, r in zip(classes, rows, strict=True)]
-        return Table(f"{type(self).__name__}({', '.join(shown)})", header, rows)
+        values = self.mean, self.variance**0.5, self.mode, *self.interval()
+        header = "mean", "sd", "mode", "2.5%", "97.5%"
+        columns = [("class", classes)] * bool(classes)
+        columns += zip(header, map(np.atleast_1d, values), strict=True)
+        return Table(f"{type(self).__name__}({', '.join(shown)})", columns)
 
-    def __repr__(self) -> str:
-        first = next(iter(jax.tree.leaves(self)), None)
-        if not is_plain_result(self, first, int(hasattr(self, "classes"))):
-            return f"{type(self).__name__}({jax.tree.leaves(self)})"
-        return str(self._table())
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(jax.tree.leaves(self)[0]) != hasattr(self, "classes")
 
 
 @contextlib.contextmanager
@@ -150,6 +146,4 @@ def _reading(y: Any, weight: Any) -> Iterator[Inputs]:
 
 
 def _delivered(tree: Any, inputs: Inputs) -> Any:
-    if inputs.valid is not True:
-        tree = jax.tree.map(lambda a: jax.numpy.where(inputs.valid, a, np.nan), tree)
-    return inputs.precision.deliver(inputs.precision.cast(tree))
+    return inputs.deliver(inputs.precision.cast(tree))

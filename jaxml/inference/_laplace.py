@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _training
@@ -21,7 +20,7 @@ from jaxml.inference._density import fitted
 from jaxml.inference._posterior import Bindings, bound_to, given_scale
 from jaxml.inference._sample import encoded
 from jaxml.models._staged import BoundCustom
-from jaxml.results import Fit
+from jaxml.results import Fit, check_fit
 from jaxml.status import Status
 
 _MOST_PARAMETERS = 5000
@@ -114,22 +113,17 @@ def laplace(
             found = found._replace(df=namespace(found.df).full_like(found.df, np.inf))
         usable = fit.solution.status <= int(Status.FINISHED)
         valid = functools.reduce(operator.and_, [*soundness, usable, inputs.valid])
-        if is_traced(valid):
-            found = jax.tree.map(lambda a: a * jnp.where(valid, 1, jnp.nan).astype(a.dtype), found)
         if noise == "none" or (noise == "fixed" and scale is not None):
             noise, blank = "none", found.n * np.nan
             found = found._replace(log_likelihood=blank, log_evidence=blank)
-        found, valid = inputs.precision.deliver((found, valid))
+        found, valid = inputs.deliver((found, valid), valid)
     space = getattr(bindings.model, "space", None)
     return Laplace(fit, found, valid, space, sandwich, noise)
 
 
 def _model_of(fit: Fit, offset: Any) -> Any:
     """The model that a fit remembers, unless the fit alone shows that there is no approximation."""
-    if not isinstance(fit, Fit):
-        raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
-    if np.ndim(fit.solution.status):
-        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
+    check_fit(fit, offset)
     model = getattr(fit.predictor, "model", None)
     if model is None:
         raise ValueError(
@@ -141,10 +135,6 @@ def _model_of(fit: Fit, offset: Any) -> Any:
         model = dataclasses.replace(model, l1=None)
     if not is_traced(fit.status) and fit.status > Status.FINISHED:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
-    if fit.has_offset != (offset is not None):
-        raise ValueError(
-            f"offset does not match: the fit had {'one' if fit.has_offset else 'none'}."
-        )
     size = sum(np.size(a) for a in fitted(fit.solution.params))
     if size > _MOST_PARAMETERS:
         raise ValueError(f"The fit has {size} parameters, and the limit is {_MOST_PARAMETERS}.")

@@ -15,9 +15,9 @@ from jaxml._runtime import tables
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
-from jaxml._runtime.trees import frozen, is_float, static
+from jaxml._runtime.trees import frozen, static
 from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table
+from jaxml._table import Table, Tabular
 from jaxml.inference._density import Density, Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
 from jaxml.model import Bound, Model, Predictor
@@ -82,7 +82,7 @@ class _Arguments:
 
 
 @frozen
-class Posterior:
+class Posterior(Tabular):
     """The result of `jm.log_posterior`.
 
     A position is a pytree of unconstrained arrays. Get the first one from `unconstrain`.
@@ -104,14 +104,14 @@ class Posterior:
                 prior = stage(lambda scale: scalar("scale", given(scale), dtype), log_scale)
             known = given_scale(1.0 if given is None or callable(given) else given, bindings)
             arrays = bindings.model, bindings.data, theta, log_scale, known, prior
-            return _delivered(_logdensity(*to_device(arrays)), bindings.inputs)
+            return bindings.inputs.deliver(_logdensity(*to_device(arrays)))
 
     def constrain(self, position: Any) -> Any:
         """The model's own parameters at a position, which may lead with axes of draws."""
         with self._bound() as bindings:
             theta, log_scale = self._read(position, bindings, batched=True)
             found = _constrain(*to_device((bindings.model, bindings.data, theta, log_scale)))
-            params, scale = _delivered(found, bindings.inputs)
+            params, scale = bindings.inputs.deliver(found)
         params = bindings.predictor.unpack(params)
         return Scaled(params, scale) if self.samples_scale else params
 
@@ -124,7 +124,7 @@ class Posterior:
         with self._bound(params) as bindings:
             scale = None if scale is None else given_scale(scale, bindings)
             found = _unconstrain(*to_device((bindings.model, bindings.data, scale)))
-            theta, log_scale = _delivered(found, bindings.inputs)
+            theta, log_scale = bindings.inputs.deliver(found)
         position = _structured(theta, bindings.predictor)
         return Scaled(position, log_scale) if self.samples_scale else position
 
@@ -158,26 +158,16 @@ class Posterior:
         position = _structured(list(range(count)), bindings.predictor)
         position = Scaled(position, count) if self.samples_scale else position
         places = jax.tree.leaves_with_path(position)
-        rows = [(jax.tree_util.keystr(path) or "position", shapes[i]) for path, i in places]
+        parts = [jax.tree_util.keystr(path) or "position" for path, _ in places]
         size = sum(int(np.prod(shape)) for shape in shapes)
         title = f"Posterior: {size} unconstrained numbers; {bindings.inputs.n} rows"
-        return Table(title, ["part", "shape"], rows)
-
-    def __repr__(self) -> str:
-        return str(self._table())
+        return Table(title, [("part", parts), ("shape", [shapes[i] for _, i in places])])
 
 
 def _structured(theta: list[Any], predictor: Predictor) -> Any:
     if isinstance(predictor, CustomPredictor):
         return predictor.forward.skeleton.trainable(theta)
     return Coefficients(*[*theta, None][:2])
-
-
-def _delivered(tree: Any, inputs: Inputs) -> Any:
-    if inputs.valid is not True:
-        spoiler = jnp.where(inputs.valid, 1, jnp.nan)
-        tree = jax.tree.map(lambda a: a * spoiler.astype(a.dtype) if is_float(a) else a, tree)
-    return inputs.precision.deliver(tree)
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Predictions with their uncertainty."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,11 +16,11 @@ from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._table import Table
+from jaxml._table import Columns, Table, Tabular, crossed
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
 from jaxml.models._linear import LinearPredictor
-from jaxml.results import Fit, is_plain_result
+from jaxml.results import Fit
 
 # The linear predictor's uncertainty is integrated out on these many standard errors.
 _NODES = np.linspace(-5, 5, 81)
@@ -27,12 +28,13 @@ _MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 
 
 @frozen
-class Prediction:
+class Prediction(Tabular):
     """For each new row: the prediction, the standard error of that mean, and an interval.
 
     Attributes:
         level: The probability of the interval.
         observation: Whether the interval is for a new observation, and not for its mean.
+        classes: The labels, if there is a probability for each.
     """
 
     mean: Any
@@ -41,18 +43,18 @@ class Prediction:
     upper: Any
     level: float = static()
     observation: bool = static()
+    classes: tuple[Any, ...] | None = static(default=None)
 
     def _table(self) -> Table:
         subject = "a new observation" if self.observation else "the mean"
-        columns = self.mean, self.se, self.lower, self.upper
-        rows = list(zip(range(len(self.mean)), *map(np.asarray, columns), strict=True))
+        n, *shape = np.shape(self.mean)
+        outputs: Columns = [("output", np.arange(math.prod(shape)))] * bool(shape)
+        outputs = [("class", self.classes)] if shape and self.classes else outputs
+        numbers = [
+            (name, np.ravel(getattr(self, name))) for name in ("mean", "se", "lower", "upper")
+        ]
         title = f"Prediction: {100 * self.level:g}% intervals for {subject}"
-        return Table(title, ["row", "mean", "se", "lower", "upper"], rows)
-
-    def __repr__(self) -> str:
-        if not is_plain_result(self, None, 0):
-            return f"Prediction(mean={self.mean!r})"
-        return str(self._table())
+        return Table(title, crossed([("row", np.arange(n))], outputs) + numbers)
 
 
 def predict(
@@ -91,9 +93,9 @@ def predict(
         ends = host(ends)
         xp = namespace(ends)
         arrays = inputs.precision.cast((se, xp.minimum(*ends), xp.maximum(*ends)))
-        if inputs.valid is not True:
-            arrays = jax.tree.map(lambda a: jnp.where(inputs.valid, a, jnp.nan), arrays)
-        return Prediction(mean, *inputs.precision.deliver(arrays), level, observation)
+        se, lower, upper = inputs.deliver(arrays)
+    classes = fit.classes if fit.predictor.kind == "logits" else None
+    return Prediction(mean, se, lower, upper, level, observation, classes)
 
 
 def _stages(predictor: Any, inputs: Inputs) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

@@ -54,7 +54,9 @@ class GLM(Model):
         return (
             bound,
             data,
-            LinearPredictor(family.kind, classes, self.preprocess, width, link, kept),
+            LinearPredictor(
+                family.kind, classes, self.preprocess, width, link, kept, inputs.targets
+            ),
         )
 
 

@@ -12,6 +12,7 @@ from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static
+from jaxml._table import Columns, crossed, entries
 from jaxml.model import Bound, Model, Predictor, Problem, Solver
 from jaxml.preprocessing import Polynomial
 from jaxml.solvers._glm.design import Coefficients
@@ -42,7 +43,12 @@ def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
 
 @frozen
 class LinearPredictor(Predictor):
-    """`model`, which has no solver, lets `jm.laplace` rebuild the objective."""
+    """Predicts for a generalised linear model.
+
+    Attributes:
+        model: Without its solver. It lets `jm.laplace` rebuild the objective.
+        targets: The names of the columns of `y`, if it was a table.
+    """
 
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
@@ -50,6 +56,7 @@ class LinearPredictor(Predictor):
     width: int = static()
     inverse_link: Any = static(default=None)
     model: Model | None = None
+    targets: tuple[Any, ...] | None = static(default=None)
 
     def predict(self, params: Coefficients, inputs: Inputs) -> jax.Array:
         return self.output(self.linear(params, inputs))
@@ -73,15 +80,38 @@ class LinearPredictor(Predictor):
             return self.preprocess.names(names)
         return names if self.preprocess is None else [f"feature {j}" for j in range(count)]
 
-    def describe(
+    def outputs(self, shape: tuple[int, ...]) -> Columns:
+        """A column that names the classes or targets, given the intercept's shape. None for one."""
+        if not shape:
+            return []
+        return [
+            ("class" if self.classes else "target", self.classes or self.targets or range(*shape))
+        ]
+
+    def layout(
         self, params: Coefficients, columns: tuple[Any, ...] | None
-    ) -> tuple[list[str], list[Any]]:
-        values = np.concatenate([np.asarray(params.intercept)[None], params.coef])
-        values = values.reshape(len(values), -1)
-        names = ["intercept", *self.terms(columns, len(params.coef))]
-        outputs = ["coef"] if values.shape[1] == 1 else self.classes or range(values.shape[1])
-        rows = [(name, *row) for name, row in zip(names, values, strict=True)]
-        return ["term", *map(str, outputs)], rows
+    ) -> tuple[Columns, np.ndarray]:
+        """The columns that name each row of a table, and those rows' places in the flat `params`.
+
+        The intercept comes first, if it was fitted.
+        """
+        fitted = ["intercept"] * self.model.intercept  # type: ignore[union-attr]
+        terms = [("term", fitted + self.terms(columns, len(params.coef)))]
+        slopes, levels = np.size(params.coef), np.size(params.intercept) * len(fitted)
+        order = np.roll(np.arange(slopes + levels), levels)
+        return crossed(terms, self.outputs(np.shape(params.intercept))), order
+
+    def tidy(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:
+        names, order = self.layout(params, columns)
+        return [*names, ("coef", entries(params)[order])]
+
+    def describe(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:
+        tidy = self.tidy(params, columns)
+        if not np.ndim(params.intercept):
+            return tidy
+        (_, terms), (_, outputs), (_, values) = tidy
+        k = len(params.intercept)
+        return [("term", terms[::k]), *((str(outputs[j]), values[j::k]) for j in range(k))]
 
 
 @frozen

@@ -6,12 +6,13 @@ import numpy as np
 
 from jaxml._checks import is_traced, one_of, require
 from jaxml._runtime.trees import frozen, host, static
-from jaxml._table import Table
+from jaxml._table import Table, Tabular
+from jaxml.selection._grid import Grid
 from jaxml.selection._result import CrossValidation
 
 
 @frozen
-class Comparison:
+class Comparison(Tabular):
     """The mean score of `a` less that of `b`, with a two-sided test that they are equal.
 
     Attributes:
@@ -24,15 +25,13 @@ class Comparison:
     p_value: Any
     metric: str = static()
     level: float = static()
+    axes: Grid
 
     def _table(self) -> Table:
-        columns = self.difference, self.se, *self.interval, self.p_value
-        title = f"Comparison: {self.metric}, a - b, with a {self.level:.0%} interval"
-        rows = list(zip(*map(np.ravel, columns), strict=True))
-        return Table(title, ["difference", "se", "low", "high", "p_value"], rows)
-
-    def __repr__(self) -> str:
-        return str(self._table())
+        names = "difference", "se", "low", "high", "p_value"
+        values = map(np.ravel, (self.difference, self.se, *self.interval, self.p_value))
+        title = f"Comparison: {self.metric}, a - b, with a {100 * self.level:g}% interval"
+        return Table(title, [*self.axes.columns(), *zip(names, values, strict=True)])
 
 
 def compare(
@@ -80,9 +79,8 @@ def compare(
         se = np.sqrt(variance * (1 / count + overlap))
         p_value = 2 * stats.t.sf(np.where(difference == 0, 0, np.abs(difference) / se), count - 1)
     margin = stats.t.ppf((1 + level) / 2, count - 1) * se
-    return Comparison(
-        difference, se, (difference - margin, difference + margin), p_value, metric, level
-    )
+    interval, axes = (difference - margin, difference + margin), a.axes if a.axes.names else b.axes
+    return Comparison(difference, se, interval, p_value, metric, level, axes)
 
 
 def _same_folds(a: CrossValidation, b: CrossValidation) -> bool:

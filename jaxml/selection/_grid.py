@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxml._checks import is_traced, one_of
 from jaxml._runtime.trees import Opaque, Values, frozen, namespace, static
-from jaxml._table import cell
+from jaxml._table import Columns, cell
 
 _MOST_CANDIDATES = 100_000
 
@@ -74,6 +74,11 @@ class Grid:
         if not is_traced(values) and not all(isinstance(v, numbers.Real) for v in values):
             raise ValueError(f"one_se must name an axis of numbers, but {name!r} holds others.")
         return namespace(values).asarray(values) * (1.0 if name == axis else -1.0)
+
+    def columns(self) -> Columns:
+        """Each keyword's value for each candidate."""
+        candidates = self.candidates()
+        return [(name, [keywords[name] for keywords in candidates]) for name in self.names]
 
     def labels(self) -> list[str]:
         """A short name for each candidate."""

@@ -15,14 +15,14 @@ from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, host, static, take
-from jaxml._table import Table
+from jaxml._table import Columns, Table, Tabular, crossed, entries
 from jaxml.model import Model
 from jaxml.models._linear import BoundLinear, LinearPredictor
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._grid import Grid
 from jaxml.solvers._glm import Exact
 from jaxml.solvers._glm.design import Coefficients, rows_last
-from jaxml.status import Status
+from jaxml.status import statuses
 
 
 def _bind_linear(models: list[Model], inputs: Any) -> _training.Group:
@@ -96,37 +96,50 @@ def _largest_slope(model: BoundLinear, data: Data, intercept: jax.Array) -> jax.
 
 
 @frozen
-class CoefficientPath:
+class CoefficientPath(Tabular):
     """Fits to all the rows along a grid. `coef`, `intercept` and `status` lead with its shape.
 
     Attributes:
-        terms: The name of each coefficient.
+        columns: The names of the columns of `x`, if it was a table.
     """
 
     coef: Any
     intercept: Any
     status: Any
     axes: Grid
-    terms: tuple[str, ...] = static()
+    predictor: LinearPredictor
+    columns: tuple[Any, ...] | None = static()
 
     @property
     def grid(self) -> dict[str, Any]:
         """Each keyword's values."""
         return self.axes.values
 
-    def _table(self) -> Table:
-        coef, status = (
-            np.reshape(self.coef, (len(self.axes), len(self.terms), -1)),
-            np.ravel(self.status),
-        )
-        rows = [
-            [*keywords.values(), int(np.any(coef[i] != 0, axis=1).sum()), Status(status[i])]
-            for i, keywords in enumerate(self.axes.candidates())
-        ]
-        return Table("CoefficientPath", [*self.axes.names, "columns used", "status"], rows)
+    @property
+    def terms(self) -> tuple[str, ...]:
+        """The name of each coefficient."""
+        return tuple(self.predictor.terms(self.columns, self.coef.shape[np.ndim(self.status)]))
 
-    def __repr__(self) -> str:
-        return str(self._table())
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """A classifier's labels."""
+        return self.predictor.classes
+
+    def _table(self) -> Table:
+        used = np.reshape(self.coef, (len(self.axes), len(self.terms), -1)).any(axis=2)
+        summary = [("columns used", np.sum(used, axis=1)), ("status", statuses(self.status))]
+        return Table("CoefficientPath", self.axes.columns() + summary)
+
+    def _tidy(self) -> Columns:
+        params = host(Coefficients(self.coef, self.intercept))
+        points = [take(params, index) for index in np.ndindex(self.axes.shape)]
+        names, order = self.predictor.layout(points[0], self.columns)
+        keys = crossed([*self.axes.columns(), ("status", statuses(self.status))], names)
+        return [*keys, ("coef", np.concatenate([entries(point)[order] for point in points]))]
+
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.status) != len(self.axes.names)
 
 
 def coefficient_path(
@@ -160,6 +173,4 @@ def coefficient_path(
         )
     predictor = group.predictors[0]
     assert isinstance(predictor, LinearPredictor)
-    return CoefficientPath(
-        coef, intercept, status, axes, tuple(predictor.terms(inputs.columns, group.data.x.shape[1]))
-    )
+    return CoefficientPath(coef, intercept, status, axes, predictor, inputs.columns)

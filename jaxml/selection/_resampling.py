@@ -17,13 +17,13 @@ from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import stage
 from jaxml._runtime.trees import frozen, host, namespace, take
-from jaxml._table import Table
+from jaxml._table import Table, Tabular, entries, entry_names
 from jaxml.model import Model, Work
 from jaxml.status import FitWarning, Status, usable
 
 
 @frozen
-class BiasVariance:
+class BiasVariance(Tabular):
     """Estimates from many samples, on the leading axis, and what they estimate.
 
     Every summary has the structure of one estimate, and `mse == variance + bias**2`.
@@ -34,14 +34,17 @@ class BiasVariance:
 
     @property
     def mean(self) -> Any:
+        """The mean of the estimates."""
         return jax.tree.map(lambda a: a.mean(axis=0), self.estimates)
 
     @property
     def bias(self) -> Any:
+        """That mean less the truth."""
         return jax.tree.map(lambda mean, truth: mean - truth, self.mean, self.truth)
 
     @property
     def variance(self) -> Any:
+        """The estimates' variance, with ddof 0."""
         return jax.tree.map(lambda a: a.var(axis=0), self.estimates)
 
     @property
@@ -51,6 +54,7 @@ class BiasVariance:
 
     @property
     def mse(self) -> Any:
+        """Their mean squared distance from the truth."""
         return jax.tree.map(
             lambda a, truth: ((a - truth[None]) ** 2).mean(axis=0), self.estimates, self.truth
         )
@@ -67,21 +71,10 @@ class BiasVariance:
     def _table(self) -> Table:
         plain = host(self)
         trees = plain.truth, plain.bias, plain.variance, plain.mse, *plain.interval()
-        columns = [np.concatenate([np.ravel(a) for a in jax.tree.leaves(tree)]) for tree in trees]
-        names = [
-            jax.tree_util.keystr(path) + (str(list(index)) if index else "") or "estimate"
-            for path, leaf in jax.tree.leaves_with_path(plain.truth)
-            for index in np.ndindex(leaf.shape)
-        ]
+        names = "truth", "bias", "variance", "mse", "2.5%", "97.5%"
+        terms = ("term", entry_names(plain.truth, "estimate"))
         title = f"BiasVariance: {len(jax.tree.leaves(self.estimates)[0])} samples"
-        return Table(
-            title,
-            ["", "truth", "bias", "variance", "mse", "2.5%", "97.5%"],
-            list(zip(names, *columns, strict=True)),
-        )
-
-    def __repr__(self) -> str:
-        return "BiasVariance(traced)" if is_traced(self) else str(self._table())
+        return Table(title, [terms, *zip(names, map(entries, trees), strict=True)])
 
 
 def bias_variance(

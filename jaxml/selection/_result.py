@@ -7,15 +7,14 @@ import numpy as np
 from jaxml._checks import is_traced, one_of
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._table import Table
-from jaxml.results import is_plain_result
+from jaxml._table import Columns, Table, Tabular, crossed, frame
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
-from jaxml.status import Status, usable
+from jaxml.status import statuses, usable
 
 
 @frozen
-class CrossValidation:
+class CrossValidation(Tabular):
     """Held-out scores. `"loss"`, the weighted mean of the model's own loss, is always among them.
 
     Attributes:
@@ -124,28 +123,39 @@ class CrossValidation:
         share = share.reshape(*share.shape[:-1], *[1] * len(self.axes.shape), -1)
         return (namespace(values, share).where(share == 0, 0, values) * share).sum(axis=-1)
 
+    def to_frame(self, backend: str = "pandas", *, by_fold: bool = False) -> Any:
+        """The scores as a tidy DataFrame, with a row for each candidate.
+
+        Args:
+            backend: `"pandas"`, `"polars"` or `"pyarrow"`.
+            by_fold: Gives a row for each candidate and fold, in place of means and errors.
+        """
+        self._require_plain()
+        return frame(host(self)._by_fold() if by_fold else self._tidy(), backend)
+
+    def _by_fold(self) -> Columns:
+        folds = [("fold", np.arange(len(self.folds))), ("weight", self.weight)]
+        columns = crossed(self.axes.columns(), folds)
+        for prefix, side in ("", self), ("train ", self.train):
+            if side is not None:
+                columns += [(prefix + name, side.scores[name].ravel()) for name in side.mean]
+        return [*columns, ("status", statuses(self.status))]
+
     def _table(self) -> Table:
-        plain = host(self)
-        columns: dict[str, Any] = {}
+        plain, columns, note = host(self), self.axes.columns(), ""
         for name, mean in plain.mean.items():
-            columns |= {name: mean.ravel(), f"{name} se": plain.se[name].ravel()}
+            columns += [(name, mean.ravel()), (f"{name} se", plain.se[name].ravel())]
         if plain.train is not None:
-            columns |= {f"train {name}": mean.ravel() for name, mean in plain.train.mean.items()}
-        worst = plain.status.max(axis=-1).ravel()
-        rows = [
-            [*keywords.values(), *(column[i] for column in columns.values()), Status(worst[i])]
-            for i, keywords in enumerate(plain.axes.candidates())
-        ]
-        note = ""
-        if self.axes.names and self.loss_name and (columns["loss"] < np.inf).any():
+            columns += [(f"train {name}", mean.ravel()) for name, mean in plain.train.mean.items()]
+        columns.append(("status", statuses(plain.status.max(axis=-1))))
+        if self.axes.names and self.loss_name and (plain.mean["loss"] < np.inf).any():
             note = f"lowest loss: {plain.axes.labels()[plain.winner()]}"
         title = f"CrossValidation: {len(self.folds)} folds of {self.folds.n} rows"
-        return Table(title, [*self.axes.names, *columns, "status"], rows, note)
+        return Table(title, columns, note)
 
-    def __repr__(self) -> str:
-        if not is_plain_result(self, self.status, len(self.axes.names) + 1):
-            return f"CrossValidation(scores={self.scores!r})"
-        return str(self._table())
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.status) != len(self.axes.names) + 1
 
 
 _UNDEFINED = "it is undefined in some fold, such as one that lacks a class or has a single row"

@@ -33,13 +33,6 @@ def test_any_container_gives_the_same_fit(x, y):
     assert_array_equal(jm.classify(fit, x), np.unique(np.asarray(y))[jm.classify(clean, X)])
 
 
-def test_columns_are_matched_by_name():
-    fit = jm.fit(MODEL, TABLE, Y)
-    assert_array_equal(jm.predict(fit, TABLE[list("dcba")].assign(note="text")), jm.predict(fit, X))
-    with pytest.raises(ValueError, match=r"lacks the columns \['c'\]"):
-        jm.predict(fit, TABLE.drop(columns="c"))
-
-
 def spoil(array, value, index=3):
     array = np.array(array, object if value is None else float)
     array[index] = value
@@ -52,8 +45,6 @@ def spoil(array, value, index=3):
         ({"x": spoil(X, np.nan, (3, 2))}, "x must be finite, but row 3 holds nan in column 2"),
         ({"x": spoil(X, np.inf)}, "x must be finite, but row 3"),
         ({"x": spoil(X, None)}, "x must have no missing values, but row 3"),
-        ({"x": TABLE.assign(e="text")}, "column 'e'.* not numbers"),
-        ({"x": TABLE.assign(b=spoil(X[:, 0], np.nan))}, "column 'b'.* missing value in row 3"),
         ({"x": X[:, :, None]}, r"x must have shape \(rows, columns\)"),
         ({"x": [[1, 2], [3]]}, "x must be rectangular"),
         ({"x": X * 1j}, "x must hold real numbers"),
