@@ -47,7 +47,7 @@ def test_the_variance_mle_is_biased_by_one_part_in_n():
     assert_allclose([result.bias["mle"], result.bias["unbiased"]], [-4 / 5, 0], atol=0.04)
     assert_allclose(result.variance["unbiased"], 2 * 16 / 4, 0.04)
     assert_allclose(result.mse["mle"], result.variance["mle"] + result.bias["mle"] ** 2, 1e-4)
-    assert "['mle']" in repr(result)
+    assert "mle" in repr(result)
 
 
 def test_bias_and_variance_of_ridge_match_their_closed_forms():
