@@ -1,7 +1,8 @@
-"""How time and memory grow, and what a warm disk cache saves: `python -m bench.scale`."""
+"""Import time, growth in time and memory, and the disk cache: `python -m bench.scale`."""
 
 import json
 import resource
+import subprocess
 import sys
 import tempfile
 import time
@@ -54,7 +55,18 @@ def first_call(cache):
     }
 
 
+def import_time():
+    """The median of what `import jaxml` adds to importing JAX, Optax and Chex."""
+    script = (
+        "import time, jax, optax, chex; start = time.perf_counter(); import jaxml; "
+        "print(time.perf_counter() - start)"
+    )
+    command = [sys.executable, "-c", script]
+    return np.median([float(subprocess.check_output(command)) for _ in range(9)])
+
+
 def main():
+    print(f"import jaxml: {import_time():.3f} s beyond jax, optax and chex")
     small, large = (in_a_process("bench.scale", "rows", n) for n in ("50000", "500000"))
     print(f"logistic, 500,000 rows: {large['seconds'] / small['seconds']:.1f}x the time of 50,000")
     print(f"  peak memory {large['peak']:.2f} GB for {large['data']:.2f} GB of data")

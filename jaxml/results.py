@@ -115,7 +115,8 @@ class Fit(Tabular):
         if self.status == Status.RANK_DEFICIENT and self.rank is not None:
             title += f"; rank {self.rank}"
         title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
-        return Table(title, self.predictor.describe(self.solution.params, self.columns))
+        columns = self.predictor.describe(self.solution.params, self.columns)
+        return Table(title + positive_class(self), columns)
 
     def _tidy(self) -> Columns:
         return self.predictor.tidy(self.solution.params, self.columns)
@@ -123,6 +124,12 @@ class Fit(Tabular):
     @property
     def _batched(self) -> bool:
         return np.ndim(self.solution.status) > 0
+
+
+def positive_class(fit: Fit) -> str:
+    """For a title: the class that a binary model's coefficients favour."""
+    binary = fit.predictor.kind == "logit"
+    return f"; positive class {cell(fit.classes[-1])}" if binary and fit.classes else ""
 
 
 def check_fit(fit: Any, offset: Any) -> None:

@@ -5,6 +5,10 @@ from pathlib import Path
 
 import jax
 import pytest
+from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
+
+import jaxml as jm
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,3 +32,13 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_the_quickstart_is_the_readmes_example():
     assert (ROOT / "docs/quickstart.py").read_text().endswith(blocks(ROOT / "README.md")[0])
+
+
+def test_the_conversion_from_glmnet():
+    """The expected values are glmnet 4.1's, for iris with alpha = 0.3 and lambda = 0.05."""
+    data = load_iris().data
+    x, y, l2, l1 = data[:, :3], data[:, 3], 150 * 0.05 * 0.7, 150 * 0.05 * 0.3
+    line = jm.fit(jm.models.linear(l2 / y.std(), l1), x, y).to_frame()
+    assert_allclose(line["coef"], [-0.41781807, 0.03524751, 0, 0.37551582], 1e-5)
+    odds = jm.fit(jm.models.logistic(l2, l1), x, y > 1.5).to_frame()
+    assert_allclose(odds["coef"], [-9.4466385, 0.6326212, 0.4428906, 0.8663102], 1e-5)

@@ -95,6 +95,8 @@ def learning_curve(
 
     def gather(parts: list[Any]) -> CrossValidation:
         scores, status = stack([(part.scores, part.status) for part in parts])
-        return dataclasses.replace(parts[-1], scores=scores, status=status, folds=splits, axes=grid)
+        return dataclasses.replace(
+            parts[-1], scores=scores, status=status, folds=splits, axes=grid, is_learning_curve=True
+        )
 
     return dataclasses.replace(gather(results), train=gather([result.train for result in results]))

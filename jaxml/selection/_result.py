@@ -28,6 +28,7 @@ class CrossValidation(Tabular):
         loss_name: The kind of loss, or None if it differs between candidates.
         targets: A checksum of the scored targets, unless they were traced.
         train: If kept, the same scores on each fold's training rows.
+        is_learning_curve: Whether the grid is one of training sizes, and so offers no choice.
     """
 
     scores: dict[str, Any]
@@ -41,6 +42,7 @@ class CrossValidation(Tabular):
     loss_name: str | None = static()
     targets: int | None = static(default=None)
     train: "CrossValidation | None" = None
+    is_learning_curve: bool = static(default=False)
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -148,7 +150,8 @@ class CrossValidation(Tabular):
         if plain.train is not None:
             columns += [(f"train {name}", mean.ravel()) for name, mean in plain.train.mean.items()]
         columns.append(("status", statuses(plain.status.max(axis=-1))))
-        if self.axes.names and self.loss_name and (plain.mean["loss"] < np.inf).any():
+        choice = self.axes.names and not self.is_learning_curve
+        if choice and self.loss_name and (plain.mean["loss"] < np.inf).any():
             note = f"lowest loss: {plain.axes.labels()[plain.winner()]}"
         title = f"CrossValidation: {len(self.folds)} folds of {self.folds.n} rows"
         return Table(title, columns, note)

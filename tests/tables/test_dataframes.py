@@ -74,6 +74,7 @@ def test_a_series_keeps_its_name(library):
     table = library.DataFrame(COLUMNS)
     fit = jm.fit(MODEL, table["c"], Y)
     assert list(fit.to_frame()["term"]) == ["intercept", "c"]
+    assert "positive class 1" in repr(fit)
     assert_array_equal(jm.predict(fit, table), jm.predict(fit, X[:, 2]))
 
 

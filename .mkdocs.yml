@@ -1,0 +1,61 @@
+site_name: jaxml
+use_directory_urls: false
+strict: true
+validation:
+  omitted_files: warn
+  anchors: warn
+exclude_docs: "*.py"
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false}
+            filters: ["!^_"]
+            inherited_members: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - Start:
+      - index.md
+      - tables.md
+      - plots.md
+      - migrating.md
+  - Guide:
+      - fitting.md
+      - solvers.md
+      - cross-validation.md
+      - selection.md
+      - families.md
+      - inference.md
+      - classifiers.md
+      - few-labels.md
+      - functions.md
+      - devices.md
+  - Reference:
+      - api/core.md
+      - api/models.md
+      - api/solvers.md
+      - api/building-blocks.md
+      - api/functions.md
+      - api/metrics.md
+      - api/plot.md
+  - Project:
+      - performance.md
+      - accuracy.md
+      - architecture.md

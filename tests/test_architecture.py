@@ -1,0 +1,84 @@
+"""The layers of docs/architecture.md, and what importing the package may do."""
+
+import ast
+import graphlib
+import subprocess
+import sys
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[1] / "jaxml"
+
+# From the bottom up.
+LAYERS = [
+    "_checks _domains status",
+    "losses likelihoods priors information probability metrics reinforcement _covariance "
+    "_distances _logits _output _quantiles _softmax_losses _special _unlabelled_losses",
+    "model _runtime _table preprocessing constraints",
+    "solvers",
+    "models families",
+    "fitting results _training",
+    "selection inference conjugate",
+    "plot",
+]
+LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
+FILES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
+}
+
+
+def imported(path):
+    """The modules that a file imports, at any depth of its code."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
+
+
+IMPORTS = {module: set(imported(path)) for module, path in FILES.items()}
+
+
+def level(module):
+    return LEVELS[module.split(".")[1]]
+
+
+def test_every_module_has_a_layer():
+    assert {module.split(".")[1] for module in FILES} == set(LEVELS)
+
+
+def test_imports_point_down_the_layers():
+    upward = [
+        (module, other)
+        for module, others in IMPORTS.items()
+        for other in others
+        if other == "jaxml" or (other in FILES and level(other) > level(module))
+    ]
+    assert not upward
+
+
+def test_no_imports_form_a_cycle():
+    assert set(FILES) <= set(graphlib.TopologicalSorter(IMPORTS).static_order())
+
+
+def test_nothing_uses_the_internals_of_jax():
+    assert not [module for module, others in IMPORTS.items() for o in others if "jax._src" in o]
+
+
+def test_importing_loads_nothing_optional_and_plot_says_what_it_needs():
+    script = """
+import sys
+import chex, jax, optax
+before = set(sys.modules)
+import jaxml
+added = {name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
+print(*added)
+sys.modules["matplotlib"] = None
+jaxml.plot
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert {"jaxml"} <= set(done.stdout.split()) <= {"jaxml", "jax", "narwhals", "numpy", "psutil"}
+    assert "ImportError: jaxml.plot needs Matplotlib" in done.stderr
