@@ -38,12 +38,23 @@ def require(ok: Any, name: str, values: Any, rule: str) -> Any:
     raise ValueError(f"{name} must {rule}, but row {index[0]} holds {shown}{column}.")
 
 
+def contrasted(shapes: dict[str, tuple[int, ...]]) -> str:
+    """The start of a message about arguments whose shapes do not go together."""
+    return " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+
+
 def same_shape(**arrays: Any) -> None:
     """Raises unless the arrays have one shape, since `(n, 1)` against `(n,)` would broadcast."""
     shapes = {name: np.shape(array) for name, array in arrays.items()}
     if len(set(shapes.values())) > 1:
-        found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
-        raise ValueError(f"{found}; they must match.")
+        raise ValueError(f"{contrasted(shapes)}; they must match.")
+
+
+def callables(**functions: Any) -> None:
+    """Raises unless each argument can be called."""
+    for name, function in functions.items():
+        if not callable(function):
+            raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:

@@ -1,4 +1,4 @@
-"""Checked Cholesky factors of covariance matrices."""
+"""Checks covariance matrices, and whitens vectors by their Cholesky factors."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _domains as domains
-from jaxml._checks import is_traced, require
+from jaxml._checks import contrasted, is_traced, require
 
 
 def gaussian_batch(vectors: dict[str, Any], matrices: dict[str, Any]) -> tuple[int, ...]:
@@ -16,31 +16,29 @@ def gaussian_batch(vectors: dict[str, Any], matrices: dict[str, Any]) -> tuple[i
     core = dict.fromkeys(vectors, 1) | dict.fromkeys(matrices, 2)
     size = next(iter(shapes.values()))[-1:]
     if not size or any(shapes[name][-rank:] != size * rank for name, rank in core.items()):
-        found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
-        raise ValueError(f"{found}; vectors must be (..., d) and covariances (..., d, d).")
+        rule = "vectors must be (..., d) and covariances (..., d, d)"
+        raise ValueError(f"{contrasted(shapes)}; {rule}.")
     return domains.common_shape(shapes, core)
 
 
-def factor(name: str, given: Any, cov: jax.Array) -> tuple[jax.Array, Any]:
-    """The lower Cholesky factor of `cov` (`given` as floats), and where traced values are good."""
+def check_covariance(name: str, given: Any) -> Any:
+    """Raises for a concrete matrix that is no covariance, and marks the good traced ones.
+
+    A traced matrix that is not positive definite passes, and has a Cholesky factor of NaN.
+    """
     given = domains.as_array(given) * 1.0
     ok = domains.FINITE(name, given)
     scale = abs(given.diagonal(axis1=-2, axis2=-1)) ** 0.5
     limit = 1e-3 * scale[..., None] * scale[..., None, :]
     symmetric = require(abs(given - given.swapaxes(-1, -2)) <= limit, name, given, "be symmetric")
     if is_traced(given):
-        return jnp.linalg.cholesky(cov), (ok & symmetric).all((-2, -1))
+        return (ok & symmetric).all((-2, -1))
     unit = np.where(scale > 0, scale, 1)
     correlation = given / unit[..., None] / unit[..., None, :]
     smallest = np.linalg.eigvalsh(correlation.astype(float))[..., 0]
-    rule = "be positive, as a covariance is positive definite"
-    require(
-        smallest > 0,
-        f"the smallest eigenvalue of {name}, scaled to a unit diagonal,",
-        smallest,
-        rule,
-    )
-    return jnp.linalg.cholesky(cov), True
+    subject = f"the smallest eigenvalue of {name}, scaled to a unit diagonal,"
+    require(smallest > 0, subject, smallest, "be positive, as a covariance is positive definite")
+    return True
 
 
 def whiten(lower: jax.Array, vectors: jax.Array) -> jax.Array:

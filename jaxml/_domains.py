@@ -1,5 +1,7 @@
 """The arguments of the mathematical functions: their types, shapes and allowed values."""
 
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced, require
+from jaxml._checks import contrasted, is_traced, require
 
 
 def as_array(values: Any) -> Any:
@@ -42,8 +44,14 @@ def common_shape(shapes: dict[str, tuple[int, ...]], core: dict[str, int]) -> tu
     else:
         if full in batches or all(len(shape) in (0, len(full)) for shape in batches):
             return full
-    found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items() if shape)
+    found = contrasted({name: shape for name, shape in shapes.items() if shape})
     raise ValueError(f"{found}; they must match.")
+
+
+def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
+    """Whether an array of one shape can be repeated to fill the other."""
+    sizes = zip(shape[::-1], full[::-1], strict=False)
+    return len(shape) <= len(full) and all(own in (1, size) for own, size in sizes)
 
 
 def with_rank(array: jax.Array, rank: int) -> jax.Array:
@@ -87,12 +95,21 @@ class Domain(NamedTuple):
         require(ok, name, values, self.rule)
         return ok if is_traced(ok) else True
 
+    def scalar(self, name: str, value: Any) -> Any:
+        """The same check, of an argument that must be one number."""
+        if shape_of(value):
+            raise ValueError(f"{name} must be a scalar, but has shape {shape_of(value)}.")
+        return self(name, value)
+
 
 NUMBER = Domain("not be NaN", lambda v: v == v)
 FINITE = Domain("be finite", lambda v: (v > -np.inf) & (v < np.inf))
 POSITIVE = Domain("be positive and finite", lambda v: (v > 0) & (v < np.inf))
 NONNEGATIVE = Domain("be finite and not negative", lambda v: (v >= 0) & (v < np.inf))
 PROBABILITY = Domain("be between 0 and 1", lambda v: (v >= 0) & (v <= 1))
+FRACTION = Domain("lie strictly between 0 and 1", lambda v: (v > 0) & (v < 1))
+BELOW_INFINITY = Domain("be below infinity and not NaN", lambda v: v < np.inf)
+FLAG = Domain("be true or false", lambda v: (v == 0) | (v == 1))
 
 
 def labels_below(classes: int) -> Domain:
@@ -146,7 +163,5 @@ def nan_unless(value: jax.Array, *masks: Any) -> jax.Array:
     traced = [with_rank(mask, value.ndim) for mask in masks if mask is not True]
     if not traced:
         return value
-    ok = traced[0]
-    for mask in traced[1:]:
-        ok = ok & mask
+    ok = functools.reduce(operator.and_, traced)
     return value * jnp.where(ok, jnp.ones((), value.dtype), jnp.nan)

@@ -50,9 +50,8 @@ def divergence(x: jax.Array, gap: jax.Array, log_ratio: jax.Array) -> jax.Array:
     """
     near = (jnp.abs(log_ratio) < NEAR) & (x > 0)
     safe = jnp.where(near, x, 1)
-    unit = stop_gradient(
-        safe
-    )  # The derivative of a quotient squares its divisor, which may be tiny.
+    # The derivative of a quotient squares its divisor, which may be tiny.
+    unit = stop_gradient(safe)
     relative = jnp.where(near, gap, 0) / unit
     v = relative / (2 * (safe / unit) - relative)
     series = v * unit * relative + 2 * safe * v * atanh_excess(v)

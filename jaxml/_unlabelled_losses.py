@@ -12,8 +12,6 @@ from jaxml._checks import same_shape
 from jaxml._domains import as_array, floats, nan_unless, no_nan, shape_of
 from jaxml._softmax_losses import label_loss
 
-_FLAG = domains.Domain("be true or false", lambda v: (v == 0) | (v == 1))
-
 
 def _class_logits(logits: ArrayLike) -> jax.Array:
     no_nan(logits=logits)
@@ -22,12 +20,6 @@ def _class_logits(logits: ArrayLike) -> jax.Array:
         return z
     z = z.reshape(z.shape[:-1])
     return jnp.stack([jnp.where(z > 0, -z, 0), jnp.where(z > 0, 0, z)], axis=-1)
-
-
-def _scalar(name: str, value: ArrayLike, domain: domains.Domain) -> Any:
-    if shape_of(value):
-        raise ValueError(f"{name} must be a scalar, but has shape {shape_of(value)}.")
-    return domain(name, value)
 
 
 def entropy(logits: ArrayLike) -> jax.Array:
@@ -62,7 +54,7 @@ def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
         >>> [round(v, 4) for v in pseudo_label([[4.0, 0.0], [1.0, 0.0]]).tolist()]
         [0.0181, 0.0]
     """
-    ok, z = _scalar("threshold", threshold, domains.PROBABILITY), _class_logits(logits)
+    ok, z = domains.PROBABILITY.scalar("threshold", threshold), _class_logits(logits)
     loss = label_loss(z, jnp.argmax(z, axis=-1))
     return nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok)
 
@@ -78,11 +70,11 @@ def _directions(
             f"first and second must have shape (pairs, features), but they have shape {shape}. "
             "This loss takes a whole batch, so fit it with models.contrastive or models.coupled."
         )
-    ok, kept = _scalar("temperature", temperature, domains.POSITIVE), True
+    ok, kept = domains.POSITIVE.scalar("temperature", temperature), True
     if mask is not None:
         if shape_of(mask) != shape[:1]:
             raise ValueError(f"mask has shape {shape_of(mask)} but there are {shape[0]} pairs.")
-        ok, kept = ok & domains.all_along(_FLAG("mask", mask)), as_array(mask) != 0
+        ok, kept = ok & domains.all_along(domains.FLAG("mask", mask)), as_array(mask) != 0
     for name, view in ("first", first), ("second", second):
         ok = ok & domains.all_along(domains.FINITE(name, view, kept), None)
     counts = jnp.broadcast_to(kept, shape[:1])
@@ -177,7 +169,7 @@ def masked_reconstruction(prediction: ArrayLike, target: ArrayLike, hidden: Arra
     same_shape(prediction=prediction, target=target, hidden=flags)
     if not flags.ndim:
         raise ValueError("prediction must have a last axis of features, but it is a scalar.")
-    ok, flags = domains.all_along(_FLAG("hidden", flags)), flags != 0
+    ok, flags = domains.all_along(domains.FLAG("hidden", flags)), flags != 0
     number = domains.Domain("not be NaN where it is hidden", lambda v: (v == v) | ~flags)
     number("prediction", prediction)
     number("target", target)

@@ -5,9 +5,8 @@ only the constrained values.
 """
 
 import abc
-import dataclasses
 import math
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,9 @@ from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, require
-from jaxml._covariance import factor
+from jaxml._covariance import check_covariance
 from jaxml._logits import softplus
+from jaxml._runtime.trees import frozen, static
 
 __all__ = [
     "Constraint",
@@ -29,13 +29,6 @@ __all__ = [
     "real",
     "simplex",
 ]
-
-T = TypeVar("T")
-
-
-@dataclass_transform(frozen_default=True)
-def _pytree(cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
 
 
 class Constraint(abc.ABC):
@@ -56,8 +49,7 @@ class Constraint(abc.ABC):
     def check(self, name: str, value: Any) -> None:
         """Raises for a wrong shape, or a concrete value outside the set."""
         for bound in jax.tree.leaves(self):
-            sizes = zip(np.shape(bound)[::-1], value.shape[::-1], strict=False)
-            if np.ndim(bound) > value.ndim or any(own not in (1, size) for own, size in sizes):
+            if not domains.broadcasts_to(np.shape(bound), value.shape):
                 raise ValueError(f"{name} has shape {value.shape} but its bound {np.shape(bound)}.")
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
@@ -75,7 +67,7 @@ def _beside(bound: jax.Array, sign: int, gap: jax.Array) -> jax.Array:
     return bound + sign * jnp.where((gap > 0) & (gap < least), least, gap)
 
 
-@_pytree
+@frozen
 class Real(Constraint):
     def constrain(self, free: jax.Array) -> jax.Array:
         return free
@@ -87,10 +79,10 @@ class Real(Constraint):
         return jnp.zeros((), free.dtype)
 
 
-@_pytree
+@frozen
 class HalfLine(Constraint):
     bound: Any
-    sign: int = dataclasses.field(metadata={"static": True})
+    sign: int = static()
 
     def constrain(self, free: jax.Array) -> jax.Array:
         return _beside(_like(self.bound, free), self.sign, jnp.exp(free))
@@ -112,7 +104,7 @@ class HalfLine(Constraint):
         return value + gap * jnp.expm1(change / gap)
 
 
-@_pytree
+@frozen
 class Interval(Constraint):
     low: Any
     high: Any
@@ -140,7 +132,7 @@ class Interval(Constraint):
         return self.constrain(self.unconstrain(value) + slope * change)
 
 
-@_pytree
+@frozen
 class Simplex(Constraint):
     """Each free number is the log-odds of one component against all the later ones."""
 
@@ -170,7 +162,7 @@ class Simplex(Constraint):
         return -left - jnp.pad(softplus(-free), [*lead, (0, 1)])
 
 
-@_pytree
+@frozen
 class PositiveDefinite(Constraint):
     """The free numbers are a Cholesky factor's log-diagonal, then its rows over their diagonal.
 
@@ -201,7 +193,7 @@ class PositiveDefinite(Constraint):
         if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
             raise ValueError(f"{name} must be a square matrix, but it has shape {value.shape}.")
         if not is_traced(value):
-            factor(name, value, jnp.ones((1, 1)))
+            check_covariance(name, value)
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
         diagonal = jnp.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml._checks import is_traced, one_of
+from jaxml._checks import callables, is_traced, one_of
 from jaxml._domains import NONNEGATIVE, POSITIVE
 from jaxml._runtime import tables
 from jaxml._runtime.trees import frozen, host, static
@@ -152,8 +152,6 @@ def custom(
         >>> jm.fit(huber, [0, 1, 2, 3, 4], [0, 1, 50, 3, 4]).params.coef.round(6)
         array([1.])
     """
-    for name, function in {"loss": loss, "inverse_link": inverse_link or loss}.items():
-        if not callable(function):
-            raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
+    callables(loss=loss, inverse_link=inverse_link or loss)
     one_of("output", output, ("mean", "log_mean", "logit"))
     return Family("custom", loss=loss, inverse_link=inverse_link, output=output)

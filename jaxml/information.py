@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml import _distances as distances
+from jaxml import _divergences as divergences
 from jaxml import _domains as domains
-from jaxml._checks import one_of
-from jaxml._covariance import factor, gaussian_batch
+from jaxml._checks import contrasted, one_of
+from jaxml._covariance import check_covariance, gaussian_batch
 from jaxml._domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
 from jaxml._logits import log_softmax, safe_log, times
 
@@ -45,8 +45,8 @@ def _distributions(logits: bool, **given: ArrayLike) -> tuple[list[jax.Array], l
     shapes = {name: shape_of(values) for name, values in given.items()}
     outcomes = {shape[-1:] for shape in shapes.values()}
     if len(outcomes) > 1 or outcomes & {(), (0,)}:
-        found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
-        raise ValueError(f"{found}; distributions need the same outcomes along a last axis.")
+        rule = "distributions need the same outcomes along a last axis"
+        raise ValueError(f"{contrasted(shapes)}; {rule}.")
     if logits:
         domains.no_nan(**given)
         possible = domains.Domain("be above -inf", lambda v: v > -math.inf)
@@ -61,7 +61,7 @@ def _distributions(logits: bool, **given: ArrayLike) -> tuple[list[jax.Array], l
 def _normalised(values: jax.Array, logits: bool) -> tuple[jax.Array, jax.Array]:
     """Probabilities and their logarithms."""
     if not logits:
-        return distances.normalised(values)
+        return divergences.normalised(values)
     log_p = log_softmax(values)
     return jnp.exp(log_p), log_p
 
@@ -146,7 +146,7 @@ def kl_divergence(
         0.13081
     """
     arrays, ok = _distributions(logits, p=p, q=q)
-    return _result(distances.kl(distances.compare(*arrays, logits)), unit, *ok)
+    return _result(divergences.kl(divergences.compare(*arrays, logits)), unit, *ok)
 
 
 def js_divergence(
@@ -161,7 +161,7 @@ def js_divergence(
         1.0
     """
     arrays, ok = _distributions(logits, p=p, q=q)
-    return _result(distances.js(distances.compare(*arrays, logits)), unit, *ok)
+    return _result(divergences.js(divergences.compare(*arrays, logits)), unit, *ok)
 
 
 def _table(joint: ArrayLike) -> tuple[jax.Array, Any]:
@@ -185,7 +185,7 @@ def conditional_entropy(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
         0.5
     """
     table, ok = _table(joint)
-    _, log_p = distances.normalised(jnp.where(table.sum(-1, keepdims=True) == 0, 1, table))
+    _, log_p = divergences.normalised(jnp.where(table.sum(-1, keepdims=True) == 0, 1, table))
     return _result(times(table, -log_p).sum((-2, -1)) / table.sum((-2, -1)), unit, ok)
 
 
@@ -199,7 +199,7 @@ def mutual_information(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
         1.0
     """
     table, ok = _table(joint)
-    return _result(distances.dependence(table), unit, ok)
+    return _result(divergences.dependence(table), unit, ok)
 
 
 def normal_kl(
@@ -229,7 +229,7 @@ def normal_kl(
     locs = FINITE("loc_p", loc_p), FINITE("loc_q", loc_q)
     scales = POSITIVE("scale_p", scale_p), POSITIVE("scale_q", scale_q)
     arrays = aligned(loc_p=loc_p, scale_p=scale_p, loc_q=loc_q, scale_q=scale_q)
-    return _result(distances.normal_kl(*arrays), unit, *locs, *scales)
+    return _result(divergences.normal_kl(*arrays), unit, *locs, *scales)
 
 
 def multivariate_normal_kl(
@@ -254,12 +254,9 @@ def multivariate_normal_kl(
         1.0
     """
     rank = len(gaussian_batch({"loc_p": loc_p, "loc_q": loc_q}, {"cov_p": cov_p, "cov_q": cov_q}))
-    ok = domains.all_along(FINITE("loc_p", loc_p)), domains.all_along(FINITE("loc_q", loc_q))
-    loc_p, loc_q, matrix_p, matrix_q = floats(loc_p, loc_q, cov_p, cov_q)
-    (lower_p, ok_p), (lower_q, ok_q) = (
-        factor("cov_p", cov_p, matrix_p),
-        factor("cov_q", cov_q, matrix_q),
-    )
+    finite = domains.all_along(FINITE("loc_p", loc_p)), domains.all_along(FINITE("loc_q", loc_q))
+    definite = check_covariance("cov_p", cov_p), check_covariance("cov_q", cov_q)
+    loc_p, loc_q, *covs = floats(loc_p, loc_q, cov_p, cov_q)
     shift = with_rank(loc_p, rank + 1) - with_rank(loc_q, rank + 1)
-    lowers = with_rank(lower_p, rank + 2), with_rank(lower_q, rank + 2)
-    return _result(distances.gaussian_kl(shift, *lowers), unit, *ok, ok_p, ok_q)
+    lowers = (with_rank(jnp.linalg.cholesky(cov), rank + 2) for cov in covs)
+    return _result(divergences.gaussian_kl(shift, *lowers), unit, *finite, *definite)

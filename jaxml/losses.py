@@ -203,16 +203,13 @@ def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
     if not shape_of(probabilities):
         raise ValueError("probabilities must have a last axis of classes, but it is a scalar.")
     rows = domains.on_simplex("probabilities", probabilities)
-    smoothed = _smoothed(
-        floats(probabilities, smoothing)[0], smoothing, shape_of(probabilities)[-1]
-    )
+    target, _ = floats(probabilities, smoothing)
+    smoothed = _smoothed(target, smoothing, target.shape[-1])
     return nan_unless(smoothed, rows if rows is True else rows[..., None])
 
 
 def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Array:
-    if shape_of(smoothing):
-        raise ValueError(f"smoothing must be a scalar, but has shape {shape_of(smoothing)}.")
-    ok = domains.PROBABILITY("smoothing", smoothing)
+    ok = domains.PROBABILITY.scalar("smoothing", smoothing)
     share = jnp.asarray(smoothing, target.dtype)
     return nan_unless((1 - share) * target + share / classes, ok)
 

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxml import likelihoods
 from jaxml._checks import is_traced
-from jaxml._domains import FINITE, POSITIVE, as_array, no_nan
+from jaxml._domains import FINITE, POSITIVE, as_array, broadcasts_to, no_nan
 
 __all__ = [
     "Parts",
@@ -76,8 +76,7 @@ class Prior:
 def _matched(key: str, value: Any, name: str, leaf: Any) -> Any:
     """A hyperparameter in the leaf's precision. It may not repeat the leaf by broadcasting."""
     value, shape = as_array(value), np.shape(leaf)
-    sizes = zip(value.shape[::-1], shape[::-1], strict=False)
-    if value.ndim > len(shape) or any(own not in (1, size) for own, size in sizes):
+    if not broadcasts_to(value.shape, shape):
         raise ValueError(f"{name} has shape {shape} but {key} has shape {value.shape}.")
     return value.astype(jnp.promote_types(jnp.result_type(leaf), jnp.float32))
 
@@ -86,9 +85,8 @@ def _prior(family: Callable[..., jax.Array], **hyper: Any) -> Prior:
     for name, value in hyper.items():
         if not is_traced(value):
             (FINITE if name == "loc" else POSITIVE)(name, value)
-    return Prior(
-        {k: v if isinstance(v, float) else as_array(v) * 1.0 for k, v in hyper.items()}, family
-    )
+    numbers = {k: v if isinstance(v, float) else as_array(v) * 1.0 for k, v in hyper.items()}
+    return Prior(numbers, family)
 
 
 def flat() -> Prior:

@@ -133,8 +133,7 @@ def bayes_rule(prior: ArrayLike, likelihood: ArrayLike, *, log: bool = False) ->
             f"prior has shape {shape_of(prior)} but likelihood has shape {shape_of(likelihood)}; "
             "they must be (hypotheses,) and (hypotheses, ...)."
         )
-    below_infinity = domains.Domain("be below infinity", lambda v: v < jnp.inf)
-    ok = (below_infinity if log else domains.NONNEGATIVE)("likelihood", likelihood)
+    ok = (domains.BELOW_INFINITY if log else domains.NONNEGATIVE)("likelihood", likelihood)
     prior, likelihood = floats(_normalised("prior", prior), likelihood)
     prior = jnp.expand_dims(prior, range(1, likelihood.ndim))
     if log:

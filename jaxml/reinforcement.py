@@ -122,11 +122,10 @@ def discounted_returns(
         )
     ends = jnp.zeros(shape, bool) if done is None else as_array(done)
     same_shape(rewards=as_array(rewards), done=ends)
-    flag = domains.Domain("be true or false", lambda v: (v == 0) | (v == 1))
     checks = (
         domains.PROBABILITY("discount", discount),
         domains.FINITE("bootstrap", bootstrap),
-        domains.all_along(domains.FINITE("rewards", rewards) & flag("done", ends), 0),
+        domains.all_along(domains.FINITE("rewards", rewards) & domains.FLAG("done", ends), 0),
     )
     rewards, discount, last = floats(rewards, discount, bootstrap)
 

@@ -20,8 +20,6 @@ from jaxml._special import (
     with_slope_of,
 )
 
-_BELOW_INFINITY = domains.Domain("be below infinity and not NaN", lambda v: v < math.inf)
-
 
 def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`y log(p) + (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
@@ -89,7 +87,7 @@ def poisson(y: ArrayLike, log_rate: ArrayLike) -> jax.Array:
         >>> round(float(poisson(4e6, jnp.log(4e6))), 4)
         -8.5198
     """
-    ok = NONNEGATIVE("y", y), _BELOW_INFINITY("log_rate", log_rate)
+    ok = NONNEGATIVE("y", y), domains.BELOW_INFINITY("log_rate", log_rate)
     return nan_unless(_poisson(*aligned(y=y, log_rate=log_rate)), *ok)
 
 
@@ -174,7 +172,7 @@ def negative_binomial(y: ArrayLike, log_mean: ArrayLike, concentration: ArrayLik
     """
     ok = (
         NONNEGATIVE("y", y),
-        _BELOW_INFINITY("log_mean", log_mean),
+        domains.BELOW_INFINITY("log_mean", log_mean),
         POSITIVE("concentration", concentration),
     )
     arrays = aligned(y=y, log_mean=log_mean, concentration=concentration)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml._covariance import factor, gaussian_batch, whiten
+from jaxml._covariance import check_covariance, gaussian_batch, whiten
 from jaxml._domains import (
     FINITE,
     POSITIVE,
@@ -127,8 +127,9 @@ def multivariate_normal(y: ArrayLike, loc: ArrayLike, cov: ArrayLike) -> jax.Arr
     """
     rank = len(gaussian_batch({"y": y, "loc": loc}, {"cov": cov}))
     finite = all_along(FINITE("y", y)), all_along(FINITE("loc", loc))
-    y, loc, matrix = floats(y, loc, cov)
-    lower, ok = factor("cov", cov, matrix)
+    ok = check_covariance("cov", cov)
+    y, loc, cov = floats(y, loc, cov)
+    lower = jnp.linalg.cholesky(cov)
     z = whiten(lower, with_rank(y, rank + 1) - with_rank(loc, rank + 1))
     log_scales = with_rank(jnp.log(lower.diagonal(axis1=-2, axis2=-1)), rank + 1)
     return nan_unless(-jnp.sum(z * z / 2 + log_scales + HALF_LOG_TWO_PI, axis=-1), ok, *finite)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxml import _domains as domains
-from jaxml._checks import is_traced, one_of, same_shape
+from jaxml._checks import is_traced, one_of
 from jaxml._domains import nan_unless
 from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
 from jaxml.metrics._labels import Classes, check_labels
-from jaxml.metrics._rows import class_mean, column, ratio, weigh
+from jaxml.metrics._rows import class_mean, paired, ratio
 
 
 def confusion_matrix(
@@ -51,9 +51,7 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(accuracy([0, 1, 1, 2], [0, 1, 2, 2]))
         0.75
     """
-    prediction, target = column("prediction", prediction), column("target", target)
-    same_shape(prediction=prediction, target=target)
-    rows = weigh(weight, len(target))
+    prediction, target, rows = paired(prediction, target, weight)
     ok = check_labels(rows, prediction=prediction, target=target)
     right = jnp.asarray(prediction) == target if is_traced(target) else prediction == target
     hits, misses = jnp.where(right, rows.weight, 0).sum(), jnp.where(right, 0, rows.weight).sum()
@@ -222,9 +220,7 @@ def fbeta(
         >>> round(float(fbeta([1, 1], [1, 0], beta=2)), 4)
         0.8333
     """
-    if domains.shape_of(beta):
-        raise ValueError(f"beta must be a scalar, but has shape {domains.shape_of(beta)}.")
-    ok = domains.NONNEGATIVE("beta", beta)
+    ok = domains.NONNEGATIVE.scalar("beta", beta)
 
     def fraction(c: Counts) -> tuple[jax.Array, jax.Array]:
         square = jnp.asarray(beta, c.tp.dtype) ** 2

@@ -8,21 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _domains as domains
-from jaxml._checks import is_traced, same_shape
+from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
 from jaxml.metrics._labels import Classes, check_labels, encode
-from jaxml.metrics._rows import column, masked, numbers, ratio, row_mean, weigh
+from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean, weigh
 
 _TILE = 2**19
 
 
 def _partitions(prediction: Any, target: Any, weight: Any) -> tuple[list[jax.Array], Any]:
     """Two columns of numeric labels and their weights, and False if traced values are bad."""
-    given = {"prediction": column("prediction", prediction), "target": column("target", target)}
-    same_shape(**given)
-    rows = weigh(weight, len(given["target"]))
+    prediction, target, rows = paired(prediction, target, weight)
     ok, arrays = rows.ok, []
-    for name, labels in given.items():
+    for name, labels in ("prediction", prediction), ("target", target):
         ok = ok & check_labels(rows, **{name: labels})
         if not is_traced(labels):
             labels = np.unique(labels, return_inverse=True)[1].astype(np.int32)
@@ -34,7 +32,7 @@ def _cells(a: jax.Array, b: jax.Array, weight: jax.Array) -> tuple[jax.Array, ..
     """The weight in each cell of the table of `a` against `b`, and in its row and its column.
 
     There are at most `n` cells with weight, so sorting finds them without knowing the labels. The
-    rest are padding, of weight 0.
+    rest are padding, of weight 0. The total weight comes last.
     """
     n = len(a)
 
@@ -48,7 +46,7 @@ def _cells(a: jax.Array, b: jax.Array, weight: jax.Array) -> tuple[jax.Array, ..
     row, col = blank.at[cell].set(row), blank.at[cell].set(blank.at[order].set(runs(b[order])))
     sizes = jax.ops.segment_sum(weight, cell, n)
     totals = [jax.ops.segment_sum(sizes, index, n)[index] for index in (row, col)]
-    return *floats(sizes, *totals), jnp.asarray(sizes.sum(), floats(sizes)[0].dtype)
+    return tuple(floats(sizes, *totals, sizes.sum()))
 
 
 def _own_share(weight: jax.Array) -> jax.Array:
@@ -64,9 +62,8 @@ def _adjusted_rand(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
     only_a, only_b = share @ (row - cell) / total, share @ (col - cell) / total
     neither = share @ ((total - row) - (col - cell)) / total
     spread = (both + only_a) * (only_a + neither) + (both + only_b) * (only_b + neither)
-    return jnp.where(
-        only_a + only_b == 0, 1, ratio(2 * (both * neither - only_a * only_b), spread, 1)
-    )
+    index = ratio(2 * (both * neither - only_a * only_b), spread, 1)
+    return jnp.where(only_a + only_b == 0, 1, index)
 
 
 def adjusted_rand(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:

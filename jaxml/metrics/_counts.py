@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._checks import one_of, same_shape
+from jaxml._checks import one_of
 from jaxml._domains import nan_unless
 from jaxml.metrics._labels import Classes, encode
-from jaxml.metrics._rows import class_mean, column, ratio, weigh
+from jaxml.metrics._rows import class_mean, paired, ratio
 
 
 class Counts(NamedTuple):
@@ -36,9 +36,7 @@ def confusion(
     prediction: Any, target: Any, weight: Any, classes: Classes, expected: int | None = None
 ) -> tuple[jax.Array, Any]:
     """The confusion matrix, and False if traced values are bad."""
-    prediction, target = column("prediction", prediction), column("target", target)
-    same_shape(prediction=prediction, target=target)
-    rows = weigh(weight, len(target))
+    prediction, target, rows = paired(prediction, target, weight)
     encoded = encode(rows, classes, expected, prediction=prediction, target=target)
     return _tally(*encoded.indices, rows.weight, encoded.classes), encoded.ok
 

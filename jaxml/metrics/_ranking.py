@@ -42,13 +42,15 @@ class _Sweep(NamedTuple):
     last: jax.Array
 
 
+def _sunk(scores: jax.Array, weight: jax.Array) -> jax.Array:
+    """Ties the rows of zero weight with the lowest score, so that they add no threshold."""
+    top = np.inf if scores.dtype.kind == "f" else 2**31 - 1
+    return jnp.where(weight != 0, scores, jnp.min(scores, where=weight != 0, initial=top))
+
+
 @jax.jit
 def _sweep(scores: jax.Array, positive: jax.Array, weight: jax.Array) -> _Sweep:
-    scores = jax.lax.stop_gradient(scores)
-    lowest = jnp.min(
-        scores, where=weight != 0, initial=np.inf if scores.dtype.kind == "f" else 2**31 - 1
-    )
-    scores = jnp.where(weight != 0, scores, lowest)
+    scores = _sunk(jax.lax.stop_gradient(scores), weight)
     order = jnp.argsort(scores, descending=True, stable=False)
     scores, positive, weight = scores[order], positive[order], weight[order]
     n = len(scores)
@@ -193,8 +195,7 @@ def average_precision(
 
 @jax.jit
 def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Array, ...]:
-    lowest = jnp.min(scores, where=weight != 0, initial=jnp.inf)
-    thresholds = jnp.where(weight != 0, scores, lowest)[sweep.order]
+    thresholds = _sunk(scores, weight)[sweep.order]
     tp, fp = _from_zero(sweep.tp.astype(scores.dtype)), _from_zero(sweep.fp.astype(scores.dtype))
     rates = ratio(fp, fp[-1], jnp.nan), ratio(tp, tp[-1], jnp.nan), ratio(tp, tp + fp, 1)
     return *rates, jnp.pad(thresholds, (1, 0), constant_values=jnp.inf)

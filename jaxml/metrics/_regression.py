@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxml import _domains as domains
-from jaxml._checks import one_of, same_shape
+from jaxml._checks import one_of
 from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
 from jaxml._logits import safe_log
 from jaxml._special import divergence, log_ratio
-from jaxml.metrics._rows import masked, numbers, ratio, row_mean, weigh
+from jaxml.metrics._rows import masked, numbers, paired, ratio, row_mean
 
 # The allowed predictions and targets of each family.
 _FAMILIES = {
@@ -27,9 +27,7 @@ def _prepare(
     prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain] = (NUMBER, FINITE)
 ) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
     """The arguments with rows of zero weight made harmless, and whether traced values are good."""
-    prediction, target = numbers("prediction", prediction), numbers("target", target)
-    same_shape(prediction=prediction, target=target)
-    rows = weigh(weight, len(target))
+    prediction, target, rows = paired(prediction, target, weight, numbers)
     ok = rows.check(allowed[0], "prediction", prediction) & rows.check(allowed[1], "target", target)
     prediction, target = (masked(each, rows.weight, 0.5) for each in floats(prediction, target))
     return prediction, target, rows.weight, ok & rows.ok

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _domains as domains
-from jaxml._checks import is_traced, require
+from jaxml._checks import is_traced, require, same_shape
 from jaxml._domains import as_array, floats
 
 
@@ -19,13 +19,11 @@ def column(name: str, values: Any) -> Any:
     if array.dtype.kind not in "OTS":
         return array
     array = array.astype(str if array.dtype.kind == "S" else object)
-    text = np.vectorize(lambda v: isinstance(v, str), otypes=[bool])(array)
-    if text.any():
-        require(text, name, array, "hold only strings or only numbers, with none missing")
-        return array.astype(str)
+    text = np.vectorize(lambda v: isinstance(v, str), [bool])(array)
     number = np.vectorize(lambda v: isinstance(v, int | float | np.number | np.bool_), [bool])
-    require(number(array), name, array, "hold only strings or only numbers, with none missing")
-    return np.array(array.tolist())
+    alike = text if text.any() else number(array)
+    require(alike, name, array, "hold only strings or only numbers, with none missing")
+    return array.astype(str) if text.any() else np.array(array.tolist())
 
 
 def numbers(name: str, values: Any) -> Any:
@@ -67,6 +65,13 @@ def weigh(weight: Any, n: int) -> Rows:
     )
     converted = jnp.asarray(weight.astype("int32")) if countable else floats(weight)[0]
     return Rows(converted, weight != 0, ok)
+
+
+def paired(prediction: Any, target: Any, weight: Any, read: Any = column) -> tuple[Any, Any, Rows]:
+    """A prediction and a target of one shape, as `read` gives them, and their rows."""
+    prediction, target = read("prediction", prediction), read("target", target)
+    same_shape(prediction=prediction, target=target)
+    return prediction, target, weigh(weight, len(target))
 
 
 def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml._checks import count, is_traced, one_of
-from jaxml._covariance import factor
+from jaxml._covariance import check_covariance
 from jaxml._domains import NONNEGATIVE, POSITIVE
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul
@@ -61,7 +61,7 @@ class GaussianMixture(Model, Estimated):
             least = cov.diagonal(0, -2, -1)
             if not is_traced(cov):  # A constant column has variance 0.
                 filled = cov + (cov == 0) * np.broadcast_to(np.eye(d), cov.shape)
-                jax.eval_shape(lambda c: factor("init.covariances", filled, c)[0], cov)
+                check_covariance("init.covariances", filled)
         inputs.require(least >= 0, "the variances in init.covariances", least, "not be negative")
         return Gaussians(weights, means, cov)
 
