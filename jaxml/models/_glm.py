@@ -16,8 +16,8 @@ from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
 from jaxml.models._linear import BoundLinear, LinearPredictor, shaped_offset
 from jaxml.models._targets import inverse_link, targets
-from jaxml.solvers._glm import Exact
 from jaxml.solvers._glm.design import Coefficients
+from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.own import Own
 from jaxml.solvers._glm.rescaled import Rescaled
 

@@ -20,8 +20,8 @@ from jaxml.model import Model
 from jaxml.models._linear import BoundLinear, LinearPredictor
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._grid import Grid
-from jaxml.solvers._glm import Exact
 from jaxml.solvers._glm.design import Coefficients, rows_last
+from jaxml.solvers._glm.exact import Exact
 from jaxml.status import statuses
 
 

@@ -30,9 +30,7 @@ class Coordinate(OneByOne):
 
     def solve(self, work: Work) -> Solution:
         stacked = dataclasses.replace(work.models.stacked, solver=Coordinate(transforming()))
-        return OneByOne.solve(
-            self, dataclasses.replace(work, models=Batch(stacked, work.models.size))
-        )
+        return super().solve(dataclasses.replace(work, models=Batch(stacked, work.models.size)))
 
     @exact_matmul
     def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:

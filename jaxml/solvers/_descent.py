@@ -16,6 +16,7 @@ from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._sampling import Batches, hold_out
 from jaxml.status import Status
 
+# A step is tiny below this many parameters times rows.
 _TINY = 5000
 
 
@@ -40,10 +41,7 @@ class _State(NamedTuple):
 
 @frozen
 class Descent(OneByOne):
-    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`.
-
-    `step_size` is then the number of parameters times the rows of a step.
-    """
+    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`."""
 
     optimizer: Any = static()
     length: int = static()
@@ -53,15 +51,11 @@ class Descent(OneByOne):
     patience: int | None = static()
     init: Staged | None = None
     update: Staged | None = None
-    step_size: int | None = static(default=None)
+    tiny: bool = static(default=False)
 
     @property
     def random(self) -> bool:
         return self.batch_size is not None or self.holdout > 0
-
-    @property
-    def tiny(self) -> bool:
-        return self.step_size is not None and self.step_size < _TINY
 
     def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
         optimizer = optax.with_extra_args_support(self.optimizer)
@@ -95,13 +89,8 @@ class Descent(OneByOne):
         theta = cost.problem.start
         start = stage(init, theta)
         step = stage(update, _State(theta, start.shape), cost.total, theta, cost)
-        return dataclasses.replace(
-            self,
-            optimizer=None,
-            init=start,
-            update=step,
-            step_size=len(cost.rows.weight) * sum(leaf.size for leaf in theta),
-        )
+        tiny = len(cost.rows.weight) * sum(leaf.size for leaf in theta) < _TINY
+        return dataclasses.replace(self, optimizer=None, init=start, update=step, tiny=tiny)
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
         init_key, solver_key, split_key = jax.random.split(key, 3)
@@ -166,10 +155,8 @@ class Descent(OneByOne):
             loss = problem.loss(state.theta, judges) / judges.weight.sum()
             better = loss < lowest
             best, lowest = select(better, (state.theta, loss), (best, lowest))
-            return (state, best, lowest, jnp.where(better, 0, waited + 1), rounds + 1), (
-                value,
-                loss,
-            )
+            waited = jnp.where(better, 0, waited + 1)
+            return (state, best, lowest, waited, rounds + 1), (value, loss)
 
         def maybe(carry: Any, number: jax.Array) -> Any:
             hopeful = carry[3] < (self.patience or self.length)

@@ -24,9 +24,11 @@ class OneByOne(Solver):
     Attributes:
         stationary: Whether it ends where the gradient of `Problem.objective` is 0. Such a solver
             is differentiated implicitly, and any other through its steps.
+        tiny: Whether a step does so little that even a CPU should take several fits at once.
     """
 
     stationary: ClassVar[bool] = True
+    tiny: bool = False
 
     @abc.abstractmethod
     def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
@@ -48,11 +50,6 @@ class OneByOne(Solver):
             params=problem.params(jax.tree.map(with_value, theta, found.params)),
             objective=with_value(problem.objective(theta, rows), found.objective),
         )
-
-    @property
-    def tiny(self) -> bool:
-        """Whether a step does so little that even a CPU should take several fits at once."""
-        return False
 
     def solve(self, work: Work) -> Solution:
         program = _traced if transforming() else _concrete

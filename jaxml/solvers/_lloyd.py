@@ -11,7 +11,7 @@ from jaxml.solvers._row_blocks import summed
 from jaxml.solvers._seeding import Points, distances
 
 
-def memberships(found: jax.Array) -> jax.Array:
+def _memberships(found: jax.Array) -> jax.Array:
     """Marks the first of the nearest centres, given distances of shape `(..., k, rows)`."""
     index = jax.lax.broadcasted_iota(found.dtype, found.shape, found.ndim - 2)
     nearest = found == found.min(axis=-2, keepdims=True)
@@ -40,7 +40,7 @@ def _step(points: Points, runs: Run) -> Run:
     def totals(block: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         x, norms, share = block
         found = distances(x, norms, centres, exact)
-        held = jnp.where(memberships(found), share[None, None], 0)
+        held = jnp.where(_memberships(found), share[None, None], 0)
         with_ones = jnp.concatenate([x, jnp.ones_like(x[:1])])
         return jnp.einsum("rkb,db->rkd", held, with_ones), found.min(axis=1) @ share
 

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxml as jm
 from jaxml import losses, metrics, models
-from jaxml.solvers import _glm
+from jaxml.solvers._glm import sizes
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 GRID = {"l2": [0.1, 10.0]}
@@ -59,7 +59,7 @@ def test_fold_scores_equal_a_scikit_learn_pipeline(name, family):
 @pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
     """Runs a test on both of the shared solvers, whatever the size of its data."""
-    monkeypatch.setattr(_glm, "_SMALL", 0 if request.param == "large" else np.inf)
+    monkeypatch.setattr(sizes, "_SMALL", 0 if request.param == "large" else np.inf)
 
 
 def awkward(kind, x, y):

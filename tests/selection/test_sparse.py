@@ -8,7 +8,7 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import jaxml as jm
 from jaxml import models
-from jaxml.solvers import _glm
+from jaxml.solvers._glm import sizes
 
 
 def violation(fit, x, y, l1, l2, weight):
@@ -34,7 +34,7 @@ def violation(fit, x, y, l1, l2, weight):
     ],
 )
 def test_every_fold_is_optimal(family, shared, monkeypatch):
-    monkeypatch.setattr(_glm, "_SMALL", 0 if shared else np.inf)
+    monkeypatch.setattr(sizes, "_SMALL", 0 if shared else np.inf)
     make, zeros = getattr(models, family), 0
     for seed in range(4):
         x, y = simulate(family, seed)

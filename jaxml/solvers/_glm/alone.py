@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Linear, in_user_units, rows_last
+from jaxml.solvers._glm.design import Linear, centred_targets, in_user_units, rows_last
 from jaxml.solvers._glm.families import Gaussian
 from jaxml.solvers._glm.newton import newton
 from jaxml.solvers._glm.refine import descent_direction
@@ -48,8 +48,7 @@ def _prepare(model: Linear, data: Data) -> Callable[[Linear], Solution]:
     columns = jnp.where(counts[:, None], scaling.columns(data.x), 0)
     y, offset = rows_last(data, model.family)
     squares = isinstance(model.family, Gaussian)
-    level = model.intercept * ((y - offset) @ share) if squares else None
-    targets = columns[:, :0] if level is None else (y - offset - level[:, None]).T
+    targets, level = centred_targets(data, model) if squares else (columns[:, :0], None)
     basis_for = whitener(model, scaling, columns, share, targets)
 
     def fit(model: Linear) -> Solution:
@@ -68,9 +67,8 @@ def _prepare(model: Linear, data: Data) -> Callable[[Linear], Solution]:
             basis = basis_for(model.l2 / (total * unit))
             c, steps, status = newton(family, basis, y, z, share, unit)
             c = jnp.where(settled, 0, c)
-            limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
             status = jnp.where(settled, 0, status)
-            status = jnp.maximum(status, int(limit) * jnp.isinf(start).any())
+            status = jnp.maximum(status, int(family.limit_status) * jnp.isinf(start).any())
         theta = c @ basis.to_theta.T
         if level is not None and share.dtype == jnp.float64 and columns.shape[1] <= len(share):
 

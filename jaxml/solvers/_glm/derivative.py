@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxml._runtime.failures import with_value
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.trees import select, take
+from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Coefficients, in_user_units, with_first
 from jaxml.solvers._implicit import at_optimum
@@ -24,17 +24,11 @@ def attach(work: Work, found: Solution) -> Coefficients:
         place = jnp.unravel_index(index, shape)
         model, data, solution = work.models[place[0]], work.training(place[1]), take(found, place)
         family = model.family
-        params = select(
-            usable(solution.status), solution.params, jax.tree.map(jnp.zeros_like, solution.params)
-        )
+        params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
         scaling = Scaling.of(*jax.lax.stop_gradient((data.x, data.weight)), model.intercept)
         coef = params.coef.reshape(-1, family.outputs).T
         # A coefficient that L1 holds at 0 stays there under a small change.
-        held = (
-            jnp.zeros(coef.shape, bool)
-            if model.l1 is None
-            else (coef == 0) & (model.l1 > 0).reshape(1, -1)
-        )
+        held = (coef == 0) & (False if model.l1 is None else (model.l1 > 0).reshape(1, -1))
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
         free = with_first(model.intercept, ~held & scaling.varies[None]) & live
 

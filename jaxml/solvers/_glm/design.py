@@ -36,6 +36,21 @@ class Linear(Protocol):
     intercept: bool
 
 
+class Rows(NamedTuple):
+    """Training rows, on the last axis. `free` says which of the `p` coefficients are fitted."""
+
+    design: jax.Array
+    y: jax.Array
+    offset: jax.Array
+    weight: jax.Array
+    free: jax.Array
+
+    @property
+    def reach(self) -> jax.Array:
+        """The most that a unit change in each coefficient moves any row's linear predictor."""
+        return jnp.maximum(self.design.max(axis=1), -self.design.min(axis=1))
+
+
 def in_user_units(scaling: Scaling, theta: jax.Array, shape: tuple[int, ...]) -> Coefficients:
     """Converts working coefficients, shape `(outputs, 1 + columns)` with the intercept first."""
     coef = jnp.where(scaling.varies[:, None], theta[:, 1:].T / scaling.scale[:, None], 0)
@@ -56,6 +71,13 @@ def rows_last(data: Data, family: Family) -> tuple[jax.Array, jax.Array]:
     if not family.takes_zeros:
         y = jnp.where(counts, y, y[:, jnp.argmax(counts), None])
     return y, offset
+
+
+def centred_targets(data: Data, model: Linear) -> tuple[jax.Array, jax.Array]:
+    """For least squares: the targets `(n, outputs)` less offsets and a level, and that level."""
+    y, offset = rows_last(data, model.family)
+    level = model.intercept * ((y - offset) @ (data.weight / data.weight.sum()))
+    return (y - offset - level[:, None]).T, level
 
 
 def hessian(design: jax.Array, curvature: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from jax.scipy import special
 from jaxml import likelihoods, losses
 from jaxml._output import Kind
 from jaxml._runtime.trees import frozen, static
+from jaxml.status import Status
 
 
 class Family(abc.ABC):
@@ -45,7 +46,13 @@ class Family(abc.ABC):
 
     @property
     def outputs(self) -> int:
+        """How many linear predictors a row has."""
         return math.prod(self.shape)
+
+    @property
+    def limit_status(self) -> Status:
+        """The status of a fit whose best intercept is infinite."""
+        return Status.CLASS_ABSENT if self.kind.startswith("logit") else Status.NO_OPTIMUM
 
     @abc.abstractmethod
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxml._runtime.folds import Blocks
 from jaxml._runtime.scaling import Scaling
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import in_user_units, rows_last, with_first
+from jaxml.solvers._glm.design import centred_targets, in_user_units, with_first
 from jaxml.solvers._glm.whiten import whitener
 from jaxml.status import Status
 
@@ -21,9 +21,7 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     total, eps = data.weight.sum(), jnp.finfo(data.x.dtype).eps
     share, scaling = data.weight / total, Scaling.of(data.x, data.weight, first.intercept)
     columns = jnp.where(share[:, None] > 0, scaling.columns(data.x), 0)
-    y, offset = rows_last(data, first.family)
-    level = first.intercept * ((y - offset) @ share)
-    targets = (y - offset - level[:, None]).T
+    targets, level = centred_targets(data, first)
     basis_for = whitener(first, scaling, columns, share, targets)
     # Leaving a row out changes each column's variance by this fraction, and its penalty with it.
     odds = (share / (1 - share))[:, None]
@@ -60,10 +58,8 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
         ones = jnp.ones(len(share), jnp.int32)
         status = ones * int(Status.RANK_DEFICIENT) * (basis.deficiency > 0)
         rank = ones * (first.intercept + scaling.varies.sum() - basis.deficiency).astype(jnp.int32)
-        by_row = (
-            Solution(params, status, ones, None, rank=rank),
-            done & jnp.isfinite(theta).all((1, 2)),
-        )
+        done &= jnp.isfinite(theta).all((1, 2))
+        by_row = Solution(params, status, ones, None, rank=rank), done
         return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], by_row)
 
     return jax.lax.map(of_model, jnp.arange(work.models.size))

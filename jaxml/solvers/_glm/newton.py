@@ -23,9 +23,7 @@ class _State(NamedTuple):
     status: jax.Array
 
 
-def threshold(
-    tol: jax.Array | float, curvature: jax.Array, z: jax.Array, total: jax.Array
-) -> jax.Array:
+def _threshold(tol: float, curvature: jax.Array, z: jax.Array, total: jax.Array) -> jax.Array:
     """The Newton decrement of a step that moves the linear predictor by about `tol`.
 
     Args:
@@ -36,9 +34,8 @@ def threshold(
     """
     diagonal = jnp.einsum("kkn->kn", curvature)
     rounding = jnp.sum(jnp.where(diagonal > 0, diagonal * (1 + z**2), 0))
-    return (
-        tol**2 * jnp.minimum(diagonal.sum(), total) + (4 * jnp.finfo(z.dtype).eps) ** 2 * rounding
-    )
+    grain = (4 * jnp.finfo(z.dtype).eps) ** 2
+    return tol**2 * jnp.minimum(diagonal.sum(), total) + grain * rounding
 
 
 def newton(
@@ -70,9 +67,8 @@ def newton(
                 return moved @ design + v @ basis.penalty + (idle + eps) * v
 
             return cg(product, gradient, tol=1e-3, maxiter=1000)[0]
-        matrix = hessian(design.T, curvature) + jnp.kron(
-            jnp.eye(outputs, dtype=share.dtype), basis.penalty
-        )
+        matrix = hessian(design.T, curvature)
+        matrix += jnp.kron(jnp.eye(outputs, dtype=share.dtype), basis.penalty)
         matrix += jnp.diag(idle.ravel() + 4 * eps * jnp.diag(matrix).max())
         return cho_solve(cho_factor(matrix), gradient.ravel()).reshape(outputs, r)
 
@@ -89,7 +85,7 @@ def newton(
         def along(t: jax.Array | float) -> jax.Array:
             return jnp.sum(slope(z + t * move) * move) + jnp.sum(pull * step) + t * stiffness
 
-        enough = threshold(eps**0.5 / 4, curvature, z, 1 / unit)
+        enough = _threshold(eps**0.5 / 4, curvature, z, 1 / unit)
         at_floor = (decrement < 1e4 * enough) & (decrement > state.decrement / 2)
         settled = jnp.all(jnp.abs(move) <= 0.01 * (1 + jnp.abs(z)))
         converged = settled & ((decrement <= enough) | at_floor)

@@ -15,7 +15,14 @@ from jaxml._runtime.inputs import first_row
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Linear, in_user_units, rows_last, with_first
+from jaxml.solvers._glm.design import (
+    Linear,
+    Rows,
+    centred_targets,
+    in_user_units,
+    rows_last,
+    with_first,
+)
 
 _BLOCK = 1024
 _FITS_AT_ONCE = 512
@@ -31,12 +38,8 @@ class Pool:
     """
 
     def __init__(self, work: Work, blocks: Blocks, targets: jax.Array | None = None) -> None:
-        self.model, self.data, self.blocks, self.targets = (
-            work.models[0],
-            work.data,
-            blocks,
-            targets,
-        )
+        self.model, self.data, self.folds = work.models[0], work.data, work.folds
+        self.blocks, self.targets = blocks, targets
         x, weight = work.data.x, work.data.weight
         # A column is constant in a fold if no training row differs from the reference row.
         self.center, self.reference = (weight / weight.sum()) @ x, first_row(x, weight > 0)[0]
@@ -57,15 +60,22 @@ class Pool:
     @staticmethod
     def with_targets(work: Work, blocks: Blocks) -> tuple["Pool", jax.Array]:
         """A pool for least squares, and the mean that was taken from its targets."""
-        model, weight = work.models[0], work.data.weight
-        y, offset = rows_last(work.data, model.family)
-        level = model.intercept * ((y - offset) @ (weight / weight.sum()))
-        return Pool(work, blocks, (y - offset - level[:, None]).T), level
+        targets, level = centred_targets(work.data, work.models[0])
+        return Pool(work, blocks, targets), level
 
-    def transposed(self) -> jax.Array:
-        """The whole design without targets, with the rows last."""
+    def rows(self) -> Rows:
+        """All rows, with a typical fold's total weight, so that a penalty matters as much."""
+        weight = self.data.weight
+        share = 1 - self.blocks.sizes.astype(weight.dtype).mean() / len(weight)
         columns = jnp.pad(self.data.x.T - self.center[:, None], [(1, 0), (0, 0)], constant_values=1)
-        return jnp.where(self.data.weight[None] > 0, columns, 0)
+        design = jnp.where(weight[None] > 0, columns, 0)
+        y, offset = rows_last(self.data, self.model.family)
+        return Rows(design, y, offset, share * weight, self.whole.free)
+
+    def weights(self, layer: jax.Array, members: jax.Array) -> jax.Array:
+        """The training weights of some folds of a layer, shape `(members, n)`."""
+        trains = self.folds.ids[layer][None] != members[:, None]
+        return jnp.where(trains, self.data.weight[None], 0)
 
     def _design(self, rows: jax.Array) -> jax.Array:
         """Some rows of the design, with zeros in those of weight 0."""
@@ -91,9 +101,8 @@ class Pool:
             rows = blocks[block]
             weight = jnp.where(rows >= 0, self.data.weight[rows], 0)
             root = self._design(rows) * jnp.sqrt(weight)[:, None]
-            odd = (weight > 0).astype(x.dtype) @ differ(x[rows], self.reference[None]).astype(
-                x.dtype
-            )
+            differs = differ(x[rows], self.reference[None]).astype(x.dtype)
+            odd = (weight > 0).astype(x.dtype) @ differs
             return sums[0] + root.T @ root, sums[1] + odd.astype(jnp.int32)
 
         size = 1 + x.shape[1] + (0 if self.targets is None else self.targets.shape[1])

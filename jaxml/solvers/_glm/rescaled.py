@@ -16,8 +16,8 @@ from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, namespace
 from jaxml.model import Solution, Solver, Work
 from jaxml.solvers import default_solver
-from jaxml.solvers._glm import Exact
 from jaxml.solvers._glm.design import Coefficients, rows_last
+from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.families import Family
 from jaxml.solvers._glm.own import Own
 from jaxml.status import Status, usable

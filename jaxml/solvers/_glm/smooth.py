@@ -14,10 +14,10 @@ from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
 from jaxml._runtime.sweep import summed
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import rows_last
-from jaxml.solvers._glm.direct import Memo, Rows, settle
+from jaxml.solvers._glm.design import Rows
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 from jaxml.solvers._glm.quasi_newton import descend
+from jaxml.solvers._glm.settle import Memo, settle
 
 _BLOCK = 2048
 _MAX_PASSES = 100
@@ -60,14 +60,8 @@ def _path(work: Work, whole: Fold, rows: Rows) -> _Path:
         rounding = (4 * eps) ** 2 * found.mass * (1 + typical)
         threshold = tol**2 * jnp.minimum(found.mass, total)
         usable = found.done & jnp.all(model.l2 > 0)
-        path = _Path(
-            found.theta.ravel(),
-            inverse,
-            threshold,
-            rounding,
-            found.mass / (outputs * total),
-            usable,
-        )
+        unit = found.mass / (outputs * total)
+        path = _Path(found.theta.ravel(), inverse, threshold, rounding, unit, usable)
         return (jnp.where(found.done, found.theta, baseline), found.memo), path
 
     memo = Memo.blank(rows.design, outputs)
@@ -94,16 +88,11 @@ def gradients(work: Work, rows: Rows, theta: jax.Array, weights: jax.Array) -> j
 
 def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     """Returns the fits, shape `(models, folds)`, and which of them converged."""
-    model, weight, pool = work.models[0], work.data.weight, Pool(work, blocks)
-    outputs = model.family.outputs
-    # With a typical fold's total weight, the penalty matters as much as it will there.
-    share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
-    rows = Rows(
-        pool.transposed(), *rows_last(work.data, model.family), share * weight, pool.whole.free
-    )
+    model, pool = work.models[0], Pool(work, blocks)
+    outputs, rows = model.family.outputs, pool.rows()
     path = _path(work, pool.whole, rows)
     reach = jnp.tile(rows.reach, outputs)[None, None]
-    floor = 5e-6 if weight.dtype == jnp.float32 else 1e-11
+    floor = 5e-6 if rows.weight.dtype == jnp.float32 else 1e-11
 
     def finished(theta: jax.Array, step: jax.Array, decrement: jax.Array) -> jax.Array:
         # Moving a row's logit by t can shrink its curvature by exp(t), unknown to the
@@ -120,15 +109,13 @@ def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
 
     def chunk(layer: jax.Array, members: jax.Array) -> Any:
         folds, penalties, alike = jax.lax.map(summarise, layer * work.folds.k + members)
-        weights = jnp.where(work.folds.ids[layer][None] != members[:, None], weight[None], 0)
+        weights = pool.weights(layer, members)
         active = alike.T & path.usable[:, None]
         if model.intercept:
             levels = jax.vmap(lambda w: model.family.baseline(rows.y, w, rows.offset))(weights)
             active &= jnp.isfinite(levels).all(axis=1)[None]
-        free, ridge = (
-            jnp.tile(folds.free, outputs)[None],
-            jnp.tile(penalties.swapaxes(0, 1), outputs),
-        )
+        free = jnp.tile(folds.free, outputs)[None]
+        ridge = jnp.tile(penalties.swapaxes(0, 1), outputs)
         theta, steps, stuck = descend(
             lambda theta: jnp.where(free, gradients(work, rows, theta, weights) + ridge * theta, 0),
             lambda q: jnp.where(free, q @ path.inverse, 0),

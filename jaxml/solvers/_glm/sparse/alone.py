@@ -13,14 +13,13 @@ import jax.numpy as jnp
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import hessian, in_user_units, rows_last, with_first
-from jaxml.solvers._glm.direct import Rows
+from jaxml.solvers._glm.design import Rows, hessian, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.families import Family, Gaussian
 from jaxml.solvers._glm.sparse import quadratic
 from jaxml.status import Status
 
 _MAX_STEPS = 100
-_LARGEST_HESSIAN = 2048
+LARGEST_HESSIAN = 2048
 
 
 class Penalty(NamedTuple):
@@ -59,7 +58,7 @@ def minimize(
     """Minimises from `theta`, given the root mean square `size` of each row of the design."""
     design, weight, (outputs, p) = rows.design, rows.weight[None], theta.shape
     running, eps = jnp.int32(Status.STEP_LIMIT), jnp.finfo(theta.dtype).eps
-    limit = min(p, max(128, min(weight.size + 32, _LARGEST_HESSIAN // outputs)))
+    limit = min(p, max(128, min(weight.size + 32, LARGEST_HESSIAN // outputs)))
     widths = [width for width in (96, 256) if width * 1.5 < limit] + [limit]
 
     def slope(z: jax.Array) -> jax.Array:
@@ -69,12 +68,9 @@ def minimize(
         residual = slope(z)
         gradient = (design @ residual.T).T + penalty.l2 * theta
         # The gradient is judged against the residuals, or against their rounding if that is more.
-        rounding = jnp.abs(
-            jnp.einsum("kkn->kn", curvature(family, rows, z)) * jnp.nan_to_num(z, neginf=0)
-        )
-        spread = jnp.where(
-            weight > 0, (tol * jnp.abs(residual) + 2 * eps * rounding) ** 2 / weight, 0
-        )
+        bend = jnp.einsum("kkn->kn", curvature(family, rows, z))
+        noise = tol * jnp.abs(residual) + 2 * eps * jnp.abs(bend * jnp.nan_to_num(z, neginf=0))
+        spread = jnp.where(weight > 0, noise**2 / weight, 0)
         tolerance = jnp.sqrt(spread.sum() * weight.sum() / outputs) * size[None]
         excess = quadratic.violation(theta, gradient, penalty.l1)
         error = jnp.max(jnp.where(excess == 0, 0, excess / tolerance))
@@ -109,29 +105,23 @@ def minimize(
             return (jnp.sum(bend * (v @ design)[None], axis=1) @ design.T + penalty.l2 * v).ravel()
 
         diagonal = jnp.einsum("kkn->kn", bend) @ (design**2).T + penalty.l2
-        tolerance = jnp.broadcast_to(state.tolerance, theta.shape) * jnp.maximum(
-            0.25, state.error / 100
-        )
-        problem = quadratic.Quadratic(
-            product, *(a.ravel() for a in (diagonal, state.theta, state.gradient, penalty.l1))
-        )
-        new = quadratic.accelerated(
-            problem, problem.origin, problem.rates(), tolerance.ravel(), 2000
-        )[0]
+        slack = jnp.maximum(0.25, state.error / 100)
+        tolerance = (jnp.broadcast_to(state.tolerance, theta.shape) * slack).ravel()
+        arrays = diagonal, state.theta, state.gradient, penalty.l1
+        problem = quadratic.Quadratic(product, *(array.ravel() for array in arrays))
+        new = quadratic.accelerated(problem, problem.origin, problem.rates(), tolerance, 2000)[0]
         return new.reshape(theta.shape), (new.reshape(theta.shape) - state.theta) @ design
 
     def advance(state: State) -> State:
         needed = 1.05 * (state.theta != 0).any(axis=0).sum() + 16
-        branches = [functools.partial(on_working_set, width) for width in widths] + [on_all] * (
-            limit < p
-        )
+        branches: list[Any] = [functools.partial(on_working_set, width) for width in widths]
+        branches += [on_all] if limit < p else []
         choice = jnp.sum(needed > jnp.array(widths))
         new, move = jax.lax.switch(choice, branches, state, curvature(family, rows, state.z))
         step, length = new - state.theta, jnp.ones((), theta.dtype)
         if not isinstance(family, Gaussian):
-            norms = jnp.where(
-                step == 0, 0, penalty.l1 * (jnp.abs(new) - jnp.abs(state.theta))
-            ).sum()
+            growth = penalty.l1 * (jnp.abs(new) - jnp.abs(state.theta))
+            norms = jnp.where(step == 0, 0, growth).sum()
             expected = jnp.sum(state.gradient * step) + norms
 
             def along(t: jax.Array) -> jax.Array:
@@ -174,29 +164,27 @@ def complete(work: Work, found: Solution, todo: jax.Array, folds: jax.Array) -> 
         y, offset = rows_last(data, family)
         level = (y - offset) @ share if squares else family.baseline(y, share, offset)
         level = level if first.intercept else jnp.zeros_like(level)
-        y, offset = (
-            (y - offset - level[:, None], 0 * offset) if squares else (y, offset + level[:, None])
-        )
+        if squares:
+            y, offset = y - offset - level[:, None], 0 * offset
+        else:
+            offset += level[:, None]
         rows, live = Rows(design, y, offset, share, free), jnp.isfinite(level)
         # With one class left, or no count above 0, the intercept alone is the answer.
         settled = live.sum() < min(2, outputs)
         fitted = free[None] & live[:, None]
         metric = with_first(0, scaling.metric(first.standardize))
-        limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
 
         def of_model(carry: Any, index: jax.Array) -> Any:
             start, found = carry
             model = work.models[index]
-            l2, l1 = (
-                with_first(0, a * b / total)
-                for a, b in [(model.l2, metric[1:]), (model.l1, metric[1:] ** 0.5)]
-            )
+            l2 = with_first(0, model.l2 * metric[1:] / total)
+            l1 = with_first(0, model.l1 * metric[1:] ** 0.5 / total)
             penalty = Penalty(jnp.where(fitted, l2[None], 0), jnp.where(fitted, l1[None], jnp.inf))
             state = minimize(model.family, rows, jnp.ones_like(metric), penalty, start, tol)
             theta, status = jnp.where(settled, 0, state.theta), jnp.where(settled, 0, state.status)
             shift = jnp.mean(theta[:, 0], where=live) if family.kind == "logits" else 0
             params = in_user_units(scaling, theta.at[:, 0].add(level - shift), family.shape)
-            status = jnp.maximum(status, int(limit) * ~live.all()).astype(jnp.int32)
+            status = jnp.maximum(status, int(family.limit_status) * ~live.all()).astype(jnp.int32)
             solution = Solution(params, status, state.steps, None, rank=free.sum(dtype=jnp.int32))
             found = jax.tree.map(lambda all_, one: all_.at[index].set(one), found, solution)
             return jnp.where(state.status == 0, theta, 0), found

@@ -76,11 +76,8 @@ def accelerated(
         unmet = violation(state[0], problem.slope(state[0]), problem.l1) > tol
         return state, unmet.any(axis=-1), carry[2] + _BURST
 
-    first = (
-        (theta, theta, jnp.zeros_like(theta[..., :1])),
-        jnp.ones(theta.shape[:-1], bool),
-        jnp.int32(0),
-    )
+    age = jnp.zeros_like(theta[..., :1])
+    first = (theta, theta, age), jnp.ones(theta.shape[:-1], bool), jnp.int32(0)
     state, unmet, steps = jax.lax.while_loop(lambda c: c[1].any() & (c[2] < limit), burst, first)
     return state[0], ~unmet & jnp.isfinite(state[0]).all(axis=-1), steps
 

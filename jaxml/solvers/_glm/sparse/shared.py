@@ -9,9 +9,9 @@ from jaxml._runtime.batching import each
 from jaxml._runtime.folds import Blocks
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm import smooth
-from jaxml.solvers._glm.design import Linear, rows_last, with_first
-from jaxml.solvers._glm.direct import Memo, Rows
+from jaxml.solvers._glm.design import Linear, with_first
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
+from jaxml.solvers._glm.settle import Memo
 from jaxml.solvers._glm.sparse import alone
 from jaxml.solvers._glm.sparse.alone import Penalty
 from jaxml.solvers._glm.sparse.quadratic import Quadratic, accelerated
@@ -67,9 +67,7 @@ def least_squares(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
 def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     """Proximal Newton steps in which all folds use the Hessian of the fit to all rows."""
     first, weight, pool = work.models[0], work.data.weight, Pool(work, blocks)
-    family, whole = first.family, pool.whole
-    share = 1 - blocks.sizes.astype(weight.dtype).mean() / len(weight)
-    rows = Rows(pool.transposed(), *rows_last(work.data, family), share * weight, whole.free)
+    family, whole, rows = first.family, pool.whole, pool.rows()
     size, reach = jnp.sqrt(jnp.diag(whole.gram) / weight.sum()), rows.reach
     level = family.baseline(rows.y, weight / weight.sum(), rows.offset) * first.intercept
     baseline = jnp.zeros_like(size)[None].at[:, 0].set(level)
@@ -92,7 +90,7 @@ def likelihood(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
     def chunk(layer: jax.Array, members: jax.Array) -> Any:
         folds = jax.lax.map(pool.fold, layer * work.folds.k + members)
         l2, l1 = work.models.map(lambda model: jax.vmap(_penalty, (0, None))(folds, model))
-        weights = jnp.where(work.folds.ids[layer][None] != members[:, None], weight[None], 0)
+        weights = pool.weights(layer, members)
         weakest = jnp.min(l2 / unit[:, None, None], axis=0)
         regular = each(lambda item: _regular(item[0], pool, item[1]), (folds, weakest))
         wanted = solved[:, None] & regular[None]
