@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml._checks import callables, is_traced, one_of
+from jaxml._checks import callables, one_of
 from jaxml._domains import NONNEGATIVE, POSITIVE
-from jaxml._runtime import tables
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static
 
 __all__ = [
     "Family",
@@ -35,13 +34,8 @@ class Family:
     output: str = static(default="mean")
 
 
-def _checked(name: str, value: Any, domain: Any) -> Any:
-    """An option as floats. A bad one that is traced becomes NaN, and its fits fail."""
-    if value is None:
-        return None
-    value = host(tables.numbers(name, value)) * 1.0
-    ok = domain(name, value)
-    return jnp.where(ok, value, jnp.nan) if is_traced(ok) else value
+def _trials(trials: Any) -> Any:
+    return None if trials is None else hyperparameter("trials", trials, NONNEGATIVE, rank=None)
 
 
 def gaussian() -> Family:
@@ -77,7 +71,7 @@ def binomial(trials: ArrayLike | None = None) -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([0.25, 0.9 ])
     """
-    return Family("binomial", _checked("trials", trials, NONNEGATIVE))
+    return Family("binomial", _trials(trials))
 
 
 def probit(trials: ArrayLike | None = None) -> Family:
@@ -89,7 +83,7 @@ def probit(trials: ArrayLike | None = None) -> Family:
         >>> fit.params.coef.round(2)
         array([1.96])
     """
-    return Family("probit", _checked("trials", trials, NONNEGATIVE))
+    return Family("probit", _trials(trials))
 
 
 def gamma() -> Family:
@@ -122,9 +116,7 @@ def negative_binomial(concentration: ArrayLike) -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([2., 5.])
     """
-    value = _checked("concentration", concentration, POSITIVE)
-    if value is None or value.ndim:
-        raise ValueError(f"concentration must be one number, but it is {concentration!r:.60}.")
+    value = hyperparameter("concentration", concentration, POSITIVE)
     return Family("negative_binomial", concentration=value)
 
 

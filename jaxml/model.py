@@ -15,9 +15,14 @@ from jaxml._table import Columns, entries, entry_names
 
 __all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
 
+LOG_LOSS = "log loss"
+
 
 class Model(abc.ABC):
-    """A predictor, a loss, a prior and a solver, as the user describes them."""
+    """A predictor, a loss, a prior and a solver: what the functions of `jaxml.models` return.
+
+    A model holds no data and no fitted state. Pass it to `jm.fit` or `jm.cross_validate`.
+    """
 
     @abc.abstractmethod
     def bind(self, inputs: Inputs, init: Any = None) -> tuple["Bound", Data, "Predictor"]:
@@ -122,18 +127,19 @@ class Bound(abc.ABC):
         return jnp.sum(data.weight * losses) + self.penalty(params, data)
 
     @property
+    @abc.abstractmethod
+    def loss_name(self) -> str | None:
+        """Equal for two models only if their losses are on one scale."""
+
+    @property
     def loss_identity(self) -> Any:
-        """A pytree that two models share if their losses can be compared."""
+        """For a loss that the user wrote, a pytree that such models must share as well."""
         return None
 
     @property
-    def loss_name(self) -> str | None:
-        """Equal for two kinds of model only if their losses are on one scale."""
-        identity = self.loss_identity
-        if isinstance(identity, Staged):
-            return f"custom loss {identity.digest()}"
-        name = type(self if identity is None else identity).__name__
-        return "log loss" if name in ("Bernoulli", "Categorical") else name
+    def deviance(self) -> str | None:
+        """The `family=` of `metrics.deviance` that matches the loss, if one does."""
+        return None
 
     @property
     def random(self) -> bool:
@@ -161,6 +167,15 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def params(self, theta: list[jax.Array]) -> Any:
         """The parameters that `Bound.outputs` takes."""
+
+    @property
+    def constrained(self) -> list[bool]:
+        """Which arrays of `theta` stand for constrained ones, as logarithms or log-odds."""
+        return [False] * len(self.start)
+
+    def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
+        """The arrays for which `theta` stands."""
+        return theta
 
     @property
     def unit(self) -> Any:
@@ -239,6 +254,11 @@ class Solver(abc.ABC):
     def random(self) -> bool:
         """Whether the result depends on a key."""
         return False
+
+
+def custom_loss_name(loss: Staged) -> str:
+    """The `Bound.loss_name` of a loss that the user wrote."""
+    return f"custom loss {loss.digest()}"
 
 
 def checked_solver(solver: Any) -> Solver | None:

@@ -144,7 +144,7 @@ def _model_of(fit: Fit, offset: Any) -> Any:
 def _noise(bindings: Bindings, sandwich: str | None) -> str:
     model, noise = bindings.model, bindings.density.noise
     if noise == "normal" and isinstance(model, BoundCustom):
-        arrays = range(len(model.start.shape.free))
+        arrays = range(len(model.functions.start.shape.free))
         if any(map(model.functions.penalty.reads, arrays)) and sandwich is None:
             raise ValueError(
                 "The fit weighs a prior against a squared error that has no noise scale, so it is "

@@ -21,9 +21,9 @@ from jaxml._table import Table, Tabular
 from jaxml.inference._density import Density, Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
 from jaxml.model import Bound, Model, Predictor
-from jaxml.models._custom import scalar
 from jaxml.models._linear import BoundLinear
 from jaxml.models._staged import BoundCustom, CustomPredictor
+from jaxml.models._user_losses import returned_scalar
 from jaxml.solvers._glm.design import Coefficients
 
 
@@ -101,7 +101,9 @@ class Posterior(Tabular):
             given, prior = self.arguments.scale, None
             if log_scale is not None and given is not None:
                 dtype = log_scale.dtype
-                prior = stage(lambda scale: scalar("scale", given(scale), dtype), log_scale)
+                prior = stage(
+                    lambda scale: returned_scalar("scale", given(scale), dtype), log_scale
+                )
             known = given_scale(1.0 if given is None or callable(given) else given, bindings)
             arrays = bindings.model, bindings.data, theta, log_scale, known, prior
             return bindings.inputs.deliver(_logdensity(*to_device(arrays)))

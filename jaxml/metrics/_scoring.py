@@ -54,6 +54,17 @@ class Scoring:
         """Whether its target is the rows of `x`, in place of `y`."""
         return self.metric is metrics.silhouette
 
+    def with_family(self, family: str | None) -> "Scoring":
+        """Tells a deviance the model's family, unless the user has named one."""
+        if self.metric is not metrics.deviance or "family" in dict(self.options):
+            return self
+        if family is None:
+            raise ValueError(
+                "metrics.deviance cannot tell this model's family. "
+                "Name it with functools.partial(metrics.deviance, family=...)."
+            )
+        return dataclasses.replace(self, options=(("family", family),))
+
     def __call__(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
         """Scores `output` against class indices or targets, ignoring rows of zero weight."""
         raw = jnp.asarray(output.raw)
@@ -83,14 +94,8 @@ class Scoring:
                 f"metrics.{name} scores a regression, but the model is a classifier. "
                 "Use metrics.brier or metrics.log_loss to score its probabilities."
             )
-        if self.metric is metrics.deviance:
-            if output.kind == "log_mean" and options.get("family", "poisson") == "poisson":
-                return poisson_deviance_of_logs(output.raw, y, weight=weight)
-            if "family" not in options:
-                raise ValueError(
-                    "metrics.deviance cannot tell this model's family. "
-                    "Name it with functools.partial(metrics.deviance, family=...)."
-                )
+        if output.kind == "log_mean" and options.get("family") == "poisson":
+            return poisson_deviance_of_logs(output.raw, y, weight=weight)
         return self.metric(output.mean, y, weight=weight, **options)
 
     def _classification(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
@@ -166,9 +171,8 @@ def scoring_of(function: Any) -> Scoring | None:
     while isinstance(function, functools.partial) and not function.args:
         options, function = function.keywords | options, function.func
     found = next((each for each in _BUILT_IN if each.metric is function), None)
-    if any(function is each for each in _NOT_SCALAR) or (
-        found and options.get("average", "") is None
-    ):
+    by_class = found and options.get("average", "") is None
+    if by_class or any(function is each for each in _NOT_SCALAR):
         raise ValueError(
             f"metrics.{function.__name__} gives an array here, not one score. "
             "Keep the predictions and call it on those."

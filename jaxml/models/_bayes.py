@@ -7,10 +7,10 @@ from jax.typing import ArrayLike
 from jaxml._checks import count, one_of
 from jaxml._domains import NONNEGATIVE, POSITIVE, PROBABILITY
 from jaxml._runtime import tables
+from jaxml._runtime.options import hyperparameter
 from jaxml.model import Model
 from jaxml.models import _classes
 from jaxml.models._counted_classes import CountedClasses
-from jaxml.models._estimated import scalar
 from jaxml.models._gaussian_classes import GaussianClasses
 
 _OPTIONS = {
@@ -67,10 +67,10 @@ def discriminant(
     """
     one_of("kind", kind, tuple(_FORMS))
     return GaussianClasses(
-        scalar("shrinkage", shrinkage, PROBABILITY),
-        scalar("unlabelled_weight", unlabelled_weight, NONNEGATIVE),
-        scalar("floor", floor, POSITIVE),
-        scalar("tol", tol, NONNEGATIVE),
+        hyperparameter("shrinkage", shrinkage, PROBABILITY),
+        hyperparameter("unlabelled_weight", unlabelled_weight, NONNEGATIVE),
+        hyperparameter("floor", floor, POSITIVE),
+        hyperparameter("tol", tol, NONNEGATIVE),
         _named(priors),
         _FORMS[kind],
         count("max_steps", max_steps),
@@ -126,7 +126,7 @@ def naive_bayes(
     if family == "gaussian":
         return discriminant("diagonal", priors=priors, classes=classes, **options)
     return CountedClasses(
-        scalar("smoothing", options.get("smoothing", 1.0), NONNEGATIVE),
+        hyperparameter("smoothing", options.get("smoothing", 1.0), NONNEGATIVE),
         _named(priors),
         family,
         None if categories is None else count("categories", categories),

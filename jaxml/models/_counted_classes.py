@@ -15,7 +15,7 @@ from jaxml._runtime.trees import frozen, host, static
 from jaxml.model import Bound, Predictor, Solution
 from jaxml.models import _classes
 from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
-from jaxml.models._gaussian_classes import Generative, ending
+from jaxml.models._generative import Generative, ending
 
 _MOST_CATEGORIES = 10_000
 

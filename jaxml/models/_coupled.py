@@ -13,12 +13,10 @@ from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.params import Parts
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
-from jaxml.models._custom import check_functions, scalar, stage_init
-from jaxml.models._staged import CustomPredictor, Forward, describe_row
-from jaxml.preprocessing import Preprocessor, as_preprocessor
-from jaxml.solvers import default_solver
-from jaxml.solvers._descent import Descent
+from jaxml.model import Model, Predictor, Solver
+from jaxml.models._space import Space
+from jaxml.models._staged import BoundWritten, CustomPredictor, Forward, describe_row
+from jaxml.models._written import Traced, Written
 
 
 class _Scored(NamedTuple):
@@ -64,60 +62,17 @@ class _BatchLoss:
 
 
 @frozen
-class _CoupledProblem(Problem):
-    start: list[jax.Array]
-    rest: Parts
+class _BoundCoupled(BoundWritten):
     batch_loss: _BatchLoss
-    prior: Staged
-
-    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        return self.batch_loss(self.params(theta), data, key)
-
-    def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.prior(self.params(theta))
-
-    def params(self, theta: list[jax.Array]) -> Parts:
-        return dataclasses.replace(self.rest, free=theta)
-
-
-@frozen
-class _BoundCoupled(Bound):
-    start: Staged
-    learn: Staged | None
-    predict: Staged
-    batch_loss: _BatchLoss
-    prior: Staged
-    identity: Any
-    solver: Any
-    kind: Kind = static()
-    stochastic: bool = static()
-
-    @property
-    def loss_identity(self) -> Any:
-        return self.identity
-
-    @property
-    def random(self) -> bool:
-        return self.stochastic or self.start.reads(0) or self.solver.random
 
     def outputs(self, params: Parts, data: Data) -> Any:
-        output = jax.vmap(self.predict, (None, 0, 0))(params, data.x, data.offset)
-        return _Scored(output, self.batch_loss(params, data, None))
+        return _Scored(super().outputs(params, data), self.batch_loss(params, data, None))
 
     def losses(self, outputs: Any, data: Data) -> jax.Array:
         return outputs.loss
 
-    def initial(self, data: Data, key: jax.Array) -> Parts:
-        state = None if self.learn is None else self.learn(data.masked().x, data.weight)
-        return dataclasses.replace(self.start(key), state=state)
-
-    def penalty(self, params: Parts, data: Data) -> jax.Array:
-        return self.prior(params)
-
-    def problem(self, data: Data, key: jax.Array) -> Problem:
-        parts = self.initial(data, key)
-        rest = dataclasses.replace(parts, free=[])
-        return _CoupledProblem(parts.free, rest, self.batch_loss, self.prior)
+    def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        return self.batch_loss(params, data, key)
 
 
 @frozen
@@ -127,7 +82,7 @@ class _CoupledPredictor(CustomPredictor):
 
 
 @frozen
-class Coupled(Model):
+class Coupled(Written):
     """See `coupled`.
 
     Attributes:
@@ -135,46 +90,29 @@ class Coupled(Model):
             and the batch size are the same for them, whatever their loss functions are.
     """
 
-    solver: Solver | None
-    init: Callable[..., Any] = static()
-    predict: Callable[..., Any] = static()
-    loss: Callable[..., Any] = static()
-    log_prior: Callable[..., Any] | None = static()
-    preprocess: Preprocessor | None = static()
-    stochastic: bool = static()
-    kind: Kind = static(default="mean")
     task: Callable[..., Any] | None = static(default=None)
 
-    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        dtype, y = inputs.precision.dtype, None
-        if inputs.raw_y is not None and self.task is None:
-            y = inputs.y
+    def _bind(
+        self, inputs: Inputs, init: Any, traced: Traced
+    ) -> tuple[_BoundCoupled, Data, Predictor]:
+        functions, forward, parts = traced
+        y = None if inputs.raw_y is None or self.task is not None else inputs.y
         data = Data(inputs.x, y, inputs.all_weight if y is None else inputs.weight, inputs.offset)
-        start, skeleton = stage_init(self.init if init is None else lambda _: init, dtype)
-        parts, learn, apply = start.shape, None, None
-        row, offset = seen, _ = abstract((data.x, data.offset), 1)
-        if self.preprocess is not None:
-            learn, apply = stage(self.preprocess.fit, data.x, data.weight), self.preprocess.apply
-            parts = dataclasses.replace(parts, state=learn.shape)
-            seen = jax.eval_shape(apply, learn.shape, row)
-        forward = Forward(skeleton, self.predict, apply, self.stochastic)
-        size = min(getattr(self.solver, "batch_size", None) or inputs.n, inputs.n)
-        batch_loss = self._staged(forward, parts, data, size)
-        identity = batch_loss.loss if self.task is None else stage(self.task, seen, abstract_key())
+        batch_loss = self._batch_loss(forward, parts, data)
+        identity, row = batch_loss.loss, abstract(data.x, 1)
+        if self.task is not None:
+            if self.preprocess is not None:
+                row = jax.eval_shape(self.preprocess.apply, parts.state, row)
+            identity = stage(self.task, row, abstract_key())
+        space, kind = Space.of({}, forward.skeleton), self.kind
+        bound = _BoundCoupled(functions, space, identity, None, kind, self.stochastic, batch_loss)
+        classes = tuple(range(functions.predict.shape.shape[-1])) if kind == "logits" else None
+        return bound, data, _CoupledPredictor(forward, kind, classes, describe_row(inputs), None)
 
-        def penalty(parts: Parts) -> jax.Array:
-            prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
-            return -scalar("log_prior", prior, dtype)
+    def _batch_loss(self, forward: Forward, parts: Parts, data: Data) -> _BatchLoss:
+        n = len(data.weight)
+        size = min(getattr(self.solver, "batch_size", None) or n, n)
 
-        predict = stage(forward, parts, row, offset)
-        functions = start, learn, predict, batch_loss, stage(penalty, parts)
-        bound = _BoundCoupled(*functions, identity, None, self.kind, self.stochastic)
-        solver = self.solver or default_solver(sum(leaf.size for leaf in parts.free))
-        bound = dataclasses.replace(bound, solver=solver.bind(bound, data, skeleton.trainable))
-        classes = tuple(range(predict.shape.shape[-1])) if self.kind == "logits" else None
-        return bound, data, _CoupledPredictor(forward, self.kind, classes, describe_row(row), None)
-
-    def _staged(self, forward: Forward, parts: Parts, data: Data, size: int) -> _BatchLoss:
         def outputs(parts: Parts, x: Any, offset: Any, key: jax.Array) -> Any:
             keys = jax.random.split(key, size) if self.stochastic else None
             return jax.vmap(forward, (None, 0, 0, 0))(parts, x, offset, keys)
@@ -239,9 +177,4 @@ def coupled(
         >>> float(jm.fit(slope, [0.0, 1.0, 2.0], [5.0, 7.0, 9.0]).params.round(6))
         2.0
     """
-    check_functions(init=init, predict=predict, loss=loss)
-    solver = checked_solver(solver)
-    if stochastic and not isinstance(solver, Descent):
-        raise ValueError("A stochastic model needs solver=solvers.descent(...).")
-    steps = as_preprocessor(preprocess)
-    return Coupled(solver, init, predict, loss, log_prior, steps, bool(stochastic))
+    return Coupled(init, predict, loss, log_prior, preprocess, solver, stochastic, "mean").checked()

@@ -19,7 +19,8 @@ from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml.model import Bound, Model, Predictor, Problem, Solution, Solver
 from jaxml.models import _classes
 from jaxml.models._custom import Custom, custom
-from jaxml.models._estimators import ESTIMATORS, Params
+from jaxml.models._reading import trials_of
+from jaxml.models._recipes import RECIPES, Params
 from jaxml.models._staged import CustomPredictor
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._generic import OneByOne
@@ -27,7 +28,7 @@ from jaxml.status import Status
 
 
 @frozen
-class ClosedForm(OneByOne):
+class _ClosedForm(OneByOne):
     """For a problem that starts at its optimum, if it has one."""
 
     stationary = False  # The formula has its own derivatives.
@@ -46,7 +47,7 @@ class _LogDensity:
     known: Params
 
     def __call__(self, params: Params, y: jax.Array) -> jax.Array:
-        return ESTIMATORS[self.name].log_density(y, **params, **self.known)
+        return RECIPES[self.name].log_density(y, **params, **self.known)
 
 
 def _negated(output: jax.Array, y: None) -> jax.Array:
@@ -76,19 +77,17 @@ class Distribution(Model):
 
     def read(self, inputs: Inputs, fitting: bool = True) -> Inputs:
         """The inputs with `x` checked, and in the shape that the family takes."""
-        estimator = ESTIMATORS[self.name]
-        y = inputs.matrix if estimator.rank else column("The sample", inputs.matrix)
-        support = domains.labels_below(self.size) if self.size else estimator.support
-        ignored = (inputs.weight == 0).reshape(-1, *[1] * estimator.rank) | (not fitting)
+        recipe = RECIPES[self.name]
+        y = inputs.matrix if recipe.rank else column("The sample", inputs.matrix)
+        support = domains.labels_below(self.size) if self.size else recipe.support
+        ignored = (inputs.weight == 0).reshape(-1, *[1] * recipe.rank) | (not fitting)
         inputs.require(support.contains(y) | ignored, "The sample", y, support.rule)
         if self.name == "dirichlet":
             total = y.sum(axis=1)
             ok = (abs(total - 1) <= 1e-3) | (inputs.weight == 0)
             inputs.require(ok, "The sample", total, "have rows that sum to 1")
         if self.name == "binomial":
-            trials = inputs.floats(self.fixed["trials"])
-            if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
-                raise ValueError(f"trials has {len(trials)} rows but the sample has {inputs.n}.")
+            trials = trials_of(self.fixed["trials"], inputs)
             inputs.require((y <= trials) | ignored, "The sample", y, "not exceed trials")
             y = namespace(y, trials).stack([y, trials + 0 * y], axis=1)
         rows = copy.copy(inputs)
@@ -108,13 +107,13 @@ class Distribution(Model):
         return dataclasses.replace(self, size=size)
 
     def _custom(self, rows: Inputs) -> Custom:
-        estimator, size = ESTIMATORS[self.name], self.size
+        recipe, size = RECIPES[self.name], self.size
         known = rows.floats({k: v for k, v in self.fixed.items() if k != "trials"})
-        free = {k: rule for k, rule in estimator.constraints.items() if k not in known}
-        exact = estimator.exact and self.log_prior is None
+        free = {k: rule for k, rule in recipe.constraints.items() if k not in known}
+        exact = recipe.exact and self.log_prior is None
 
         def guess(y: jax.Array, weight: jax.Array) -> Params:
-            found = estimator.guess(y, weight / weight.sum(), known | {"classes": size})
+            found = recipe.guess(y, weight / weight.sum(), known | {"classes": size})
             return {k: found[k] if exact else _inside(k, found[k], y.dtype) for k in free}
 
         shapes = jax.eval_shape(guess, *abstract((rows.x, rows.weight)))
@@ -125,7 +124,7 @@ class Distribution(Model):
             _negated,
             log_prior=self.log_prior,
             constraints=free,
-            solver=ClosedForm() if exact else solver,
+            solver=_ClosedForm() if exact else solver,
         )
         return dataclasses.replace(model, guess=guess)
 
@@ -172,13 +171,13 @@ def distribution(
         >>> float(jm.fit(coin, [1, 1, 1]).params["probability"].round(6))
         0.8
     """
-    name = next((n for n in ESTIMATORS if family in (n, getattr(likelihoods, n))), None)
+    name = next((n for n in RECIPES if family in (n, getattr(likelihoods, n))), None)
     if name is None:
         raise ValueError(
-            f"family must be one of {list(ESTIMATORS)} from jaxml.likelihoods, but it is "
+            f"family must be one of {list(RECIPES)} from jaxml.likelihoods, but it is "
             f"{family!r:.60}. For a mixture or any other, use models.custom with constraints."
         )
-    rules = ESTIMATORS[name].constraints
+    rules = RECIPES[name].constraints
     allowed = [*rules, *["trials"] * (name == "binomial")]
     if unknown := sorted(set(fixed) - set(allowed)):
         raise ValueError(f"{name} has the parameters {allowed}, and not {unknown}.")
@@ -190,13 +189,12 @@ def distribution(
     for key, value in fixed.items():
         domains.FINITE(key, value)
         if key in rules:
-            if value.ndim and not ESTIMATORS[name].rank:
+            if value.ndim and not RECIPES[name].rank:
                 raise ValueError(f"{key} must be one number, but it has shape {value.shape}.")
             rules[key].check(key, value)
     labels = _classes.declared(classes)
     if labels is not None and name != "categorical" and (name, len(labels)) != ("bernoulli", 2):
         raise ValueError(f"A {name} distribution cannot have the classes {labels}.")
     size = None if labels is None else len(labels)
-    return Distribution(
-        fixed, name, log_prior, size, None if labels == tuple(range(size or 0)) else labels
-    )
+    positions = labels == tuple(range(size or 0))
+    return Distribution(fixed, name, log_prior, size, None if positions else labels)

@@ -4,22 +4,21 @@ import abc
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxml._checks import is_traced
-from jaxml._domains import Domain
 from jaxml._output import Kind
-from jaxml._runtime import tables
 from jaxml._runtime.inputs import Data, Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Predictor, Solution
+from jaxml.models._reading import matrix_of_width
 from jaxml.solvers._gaussians import Densities
 from jaxml.solvers._generic import OneByOne
 
 
 @frozen
 class _Task:
+    """Stands in for a `Problem`, since the model does all the work."""
+
     model: "Estimated"
 
     def params(self, found: Any) -> Any:
@@ -61,9 +60,7 @@ class LogitsPredictor(Predictor):
 
     def features(self, inputs: Inputs) -> Any:
         """The checked rows."""
-        if (found := inputs.matrix.shape[1]) != self.width:
-            raise ValueError(f"x has {found} columns, but the fit was given {self.width}.")
-        return inputs.matrix
+        return matrix_of_width(inputs, self.width)
 
     def predict(self, params: Any, inputs: Inputs) -> jax.Array:
         return to_device(params).logits(to_device(self.features(inputs)))
@@ -79,15 +76,6 @@ def matrix_of(inputs: Inputs) -> Any:
     if not inputs.matrix.shape[1]:
         raise ValueError("x has no columns.")
     return inputs.matrix
-
-
-def scalar(name: str, value: Any, domain: Domain) -> Any:
-    """A numeric option as a float. A bad one that is traced becomes NaN, and its fits fail."""
-    value = host(tables.numbers(name, value)) * 1.0
-    if np.shape(value):
-        raise ValueError(f"{name} must be one number, but it has shape {value.shape}.")
-    ok = domain(name, value)
-    return jax.numpy.where(ok, value, np.nan) if is_traced(ok, value) else np.asarray(value)
 
 
 def cast(inputs: Inputs, model: Any, *names: str) -> dict[str, Any]:

@@ -5,59 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxml._runtime import tables
 from jaxml._runtime.inputs import Data, Inputs
-from jaxml._runtime.trees import frozen, host, stack, static
-from jaxml._softmax_losses import label_loss
-from jaxml.model import Bound, Model, Predictor, Solution
+from jaxml._runtime.trees import frozen, stack, static
+from jaxml.model import Bound, Predictor, Solution
 from jaxml.models import _classes
-from jaxml.models._estimated import Estimated, LogitsPredictor, cast, matrix_of
+from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
+from jaxml.models._generative import Generative, ending
 from jaxml.solvers._em import Sample, em
 from jaxml.solvers._gaussians import Estimator, Moments
 from jaxml.status import Status
-
-
-class Generative(Model, Estimated):
-    """A classifier whose output is the joint log-density of a row and each class.
-
-    It maximises the joint likelihood. Held-out rows are scored by cross-entropy, like those of any
-    classifier, so that different models can be compared.
-    """
-
-    kind = "logits"
-    priors: Any
-    classes: _classes.Classes | None
-
-    @property
-    def loss_name(self) -> str:
-        return "log loss"
-
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        # A row that is impossible in every class has no conditional probabilities.
-        return jnp.where(outputs.max(axis=-1) == -jnp.inf, jnp.inf, label_loss(outputs, data.y))
-
-    def read_classes(self, inputs: Inputs) -> tuple[_classes.Classes, Any]:
-        """The classes, and their checked prior probabilities if the user gave any."""
-        classes, priors = _classes.resolve(self.classes, inputs), self.priors
-        if priors is None:
-            return classes, None
-        if isinstance(priors, dict):
-            if set(priors) != set(classes):
-                raise ValueError(f"priors names {tuple(priors)}, but the classes are {classes}.")
-            priors = [priors[label] for label in classes]
-        priors = inputs.floats(host(tables.numbers("priors", priors)))
-        if priors.shape != (len(classes),):
-            raise ValueError(f"priors has shape {priors.shape}, but the classes are {classes}.")
-        inputs.require((priors > 0) & (priors < np.inf), "priors", priors, "be positive and finite")
-        return classes, priors
-
-
-def ending(status: Any, objective: jax.Array, weights: jax.Array) -> jax.Array:
-    """A status that also accounts for absent classes and for overflow."""
-    status = jnp.maximum(status, jnp.where((weights == 0).any(), Status.CLASS_ABSENT, 0))
-    return jnp.where(jnp.isfinite(objective), status, Status.DIVERGED).astype(jnp.int32)
 
 
 def _widened(moments: Moments) -> Moments:

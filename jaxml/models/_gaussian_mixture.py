@@ -12,11 +12,12 @@ from jaxml._checks import count, is_traced, one_of
 from jaxml._covariance import check_covariance
 from jaxml._domains import NONNEGATIVE, POSITIVE
 from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static, take
 from jaxml.model import Bound, Model, Predictor, Solution
-from jaxml.models._estimated import Estimated, LogitsPredictor, cast, scalar
-from jaxml.models._kmeans import clustered, given
+from jaxml.models._clusters import Clusters, clustered, given, given_means
+from jaxml.models._estimated import LogitsPredictor, cast
 from jaxml.solvers._em import Sample, em
 from jaxml.solvers._gaussians import FORMS, Densities, Estimator, Gaussians, Moments
 from jaxml.solvers._lloyd import lloyd
@@ -26,8 +27,8 @@ _KMEANS_TOL, _KMEANS_STEPS = 1e-4, 100
 
 
 @frozen
-class GaussianMixture(Model, Estimated):
-    """See `gaussian_mixture`. Binding fills in `start`: the means, or all of `Gaussians`."""
+class GaussianMixture(Clusters):
+    """See `gaussian_mixture`. `start` is the means, or all of `Gaussians`."""
 
     floor: Any
     tol: Any
@@ -36,8 +37,6 @@ class GaussianMixture(Model, Estimated):
     restarts: int = static()
     max_steps: int = static()
     start: Any = None
-
-    kind = "clusters"
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         data = clustered(inputs, self.k)
@@ -48,7 +47,7 @@ class GaussianMixture(Model, Estimated):
     def _read(self, init: Any, inputs: Inputs) -> Any:
         k, d = self.k, inputs.matrix.shape[1]
         if not isinstance(init, Gaussians):
-            return given("init", getattr(init, "means", init), (k, d), inputs)
+            return given_means(init, k, inputs)
         shape = dict(zip(FORMS, [(k, d, d), (d, d), (k, d), (k,)], strict=True))[self.form]
         weights, means, cov = (
             given(f"init.{name}", value, shape, inputs)
@@ -66,8 +65,8 @@ class GaussianMixture(Model, Estimated):
         return Gaussians(weights, means, cov)
 
     @property
-    def random(self) -> bool:
-        return self.start is None and self.k > 1
+    def loss_name(self) -> str:
+        return "negative log-density"
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         return -jax.nn.logsumexp(outputs, axis=-1)
@@ -154,6 +153,6 @@ def gaussian_mixture(
     """
     covariance = "diagonal" if covariance == "diag" else covariance
     one_of("covariance", covariance, FORMS)
-    options = scalar("floor", floor, POSITIVE), scalar("tol", tol, NONNEGATIVE)
+    floor, tol = hyperparameter("floor", floor, POSITIVE), hyperparameter("tol", tol, NONNEGATIVE)
     sizes = count("k", k), count("restarts", restarts), count("max_steps", max_steps)
-    return GaussianMixture(*options, covariance, *sizes)
+    return GaussianMixture(floor, tol, covariance, *sizes)

@@ -4,17 +4,18 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxml import families
-from jaxml._checks import is_traced, one_of, require
+from jaxml._checks import one_of
+from jaxml._domains import NONNEGATIVE
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Data, Inputs
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
-from jaxml.models._linear import BoundLinear, LinearPredictor, shaped_offset
+from jaxml.models._linear import BoundLinear, LinearPredictor
+from jaxml.models._reading import shaped, shaped_offset
 from jaxml.models._targets import inverse_link, targets
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.exact import Exact
@@ -40,7 +41,7 @@ class GLM(Model):
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         x = inputs.transformed(self.preprocess)
         family, y, classes = targets(self.family, self.classes, inputs)
-        data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
+        data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
         l2 = _strength("l2", self.l2, inputs, x)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
         start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
@@ -51,24 +52,18 @@ class GLM(Model):
             bound = dataclasses.replace(bound, solver=solver)
         width, link = inputs.matrix.shape[1], inverse_link(self.family)
         kept = dataclasses.replace(self, l2=l2, l1=l1, solver=None, classes=classes)
-        return (
-            bound,
-            data,
-            LinearPredictor(
-                family.kind, classes, self.preprocess, width, link, kept, inputs.targets
-            ),
+        predictor = LinearPredictor(
+            family.kind, classes, self.preprocess, width, link, kept, inputs.targets
         )
+        return bound, data, predictor
 
 
 def _checked_strength(name: str, value: Any) -> Any:
-    """A penalty's strength as floats. A bad one that is traced becomes NaN, and its fits fail."""
-    value = host(tables.numbers(name, tables.by_position(name, value))) * 1.0
-    ok = require((value >= 0) & (value < np.inf), name, value, "be finite and not negative")
-    return jnp.where(ok, value, np.nan) if is_traced(ok) else value
+    return hyperparameter(name, tables.by_position(name, value), NONNEGATIVE, rank=None)
 
 
 def _strength(name: str, value: Any, inputs: Inputs, x: Any) -> Any:
-    value, columns = inputs.floats(tables.numbers(name, value)), x.shape[1:]
+    value, columns = inputs.floats(value), x.shape[1:]
     if value.shape not in ((), columns):
         raise ValueError(
             f"{name} must be a number or one per column, {columns}, but it has shape "
@@ -80,14 +75,8 @@ def _strength(name: str, value: Any, inputs: Inputs, x: Any) -> Any:
 def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:
     if not isinstance(init, tuple | list) or len(init) != 2:
         raise ValueError("The parameters must be a pair, (coef, intercept).")
-    start = []
-    shapes = (width, *shape), shape
-    for name, value, wanted in zip(Coefficients._fields, init, shapes, strict=True):
-        array = inputs.floats(tables.numbers(name, value))
-        if array.shape != wanted and (array.shape, wanted) != ((), (1,)):
-            raise ValueError(f"{name} must have shape {wanted}, but it has shape {array.shape}.")
-        start.append(array.reshape(wanted))
-    return Coefficients(*start)
+    coef = shaped("coef", init[0], (width, *shape), inputs)
+    return Coefficients(coef, shaped("intercept", init[1], shape, inputs))
 
 
 def _glm(
@@ -226,12 +215,10 @@ def glm(
         >>> jm.predict(fit, [0, 1]).round(6)
         array([0.5, 0.8])
     """
-    if not isinstance(family, families.Family):
-        if not isinstance(family, str) or family not in _NAMES:
-            hint = " Call it, or wrap your own loss in families.custom." * callable(family)
-            raise ValueError(
-                f"family must come from jaxml.families or be one of {_NAMES}, but it is "
-                f"{family!r:.60}.{hint}"
-            )
-        family = families.Family(family)
+    if not (family in _NAMES if isinstance(family, str) else isinstance(family, families.Family)):
+        hint = " Call it, or wrap your own loss in families.custom." * callable(family)
+        raise ValueError(
+            f"family must come from jaxml.families or be one of {_NAMES}, but it is "
+            f"{family!r:.60}.{hint}"
+        )
     return _glm(family, l2, l1, standardize, intercept, solver, preprocess, classes)

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from jaxml._checks import count, is_traced
+from jaxml._checks import count
 from jaxml._domains import NONNEGATIVE
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs, numbered
-from jaxml._runtime.trees import Opaque, frozen, host, namespace, static, take
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static, take
 from jaxml.model import Bound, Model, Predictor, Solution
-from jaxml.models._estimated import Estimated, LogitsPredictor, cast, matrix_of, scalar
+from jaxml.models._clusters import Clusters, clustered, given_means
+from jaxml.models._estimated import LogitsPredictor, cast
 from jaxml.solvers._lloyd import lloyd
 from jaxml.solvers._seeding import Points, plus_plus
 
@@ -45,28 +45,9 @@ class _Memberships(LogitsPredictor):
         return jnp.where(jnp.isnan(raw), raw, nearest)
 
 
-def clustered(inputs: Inputs, k: int) -> Data:
-    """The rows to cluster. Any labels are numbered, and serve the metrics only."""
-    x, y, weight = matrix_of(inputs), inputs.raw_y, host(inputs.all_weight)
-    rows = inputs.n if is_traced(weight) else int(np.ceil(np.minimum(weight, k)).sum())
-    if rows < k:
-        raise ValueError(f"k is {k}, but x has only {rows} rows with weight.")
-    y = None if y is None else numbered("y", y, inputs.n)
-    return Data(x, y, inputs.all_weight, None, inputs.labelled)
-
-
-def given(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any:
-    """One checked array of first parameters. The means of one column may be a vector."""
-    array = inputs.floats(host(tables.numbers(name, value)))
-    if array.shape != shape and (*array.shape, 1) != shape:
-        raise ValueError(f"{name} must have shape {shape}, but it has shape {array.shape}.")
-    inputs.require(namespace(array).isfinite(array), name, array, "be finite")
-    return array.reshape(shape)
-
-
 @frozen
-class KMeans(Model, Estimated):
-    """See `kmeans`. Binding fills in `start`."""
+class KMeans(Clusters):
+    """See `kmeans`."""
 
     tol: Any
     k: int = static()
@@ -74,22 +55,15 @@ class KMeans(Model, Estimated):
     max_steps: int = static()
     start: Any = None
 
-    kind = "clusters"
-
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         data, width = clustered(inputs, self.k), inputs.matrix.shape[1]
-        if init is not None:
-            init = given("init", getattr(init, "means", init), (self.k, width), inputs)
-        bound = dataclasses.replace(self, start=init, **cast(inputs, self, "tol"))
+        start = None if init is None else given_means(init, self.k, inputs)
+        bound = dataclasses.replace(self, start=start, **cast(inputs, self, "tol"))
         return bound, data, _Memberships("clusters", tuple(range(self.k)), width)
 
     @property
-    def random(self) -> bool:
-        return self.start is None and self.k > 1
-
-    @property
-    def loss_identity(self) -> Any:
-        return Opaque(self.k)
+    def loss_name(self) -> str:
+        return f"squared distance from the nearest of {self.k} centres"
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         return -outputs.max(axis=-1)
@@ -133,4 +107,4 @@ def kmeans(k: int, *, restarts: int = 10, tol: ArrayLike = 1e-7, max_steps: int 
         [0.5, 10.5]
     """
     sizes = count("k", k), count("restarts", restarts), count("max_steps", max_steps)
-    return KMeans(scalar("tol", tol, NONNEGATIVE), *sizes)
+    return KMeans(hyperparameter("tol", tol, NONNEGATIVE), *sizes)

@@ -14,6 +14,7 @@ from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static
 from jaxml._table import Columns, crossed, entries
 from jaxml.model import Bound, Model, Predictor, Problem, Solver
+from jaxml.models._reading import matrix_of_width, shaped_offset
 from jaxml.preprocessing import Polynomial
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.families import Family
@@ -23,18 +24,9 @@ from jaxml.solvers._glm.own import Own, first_coefficients
 @jax.jit
 @exact_matmul
 def linear_predictor(params: Coefficients, x: jax.Array, offset: jax.Array | None) -> jax.Array:
+    """`x @ coef + intercept + offset`."""
     z = x @ params.coef + params.intercept[None]
     return z if offset is None else z + offset
-
-
-def shaped_offset(offset: Any, n: int, shape: tuple[int, ...]) -> Any:
-    """The offset in the shape of the linear predictor."""
-    if offset is None:
-        return None
-    found = jax.tree.map(np.shape, offset)
-    if found != (n, *shape) and not (found == (n, 1) and not shape):
-        raise ValueError(f"offset must have shape {(n, *shape)}, but it has shape {found}.")
-    return offset.reshape(n, *shape)
 
 
 def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
@@ -67,10 +59,9 @@ class LinearPredictor(Predictor):
 
     def linear(self, params: Coefficients, inputs: Inputs) -> jax.Array:
         """The linear predictor of new rows."""
-        if (found := inputs.matrix.shape[1]) != self.width:
-            raise ValueError(f"x has {found} columns, but the fit was given {self.width}.")
-        x, coef = inputs.transformed(self.preprocess), params.coef
-        offset = shaped_offset(inputs.offset, len(x), coef.shape[1:])
+        matrix_of_width(inputs, self.width)
+        x = inputs.transformed(self.preprocess)
+        offset = shaped_offset(inputs, params.coef.shape[1:])
         return linear_predictor(*to_device((params, x, offset)))
 
     def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
@@ -116,6 +107,8 @@ class LinearPredictor(Predictor):
 
 @frozen
 class BoundLinear(Bound):
+    """A penalty is one number or one per column. `init` is the start that the user gave."""
+
     family: Family
     l2: Any
     l1: Any
@@ -129,8 +122,16 @@ class BoundLinear(Bound):
         return self.family.kind
 
     @property
+    def loss_name(self) -> str:
+        return self.family.loss_name
+
+    @property
     def loss_identity(self) -> Any:
-        return self.family.identity
+        return self.family.loss_identity
+
+    @property
+    def deviance(self) -> str | None:
+        return self.family.deviance
 
     def outputs(self, params: Coefficients, data: Data) -> jax.Array:
         return self.family.output(linear_predictor(params, data.x, data.offset))

@@ -10,20 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxml._checks import count, is_traced, one_of, require
+from jaxml._checks import count, one_of
+from jaxml._domains import NONNEGATIVE, Domain, as_array
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs, column
+from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
 from jaxml.models import _classes
-from jaxml.models._linear import shaped_offset
+from jaxml.models._reading import matrix_of_width, shaped_offset
+from jaxml.models._targets import measurements
 from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
 from jaxml.solvers._glm.families import Categorical, Family, Gaussian
 
 _BATCH = 64
+_DROPOUT = Domain("be at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
 
 
 class Layer(NamedTuple):
@@ -50,20 +54,14 @@ class _Network(Predictor):
         for depth, (weight, bias) in enumerate(layers[:-1]):
             x = self.activation(x @ weight + bias[None])
             if dropout is not None and key is not None:
-                kept = (
-                    jax.random.uniform(jax.random.fold_in(key, depth), x.shape, x.dtype) >= dropout
-                )
-                x = jnp.where(kept, x / (1 - dropout), 0)
+                draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, x.dtype)
+                x = jnp.where(draws >= dropout, x / (1 - dropout), 0)
         z = (x @ layers[-1].weight + layers[-1].bias[None]).reshape(len(x), *self.shape)
         return z if offset is None else z + offset
 
     def predict(self, params: list[Layer], inputs: Inputs) -> jax.Array:
-        x, width = inputs.matrix, len(params[0].weight)
-        if x.shape[1] != width:
-            raise ValueError(f"x has {x.shape[1]} columns, but the fit was given {width}.")
-        return _forward(
-            self, *to_device((params, x, shaped_offset(inputs.offset, len(x), self.shape)))
-        )
+        x = matrix_of_width(inputs, len(params[0].weight))
+        return _forward(self, *to_device((params, x, shaped_offset(inputs, self.shape))))
 
 
 _forward = jax.jit(_Network.__call__)
@@ -81,8 +79,12 @@ class _BoundMLP(Bound):
     kind: Kind = static()
 
     @property
-    def loss_identity(self) -> Any:
-        return self.family
+    def loss_name(self) -> str:
+        return self.family.loss_name
+
+    @property
+    def deviance(self) -> str | None:
+        return self.family.deviance
 
     @property
     def random(self) -> bool:
@@ -136,9 +138,8 @@ class _MLPProblem(Problem):
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         model, x = self.model, self.scaling.columns(data.x)
-        return model.losses(
-            model.network(self._to_targets(theta), x, data.offset, model.dropout, key), data
-        )
+        outputs = model.network(self._to_targets(theta), x, data.offset, model.dropout, key)
+        return model.losses(outputs, data)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.unit * self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
@@ -187,24 +188,22 @@ class MLP(Model):
             classes = _classes.resolve(self.classes, inputs)
             family, y = Categorical((len(classes),)), inputs.codes(classes)
         else:
-            y = inputs.floats(inputs.y)
-            y = y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
+            y = measurements(inputs)
             family = Gaussian(y.shape[1:])
-        data = Data(x, y, inputs.weight, shaped_offset(inputs.offset, len(x), family.shape))
+        data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
         network = _Network(self.activation, family.shape, family.kind, classes)
-        start = None if init is None else [Layer(*layer) for layer in init]
-        as_array = lambda a: a if is_traced(a) else np.asarray(a)  # noqa: E731
-        l2, dropout, start = inputs.floats(jax.tree.map(as_array, (self.l2, self.dropout, start)))
+        layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
+        numbers = self.l2, self.dropout, self.learning_rate, layers
+        l2, dropout, rate, start = inputs.floats(numbers)
         bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
-        solver = (self.solver or self._adam(len(x))).bind(bound, data, _layers)
+        solver = (self.solver or _fading_adam(rate, len(x))).bind(bound, data, _layers)
         return dataclasses.replace(bound, solver=solver), data, network
 
-    def _adam(self, n: int) -> Solver:
-        steps = max(2000, 20 * n // _BATCH)
-        fading = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, steps))
-        return descent(
-            optax.chain(optax.adam(self.learning_rate), fading), steps=steps, batch_size=_BATCH
-        )
+
+def _fading_adam(rate: Any, n: int) -> Solver:
+    steps = max(2000, 20 * n // _BATCH)
+    fading = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, steps))
+    return descent(optax.chain(optax.adam(rate), fading), steps=steps, batch_size=_BATCH)
 
 
 def _guess_task(inputs: Inputs) -> str:
@@ -257,23 +256,13 @@ def mlp(
     if dropout is not None and not (solver is None or isinstance(solver, Descent)):
         raise ValueError("dropout needs solver=solvers.descent(...).")
     rate = 0.01 if learning_rate is None else learning_rate
-    numbers = [
-        _ranged("l2", l2, np.inf),
-        None if dropout is None else _ranged("dropout", dropout, 1),
-    ]
-    task = "classification" if classes is not None else task
-    options = widths, activation, task, _classes.declared(classes)
     return MLP(
-        numbers[0],
-        numbers[1],
-        _ranged("learning_rate", rate, np.inf),
+        hyperparameter("l2", l2, NONNEGATIVE),
+        None if dropout is None else hyperparameter("dropout", dropout, _DROPOUT),
+        hyperparameter("learning_rate", rate, NONNEGATIVE),
         checked_solver(solver),
-        *options,
+        widths,
+        activation,
+        task if classes is None else "classification",
+        _classes.declared(classes),
     )
-
-
-def _ranged(name: str, value: Any, top: float) -> Any:
-    if np.ndim(value):
-        raise ValueError(f"{name} must be one number. To try several, give cross_validate a grid.")
-    ok = require((value >= 0) & (value < top), name, value, f"be at least 0 and below {top}")
-    return jnp.where(ok, value, np.nan) if is_traced(ok, value) else float(value)

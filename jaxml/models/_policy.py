@@ -1,5 +1,6 @@
 """A policy that learns from the rewards of an environment."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -7,23 +8,25 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml._checks import count, one_of
+from jaxml._checks import callables, count, one_of
 from jaxml._domains import NONNEGATIVE, PROBABILITY
+from jaxml._runtime.options import hyperparameter
 from jaxml.model import Model, Solver
 from jaxml.models._coupled import random_task
-from jaxml.models._custom import check_functions
-from jaxml.models._estimated import scalar
 from jaxml.reinforcement import discounted_returns, policy_gradient_loss, rollout
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Playing:
     """The policy's logits in a state or, given a key, its loss over some episodes from there."""
 
-    def __init__(
-        self, policy: Any, step: Any, sizes: tuple[int, int], numbers: Any, baseline: bool
-    ) -> None:
-        self.policy, self.step, self.baseline = policy, step, baseline
-        (self.horizon, self.episodes), (self.discount, self.entropy) = sizes, numbers
+    policy: Any
+    step: Any
+    horizon: int
+    episodes: int
+    discount: Any
+    entropy: Any
+    baseline: bool
 
     def __call__(self, params: Any, start: Any, key: jax.Array | None) -> jax.Array:
         if key is None:
@@ -92,15 +95,16 @@ def policy_gradient(
         >>> jm.classify(jm.fit(bandit, [0], key=jax.random.key(0)), [0]).tolist()
         [2]
     """
-    check_functions(policy=policy, step=step)
+    callables(policy=policy, step=step)
     one_of("baseline", baseline, (True, False))
     sizes = count("horizon", horizon), count("episodes", episodes)
-    numbers = scalar("discount", discount, PROBABILITY), scalar("entropy", entropy, NONNEGATIVE)
+    discount = hyperparameter("discount", discount, PROBABILITY)
+    entropy = hyperparameter("entropy", entropy, NONNEGATIVE)
     return random_task(
         init,
-        _Playing(policy, step, sizes, numbers, baseline),
+        _Playing(policy, step, *sizes, discount, entropy, baseline),
         lambda values, y, mask: values,
-        lambda state, key: (step(state, jnp.zeros((), int), key), numbers[0], horizon),
+        lambda state, key: (step(state, jnp.zeros((), int), key), discount, horizon),
         kind="logits",
         solver=solver,
         log_prior=log_prior,

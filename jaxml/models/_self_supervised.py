@@ -1,5 +1,6 @@
 """Encoders that learn from the rows alone."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +10,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml import losses
-from jaxml._checks import one_of, same_shape
-from jaxml._domains import POSITIVE, Domain
+from jaxml._checks import callables, one_of, same_shape
+from jaxml._domains import FRACTION, POSITIVE
+from jaxml._runtime.options import hyperparameter
 from jaxml.model import Model, Solver
 from jaxml.models._coupled import random_task
-from jaxml.models._custom import check_functions
-from jaxml.models._estimated import scalar
 
 _FORMS: dict[str, Any] = {"nt_xent": losses.nt_xent, "info_nce": losses.info_nce}
-_RATE = Domain("be above 0 and below 1", lambda v: (v > 0) & (v < 1))
 
 
 def contrastive(
@@ -59,9 +58,9 @@ def contrastive(
         >>> jm.predict(jm.fit(model, np.eye(4), key=jax.random.key(0)), np.eye(4)).shape
         (4, 2)
     """
-    check_functions(encode=encode, augment=augment)
+    callables(encode=encode, augment=augment)
     one_of("form", form, tuple(_FORMS))
-    temperature = scalar("temperature", temperature, POSITIVE)
+    temperature = hyperparameter("temperature", temperature, POSITIVE)
     size = getattr(solver, "batch_size", None) or 0
     if size == 1:
         raise ValueError("batch_size must be at least 2, or no row has a negative.")
@@ -78,11 +77,13 @@ def contrastive(
     )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Views:
     """A row's encoding or, given a key, the embeddings of two views of it."""
 
-    def __init__(self, encode: Any, augment: Any, project: Any) -> None:
-        self.encode, self.augment, self.project = encode, augment, project
+    encode: Any
+    augment: Any
+    project: Any
 
     def __call__(self, params: Any, row: Any, key: jax.Array | None) -> Any:
         if key is None:
@@ -127,8 +128,8 @@ def masked_autoencoder(
         >>> jm.predict(jm.fit(model, np.eye(4), key=jax.random.key(0)), np.eye(4)).shape
         (4, 2)
     """
-    check_functions(encode=encode, decode=decode)
-    rate = scalar("rate", rate, _RATE)
+    callables(encode=encode, decode=decode)
+    rate = hyperparameter("rate", rate, FRACTION)
     return random_task(
         init,
         _Filling(encode, decode, rate),
@@ -140,11 +141,13 @@ def masked_autoencoder(
     )
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Filling:
     """A row's encoding or, given a key, the error in filling in some of its entries."""
 
-    def __init__(self, encode: Any, decode: Any, rate: Any) -> None:
-        self.encode, self.decode, self.rate = encode, decode, rate
+    encode: Any
+    decode: Any
+    rate: Any
 
     def __call__(self, params: Any, row: jax.Array, key: jax.Array | None) -> Any:
         if key is None:

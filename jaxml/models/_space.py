@@ -24,9 +24,8 @@ def named(constraints: Any) -> Named:
     """Reads the `constraints=` option: one constraint, a dict of them by name, or a pytree."""
     found = {}
     root = [] if isinstance(constraints, Mapping) else [_ROOT]
-    is_constraint = lambda node: isinstance(node, Constraint)  # noqa: E731
-    for path, node in jax.tree.leaves_with_path(constraints, is_leaf=is_constraint):
-        if not is_constraint(node):
+    for path, node in jax.tree.leaves_with_path(constraints, lambda n: isinstance(n, Constraint)):
+        if not isinstance(node, Constraint):
             hint = " Call it." if callable(node) else ""
             raise ValueError(
                 f"constraints{jax.tree_util.keystr(path)} must come from jaxml.constraints, such "

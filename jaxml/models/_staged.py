@@ -1,5 +1,6 @@
-"""A custom model in the forms that solvers and predictions take."""
+"""A model that the user wrote, in the forms that solvers and predictions take."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Bound, Model, Predictor, Problem
+from jaxml.model import LOG_LOSS, Bound, Model, Predictor, Problem, custom_loss_name
 from jaxml.models._space import Space
 
 
@@ -50,99 +51,117 @@ def _losses(loss: Staged, outputs: Any, y: Any, labelled: Any) -> jax.Array:
 
 @frozen
 class Functions:
-    """The user's functions, traced. `noisy` is `predict` with a key, for a stochastic model."""
-
-    predict: Staged
-    noisy: Staged | None
-    loss: Staged
-    penalty: Staged
-
-    def losses(self, outputs: Any, data: Data) -> jax.Array:
-        return _losses(self.loss, outputs, data.y, data.labelled)
-
-
-@frozen
-class BoundCustom(Bound):
-    """Its parameters are the user's own. Only its `problem` works on unconstrained ones.
+    """The user's functions but for the loss, traced.
 
     Attributes:
-        guess: Replaces the fitted arrays of `start`, given the training rows and their weights.
-        meaning: What the loss is, as far as is known: a negative log-`"likelihood"`, the mean of
-            some `"squares"`, or `"other"`.
-        log_loss: Whether it is the loss of the built-in classifiers.
+        start: From a key to the first parameters.
+        learn: From the training rows and their weights to the state of preprocessing.
+        predict: `Forward`, without a key.
+        penalty: The negative log-prior.
+        guess: From the training rows and their weights to better fitted arrays than `start`'s.
     """
 
     start: Staged
     learn: Staged | None
+    predict: Staged
+    penalty: Staged
+    guess: Staged | None = None
+
+
+@frozen
+class BoundWritten(Bound):
+    """Its parameters are the user's own. Only its `problem` works on unconstrained ones.
+
+    Attributes:
+        identity: What sets the loss's scale, or None for the loss of the built-in classifiers.
+    """
+
     functions: Functions
-    scored_loss: Staged
+    space: Space
+    identity: Staged | None
     solver: Any
     kind: Kind = static()
-    space: Space
-    guess: Staged | None
-    meaning: str = static()
-    log_loss: bool = static()
+    stochastic: bool = static()
+
+    @abc.abstractmethod
+    def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        """As `Problem.losses`."""
 
     @property
-    def loss_name(self) -> str | None:
-        return "log loss" if self.log_loss else super().loss_name
+    def loss_name(self) -> str:
+        return LOG_LOSS if self.identity is None else custom_loss_name(self.identity)
 
     @property
     def loss_identity(self) -> Any:
-        return self.scored_loss
+        return self.identity
 
     @property
     def random(self) -> bool:
-        return self.start.reads(0) or self.functions.noisy is not None or self.solver.random
+        return self.stochastic or self.functions.start.reads(0) or self.solver.random
 
-    def outputs(self, params: Parts, data: Data) -> jax.Array:
+    def outputs(self, params: Parts, data: Data) -> Any:
         return _outputs(self.functions.predict, params, data.x, data.offset)
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return self.functions.losses(outputs, data)
-
     def initial(self, data: Data, key: jax.Array) -> Parts:
+        learn, guess, parts = self.functions.learn, self.functions.guess, self.functions.start(key)
         # Masking first means that even a step that ignores the weights sees no held-out row.
-        state = None if self.learn is None else self.learn(data.masked().x, data.weight)
-        parts = self.start(key)
-        free = parts.free if self.guess is None else self.guess(data.masked().x, data.weight)
+        state = None if learn is None else learn(data.masked().x, data.weight)
+        free = parts.free if guess is None else guess(data.masked().x, data.weight)
         return Parts(free, parts.fixed, state)
 
     def penalty(self, params: Parts, data: Data) -> jax.Array:
         return self.functions.penalty(params)
 
-    def problem(self, data: Data, key: jax.Array) -> "_CustomProblem":
-        parts = self.initial(data, key)
+    def problem(self, data: Data, key: jax.Array) -> Problem:
+        parts, model = self.initial(data, key), dataclasses.replace(self, solver=None)
         rest = dataclasses.replace(parts, free=[])
-        return _CustomProblem(self.space.unconstrain(parts.free), rest, self.functions, self.space)
+        return _WrittenProblem(self.space.unconstrain(parts.free), rest, model)
 
 
 @frozen
-class _CustomProblem(Problem):
+class _WrittenProblem(Problem):
     start: list[jax.Array]
     rest: Parts
-    functions: Functions
-    space: Space
+    model: BoundWritten
 
     @property
     def constrained(self) -> list[bool]:
-        return self.space.constrained
+        return self.model.space.constrained
 
     def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
-        return self.space.constrain(theta)
+        return self.model.space.constrain(theta)
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        predict, keys = self.functions.predict, None
-        if key is not None and self.functions.noisy is not None:
-            predict, keys = self.functions.noisy, jax.random.split(key, len(data.weight))
-        outputs = _outputs(predict, self.params(theta), data.x, data.offset, keys)
-        return self.functions.losses(outputs, data)
+        return self.model.training_losses(self.params(theta), data, key)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.functions.penalty(self.params(theta))
+        return self.model.functions.penalty(self.params(theta))
 
     def params(self, theta: list[jax.Array]) -> Parts:
         return dataclasses.replace(self.rest, free=self.constrain(theta))
+
+
+@frozen
+class BoundCustom(BoundWritten):
+    """A model whose loss sees one row.
+
+    Attributes:
+        noisy: `Forward` with a key, for a stochastic model.
+        meaning: What the loss is, as far as is known, from `meaning_of`.
+    """
+
+    loss: Staged
+    noisy: Staged | None
+    meaning: str = static()
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return _losses(self.loss, outputs, data.y, data.labelled)
+
+    def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        if key is None or self.noisy is None:
+            return self.evaluate(params, data)[1]
+        keys = jax.random.split(key, len(data.weight))
+        return self.losses(_outputs(self.noisy, params, data.x, data.offset, keys), data)
 
 
 @frozen
@@ -157,10 +176,9 @@ class CustomPredictor(Predictor):
 
     @exact_matmul
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
-        row, offset = abstract((inputs.x, inputs.offset), 1)
-        if (found := describe_row(row)) != self.row:
+        if (found := describe_row(inputs)) != self.row:
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
-        predict = stage(self.forward, params, row, offset)
+        predict = stage(self.forward, params, *abstract((inputs.x, inputs.offset), 1))
         return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
 
     def present(self, raw: jax.Array) -> jax.Array:
@@ -173,6 +191,6 @@ class CustomPredictor(Predictor):
         return params.state
 
 
-def describe_row(row: Any) -> str:
+def describe_row(inputs: Inputs) -> str:
     """The structure and the shapes of one row of features."""
-    return str(jax.tree.map(lambda leaf: leaf.shape, row))
+    return str(jax.tree.map(lambda leaf: leaf.shape[1:], inputs.x))

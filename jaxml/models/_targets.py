@@ -11,7 +11,8 @@ from jaxml._runtime.staging import abstract, stage
 from jaxml._runtime.trees import namespace
 from jaxml.families import Family
 from jaxml.models import _classes
-from jaxml.models._custom import meaning_of, scalar
+from jaxml.models._reading import trials_of
+from jaxml.models._user_losses import meaning_of, returned_scalar
 from jaxml.solvers._glm import families
 from jaxml.solvers._glm.own import Own
 
@@ -39,7 +40,7 @@ def targets(family: Family, classes: Classes, inputs: Inputs) -> Targets:
         counted = families.Probit() if name == "probit" else families.Binomial()
         return counted, _outcomes(family.trials, inputs), None
     if name == "gaussian":
-        y = _numbers(inputs)
+        y = measurements(inputs)
         return families.Gaussian(y.shape[1:]), y, None
     y = column("y", inputs.floats(inputs.y))
     if name == "gamma":
@@ -55,7 +56,8 @@ def _one_column(inputs: Inputs) -> bool:
     return getattr(inputs.raw_y, "shape", ())[1:] in ((), (1,))
 
 
-def _numbers(inputs: Inputs) -> Any:
+def measurements(inputs: Inputs) -> Any:
+    """`y` as floats: a vector, or a matrix of several targets."""
     y = inputs.floats(inputs.y)
     return y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
 
@@ -78,9 +80,7 @@ def _outcomes(trials: Any, inputs: Inputs) -> Any:
     y = inputs.floats(inputs.y)
     inputs.require_of_y(y >= 0, y, "not be negative")
     if trials is not None:
-        y, trials = column("y", y), inputs.floats(trials)
-        if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
-            raise ValueError(f"trials has {len(trials)} rows but x has {inputs.n}.")
+        y, trials = column("y", y), trials_of(trials, inputs)
         inputs.require_of_y(y <= trials, y, "not exceed trials")
         shares = (y <= 1).all() & (trials > 1).any()
         inputs.require_of_y((y % 1 == 0) | ~shares, y, "count successes; multiply shares by trials")
@@ -95,10 +95,11 @@ def _own(family: Family, classes: Classes, inputs: Inputs) -> Targets:
         codes, classes = _two_classes("custom", classes, inputs)
         y = inputs.floats(codes)
     else:
-        y, classes = _numbers(inputs), None
+        y, classes = measurements(inputs), None
     dtype, given, link = inputs.precision.dtype, family.loss, family.inverse_link
     assert given is not None
     z = jax.ShapeDtypeStruct((), dtype)
-    loss = stage(lambda output, y: scalar("loss", given(output, y), dtype), z, abstract(y, 1))
-    inverse = link and stage(lambda z: scalar("inverse_link", link(z), dtype), z)
-    return Own(loss, inverse, family.output, y.shape[1:], meaning_of(given)), y, classes  # type: ignore[arg-type]
+    row = abstract(y, 1)
+    loss = stage(lambda output, y: returned_scalar("loss", given(output, y), dtype), z, row)
+    inverse = link and stage(lambda z: returned_scalar("inverse_link", link(z), dtype), z)
+    return Own(loss, inverse, family.output, row.shape, meaning_of(given)), y, classes  # type: ignore[arg-type]

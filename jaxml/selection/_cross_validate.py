@@ -18,8 +18,8 @@ from jaxml.model import Model
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._read_folds import read_folds, warn_of_split_groups
+from jaxml.selection._read_metrics import named_metrics
 from jaxml.selection._result import CrossValidation
-from jaxml.selection._scores import named_metrics
 
 
 def cross_validate(

@@ -18,8 +18,9 @@ from jaxml._training import Group
 from jaxml.metrics._scoring import scoring_of
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
+from jaxml.selection._read_metrics import Metrics
 from jaxml.selection._result import CrossValidation
-from jaxml.selection._scores import HeldOut, Metrics
+from jaxml.selection._scores import HeldOut
 from jaxml.status import usable
 
 
@@ -46,9 +47,8 @@ def evaluate(
         part = {"status": host(found.status)}
         for side, rows in sides.items():
             predicting = "predictions" in keep and side == "test"
-            held = HeldOut(
-                dataclasses.replace(work, folds=rows), params, bool(metrics) or predicting
-            )
+            scored = dataclasses.replace(work, folds=rows)
+            held = HeldOut(scored, params, keep_outputs=bool(metrics) or predicting)
             part[side] = held.scores(metrics, predictor, weight.dtype)
             if predicting:
                 part["predictions"] = held.predictions(predictor)
@@ -63,10 +63,9 @@ def evaluate(
     directions = [(n, getattr(scoring_of(f), "higher_is_better", None)) for n, f in metrics.items()]
 
     def result(side: str) -> CrossValidation:
+        sound = usable(status) & filled[None]
         scores = {
-            name: nan_unless(usable(status) & filled[None], values.mean(axis=2)).reshape(
-                *grid.shape, -1
-            )
+            name: nan_unless(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
             for name, values in joined[side].items()
         }
         arrays = scores, status.reshape(*grid.shape, -1), weights[side] * filled
@@ -97,9 +96,7 @@ def loss_name(groups: Sequence[Group]) -> str | None:
     losses = [Batch(g.models.stacked.loss_identity, g.models.size) for g in groups]
     names = {group.models[0].loss_name for group in groups}
     first = losses[0][0]
-    if names == {"log loss"}:
-        same = True
-    elif is_traced(losses):
+    if is_traced(losses):
         same = all(signature(batch[0]) == signature(first) for batch in losses)
     else:
         same = all(identical(batch[i], first) for batch in losses for i in range(batch.size))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,41 +17,11 @@ from jaxml._runtime.folds import Blocks
 from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, namespace, stack, take
-from jaxml.metrics import deviance
 from jaxml.metrics._scoring import Scoring, scoring_of
 from jaxml.model import Predictor, Work
-
-Metrics = dict[str, Callable[..., Any]]
+from jaxml.selection._read_metrics import Metrics
 
 _FITS_AT_ONCE = 256
-_DEVIANCES = {
-    "Gaussian": "normal",
-    "Bernoulli": "bernoulli",
-    "Poisson": "poisson",
-    "Gamma": "gamma",
-}
-
-
-def named_metrics(metrics: Any) -> Metrics:
-    """Reads the `metrics=` option: a dict of functions, a list of them, or one."""
-    if metrics is None:
-        return {}
-    if not isinstance(metrics, Mapping):
-        functions = list(metrics) if isinstance(metrics, list | tuple) else [metrics]
-        metrics = {getattr(getattr(f, "func", f), "__name__", f): f for f in functions}
-        if len(metrics) < len(functions):
-            raise ValueError("metrics holds two functions of one name. Name them in a dict.")
-    for name, function in metrics.items():
-        if not callable(function):
-            raise ValueError(f"metrics[{name!r}] must be a function, such as jm.metrics.accuracy.")
-        if next(iter(inspect.signature(function).parameters), "") == "y_true":
-            raise ValueError(
-                f"metrics[{name!r}] takes the target first, but jaxml passes (prediction, target). "
-                "Use jm.metrics, or swap the arguments in a lambda."
-            )
-        if name == "loss":
-            raise ValueError("metrics cannot use the name 'loss', which is the model's own.")
-    return dict(metrics)
 
 
 class HeldOut:
@@ -70,18 +40,15 @@ class HeldOut:
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric."""
-        work = self.work
-        built_in = {
-            name: _for_model(s, work.models[0])
-            for name, f in metrics.items()
-            if (s := scoring_of(f))
-        }
+        work, model = self.work, self.work.models[0]
+        known = {name: scoring_of(function) for name, function in metrics.items()}
+        built_in = {name: s.with_family(model.deviance) for name, s in known.items() if s}
         scores = {"loss": self.loss}
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
-            y, kind = work.data.x if takes_x else work.data.y, work.models[0].kind
+            y = work.data.x if takes_x else work.data.y
             arrays = to_device((self.outputs, y, work.data.weight, self.blocks))
-            found = _built_in(*arrays, kind, tuple(some.values()), self._width())
+            found = _built_in(*arrays, model.kind, tuple(some.values()), self._width())
             scores |= zip(some, found, strict=True)
         for name, function in metrics.items():
             if name not in built_in:
@@ -102,9 +69,8 @@ class HeldOut:
                 placed = placed.at[slots].set(flat.astype(placed.dtype))
             else:
                 placed[slots] = flat
-            return xp.moveaxis(
-                placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:]), (2, 3), (0, 2)
-            )
+            by_layer = placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:])
+            return xp.moveaxis(by_layer, (2, 3), (0, 2))
 
         return jax.tree.map(place, host(predictor.present(self.outputs)))
 
@@ -155,20 +121,8 @@ class HeldOut:
         return stack([of_fold(fold) for fold in range(len(folds))], axis=1)
 
 
-def _for_model(scoring: Scoring, model: Any) -> Scoring:
-    """Tells a deviance the model's family."""
-    family = type(getattr(model, "family", None)).__name__
-    if scoring.metric is not deviance or "family" in dict(scoring.options):
-        return scoring
-    if family not in _DEVIANCES:
-        raise ValueError(
-            "metrics.deviance cannot tell this model's family. "
-            "Name it with functools.partial(metrics.deviance, family=...)."
-        )
-    return dataclasses.replace(scoring, options=(("family", _DEVIANCES[family]),))
-
-
 def _first_for_others(held: jax.Array) -> jax.Array:
+    """Each held row's own position, and the first such position for every other row."""
     return jnp.where(held, jnp.arange(len(held)), jnp.argmax(held))
 
 
@@ -197,11 +151,8 @@ def _evaluate(
             results = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results)
         losses, outputs = jax.tree.map(lambda a: a.reshape(len(a), *shape, *a.shape[2:]), results)
         losses = jnp.where(rows.weight[:, None, None] > 0, losses, 0)
-        return (
-            jnp.tensordot(rows.weight, losses, 1, precision="highest"),
-            outputs,
-            rows.weight.sum(),
-        )
+        total = jnp.tensordot(rows.weight, losses, 1, precision="highest")
+        return total, outputs, rows.weight.sum()
 
     at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
     sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)
@@ -237,7 +188,7 @@ def _built_in(
         places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
         rows = blocks.rows.ravel()[places]
         held = jnp.where(jnp.arange(width) < size, weight[rows], 0)
-        targets = y[rows[jnp.where(held > 0, jnp.arange(width), jnp.argmax(held))]]
+        targets = y[rows[_first_for_others(held > 0)]]
 
         def score(raw: jax.Array) -> list[jax.Array]:
             return [scoring(Output(kind, raw), targets, held) for scoring in scorings]

@@ -34,7 +34,7 @@ from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate, loss_name
 from jaxml.selection._grid import Grid
 from jaxml.selection._read_folds import read_folds, warn_of_split_groups
-from jaxml.selection._scores import named_metrics
+from jaxml.selection._read_metrics import named_metrics
 from jaxml.status import FitWarning, Status, usable
 
 Places = tuple[tuple[int, int], ...]

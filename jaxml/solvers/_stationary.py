@@ -11,18 +11,14 @@ from jaxml.status import Status
 
 
 class Flat:
-    """A problem as a function of one vector.
-
-    A problem with constraints has `constrained`, a flag for each array of `theta`, and
-    `constrain(theta)`. The flagged coordinates have no units: they are logarithms or log-odds.
-    """
+    """A problem as a function of one vector, whose `constrained` coordinates have no units."""
 
     def __init__(self, problem: Problem, data: Data) -> None:
         self.problem, self.data = problem, data.masked()
         self.start, self.unravel = ravel_pytree(problem.start)
         self.eps = float(jnp.finfo(self.start.dtype).eps)
-        self.flags: list[bool] = getattr(problem, "constrained", [False] * len(problem.start))
-        self.constrained = np.repeat(self.flags, [leaf.size for leaf in problem.start])
+        self.sizes = np.array([leaf.size for leaf in problem.start])
+        self.constrained = np.repeat(problem.constrained, self.sizes)
 
     def __call__(self, point: jax.Array) -> jax.Array:
         return self.problem.objective(self.unravel(point), self.data)
@@ -71,11 +67,9 @@ class Flat:
 
     def _at_bound(self, point: jax.Array, step: jax.Array) -> jax.Array:
         """Which coordinates lead along `step` to a finite value, on the edge of a constraint."""
-        constrain = self.problem.constrain  # type: ignore[attr-defined]
-        ahead = [constrain(self.unravel(point + t * step)) for t in (0, 30, 60)]
+        ahead = [self.problem.constrain(self.unravel(point + t * step)) for t in (0, 30, 60)]
         slows = [
             jnp.all(jnp.isfinite(c) & (abs(c - b) <= abs(b - a) / 2 + 4 * self.eps * abs(a)))
             for a, b, c in zip(*ahead, strict=True)
         ]
-        sizes = np.array([leaf.size for leaf in self.problem.start])
-        return self.constrained & jnp.repeat(jnp.stack(slows), sizes)
+        return self.constrained & jnp.repeat(jnp.stack(slows), self.sizes)

@@ -89,7 +89,7 @@ def test_tables_text_labels_and_named_priors():
     assert_array_equal(jm.classify(fit, table[list("dcba")]), reference.predict(X))
     assert_allclose(fit.params.covariances, reference.var_)
     assert_allclose(fit.objective, -reference.predict_joint_log_proba(X)[np.arange(150), Y].sum())
-    assert ".means" in repr(fit)
+    assert "means" in repr(fit)
 
 
 def test_apples_and_pears():

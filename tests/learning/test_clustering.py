@@ -206,6 +206,12 @@ def test_clustering_metrics_score_held_out_rows():
     assert cv.best_by("silhouette") == {"k": 3}
     with pytest.raises(ValueError, match="changes the loss"):
         cv.best  # noqa: B018
+    few, many = (
+        jm.cross_validate(models.kmeans(k), x, names, FOLDS, metrics=scored, key=KEY)
+        for k in (1, 3)
+    )
+    with pytest.raises(ValueError, match="different losses"):
+        jm.compare(few, many)
     with pytest.raises(ValueError, match="cannot score clusters"):
         jm.cross_validate(models.kmeans, x, names, FOLDS, metrics=metrics.accuracy, **options)
 

@@ -64,14 +64,24 @@ def test_a_batch_never_mixes_training_rows_with_held_out_ones():
     assert_allclose(cv.predictions, cv.fits.params[FOLDS])
 
 
-def test_a_coupled_fit_equals_its_closed_form():
-    def centred(outputs, y, mask):
-        return ((outputs - y) - jnp.mean(outputs - y, where=mask)) ** 2
+def centred(outputs, y, mask):
+    return ((outputs - y) - jnp.mean(outputs - y, where=mask)) ** 2
 
+
+def test_a_coupled_fit_equals_its_closed_form():
     x, y = np.random.default_rng(0).normal(size=(2, N))
     model = models.coupled(lambda key: 0.0, jnp.multiply, centred)
     fit = jm.fit(model, x, y, weight=FOLDS > 0)
     assert_allclose(fit.params, np.polyfit(x[FOLDS > 0], y[FOLDS > 0], 1)[0], 1e-6)
+
+
+def test_a_coupled_fit_reaches_the_kink_of_a_laplace_prior():
+    x, y = np.random.default_rng(0).normal(size=(2, N))
+    model = models.coupled(
+        lambda key: 1.0, jnp.multiply, centred, log_prior=jm.priors.laplace(0, 0.01)
+    )
+    fit = jm.fit(model, x, y)
+    assert (fit.status, fit.params) == (jm.Status.CONVERGED, 0)
 
 
 def test_every_step_draws_afresh():

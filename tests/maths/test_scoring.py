@@ -82,9 +82,9 @@ def test_regressions(kind):
     check_with_padding(pairs, kind, mean if kind == "mean" else Z[:, 0], y)
 
 
-def score(metric, kind, raw, y):
+def score(metric, kind, raw, y, family=None):
     def call(raw, y):
-        return scoring_of(metric)(Output(kind, raw), y, np.ones(len(y)))
+        return scoring_of(metric).with_family(family)(Output(kind, raw), y, np.ones(len(y)))
 
     return jit(call)(np.float32(raw), np.array(y))
 
@@ -96,7 +96,7 @@ def test_saturated_probabilities_make_no_ties_and_no_infinities():
     assert score(metrics.log_loss, "logit", z, y) == 102.5
     leading = np.c_[np.zeros((3, 2)), [210, 220, 230]] + np.eye(3) * 50
     assert score(metrics.roc_auc, "logits", leading, [0, 1, 2]) == 1
-    assert score(metrics.deviance, "log_mean", [-200], [1.0]) == 398
+    assert score(metrics.deviance, "log_mean", [-200], [1.0], "poisson") == 398
 
 
 def test_a_class_of_probability_zero():

@@ -15,6 +15,7 @@ from jax.scipy import special
 from jaxml import likelihoods, losses
 from jaxml._output import Kind
 from jaxml._runtime.trees import frozen, static
+from jaxml.model import LOG_LOSS
 from jaxml.status import Status
 
 
@@ -24,17 +25,16 @@ class Family(abc.ABC):
     Attributes:
         kind: What the `output` of the linear predictor means.
         shape: The shape of one row's linear predictor.
+        loss_name: As in `Bound`, and so are `loss_identity` and `deviance`.
         takes_zeros: Whether a `y` of 0 is safe in the rows that have no weight.
     """
 
     kind: ClassVar[Kind]
+    loss_name: ClassVar[str]
+    loss_identity: ClassVar[Any] = None
+    deviance: ClassVar[str | None] = None
     takes_zeros: ClassVar[bool] = True
     shape: tuple[int, ...] = ()
-
-    @property
-    def identity(self) -> Any:
-        """A pytree that two families share if their losses can be compared."""
-        return self
 
     def output(self, z: jax.Array) -> jax.Array:
         """The raw output, for a link that no `Kind` names."""
@@ -73,7 +73,7 @@ class Family(abc.ABC):
 
 @frozen
 class Gaussian(Family):
-    kind = "mean"
+    kind, loss_name, deviance = "mean", "half squared error", "normal"
     shape: tuple[int, ...] = static(default=())
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
@@ -85,7 +85,7 @@ class Gaussian(Family):
 
 @frozen
 class Bernoulli(Family):
-    kind = "logit"
+    kind, loss_name, deviance = "logit", LOG_LOSS, "bernoulli"
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return losses.binary_cross_entropy(z, y)
@@ -106,7 +106,7 @@ class Bernoulli(Family):
 
 @frozen
 class Categorical(Family):
-    kind = "logits"
+    kind, loss_name = "logits", LOG_LOSS
     shape: tuple[int, ...] = static()
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
@@ -138,7 +138,7 @@ class Categorical(Family):
 
 @frozen
 class Poisson(Family):
-    kind = "log_mean"
+    kind, loss_name, deviance = "log_mean", "log loss of counts", "poisson"
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return -likelihoods.poisson(y, z)
@@ -154,11 +154,7 @@ class Poisson(Family):
 class Binomial(Family):
     """`y` holds successes and failures, or is one column of 0 and 1."""
 
-    kind = "logit"
-
-    @property
-    def identity(self) -> Any:
-        return Bernoulli()
+    kind, loss_name, deviance = "logit", LOG_LOSS, "bernoulli"
 
     def output_loss(self, output: jax.Array, y: jax.Array) -> jax.Array:
         if y.ndim == 1:
@@ -225,7 +221,7 @@ class Probit(Binomial):
 
 @frozen
 class Gamma(Family):
-    kind = "log_mean"
+    kind, loss_name, deviance = "log_mean", "half gamma deviance", "gamma"
     takes_zeros = False
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
@@ -241,13 +237,9 @@ class Gamma(Family):
 
 @frozen
 class NegativeBinomial(Family):
-    kind = "log_mean"
+    # The loss is the whole negative log-likelihood, on one scale at every concentration.
+    kind, loss_name = "log_mean", Poisson.loss_name
     concentration: Any
-
-    @property
-    def identity(self) -> Any:
-        # The loss is the whole negative log-likelihood, on one scale at every concentration.
-        return Poisson()
 
     def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
         return -likelihoods.negative_binomial(y, z, self.concentration)

@@ -11,6 +11,7 @@ from jaxml._runtime.inputs import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, static
+from jaxml.model import custom_loss_name
 from jaxml.solvers._glm.design import Coefficients, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.families import Family
 
@@ -24,7 +25,7 @@ class Own(Family):
 
     Attributes:
         row: The shape of one row of `y`.
-        meaning: What the loss is, as far as is known; see `BoundCustom`.
+        meaning: What the loss is, as far as is known, from `meaning_of`.
     """
 
     takes_zeros = False
@@ -35,7 +36,11 @@ class Own(Family):
     meaning: str = static()
 
     @property
-    def identity(self) -> Any:
+    def loss_name(self) -> str:  # type: ignore[override]
+        return custom_loss_name(self.row_loss)
+
+    @property
+    def loss_identity(self) -> Any:  # type: ignore[override]
         return self.row_loss
 
     def output(self, z: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxml.constraints import Constraint
 Params = dict[str, Any]
 
 
-class Estimator(NamedTuple):
+class Recipe(NamedTuple):
     """What fitting one family needs.
 
     Attributes:
@@ -107,77 +107,81 @@ def _logit(p: jax.Array) -> jax.Array:
 
 _REAL, _POSITIVE = constraints.real(), constraints.positive()
 _LOC_SCALE = {"loc": _REAL, "scale": _POSITIVE}
-_INSIDE = domains.Domain("lie strictly between 0 and 1", lambda v: (v > 0) & (v < 1))
 
-ESTIMATORS = {
-    "normal": Estimator(_LOC_SCALE, likelihoods.normal, _normal, True),
-    "laplace": Estimator(_LOC_SCALE, likelihoods.laplace, _laplace, True),
-    "student_t": Estimator(
-        _LOC_SCALE | {"df": _POSITIVE}, likelihoods.student_t, _student_t, False
-    ),
-    "multivariate_normal": Estimator(
+RECIPES = {
+    "normal": Recipe(_LOC_SCALE, likelihoods.normal, _normal, True),
+    "laplace": Recipe(_LOC_SCALE, likelihoods.laplace, _laplace, True),
+    "student_t": Recipe(_LOC_SCALE | {"df": _POSITIVE}, likelihoods.student_t, _student_t, False),
+    "multivariate_normal": Recipe(
         {"loc": _REAL, "cov": constraints.positive_definite()},
         likelihoods.multivariate_normal,
         _multivariate_normal,
         True,
         rank=1,
     ),
-    "log_normal": Estimator(
+    "log_normal": Recipe(
         _LOC_SCALE,
         likelihoods.log_normal,
         lambda y, share, known: _normal(jnp.log(y), share, known),
         True,
         domains.POSITIVE,
     ),
-    "half_normal": Estimator(
+    "half_normal": Recipe(
         {"scale": _POSITIVE},
         likelihoods.half_normal,
         lambda y, share, known: _normal(y, share, {"loc": jnp.zeros_like(y[0])}),
         True,
         domains.NONNEGATIVE,
     ),
-    "exponential": Estimator(
+    "exponential": Recipe(
         {"rate": _POSITIVE},
         likelihoods.exponential,
         lambda y, share, known: {"rate": 1 / _mean(y, share)},
         True,
         domains.NONNEGATIVE,
     ),
-    "gamma": Estimator(
+    "gamma": Recipe(
         {"shape": _POSITIVE, "rate": _POSITIVE}, likelihoods.gamma, _gamma, False, domains.POSITIVE
     ),
-    "beta": Estimator({"a": _POSITIVE, "b": _POSITIVE}, likelihoods.beta, _beta, False, _INSIDE),
-    "dirichlet": Estimator(
-        {"concentration": _POSITIVE}, likelihoods.dirichlet, _dirichlet, False, _INSIDE, rank=1
+    "beta": Recipe(
+        {"a": _POSITIVE, "b": _POSITIVE}, likelihoods.beta, _beta, False, domains.FRACTION
     ),
-    "bernoulli": Estimator(
+    "dirichlet": Recipe(
+        {"concentration": _POSITIVE},
+        likelihoods.dirichlet,
+        _dirichlet,
+        False,
+        domains.FRACTION,
+        rank=1,
+    ),
+    "bernoulli": Recipe(
         {"probability": constraints.interval()},
         lambda y, probability: likelihoods.bernoulli(y, _logit(probability)),
         lambda y, share, known: {"probability": jnp.clip(_mean(y, share), 0, 1)},
         True,
         domains.PROBABILITY,
     ),
-    "binomial": Estimator(
+    "binomial": Recipe(
         {"probability": constraints.interval()},
         lambda y, probability: likelihoods.binomial(y[0], y[1], _logit(probability)),
         lambda y, share, known: {"probability": jnp.divide(*_mean(y, share))},
         True,
         domains.NONNEGATIVE,
     ),
-    "categorical": Estimator(
+    "categorical": Recipe(
         {"probabilities": constraints.simplex()},
         lambda y, probabilities: likelihoods.categorical(y, safe_log(probabilities)),
         _categorical,
         True,
     ),
-    "poisson": Estimator(
+    "poisson": Recipe(
         {"rate": _POSITIVE},
         lambda y, rate: likelihoods.poisson(y, safe_log(rate)),
         lambda y, share, known: {"rate": _mean(y, share)},
         True,
         domains.NONNEGATIVE,
     ),
-    "negative_binomial": Estimator(
+    "negative_binomial": Recipe(
         {"mean": _POSITIVE, "concentration": _POSITIVE},
         lambda y, mean, concentration: likelihoods.negative_binomial(
             y, jnp.log(mean), concentration

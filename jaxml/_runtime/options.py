@@ -1,0 +1,20 @@
+"""Reads the numeric options of models and priors."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._checks import is_traced
+from jaxml._domains import Domain
+from jaxml._runtime import tables
+from jaxml._runtime.trees import host, namespace
+
+
+def hyperparameter(name: str, value: Any, domain: Domain, rank: int | None = 0) -> Any:
+    """An option as floats, with `rank` axes or with any. A bad one that is traced becomes NaN."""
+    value = host(tables.numbers(name, value)) * 1.0
+    if rank not in (None, value.ndim):
+        wanted = "a vector" if rank else "one number"
+        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}.")
+    ok = domain(name, value)
+    return namespace(ok).where(ok, value, np.nan) if is_traced(ok) else value
