@@ -55,7 +55,7 @@ def theirs(model, x, seed, setting):
 def measure(model, data, dtype, contender):
     """Times a first call, then one for each of `SEEDS`, since some starts take far longer."""
     x, seconds, objectives = simulate(SPREADS[data], dtype), [], []
-    __import__("jaxml" if contender == "jaxml" else "sklearn.mixture")
+    __import__("jaxml.fitting" if contender == "jaxml" else "sklearn.mixture")
     for seed in [0] * (contender == "jaxml") + SEEDS:
         start = time.perf_counter()
         score = ours(model, x, seed) if contender == "jaxml" else theirs(model, x, seed, contender)

@@ -54,7 +54,7 @@ def _work(task):
 def measure_jaxml(task):
     import jax
 
-    import jaxml  # noqa: F401
+    from jaxml import cross_validate  # noqa: F401
 
     jax.config.update("jax_enable_compilation_cache", False)
     jax.devices()

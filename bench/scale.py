@@ -41,7 +41,7 @@ def many_networks():
 def first_call(cache):
     import jax
 
-    import jaxml  # noqa: F401
+    from jaxml import cross_validate  # noqa: F401
 
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -55,10 +55,10 @@ def first_call(cache):
     }
 
 
-def import_time():
-    """The median of what `import jaxml` adds to importing JAX, Optax and Chex."""
+def import_time(statement):
+    """The median of what a statement adds to importing JAX, Optax and Chex."""
     script = (
-        "import time, jax, optax, chex; start = time.perf_counter(); import jaxml; "
+        f"import time, jax, optax, chex; start = time.perf_counter(); {statement}; "
         "print(time.perf_counter() - start)"
     )
     command = [sys.executable, "-c", script]
@@ -66,7 +66,8 @@ def import_time():
 
 
 def main():
-    print(f"import jaxml: {import_time():.3f} s beyond jax, optax and chex")
+    for statement in "import jaxml", "from jaxml import *":
+        print(f"{statement}: {import_time(statement):.3f} s beyond jax, optax and chex")
     small, large = (in_a_process("bench.scale", "rows", n) for n in ("50000", "500000"))
     print(f"logistic, 500,000 rows: {large['seconds'] / small['seconds']:.1f}x the time of 50,000")
     print(f"  peak memory {large['peak']:.2f} GB for {large['data']:.2f} GB of data")

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy  # It loads `special` on first use, which takes longer than importing jaxml.
 
 from jaxml._checks import is_traced
 

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxml"
 LAYERS = [
     "_checks _domains status",
     "losses likelihoods priors information probability metrics reinforcement _covariance "
-    "_distances _logits _output _quantiles _softmax_losses _special _unlabelled_losses",
+    "_divergences _logits _output _quantiles _softmax_losses _special _unlabelled_losses",
     "model _runtime _table preprocessing constraints",
     "solvers",
     "models families",
@@ -68,17 +68,36 @@ def test_nothing_uses_the_internals_of_jax():
     assert not [module for module, others in IMPORTS.items() for o in others if "jax._src" in o]
 
 
-def test_importing_loads_nothing_optional_and_plot_says_what_it_needs():
-    script = """
+def in_a_new_process(script):
+    return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+
+
+def test_only_plot_loads_anything_optional_and_it_says_what_it_needs():
+    done = in_a_new_process("""
 import sys
 import chex, jax, optax
 before = set(sys.modules)
+from jaxml import *
 import jaxml
-added = {name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names
-print(*added)
+print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 sys.modules["matplotlib"] = None
 jaxml.plot
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert {"jaxml"} <= set(done.stdout.split()) <= {"jaxml", "jax", "narwhals", "numpy", "psutil"}
+""")
+    required = {"jax", "lazy_loader", "narwhals", "numpy", "psutil", "scipy"}
+    assert {name for name in done.stdout.split() if name[0] != "_"} - required == {"jaxml"}
     assert "ImportError: jaxml.plot needs Matplotlib" in done.stderr
+
+
+def test_names_may_first_load_inside_a_trace():
+    done = in_a_new_process("""
+import jax, jaxml as jm
+
+@jax.jit
+def traced(x):
+    print("traced")
+    return x + len([getattr(jm, name) for name in jm.__all__])
+
+with jax.checking_leaks():
+    traced(1.0), traced(2.0)
+""")
+    assert (done.stdout, done.returncode) == ("traced\n", 0), done.stderr

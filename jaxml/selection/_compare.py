@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._checks import is_traced, one_of, require
+from jaxml._checks import is_traced, one_of
+from jaxml._quantiles import t_critical, t_tail
 from jaxml._runtime.trees import frozen, host, static
 from jaxml._table import Table, Tabular
 from jaxml.selection._grid import Grid
@@ -48,12 +49,9 @@ def compare(
         metric: The name of a score that both have.
         level: The interval's confidence.
     """
-    from scipy import stats
-
     if is_traced(a, b):
         raise ValueError("compare needs concrete results. Call it outside of jit.")
     a, b = host((a, b))
-    require(0 < level < 1, "level", level, "lie between 0 and 1")
     one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
     if not _same_folds(a, b):
         raise ValueError("a and b come from different folds or weights, so they cannot be paired.")
@@ -77,8 +75,8 @@ def compare(
         rows = np.ones(a.folds.n, int)
         overlap = a.folds.totals(rows).sum() / a.folds.training_counts(rows).sum()
         se = np.sqrt(variance * (1 / count + overlap))
-        p_value = 2 * stats.t.sf(np.where(difference == 0, 0, np.abs(difference) / se), count - 1)
-    margin = stats.t.ppf((1 + level) / 2, count - 1) * se
+        p_value = 2 * t_tail(np.where(difference == 0, 0, difference / se), count - 1)
+    margin = t_critical(level, count - 1.0) * se
     interval, axes = (difference - margin, difference + margin), a.axes if a.axes.names else b.axes
     return Comparison(difference, se, interval, p_value, metric, level, axes)
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _training
-from jaxml._checks import count, is_traced, require
+from jaxml._checks import count, is_traced
+from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.folds import Folds
@@ -61,12 +62,12 @@ class BiasVariance(Tabular):
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The central range of the estimates: for a bootstrap, the percentile interval."""
-        require(0 < level < 1, "level", level, "lie between 0 and 1")
+        tail = tail_of(level)
 
         def quantile(q: float) -> Any:
             return jax.tree.map(lambda a: namespace(a).quantile(a, q, axis=0), self.estimates)
 
-        return quantile((1 - level) / 2), quantile((1 + level) / 2)
+        return quantile(tail), quantile(1 - tail)
 
     def _table(self) -> Table:
         plain = host(self)
