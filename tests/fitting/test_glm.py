@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 from datasets import POWER, PRICE, N, simulate
 from numpy.testing import assert_allclose
+from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 import jaxml as jm
@@ -191,6 +192,14 @@ def test_softmax_with_too_many_coefficients_for_a_hessian():
     x, y = rng.normal(size=(300, 80)), np.arange(300) % 12
     fit = jm.fit(models.softmax(l2=3, standardize=False), x, y)
     assert_allclose(fit.params.coef.T, reference("softmax", 3, 300).fit(x, y).coef_, atol=1e-7)
+
+
+def test_a_shift_of_all_logits_is_not_taken_for_separation():
+    x, y = load_iris(return_X_y=True)
+    for seed in range(12):
+        weight = np.random.default_rng(seed).integers(1, 3, 150) if seed else None
+        path = jm.coefficient_path(models.softmax, x, y, weight=weight)
+        assert set(path.status) == {jm.Status.CONVERGED}
 
 
 def test_a_fit_pickles_and_prints():

@@ -52,6 +52,14 @@ def curvature(family: Family, rows: Rows, z: jax.Array) -> jax.Array:
     return jnp.where(rows.weight[None, None] > 0, rows.weight[None, None] * values, 0)
 
 
+def _reach(family: Family, move: jax.Array, z: jax.Array) -> jax.Array:
+    """The most that a linear predictor moved. A shift of all a row's logits changes nothing."""
+    if family.kind == "logits":
+        live = jnp.isfinite(z)
+        move = jnp.where(live, move - jnp.mean(move, axis=0, where=live, keepdims=True), 0)
+    return jnp.max(jnp.abs(move))
+
+
 def minimize(
     family: Family, rows: Rows, size: jax.Array, penalty: Penalty, theta: jax.Array, tol: float
 ) -> State:
@@ -89,9 +97,8 @@ def minimize(
         urgency = jnp.where(
             state.theta != 0, jnp.inf, jnp.abs(state.gradient) / (penalty.l1 + state.tolerance)
         )
-        columns = (
-            slice(None) if width == p else jax.lax.top_k(urgency.max(0).astype("float32"), width)[1]
-        )
+        ranks = urgency.max(0).astype("float32")
+        columns = slice(None) if width == p else jax.lax.top_k(ranks, width)[1]
         tolerance = jnp.broadcast_to(state.tolerance, theta.shape) / 4
         arrays = state.theta, state.gradient, penalty.l1, tolerance, penalty.l2
         *flat, l2 = (array[:, columns].ravel() for array in arrays)
@@ -134,7 +141,7 @@ def minimize(
 
             length = jax.lax.while_loop(too_far, lambda t: t / 2, length)
         new = jnp.where(length == 1, new, state.theta + length * step)
-        last = state._replace(moved=jnp.max(jnp.abs(move)), steps=state.steps + 1)
+        last = state._replace(moved=_reach(family, move, state.z), steps=state.steps + 1)
         return examine(new, state.z + length * move, last)
 
     zero = jnp.zeros((), theta.dtype)
