@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from jaxml._checks import require
 from jaxml._runtime import tables
 from jaxml.plot import _scales
-from jaxml.plot._canvas import GREY, INK, canvas, concrete, crosses, key, legend, titles
+from jaxml.plot._canvas import GREY, INK, Style, canvas, concrete, crosses, key, legend, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, short
 from jaxml.selection import BiasVariance
@@ -90,7 +90,8 @@ def _against_capacity(results: Mapping[Any, Any], name: str, noise: Any, ax: Axe
     places, joined = _scales.place(ax, list(results)), _scales.is_numeric(list(results))
     order = np.argsort(places)
     x, (bias, variance) = places[order], np.where(np.isfinite(parts), parts, np.nan)[order].T
-    total, style = bias + variance + (noise or 0), {"ms": 4, "ls": "-" if joined else ""}
+    total = bias + variance + (noise or 0)
+    style: Style = {"ms": 4, "ls": "-" if joined else ""}
     ax.plot(x, bias, marker="s", label="squared bias", zorder=3, **style)
     ax.plot(x, variance, marker="^", label="variance", zorder=3, **style)
     if noise:
@@ -100,12 +101,10 @@ def _against_capacity(results: Mapping[Any, Any], name: str, noise: Any, ax: Axe
         best = np.nanargmin(total)
         text = entry(f"least: {short(name)} = {short(list(results)[order[best]])}")
         ax.plot(x[best], total[best], "*", ms=14, mfc="white", mec=INK, label=text, zorder=4)
-        values = np.concatenate([bias, variance, total])
-        # A bias of 0 but for rounding must not stretch the axis.
-        floor = np.nanmin(total) / 1e3
-        _scales.scale_y(ax, np.maximum(values[np.isfinite(values)], floor))
-        if ax.get_yscale() == "log" and np.nanmin(values) < floor:
-            ax.set_ylim(floor, 2 * np.nanmax(total))
+        if np.nanmax(total) > 30 * total[best] > 0:
+            # A bias that is 0 but for rounding must not stretch the axis.
+            floor = max(np.nanmin([bias, variance]), total[best] / 1e3)
+            ax.set(yscale="log", ylim=(floor / 2, 2 * np.nanmax(total)))
     crosses(ax, x[np.isnan(total)], INK, "a fit failed")
     titles(ax, short(name), "mean squared error")
     legend(ax)

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from jaxml._checks import count, require
 from jaxml._runtime import tables
 from jaxml.fitting import predict
-from jaxml.plot._canvas import GREY, INK, MARKERS, canvas, concrete, legend, palette, titles
+from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
 from jaxml.results import Fit
@@ -72,8 +72,8 @@ def decision_boundary(
     colours = palette(len(classes))
     _regions(ax, across, up, scores, colours)
     points = rows[:, pair]
-    size = float(np.clip(4000 / len(rows), 3, 26))
-    style = {"s": size, "edgecolors": "white", "linewidths": 0.5 * (size > 8), "zorder": 3}
+    size = float(np.clip(6000 / len(rows), 3, 32))
+    style: Style = {"s": size, "edgecolors": "white", "linewidths": 0.5 * (size > 8), "zorder": 3}
     style["rasterized"] = len(rows) > 5000
     if not known.all():
         ax.scatter(*points[~known].T, color=GREY, alpha=0.6, label="unlabelled", **style)
@@ -82,7 +82,8 @@ def decision_boundary(
         # Clusters are not classes: colour shows the one, and shape the other.
         for number, label in enumerate(given):
             mine, marker = known & (labels == label), MARKERS[number % len(MARKERS)]
-            ax.scatter(*points[mine].T, c=np.array(colours)[assigned[mine]], marker=marker, **style)
+            shades = np.array(colours)[assigned[mine]]
+            ax.scatter(*points[mine].T, color=shades, marker=marker, **style)
             ax.scatter([], [], color=GREY, marker=marker, label=entry(label), **style)
     else:
         for number, label in enumerate(classes):
@@ -94,7 +95,7 @@ def decision_boundary(
     if note:
         ax.set_title(literal(note), fontsize="small")
     titles(ax, *(short(names[j]) for j in pair))
-    legend(ax, markerscale=(26 / size) ** 0.5 if known.all() else 1)
+    legend(ax, markerscale=(32 / size) ** 0.5 if known.all() else 1)
     return ax
 
 

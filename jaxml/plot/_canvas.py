@@ -6,11 +6,13 @@ import matplotlib
 import numpy as np
 from matplotlib import pyplot
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
+from matplotlib.colors import to_hex, to_rgba
 
 from jaxml._checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.plot._text import literal
+
+Style = dict[str, Any]
 
 INK, GREY, FAINT = "0.15", "0.5", "0.8"
 MARKERS = "os^DvP<X>p"
@@ -37,10 +39,10 @@ def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
 
 
 def palette(count: int) -> list[Any]:
-    """Different colours: the style's own while they last, else a range."""
+    """The style's colours while they last, else a range. Grey, for what is unnamed, is not one."""
     own = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", [])
     if count <= len(own):
-        return [to_rgba(colour) for colour in own[:count]]
+        return [to_rgba(INK if c == "#7f7f7f" else c) for c in map(to_hex, own[:count])]
     return list(map(tuple, matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, count))))
 
 
@@ -53,9 +55,9 @@ def key(ax: Axes, label: str, **style: Any) -> None:
 def crosses(ax: Axes, places: Any, colour: Any, label: str, row: int = 0) -> None:
     """Marks places on the x-axis that have no value."""
     if len(places):
-        heights, style = np.full(len(places), 0.025 * (1 + row)), {"marker": "x", "ls": ""}
-        ax.plot(places, heights, color=colour, transform=ax.get_xaxis_transform(), **style)
-        key(ax, label, **style)
+        heights, foot = np.full(len(places), 0.025 * (1 + row)), ax.get_xaxis_transform()
+        ax.plot(places, heights, "x", color=colour, transform=foot)
+        key(ax, label, marker="x", ls="")
 
 
 def legend(ax: Axes, *, beside: bool = False, **options: Any) -> None:

@@ -68,8 +68,8 @@ def coefficients(
         ax.plot(middle, y, ls="", marker=marker, ms=4.5, color=colour, label=one.name)
         if np.isfinite(low).any():
             ax.hlines(y, low, high, color=colour)
-    for row in range(1, len(terms), 2):
-        ax.axhspan(row - 0.5, row + 0.5, color=GREY, alpha=0.08, lw=0, zorder=0)
+    for stripe in range(1, len(terms), 2):
+        ax.axhspan(stripe - 0.5, stripe + 0.5, color=GREY, alpha=0.08, lw=0, zorder=0)
     ax.set_yticks(range(len(terms)), [literal(term) for term in terms])
     ax.set_ylim(len(terms) - 0.5, -0.5)
     ax.tick_params(axis="y", length=0)
@@ -89,7 +89,7 @@ def _is_linear(result: Any) -> bool:
 
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
     result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
-    fit = result.fit if isinstance(result, Laplace) else result
+    fit: Any = result.fit if isinstance(result, Laplace) else result
     if np.ndim(fit.df if isinstance(fit, BayesianLinear) else fit.status):
         raise ValueError("result is a batch of results. Plot one at a time.")
     if isinstance(fit, Fit) and not fit.usable:

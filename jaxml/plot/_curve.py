@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import one_of
 from jaxml.plot import _scales
-from jaxml.plot._canvas import INK, canvas, concrete, crosses, key, legend, palette, titles
+from jaxml.plot._canvas import INK, Style, canvas, concrete, crosses, key, legend, palette, titles
 from jaxml.plot._text import distinct, entry, short
 from jaxml.selection import CrossValidation
 from jaxml.status import usable
@@ -66,7 +66,7 @@ def curve(
         text = "held out" if alone else entry(label, *name)
         mean, colour = _line(ax, x, cv, metric, members, joined, color=colour, label=text)
         if cv.train is not None:
-            style: dict[str, Any] = {"ls": "--" if joined else "", "mfc": "white", "zorder": 1.9}
+            style: Style = {"ls": "--" if joined else "", "mfc": "white", "zorder": 1.9}
             own = {"label": "training"} if alone else {"color": colour}
             _line(ax, x, cv.train, metric, members, joined, **style, **own)
             key(ax, "training", marker="o", ms=3.5, **style)
@@ -76,7 +76,9 @@ def curve(
         for rule, position in chosen.items():
             if (here := members == position).any():
                 value = short(cv.axes.at(position)[along])
-                mark = {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
+                mark: Style = (
+                    {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
+                )
                 text = entry(f"{rule}: {along} = {value}") if label is None else ""
                 ax.plot(x[here], mean[here], ls="", color=colour, mec=INK, label=text, **mark)
                 if label is not None:

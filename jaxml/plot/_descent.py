@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count
 from jaxml._runtime import tables
-from jaxml.plot._canvas import GREY, INK, canvas, key, legend, titles
+from jaxml.plot._canvas import GREY, INK, Style, canvas, key, legend, titles
 from jaxml.plot._iterates import Landscape
 from jaxml.plot._text import entry, short
 
@@ -116,12 +116,13 @@ def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str) -> N
         name = f"{name} (diverged)" if name else "diverged"
     xy = points if points.shape[1] == 2 else np.column_stack([points, values])
     role = "diverged" if diverged else "path"
-    look: dict[str, Any] = {"marker": "o", "ms": 3, "lw": 1.1, "scalex": False, "scaley": False}
+    look: Style = {"marker": "o", "ms": 3, "lw": 1.1, "scalex": False, "scaley": False}
     colour = ax.plot(*xy.T, label=name, gid=role, zorder=3 - diverged / 2, **look)[0].get_color()
-    look |= {"color": colour, "mec": INK, "zorder": 4}
-    ax.plot(*xy[0], **look | {"ms": 6, "mfc": "white"})
+    look |= {"color": colour, "mec": INK, "zorder": 4, "ms": 6, "mfc": "white"}
+    ax.plot(*xy[0], **look)
     if not diverged:
-        ax.plot(*xy[-1], gid="end", **look | {"marker": "*", "ms": 12})
+        look |= {"marker": "*", "ms": 12, "mfc": colour}
+        ax.plot(*xy[-1], gid="end", **look)
 
 
 def _shown(ax: Axes) -> np.ndarray:
@@ -143,13 +144,13 @@ def _surrounding(ax: Axes, size: int) -> np.ndarray:
     low, high = points.min(axis=0), points.max(axis=0)
     span = np.where(high > low, high - low, (high - low).max() or 1)
     low, high = low - 0.12 * span, high + 0.12 * span
-    for end in np.reshape(ends, (-1, 2))[:, :size]:  # Shows the far side of a minimum too.
+    for end in np.array(ends).reshape(-1, 2)[:, :size]:  # Shows the far side of a minimum too.
         low, high = np.minimum(low, end - 0.5 * span), np.maximum(high, end + 0.5 * span)
     return np.stack([low, high], axis=1)
 
 
 def _graph(ax: Axes, land: Landscape, box: np.ndarray) -> None:
-    x = np.linspace(*box[0], _ALONG)
+    x = np.linspace(box[0, 0], box[0, 1], _ALONG)
     y = land.values(x[:, None])
     y = np.where(np.isfinite(y), y, np.nan)
     ax.plot(x, y, color=GREY, zorder=1, gid="landscape", scalex=False, scaley=False)
@@ -162,16 +163,24 @@ def _graph(ax: Axes, land: Landscape, box: np.ndarray) -> None:
 
 
 def _contours(ax: Axes, land: Landscape, box: np.ndarray) -> None:
-    x, y = np.meshgrid(*(np.linspace(*ends, _SIDE) for ends in box))
+    x, y = np.meshgrid(*(np.linspace(low, high, _SIDE) for low, high in box))
     z = np.ma.masked_invalid(land.values(np.column_stack([x.ravel(), y.ravel()])).reshape(x.shape))
+    ax.set(xlim=box[0], ylim=box[1])
     if z.count():
         # Levels that enclose areas growing as squares are evenly spaced rings round any bowl.
         levels = np.unique(np.quantile(z.compressed(), np.linspace(0, 1, _LEVELS + 2)[1:-1] ** 2))
-        rings = ax.contour(x, y, z, levels, colors="0.65", linewidths=0.7, linestyles="-", zorder=1)
+        levels = _rounded(levels)
+        rings = ax.contour(x, y, z, levels, colors="0.55", linewidths=0.7, linestyles="-", zorder=1)
         rings.set_gid("landscape")
-        gaps = np.diff(levels).min(initial=np.inf)
-        digits = int(np.clip(np.log10(max(abs(levels).max() / gaps, 1)), 3, 12))
-        digits = 3 if len({f"{level:.3g}" for level in levels}) == len(levels) else digits + 1
-        ax.set(xlim=box[0], ylim=box[1])
-        ax.clabel(rings, levels[1::2], fmt=lambda v: f"{float(f'{v:.{digits}g}'):.12g}", fontsize=7)
-    ax.set(xlim=box[0], ylim=box[1])
+        ax.clabel(rings, levels[1::2], fmt="%.10g", fontsize="x-small")
+
+
+def _rounded(levels: np.ndarray) -> np.ndarray:
+    """Each level as a round number, much nearer to it than its neighbours are."""
+    if len(levels) < 2:
+        return levels
+    gaps = np.diff(levels)
+    units = 10 ** np.floor(
+        np.log10(np.minimum(np.append(gaps, np.inf), np.append(np.inf, gaps)) / 3)
+    )
+    return np.unique(np.round(levels / units) * units)

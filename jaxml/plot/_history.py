@@ -4,21 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from jaxml.plot._canvas import INK, canvas, concrete, key, legend, titles
+from jaxml.plot._canvas import INK, Style, canvas, concrete, key, legend, titles
+from jaxml.plot._scales import whole_ticks
 from jaxml.plot._text import entry
 from jaxml.results import Fit
 from jaxml.status import Status
-
-_HEADROOM = 100
 
 
 def history(
     fit: Fit | Mapping[Any, Fit], *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """The objective over the total weight at each step or epoch.
+    """The cost, which is the objective over the total weight, at each step or epoch.
 
     With early stopping, the loss of the rows set aside is dashed, and a star marks the parameters
     that were kept. The legend names a failure. A fit that diverged leaves by the top of the
@@ -38,8 +36,8 @@ def history(
     for name, one in fits.items():
         units.add(_draw(ax, one, entry(label, name)))
     _frame(ax)
-    ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
-    titles(ax, " or ".join(sorted(units, reverse=True)), "objective per row")
+    ax.xaxis.set_major_locator(whole_ticks())
+    titles(ax, " or ".join(sorted(units, reverse=True)), "cost")
     legend(ax)
     return ax
 
@@ -58,8 +56,9 @@ def _checked(fit: Any) -> Fit:
 
 def _draw(ax: Axes, fit: Fit, name: str) -> str:
     """Draws one fit, and returns what its x-axis counts."""
-    values, in_epochs = _drawable(fit.history), fit.steps > len(fit.solution.history)
-    in_epochs |= bool(fit.usable and fit.steps > len(values))
+    values = _drawable(fit.history)
+    # A failed fit's history lost the NaN at its end, so its length says too little.
+    in_epochs = bool(fit.steps > len(values if fit.usable else fit.solution.history))
     role = "diverged" if fit.status == Status.DIVERGED else "history"
     alone = not name and fit.validation is not None
     text = "training" if alone else name
@@ -71,11 +70,12 @@ def _draw(ax: Axes, fit: Fit, name: str) -> str:
     (line,) = ax.plot(x, values, marker=dots, ms=3, label=text, gid=role)
     if fit.validation is not None:
         held = _drawable(fit.validation)
-        own: dict[str, Any] = {"label": "validation"} if alone else {"color": line.get_color()}
+        own: Style = {"label": "validation"} if alone else {"color": line.get_color()}
         (line,) = ax.plot(np.arange(len(held)) + 1, held, ls="--", gid=role, **own)
         key(ax, "validation", ls="--")
         if fit.usable and np.isfinite(held).any():
-            best, star = np.nanargmin(held), {"marker": "*", "ms": 13, "ls": "", "mec": INK}
+            best = np.nanargmin(held)
+            star: Style = {"marker": "*", "ms": 13, "ls": "", "mec": INK}
             ax.plot(best + 1, held[best], color=line.get_color(), **star)
             key(ax, "kept", color=line.get_color() if alone else "white", **star)
     return "epoch" if in_epochs else "step"
@@ -98,8 +98,7 @@ def _frame(ax: Axes) -> None:
         return
     low, high = every.min(), every.max()
     if any(role == "history" for role, _ in curves):
-        room = _HEADROOM * sound.max() if low > 0 else sound.max() + np.ptp(sound)
-        high = min(high, room)
+        high = min(high, sound.max() + (np.ptp(sound) or abs(sound.max())))
     if low >= 0 and high > 30 * every[every > 0].min(initial=np.inf):
         ax.set_yscale("log")
         ends = np.log10([every[every > 0].min(), high])

@@ -8,7 +8,18 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count, one_of
 from jaxml.plot import _scales
-from jaxml.plot._canvas import FAINT, GREY, canvas, concrete, crosses, key, legend, palette, titles
+from jaxml.plot._canvas import (
+    FAINT,
+    GREY,
+    Style,
+    canvas,
+    concrete,
+    crosses,
+    key,
+    legend,
+    palette,
+    titles,
+)
 from jaxml.plot._terms import quantity, spreads
 from jaxml.plot._text import entry, short
 from jaxml.selection import CoefficientPath
@@ -64,7 +75,7 @@ def coefficient_path(
     places = _scales.place(ax, values)
     order = np.argsort(places, kind="stable")
     places, coef, ok = places[order], coef[order], ok[order]
-    dots = {"marker": "o", "ms": 3} if ok.sum() < 8 else {}
+    dots: Style = {"marker": "o", "ms": 3} if ok.sum() < 8 else {}
     ax.axhline(0, color=GREY, lw=0.6)
     rest = np.delete(coef, named, axis=1)
     for number, (name, dashes) in enumerate(zip(outputs, _DASHES, strict=False)):

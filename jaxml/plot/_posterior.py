@@ -157,8 +157,11 @@ def _exact(before: Any, after: Any, grid: np.ndarray | None, tail: float) -> _Cu
         low, high = spans[:2].min(), spans[:2].max()
         # A vague prior is shown only in part, or the posterior would be a spike.
         low, high = np.clip(spans[2], [2 * low - high, high], [low, 2 * high - low])
-        margin = (high - low) / 20
-        low, high = np.clip([low - margin, high + margin], *after.support())
+        (first, last), width = after.support(), high - low
+        low, high = (
+            first if low - first < width / 4 else low,
+            last if last - high < width / 4 else high,
+        )
         parts = [np.linspace(*np.clip(span, low, high), 300) for span in [*spans, (low, high)]]
         grid = np.unique(np.concatenate(parts))
     logs = np.array([d.logpdf(grid) for d in (before, data or after, after)])

@@ -9,11 +9,11 @@ from jaxml import metrics
 from jaxml._checks import require, same_shape
 from jaxml._runtime import tables
 from jaxml.metrics._labels import columns_of
-from jaxml.plot._canvas import GREY, canvas, key, legend, palette, titles
+from jaxml.plot._canvas import GREY, Style, canvas, key, legend, palette, titles
 from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._text import entry, short
 
-_CHANCE: dict[str, Any] = {"ls": ":", "lw": 1, "zorder": 1}
+_CHANCE: Style = {"ls": ":", "lw": 1, "zorder": 1}
 
 
 class _Contest(NamedTuple):

@@ -45,7 +45,7 @@ def place(ax: Axes, values: Sequence[Any]) -> np.ndarray:
     positive, whole = every[every > 0], not np.any(every % 1)
     if every[0] < 0 or not _geometric(positive):
         if whole and ax.get_xscale() == "linear":
-            ax.xaxis.set_major_locator(ticker.MaxNLocator("auto", integer=True, min_n_ticks=1))
+            ax.xaxis.set_major_locator(whole_ticks())
         return places
     if every[0] > 0:
         ax.set_xscale("log")
@@ -57,6 +57,11 @@ def place(ax: Axes, values: Sequence[Any]) -> np.ndarray:
         ax.set_xticks(every, [f"{value:g}" for value in every])
         ax.xaxis.set_minor_locator(ticker.NullLocator())
     return places
+
+
+def whole_ticks() -> ticker.Locator:
+    """Ticks at round whole numbers."""
+    return ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
 
 
 def _geometric(values: np.ndarray) -> bool:
@@ -71,7 +76,8 @@ def slant(ax: Axes, names: Sequence[str]) -> None:
     """Slants the x-axis's names if they would not fit side by side."""
     inches = ax.bbox.width / ax.figure.dpi
     if len(names) * (max(map(len, names)) + 1) > 11 * inches:
-        ax.tick_params(axis="x", labelrotation=40, labelrotation_mode="xtick")
+        for text in ax.get_xticklabels():
+            text.set(rotation=40, ha="right", rotation_mode="anchor")
 
 
 def drawn(ax: Axes, axis: int) -> np.ndarray:
