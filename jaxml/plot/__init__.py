@@ -9,7 +9,7 @@ try:
     import matplotlib  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        "jaxml.plot needs Matplotlib. Install it, or the plot extra: jaxml-learn[plot]."
+        "jaxml.plot needs Matplotlib, which the plot extra installs. Run: pip install matplotlib"
     ) from error
 
 from jaxml.plot._bias_variance import bias_variance

@@ -9,8 +9,20 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import require
 from jaxml._runtime import tables
+from jaxml._table import entries
 from jaxml.plot import _scales
-from jaxml.plot._canvas import GREY, INK, Style, canvas, concrete, crosses, key, legend, titles
+from jaxml.plot._canvas import (
+    GREY,
+    INK,
+    Style,
+    canvas,
+    concrete,
+    crosses,
+    drawable,
+    key,
+    legend,
+    titles,
+)
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, short
 from jaxml.selection import BiasVariance
@@ -70,8 +82,7 @@ def _flat(result: Any) -> tuple[np.ndarray, np.ndarray]:
     """The estimates, shape `(samples, entries)`, and the truth."""
     result = concrete("results", result, BiasVariance, "jm.bias_variance, alone or in a dict")
     estimates = np.hstack([a.reshape(len(a), -1) for a in jax.tree.leaves(result.estimates)])
-    truth = np.concatenate([np.ravel(a) for a in jax.tree.leaves(result.truth)])
-    return estimates.astype(float), truth.astype(float)
+    return estimates.astype(float), entries(result.truth).astype(float)
 
 
 def _against_capacity(results: Mapping[Any, Any], name: str, noise: Any, ax: Axes | None) -> Axes:
@@ -89,7 +100,7 @@ def _against_capacity(results: Mapping[Any, Any], name: str, noise: Any, ax: Axe
     ax = canvas(ax)
     places, joined = _scales.place(ax, list(results)), _scales.is_numeric(list(results))
     order = np.argsort(places)
-    x, (bias, variance) = places[order], np.where(np.isfinite(parts), parts, np.nan)[order].T
+    x, (bias, variance) = places[order], drawable(parts)[order].T
     total = bias + variance + (noise or 0)
     style: Style = {"ms": 4, "ls": "-" if joined else ""}
     ax.plot(x, bias, marker="s", label="squared bias", zorder=3, **style)

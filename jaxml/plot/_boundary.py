@@ -8,13 +8,15 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count, require
 from jaxml._runtime import tables
-from jaxml.fitting import predict
+from jaxml.fitting import _apply
+from jaxml.models._counted_classes import _CountedPredictor
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
 from jaxml.results import Fit
 
 _CELLS_AT_ONCE = 2**22
+_HUGE = 1e100
 
 
 def decision_boundary(
@@ -53,13 +55,13 @@ def decision_boundary(
     rows = np.asarray(tables.numbers("x", x))
     if rows.ndim != 2 or rows.shape[1] < 2 or not len(rows):
         raise ValueError(f"x must have rows of two columns or more, but its shape is {rows.shape}.")
-    assigned = _probabilities(fit, rows).argmax(axis=1)
+    assigned = _logits(fit, rows).argmax(axis=1)
     rows = rows if rows.dtype.kind == "f" else rows.astype(float)
     names = tables.column_names(x) or fit.columns or tuple(f"x{j}" for j in range(rows.shape[1]))
     pair = _pair(columns, names)
     base, note = _held(rows, names, pair, held or {})
     known, labels = _labels(y, labelled, len(rows))
-    across, up = (_ticks(rows[:, j], count("resolution", resolution, 2)) for j in pair)
+    across, up = (_ticks(fit, rows[:, j], count("resolution", resolution, 2)) for j in pair)
     scores = _over_plane(fit, base, pair, across, up)
 
     ax = canvas(ax)
@@ -72,7 +74,7 @@ def decision_boundary(
     colours = palette(len(classes))
     _regions(ax, across, up, scores, colours)
     points = rows[:, pair]
-    size = float(np.clip(6000 / len(rows), 3, 32))
+    size = float(np.clip(6000 / len(rows), 5, 32))
     style: Style = {"s": size, "edgecolors": "white", "linewidths": 0.5 * (size > 8), "zorder": 3}
     style["rasterized"] = len(rows) > 5000
     if not known.all():
@@ -135,7 +137,7 @@ def _held(
     if rest := len(others) - len(stated):
         parts.append(f"the median of {rest} other column" + "s" * (rest > 1))
     separator = ", " if sum(map(len, parts)) < 55 else ",\n"
-    return base, f"at {separator.join(parts)}" if parts else ""
+    return base, f"held at {separator.join(parts)}" if parts else ""
 
 
 def _labels(y: Any, labelled: Any, n: int) -> tuple[np.ndarray, Any]:
@@ -154,36 +156,47 @@ def _labels(y: Any, labelled: Any, n: int) -> tuple[np.ndarray, Any]:
     return known, labels
 
 
-def _ticks(values: np.ndarray, resolution: int) -> np.ndarray:
-    margin = 0.06 * float(np.ptp(values)) or 0.5
+def _family(fit: Fit) -> str | None:
+    """The family of a naive Bayes fit that takes only counts, or only codes."""
+    return fit.predictor.family if isinstance(fit.predictor, _CountedPredictor) else None
+
+
+def _ticks(fit: Fit, values: np.ndarray, resolution: int) -> np.ndarray:
+    coded = _family(fit) in ("bernoulli", "categorical")
+    margin = 0.49 if coded else 0.06 * float(np.ptp(values)) or 0.5
     return np.linspace(float(values.min()) - margin, float(values.max()) + margin, resolution)
 
 
-def _probabilities(fit: Fit, rows: np.ndarray) -> np.ndarray:
-    found = np.asarray(predict(fit, rows), float).reshape(len(rows), -1)
-    if np.isnan(found).all():
+def _logits(fit: Fit, rows: np.ndarray) -> np.ndarray:
+    """Each class's logit less the largest. Unlike probabilities, these do not saturate."""
+    raw = np.asarray(_apply(fit, rows, None, lambda raw: raw), float).reshape(len(rows), -1)
+    if np.isnan(raw).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
-    return np.hstack([1 - found, found]) if found.shape[1] < len(fit.classes or ()) else found
+    logits = np.hstack([np.zeros_like(raw), raw]) if fit.predictor.kind == "logit" else raw
+    logits = np.clip(logits, -_HUGE, _HUGE)
+    return logits - logits.max(axis=1, keepdims=True)
 
 
 def _over_plane(fit: Fit, base: np.ndarray, pair: list[int], across: Any, up: Any) -> np.ndarray:
-    """Log-probabilities, shape `(up, across, classes)`."""
+    """The logits, shape `(up, across, classes)`."""
     plane = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
+    if (family := _family(fit)) is not None:
+        plane = np.maximum(plane if family == "multinomial" else plane.round(), 0)
     found = []
     for part in np.array_split(plane, 1 + len(plane) * len(base) // _CELLS_AT_ONCE):
         rows = np.tile(base, (len(part), 1))
         rows[:, pair] = part
-        found.append(_probabilities(fit, rows))
-    return np.log(np.maximum(np.concatenate(found), 1e-300)).reshape(len(up), len(across), -1)
+        found.append(_logits(fit, rows))
+    return np.concatenate(found).reshape(len(up), len(across), -1)
 
 
 def _regions(ax: Axes, across: Any, up: Any, scores: np.ndarray, colours: list[Any]) -> None:
     """Fills and outlines where each class leads. Interpolating its lead keeps the edges smooth."""
-    ranked = np.sort(np.pad(scores, [(0, 0), (0, 0), (1, 0)], constant_values=-1e3), axis=-1)
+    ranked = np.sort(np.pad(scores, [(0, 0), (0, 0), (1, 0)], constant_values=-_HUGE), axis=-1)
     winner = scores.argmax(axis=-1)
     for number in np.unique(winner):
         lead = scores[..., number] - np.where(winner == number, ranked[..., -2], ranked[..., -1])
-        lead = np.where(winner == number, np.maximum(lead, 1e-12), np.minimum(lead, -1e-12))
+        lead = np.where(winner == number, np.maximum(lead, 1 / _HUGE), np.minimum(lead, -1 / _HUGE))
         ax.contourf(across, up, lead, [0, np.inf], colors=[colours[number]], alpha=0.18)
         if (lead < 0).any():
             ax.contour(across, up, lead, [0], colors=INK, linewidths=0.7)

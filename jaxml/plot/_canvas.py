@@ -46,18 +46,33 @@ def palette(count: int) -> list[Any]:
     return list(map(tuple, matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, count))))
 
 
+def successive(count: int) -> list[Any]:
+    """Colours for several lines: None, which takes the Axes' next, unless those would repeat."""
+    return (
+        [None] * count if count <= len(matplotlib.rcParams["axes.prop_cycle"]) else palette(count)
+    )
+
+
+def drawable(values: Any) -> np.ndarray:
+    """The values, with gaps for those so large that Matplotlib's transforms would overflow."""
+    values = np.asarray(values, float)
+    return np.where(abs(values) < 1e100, values, np.nan)
+
+
 def key(ax: Axes, label: str, **style: Any) -> None:
     """Explains a style of line or mark in the legend, once however often it is drawn."""
     if literal(label) not in ax.get_legend_handles_labels()[1]:
         ax.plot([], [], label=literal(label), gid="key", **{"color": INK, **style})
 
 
-def crosses(ax: Axes, places: Any, colour: Any, label: str, row: int = 0) -> None:
+def crosses(
+    ax: Axes, places: Any, colour: Any, label: str, row: int = 0, marker: str = "x"
+) -> None:
     """Marks places on the x-axis that have no value."""
     if len(places):
         heights, foot = np.full(len(places), 0.025 * (1 + row)), ax.get_xaxis_transform()
-        ax.plot(places, heights, "x", color=colour, transform=foot)
-        key(ax, label, marker="x", ls="")
+        ax.plot(places, heights, marker, color=colour, transform=foot)
+        key(ax, label, marker=marker, ls="")
 
 
 def legend(ax: Axes, *, beside: bool = False, **options: Any) -> None:

@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count
 from jaxml._runtime.trees import is_float
+from jaxml._table import entries
 from jaxml.inference import BayesianLinear, Laplace
 from jaxml.models._linear import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
-from jaxml.plot._terms import quantity, spreads
+from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal
 from jaxml.results import Fit
 
@@ -108,21 +109,20 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
     if not _is_linear(result):
         if x is not None:
             raise ValueError("x rescales the coefficients of linear models only. Leave it out.")
-        flat = [[np.ravel(a) for a in jax.tree.leaves(tree) if is_float(a)] for tree in trees]
-        rows = np.transpose([np.concatenate(leaves) for leaves in flat])
+        rows = np.transpose([entries(list(filter(is_float, jax.tree.leaves(t)))) for t in trees])
         return [_Series(entry(name), dict(zip(distinct(result.names), rows, strict=True)))]
-    width = len(result.params.coef)
+    width, shape = len(result.params.coef), np.shape(result.params.intercept)
     if isinstance(fit, BayesianLinear):
-        terms, classes = [str(c) for c in fit.columns or (f"x{j}" for j in range(width))], None
+        terms = [str(column) for column in fit.columns or (f"x{j}" for j in range(width))]
+        labels: list[Any] = [None]
     else:
-        terms, classes = fit.predictor.terms(fit.columns, width), fit.classes
-    outputs = np.size(result.params.intercept)
-    table = np.stack([np.reshape(tree.coef, (width, outputs)) for tree in trees], axis=-1)
+        terms = fit.predictor.terms(fit.columns, width)
+        labels = list(outputs(fit.predictor, shape).values())
+    table = np.stack([np.reshape(tree.coef, (width, len(labels))) for tree in trees], axis=-1)
     table = table * spreads(x, terms)[:, None, None]
     if intercept:
-        first = np.stack([np.reshape(tree.intercept, (1, outputs)) for tree in trees], axis=-1)
+        first = np.stack([np.reshape(tree.intercept, (1, -1)) for tree in trees], axis=-1)
         terms, table = ["intercept", *terms], np.concatenate([first, table])
-    labels = [None] if outputs == 1 else classes or [f"output {j}" for j in range(outputs)]
     return [
         _Series(entry(name, label), dict(zip(distinct(terms), table[:, j], strict=True)))
         for j, label in enumerate(labels)

@@ -13,7 +13,7 @@ from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._scales import slant
 from jaxml.plot._text import distinct, literal
 
-_MOST_WRITTEN, _MOST_NAMED = 15, 30
+_MOST_WRITTEN, _MOST_NAMED = 15, 40
 _SHARES = {
     "true": (1, "share of the true class"),
     "predicted": (0, "share of the predicted class"),
@@ -53,14 +53,16 @@ def confusion_matrix(
         totals = matrix.sum(axis=axis, keepdims=True)
         matrix = matrix / np.where(totals > 0, totals, np.nan)
 
-    ax = canvas(ax)
+    ax = canvas(ax, height=6.4 * (len(names) > 20))
     darkest = 1 if normalize in ("true", "predicted") else np.nanmax(matrix)
     image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=darkest, interpolation="nearest")
     if len(names) <= _MOST_WRITTEN:
         size = "medium" if len(names) <= 6 else "small" if len(names) <= 10 else "x-small"
+        whole = not np.any(np.nan_to_num(matrix) % 1) and normalize is None
+        decimals = 0 if whole else 2 if normalize else max(2 - int(np.floor(np.log10(darkest))), 0)
         for (row, col), value in np.ndenumerate(matrix):
             colour = "white" if value > 0.55 * darkest else "black" if value > 0 else "0.6"
-            text = _number(value, normalize is not None)
+            text = _number(value, decimals)
             ax.text(col, row, text, ha="center", va="center", color=colour, fontsize=size)
     if normalize is not None or len(names) > _MOST_WRITTEN:
         ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)), label=what)
@@ -68,15 +70,16 @@ def confusion_matrix(
     shown = [literal(names[tick]) for tick in ticks]
     ax.set_xticks(ticks, shown)
     ax.set_yticks(ticks, shown)
+    if len(shown) > 20:
+        ax.tick_params(labelsize="x-small")
     slant(ax, shown)
     ax.grid(False)
     titles(ax, "predicted class", "true class")
     return ax
 
 
-def _number(value: float, share: bool) -> str:
-    if np.isnan(value):
-        return "n/a"
-    if share:
-        return "0" if value == 0 else literal("<0.01") if value < 0.005 else f"{value:.2f}"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def _number(value: float, decimals: int) -> str:
+    if np.isnan(value) or value == 0:
+        return "0" if value == 0 else "n/a"
+    least = 10.0**-decimals
+    return literal(f"<{least:.{decimals}f}" if value < least / 2 else f"{value:,.{decimals}f}")

@@ -8,12 +8,23 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import one_of
 from jaxml.plot import _scales
-from jaxml.plot._canvas import INK, Style, canvas, concrete, crosses, key, legend, palette, titles
-from jaxml.plot._text import distinct, entry, short
+from jaxml.plot._canvas import (
+    INK,
+    Style,
+    canvas,
+    concrete,
+    crosses,
+    drawable,
+    key,
+    legend,
+    successive,
+)
+from jaxml.plot._text import distinct, entry, literal, short
 from jaxml.selection import CrossValidation
 from jaxml.status import usable
 
 _MOST_LINES = 40
+_BAND = " (mean ± 1 se)"
 
 
 def curve(
@@ -48,7 +59,7 @@ def curve(
     if cv.status.ndim != len(cv.grid) + 1:
         raise ValueError("cv is a batch of results. Plot one at a time.")
     along = _scales.main_axis(cv.grid, along)
-    names, learning = _line_names(cv.grid, along), _is_learning_curve(cv)
+    names, learning = _line_names(cv.grid, along), cv.is_learning_curve
     ranked = not learning and _can_rank(cv, metric, higher_is_better)
     chosen = {"best": cv.winner(metric, higher_is_better)} if ranked else {}
     if one_se is not None:
@@ -60,7 +71,7 @@ def curve(
     flat = np.arange(len(cv.axes)).reshape(cv.axes.shape)
     lines = np.moveaxis(flat, list(cv.grid).index(along), -1).reshape(len(names), -1)[:, order]
     alone = len(names) == 1 and label is None
-    colours = palette(len(names)) if len(names) > len(palette(10)) else [None] * len(names)
+    colours = successive(len(names))
     for row, (name, members, colour) in enumerate(zip(names, lines, colours, strict=True)):
         x = places[order] + (0 if joined else 0.5 * ((row + 0.5) / len(names) - 0.5))
         text = "held out" if alone else entry(label, *name)
@@ -68,11 +79,12 @@ def curve(
         if cv.train is not None:
             style: Style = {"ls": "--" if joined else "", "mfc": "white", "zorder": 1.9}
             own = {"label": "training"} if alone else {"color": colour}
-            _line(ax, x, cv.train, metric, members, joined, **style, **own)
+            beside = 0 if joined else 0.15 / len(names)
+            _line(ax, x + beside, cv.train, metric, members, joined, **style, **own)
             key(ax, "training", marker="o", ms=3.5, **style)
         failed = ~usable(cv.status).all(axis=-1).ravel()[members]
         crosses(ax, x[failed], colour, "a fit failed", row)
-        crosses(ax, x[np.isnan(mean) & ~failed], colour, "no finite score", row)
+        crosses(ax, x[np.isnan(mean) & ~failed], colour, "no finite score", row, "+")
         for rule, position in chosen.items():
             if (here := members == position).any():
                 value = short(cv.axes.at(position)[along])
@@ -80,12 +92,16 @@ def curve(
                     {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
                 )
                 text = entry(f"{rule}: {along} = {value}") if label is None else ""
-                ax.plot(x[here], mean[here], ls="", color=colour, mec=INK, label=text, **mark)
+                mark |= {"ls": "", "mec": INK, "gid": "key", "zorder": 4 - (rule != "best")}
+                ax.plot(x[here], mean[here], color=colour, label=text, **mark)
                 if label is not None:
-                    key(ax, rule, ls="", mfc="white", **mark)
+                    key(ax, rule, mfc="white", **mark)
     _scales.scale_y(ax, _scales.drawn(ax, 1))
-    titles(ax, "training rows" if learning else short(along), f"{short(metric)} (mean ± 1 se)")
-    legend(ax)
+    scores, before = literal(short(metric)), ax.get_ylabel()
+    earlier = before.removesuffix(_BAND).split(" or ") if before.endswith(_BAND) else []
+    ax.set_ylabel(" or ".join(dict.fromkeys([*earlier, scores])) + _BAND)
+    ax.set_xlabel("training rows" if learning else literal(short(along)))
+    legend(ax, beside=not joined and len(names) > 1)
     return ax
 
 
@@ -95,7 +111,7 @@ def _line(
     """Draws some candidates' means and errors, and returns the means and their colour."""
     with np.errstate(over="ignore", invalid="ignore"):
         mean, se = (np.ravel(a[metric])[members] for a in (cv.mean, cv.se))
-    mean, se = (np.where(np.isfinite(a), a, np.nan) for a in (mean, se))
+    mean, se = drawable(mean), drawable(se)
     look = {"ms": 3.5 if len(x) <= 30 else 2} if joined else {"ls": ""}
     colour = ax.plot(x, mean, marker="o", **(look | style))[0].get_color()
     present = np.pad(np.isfinite(mean + se), 1)
@@ -118,13 +134,6 @@ def _line_names(grid: dict[str, Any], along: str) -> list[tuple[str, ...]]:
             f"{_MOST_LINES} can be told apart. Choose another along=, or use a smaller grid."
         )
     return names
-
-
-def _is_learning_curve(cv: CrossValidation) -> bool:
-    """Whether the one axis counts training rows. A model's own keyword may be called size too."""
-    if list(cv.grid) != ["size"] or cv.train is None:
-        return False
-    return bool(np.array_equal(cv.grid["size"][-1], np.round(cv.train.weight.mean())))
 
 
 def _can_rank(cv: CrossValidation, metric: str, higher_is_better: bool | None) -> bool:

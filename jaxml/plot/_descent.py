@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count
 from jaxml._runtime import tables
-from jaxml.plot._canvas import GREY, INK, Style, canvas, key, legend, titles
+from jaxml.plot._canvas import GREY, INK, Style, canvas, key, legend, successive, titles
 from jaxml.plot._iterates import Landscape
 from jaxml.plot._text import entry, short
 
@@ -42,7 +42,8 @@ def descent_path(
         path: In place of `start` and `optimizer`, a list of the parameters at each step.
         names: What to call the parameters on the axes.
         limits: The range to draw: `(low, high)` for one parameter, or a pair of those for two. By
-            default it surrounds the paths, with only the first steps of one that diverges.
+            default it holds the paths and the low points that they head for, but only the first
+            steps of one that diverges.
         label: Names this path in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.
     """
@@ -58,10 +59,10 @@ def descent_path(
 
     ax = canvas(ax)
     earlier = [a for a in [*ax.lines, *ax.collections] if a.get_gid() == "landscape"]
-    for name, points in paths.items():
-        _draw_path(ax, points, heights[name], entry(label, name))
+    for (name, points), colour in zip(paths.items(), successive(len(paths)), strict=True):
+        _draw_path(ax, points, heights[name], entry(label, name), colour)
     if box is None:
-        box = _surrounding(ax, size)
+        box = _surrounding(ax, land)
         if earlier:
             before = np.array([ax.get_xlim(), ax.get_ylim()][:size])
             box = np.stack([np.minimum(box, before)[:, 0], np.maximum(box, before)[:, 1]], axis=1)
@@ -102,7 +103,7 @@ def _checked_limits(limits: Any, size: int) -> np.ndarray:
     return box
 
 
-def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str) -> None:
+def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str, colour: Any) -> None:
     finite = np.isfinite(values) & np.isfinite(points).all(axis=1)
     # A cycle may end above its start too, but it stays near.
     with np.errstate(over="ignore", invalid="ignore"):
@@ -117,7 +118,8 @@ def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str) -> N
     xy = points if points.shape[1] == 2 else np.column_stack([points, values])
     role = "diverged" if diverged else "path"
     look: Style = {"marker": "o", "ms": 3, "lw": 1.1, "scalex": False, "scaley": False}
-    colour = ax.plot(*xy.T, label=name, gid=role, zorder=3 - diverged / 2, **look)[0].get_color()
+    (line,) = ax.plot(*xy.T, color=colour, label=name, gid=role, zorder=3 - diverged / 2, **look)
+    colour = line.get_color()
     look |= {"color": colour, "mec": INK, "zorder": 4, "ms": 6, "mfc": "white"}
     ax.plot(*xy[0], **look)
     if not diverged:
@@ -125,7 +127,7 @@ def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str) -> N
         ax.plot(*xy[-1], gid="end", **look)
 
 
-def _shown(ax: Axes) -> np.ndarray:
+def _shown(ax: Axes, size: int) -> np.ndarray:
     """The points that the picture should hold: all of each path, or the first if it diverged."""
     found = []
     for line in ax.lines:
@@ -133,19 +135,29 @@ def _shown(ax: Axes) -> np.ndarray:
         if line.get_gid() == "path":
             found.append(xy)
         elif line.get_gid() == "diverged":
-            reach = abs(xy[:, 0] - xy[0, 0])
+            reach = abs(xy - xy[0])[:, :size].max(axis=1)
             found.append(xy[np.logical_and.accumulate(reach <= 1.5 * reach[:2].max())][:6])
     return np.concatenate(found)
 
 
-def _surrounding(ax: Axes, size: int) -> np.ndarray:
-    points = _shown(ax)[:, :size]
-    ends = [line.get_xydata() for line in ax.lines if line.get_gid() == "end"]
+def _goal(land: Landscape, points: np.ndarray) -> np.ndarray:
+    """The first low point in the direction of a path's last step, or its end if there is none."""
+    last = points[-1] - points[-2:][0]
+    ahead = points[-1:] + np.geomspace(0.1, 1e6, _ALONG)[:, None] * last[None]
+    return ahead[np.argmax(np.diff(land.values(ahead)) > 0)]
+
+
+def _surrounding(ax: Axes, land: Landscape) -> np.ndarray:
+    """Limits for the paths. Were one on a plateau to fill the picture, it would look steep."""
+    size = len(land.names)
+    paths = [np.asarray(line.get_xydata()) for line in ax.lines if line.get_gid() == "path"]
+    goals = [_goal(land, xy[:, :size]) for xy in paths]
+    points = np.vstack([_shown(ax, size)[:, :size], *goals])
     low, high = points.min(axis=0), points.max(axis=0)
     span = np.where(high > low, high - low, (high - low).max() or 1)
     low, high = low - 0.12 * span, high + 0.12 * span
-    for end in np.array(ends).reshape(-1, 2)[:, :size]:  # Shows the far side of a minimum too.
-        low, high = np.minimum(low, end - 0.5 * span), np.maximum(high, end + 0.5 * span)
+    for goal in goals:  # Shows the far side of a minimum too.
+        low, high = np.minimum(low, goal - 0.5 * span), np.maximum(high, goal + 0.5 * span)
     return np.stack([low, high], axis=1)
 
 
@@ -154,7 +166,7 @@ def _graph(ax: Axes, land: Landscape, box: np.ndarray) -> None:
     y = land.values(x[:, None])
     y = np.where(np.isfinite(y), y, np.nan)
     ax.plot(x, y, color=GREY, zorder=1, gid="landscape", scalex=False, scaley=False)
-    visited = _shown(ax)
+    visited = _shown(ax, 1)
     visited = visited[(visited[:, 0] >= x[0]) & (visited[:, 0] <= x[-1]), 1]
     every = np.append(y[np.isfinite(y)], visited)
     low, high = (every.min(), every.max()) if len(every) else (0, 1)

@@ -6,7 +6,17 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml.plot._canvas import INK, Style, canvas, concrete, key, legend, titles
+from jaxml.plot._canvas import (
+    INK,
+    Style,
+    canvas,
+    concrete,
+    drawable,
+    key,
+    legend,
+    successive,
+    titles,
+)
 from jaxml.plot._scales import whole_ticks
 from jaxml.plot._text import entry
 from jaxml.results import Fit
@@ -33,8 +43,8 @@ def history(
         raise ValueError("fit is an empty dict, so there is nothing to draw.")
     ax = canvas(ax)
     units = set(ax.get_xlabel().split(" or ")) & {"step", "epoch"}
-    for name, one in fits.items():
-        units.add(_draw(ax, one, entry(label, name)))
+    for (name, one), colour in zip(fits.items(), successive(len(fits)), strict=True):
+        units.add(_draw(ax, one, entry(label, name), colour))
     _frame(ax)
     ax.xaxis.set_major_locator(whole_ticks())
     titles(ax, " or ".join(sorted(units, reverse=True)), "cost")
@@ -54,9 +64,9 @@ def _checked(fit: Any) -> Fit:
     return fit
 
 
-def _draw(ax: Axes, fit: Fit, name: str) -> str:
+def _draw(ax: Axes, fit: Fit, name: str, colour: Any) -> str:
     """Draws one fit, and returns what its x-axis counts."""
-    values = _drawable(fit.history)
+    values = drawable(fit.history)
     # A failed fit's history lost the NaN at its end, so its length says too little.
     in_epochs = bool(fit.steps > len(values if fit.usable else fit.solution.history))
     role = "diverged" if fit.status == Status.DIVERGED else "history"
@@ -67,9 +77,9 @@ def _draw(ax: Axes, fit: Fit, name: str) -> str:
     # A step's value is from before it, and an epoch's is the mean over it.
     x = np.arange(len(values)) + in_epochs
     dots = "o" if np.isfinite(values).sum() < 20 else ""
-    (line,) = ax.plot(x, values, marker=dots, ms=3, label=text, gid=role)
+    (line,) = ax.plot(x, values, marker=dots, ms=3, color=colour, label=text, gid=role)
     if fit.validation is not None:
-        held = _drawable(fit.validation)
+        held = drawable(fit.validation)
         own: Style = {"label": "validation"} if alone else {"color": line.get_color()}
         (line,) = ax.plot(np.arange(len(held)) + 1, held, ls="--", gid=role, **own)
         key(ax, "validation", ls="--")
@@ -79,12 +89,6 @@ def _draw(ax: Axes, fit: Fit, name: str) -> str:
             ax.plot(best + 1, held[best], color=line.get_color(), **star)
             key(ax, "kept", color=line.get_color() if alone else "white", **star)
     return "epoch" if in_epochs else "step"
-
-
-def _drawable(values: Any) -> np.ndarray:
-    """The values with gaps for those so large that Matplotlib's transforms would overflow."""
-    values = np.asarray(values, float)
-    return np.where(abs(values) < 1e150, values, np.nan)
 
 
 def _frame(ax: Axes) -> None:
@@ -98,7 +102,7 @@ def _frame(ax: Axes) -> None:
         return
     low, high = every.min(), every.max()
     if any(role == "history" for role, _ in curves):
-        high = min(high, sound.max() + (np.ptp(sound) or abs(sound.max())))
+        high = min(high, sound.max() + (np.ptp(sound) or abs(sound.max())) / 2)
     if low >= 0 and high > 30 * every[every > 0].min(initial=np.inf):
         ax.set_yscale("log")
         ends = np.log10([every[every > 0].min(), high])

@@ -1,6 +1,7 @@
 """Evaluates a function of one or two numbers, and runs an optimiser on it."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,8 @@ class Landscape:
         if not callable(fun):
             raise ValueError(f"fun must be a function, but it is a {type(fun).__name__}.")
         self.fun, self.argument = fun, argument
-        found, self.structure = jax.tree.flatten_with_path(params)
+        self.keys = list(params) if type(params) is dict else None
+        found, self.structure = jax.tree.flatten_with_path(self._ordered(params))
         self.leaves = [tables.numbers(argument, leaf) for _, leaf in found]
         size = sum(leaf.size for leaf in self.leaves)
         if size not in (1, 2):
@@ -41,8 +43,8 @@ class Landscape:
 
     def flat(self, params: Any) -> np.ndarray:
         """The numbers of a pytree like the first."""
-        leaves = [np.ravel(tables.numbers(self.argument, a)) for a in jax.tree.leaves(params)]
-        point = np.concatenate([[], *leaves])
+        leaves = jax.tree.leaves(self._ordered(params))
+        point = np.concatenate([[], *(np.ravel(tables.numbers(self.argument, a)) for a in leaves)])
         if len(point) != len(self.names):
             raise ValueError(f"The entries of {self.argument} must all have one shape.")
         return point
@@ -75,6 +77,10 @@ class Landscape:
             init = stage(lambda point: optimizer.init(self._tree(point)), first)
             rest = _run(*to_device((init, stage(step, first, init.shape), first)), steps)
             return np.vstack([first, rest]).astype(float)
+
+    def _ordered(self, params: Any) -> Any:
+        """JAX would sort a dict's keys, but the axes follow the order that the user wrote."""
+        return params if self.keys is None else OrderedDict((k, params[k]) for k in self.keys)
 
     def _tree(self, point: jax.Array) -> Any:
         pieces = jnp.split(point, np.cumsum([leaf.size for leaf in self.leaves])[:-1])

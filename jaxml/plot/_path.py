@@ -20,7 +20,7 @@ from jaxml.plot._canvas import (
     palette,
     titles,
 )
-from jaxml.plot._terms import quantity, spreads
+from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import entry, short
 from jaxml.selection import CoefficientPath
 from jaxml.status import usable
@@ -36,7 +36,6 @@ def coefficient_path(
     at: Mapping[str, Any] | None = None,
     along: str | None = None,
     output: Any = None,
-    classes: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Each coefficient against the penalty.
@@ -54,19 +53,22 @@ def coefficient_path(
             pick their values from a grid of several keywords.
         along: The keyword on the x-axis: by default the longest that holds numbers.
         output: The one class or target to draw.
-        classes: The names of the classes or targets, in order, such as `fit.classes`. By default
-            they are numbered from 0.
         ax: Where to draw. By default, a new figure.
     """
     path = concrete("path", path, CoefficientPath, "jm.coefficient_path")
     if not path.grid:
         raise ValueError("path has no grid, so there is nothing to draw it along.")
+    if path.status.ndim != len(path.grid):
+        raise ValueError("path is a batch of results. Plot one at a time.")
     along, at, top = _scales.main_axis(path.grid, along), dict(at or {}), count("top", top, 0)
-    index = _slice(path.grid, along, at)
+    for name in at:
+        one_of("A keyword of at", name, tuple(path.grid))
+    index = tuple(slice(None) if k == along else _position(k, v, at) for k, v in path.grid.items())
     values, ok = path.grid[along], usable(path.status[index])
     coef = path.coef[index].reshape(len(values), len(path.terms), -1)
     coef = np.where(ok[:, None, None], coef, np.nan) * spreads(x, path.terms)[None, :, None]
-    coef, outputs, what = _outputs(coef, classes, output, quantity(x))
+    shape = path.intercept.shape[len(path.grid) :]
+    coef, names, what = _lines(coef, outputs(path.predictor, shape), output, quantity(x))
     sizes = np.nan_to_num(abs(coef)).sum(axis=2)
     shares = (sizes / np.maximum(sizes.sum(axis=1, keepdims=True), 1e-300)).sum(axis=0)
     named = np.argsort(-shares, kind="stable")[:top]
@@ -78,18 +80,19 @@ def coefficient_path(
     dots: Style = {"marker": "o", "ms": 3} if ok.sum() < 8 else {}
     ax.axhline(0, color=GREY, lw=0.6)
     rest = np.delete(coef, named, axis=1)
-    for number, (name, dashes) in enumerate(zip(outputs, _DASHES, strict=False)):
+    for number, (name, dashes) in enumerate(zip(names, _DASHES, strict=False)):
         if rest.size:
             ax.plot(places, rest[..., number], color=FAINT, lw=0.8, ls=dashes, zorder=1, **dots)
         for term, colour in zip(named, palette(len(named)), strict=True):
             text = "" if number else entry(path.terms[term])
             ax.plot(places, coef[:, term, number], color=colour, ls=dashes, label=text, **dots)
-        if len(outputs) > 1:
+        if len(names) > 1:
             ax.plot([], [], color="black", ls=dashes, label=entry(name), gid="key")
     if rest.size:
         ax.plot([], [], color=FAINT, label=f"{rest.shape[1]} other" + "s" * (rest.shape[1] > 1))
     if along in at:
-        mark = _scales.place(ax, [at[along]])[0] if not _scales.is_numeric(values) else at[along]
+        numeric = _scales.is_numeric(values) and _scales.is_numeric([at[along]])
+        mark = at[along] if numeric else places[_position(along, values, at)]
         ax.axvline(mark, color=GREY, lw=1, ls=(0, (6, 3)))
         key(ax, f"{short(along)} = {short(at[along])}", color=GREY, lw=1, ls=(0, (6, 3)))
     crosses(ax, places[~ok], "black", "the fit failed")
@@ -98,40 +101,27 @@ def coefficient_path(
     return ax
 
 
-def _slice(grid: dict[str, Any], along: str, at: dict[str, Any]) -> tuple[Any, ...]:
-    """The index that keeps one axis of the grid whole, and picks a value on each of the others."""
-    for name in at:
-        one_of("A keyword of at", name, tuple(grid))
-
-    def position(name: str, values: Any) -> int:
-        if name not in at and len(values) == 1:
-            return 0
-        found = [i for i, v in enumerate(values) if name in at and np.array_equal(v, at[name])]
-        if not found:
-            raise ValueError(
-                f"The grid also varies {name!r}. Pick one of its values exactly, as in "
-                f"at={{{name!r}: {values[0]!r}}}."
-            )
-        return found[0]
-
-    return tuple(slice(None) if k == along else position(k, v) for k, v in grid.items())
+def _position(name: str, values: Any, at: dict[str, Any]) -> int:
+    """Which of a keyword's values `at` picks."""
+    if name not in at and len(values) == 1:
+        return 0
+    for position, value in enumerate(values):
+        if name in at and np.array_equal(value, at[name]):
+            return position
+    raise ValueError(
+        f"The grid varies {name!r}. Pick one of its values exactly, as in "
+        f"at={{{name!r}: {values[0]!r}}}."
+    )
 
 
-def _outputs(
-    coef: np.ndarray, classes: Any, output: Any, what: str
-) -> tuple[np.ndarray, list[str], str]:
+def _lines(
+    coef: np.ndarray, names: dict[Any, Any], output: Any, what: str
+) -> tuple[np.ndarray, list[Any], str]:
     """The lines to draw for each term, their names, and the label of the y-axis."""
-    width = coef.shape[2]
-    if width == 1 and output is None:
-        return coef, [""], what
-    labels = tuple(range(width) if classes is None else np.asarray(classes).tolist())
-    if len(labels) != width:
-        raise ValueError(f"classes has {len(labels)} names, but each term has {width} outputs.")
-    names = [f"output {label}" if classes is None else short(label) for label in labels]
     if output is not None:
-        one_of("output", output, labels)
-        number = labels.index(output)
-        return coef[..., [number]], [""], f"{what} ({names[number]})"
-    if width > len(_DASHES):
-        return np.linalg.norm(coef, axis=2, keepdims=True), [""], f"{what} (norm of {width})"
-    return coef, names, what
+        one_of("output", output, tuple(names))
+        return coef[..., [list(names).index(output)]], [None], f"{what} ({short(names[output])})"
+    if len(names) > len(_DASHES):
+        norm = np.linalg.norm(coef, axis=2, keepdims=True)
+        return norm, [None], f"{what} (norm over {len(names)} outputs)"
+    return coef, list(names.values()), what

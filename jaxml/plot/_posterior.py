@@ -28,6 +28,7 @@ class _Curves(NamedTuple):
     likelihood: np.ndarray | None
     posterior: np.ndarray
     interval: Any
+    limits: Any
 
 
 def posterior(
@@ -101,13 +102,13 @@ def _draw(ax: Axes, curves: _Curves, level: float) -> None:
     text = literal(f"{100 * level:g}% interval: {low:.{digits}g} to {high:.{digits}g}")
     heights = np.interp(inside, x, curves.posterior)
     ax.fill_between(inside, heights, color="C0", alpha=0.18, lw=0, label=text)
-    ax.set_xlim(x[0], x[-1])
+    ax.set_xlim(*curves.limits)
     ax.set_ylim(0, 1.3 * max(_peak(x, y) for y in curves[1:4] if y is not None) or 1)
 
 
 def _peak(x: np.ndarray, y: np.ndarray) -> float:
     """A curve's height, leaving out the tip of a pole at either end."""
-    margin = np.ptp(x) / 100
+    margin = np.ptp(x) / 50
     inner = y[(x >= x[0] + margin) & (x <= x[-1] - margin)].max(initial=0)
     at_an_end = np.argmax(y) in (0, len(y) - 1)
     return float(min(y.max(), 1.5 * inner) if at_an_end and inner else y.max())
@@ -162,13 +163,15 @@ def _exact(before: Any, after: Any, grid: np.ndarray | None, tail: float) -> _Cu
             first if low - first < width / 4 else low,
             last if last - high < width / 4 else high,
         )
-        parts = [np.linspace(*np.clip(span, low, high), 300) for span in [*spans, (low, high)]]
+        parts = [np.linspace(a, b, 300) for a, b in np.clip([*spans, (low, high)], low, high)]
         grid = np.unique(np.concatenate(parts))
     logs = np.array([d.logpdf(grid) for d in (before, data or after, after)])
     finite = (logs < 300).all(axis=0)
     prior, likelihood, found = np.exp(logs[:, finite])
     ends = after.ppf([tail, 1 - tail])
-    return _Curves(grid[finite], prior, None if data is None else likelihood, found, ends)
+    return _Curves(
+        grid[finite], prior, None if data is None else likelihood, found, ends, grid[[0, -1]]
+    )
 
 
 def _on_grid(
@@ -178,7 +181,8 @@ def _on_grid(
         logs = np.array(
             [[np.sum(np.asarray(f(v))) for v in grid] for f in (prior, likelihood)], float
         )
-    logs[1, np.isnan(logs[1]) & (logs[0] == -np.inf)] = -np.inf
+    inner = logs[:, 1:-1]
+    inner[1, np.isnan(inner[1]) & (inner[0] == -np.inf)] = -np.inf
     # The ends are often those of the support, where a density has a pole or 0 * log(0).
     good = logs < np.inf
     for name, ok, values in zip(("prior", "likelihood"), good, logs, strict=True):
@@ -197,4 +201,5 @@ def _on_grid(
         )
     heights /= np.trapezoid(heights, x)[:, None]
     mass = integrate.cumulative_trapezoid(heights[2], x, initial=0)
-    return _Curves(x, heights[0], heights[1], heights[2], np.interp([tail, 1 - tail], mass, x))
+    ends = np.interp([tail, 1 - tail], mass, x)
+    return _Curves(x, heights[0], heights[1], heights[2], ends, grid[[0, -1]])

@@ -9,7 +9,7 @@ from jaxml import metrics
 from jaxml._checks import require, same_shape
 from jaxml._runtime import tables
 from jaxml.metrics._labels import columns_of
-from jaxml.plot._canvas import GREY, Style, canvas, key, legend, palette, titles
+from jaxml.plot._canvas import GREY, Style, canvas, key, legend, successive, titles
 from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._text import entry, short
 
@@ -111,7 +111,7 @@ def _contests(
         subject = "" if known == [0, 1] else f" (positive: {short(known[1])})"
         last = scores.reshape(len(scores), -1)[:, -1]
         return [_Contest(None, last, target == known[1], None)], weight, subject
-    colours = palette(width) if width > 10 else [None] * width
+    colours = successive(width)
     return (
         [_Contest(c, scores[:, j], target == c, colours[j]) for j, c in enumerate(known)],
         weight,

@@ -76,8 +76,10 @@ def slant(ax: Axes, names: Sequence[str]) -> None:
     """Slants the x-axis's names if they would not fit side by side."""
     inches = ax.bbox.width / ax.figure.dpi
     if len(names) * (max(map(len, names)) + 1) > 11 * inches:
+        steep = len(names) > 3 * inches
         for text in ax.get_xticklabels():
-            text.set(rotation=40, ha="right", rotation_mode="anchor")
+            text.set(rotation=90 if steep else 40, ha="right", rotation_mode="anchor")
+            text.set_verticalalignment("center" if steep else "top")
 
 
 def drawn(ax: Axes, axis: int) -> np.ndarray:
@@ -96,5 +98,6 @@ def scale_y(ax: Axes, values: np.ndarray) -> None:
         ax.set_yscale("log")
     elif low < -10 and 0 < high <= 1:  # As with r2, whose worst values would flatten its best.
         ax.set_yscale("symlog", linthresh=1, linscale=max(1, np.log10(-low) / 2))
+        ax.yaxis.set_major_formatter("{x:g}")
     elif low <= 0 and ax.get_yscale() == "log":
         ax.set_yscale("linear")

@@ -7,6 +7,8 @@ import numpy as np
 
 from jaxml._checks import require
 from jaxml._runtime import tables
+from jaxml.models._linear import LinearPredictor
+from jaxml.plot._text import short
 
 
 def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
@@ -27,6 +29,13 @@ def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
         )
     require(np.isfinite(values), "x", values, "be finite")
     return values.std(axis=0)
+
+
+def outputs(predictor: LinearPredictor, shape: tuple[int, ...]) -> dict[Any, str | None]:
+    """The classes or targets, given the intercept's shape, and what a legend calls each."""
+    for kind, labels in predictor.outputs(shape):
+        return {v: v if isinstance(v, str) else f"{kind} {short(v)}" for v in labels}
+    return {None: None}
 
 
 def quantity(x: Any) -> str:
