@@ -1,5 +1,6 @@
 """The Axes, and the colours, marks and legend that the pictures share."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import matplotlib
@@ -10,7 +11,7 @@ from matplotlib.colors import to_hex, to_rgba
 
 from jaxml._checks import is_traced
 from jaxml._runtime.trees import host
-from jaxml.plot._text import literal
+from jaxml.plot._text import literal, short
 
 Style = dict[str, Any]
 
@@ -19,10 +20,14 @@ MARKERS = "os^DvP<X>p"
 _LONG_LEGEND = 8
 
 
-def canvas(ax: Axes | None, height: float = 0) -> Axes:
-    """The user's Axes, or those of a new figure that is at least `height` inches tall."""
+def canvas(ax: Axes | None, height: float = 0, names: Iterable[str] = ()) -> Axes:
+    """The user's Axes, or those of a new figure.
+
+    That is at least `height` inches tall, and wide enough to have `names` beside the Axes.
+    """
     if ax is None:
         width, usual = matplotlib.rcParams["figure.figsize"]
+        width += max([0, *(0.08 * (len(short(name)) - 15) for name in names)])
         return pyplot.subplots(figsize=(width, max(usual, height)), layout="constrained")[1]
     if not isinstance(ax, Axes):
         raise ValueError(f"ax must be one Matplotlib Axes, but it is a {type(ax).__name__}.")
@@ -62,16 +67,16 @@ def drawable(values: Any) -> np.ndarray:
 def key(ax: Axes, label: str, **style: Any) -> None:
     """Explains a style of line or mark in the legend, once however often it is drawn."""
     if literal(label) not in ax.get_legend_handles_labels()[1]:
-        ax.plot([], [], label=literal(label), gid="key", **{"color": INK, **style})
+        ax.plot([], [], label=literal(label), **{"color": INK, "gid": "key", **style})
 
 
 def crosses(
     ax: Axes, places: Any, colour: Any, label: str, row: int = 0, marker: str = "x"
 ) -> None:
-    """Marks places on the x-axis that have no value."""
+    """Marks places that have no value. They sit on the x-axis, so as not to pass for low values."""
     if len(places):
-        heights, foot = np.full(len(places), 0.025 * (1 + row)), ax.get_xaxis_transform()
-        ax.plot(places, heights, marker, color=colour, transform=foot)
+        heights, foot = np.full(len(places), 0.025 * row), ax.get_xaxis_transform()
+        ax.plot(places, heights, marker, color=colour, transform=foot, clip_on=False, mew=1.5)
         key(ax, label, marker=marker, ls="")
 
 

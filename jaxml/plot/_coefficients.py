@@ -60,7 +60,7 @@ def coefficients(
     largest = sorted(sizes, key=lambda term: -sizes[term])[: count("top", top)]
     terms = largest if sort else [term for term in sizes if term in largest]
 
-    ax = canvas(ax, height=1 + len(terms) * min(0.12 + 0.07 * len(series), 0.4))
+    ax = canvas(ax, height=1 + len(terms) * min(0.12 + 0.07 * len(series), 0.4), names=terms)
     ax.axvline(0, color=GREY, lw=0.8)
     for number, (one, colour) in enumerate(zip(series, palette(len(series)), strict=True)):
         middle, low, high = np.transpose([one.rows.get(term, [np.nan] * 3) for term in terms])

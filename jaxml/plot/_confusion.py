@@ -53,7 +53,7 @@ def confusion_matrix(
         totals = matrix.sum(axis=axis, keepdims=True)
         matrix = matrix / np.where(totals > 0, totals, np.nan)
 
-    ax = canvas(ax, height=6.4 * (len(names) > 20))
+    ax = canvas(ax, height=6.4 * (len(names) > 20), names=names)
     darkest = 1 if normalize in ("true", "predicted") else np.nanmax(matrix)
     image = ax.imshow(matrix, cmap="Blues", vmin=0, vmax=darkest, interpolation="nearest")
     if len(names) <= _MOST_WRITTEN:

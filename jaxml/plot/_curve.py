@@ -40,7 +40,7 @@ def curve(
     """The mean held-out score of each candidate, with a band of one standard error.
 
     Training scores are dashed, if they were kept. A star marks the best candidate, where the
-    scores can be ranked, and a cross at the foot marks each one that has no score.
+    scores can be ranked, and a cross on the x-axis marks each one that has no score.
 
     Args:
         cv: From `jm.cross_validate` with a grid, `jm.validation_curve` or `jm.learning_curve`.
@@ -99,7 +99,8 @@ def curve(
     _scales.scale_y(ax, _scales.drawn(ax, 1))
     scores, before = literal(short(metric)), ax.get_ylabel()
     earlier = before.removesuffix(_BAND).split(" or ") if before.endswith(_BAND) else []
-    ax.set_ylabel(" or ".join(dict.fromkeys([*earlier, scores])) + _BAND)
+    band = _BAND if earlier or len(cv.folds) > 1 else ""
+    ax.set_ylabel(" or ".join(dict.fromkeys([*earlier, scores])) + band)
     ax.set_xlabel("training rows" if learning else literal(short(along)))
     legend(ax, beside=not joined and len(names) > 1)
     return ax

@@ -73,7 +73,7 @@ def coefficient_path(
     shares = (sizes / np.maximum(sizes.sum(axis=1, keepdims=True), 1e-300)).sum(axis=0)
     named = np.argsort(-shares, kind="stable")[:top]
 
-    ax = canvas(ax)
+    ax = canvas(ax, names=[path.terms[term] for term in named])
     places = _scales.place(ax, values)
     order = np.argsort(places, kind="stable")
     places, coef, ok = places[order], coef[order], ok[order]

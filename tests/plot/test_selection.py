@@ -83,6 +83,15 @@ def test_a_second_keyword_gives_a_line_for_each_value(cv, line, rendered):
     assert {*NAMES[:2], "_kind"} <= set(rendered(ax))
 
 
+def test_labelled_curves_share_an_axes(cv, line, rendered):
+    doubled = dataclasses.replace(cv, scores={"loss": 2 * cv.scores["loss"]})
+    ax = plot.curve(doubled, label="b", one_se="l2", ax=plot.curve(cv, label="_a"))
+    first = line(ax, " _a")[1]
+    (second,) = [each.get_ydata() for each in ax.lines if each.get_label() == "b"]
+    np.testing.assert_allclose(second, 2 * first)
+    assert rendered(ax)[-5:] == ["_a", "b", "training", "best", "simplest within 1 se"]
+
+
 def test_a_failed_candidate_is_marked_and_never_best(cv, line, rendered):
     scores, status, winner = cv.scores["loss"].copy(), cv.status.copy(), cv.winner()
     scores[winner, 0], status[winner, 0] = np.nan, jm.Status.DIVERGED
@@ -114,6 +123,16 @@ def test_a_path_shows_scikit_learns_coefficients(path, line, rendered):
     leading = (abs(scaled) / abs(scaled).sum(axis=1, keepdims=True)).sum(axis=0).argmax()
     np.testing.assert_allclose(named.get_ydata(), scaled[:, leading])
     assert {NAMES[leading], "3 others", "l2 = 10"} <= set(rendered(ax))
+
+
+def test_at_picks_one_path_from_a_grid_of_two_keywords(line):
+    grid = {"factor": [1.0, 5.0], "l2": [1.0, 2.0, 3.0]}
+    path = jm.coefficient_path(lambda factor, l2: ridge(factor * l2), X, Y, grid=grid)
+    expected = [Ridge(5 * l2).fit(X, Y).coef_[0] for l2 in grid["l2"]]
+    ax = plot.coefficient_path(path, at={"factor": 5.0})
+    np.testing.assert_allclose(line(ax, "x0"), [grid["l2"], expected])
+    with pytest.raises(ValueError, match="varies 'factor'"):
+        plot.coefficient_path(path)
 
 
 def test_classes_are_named_in_paths_and_forests(line, rendered):
