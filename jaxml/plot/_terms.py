@@ -34,7 +34,8 @@ def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
 def outputs(predictor: LinearPredictor, shape: tuple[int, ...]) -> dict[Any, str | None]:
     """The classes or targets, given the intercept's shape, and what a legend calls each."""
     for kind, labels in predictor.outputs(shape):
-        return {v: v if isinstance(v, str) else f"{kind} {short(v)}" for v in labels}
+        plain = kind == "class" and isinstance(labels[0], str)
+        return {label: label if plain else f"{kind} {short(label)}" for label in labels}
     return {None: None}
 
 
