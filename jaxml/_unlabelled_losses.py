@@ -44,7 +44,7 @@ def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
     The loss jumps at the threshold, so minimise it with `solvers.descent`.
 
     Args:
-        logits: As for `entropy`.
+        logits: Shape `(..., classes)`. A scalar, or a last axis of 1, is the log-odds of two.
         threshold: The probability at which a prediction becomes a label.
 
     Returns:
@@ -136,7 +136,15 @@ def nt_xent(
     *,
     mask: ArrayLike | None = None,
 ) -> jax.Array:
-    """Like the symmetric `info_nce`, with the other rows of both views as the negatives.
+    """The cross-entropy of picking each row's partner from among the other rows of both views.
+
+    The logits are cosine similarities over the temperature. It gives one value per pair.
+
+    Args:
+        first: Embeddings, shape `(pairs, features)`.
+        second: Their partners, the same shape.
+        temperature: A positive scalar.
+        mask: False for a pair that is padding. It has loss 0, and is no other pair's negative.
 
     Examples:
         >>> round(float(nt_xent(jnp.eye(2), jnp.eye(2), 1.0)[0]), 4)

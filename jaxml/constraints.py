@@ -229,7 +229,10 @@ def positive() -> Constraint:
 
 
 def greater_than(low: ArrayLike) -> Constraint:
-    """Every element is above `low`, which is a scalar or broadcasts to the parameter.
+    """Every element is above a bound.
+
+    Args:
+        low: The bound: a scalar, or an array that broadcasts to the parameter.
 
     Examples:
         >>> float(greater_than(2).constrain(jnp.array(0.0)))
@@ -239,7 +242,10 @@ def greater_than(low: ArrayLike) -> Constraint:
 
 
 def less_than(high: ArrayLike) -> Constraint:
-    """Every element is below `high`, which is a scalar or broadcasts to the parameter.
+    """Every element is below a bound.
+
+    Args:
+        high: The bound: a scalar, or an array that broadcasts to the parameter.
 
     Examples:
         >>> float(less_than(2).constrain(jnp.array(0.0)))
@@ -250,6 +256,10 @@ def less_than(high: ArrayLike) -> Constraint:
 
 def interval(low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> Constraint:
     """Every element lies between two finite bounds. The free number is a log-odds.
+
+    Args:
+        low: The lower bound: a scalar, or an array that broadcasts to the parameter.
+        high: The upper bound, likewise.
 
     Examples:
         >>> float(interval(2, 4).constrain(jnp.array(0.0)))

@@ -24,7 +24,10 @@ __all__ = [
 
 @frozen
 class Family:
-    """What the functions of this module return. Its numbers are its leaves."""
+    """A family for `models.glm`, as the functions of `jaxml.families` return it.
+
+    It is a pytree whose leaves are its numbers, so they may be traced or put in a grid.
+    """
 
     name: str = static()
     trials: Any = None
@@ -75,7 +78,11 @@ def binomial(trials: ArrayLike | None = None) -> Family:
 
 
 def probit(trials: ArrayLike | None = None) -> Family:
-    """`binomial`, with a probability that is the normal distribution function of the predictor.
+    """Successes out of trials, with a probit link. It predicts the probability of a success.
+
+    Args:
+        trials: One number, or one per row; `y` then counts the successes. Without it, `y` is two
+            columns, successes and failures, or else one column of two class labels.
 
     Examples:
         >>> import jaxml as jm

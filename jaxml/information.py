@@ -136,10 +136,16 @@ def cross_entropy(
 def kl_divergence(
     p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
 ) -> jax.Array:
-    """`sum(p log(p / q))`. The arguments and result are those of `cross_entropy`.
+    """`sum(p log(p / q))` along the last axis: infinite where `q` rules out what `p` allows.
 
     Summed as written, as Optax does, the terms cancel for close distributions and the total is
     often negative. Here each term is `p log(p / q) - p + q`, which never is.
+
+    Args:
+        p: The true distribution, shape `(..., outcomes)`.
+        q: Its approximation, shape `(outcomes,)` or `(..., outcomes)`.
+        logits: Whether both hold logits.
+        unit: `"nats"` or `"bits"`.
 
     Examples:
         >>> round(float(kl_divergence([0.25, 0, 0.75], [0.5, 0, 0.5])), 5)
@@ -154,7 +160,13 @@ def js_divergence(
 ) -> jax.Array:
     """`(KL(p, m) + KL(q, m)) / 2`, where `m = (p + q) / 2`: symmetric, and at most one bit.
 
-    The arguments are those of `cross_entropy`. SciPy's `jensenshannon` is its square root.
+    SciPy's `jensenshannon` is its square root.
+
+    Args:
+        p: One distribution, shape `(..., outcomes)`.
+        q: The other, shape `(outcomes,)` or `(..., outcomes)`.
+        logits: Whether both hold logits.
+        unit: `"nats"` or `"bits"`.
 
     Examples:
         >>> round(float(js_divergence([1, 0], [0, 1], unit="bits")), 4)
@@ -190,9 +202,11 @@ def conditional_entropy(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
 
 
 def mutual_information(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
-    """`sum(p(x, y) log(p(x, y) / (p(x) p(y))))`, which is never negative.
+    """`sum(p(x, y) log(p(x, y) / (p(x) p(y))))` over the last two axes, which is never negative.
 
-    The arguments and result are those of `conditional_entropy`.
+    Args:
+        joint: Probabilities or counts, shape `(..., x, y)`.
+        unit: `"nats"` or `"bits"`.
 
     Examples:
         >>> round(float(mutual_information([[5, 0], [0, 5]], unit="bits")), 4)

@@ -68,7 +68,12 @@ def standardize() -> Preprocessor:
 
 @dataclasses.dataclass(frozen=True)
 class Polynomial:
-    """See `polynomial`."""
+    """The function from a row, or an `(n, d)` array, to its products that `polynomial` returns.
+
+    Attributes:
+        degree: The highest total power.
+        interactions: Whether a product may hold several columns.
+    """
 
     degree: int
     interactions: bool

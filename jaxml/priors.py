@@ -102,6 +102,10 @@ def flat() -> Prior:
 def normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
     """`likelihoods.normal` on each element: an `l2` penalty of `1 / scale**2`.
 
+    Args:
+        loc: The mean.
+        scale: The standard deviation.
+
     Examples:
         >>> round(float(normal(0, 1)({"w": jnp.ones(2)})), 4)
         -2.8379
@@ -112,6 +116,10 @@ def normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
 def laplace(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
     """`likelihoods.laplace` on each element: an `l1` penalty of `1 / scale`.
 
+    Args:
+        loc: The median.
+        scale: The mean absolute deviation.
+
     Examples:
         >>> float(laplace(scale=0.5)(jnp.array([1.0, -2.0])))
         -6.0
@@ -120,7 +128,12 @@ def laplace(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
 
 
 def student_t(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, df: ArrayLike = 3.0) -> Prior:
-    """`likelihoods.student_t` on each element. `df=1` is the Cauchy prior.
+    """`likelihoods.student_t` on each element.
+
+    Args:
+        loc: The median.
+        scale: The width.
+        df: Degrees of freedom. 1 gives the Cauchy prior.
 
     Examples:
         >>> round(float(student_t(df=1)(0.0)), 4)
@@ -132,6 +145,9 @@ def student_t(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, df: ArrayLike = 3.0)
 def half_normal(scale: ArrayLike = 1.0) -> Prior:
     """`likelihoods.half_normal` on each element, which must not be negative.
 
+    Args:
+        scale: The standard deviation of the normal that is folded.
+
     Examples:
         >>> float(half_normal()(-1.0))
         -inf
@@ -140,7 +156,11 @@ def half_normal(scale: ArrayLike = 1.0) -> Prior:
 
 
 def log_normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
-    """`likelihoods.log_normal` on each element, whose logarithm has this `loc` and `scale`.
+    """`likelihoods.log_normal` on each element, which must be positive.
+
+    Args:
+        loc: The mean of its logarithm.
+        scale: The standard deviation of its logarithm.
 
     Examples:
         >>> round(float(log_normal()(1.0)), 4)
@@ -150,7 +170,11 @@ def log_normal(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0) -> Prior:
 
 
 def gamma(shape: ArrayLike, rate: ArrayLike) -> Prior:
-    """`likelihoods.gamma` on each element, with mean `shape / rate`.
+    """`likelihoods.gamma` on each element, which must not be negative.
+
+    Args:
+        shape: Positive. The mean is `shape / rate`.
+        rate: The reciprocal of the scale.
 
     Examples:
         >>> round(float(gamma(2, 1)(1.0)), 4)
@@ -160,7 +184,11 @@ def gamma(shape: ArrayLike, rate: ArrayLike) -> Prior:
 
 
 def beta(a: ArrayLike, b: ArrayLike) -> Prior:
-    """`likelihoods.beta` on each element, with mean `a / (a + b)`.
+    """`likelihoods.beta` on each element, which must lie between 0 and 1.
+
+    Args:
+        a: Positive. The mean is `a / (a + b)`.
+        b: Positive.
 
     Examples:
         >>> round(float(beta(2, 2)(0.5)), 4)
@@ -172,6 +200,9 @@ def beta(a: ArrayLike, b: ArrayLike) -> Prior:
 def dirichlet(concentration: ArrayLike) -> Prior:
     """`likelihoods.dirichlet` on the last axis of each leaf, which must sum to 1.
 
+    Args:
+        concentration: Positive: a scalar, or one per component.
+
     Examples:
         >>> round(float(dirichlet(1.0)(jnp.array([0.2, 0.3, 0.5]))), 4)
         0.6931
@@ -182,7 +213,12 @@ def dirichlet(concentration: ArrayLike) -> Prior:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Parts:
-    """The prior that `parts` returns. A pytree whose leaves are the hyperparameters."""
+    """The prior that `parts` returns. A pytree whose leaves are the hyperparameters.
+
+    Attributes:
+        named: Each name's prior.
+        default: The prior of the leaves that no name matches, if there is one.
+    """
 
     named: dict[str, Callable[[Any], jax.Array]]
     default: Callable[[Any], jax.Array] | None

@@ -45,6 +45,9 @@ def _normalised(name: str, table: ArrayLike) -> jax.Array:
 def from_counts(counts: ArrayLike) -> jax.Array:
     """The joint table that is proportional to some counts.
 
+    Args:
+        counts: Not negative, with one axis per variable.
+
     Examples:
         >>> from_counts([[1, 1], [2, 4]]).tolist()
         [[0.125, 0.125], [0.25, 0.5]]
@@ -85,7 +88,11 @@ def from_samples(*variables: Any, weight: Any = None, values: Any = None) -> jax
 
 
 def marginal(joint: ArrayLike, keep: int | Sequence[int]) -> jax.Array:
-    """The distribution of the variables on the axes `keep`, in that order.
+    """The distribution of some of the variables.
+
+    Args:
+        joint: Probabilities or counts, with one axis per variable.
+        keep: Their axes, in the order wanted.
 
     Examples:
         >>> marginal([[1, 1], [2, 4]], 0).tolist()
@@ -98,9 +105,14 @@ def marginal(joint: ArrayLike, keep: int | Sequence[int]) -> jax.Array:
 
 
 def conditional(joint: ArrayLike, given: int | Sequence[int]) -> jax.Array:
-    """The distribution of the other variables for each value of those on the axes `given`.
+    """The distribution of the other variables for each value of the given ones.
 
-    The result has the shape of `joint`, and sums to 1 over the other axes.
+    Args:
+        joint: Probabilities or counts, with one axis per variable.
+        given: The axes of the given variables.
+
+    Returns:
+        The shape of `joint`, summing to 1 over the other axes.
 
     Examples:
         >>> conditional([[1, 1], [1, 3]], given=0).tolist()
@@ -177,9 +189,12 @@ def mean(x: ArrayLike, *, weight: Any = None) -> jax.Array:
 
 
 def variance(x: ArrayLike, *, weight: Any = None, ddof: int = 0) -> jax.Array:
-    """The sum of the weighted squared deviations, over the total weight less `ddof`.
+    """The weighted mean of the squared deviations over the first axis.
 
-    The arguments are those of `mean`. `ddof=1` is unbiased when the weights are counts.
+    Args:
+        x: Shape `(n, ...)`.
+        weight: Counts or probabilities, shape `(n,)`.
+        ddof: Taken from the total weight. 1 is unbiased when the weights are counts.
 
     Examples:
         >>> float(variance([0, 4], weight=[3, 1], ddof=1))
@@ -196,7 +211,12 @@ def _products(apart: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def covariance(x: ArrayLike, *, weight: Any = None, ddof: int = 0) -> jax.Array:
-    """The covariance matrix of the columns of an `(n, d)` array. The options are `variance`'s.
+    """The covariance matrix of the columns.
+
+    Args:
+        x: Shape `(n, d)`.
+        weight: Counts or probabilities, shape `(n,)`.
+        ddof: Taken from the total weight. 1 is unbiased when the weights are counts.
 
     Examples:
         >>> covariance([[0, 4], [2, 0]]).tolist()
@@ -214,7 +234,11 @@ def _standardized(x: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def correlation(x: ArrayLike, *, weight: Any = None) -> jax.Array:
-    """Pearson's correlations between the columns of an `(n, d)` array; NaN for a constant.
+    """The matrix of Pearson's correlations between the columns; NaN for a constant one.
+
+    Args:
+        x: Shape `(n, d)`.
+        weight: Counts or probabilities, shape `(n,)`.
 
     Examples:
         >>> correlation([[0, 4], [2, 0]]).tolist()
@@ -224,7 +248,11 @@ def correlation(x: ArrayLike, *, weight: Any = None) -> jax.Array:
 
 
 def skewness(x: ArrayLike, *, weight: Any = None) -> jax.Array:
-    """The mean cube of the standardised values. The arguments are those of `mean`.
+    """The mean cube of the standardised values, over the first axis.
+
+    Args:
+        x: Shape `(n, ...)`.
+        weight: Counts or probabilities, shape `(n,)`.
 
     Examples:
         >>> round(float(skewness([0, 1], weight=[0.8, 0.2])), 4)
@@ -235,7 +263,11 @@ def skewness(x: ArrayLike, *, weight: Any = None) -> jax.Array:
 
 
 def kurtosis(x: ArrayLike, *, weight: Any = None) -> jax.Array:
-    """The excess kurtosis, which is 0 for a Gaussian. The arguments are those of `mean`.
+    """The excess kurtosis over the first axis, which is 0 for a Gaussian.
+
+    Args:
+        x: Shape `(n, ...)`.
+        weight: Counts or probabilities, shape `(n,)`.
 
     Examples:
         >>> float(kurtosis([0, 1]))

@@ -4,6 +4,10 @@ Every metric takes `weight=`, one value per row that is not negative. An integer
 repeating the row, and a zero weight equals deleting it, whatever it holds. A metric that is
 undefined for the data is NaN, unless the caller picks a value with `undefined=`.
 
+`average=` says how classes are scored. `"binary"` scores the last of two. The others take each
+class against the rest: None returns them all, `"macro"` is their mean, `"weighted"` weighs them by
+their true rows, and `"micro"` pools their counts or scores.
+
 Classes are the sorted labels, and the last is the positive one. `classes=` gives them in another
 order, or gives their number when the labels are indices. Traced labels cannot be inspected, so
 they are taken to be 0 and 1 by a binary metric, and other metrics that count classes need

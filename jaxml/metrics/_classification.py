@@ -128,7 +128,13 @@ def recall(
 ) -> jax.Array:
     """`tp / (tp + fn)`: the share of positives that are found.
 
-    The arguments and result are those of `precision`.
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"`, `"macro"`, `"weighted"`, `"micro"`, or None for each class's value.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> float(recall([1, 0, 0], [1, 1, 0]))
@@ -149,7 +155,13 @@ def specificity(
 ) -> jax.Array:
     """`tn / (tn + fp)`: the share of negatives that are predicted negative.
 
-    The arguments and result are those of `precision`.
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"`, `"macro"`, `"weighted"`, `"micro"`, or None for each class's value.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> float(specificity([1, 0, 1], [0, 0, 1]))
@@ -170,7 +182,13 @@ def false_positive_rate(
 ) -> jax.Array:
     """`fp / (fp + tn)`: the share of negatives that are predicted positive.
 
-    The arguments and result are those of `precision`.
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"`, `"macro"`, `"weighted"`, `"micro"`, or None for each class's value.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> float(false_positive_rate([1, 0, 1], [0, 0, 1]))
@@ -191,7 +209,13 @@ def f1(
 ) -> jax.Array:
     """`2 tp / (2 tp + fp + fn)`: the harmonic mean of precision and recall.
 
-    The arguments and result are those of `precision`.
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"`, `"macro"`, `"weighted"`, `"micro"`, or None for each class's value.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> float(f1([1, 1, 0, 0], [1, 0, 1, 0]))
@@ -213,8 +237,14 @@ def fbeta(
 ) -> jax.Array:
     """`(1 + beta**2) tp / ((1 + beta**2) tp + beta**2 fn + fp)`.
 
-    The scalar `beta` is how many times more recall matters than precision. The other arguments
-    and the result are those of `precision`.
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        beta: A scalar: how many times more recall matters than precision.
+        weight: Row weights, shape `(n,)`.
+        average: `"binary"`, `"macro"`, `"weighted"`, `"micro"`, or None for each class's value.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> round(float(fbeta([1, 1], [1, 0], beta=2)), 4)
@@ -250,9 +280,17 @@ def matthews(
 ) -> jax.Array:
     """The correlation between predicted and true labels.
 
-    For two classes it is `(tp tn - fp fn) / sqrt((tp + fp) (tp + fn) (tn + fp) (tn + fn))`. The
-    default, `average="overall"`, extends that to any number of classes as scikit-learn does. The
-    other arguments and the result are those of `precision`.
+    For two classes it is `(tp tn - fp fn) / sqrt((tp + fp) (tp + fn) (tn + fp) (tn + fn))`.
+
+    Args:
+        prediction: Labels, shape `(n,)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: `"overall"` extends that to any number of classes, as scikit-learn does.
+            `"binary"`, `"macro"`, `"weighted"`, `"micro"` and None score each class against the
+            rest.
+        classes: The classes in order, or their number. The last of two is the positive one.
+        undefined: A class's value where the denominator is 0.
 
     Examples:
         >>> round(float(matthews([1, 1, 0, 0], [1, 0, 0, 0])), 4)

@@ -101,7 +101,10 @@ def _normalized_information(a: jax.Array, b: jax.Array, weight: jax.Array) -> ja
 def normalized_mutual_information(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mutual information of two partitions over the mean of their entropies, from 0 to 1.
 
-    The arguments are those of `adjusted_rand`.
+    Args:
+        prediction: Each row's cluster, shape `(n,)`.
+        target: Each row's true group, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
 
     Examples:
         >>> round(float(normalized_mutual_information([1, 1, 0, 2], ["a", "a", "b", "b"])), 4)

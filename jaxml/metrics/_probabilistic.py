@@ -73,8 +73,13 @@ def brier(
 ) -> jax.Array:
     """The mean squared distance between the probabilities and the one-hot true class.
 
-    With two classes only the positive one counts, `(p - y)**2`, as in scikit-learn. The arguments
-    are those of `log_loss`.
+    With two classes only the positive one counts, `(p - y)**2`, as in scikit-learn.
+
+    Args:
+        probabilities: Of the positive class, shape `(n,)`; or of each, shape `(n, classes)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        classes: The classes in the order of the columns. The default is the sorted labels.
 
     Examples:
         >>> float(brier([0.5, 1.0], [0, 1]))

@@ -17,7 +17,13 @@ from jaxml.metrics._rows import Rows, class_mean, column, numbers, ratio, weigh
 
 
 class RocCurve(NamedTuple):
-    """The rates when rows scoring at least `thresholds` are called positive."""
+    """The rates when rows scoring at least `thresholds` are called positive.
+
+    Attributes:
+        false_positive_rate: The share of the negative rows that are.
+        true_positive_rate: The share of the positive rows that are.
+        thresholds: From `inf` down to the lowest score.
+    """
 
     false_positive_rate: jax.Array
     true_positive_rate: jax.Array
@@ -25,7 +31,13 @@ class RocCurve(NamedTuple):
 
 
 class PrecisionRecallCurve(NamedTuple):
-    """Precision and recall when rows scoring at least `thresholds` are called positive."""
+    """Precision and recall when rows scoring at least `thresholds` are called positive.
+
+    Attributes:
+        precision: The share of those rows that are positive.
+        recall: The share of the positive rows that are among them.
+        thresholds: From `inf` down to the lowest score.
+    """
 
     precision: jax.Array
     recall: jax.Array
@@ -184,7 +196,13 @@ def average_precision(
 ) -> jax.Array:
     """`sum_k (recall_k - recall_(k-1)) * precision_k` over the thresholds, not interpolated.
 
-    The arguments and result are those of `roc_auc`. It is undefined without a positive row.
+    Args:
+        scores: Higher for the positive class, shape `(n,)`; or probabilities, `(n, classes)`.
+        target: True labels, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        average: For three or more classes: `"macro"`, `"weighted"`, `"micro"`, or None for each.
+        classes: The classes in the order of the columns. The default is the sorted labels.
+        undefined: A class's value where it has no positive row.
 
     Examples:
         >>> float(average_precision([0.9, 0.8, 0.7, 0.6], [1, 0, 0, 1]))
@@ -240,8 +258,15 @@ def precision_recall_curve(
 ) -> PrecisionRecallCurve:
     """Precision and recall at each threshold, from `inf` down to the lowest score.
 
-    The arguments and the number of points are those of `roc_curve`. The first point has precision
-    1 and recall 0. scikit-learn lists the same points in the opposite order.
+    Args:
+        scores: Anything that rises with the chance of the positive class, shape `(n,)`.
+        target: True labels of two classes, shape `(n,)`.
+        weight: Row weights, shape `(n,)`.
+        classes: The negative and the positive class. The default is the sorted labels.
+
+    Returns:
+        One point per distinct score, after a first with precision 1 and recall 0: scikit-learn's
+        points in reverse. A traced call returns `n + 1` points, with repeats.
 
     Examples:
         >>> precision_recall_curve([0.2, 0.9], [0, 1]).precision.tolist()

@@ -59,7 +59,12 @@ def _root_mean_square(values: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
-    """The square root of each target's mean squared error. The arguments are those of `mse`.
+    """The square root of each target's mean squared error, averaged over the targets.
+
+    Args:
+        prediction: Shape `(n,)` or `(n, targets)`.
+        target: The same shape.
+        weight: Row weights, shape `(n,)`.
 
     Examples:
         >>> float(rmse([1, 5], [3, 3]))
@@ -70,7 +75,12 @@ def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
 
 
 def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
-    """The mean of `|prediction - target|`. The arguments are those of `mse`.
+    """The mean of `|prediction - target|`.
+
+    Args:
+        prediction: Shape `(n,)` or `(n, targets)`.
+        target: The same shape.
+        weight: Row weights, shape `(n,)`.
 
     Examples:
         >>> float(mae([1, 4], [2, 2]))

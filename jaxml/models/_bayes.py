@@ -97,12 +97,14 @@ def naive_bayes(
         family: `"gaussian"`; `"categorical"`, for codes from 0; `"multinomial"`, for counts; or
             `"bernoulli"`, for 0 and 1.
         smoothing: For the discrete families, what to add to every count. By default 1.
-        shrinkage: For the Gaussian family, as in `discriminant`.
-        priors: As in `discriminant`.
-        classes: As in `discriminant`.
+        shrinkage: For the Gaussian family, how far to move each variance towards the pooled one,
+            from 0, the default, to 1.
+        priors: The classes' probabilities, in sorted order or as a dict by label. By default,
+            their shares of the training weight.
+        classes: The labels or their number, if `y` is traced or does not show them all.
         categories: The number of codes in every column, which a traced `x` needs. By default a
             column's codes run up to the largest in the training rows. A larger code is ignored.
-        unlabelled_weight: For the Gaussian family, as in `discriminant`.
+        unlabelled_weight: For the Gaussian family, multiplies each unlabelled row's weight.
 
     Examples:
         >>> import jaxml as jm

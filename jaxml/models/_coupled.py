@@ -151,20 +151,20 @@ def coupled(
     solver: Solver | None = None,
     stochastic: bool = False,
 ) -> Model:
-    """Like `custom`, for a loss in which a row's value depends on the other rows of its batch.
+    """A model of your own, in which a row's loss depends on the other rows of its batch.
 
     A batch has the solver's `batch_size`, or else all the rows. It never mixes training rows with
     held-out ones, which are scored in batches of their own, of at most 512.
 
     Args:
-        init: As in `custom`.
+        init: `init(key)` gives the first parameters, any pytree.
         predict: `predict(params, x_row)` gives one row's output, any pytree of arrays.
         loss: `loss(outputs, y, mask)` gives one value per row, which the library weights. Its
             arguments lead with the batch. A row whose `mask` is false is padding, a copy of another
             row, and must not affect the others.
-        log_prior: As in `custom`.
-        preprocess: As in `custom`.
-        solver: As in `custom`.
+        log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
+        preprocess: From `jaxml.preprocessing`, or a list of such steps.
+        solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
         stochastic: Calls `predict(params, x_row, key)`. The key is fresh for each row and step of
             `solvers.descent`, fixed when rows are scored, and None in `jm.predict`.
 

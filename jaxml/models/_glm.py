@@ -147,8 +147,16 @@ def logistic(
 ) -> Model:
     """Logistic regression. It predicts the probability of the last of the two sorted labels.
 
-    The options are those of `linear`; `l2` is scikit-learn's `1 / C`. `classes` names the two
-    labels. A traced `y` without it must hold 0 and 1.
+    A row's loss is its log loss, so `l2` is scikit-learn's `1 / C`.
+
+    Args:
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        standardize: Penalises the coefficients of columns scaled to unit variance.
+        intercept: Whether to fit an intercept, which is never penalised.
+        solver: By default, one that finds the exact optimum and shares work across fits.
+        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        classes: The two labels. A traced `y` without them must hold 0 and 1.
 
     Examples:
         >>> import jaxml as jm
@@ -171,8 +179,14 @@ def softmax(
 ) -> Model:
     """Multinomial logistic regression, with coefficients that sum to 0 over the classes.
 
-    The options are those of `linear`. `classes` gives the labels or their number, and is required
-    when `y` is traced.
+    Args:
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        standardize: Penalises the coefficients of columns scaled to unit variance.
+        intercept: Whether to fit an intercept, which is never penalised.
+        solver: By default, one that finds the exact optimum and shares work across fits.
+        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        classes: The labels or their number, required when `y` is traced.
     """
     return _glm("categorical", l2, l1, standardize, intercept, solver, preprocess, classes)
 
@@ -188,7 +202,15 @@ def poisson(
 ) -> Model:
     """Poisson regression with a log link. Pass the log of each row's exposure as `offset`.
 
-    The options are those of `linear`. The loss is the whole negative log-likelihood.
+    A row's loss is its whole negative log-likelihood.
+
+    Args:
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        standardize: Penalises the coefficients of columns scaled to unit variance.
+        intercept: Whether to fit an intercept, which is never penalised.
+        solver: By default, one that finds the exact optimum and shares work across fits.
+        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
     """
     return _glm("poisson", l2, l1, standardize, intercept, solver, preprocess)
 
@@ -206,8 +228,15 @@ def glm(
 ) -> Model:
     """A generalised linear model of any family.
 
-    `family` comes from `jaxml.families`, or is the name of one there that needs no argument. The
-    other options are those of `linear` and `logistic`.
+    Args:
+        family: From `jaxml.families`, or the name of one there that needs no argument.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        standardize: Penalises the coefficients of columns scaled to unit variance.
+        intercept: Whether to fit an intercept, which is never penalised.
+        solver: By default, one that finds the exact optimum and shares work across fits.
+        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        classes: The two labels, for a family that takes one column of them.
 
     Examples:
         >>> import jaxml as jm

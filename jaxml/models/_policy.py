@@ -81,7 +81,7 @@ def policy_gradient(
         episodes: How many to play from each first state at each step of the solver.
         baseline: Measures a return against the mean of those other episodes at the same time
             step, which lowers the gradient's variance and adds no bias.
-        log_prior: As in `custom`.
+        log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
 
     Examples:
         >>> import jaxml as jm, optax

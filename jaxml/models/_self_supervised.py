@@ -44,8 +44,8 @@ def contrastive(
         temperature: Divides the cosine similarities.
         form: `"nt_xent"`, or `"info_nce"` for the symmetric loss of that name.
         project: `project(params, encoding)` is a head that only the loss sees.
-        log_prior: As in `custom`.
-        preprocess: As in `custom`.
+        log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
+        preprocess: From `jaxml.preprocessing`, or a list of such steps.
 
     Examples:
         >>> import jaxml as jm, optax
@@ -114,8 +114,8 @@ def masked_autoencoder(
         solver: From `solvers.descent`.
         rate: The probability that an entry is hidden. It sets the task, so the held-out loss
             cannot choose it.
-        log_prior: As in `custom`.
-        preprocess: As in `custom`. Its result is what is hidden and reconstructed.
+        log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
+        preprocess: From `jaxml.preprocessing`. Its result is what is hidden and reconstructed.
 
     Examples:
         >>> import jaxml as jm, optax
