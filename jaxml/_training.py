@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,12 +13,11 @@ from jaxml._checks import is_traced
 from jaxml._runtime import devices, tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, read_tree
+from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import Batch, host, is_float, signature, take
 from jaxml.model import Bound, Model, Predictor, Solution, Work
-from jaxml.status import FitWarning, Status, usable
-
-_MOST_NAMED = 8
+from jaxml.status import Status
 
 
 @contextlib.contextmanager
@@ -89,14 +87,6 @@ def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
     return host(_seed_keys(checked_key(key), np.arange(seeds, dtype=np.uint32)))
 
 
-def checked_key(key: Any) -> Any:
-    """Returns a JAX random key of either style, or says what was passed in its place."""
-    typed = hasattr(key, "dtype") and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-    if np.shape(key) != (() if typed else (2,)):
-        raise ValueError(f"key must be one key, such as jax.random.key(0), but it is {key!r:.60}.")
-    return key
-
-
 @jax.jit
 def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
     return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
@@ -135,62 +125,3 @@ def _objectives(work: Work, params: Any) -> jax.Array:
         return jax.lax.map(of_model, jnp.arange(work.shape[0]), batch_size=32)
 
     return jax.lax.map(of_fold, jnp.arange(work.shape[1])).swapaxes(0, 1)
-
-
-def warn(
-    status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds, stacklevel: int = 3
-) -> None:
-    """Names the failed fits and the absent classes in one warning.
-
-    Args:
-        status: Shape `(candidates, folds)`.
-        names: What to call each candidate.
-        groups: The candidates.
-        folds: The folds.
-        stacklevel: How far up the stack the user's call is.
-    """
-    if is_traced(status):
-        return
-    status, lines = np.asarray(status), []
-    for code in np.unique(status[~usable(status)]):
-        places = []
-        for name, row in zip(names, status == code, strict=True):
-            if row.any():
-                where = "every fold" if row.all() else f"fold {listed(np.flatnonzero(row))}"
-                places.append(" in ".join(filter(None, [name, where * (len(folds) > 1)])))
-        subject = (
-            f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
-        )
-        detail = f" ({listed(places, '; ')})" if any(places) else ""
-        lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
-    lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
-    if lines:
-        warnings.warn("\n".join(lines), FitWarning, stacklevel=stacklevel)
-
-
-_ADVICE = {
-    Status.NO_OPTIMUM: "A penalty or a prior would give it one.",
-    Status.DIVERGED: "Check the first parameters, or lower the learning rate.",
-    Status.STEP_LIMIT: "Allow the solver more steps.",
-    Status.STALLED: "If the objective is not smooth, use solvers.descent.",
-}
-
-
-def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
-    classes, (y, weight) = group.predictors[0].classes, (group.data.y, group.data.scored.weight)
-    if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
-        return
-    y, weight, folds = host((y, weight, folds))
-    if np.any(y % 1) or group.predictors[0].kind == "clusters":
-        return
-    for code, label in enumerate(classes):
-        empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)
-        if len(empty):
-            where = f" of fold {listed(empty)}" if len(folds) > 1 else ""
-            yield f"Class {label!r} is absent from the training rows{where}."
-
-
-def listed(items: Any, separator: str = ", ") -> str:
-    """The first few items, and how many more there are."""
-    more = f" and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return separator.join(map(str, items[:_MOST_NAMED])) + more

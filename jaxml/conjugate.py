@@ -15,9 +15,10 @@ from jaxml._domains import FINITE, NONNEGATIVE, POSITIVE
 from jaxml._quantiles import crossing, libraries
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
-from jaxml.inference._conjugate import Conjugate, hyperparameter, per_row
+from jaxml.inference._conjugate import Conjugate, per_row
 from jaxml.models import _classes
 
 __all__ = ["Beta", "Dirichlet", "Gamma", "Normal", "beta", "dirichlet", "gamma", "normal"]

@@ -14,8 +14,10 @@ from jaxml._runtime import devices, tables
 from jaxml._runtime.failures import spoiled
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, numbered
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
+from jaxml._warnings import warn_of_failures
 from jaxml.model import Bound, Model, Solver
 from jaxml.results import Fit, check_fit
 
@@ -73,7 +75,7 @@ def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) 
     batch = _training.bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
     found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
-    _training.warn(found.status[0], [""], batch, folds, stacklevel=4)
+    warn_of_failures(found.status[0], [""], batch, folds, stacklevel=4)
     solution = inputs.precision.deliver(take(found, (0, 0, 0)))
     return Fit(
         solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None
@@ -191,4 +193,4 @@ def objective(
 
 @jax.jit
 def _objective(model: Bound, data: Data) -> jax.Array:
-    return model.objective(model.initial(data, jax.random.key(0, impl="threefry2x32")), data)
+    return model.objective(model.initial(data, fixed_key()), data)

@@ -16,7 +16,7 @@ LAYERS = [
     "model _runtime _table preprocessing constraints",
     "solvers",
     "models families",
-    "fitting results _training",
+    "fitting results _training _warnings",
     "selection inference conjugate",
     "plot",
 ]

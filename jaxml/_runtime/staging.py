@@ -16,6 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxml._checks import is_traced
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
@@ -78,7 +79,7 @@ def abstract(tree: Any, drop: int = 0) -> Any:
 
 def abstract_key() -> Any:
     """The shape and dtype of the random keys that solvers use."""
-    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
+    return jax.eval_shape(fixed_key)
 
 
 def stage(function: Callable[..., Any], *args: Any) -> Staged:

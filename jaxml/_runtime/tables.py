@@ -1,6 +1,7 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
 import itertools
+import re
 from typing import Any
 
 import jax
@@ -9,8 +10,7 @@ import numpy as np
 
 from jaxml._checks import require
 
-_MAYBE_NUMBERS = nw.Boolean, nw.Object, nw.Unknown
-_ENCODE = "Drop the column, or encode it as numbers, as formulaic.model_matrix does."
+_NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 
 
 def column_names(x: Any) -> tuple[Any, ...] | None:
@@ -61,15 +61,7 @@ def numbers(name: str, value: Any) -> Any:
     """Like `read`, for an argument that must hold real numbers."""
     table = _wrap(value)
     if isinstance(table, nw.DataFrame):
-        kinds = table.schema.items()
-        if others := {c: k for c, k in kinds if not k.is_numeric() and k not in _MAYBE_NUMBERS}:
-            (column, kind), *rest = others.items()
-            more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
-            raise ValueError(
-                f"{name} (column {column!r}) holds {kind} values, not numbers. {_ENCODE}{more}"
-            )
-        for column in (c for c, kind in kinds if kind in (nw.Object, nw.Unknown)):
-            _require_no_text(f"{name} (column {column!r})", table.get_column(column).to_list())
+        _require_numbers(name, table)
     array = read(name, value)
     if isinstance(table, nw.DataFrame) and array.dtype.kind == "f":
         for row, place in np.argwhere(np.isinf(array))[:1]:
@@ -138,10 +130,29 @@ def _wrap(value: Any) -> Any:
     return table.collect() if isinstance(table, nw.LazyFrame) else table
 
 
-def _require_no_text(name: str, items: list[Any]) -> None:
-    for row, item in enumerate(items):
-        if isinstance(item, str):
-            raise ValueError(f"{name} must hold numbers, but row {row} holds {item!r}. {_ENCODE}")
+def _require_numbers(name: str, table: nw.DataFrame) -> None:
+    """Names the first column that holds anything else, and lists the rest."""
+    kinds = table.schema.items()
+    suspects = (column for column, kind in kinds if not kind.is_numeric() and kind != nw.Boolean)
+    if found := {c: fault for c in suspects if (fault := _fault(table.get_column(c)))}:
+        (column, fault), *rest = found.items()
+        more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
+        raise ValueError(
+            f"{name} (column {column!r}) holds {fault}, not numbers. Drop the column, or encode it "
+            f"with formulaic.model_matrix; if it is meant to hold numbers, convert it.{more}"
+        )
+
+
+def _fault(series: nw.Series) -> str | None:
+    """What a column of no numeric type holds, or None if that may be numbers after all."""
+    if series.dtype not in (nw.String, nw.Object, nw.Unknown):
+        return f"{series.dtype} values"
+    texts = [(row, item) for row, item in enumerate(series.to_list()) if isinstance(item, str)]
+    if not texts:
+        return None
+    # One stray cell makes a file's whole column text, so that is the one to show.
+    row, item = next((pair for pair in texts if not _NUMBER.fullmatch(pair[1])), texts[0])
+    return f"text, such as {item!r:.60} in row {row}"
 
 
 def _index(value: Any) -> Any:

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml import _training
 from jaxml._checks import count
 from jaxml._quantiles import t_critical, t_tail
+from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._table import Table, Tabular, entry_names, picked
@@ -144,7 +144,7 @@ class Laplace(Tabular):
         params = self.fit.solution.params
         with following(fitted(params)) as precision:
             arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
-            found = _draw(_training.checked_key(key), *arrays, count("draws", draws))
+            found = _draw(checked_key(key), *arrays, count("draws", draws))
             return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
 
     @property

@@ -17,12 +17,13 @@ from jaxml._domains import FINITE, POSITIVE, Domain
 from jaxml._quantiles import t_critical
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml._table import Table, Tabular, entries, picked
-from jaxml.inference._conjugate import hyperparameter
 from jaxml.inference._prediction import Prediction
+from jaxml.models._reading import matrix_of_width
 from jaxml.solvers._glm.design import Coefficients
 
 _WIDTH = Domain("be positive", lambda v: v > 0)
@@ -120,8 +121,7 @@ class BayesianLinear(Tabular):
     def _held(self, inputs: Inputs) -> "BayesianLinear":
         if self._batched:
             raise ValueError("This is a batch of posteriors. Map over it with jax.vmap.")
-        if (found := inputs.matrix.shape[1]) != (width := len(self.params.coef)):
-            raise ValueError(f"x has {found} columns, but the posterior was given {width}.")
+        matrix_of_width(inputs, len(self.params.coef))
         return inputs.precision.cast(host(self))
 
     def _table(self) -> Table:

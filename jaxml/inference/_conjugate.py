@@ -9,25 +9,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import count, is_traced
+from jaxml._checks import count
 from jaxml._domains import Domain
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, namespace
 from jaxml._table import Table, Tabular
-
-
-def hyperparameter(name: str, value: Any, domain: Domain, rank: int = 0) -> Any:
-    """An argument as floats. A bad one that is traced becomes NaN."""
-    value = host(tables.numbers(name, value)) * 1.0
-    if value.ndim != rank:
-        wanted = ("one number", "a vector")[rank]
-        raise ValueError(f"{name} must be {wanted}, but it has shape {value.shape}.")
-    ok = domain(name, value)
-    return namespace(ok).where(ok, value, np.nan) if is_traced(ok) else value
 
 
 def per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
@@ -109,7 +99,7 @@ class Conjugate(Tabular):
         """Values of the parameter, with a first axis of draws."""
         with following(self) as precision:
             held = to_device(precision.cast(self))
-            return precision.deliver(held._draw(_training.checked_key(key), count("draws", draws)))
+            return precision.deliver(held._draw(checked_key(key), count("draws", draws)))
 
     def _weighted(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Any, ...]:
         """The weights and the rows, with a row that counts in place of each that does not."""

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxml._runtime.batching import looped
 from jaxml._runtime.inputs import Data
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml.inference._density import CustomDensity, Density, Theta, fitted
@@ -88,7 +89,7 @@ def _has_kink(penalty: Callable[[jax.Array], jax.Array], point: jax.Array, free:
 def _flatten(model: Bound, data: Data) -> tuple[Density, jax.Array, Callable[[jax.Array], Theta]]:
     """The density, and the parameters that `model` was bound with as a vector of coordinates."""
     density = density_of(model, data)
-    params = model.initial(data, jax.random.key(0, impl="threefry2x32"))
+    params = model.initial(data, fixed_key())
     return density, *ravel_pytree(density.coordinates(params))
 
 

@@ -15,9 +15,9 @@ from jaxml._runtime.inputs import numbered
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import host, namespace
 from jaxml.inference._approximation import Laplace
+from jaxml.inference._bindings import Bindings, bound_to, given_scale
 from jaxml.inference._curvature import Estimates, Soundness, expand, scores
 from jaxml.inference._density import fitted
-from jaxml.inference._posterior import Bindings, bound_to, given_scale
 from jaxml.inference._sample import encoded
 from jaxml.models._staged import BoundCustom
 from jaxml.results import Fit, check_fit

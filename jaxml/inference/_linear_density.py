@@ -12,6 +12,7 @@ from jax.scipy.special import erfcx
 from jaxml import likelihoods
 from jaxml._output import Output
 from jaxml._runtime.inputs import Data
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen
 from jaxml.inference._density import NOISES, CustomDensity, Density, Theta, unknown_mean
@@ -25,7 +26,7 @@ def density_of(model: Any, data: Data) -> Density:
     """The density of a bound linear or custom model."""
     if isinstance(model, BoundLinear):
         return LinearDensity(model, data.masked(), Scaling.of(data.x, data.weight, model.intercept))
-    start = model.initial(data, jax.random.key(0, impl="threefry2x32"))
+    start = model.initial(data, fixed_key())
     return CustomDensity(model, data.masked(), start)
 
 

@@ -12,16 +12,17 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.inputs import Data
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml._table import Table, Tabular
-from jaxml.inference._density import Density, Theta, fitted, refilled
+from jaxml.inference._bindings import Bindings, bound_to, given_scale
+from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
 from jaxml.model import Bound, Model, Predictor
-from jaxml.models._linear import BoundLinear
 from jaxml.models._staged import BoundCustom, CustomPredictor
 from jaxml.models._user_losses import returned_scalar
 from jaxml.solvers._glm.design import Coefficients
@@ -32,43 +33,6 @@ class Scaled(NamedTuple):
 
     params: Any
     scale: Any
-
-
-class Bindings(NamedTuple):
-    """A model with one call's data. `density` holds shapes alone."""
-
-    inputs: Inputs
-    model: Bound
-    data: Data
-    predictor: Predictor
-    density: Density
-
-
-def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
-    """Binds a model that has a likelihood of its parameters, and drops its solver."""
-    bound, data, predictor = _training.checked_model(model).bind(inputs, params)
-    if not isinstance(bound, BoundLinear | BoundCustom):
-        raise ValueError(
-            "model must be a generalised linear model, a custom model or a distribution, but it "
-            f"is a {type(model).__name__}."
-        )
-    if data.labelled is not None:
-        raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
-    bound = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
-    return Bindings(inputs, bound, data, predictor, _density.eval_shape(*abstract((bound, data))))
-
-
-_density = jax.jit(density_of)
-
-
-def given_scale(scale: Any, bindings: Bindings) -> Any:
-    """Reads a noise scale that is known."""
-    inputs, shape = bindings.inputs, bindings.density.scale_shape
-    scale = inputs.floats(tables.numbers("scale", scale))
-    if scale.shape not in ((), shape):
-        raise ValueError(f"scale must have shape {shape}, but it has shape {scale.shape}.")
-    inputs.require((scale > 0) & (scale < np.inf), "scale", scale, "be positive and finite")
-    return scale * np.ones(shape, scale.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -213,7 +177,7 @@ def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
 @exact_matmul
 def _unconstrain(model: Bound, data: Data, scale: Any) -> tuple[Theta, Any]:
     density = density_of(model, data)
-    theta = density.coordinates(model.initial(data, jax.random.key(0, impl="threefry2x32")))
+    theta = density.coordinates(model.initial(data, fixed_key()))
     if scale is None and density.noise in ("normal", "gamma"):
         share = data.weight / (data.weight.sum() * density.per_row)
         scale = jnp.sqrt(jnp.tensordot(share, density.pearson(theta), 1))

@@ -14,6 +14,7 @@ from jaxml._runtime import progress as bars
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host
+from jaxml._warnings import warn_of_failures
 from jaxml.model import Model
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
@@ -83,7 +84,7 @@ def cross_validate(
         batches = _training.bind(candidates(model, axes), inputs)
         keys = _training.seed_keys(key, seeds, batches)
         result = evaluate(batches, splits, keys, axes, functions, keep, inputs.valid)
-        _training.warn(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
+        warn_of_failures(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
         if result.fits is not None:
             fits = dataclasses.replace(
                 result.fits, columns=inputs.columns, has_offset=offset is not None

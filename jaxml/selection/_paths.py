@@ -16,6 +16,7 @@ from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml._table import Columns, Table, Tabular, crossed, entries
+from jaxml._warnings import warn_of_failures
 from jaxml.model import Model
 from jaxml.models._linear import BoundLinear, LinearPredictor
 from jaxml.selection._cross_validate import candidates
@@ -166,7 +167,7 @@ def coefficient_path(
         found = host(
             _training.train(group, folds, _training.seed_keys(None, 1, [group]), inputs.valid)[1]
         )
-        _training.warn(found.status[:, :, 0], axes.labels(), [group], folds)
+        warn_of_failures(found.status[:, :, 0], axes.labels(), [group], folds)
         arrays = take((*Coefficients(*found.params), found.status), (slice(None), 0, 0))
         coef, intercept, status = inputs.precision.deliver(
             [a.reshape(axes.shape + a.shape[1:]) for a in arrays]

@@ -15,6 +15,7 @@ from jaxml._runtime import tables
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
+from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import stage
 from jaxml._runtime.trees import frozen, host, namespace, take
@@ -109,7 +110,7 @@ def bias_variance(
         raise ValueError("truth is missing. A simulation needs the value that is being estimated.")
     if isinstance(estimator, Model) == (at is None):
         raise ValueError("at gives the features where a model predicts: pass it with a model only.")
-    keys = jax.random.split(_training.checked_key(key), count("repeats", repeats, 2))
+    keys = jax.random.split(checked_key(key), count("repeats", repeats, 2))
     if isinstance(estimator, Model):
         return _of_model(estimator, sample, truth, keys, at)
     data = None if callable(sample) else read_tree("sample", sample)

@@ -10,8 +10,8 @@ import numpy as np
 from jaxml._checks import count, is_traced
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
+from jaxml._runtime.keys import checked_key
 from jaxml._runtime.trees import host, namespace
-from jaxml._training import checked_key
 
 
 def kfold(

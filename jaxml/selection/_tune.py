@@ -29,6 +29,7 @@ from jaxml._runtime.trees import (
     take,
 )
 from jaxml._training import Group
+from jaxml._warnings import listed
 from jaxml.model import Bound, Model, Predictor, Solution, Solver, Work
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate, loss_name
@@ -130,6 +131,11 @@ class _BoundTuned(Bound):
     def loss_name(self) -> str | None:
         return self.name
 
+    @property
+    def deviance(self) -> str | None:
+        families = {batch[0].deviance for batch in self.batches}
+        return families.pop() if len(families) == 1 else None
+
     def data_of(self, group: int, data: Data) -> Data:
         own = data.x[self.sources[group]]
         return own.weighted(data.scored.weight if own.labelled is None else data.weight)
@@ -171,7 +177,7 @@ class _Selecting(Solver):
             solutions.append(solution)
             failed |= failures
         if failed:
-            names = _training.listed(sorted(failed), "; ")
+            names = listed(sorted(failed), "; ")
             warnings.warn(f"tune passed over candidates whose fits failed: {names}.", FitWarning, 2)
         return jax.tree.map(lambda a: a.reshape(*work.shape, *a.shape[1:]), stack(solutions))
 

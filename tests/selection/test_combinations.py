@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from datasets import FOLDS, N, simulate
 from numpy.testing import assert_allclose
+from sklearn.metrics import mean_poisson_deviance
 
 import jaxml as jm
 from jaxml import families, metrics, models
@@ -62,3 +63,11 @@ def test_an_unlabelled_loss_has_no_posterior():
     )
     with pytest.raises(ValueError, match="not a likelihood"):
         jm.log_posterior(model, X, Y, labelled=FOLDS > 0)
+
+
+def test_deviance_follows_the_family_of_a_tuned_model():
+    y = np.round(np.exp(X[:, 0]))
+    options = {"metrics": [metrics.deviance], "keep": "predictions"}
+    tuned = jm.tune(models.poisson, FOLDS, grid={"l2": [1.0]})
+    cv = jm.cross_validate(tuned, X, y, FOLDS, **options)
+    assert_allclose(cv.mean["deviance"], mean_poisson_deviance(y, cv.predictions))

@@ -86,6 +86,7 @@ def test_a_series_keeps_its_name(library):
         ([1.0] * 3 + [np.nan] * (N - 3), "missing value in row 3. Drop or fill"),
         ([1.0] * 3 + [np.inf] * (N - 3), "row 3 holds inf. Drop or fill"),
         ([None] * N, "missing value|Drop the column"),
+        (["1.5", "-2e3", "#DIV/0!"] * (N // 3), "such as '#DIV/0!' in row 2.* convert it"),
         (GROUPS, "not numbers. Drop the column, or encode it"),
         ([datetime.datetime(2020, 1, 1)] * N, "not numbers. Drop the column, or encode it"),
     ],
@@ -96,7 +97,7 @@ def test_a_bad_column_is_named_with_the_remedy(library, values, message):
 
 
 def test_numbers_mixed_with_text_and_further_text_columns_are_named():
-    with pytest.raises(ValueError, match=r"column 'b'.* row 2 holds 'n/a'. Drop the column"):
+    with pytest.raises(ValueError, match=r"column 'b'.* such as 'n/a' in row 2, not numbers"):
         jm.fit(MODEL, pd.DataFrame(COLUMNS | {"b": [1.5, 2, "n/a"] * (N // 3)}), Y)
     with pytest.raises(ValueError, match=r"column 'e'.* same goes for \['f'\]"):
         jm.fit(MODEL, pl.DataFrame(COLUMNS | {"e": GROUPS, "f": WORDS}), Y)
