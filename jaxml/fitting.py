@@ -127,7 +127,7 @@ def predict(fit: Fit, x: Any, *, offset: Any = None) -> Any:
     `logistic` gives the probability of the last class, shape `(n,)`. Other classifiers give
     `(n, classes)`. If the fit was given a table, a table's columns are matched by name.
     """
-    return _apply(fit, x, offset, lambda raw: fit.predictor.present(raw))
+    return from_output(fit, x, offset, lambda raw: fit.predictor.present(raw))
 
 
 def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
@@ -142,7 +142,7 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
             output = output._replace(raw=raw[:, 0])
         return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
 
-    found = _apply(fit, x, offset, codes)
+    found = from_output(fit, x, offset, codes)
     if fit.classes is None:
         raise ValueError("The fit was not given one class label per row. Use predict.")
     labels = np.asarray(fit.classes)
@@ -160,7 +160,8 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
     )
 
 
-def _apply(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
+def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
+    """Checks new rows, and returns a function of the fit's raw output for them."""
     check_fit(fit, offset)
     with _training.reading(tables.with_columns(x, fit.columns), offset=offset) as inputs:
         raw = fit.predictor.predict(inputs.precision.cast(fit.solution.params), inputs)

@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count, require
 from jaxml._runtime import tables
-from jaxml.fitting import _apply
-from jaxml.models._counted_classes import _CountedPredictor
+from jaxml.fitting import from_output
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
@@ -158,7 +157,7 @@ def _labels(y: Any, labelled: Any, n: int) -> tuple[np.ndarray, Any]:
 
 def _family(fit: Fit) -> str | None:
     """The family of a naive Bayes fit that takes only counts, or only codes."""
-    return fit.predictor.family if isinstance(fit.predictor, _CountedPredictor) else None
+    return getattr(fit.predictor, "family", None)
 
 
 def _ticks(fit: Fit, values: np.ndarray, resolution: int) -> np.ndarray:
@@ -169,7 +168,7 @@ def _ticks(fit: Fit, values: np.ndarray, resolution: int) -> np.ndarray:
 
 def _logits(fit: Fit, rows: np.ndarray) -> np.ndarray:
     """Each class's logit less the largest. Unlike probabilities, these do not saturate."""
-    raw = np.asarray(_apply(fit, rows, None, lambda raw: raw), float).reshape(len(rows), -1)
+    raw = np.asarray(from_output(fit, rows, None, lambda raw: raw), float).reshape(len(rows), -1)
     if np.isnan(raw).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
     logits = np.hstack([np.zeros_like(raw), raw]) if fit.predictor.kind == "logit" else raw

@@ -40,6 +40,8 @@ def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
         raise ValueError(f"{name} must come from {source}, but it is a {type(result).__name__}.")
     if is_traced(result):
         raise ValueError(f"{name} is traced. Plot outside jax.jit, jax.vmap and jax.grad.")
+    if result._batched:
+        raise ValueError(f"{name} is a batch of results. Plot one at a time.")
     return host(result)
 
 

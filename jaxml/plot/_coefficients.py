@@ -91,8 +91,6 @@ def _is_linear(result: Any) -> bool:
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
     result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
     fit: Any = result.fit if isinstance(result, Laplace) else result
-    if np.ndim(fit.df if isinstance(fit, BayesianLinear) else fit.status):
-        raise ValueError("result is a batch of results. Plot one at a time.")
     if isinstance(fit, Fit) and not fit.usable:
         raise ValueError(f"The fit failed ({fit.status}), so its coefficients mean nothing.")
     if isinstance(result, Fit):

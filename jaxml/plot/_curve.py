@@ -56,8 +56,6 @@ def curve(
     one_of("metric", metric, tuple(cv.scores))
     if not cv.grid:
         raise ValueError("cv has no grid, so there is no curve. Give cross_validate a grid.")
-    if cv.status.ndim != len(cv.grid) + 1:
-        raise ValueError("cv is a batch of results. Plot one at a time.")
     along = _scales.main_axis(cv.grid, along)
     names, learning = _line_names(cv.grid, along), cv.is_learning_curve
     ranked = not learning and _can_rank(cv, metric, higher_is_better)

@@ -54,8 +54,6 @@ def history(
 
 def _checked(fit: Any) -> Fit:
     fit = concrete("fit", fit, Fit, "jm.fit or jm.minimize")
-    if np.ndim(fit.status):
-        raise ValueError("fit is a batch of fits. Plot one at a time.")
     if fit.history is None:
         raise ValueError(
             "The fit has no history, as its solver keeps none. Give the model "

@@ -58,8 +58,6 @@ def coefficient_path(
     path = concrete("path", path, CoefficientPath, "jm.coefficient_path")
     if not path.grid:
         raise ValueError("path has no grid, so there is nothing to draw it along.")
-    if path.status.ndim != len(path.grid):
-        raise ValueError("path is a batch of results. Plot one at a time.")
     along, at, top = _scales.main_axis(path.grid, along), dict(at or {}), count("top", top, 0)
     for name in at:
         one_of("A keyword of at", name, tuple(path.grid))

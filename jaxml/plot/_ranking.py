@@ -115,7 +115,7 @@ def _contests(
     return (
         [_Contest(c, scores[:, j], target == c, colours[j]) for j, c in enumerate(known)],
         weight,
-        " (each class against the rest)",
+        " (one vs rest)",
     )
 
 

@@ -41,4 +41,4 @@ def outputs(predictor: LinearPredictor, shape: tuple[int, ...]) -> dict[Any, str
 
 def quantity(x: Any) -> str:
     """What is drawn, once coefficients are multiplied by `spreads(x)`."""
-    return "coefficient" if x is None else "coefficient per standard deviation"
+    return "coefficient" if x is None else "coefficient per column s.d."

@@ -108,3 +108,9 @@ def test_the_axes_follow_the_order_in_which_a_dict_was_written(line):
 def test_bad_input_is_named(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         plot.descent_path(*arguments, **options)
+
+
+def test_a_batch_of_results_is_refused():
+    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), descended(0.2, steps=30))
+    with pytest.raises(ValueError, match="fit is a batch"):
+        plot.history(batch)

@@ -184,7 +184,7 @@ def test_bad_input_is_named(cv, path):
         (lambda: plot.curve(cv, "auc"), "metric must be one of"),
         (lambda: plot.curve(cv, along="l1"), "along must be one of"),
         (lambda: plot.curve(cv, ax=[1, 2]), "one Matplotlib Axes"),
-        (lambda: plot.curve(dataclasses.replace(cv, axes=cv.axes.of(None))), "no grid"),
+        (lambda: plot.curve(jm.cross_validate(ridge(), X, Y, FOLDS)), "no grid"),
         (lambda: jax.jit(plot.curve)(cv), "traced"),
         (lambda: plot.coefficient_path(path, x=TABLE[NAMES[:3]]), "lacks"),
         (lambda: plot.coefficient_path(path, at={"l1": 1.0}), "keyword of at"),
