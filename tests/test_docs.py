@@ -11,6 +11,8 @@ from sklearn.datasets import load_iris
 import jaxml as jm
 
 ROOT = Path(__file__).parents[1]
+# A line that prints, with a comment that gives the number or the list of numbers.
+CLAIM = re.compile(r"^print\((.*)\)  # (\[?-?\d[-\d.e, ]*\]?)$", re.M)
 
 
 def blocks(page):
@@ -20,14 +22,20 @@ def blocks(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks(page)]
 
 
+def check_claim(value, claimed):
+    assert_allclose(jax.tree.leaves(value)[0], claimed, 5e-3)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
+    names = {"__name__": "__main__", "check_claim": check_claim}
     with jax.numpy_rank_promotion("allow"):
         for number, block in enumerate(blocks(page)):
-            exec(compile(block, f"{page.name}, block {number}", "exec"), names)
-    assert len(names) > 2
+            code = CLAIM.sub(r"check_claim(\1, \2)", block)
+            exec(compile(code, f"{page.name}, block {number}", "exec"), names)
+    assert len(names) > 3
+    assert page.name != "functions.md" or CLAIM.search(page.read_text())
 
 
 def test_the_quickstart_is_the_readmes_example():

@@ -8,6 +8,7 @@ import pytest
 import statsmodels.api as sm
 from datasets import POWER, PRICE, N, simulate
 from numpy.testing import assert_allclose
+from scipy.optimize import linprog
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
@@ -102,7 +103,7 @@ def test_logistic_slope_in_any_units(dtype, shift, scale):
 @pytest.mark.parametrize(
     ("family", "x", "y"),
     [
-        ("logistic", [-2, -1, 1, 2], [0, 0, 1, 1]),
+        ("logistic", [-3, -2, -1, 1, 2, 3], [0, 0, 0, 1, 1, 1]),
         ("logistic", [0, 0, 0, 0, 1, 1], [0, 1, 0, 1, 1, 1]),
         ("softmax", [0, 0, 0, 0, 1, 1], [0, 1, 2, 1, 0, 1]),
         ("poisson", [0, 0, 0, 0, 1, 1], [3, 1, 0, 2, 0, 0]),
@@ -119,8 +120,6 @@ def test_no_finite_optimum(dtype, family, x, y):
 @pytest.mark.filterwarnings("ignore::jaxml.FitWarning")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_separation_is_reported_exactly_when_a_linear_program_finds_it(dtype):
-    from scipy.optimize import linprog
-
     verdicts = []
     for seed in range(40):
         rng = np.random.default_rng(seed)
@@ -159,7 +158,7 @@ def test_unstandardised_deficient_fit_has_the_least_norm(shape):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_columns_of_very_different_sizes(dtype):
-    x = np.c_[1e7 * np.arange(1, 7), [0, 1, 0, 0, 1, 1]]
+    x = np.c_[1e7 * np.arange(1, 6), [0, 1, 0, 0, 1]]
     fit = jm.fit(models.linear(), x.astype(dtype), 1 + x @ [1e-7, 5])
     assert_allclose(fit.params.coef, [1e-7, 5], 1e-5)
 

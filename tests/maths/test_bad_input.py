@@ -5,7 +5,6 @@ import re
 import jax
 import numpy as np
 import pytest
-from maths.quick import jit
 
 from jaxml import information, likelihoods, losses, metrics, priors
 
@@ -93,14 +92,14 @@ VALUES = [
 def test_bad_values(function, bad, message):
     with pytest.raises(ValueError, match=message):
         function(np.array(bad))
-    found = np.ravel(jit(function)(np.array(bad)))
+    found = np.ravel(jax.jit(function)(np.array(bad)))
     assert np.isnan(found[-1])
     assert not np.isnan(found[:-1]).any()
 
 
 def test_a_concrete_value_raises_inside_jit():
     with pytest.raises(ValueError, match="scale must be positive"):
-        jit(lambda y: likelihoods.normal(y, 0, -1.0))(V)
+        jax.jit(lambda y: likelihoods.normal(y, 0, -1.0))(V)
 
 
 @pytest.mark.parametrize(
@@ -112,11 +111,11 @@ def test_a_concrete_value_raises_inside_jit():
     ],
 )
 def test_a_bad_traced_label_spoils_the_gradient(loss, bad):
-    assert np.isnan(jit(jax.grad(lambda z, y: loss(z, y).sum()))(V, np.array(bad))).any()
+    assert np.isnan(jax.jit(jax.grad(lambda z, y: loss(z, y).sum()))(V, np.array(bad))).any()
 
 
 def test_bad_traced_labels_give_impossible_counts():
-    found = jit(lambda y: metrics.confusion_matrix(y, y, classes=2))(np.array([0, 2]))
+    found = jax.jit(lambda y: metrics.confusion_matrix(y, y, classes=2))(np.array([0, 2]))
     assert (found == -1).all()
 
 
@@ -142,7 +141,7 @@ PAIRED = [
 
 @pytest.mark.parametrize("function", PAIRED)
 def test_a_column_against_a_vector_names_both_shapes(function):
-    for call in (function, jit(function)):
+    for call in (function, jax.jit(function)):
         with pytest.raises(ValueError, match=re.escape("(4, 1)")) as error:
             call(np.ones((4, 1)), np.ones(4))
         assert "(4,)" in str(error.value)
@@ -160,7 +159,7 @@ def test_a_column_against_a_vector_names_both_shapes(function):
         (lambda: metrics.f1(Y, Y, average="mean"), "average"),
         (lambda: metrics.f1([0, 1, 2], [0, 1, 2]), "average="),
         (lambda: metrics.f1(["a"], ["a"]), "classes="),
-        (lambda: jit(metrics.balanced_accuracy)(Y, Y), "classes="),
+        (lambda: jax.jit(metrics.balanced_accuracy)(Y, Y), "classes="),
         (lambda: metrics.accuracy(["0", "1"], Y), "both hold strings"),
         (lambda: metrics.accuracy(["a", None], ["a", "b"]), "prediction.*row 1 holds None"),
         (lambda: metrics.mse(V, V, weight=[1, 1, 1]), r"weight has shape \(3,\)"),

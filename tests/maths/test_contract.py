@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from maths.quick import jit
 
 from jaxml import information, likelihoods, losses, priors
 
@@ -331,7 +330,7 @@ def test_value_and_two_derivatives_in_both_modes_and_widths(case):
             at, a, b = (
                 each.astype(dtype) for each in (np.stack(vectors)[point], basis[i], basis[j])
             )
-            found = jit(jax.vmap(mode))(at, [each[point] for each in data], a, b)
+            found = jax.jit(jax.vmap(mode))(at, [each[point] for each in data], a, b)
             assert {each.dtype.name for each in found} == {dtype}
             np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
-from maths.quick import jit
 from numpy.testing import assert_allclose
 from scipy import special, stats
 
@@ -146,7 +145,7 @@ ROWS = {
 
 @pytest.mark.parametrize(("f", "x", "value", "gradient"), ROWS.values(), ids=ROWS)
 def test_value_and_gradient(f, x, value, gradient):
-    found = jit(lambda x: (f(x), jax.jacfwd(f)(x), jax.jacrev(f)(x)))(np.float32(x))
+    found = jax.jit(lambda x: (f(x), jax.jacfwd(f)(x), jax.jacrev(f)(x)))(np.float32(x))
     assert_allclose(found[0], value, rtol=2e-6)
     for slope in found[1:]:
         assert_allclose(slope, gradient, rtol=1e-5, atol=1e-7 * np.max(np.abs(gradient)))
@@ -202,12 +201,12 @@ def test_kl_loss_of_close_distributions_is_never_negative():
 
 def test_divergence_is_infinite_where_q_rules_out_what_p_allows():
     for f in (information.kl_divergence, information.cross_entropy):
-        assert jit(f)(np.array([0.25, 0.75]), np.array([0.0, 1.0])) == INF
-        assert jit(lambda p, f=f: f(p, [-INF, 0], logits=True))(np.array([-500.0, 0])) == INF
+        assert jax.jit(f)(np.array([0.25, 0.75]), np.array([0.0, 1.0])) == INF
+        assert jax.jit(lambda p, f=f: f(p, [-INF, 0], logits=True))(np.array([-500.0, 0])) == INF
 
 
 def test_entropy_of_a_nearly_certain_outcome():
-    assert_allclose(jit(information.entropy)(np.array([1, 1e-10])), 1e-10 * 24.02585, rtol=1e-5)
+    assert_allclose(jax.jit(information.entropy)(np.array([1, 1e-10])), 1e-10 * 24.02585, rtol=1e-5)
 
 
 def test_tables_with_empty_rows_and_cells():
@@ -217,7 +216,7 @@ def test_tables_with_empty_rows_and_cells():
         (information.conditional_entropy, conditional),
         (information.mutual_information, stats.entropy(table.sum(0)) - conditional),
     ):
-        value, gradient = jit(jax.value_and_grad(f))(table)
+        value, gradient = jax.jit(jax.value_and_grad(f))(table)
         assert_allclose(value, expected, rtol=1e-5)
         assert np.isfinite(gradient).all()
 
@@ -225,7 +224,7 @@ def test_tables_with_empty_rows_and_cells():
 def test_edges_of_the_support_equal_scipy():
     y, a = (each.ravel() for each in np.meshgrid([-1, 0, 1, 2.0], [0.5, 1, 2, 30]))
 
-    @jit
+    @jax.jit
     def ours(y, a):
         return [
             likelihoods.gamma(y, a, 2),
@@ -264,7 +263,7 @@ def test_newton_steps_stay_accurate_near_a_limiting_family(ours, exact):
     values = np.float32([3, 30, 1e3, 1e6])
     with mp.workdps(60):
         expected = [[float(mp.diff(exact, float(v), n)) for v in values] for n in (1, 2)]
-    found = jit(jax.vmap(jax.value_and_grad(jax.grad(ours))))(values)
+    found = jax.jit(jax.vmap(jax.value_and_grad(jax.grad(ours))))(values)
     assert_allclose(found, expected, rtol=1e-4)
 
 
@@ -273,7 +272,7 @@ def test_mixture_of_different_supports():
         parts = [lambda y: likelihoods.normal(y, 0, 1), lambda y: likelihoods.gamma(y, 2, rate)]
         return likelihoods.mixture(jnp.array([-1.0, 0.0]), [1, 3], parts).sum()
 
-    value, slope = jit(jax.value_and_grad(f))(2.0)
+    value, slope = jax.jit(jax.value_and_grad(f))(2.0)
     assert_allclose(value, np.log(stats.norm.pdf([-1, 0]) / 4).sum(), rtol=1e-6)
     assert slope == 0
 
@@ -290,7 +289,7 @@ def test_mixture_of_multivariate_normals():
 def test_cross_entropy_over_many_classes_with_ties():
     z = np.float32(np.random.default_rng(4).integers(3, size=(4, 50)))
     target = np.float32(special.softmax(-z, axis=1))
-    value, slope = jit(jax.vmap(jax.value_and_grad(losses.cross_entropy)))(z, target)
+    value, slope = jax.jit(jax.vmap(jax.value_and_grad(losses.cross_entropy)))(z, target)
     assert_allclose(value, -(target * special.log_softmax(z, axis=1)).sum(1), rtol=1e-6)
     assert_allclose(slope, special.softmax(z, axis=1) - target, atol=1e-7)
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from maths.quick import jit
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 from sklearn import metrics as sk
@@ -119,7 +118,7 @@ def check_repeats(transform, cases):
 
 
 def test_integer_weights_equal_scikit_learn_on_repeated_rows():
-    check_repeats(jit, CASES)
+    check_repeats(jax.jit, CASES)
 
 
 class TestVariants(chex.TestCase):
@@ -135,7 +134,7 @@ def test_both_widths_under_vmap():
     batched = jax.vmap(weighted(CASES), (0, None))
     with jax.enable_x64():
         data = [tuple(case[2]) for case in CASES]
-        found = jax.device_get(jit(batched)(weights, data))
+        found = jax.device_get(jax.jit(batched)(weights, data))
         narrow = jax.tree.map(lambda a: np.float32(a) if a.dtype == float else a, (weights, data))
         assert {each.dtype.name for each in jax.eval_shape(batched, *narrow)} == {"float32"}
     for case, values in zip(CASES, found, strict=True):
@@ -165,7 +164,7 @@ def test_two_derivatives_in_both_modes(case):
     low, mid, high = (theirs(y, p + t * direction, sample_weight=WEIGHT) for t in (-h, 0, h))
     expected = [(high - low) / (2 * h), (high - 2 * mid + low) / h**2]
     with jax.enable_x64():
-        assert_allclose(jit(derivatives)(0.0), [expected] * 2, rtol=1e-4, atol=1e-6)
+        assert_allclose(jax.jit(derivatives)(0.0), [expected] * 2, rtol=1e-4, atol=1e-6)
 
 
 def test_every_metric_has_a_case():
@@ -184,7 +183,7 @@ def test_curves_equal_scikit_learn():
         (metrics.precision_recall_curve, (precision[::-1], recall[::-1], roc[2])),
     ):
         assert_allclose(curve(spoiled(scores), y, weight=WEIGHT), expected, rtol=1e-6)
-        batched = jit(jax.vmap(lambda s, w, curve=curve: curve(s, y, weight=w)))
+        batched = jax.jit(jax.vmap(lambda s, w, curve=curve: curve(s, y, weight=w)))
         points = np.array(batched(spoiled(scores)[None], WEIGHT[None]))[:, 0]
         assert points.shape == (3, N + 1)
         distinct = np.append(True, (points[:, 1:] != points[:, :-1]).any(axis=0))
@@ -198,7 +197,7 @@ def test_curves_equal_scikit_learn():
 def test_auc_is_exact_on_any_scale(scores, expected):
     y = np.array([0, 0, 1, 1])
     assert metrics.roc_auc(scores, y) == expected
-    assert jit(metrics.roc_auc)(np.float32(scores), y) == expected
+    assert jax.jit(metrics.roc_auc)(np.float32(scores), y) == expected
 
 
 def test_auc_counts_pairs_whatever_the_ties_and_weights():
@@ -207,7 +206,7 @@ def test_auc_counts_pairs_whatever_the_ties_and_weights():
     y, weight = rng.permuted(np.tile([0, 1], (200, 6)), axis=1), rng.gamma(0.3, size=(200, 12))
     pairs = (weight * y)[:, :, None] * (weight * (1 - y))[:, None]
     wins = (scores[:, :, None] > scores[:, None]) + (scores[:, :, None] == scores[:, None]) / 2
-    found = jit(jax.vmap(lambda s, y, w: metrics.roc_auc(s, y, weight=w)))(scores, y, weight)
+    found = jax.jit(jax.vmap(lambda s, y, w: metrics.roc_auc(s, y, weight=w)))(scores, y, weight)
     assert_allclose(found, (pairs * wins).sum((1, 2)) / pairs.sum((1, 2)), atol=1e-6)
 
 
@@ -233,7 +232,7 @@ def test_undefined_is_nan_unless_the_caller_picks_a_value(metric, prediction, ta
 
 
 def test_log_loss_is_not_clipped():
-    for f in (metrics.log_loss, jit(metrics.log_loss)):
+    for f in (metrics.log_loss, jax.jit(metrics.log_loss)):
         assert_allclose(f(np.float32([1e-30, 0.5]), np.array([1, 0])), 34.88535, rtol=1e-6)
         assert f(np.float32([0, 0.5]), np.array([1, 0])) == np.inf
 

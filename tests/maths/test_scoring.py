@@ -5,7 +5,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from maths.quick import jit
 from numpy.testing import assert_allclose
 from scipy import special
 from sklearn import metrics as sk
@@ -55,7 +54,7 @@ def check_with_padding(pairs, kind, raw, y):
         return [scoring_of(metric)(Output(kind, raw), y, weight) for metric, _ in pairs]
 
     raws = np.stack([padded(raw, fill) for fill in (np.nan, np.inf, -np.inf)])
-    found = jit(jax.vmap(score, (0, None, None)))(raws, padded(y, -1), padded(WEIGHT, 0))
+    found = jax.jit(jax.vmap(score, (0, None, None)))(raws, padded(y, -1), padded(WEIGHT, 0))
     assert_allclose(found, [[value] * 3 for _, value in pairs], rtol=1e-5)
 
 
@@ -86,7 +85,7 @@ def score(metric, kind, raw, y, family=None):
     def call(raw, y):
         return scoring_of(metric).with_family(family)(Output(kind, raw), y, np.ones(len(y)))
 
-    return jit(call)(np.float32(raw), np.array(y))
+    return jax.jit(call)(np.float32(raw), np.array(y))
 
 
 def test_saturated_probabilities_make_no_ties_and_no_infinities():
