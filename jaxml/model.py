@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxml._output import Kind, Output
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float
 from jaxml._table import Columns, entries, entry_names
@@ -210,7 +211,7 @@ class Work:
 
     def key(self, seed: Any) -> jax.Array:
         """One seed's random key."""
-        return jax.random.wrap_key_data(self.keys[seed], impl="threefry2x32")
+        return jax.random.wrap_key_data(self.keys[seed], impl=KIND)
 
     def training(self, fold: Any) -> Data:
         """The data with weight 0 outside a fold's training rows."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxml._output import Kind
 from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, static
@@ -37,7 +38,7 @@ class _BatchLoss:
     def __call__(self, parts: Parts, data: Data, key: jax.Array | None) -> jax.Array:
         """The loss of each row. Without a key, every call makes the same random draws."""
         n, size = len(data.weight), self.size
-        key = jax.random.key(0, impl="threefry2x32") if key is None else key
+        key = fixed_key() if key is None else key
         if n == size:
             return self._of_batch(parts, data, key)
         # Any other number of rows is dealt into batches like those of training.

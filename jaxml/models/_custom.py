@@ -11,6 +11,7 @@ from jaxml import losses
 from jaxml._checks import one_of
 from jaxml._output import Kind
 from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import abstract, abstract_key, stage
@@ -45,7 +46,7 @@ class Custom(Written):
             guess = stage(lambda *rows: split(first(*rows), dtype)[0].free, inputs.x, inputs.weight)
             functions = dataclasses.replace(functions, guess=guess)
         elif self.constraints:
-            values = to_device(functions.start)(jax.random.key(0, impl="threefry2x32")).free
+            values = to_device(functions.start)(fixed_key()).free
             space.check(host(values), forward.skeleton)
         row = abstract((inputs.x, inputs.offset), 1)
         noisy = stage(forward, parts, *row, abstract_key()) if self.stochastic else None

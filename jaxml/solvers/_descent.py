@@ -9,6 +9,7 @@ import optax
 
 from jaxml._checks import count, require
 from jaxml._runtime.inputs import Data
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, select, static
 from jaxml.model import Bound, Problem, Solution, Solver
@@ -80,7 +81,7 @@ class Descent(OneByOne):
             return jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), new, state)
 
         def first_cost(model: Bound, data: Data) -> _Cost:
-            key = jax.random.key(0, impl="threefry2x32")
+            key = fixed_key()
             size = len(data.weight)
             rows = data.rows(jnp.arange(min(self.batch_size or size, size)))
             return _Cost(model.problem(data, key), rows, data.weight.sum(), key)
