@@ -22,7 +22,12 @@ plugins:
         python:
           options:
             docstring_options: {warn_missing_types: false}
-            filters: ["!^_"]
+            filters:
+              - "!^_"
+              # Members that serve the library alone.
+              - "!^(bind|blocks|check|everything|exclusions|inverted|settled|shifted|totals)$"
+              - "!^(training_counts|winner)$"
+            group_by_category: false
             inherited_members: true
             separate_signature: true
             show_bases: false
@@ -48,7 +53,9 @@ nav:
       - functions.md
       - devices.md
   - Reference:
-      - api/core.md
+      - api/fitting.md
+      - api/selection.md
+      - api/inference.md
       - api/models.md
       - api/solvers.md
       - api/building-blocks.md

@@ -20,3 +20,6 @@ plot.curve(cv).figure.savefig("curve.png")
 best = jm.fit(models.logistic(**cv.best), x, y)  # models.softmax for more classes
 print(best.to_frame())
 print(jm.classify(best, x[:3]), jm.predict(best, x[:3]))
+
+errors = jm.laplace(best, x, y)  # posterior intervals, with the penalty as the prior
+plot.coefficients(errors, x=x, sort=True).figure.savefig("coefficients.png")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._indexes import require_one_order
 from jaxml._runtime import devices, tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Data, Inputs, read_tree
@@ -26,7 +27,7 @@ def reading(
 ) -> Iterator[Inputs]:
     """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh."""
     features = read_tree("x", x)
-    tables.require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled)
+    require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled)
     with following(features) as precision:
         inputs = Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
         if (mesh := devices.current()) is not None:

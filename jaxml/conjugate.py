@@ -44,7 +44,7 @@ def _peak(concentration: Any) -> Any:
 
 @frozen
 class Beta(Conjugate):
-    """See `beta`."""
+    """A beta distribution of a probability, with shapes `a` and `b`. See `beta`."""
 
     a: Any
     b: Any
@@ -99,7 +99,7 @@ class Beta(Conjugate):
 
 @frozen
 class Dirichlet(Conjugate):
-    """See `dirichlet`."""
+    """A Dirichlet distribution, with a `concentration` for each of `classes`. See `dirichlet`."""
 
     concentration: Any
     classes: tuple[Any, ...] = static()
@@ -147,7 +147,7 @@ class Dirichlet(Conjugate):
 
 @frozen
 class Gamma(Conjugate):
-    """See `gamma`."""
+    """A gamma distribution of a Poisson rate, with `shape` and `rate`. See `gamma`."""
 
     shape: Any
     rate: Any
@@ -206,7 +206,7 @@ def _log_normal(y: Any, loc: Any, scale: Any) -> Any:
 
 @frozen
 class Normal(Conjugate):
-    """See `normal`."""
+    """A normal distribution of a mean, with `loc` and `scale`. See `normal`."""
 
     loc: Any
     scale: Any

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxml import _training, models
 from jaxml._checks import is_traced
+from jaxml._indexes import require_one_order
 from jaxml._output import Output
 from jaxml._runtime import devices, tables
 from jaxml._runtime.failures import spoiled
@@ -58,6 +59,7 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
+    require_one_order(x=x, groups=groups)
     with (
         devices.using(mesh, devices.ROWS),
         _training.reading(x, y, weight, offset, labelled) as inputs,
@@ -90,6 +92,12 @@ def minimize(
     key: jax.Array | None = None,
 ) -> Fit:
     """Minimises any scalar function of a pytree. Precision follows `params`.
+
+    Args:
+        fun: A JAX function from the parameters to a scalar.
+        params: The first parameters. Their floats are fitted.
+        solver: By default, that of `models.custom`.
+        key: A random key, if the solver is random.
 
     Examples:
         >>> float(minimize(lambda v: (v - 3) ** 2, 0.0).params)
@@ -174,6 +182,8 @@ def objective(
     model: Model, x: Any, y: Any = None, *, weight: Any = None, offset: Any = None
 ) -> Callable[[Any], Any]:
     """The function of the parameters that `fit` minimises, for `jax.grad`, `jit` and `vmap`.
+
+    The arguments are those of `fit`.
 
     Examples:
         >>> cost = objective(models.linear(), [1.0, 2.0], [2.0, 4.0])

@@ -116,7 +116,7 @@ class Fit(Tabular):
             title += f"; rank {self.rank}"
         title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
         columns = self.predictor.describe(self.solution.params, self.columns)
-        return Table(title + positive_class(self), columns)
+        return Table("; ".join(filter(None, [title, positive_class(self)])), columns)
 
     def _tidy(self) -> Columns:
         return self.predictor.tidy(self.solution.params, self.columns)
@@ -126,10 +126,11 @@ class Fit(Tabular):
         return np.ndim(self.solution.status) > 0
 
 
-def positive_class(fit: Fit) -> str:
-    """For a title: the class that a binary model's coefficients favour."""
-    binary = fit.predictor.kind == "logit"
-    return f"; positive class {cell(fit.classes[-1])}" if binary and fit.classes else ""
+def positive_class(result: Any) -> str:
+    """Names the class that a binary fit's coefficients favour. It is empty for anything else."""
+    if isinstance(result, Fit) and result.predictor.kind == "logit" and result.classes:
+        return f"positive class {cell(result.classes[-1])}"
+    return ""
 
 
 def check_fit(fit: Any, offset: Any) -> None:

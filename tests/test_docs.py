@@ -42,6 +42,11 @@ def test_the_quickstart_is_the_readmes_example():
     assert (ROOT / "docs/quickstart.py").read_text().endswith(blocks(ROOT / "README.md")[0])
 
 
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    assert {*jm.__all__, "plot"} <= set(re.findall(r"^::: jaxml\.(\w+)$", pages, re.M))
+
+
 def test_the_conversion_from_glmnet():
     """The expected values are glmnet 4.1's, for iris with alpha = 0.3 and lambda = 0.05."""
     data = load_iris().data

@@ -227,6 +227,11 @@ class Inputs:
     @functools.cached_property
     def labels(self) -> Any:
         """The targets as one column of class labels."""
+        if len(self.targets or ()) > 1:
+            raise ValueError(
+                f"y must be a single column of labels, but it has columns {self.targets!r:.99}. "
+                "Pass the labels as they are, not encoded."
+            )
         labels = column("y", self._given_y)
         labels = labels if is_traced(labels) else np.asarray(labels)
         if is_float(labels):

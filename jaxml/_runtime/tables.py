@@ -1,6 +1,5 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
-import itertools
 import re
 from typing import Any
 
@@ -9,6 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxml._checks import require
+from jaxml._indexes import index_of, just_counts
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 
@@ -24,6 +24,11 @@ def column_names(x: Any) -> tuple[Any, ...] | None:
 def with_columns(x: Any, names: tuple[Any, ...] | None) -> Any:
     """The named columns of a table, in that order. Arrays are matched by position."""
     table = _wrap(x)
+    if names is not None and len(names) > 1 and isinstance(table, nw.Series):
+        raise ValueError(
+            f"x is a series, but the fit was given {len(names)} columns. For one row of a pandas "
+            "table, pass x.iloc[[row]]."
+        )
     if names is None or not isinstance(table, nw.DataFrame):
         return x
     present = {name: position for position, name in enumerate(table.columns)}
@@ -77,20 +82,8 @@ def numbers(name: str, value: Any) -> Any:
 
 def keys_of(value: Any) -> list[Any] | None:
     """The index of a pandas series, unless it just counts from 0."""
-    index = _index(value) if isinstance(_wrap(value), nw.Series) else None
-    return None if index is None else list(index)
-
-
-def require_one_order(**arguments: Any) -> None:
-    """Raises if two pandas objects have indexes of their own, which are the same but for order."""
-    indexes = {name: index for name, v in arguments.items() if (index := _index(v)) is not None}
-    for (first, ours), (second, theirs) in itertools.pairwise(indexes.items()):
-        shuffled = len(ours) == len(theirs) and not ours.equals(theirs)
-        if shuffled and ours.is_unique and theirs.is_unique and ours.isin(theirs).all():
-            raise ValueError(
-                f"{first} and {second} have the same index in different orders, but rows are "
-                f"matched by position. Pass {second}.loc[{first}.index], or .to_numpy()."
-            )
+    index = index_of(value) if isinstance(_wrap(value), nw.Series) else None
+    return None if index is None or just_counts(index) else list(index)
 
 
 def by_position(name: str, value: Any) -> Any:
@@ -139,7 +132,8 @@ def _require_numbers(name: str, table: nw.DataFrame) -> None:
         more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
         raise ValueError(
             f"{name} (column {column!r}) holds {fault}, not numbers. Drop the column, or encode it "
-            f"with formulaic.model_matrix; if it is meant to hold numbers, convert it.{more}"
+            "with pandas.get_dummies, Polars' to_dummies or formulaic.model_matrix. If it is meant "
+            f"to hold numbers, convert it.{more}"
         )
 
 
@@ -153,12 +147,6 @@ def _fault(series: nw.Series) -> str | None:
     # One stray cell makes a file's whole column text, so that is the one to show.
     row, item = next((pair for pair in texts if not _NUMBER.fullmatch(pair[1])), texts[0])
     return f"text, such as {item!r:.60} in row {row}"
-
-
-def _index(value: Any) -> Any:
-    table = _wrap(value)
-    index = nw.maybe_get_index(table) if isinstance(table, nw.Series | nw.DataFrame) else None
-    return None if index is None or np.array_equal(index, np.arange(len(index))) else index
 
 
 def _series(name: str, series: Any) -> np.ndarray:

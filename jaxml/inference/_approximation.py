@@ -185,7 +185,7 @@ class Laplace(Tabular):
         title = f"Laplace: {self.estimates.n:.10g} observations{errors}"
         if np.any(self.scale != 1):
             title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
-        title += positive_class(self.fit)
+        title = "; ".join(filter(None, [title, positive_class(self.fit)]))
         p_values = 2 * t_tail(self._ratios, host(self.df))
         columns = self._values, self._errors, self._ratios, p_values, *self._ends(0.95)
         header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import is_traced, one_of
+from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.precision import exact_matmul, to_device
@@ -85,6 +86,7 @@ def laplace(
     one_of("information", information, ("observed", "expected"))
     if isinstance(scale, str):
         one_of("scale", scale, ("pearson",))
+    require_one_order(x=x, clusters=clusters)
     model = _model_of(fit, offset)
     sandwich = robust if isinstance(robust, str) else "HC0" if robust else None
     sandwich = sandwich if clusters is None else "clustered"

@@ -32,6 +32,10 @@ class Prediction(Tabular):
     """For each new row: the prediction, the standard error of that mean, and an interval.
 
     Attributes:
+        mean: What `jm.predict` gives.
+        se: The standard error of that.
+        lower: The interval's lower end.
+        upper: Its upper end.
         level: The probability of the interval.
         observation: Whether the interval is for a new observation, and not for its mean.
         classes: The labels, if there is a probability for each.

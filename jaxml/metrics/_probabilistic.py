@@ -11,14 +11,14 @@ from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
 from jaxml._softmax_losses import label_loss
 from jaxml.metrics._labels import Classes, columns_of, encode
-from jaxml.metrics._rows import Rows, column, masked, numbers, row_mean, weigh
+from jaxml.metrics._rows import Rows, column, masked, row_mean, scored, weigh
 
 
 def _prepare(
     probabilities: Any, target: Any, weight: Any, classes: Classes
 ) -> tuple[Any, jax.Array, Rows, Any]:
     """The probabilities, the class indices, the rows, and whether traced values are good."""
-    probabilities, target = numbers("probabilities", probabilities), column("target", target)
+    probabilities, target = scored("probabilities", probabilities, target, weight)
     columns = columns_of("probabilities", probabilities, target)
     rows = weigh(weight, len(target))
     encoded = encode(rows, classes, columns, target=target)

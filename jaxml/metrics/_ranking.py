@@ -13,7 +13,7 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of, same_shape
 from jaxml._domains import floats, nan_unless
 from jaxml.metrics._labels import Classes, columns_of, encode
-from jaxml.metrics._rows import Rows, class_mean, column, numbers, ratio, weigh
+from jaxml.metrics._rows import Rows, class_mean, ratio, scored, weigh
 
 
 class RocCurve(NamedTuple):
@@ -143,7 +143,7 @@ def _score(
     undefined: float,
 ) -> jax.Array:
     one_of("average", average, ("macro", "micro", "weighted", None))
-    scores, target = numbers("scores", scores), column("target", target)
+    scores, target = scored("scores", scores, target, weight)
     if fraction is _auc and classes is None and scores.ndim == 1 and not is_traced(target):
         # The AUC of one class is undefined whether it is the positive one or not.
         lone = np.all(target == target.flat[0])
@@ -221,7 +221,7 @@ def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Ar
 
 def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.Array]:
     """The false positive rate, recall, precision and threshold at each point."""
-    scores, target = numbers("scores", scores), column("target", target)
+    scores, target = scored("scores", scores, target, weight)
     same_shape(scores=scores, target=target)
     rows, labels, ok, dtype = _prepare(scores, target, weight, classes)
     sweep = _sweep(_sortable(scores), labels == 1, rows.weight)

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxml import _domains as domains
-from jaxml._checks import one_of
+from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
 from jaxml._logits import safe_log
 from jaxml._special import divergence, log_ratio
@@ -16,7 +17,6 @@ from jaxml.metrics._rows import masked, numbers, paired, ratio, row_mean
 
 # The allowed predictions and targets of each family.
 _FAMILIES = {
-    "normal": (NUMBER, FINITE),
     "poisson": (domains.NONNEGATIVE, domains.NONNEGATIVE),
     "gamma": (domains.POSITIVE, domains.POSITIVE),
     "bernoulli": (domains.PROBABILITY, domains.PROBABILITY),
@@ -24,13 +24,30 @@ _FAMILIES = {
 
 
 def _prepare(
-    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain] = (NUMBER, FINITE)
+    prediction: Any,
+    target: Any,
+    weight: Any,
+    allowed: tuple[Domain, Domain] = (NUMBER, FINITE),
+    differences: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    """The arguments with rows of zero weight made harmless, and whether traced values are good."""
+    """The arguments with rows of zero weight made harmless, and whether traced values are good.
+
+    With `differences`, the first two are the errors and the targets less one of them. NumPy data
+    are subtracted in float64, or float32 would round away what large targets differ by.
+    """
     prediction, target, rows = paired(prediction, target, weight, numbers)
     ok = rows.check(allowed[0], "prediction", prediction) & rows.check(allowed[1], "target", target)
-    prediction, target = (masked(each, rows.weight, 0.5) for each in floats(prediction, target))
-    return prediction, target, rows.weight, ok & rows.ok
+    pair = [masked(each, rows.weight, 0.5) for each in floats(prediction, target)]
+    if differences:
+        if is_traced(pair) or any(isinstance(a, jax.Array) for a in (prediction, target)):
+            found = pair[0] - pair[1], pair[1] - pair[1][jnp.argmax(rows.weight)][None]
+        else:
+            prediction, target = (a.astype(float) for a in (prediction, target))
+            with np.errstate(all="ignore"):
+                exact = prediction - target, target - target[np.argmax(rows.weight)]
+                found = jax.tree.map(lambda a: jnp.asarray(a.astype(pair[0].dtype)), exact)
+        pair = [masked(each, rows.weight) for each in found]
+    return pair[0], pair[1], rows.weight, ok & rows.ok
 
 
 def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
@@ -45,8 +62,8 @@ def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mse([1, 4], [2, 2]))
         2.5
     """
-    prediction, target, weight, ok = _prepare(prediction, target, weight)
-    return nan_unless(row_mean(jnp.square(prediction - target), weight).mean(), ok)
+    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
+    return nan_unless(row_mean(jnp.square(error), weight).mean(), ok)
 
 
 @jax.jit
@@ -70,8 +87,8 @@ def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(rmse([1, 5], [3, 3]))
         2.0
     """
-    prediction, target, weight, ok = _prepare(prediction, target, weight)
-    return nan_unless(_root_mean_square(prediction - target, weight).mean(), ok)
+    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
+    return nan_unless(_root_mean_square(error, weight).mean(), ok)
 
 
 def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
@@ -86,17 +103,15 @@ def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mae([1, 4], [2, 2]))
         1.5
     """
-    prediction, target, weight, ok = _prepare(prediction, target, weight)
-    error = prediction - target
+    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
     return nan_unless(row_mean(jnp.sign(error) * error, weight).mean(), ok)
 
 
 @jax.jit
-def _r2(prediction: jax.Array, target: jax.Array, weight: jax.Array, undefined: float) -> jax.Array:
+def _r2(error: jax.Array, shifted: jax.Array, weight: jax.Array, undefined: float) -> jax.Array:
     # Measuring from one of the rows makes the spread of a constant target exactly 0.
-    shifted = target - target[jnp.argmax(weight)][None]
     spread = _root_mean_square(masked(shifted - row_mean(shifted, weight)[None], weight), weight)
-    unexplained = ratio(_root_mean_square(prediction - target, weight), spread, 0)
+    unexplained = ratio(_root_mean_square(error, weight), spread, 0)
     return jnp.where(spread == 0, undefined, 1 - jnp.square(unexplained)).mean()
 
 
@@ -115,8 +130,8 @@ def r2(
         >>> float(r2([1, 3], [0, 4]))
         0.75
     """
-    prediction, target, weight, ok = _prepare(prediction, target, weight)
-    return nan_unless(_r2(prediction, target, weight, undefined), ok)
+    error, shifted, weight, ok = _prepare(prediction, target, weight, differences=True)
+    return nan_unless(_r2(error, shifted, weight, undefined), ok)
 
 
 def _poisson_half(y: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
@@ -125,8 +140,6 @@ def _poisson_half(y: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _unit_deviance(mean: jax.Array, y: jax.Array, family: str) -> jax.Array:
-    if family == "normal":
-        return jnp.square(y - mean)
     if family == "gamma":
         return 2 * divergence(jnp.ones_like(y), (mean - y) / mean, jnp.log(mean) - jnp.log(y))
     half = _poisson_half(y, mean, y - mean)
@@ -150,7 +163,9 @@ def deviance(
         >>> float(deviance([1.5, 2.0], [0, 2]))
         1.5
     """
-    one_of("family", family, tuple(_FAMILIES))
+    one_of("family", family, ("normal", *_FAMILIES))
+    if family == "normal":
+        return mse(prediction, target, weight=weight)
     prediction, target, weight, ok = _prepare(prediction, target, weight, _FAMILIES[family])
     return nan_unless(row_mean(_unit_deviance(prediction, target, family), weight).mean(), ok)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, require, same_shape
 from jaxml._domains import as_array, floats
+from jaxml._indexes import require_one_order
 
 
 def column(name: str, values: Any) -> Any:
@@ -69,9 +70,16 @@ def weigh(weight: Any, n: int) -> Rows:
 
 def paired(prediction: Any, target: Any, weight: Any, read: Any = column) -> tuple[Any, Any, Rows]:
     """A prediction and a target of one shape, as `read` gives them, and their rows."""
+    require_one_order(prediction=prediction, target=target, weight=weight)
     prediction, target = read("prediction", prediction), read("target", target)
     same_shape(prediction=prediction, target=target)
     return prediction, target, weigh(weight, len(target))
+
+
+def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any]:
+    """Scores or probabilities, and the labels that they are for."""
+    require_one_order(**{name: scores}, target=target, weight=weight)
+    return numbers(name, scores), column("target", target)
 
 
 def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:

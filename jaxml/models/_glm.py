@@ -177,7 +177,7 @@ def softmax(
     preprocess: Any = None,
     classes: Any = None,
 ) -> Model:
-    """Multinomial logistic regression, with coefficients that sum to 0 over the classes.
+    """Multinomial logistic regression. Without `l1`, coefficients sum to 0 over the classes.
 
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.

@@ -7,6 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxml._checks import count, require
+from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
 from jaxml.fitting import from_output
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
@@ -50,6 +51,7 @@ def decision_boundary(
         raise ValueError("The fit is not of a classifier or a clustering, so it has no boundary.")
     if fit.has_offset:
         raise ValueError("The fit had an offset, so its boundary differs from row to row.")
+    require_one_order(x=x, y=y, labelled=labelled)
     x = tables.with_columns(x, fit.columns)
     rows = np.asarray(tables.numbers("x", x))
     if rows.ndim != 2 or rows.shape[1] < 2 or not len(rows):

@@ -15,7 +15,7 @@ from jaxml.models._linear import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal
-from jaxml.results import Fit
+from jaxml.results import Fit, positive_class
 
 Result = Fit | Laplace | BayesianLinear
 
@@ -78,6 +78,9 @@ def coefficients(
     what = quantity(x) if linear else "estimate"
     if not all(isinstance(one, Fit) for one in several.values()):
         what += f", with {100 * level:g}% interval"
+    favoured = {positive_class(getattr(one, "fit", one)) for one in several.values()}
+    if len(favoured) == 1 and (note := favoured.pop()):
+        what += f"\n({note})"
     titles(ax, what, f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes)))
     legend(ax, beside=True)
     return ax

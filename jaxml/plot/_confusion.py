@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxml import metrics
 from jaxml._checks import one_of
+from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
 from jaxml.plot._canvas import canvas, titles
 from jaxml.plot._labels import classes_of, vector
@@ -41,6 +42,7 @@ def confusion_matrix(
         ax: Where to draw. By default, a new figure.
     """
     one_of("normalize", normalize, (None, *_SHARES))
+    require_one_order(prediction=prediction, target=target, weight=weight)
     prediction, target = vector("prediction", prediction), vector("target", target)
     weight = vector("weight", weight, tables.numbers)
     matrix = np.asarray(

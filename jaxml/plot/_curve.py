@@ -89,7 +89,7 @@ def curve(
                 mark: Style = (
                     {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
                 )
-                text = entry(f"{rule}: {along} = {value}") if label is None else ""
+                text = entry(f"{rule}: {along} = {value}", *name) if label is None else ""
                 mark |= {"ls": "", "mec": INK, "gid": "key", "zorder": 4 - (rule != "best")}
                 ax.plot(x[here], mean[here], color=colour, label=text, **mark)
                 if label is not None:

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxml import metrics
 from jaxml._checks import require, same_shape
+from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
 from jaxml.metrics._labels import columns_of
 from jaxml.plot._canvas import GREY, Style, canvas, key, legend, successive, titles
@@ -41,8 +42,8 @@ def roc(
             `(n, classes)`, as from `jm.predict`: three or more are each drawn against the rest.
         target: True labels.
         weight: One per row.
-        classes: The classes in the order of the columns, or the negative and the positive one. By
-            default, the sorted labels.
+        classes: What the columns stand for, such as `fit.classes`, or the negative and the
+            positive class. By default, the sorted labels.
         label: Names these scores in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.
     """
@@ -91,6 +92,7 @@ def _contests(
     scores: Any, target: Any, weight: Any, classes: Any
 ) -> tuple[list[_Contest], Any, str]:
     """The curves to draw, the weights, and a note of the positive class if it is not plain."""
+    require_one_order(scores=scores, target=target, weight=weight)
     scores, target = np.asarray(tables.numbers("scores", scores)), vector("target", target)
     scores = scores[:, 0] if scores.shape[1:] == (1,) else scores
     weight = vector("weight", weight, tables.numbers)

@@ -17,7 +17,10 @@ class Comparison(Tabular):
     """The mean score of `a` less that of `b`, with a two-sided test that they are equal.
 
     Attributes:
+        difference: The mean over folds, with the shape of the grid if there is one.
+        se: Its standard error, corrected for the overlap of training sets.
         interval: The lower and upper ends of a confidence interval, at `level`.
+        p_value: Of the test.
     """
 
     difference: Any

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxml._checks import require
+from jaxml._indexes import require_one_order
 from jaxml._runtime import progress
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import read_tree
@@ -29,7 +30,10 @@ def validation_curve(
     grid: Mapping[str, Any],
     **options: Any,
 ) -> CrossValidation:
-    """`cross_validate` over a grid, with the scores on the training rows in `.train`."""
+    """`cross_validate` over a grid, with the scores on the training rows in `.train`.
+
+    It takes the arguments of `cross_validate`.
+    """
     keep = options.pop("keep", ())
     keep = (keep,) if isinstance(keep, str) else keep
     return cross_validate(make_model, x, y, folds, grid=grid, keep=("train", *keep), **options)
@@ -63,6 +67,7 @@ def learning_curve(
         raise ValueError(
             f"learning_curve takes no {unfit.pop()}. To choose a candidate, use jm.tune."
         )
+    require_one_order(x=x, folds=folds, groups=options.get("groups"))
     n = len(jax.tree.leaves(read_tree("x", x))[0])
     splits = read_folds(folds, n, options.pop("groups", None))
     trains, tests = splits.masks()

@@ -98,9 +98,12 @@ def _largest_slope(model: BoundLinear, data: Data, intercept: jax.Array) -> jax.
 
 @frozen
 class CoefficientPath(Tabular):
-    """Fits to all the rows along a grid. `coef`, `intercept` and `status` lead with its shape.
+    """Fits to all the rows along a grid.
 
     Attributes:
+        coef: Shape `(*grid, terms)`, then classes or targets if there are several.
+        intercept: Shape `grid`, then likewise.
+        status: Codes of `Status`, shape `grid`.
         columns: The names of the columns of `x`, if it was a table.
     """
 
@@ -153,7 +156,17 @@ def coefficient_path(
     offset: Any = None,
     labelled: Any = None,
 ) -> CoefficientPath:
-    """Fits a generalised linear model at every point of a grid, by default that of `l1_grid`."""
+    """Fits a generalised linear model to all the rows, at every point of a grid.
+
+    Args:
+        make_model: A function of the grid's keywords, such as `models.linear`.
+        x: Features.
+        y: Targets.
+        grid: The values of each penalty. By default, `l1` runs along `l1_grid`.
+        weight: As for `jm.fit`.
+        offset: As for `jm.fit`.
+        labelled: As for `jm.fit`.
+    """
     if grid is None:
         grid = {
             "l1": l1_grid(make_model(l1=1.0), x, y, weight=weight, offset=offset, labelled=labelled)

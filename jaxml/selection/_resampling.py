@@ -95,7 +95,8 @@ def bias_variance(
             samples are `(x, y)` and whose estimates are its predictions for `at`.
         sample: A JAX function from a key to a simulated sample. Or the data, an array or a tuple
             or dict of them, whose rows are then drawn with replacement.
-        truth: What is being estimated. With data, by default the estimate from all of them.
+        truth: What is being estimated, shaped like an estimate or one number for all of it. With
+            data, by default the estimate from all of them.
         key: A random key.
         repeats: How many samples.
         at: The features at which a model predicts.
@@ -129,7 +130,14 @@ def bias_variance(
 def bootstrap(
     statistic: Callable[[Any], Any], data: Any, *, key: jax.Array, repeats: int = 2000
 ) -> BiasVariance:
-    """Recomputes a JAX function on rows drawn with replacement. See `.se` and `.interval()`."""
+    """Recomputes a statistic on rows drawn with replacement. See `.se` and `.interval()`.
+
+    Args:
+        statistic: A JAX function from the data to any pytree of estimates.
+        data: An array, or a tuple or dict of arrays with the same rows.
+        key: A random key.
+        repeats: How many samples.
+    """
     return bias_variance(statistic, data, key=key, repeats=repeats)
 
 
@@ -155,6 +163,8 @@ def _result(estimates: Any, truth: Any, precision: Precision) -> BiasVariance:
         return namespace(value).broadcast_to(value, shape).astype(precision.dtype)
 
     estimates = jax.tree.map(lambda a: a.astype(precision.dtype), host(estimates))
+    if np.isscalar(truth):
+        truth = jax.tree.map(lambda _: truth, estimates)
     return precision.deliver(BiasVariance(estimates, jax.tree.map(shaped, estimates, truth)))
 
 

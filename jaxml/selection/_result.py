@@ -56,9 +56,9 @@ class CrossValidation(Tabular):
 
     @property
     def se(self) -> dict[str, Any]:
-        """The folds' weighted standard deviation over the root of their number, less one.
+        """The weighted standard deviation of the `k` folds' scores, over `sqrt(k - 1)`.
 
-        Repeats reuse the rows, so they do not add to that number. It ignores the overlap of
+        Repeats reuse the rows, so they do not add to `k`. It ignores the overlap of
         training sets: to compare two models, use `jm.compare`.
         """
         filled = (self.weight > 0).sum(axis=-1).astype(self.weight.dtype)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import count, is_traced
+from jaxml._indexes import require_one_order
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.keys import checked_key
@@ -42,6 +43,7 @@ def kfold(
         raise ValueError(f"k is {k}, but there are only {n} rows, so a fold would be empty.")
     if key is None and repeats > 1:
         raise ValueError("key is None, so all repeats would be the same. Pass a key.")
+    require_one_order(stratify=stratify, groups=groups)
     strata = None if stratify is None else numbered("stratify", stratify, n)
     members = None if groups is None else numbered("groups", groups, n)
     if members is not None:
@@ -143,6 +145,7 @@ def split(
         raise ValueError(f"fractions must be positive and sum to 1, but they are {fractions}.")
     if is_traced(key):
         raise ValueError("split needs a concrete key. Call it outside of jit.")
+    require_one_order(stratify=stratify, groups=groups)
     strata = np.zeros(n, int) if stratify is None else numbered("stratify", stratify, n)
     if groups is not None:
         members = numbered("groups", groups, n)

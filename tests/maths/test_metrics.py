@@ -288,3 +288,16 @@ def test_classes_choose_the_positive_one():
     p, y = np.array(["ham", "spam"])[BINARY]
     expected = sk.precision_score(y, p, pos_label="ham")
     assert_allclose(metrics.precision(p, y, classes=["spam", "ham"]), expected, rtol=1e-6)
+
+
+def test_large_float64_targets_keep_their_differences():
+    rng = np.random.default_rng(0)
+    target = 1.7e9 + rng.normal(0, 60, 40)
+    prediction = target + rng.normal(0, 10, 40)
+    for ours, theirs in [
+        (metrics.r2, sk.r2_score),
+        (metrics.mse, sk.mean_squared_error),
+        (metrics.rmse, sk.root_mean_squared_error),
+        (metrics.mae, sk.mean_absolute_error),
+    ]:
+        assert_allclose(ours(prediction, target), theirs(target, prediction), 1e-5)

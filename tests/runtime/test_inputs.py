@@ -10,7 +10,7 @@ import jaxml as jm
 from jaxml import models
 
 X, Y = simulate("logistic")
-TABLE = pd.DataFrame(X, columns=list("abcd"), index=np.arange(N)[::-1])
+TABLE = pd.DataFrame(X, columns=list("abcd"), index=2 * np.arange(N))
 MODEL = models.logistic(l2=1)
 
 

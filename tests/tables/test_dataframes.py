@@ -112,6 +112,35 @@ def test_a_table_sorted_apart_from_its_labels_is_refused():
     assert_allclose(fit.params.coef, jm.fit(MODEL, X, Y).params.coef, 1e-8)
 
 
+def test_every_argument_with_rows_is_checked_for_order():
+    x = pd.DataFrame(COLUMNS, index=np.arange(N) + 100)
+    y, other = pd.Series(Y, x.index), pd.Series(FOLDS, x.index)[::-1]
+    fit = jm.fit(MODEL, x, y)
+    for call in [
+        lambda: jm.fit(MODEL, x, y, groups=other),
+        lambda: jm.cross_validate(MODEL, x, y, other),
+        lambda: jm.kfold(None, N, 2, stratify=y, groups=other),
+        lambda: jm.laplace(fit, x, y, clusters=other),
+        lambda: jm.metrics.accuracy(y, y[::-1]),
+        lambda: jm.metrics.roc_auc(x["a"], y[::-1]),
+        lambda: jm.metrics.mse(x["a"], x["b"][::-1]),
+        lambda: jm.plot.roc(x["a"], y[::-1]),
+        lambda: jm.plot.confusion_matrix(y, y[::-1]),
+        lambda: jm.plot.decision_boundary(fit, x, y[::-1]),
+    ]:
+        with pytest.raises(ValueError, match="different orders"):
+            call()
+
+
+def test_an_index_that_only_counts_may_be_right_so_it_warns():
+    x = pd.DataFrame(COLUMNS, index=np.arange(N)[::-1])
+    with pytest.warns(UserWarning, match="different orders"):
+        fit = jm.fit(MODEL, x, pd.Series(Y))
+    assert_allclose(fit.params.coef, jm.fit(MODEL, X, Y).params.coef, 1e-12)
+    with pytest.raises(ValueError, match=r"x\.iloc\[\[row\]\]"):
+        jm.predict(fit, x.iloc[0])
+
+
 def test_a_formula_gives_the_fit_of_statsmodels():
     table = pd.DataFrame(COLUMNS | {"y": Y, "site": [f"s{row % 3}" for row in range(N)]})
     y, x = formulaic.model_matrix("y ~ a + I(b**2) + site", table)
