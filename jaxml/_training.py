@@ -12,8 +12,9 @@ import numpy as np
 from jaxml._checks import is_traced
 from jaxml._indexes import require_one_order
 from jaxml._runtime import devices, tables
+from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data, Inputs, read_tree
+from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import Batch, host, is_float, signature, take

@@ -12,9 +12,10 @@ from jaxml._checks import is_traced
 from jaxml._indexes import require_one_order
 from jaxml._output import Output
 from jaxml._runtime import devices, tables
+from jaxml._runtime.data import Data
 from jaxml._runtime.failures import spoiled
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data, Inputs, numbered
+from jaxml._runtime.inputs import Inputs, numbered
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take

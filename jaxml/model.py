@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._output import Kind, Output
+from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float

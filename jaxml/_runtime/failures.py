@@ -8,17 +8,7 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._runtime.trees import is_float
-
-
-@jax.custom_jvp
-def with_value(source: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `source`."""
-    return value
-
-
-@with_value.defjvp
-def _with_value_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return with_value(*primals), tangents[0]
+from jaxml._special import with_slope_of
 
 
 @jax.custom_jvp
@@ -42,7 +32,7 @@ def nan_unless(ok: Any, values: Any) -> Any:
     """NaN where `ok` is false, in the values and in any derivative that is taken of them."""
     if not is_traced(values, ok):
         return np.where(ok, values, np.nan)
-    return differentiable_where(ok, with_value(values, jnp.where(ok, values, jnp.nan)))
+    return differentiable_where(ok, with_slope_of(jnp.where(ok, values, jnp.nan), values))
 
 
 def spoiled(valid: Any, tree: Any) -> Any:
@@ -56,4 +46,4 @@ def spoiled(valid: Any, tree: Any) -> Any:
 def harmless(ok: Any, values: jax.Array) -> jax.Array:
     """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
     ok = ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim))
-    return with_value(values, jnp.where(ok, values, 0))
+    return with_slope_of(jnp.where(ok, values, 0), values)

@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.staging import abstract
 from jaxml.inference._density import Density
 from jaxml.inference._linear_density import density_of

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen
 from jaxml._special import HALF_LOG_TWO_PI

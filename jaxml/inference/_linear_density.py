@@ -11,7 +11,7 @@ from jax.scipy.special import erfcx
 
 from jaxml import likelihoods
 from jaxml._output import Output
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._domains import FINITE
-from jaxml._runtime.inputs import Data, Inputs, numbered
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs, numbered
 from jaxml._runtime.trees import host
 from jaxml.model import Model
 from jaxml.models._estimated import Estimated, matrix_of

@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._logits import safe_log
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.model import Bound, Predictor, Solution

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxml import losses
 from jaxml._checks import one_of
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import to_device

@@ -13,7 +13,8 @@ from jaxml import _domains as domains
 from jaxml import likelihoods
 from jaxml._checks import is_traced
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs, column
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml.model import Bound, Model, Predictor, Problem, Solution, Solver

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Predictor, Solution

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import frozen, stack, static
 from jaxml.model import Bound, Predictor, Solution
 from jaxml.models import _classes

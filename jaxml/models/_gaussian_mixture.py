@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxml._checks import count, is_traced, one_of
 from jaxml._covariance import check_covariance
 from jaxml._domains import NONNEGATIVE, POSITIVE
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static, take

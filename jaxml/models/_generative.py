@@ -7,7 +7,8 @@ import jax.numpy as jnp
 
 from jaxml._domains import POSITIVE
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host
 from jaxml._softmax_losses import label_loss
 from jaxml.model import LOG_LOSS, Model

@@ -9,7 +9,8 @@ from jaxml import families
 from jaxml._checks import one_of
 from jaxml._domains import NONNEGATIVE
 from jaxml._runtime import tables
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver

@@ -9,7 +9,8 @@ from jax.typing import ArrayLike
 
 from jaxml._checks import count
 from jaxml._domains import NONNEGATIVE
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static, take
 from jaxml.model import Bound, Model, Predictor, Solution

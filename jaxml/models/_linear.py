@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static

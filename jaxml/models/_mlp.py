@@ -13,7 +13,8 @@ import optax
 from jaxml._checks import count, one_of
 from jaxml._domains import NONNEGATIVE, Domain, as_array
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.scaling import Scaling

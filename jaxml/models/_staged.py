@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, abstract, stage

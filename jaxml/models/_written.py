@@ -10,7 +10,8 @@ import jax
 from jaxml import likelihoods, priors
 from jaxml._checks import callables
 from jaxml._output import Kind
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.params import Parts, Skeleton, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.staging import abstract, abstract_key, stage

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import count, require
+from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, host, static, take

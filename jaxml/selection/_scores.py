@@ -13,8 +13,8 @@ import numpy as np
 from jaxml._checks import is_traced
 from jaxml._output import Kind, Output
 from jaxml._runtime import memory
+from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Blocks
-from jaxml._runtime.inputs import Data
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, namespace, stack, take
 from jaxml.metrics._scoring import Scoring, scoring_of

@@ -15,8 +15,9 @@ from jaxml import metrics as built_in
 from jaxml._checks import is_traced, one_of
 from jaxml._output import Kind
 from jaxml._runtime import progress
+from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Data, Inputs
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import (
     Batch,
     Opaque,

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.precision import exact_matmul, transforming
 from jaxml._runtime.trees import Batch, frozen, static
 from jaxml.model import Problem, Solution, Work

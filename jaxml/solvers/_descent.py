@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxml._checks import count, require
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, select, static

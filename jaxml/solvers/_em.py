@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, select, static, take
 from jaxml.model import Solution

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.batching import AT_ONCE, in_chunks, on_cpu
-from jaxml._runtime.failures import with_value
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.precision import to_device, transforming
 from jaxml._runtime.trees import select
+from jaxml._special import with_slope_of
 from jaxml.model import Bound, Problem, Solution, Solver, Work
 from jaxml.solvers._implicit import at_optimum
 from jaxml.status import usable
@@ -47,8 +47,8 @@ class OneByOne(Solver):
         theta = at_optimum(lambda theta: problem.objective(theta, rows), near)
         return dataclasses.replace(
             found,
-            params=problem.params(jax.tree.map(with_value, theta, found.params)),
-            objective=with_value(problem.objective(theta, rows), found.objective),
+            params=problem.params(jax.tree.map(with_slope_of, found.params, theta)),
+            objective=with_slope_of(found.objective, problem.objective(theta, rows)),
         )
 
     def solve(self, work: Work) -> Solution:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._checks import count
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Problem, Solution, Solver

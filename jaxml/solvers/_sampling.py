@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 
 _ROUNDS = 16
 

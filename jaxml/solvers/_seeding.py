@@ -5,7 +5,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.trees import frozen
 from jaxml.solvers._row_blocks import block_size, cut, summed
 

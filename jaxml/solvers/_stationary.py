@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml.model import Problem
 from jaxml.status import Status
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Linear, centred_targets, in_user_units, rows_last

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.failures import with_value
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import take
+from jaxml._special import with_slope_of
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Coefficients, in_user_units, with_first
 from jaxml.solvers._implicit import at_optimum
@@ -44,4 +44,4 @@ def attach(work: Work, found: Solution) -> Coefficients:
         return moved(at_optimum(lambda step: model.objective(moved(step), data), zero))
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
-    return jax.tree.map(lambda a, b: with_value(a.reshape(b.shape), b), params, found.params)
+    return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.sweep import summed
 from jaxml.solvers._glm.families import Family

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.inputs import first_row
+from jaxml._runtime.data import first_row
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Rows, in_user_units, rows_last, with_first

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.sparse.linalg import cg
 
-from jaxml._runtime.inputs import Data
+from jaxml._runtime.data import Data
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, static

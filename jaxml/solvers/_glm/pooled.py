@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxml._runtime.data import first_row
 from jaxml._runtime.folds import Blocks
-from jaxml._runtime.inputs import first_row
 from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml.model import Solution, Work
