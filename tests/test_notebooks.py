@@ -44,6 +44,7 @@ def test_it_runs_and_shows_what_is_saved(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(jaxml.__file__).parents[1]))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.setenv("TQDM_DISABLE", "1")  # A slow machine would draw progress bars on stderr.
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # More would only spin, on matrices this small.
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
     saved = kinds(notebook)
