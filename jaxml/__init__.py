@@ -6,5 +6,13 @@ import lazy_loader
 from jaxml._runtime import devices as _devices  # noqa: F401
 
 # The public names are those of __init__.pyi. Each loads on first use.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__all__.remove("plot")
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
+
+# `help` and `import *` would load `plot`, which needs Matplotlib.
+__all__ = sorted(
+    set(_names) - {"fitting", "inference", "model", "plot", "results", "selection", "status"}
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

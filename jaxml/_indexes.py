@@ -22,7 +22,7 @@ def just_counts(index: Any) -> bool:
 def require_one_order(**arguments: Any) -> None:
     """Raises if two indexes are the same but for their order, or warns if one only counts."""
     indexes = {name: index for name, v in arguments.items() if (index := index_of(v)) is not None}
-    for (first, ours), (second, theirs) in itertools.pairwise(indexes.items()):
+    for (first, ours), (second, theirs) in itertools.combinations(indexes.items(), 2):
         differ = len(ours) == len(theirs) and not ours.equals(theirs)
         if differ and ours.is_unique and theirs.is_unique and ours.isin(theirs).all():
             message = (
@@ -32,4 +32,4 @@ def require_one_order(**arguments: Any) -> None:
             )
             if not (just_counts(ours) or just_counts(theirs)):
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=2)

@@ -20,7 +20,12 @@ def libraries(*values: Any) -> tuple[Any, Any]:
 
 def tail_of(level: Any) -> float:
     """The probability that a central interval leaves out on each side."""
-    if not isinstance(level, float | np.floating) or not 0 < level < 1:
+    if (
+        is_traced(level)
+        or np.shape(level)
+        or np.asarray(level).dtype.kind != "f"
+        or not 0 < level < 1
+    ):
         raise ValueError(f"level must be a number between 0 and 1, but it is {level!r}.")
     return (1 - float(level)) / 2
 

@@ -33,11 +33,15 @@ def cell(value: Any) -> str:
     return " ".join(printable.split())
 
 
+def path_name(path: Any, root: str) -> str:
+    """What to call a leaf of a pytree, such as `layer.w`. A bare array is `root`."""
+    return jax.tree_util.keystr(path, simple=True, separator=".") or root
+
+
 def entry_names(tree: Any, root: str) -> list[str]:
-    """A name for each number of a pytree, such as `layer.w[0, 1]`. A bare array is `root`."""
+    """A name for each number of a pytree, such as `layer.w[0, 1]`."""
     return [
-        (jax.tree_util.keystr(path, simple=True, separator=".") or root)
-        + str(list(index)) * bool(index)
+        path_name(path, root) + str(list(index)) * bool(index)
         for path, leaf in jax.tree.leaves_with_path(tree)
         for index in np.ndindex(np.shape(leaf))
     ]
@@ -111,6 +115,7 @@ def _of_one_type(values: Any) -> Any:
     """Numbers if all are numbers or None, and otherwise text."""
     if hasattr(values, "dtype"):
         return np.array(values)
+    values = [v.item() if getattr(v, "shape", None) == () else v for v in values]
     if any(isinstance(v, enum.Enum) or not isinstance(v, numbers.Real | None) for v in values):
         return [str(getattr(value, "__name__", value)) for value in values]
     return np.array([np.nan if value is None else value for value in values])

@@ -60,7 +60,7 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
-    require_one_order(x=x, groups=groups)
+    require_one_order(x=x, y=y, weight=weight, groups=groups)
     with (
         devices.using(mesh, devices.ROWS),
         _training.reading(x, y, weight, offset, labelled) as inputs,

@@ -13,7 +13,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float
-from jaxml._table import Columns, entries, entry_names
+from jaxml._table import Columns, entries, entry_names, path_name
 
 __all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
 
@@ -74,7 +74,7 @@ class Predictor(abc.ABC):
     def describe(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:
         """The parameters as a table to read, given the names of the columns of `x`."""
         paths, arrays = zip(*jax.tree.leaves_with_path(self._floats(params)), strict=True)
-        names = [jax.tree_util.keystr(p, simple=True, separator=".") or "params" for p in paths]
+        names = [path_name(p, "params") for p in paths]
         return [("parameter", names), ("shape", [a.shape for a in arrays]), ("value", arrays)]
 
     def tidy(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:

@@ -81,11 +81,14 @@ from jaxml import *
 import jaxml
 print(*{name.split(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
 sys.modules["matplotlib"] = None
+import pydoc
+assert "cross_validate" in pydoc.render_doc(jaxml)
 jaxml.plot
 """)
     required = {"jax", "lazy_loader", "narwhals", "numpy", "psutil", "scipy"}
     assert {name for name in done.stdout.split() if name[0] != "_"} - required == {"jaxml"}
     assert "ImportError: jaxml.plot needs Matplotlib" in done.stderr
+    assert "pydoc" not in done.stderr
 
 
 def test_names_may_first_load_inside_a_trace():

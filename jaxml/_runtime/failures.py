@@ -28,7 +28,7 @@ def _differentiable_where_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, j
     return differentiable_where(*primals), tangent
 
 
-def nan_unless(ok: Any, values: Any) -> Any:
+def blanked(ok: Any, values: Any) -> Any:
     """NaN where `ok` is false, in the values and in any derivative that is taken of them."""
     if not is_traced(values, ok):
         return np.where(ok, values, np.nan)

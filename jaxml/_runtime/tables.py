@@ -13,12 +13,21 @@ from jaxml._indexes import index_of, just_counts
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 
 
+class _SeriesName(tuple[Any, ...]):
+    """The one name of a series, which new rows need not have."""
+
+
 def column_names(x: Any) -> tuple[Any, ...] | None:
     """The names of a table's columns, or that of a series. None for anything else."""
     table = _wrap(x)
     if isinstance(table, nw.Series):
-        return None if table.name in (None, "") else (table.name,)
+        return None if table.name in (None, "") else _SeriesName([table.name])
     return tuple(table.columns) if isinstance(table, nw.DataFrame) else None
+
+
+def names_or_positions(names: tuple[Any, ...] | None, width: int) -> list[str]:
+    """What to call columns in a table or a picture."""
+    return [str(name) for name in names or (f"x{j}" for j in range(width))]
 
 
 def with_columns(x: Any, names: tuple[Any, ...] | None) -> Any:
@@ -31,6 +40,8 @@ def with_columns(x: Any, names: tuple[Any, ...] | None) -> Any:
         )
     if names is None or not isinstance(table, nw.DataFrame):
         return x
+    if isinstance(names, _SeriesName):
+        return table.get_column(names[0]).to_native() if names[0] in table.columns else x
     present = {name: position for position, name in enumerate(table.columns)}
     if missing := [name for name in names if name not in present]:
         raise ValueError(f"x lacks the columns {missing}, which the fit was given.")

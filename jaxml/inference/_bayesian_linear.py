@@ -126,7 +126,7 @@ class BayesianLinear(Tabular):
 
     def _table(self) -> Table:
         d = len(self.params.coef)
-        terms = [*map(str, self.columns or (f"x{j}" for j in range(d))), "intercept"]
+        terms = [*tables.names_or_positions(self.columns, d), "intercept"]
         values = terms, *map(entries, (self.params, self.se, *self.interval()))
         columns = list(zip(("term", "mean", "sd", "2.5%", "97.5%"), values, strict=True))
         return Table(

@@ -86,7 +86,7 @@ def laplace(
     one_of("information", information, ("observed", "expected"))
     if isinstance(scale, str):
         one_of("scale", scale, ("pearson",))
-    require_one_order(x=x, clusters=clusters)
+    require_one_order(x=x, y=y, weight=weight, clusters=clusters)
     model = _model_of(fit, offset)
     sandwich = robust if isinstance(robust, str) else "HC0" if robust else None
     sandwich = sandwich if clusters is None else "clustered"

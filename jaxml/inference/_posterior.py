@@ -18,7 +18,7 @@ from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, static
 from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table, Tabular
+from jaxml._table import Table, Tabular, path_name
 from jaxml.inference._bindings import Bindings, bound_to, given_scale
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
@@ -124,7 +124,7 @@ class Posterior(Tabular):
         position = _structured(list(range(count)), bindings.predictor)
         position = Scaled(position, count) if self.samples_scale else position
         places = jax.tree.leaves_with_path(position)
-        parts = [jax.tree_util.keystr(path) or "position" for path, _ in places]
+        parts = [path_name(path, "position") for path, _ in places]
         size = sum(int(np.prod(shape)) for shape in shapes)
         title = f"Posterior: {size} unconstrained numbers; {bindings.inputs.n} rows"
         return Table(title, [("part", parts), ("shape", [shapes[i] for _, i in places])])

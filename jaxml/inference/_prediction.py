@@ -48,6 +48,11 @@ class Prediction(Tabular):
     level: float = static()
     observation: bool = static()
     classes: tuple[Any, ...] | None = static(default=None)
+    unbatched_rank: int = static(default=1)
+
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.mean) != self.unbatched_rank
 
     def _table(self) -> Table:
         subject = "a new observation" if self.observation else "the mean"
@@ -99,7 +104,7 @@ def predict(
         arrays = inputs.precision.cast((se, xp.minimum(*ends), xp.maximum(*ends)))
         se, lower, upper = inputs.deliver(arrays)
     classes = fit.classes if fit.predictor.kind == "logits" else None
-    return Prediction(mean, se, lower, upper, level, observation, classes)
+    return Prediction(mean, se, lower, upper, level, observation, classes, mean.ndim)
 
 
 def _stages(predictor: Any, inputs: Inputs) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

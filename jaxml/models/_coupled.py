@@ -166,7 +166,7 @@ def coupled(
             row, and must not affect the others.
         log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
         preprocess: From `jaxml.preprocessing`, or a list of such steps.
-        solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
+        solver: By default, that of `custom`.
         stochastic: Calls `predict(params, x_row, key)`. The key is fresh for each row and step of
             `solvers.descent`, fixed when rows are scored, and None in `jm.predict`.
 

@@ -12,6 +12,7 @@ from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.tables import names_or_positions
 from jaxml._runtime.trees import frozen, static
 from jaxml._table import Columns, crossed, entries
 from jaxml.model import Bound, Model, Predictor, Problem, Solver
@@ -67,7 +68,7 @@ class LinearPredictor(Predictor):
 
     def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
         """The names of the `count` coefficients."""
-        names = [str(name) for name in columns or (f"x{j}" for j in range(self.width))]
+        names = names_or_positions(columns, self.width)
         if isinstance(self.preprocess, Polynomial):
             return self.preprocess.names(names)
         return names if self.preprocess is None else [f"feature {j}" for j in range(count)]

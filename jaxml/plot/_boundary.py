@@ -58,7 +58,11 @@ def decision_boundary(
         raise ValueError(f"x must have rows of two columns or more, but its shape is {rows.shape}.")
     assigned = _logits(fit, rows).argmax(axis=1)
     rows = rows if rows.dtype.kind == "f" else rows.astype(float)
-    names = tables.column_names(x) or fit.columns or tuple(f"x{j}" for j in range(rows.shape[1]))
+    names = (
+        tables.column_names(x)
+        or fit.columns
+        or tuple(tables.names_or_positions(None, rows.shape[1]))
+    )
     pair = _pair(columns, names)
     base, note = _held(rows, names, pair, held or {})
     known, labels = _labels(y, labelled, len(rows))

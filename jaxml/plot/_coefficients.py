@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxml._checks import count
+from jaxml._runtime.tables import names_or_positions
 from jaxml._runtime.trees import is_float
 from jaxml._table import entries
 from jaxml.inference import BayesianLinear, Laplace
@@ -114,7 +115,7 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
         return [_Series(entry(name), dict(zip(distinct(result.names), rows, strict=True)))]
     width, shape = len(result.params.coef), np.shape(result.params.intercept)
     if isinstance(fit, BayesianLinear):
-        terms = [str(column) for column in fit.columns or (f"x{j}" for j in range(width))]
+        terms = names_or_positions(fit.columns, width)
         labels: list[Any] = [None]
     else:
         terms = fit.predictor.terms(fit.columns, width)

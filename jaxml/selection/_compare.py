@@ -29,13 +29,19 @@ class Comparison(Tabular):
     p_value: Any
     metric: str = static()
     level: float = static()
-    axes: Grid
+    grids: tuple[Grid, Grid]
+
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.difference) != max(len(grid.names) for grid in self.grids)
 
     def _table(self) -> Table:
         names = "difference", "se", "low", "high", "p_value"
         values = map(np.ravel, (self.difference, self.se, *self.interval, self.p_value))
         title = f"Comparison: {self.metric}, a - b, with a {100 * self.level:g}% interval"
-        return Table(title, [*self.axes.columns(), *zip(names, values, strict=True)])
+        sides = zip("ab", self.grids, strict=True)
+        keywords = [(f"{side} {k}", v) for side, grid in sides for k, v in grid.columns()]
+        return Table(title, [*keywords, *zip(names, values, strict=True)])
 
 
 def compare(
@@ -80,8 +86,8 @@ def compare(
         se = np.sqrt(variance * (1 / count + overlap))
         p_value = 2 * t_tail(np.where(difference == 0, 0, difference / se), count - 1)
     margin = t_critical(level, count - 1.0) * se
-    interval, axes = (difference - margin, difference + margin), a.axes if a.axes.names else b.axes
-    return Comparison(difference, se, interval, p_value, metric, level, axes)
+    interval = difference - margin, difference + margin
+    return Comparison(difference, se, interval, p_value, metric, level, (a.axes, b.axes))
 
 
 def _same_folds(a: CrossValidation, b: CrossValidation) -> bool:

@@ -73,7 +73,7 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions", "train"))
-    require_one_order(x=x, folds=folds, groups=groups)
+    require_one_order(x=x, y=y, weight=weight, folds=folds, groups=groups)
     with (
         devices.using(mesh, devices.FITS),
         _training.reading(x, y, weight, offset, labelled) as inputs,

@@ -67,7 +67,7 @@ def learning_curve(
         raise ValueError(
             f"learning_curve takes no {unfit.pop()}. To choose a candidate, use jm.tune."
         )
-    require_one_order(x=x, folds=folds, groups=options.get("groups"))
+    require_one_order(x=x, y=y, folds=folds, groups=options.get("groups"))
     n = len(jax.tree.leaves(read_tree("x", x))[0])
     splits = read_folds(folds, n, options.pop("groups", None))
     trains, tests = splits.masks()

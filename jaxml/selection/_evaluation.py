@@ -11,7 +11,7 @@ import numpy as np
 from jaxml import _training
 from jaxml._checks import is_traced
 from jaxml._runtime import progress
-from jaxml._runtime.failures import harmless, nan_unless
+from jaxml._runtime.failures import blanked, harmless
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.trees import Batch, host, identical, is_float, namespace, signature
 from jaxml._training import Group
@@ -65,7 +65,7 @@ def evaluate(
     def result(side: str) -> CrossValidation:
         sound = usable(status) & filled[None]
         scores = {
-            name: nan_unless(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
+            name: blanked(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
             for name, values in joined[side].items()
         }
         arrays = scores, status.reshape(*grid.shape, -1), weights[side] * filled

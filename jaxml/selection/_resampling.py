@@ -18,7 +18,7 @@ from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import stage
-from jaxml._runtime.trees import frozen, host, namespace, take
+from jaxml._runtime.trees import frozen, host, namespace, static, take
 from jaxml._table import Table, Tabular, entries, entry_names
 from jaxml.model import Model, Work
 from jaxml.status import FitWarning, Status, usable
@@ -33,6 +33,7 @@ class BiasVariance(Tabular):
 
     estimates: Any
     truth: Any
+    unbatched_rank: int | None = static(default=None)
 
     @property
     def mean(self) -> Any:
@@ -69,6 +70,10 @@ class BiasVariance(Tabular):
             return jax.tree.map(lambda a: namespace(a).quantile(a, q, axis=0), self.estimates)
 
         return quantile(tail), quantile(1 - tail)
+
+    @property
+    def _batched(self) -> bool:
+        return self.unbatched_rank not in (None, np.ndim(jax.tree.leaves(self.truth)[0]))
 
     def _table(self) -> Table:
         plain = host(self)
@@ -165,7 +170,8 @@ def _result(estimates: Any, truth: Any, precision: Precision) -> BiasVariance:
     estimates = jax.tree.map(lambda a: a.astype(precision.dtype), host(estimates))
     if np.isscalar(truth):
         truth = jax.tree.map(lambda _: truth, estimates)
-    return precision.deliver(BiasVariance(estimates, jax.tree.map(shaped, estimates, truth)))
+    truth = jax.tree.map(shaped, estimates, truth)
+    return precision.deliver(BiasVariance(estimates, truth, jax.tree.leaves(truth)[0].ndim))
 
 
 def _of_model(model: Model, sample: Any, truth: Any, keys: jax.Array, at: Any) -> BiasVariance:

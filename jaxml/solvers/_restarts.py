@@ -63,16 +63,20 @@ def race(
 ) -> tuple[Run, jax.Array]:
     """Steps each of a batch of runs until its gain is below `screen`, then the chosen one to `tol`.
 
-    A run that is far behind and slow stops sooner. `relative` says that gains are fractions of the
-    cost.
+    A run that is far behind and slow stops sooner. If finishing changes the choice, the new one is
+    finished too. `relative` says that gains are fractions of the cost.
 
     Returns:
         All the runs, and the position of the chosen one.
     """
     size = len(runs.cost)
 
-    def turn(number: jax.Array, carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
-        runs = carry[0]
+    def unsettled(carry: tuple[Run, jax.Array]) -> jax.Array:
+        runs, number = carry
+        return (number < size) | take(runs, choose(runs)).unfinished(tol)
+
+    def turn(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
+        runs, number = carry
         leader = choose(runs)
         index = jnp.where(number < size, number, leader).astype(jnp.int32)
         limit = jnp.where(number < size, jnp.maximum(screen, tol), tol)
@@ -80,6 +84,7 @@ def race(
         run = jax.lax.while_loop(
             lambda run: run.promising(limit, best, relative), step, take(runs, index)
         )
-        return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), runs, run), index
+        return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), runs, run), number + 1
 
-    return jax.lax.fori_loop(0, size + 1, turn, (runs, jnp.int32(0)))
+    runs = jax.lax.while_loop(unsettled, turn, (runs, jnp.int32(0)))[0]
+    return runs, choose(runs)

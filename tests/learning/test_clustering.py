@@ -171,6 +171,14 @@ def test_a_collapsed_component_stays_finite_and_is_reported():
     assert sk.adjusted_rand_score(Y, jm.classify(fit, x)) == 1
 
 
+def test_the_next_restart_wins_if_the_best_collapses_late():
+    rng = np.random.default_rng(1)
+    x = rng.normal(size=(400, 2)) + rng.integers(0, 3, (400, 1)) * 1.2
+    fit = jm.fit(models.gaussian_mixture(4, "spherical"), x, key=KEY)
+    assert fit.status == jm.Status.CONVERGED
+    assert fit.params.weights.min() * 400 > 2
+
+
 def test_the_step_limit_is_a_failure():
     with pytest.warns(jm.FitWarning, match="step limit"):
         fit = jm.fit(models.kmeans(3, max_steps=1), X, init=X[:3])

@@ -76,6 +76,7 @@ def test_a_series_keeps_its_name(library):
     assert list(fit.to_frame()["term"]) == ["intercept", "c"]
     assert "positive class 1" in repr(fit)
     assert_array_equal(jm.predict(fit, table), jm.predict(fit, X[:, 2]))
+    assert_array_equal(jm.predict(fit, table[["a"]]), jm.predict(fit, X[:, 0]))
 
 
 @LIBRARIES

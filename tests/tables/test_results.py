@@ -43,7 +43,7 @@ def results(cv, softmax):
         jm.compare(cv, jm.cross_validate(models.linear, X, Y, FOLDS, grid={"l2": [1.0] * 3})),
         jm.coefficient_path(models.linear, TABLE, Y, grid=GRID),
         jm.bayesian_linear(TABLE, Y),
-        jm.BiasVariance({NAMES[0]: X}, {NAMES[0]: np.zeros(4)}),
+        jm.BiasVariance({NAMES[0]: X}, {NAMES[0]: np.zeros(4)}, 1),
         conjugate.dirichlet(1, sorted(NAMES)),
         conjugate.beta(2, 3),
         jm.log_posterior(models.linear(), TABLE, Y),
@@ -119,9 +119,16 @@ def test_a_grid_of_any_values_loses_no_column():
     assert_array_equal(frame["loss_"], cv.mean["loss"].ravel())
 
 
-def test_a_batch_prints_but_has_no_table(softmax):
-    batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), softmax)
-    assert repr(batch).startswith("Fit(")
-    assert batch._repr_html_() is None
-    with pytest.raises(ValueError, match="one concrete result"):
-        batch.to_frame()
+def test_a_comparison_names_both_grids_and_takes_jax_numbers(cv):
+    other = jm.cross_validate(models.linear, X, Y, FOLDS, grid={"l2": list(jax.numpy.ones(3))})
+    frame = jm.compare(cv, other, level=jax.numpy.asarray(0.9)).to_frame()
+    assert (list(frame["a l2"]), list(frame["b l2"])) == (GRID["l2"], [1.0] * 3)
+
+
+def test_a_batch_prints_but_has_no_table(results):
+    for result in [r for r in results if not isinstance(r, jm.Posterior)]:
+        batch = jax.tree.map(lambda leaf: np.stack([leaf] * 2), result)
+        assert repr(batch).startswith(f"{type(result).__name__}(")
+        assert batch._repr_html_() is None
+        with pytest.raises(ValueError, match="one concrete result"):
+            batch.to_frame()
