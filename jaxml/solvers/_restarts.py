@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxml._runtime.trees import take
 from jaxml.status import Status
 
-_PATIENCE = 50
+_PATIENCE, _FIRST_LAP = 50, 30
 
 
 class Run(NamedTuple):
@@ -63,8 +63,9 @@ def race(
 ) -> tuple[Run, jax.Array]:
     """Steps each of a batch of runs until its gain is below `screen`, then the chosen one to `tol`.
 
-    A run that is far behind and slow stops sooner. If finishing changes the choice, the new one is
-    finished too. `relative` says that gains are fractions of the cost.
+    A run that is far behind and slow stops sooner. A first lap, to a looser limit, finds a good
+    leader to measure that by. If finishing changes the choice, the new one is finished too.
+    `relative` says that gains are fractions of the cost.
 
     Returns:
         All the runs, and the position of the chosen one.
@@ -73,13 +74,14 @@ def race(
 
     def unsettled(carry: tuple[Run, jax.Array]) -> jax.Array:
         runs, number = carry
-        return (number < size) | take(runs, choose(runs)).unfinished(tol)
+        return (number < 2 * size) | take(runs, choose(runs)).unfinished(tol)
 
     def turn(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
         runs, number = carry
         leader = choose(runs)
-        index = jnp.where(number < size, number, leader).astype(jnp.int32)
-        limit = jnp.where(number < size, jnp.maximum(screen, tol), tol)
+        lap = jnp.minimum(number // size, 2)
+        index = jnp.where(lap < 2, number % size, leader).astype(jnp.int32)
+        limit = jnp.maximum(jnp.array([_FIRST_LAP * screen, screen, 0], runs.cost.dtype)[lap], tol)
         best = jnp.where(index == leader, jnp.inf, runs.cost[leader])
         run = jax.lax.while_loop(
             lambda run: run.promising(limit, best, relative), step, take(runs, index)
