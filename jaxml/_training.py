@@ -24,11 +24,19 @@ from jaxml.status import Status
 
 @contextlib.contextmanager
 def reading(
-    x: Any, y: Any = None, weight: Any = None, offset: Any = None, labelled: Any = None
+    x: Any,
+    y: Any = None,
+    weight: Any = None,
+    offset: Any = None,
+    labelled: Any = None,
+    **others: Any,
 ) -> Iterator[Inputs]:
-    """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh."""
+    """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh.
+
+    `others` are its further arguments with one entry per row, of which only the order is checked.
+    """
     features = read_tree("x", x)
-    require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled)
+    require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
     with following(features) as precision:
         inputs = Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
         if (mesh := devices.current()) is not None:

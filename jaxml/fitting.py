@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxml import _training, models
 from jaxml._checks import is_traced
-from jaxml._indexes import require_one_order
 from jaxml._output import Output
 from jaxml._runtime import devices, tables
 from jaxml._runtime.data import Data
@@ -60,10 +59,9 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
-    require_one_order(x=x, y=y, weight=weight, groups=groups)
     with (
         devices.using(mesh, devices.ROWS),
-        _training.reading(x, y, weight, offset, labelled) as inputs,
+        _training.reading(x, y, weight, offset, labelled, groups=groups) as inputs,
     ):
         return _fit(model, inputs, init, key, groups)
 

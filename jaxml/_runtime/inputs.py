@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced, require
+from jaxml._domains import FLAG
 from jaxml._runtime import tables
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, spoiled
@@ -88,7 +89,7 @@ class Inputs:
             flags = self._aligned(
                 "labelled", column("labelled", tables.numbers("labelled", labelled))
             )
-            self.require((flags == 0) | (flags == 1), "labelled", flags, "be true or false")
+            self.require(FLAG.contains(flags), "labelled", flags, FLAG.rule)
             self.labelled = host(flags) == 1
             self.require(self.labelled.any(), "labelled", False, "be true for some row")
             y = tables.filled(y, self.labelled)

@@ -23,31 +23,41 @@ _FAMILIES = {
 }
 
 
-def _prepare(
-    prediction: Any,
-    target: Any,
-    weight: Any,
-    allowed: tuple[Domain, Domain] = (NUMBER, FINITE),
-    differences: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    """The arguments with rows of zero weight made harmless, and whether traced values are good.
-
-    With `differences`, the first two are the errors and the targets less one of them. NumPy data
-    are subtracted in float64, or float32 would round away what large targets differ by.
-    """
+def _checked(
+    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain]
+) -> tuple[Any, Any, jax.Array, Any]:
+    """The arguments at their own width, and whether traced values are good."""
     prediction, target, rows = paired(prediction, target, weight, numbers)
     ok = rows.check(allowed[0], "prediction", prediction) & rows.check(allowed[1], "target", target)
-    pair = [masked(each, rows.weight, 0.5) for each in floats(prediction, target)]
-    if differences:
-        if is_traced(pair) or any(isinstance(a, jax.Array) for a in (prediction, target)):
-            found = pair[0] - pair[1], pair[1] - pair[1][jnp.argmax(rows.weight)][None]
-        else:
-            prediction, target = (a.astype(float) for a in (prediction, target))
-            with np.errstate(all="ignore"):
-                exact = prediction - target, target - target[np.argmax(rows.weight)]
-                found = jax.tree.map(lambda a: jnp.asarray(a.astype(pair[0].dtype)), exact)
-        pair = [masked(each, rows.weight) for each in found]
-    return pair[0], pair[1], rows.weight, ok & rows.ok
+    return prediction, target, rows.weight, ok & rows.ok
+
+
+def _prepare(
+    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain]
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
+    """As `_checked`, as floats whose rows of zero weight are harmless."""
+    prediction, target, weight, ok = _checked(prediction, target, weight, allowed)
+    prediction, target = (masked(each, weight, 0.5) for each in floats(prediction, target))
+    return prediction, target, weight, ok
+
+
+def _errors(
+    prediction: Any, target: Any, weight: Any
+) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
+    """As `_prepare`, with the errors and the targets less one of them.
+
+    NumPy data are subtracted in float64, or float32 would round away what large targets differ by.
+    """
+    prediction, target, weight, ok = _checked(prediction, target, weight, (NUMBER, FINITE))
+    pair = [masked(each, weight, 0.5) for each in floats(prediction, target)]
+    if is_traced(pair) or any(isinstance(a, jax.Array) for a in (prediction, target)):
+        error, shifted = pair[0] - pair[1], pair[1] - pair[1][jnp.argmax(weight)][None]
+    else:
+        prediction, target = (a.astype(float) for a in (prediction, target))
+        with np.errstate(all="ignore"):
+            exact = prediction - target, target - target[np.argmax(weight)]
+            error, shifted = (jnp.asarray(a.astype(pair[0].dtype)) for a in exact)
+    return masked(error, weight), masked(shifted, weight), weight, ok
 
 
 def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
@@ -62,7 +72,7 @@ def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mse([1, 4], [2, 2]))
         2.5
     """
-    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
+    error, _, weight, ok = _errors(prediction, target, weight)
     return nan_unless(row_mean(jnp.square(error), weight).mean(), ok)
 
 
@@ -87,7 +97,7 @@ def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(rmse([1, 5], [3, 3]))
         2.0
     """
-    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
+    error, _, weight, ok = _errors(prediction, target, weight)
     return nan_unless(_root_mean_square(error, weight).mean(), ok)
 
 
@@ -103,7 +113,7 @@ def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mae([1, 4], [2, 2]))
         1.5
     """
-    error, _, weight, ok = _prepare(prediction, target, weight, differences=True)
+    error, _, weight, ok = _errors(prediction, target, weight)
     return nan_unless(row_mean(jnp.sign(error) * error, weight).mean(), ok)
 
 
@@ -130,7 +140,7 @@ def r2(
         >>> float(r2([1, 3], [0, 4]))
         0.75
     """
-    error, shifted, weight, ok = _prepare(prediction, target, weight, differences=True)
+    error, shifted, weight, ok = _errors(prediction, target, weight)
     return nan_unless(_r2(error, shifted, weight, undefined), ok)
 
 

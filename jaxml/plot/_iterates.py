@@ -14,6 +14,7 @@ from jaxml._checks import require
 from jaxml._runtime import tables
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.staging import Staged, stage
+from jaxml._table import path_name
 
 
 class Landscape:
@@ -36,7 +37,7 @@ class Landscape:
                 f"The parameters must be one or two numbers, but {argument} has {size}. Fix the "
                 "others inside fun."
             )
-        keys = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found]
+        keys = [path_name(path, "") for path, _ in found]
         named = len(keys) == size and all(key and not key[0].isdigit() for key in keys)
         plain = ["parameter"] if size == 1 else ["first parameter", "second parameter"]
         self.names = keys if named else plain

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import count, is_traced, one_of
-from jaxml._indexes import require_one_order
 from jaxml._runtime import devices
 from jaxml._runtime import progress as bars
 from jaxml._runtime.folds import Folds
@@ -73,10 +72,9 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions", "train"))
-    require_one_order(x=x, y=y, weight=weight, folds=folds, groups=groups)
     with (
         devices.using(mesh, devices.FITS),
-        _training.reading(x, y, weight, offset, labelled) as inputs,
+        _training.reading(x, y, weight, offset, labelled, folds=folds, groups=groups) as inputs,
         bars.bar(progress),
     ):
         given = read_folds(folds, inputs.real_n, groups)
