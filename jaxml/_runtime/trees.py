@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar, dataclass_transform
 
@@ -23,6 +24,11 @@ def static(**options: Any) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def frozen(cls: type[T]) -> type[T]:
     """Makes a class an immutable dataclass and a pytree. A result keeps its own `__repr__`."""
+    # JAX finds two dataclasses equal if their fields are, whatever their types, so `jit` could run
+    # one's program for the other. A static field that names the class tells them apart.
+    cls.__annotations__ = {**inspect.get_annotations(cls), "node_type": str}
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    cls.node_type = static(default=name, kw_only=True, repr=False)  # type: ignore[attr-defined]
     tabular = hasattr(cls, "_repr_html_")
     made = dataclasses.dataclass(frozen=True, eq=False, repr=not tabular)(cls)
     return jax.tree_util.register_dataclass(made)

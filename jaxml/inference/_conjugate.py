@@ -111,7 +111,7 @@ class Conjugate(Tabular):
         return weight, *rows
 
     def _table(self) -> Table:
-        numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}  # type: ignore[arg-type]
+        numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}  # type: ignore[arg-type]
         classes = numbers.pop("classes", None)
         shown = (f"{k}={np.array2string(np.asarray(v), threshold=8)}" for k, v in numbers.items())
         values = self.mean, self.variance**0.5, self.mode, *self.interval()

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import losses, metrics, models, solvers
+from jaxml.solvers._glm import families
 
 
 def test_new_data_folds_and_grids_compile_nothing(compilations):
@@ -71,3 +72,10 @@ def test_a_change_in_a_derivative_rule_alone_is_seen():
         ).params
 
     assert_allclose([step(1.0), step(2.0)], [0.8, 0.6])
+
+
+def test_classes_with_the_same_fields_cannot_share_a_program():
+    kinds = families.Bernoulli, families.Binomial, families.Probit
+    for one in kinds:
+        for other in kinds:
+            assert (jax.tree.structure(one()) == jax.tree.structure(other())) == (one is other)
