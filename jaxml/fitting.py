@@ -10,6 +10,7 @@ import numpy as np
 from jaxml import _training, models
 from jaxml._checks import is_traced
 from jaxml._output import Output
+from jaxml._programs import jit
 from jaxml._runtime import devices, tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.failures import spoiled
@@ -201,6 +202,6 @@ def objective(
     return evaluate
 
 
-@jax.jit
+@jit
 def _objective(model: Bound, data: Data) -> jax.Array:
     return model.objective(model.initial(data, fixed_key()), data)

@@ -128,6 +128,13 @@ class Bound(abc.ABC):
         losses = self.evaluate(params, data)[1]
         return jnp.sum(data.weight * losses) + self.penalty(params, data)
 
+    def revealing(self, params: Any, data: Data, absent: Any) -> Data:
+        """The data for differentiating at `params`, given the `Work.absent` rows."""
+        if absent is None:
+            return data
+        losses = self.evaluate(*jax.lax.stop_gradient((params, data)))[1]
+        return data.revealing(absent, jnp.isfinite(losses))
+
     @property
     @abc.abstractmethod
     def loss_name(self) -> str | None:
@@ -197,13 +204,17 @@ class Problem(abc.ABC):
 class Work:
     """The data, once, and a batch of fits to it: models x folds x seeds.
 
-    `keys` holds the raw data of one random key per seed.
+    Attributes:
+        keys: The raw data of one random key per seed.
+        absent: If the weights are traced, the rows whose own weight is 0. No value depends on
+            them, but the derivatives in their weights do.
     """
 
     models: Batch[Any]
     data: Data
     folds: Folds
     keys: Any
+    absent: Any = None
 
     @property
     def shape(self) -> tuple[int, int, int]:

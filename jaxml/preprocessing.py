@@ -24,8 +24,9 @@ class Preprocessor(NamedTuple):
     """A step for `models.custom(..., preprocess=...)`.
 
     Attributes:
-        fit: `fit(x, weight)` returns a pytree of arrays, the state. It must use the weights: every
-            row outside the training fold has weight 0, and holds a copy of a training row.
+        fit: `fit(x, weight)` returns a pytree of arrays, the state. Every row outside the
+            training fold has weight 0, and holds a copy of a training row. A step whose state
+            depends on such rows is refused.
         apply: `apply(state, x_row)` returns the new row.
 
     Examples:
@@ -138,6 +139,12 @@ class _Chain:
         for step, state in zip(self.steps, states, strict=True):
             row = step.apply(state, row) if isinstance(step, Preprocessor) else step(row)
         return row
+
+
+def is_built_in(steps: Preprocessor) -> bool:
+    """Whether all that the steps learn, `standardize` learns."""
+    parts = getattr(getattr(steps.fit, "__self__", None), "steps", (steps,))
+    return all(step == standardize() for step in parts if isinstance(step, Preprocessor))
 
 
 def as_preprocessor(steps: Any) -> Preprocessor | None:

@@ -1,12 +1,7 @@
-"""How to run a batch on the backend at hand.
-
-On a CPU, factorisations must not be vectorised. jaxlib spreads a batch of them over XLA's own
-threads and waits, so as many such batches as there are cores wait for each other for ever.
-"""
+"""How to run a batch on the backend at hand."""
 
 import functools
 import os
-import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,14 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxml._programs import Jitted, jit, transforming
 from jaxml._runtime import devices, memory, progress
-from jaxml._runtime.precision import transforming
 from jaxml._runtime.trees import host
 
 AT_ONCE = 1024
 
 _SMALLER_FITS = "Use minibatches, float32, or a mesh with a 'rows' axis."
-_BATCHED_FACTORISATION = re.compile(r'num_batch_dims = "[1-9]')
 
 
 def on_cpu() -> bool:
@@ -40,7 +34,7 @@ def looped(function: Callable[..., Any]) -> Callable[..., Any]:
     return jax.custom_batching.sequential_vmap(function) if on_cpu() else function
 
 
-def in_chunks(program: Any, shared: Any, count: int, size: int | None = None) -> Any:
+def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None) -> Any:
     """Calls the jitted `program(shared, indices)` on chunks of `range(count)`, and joins them.
 
     It compiles once. Between chunks it reports progress and lets an interrupt through. A mesh's
@@ -67,7 +61,8 @@ def in_chunks(program: Any, shared: Any, count: int, size: int | None = None) ->
         # The last chunk is padded with repeats of the last index.
         padded = np.arange(-(-count // (size * ways)) * size * ways, dtype=np.int32)
         chunks = np.minimum(padded, count - 1).reshape(-1, size * ways)
-        lowered = (program if mesh is None else _spread(program, mesh)).lower(shared, chunks[0])
+        lower = program.lower if mesh is None else functools.partial(_spread.lower, program, mesh)
+        lowered = lower(shared, chunks[0])
         results = 2 * len(chunks) * memory.size_of(lowered.out_info)
         memory.require_room(results, memory.on_host(), f"Holding {count:,} fits", memory.FEWER_FITS)
         compiled = lowered.compile()
@@ -81,8 +76,6 @@ def in_chunks(program: Any, shared: Any, count: int, size: int | None = None) ->
         size //= 2
     memory.require_room(held + working, memory.on_device(), "One fit", _SMALLER_FITS)
     workers = min(workers, max(1, (memory.on_device() // 2 - held) // max(working, 1)))
-    if workers > 1 and _BATCHED_FACTORISATION.search(lowered.as_text()):
-        workers = 1
     return jax.tree.map(
         lambda *parts: np.concatenate(parts)[:count], *_run(compiled, shared, chunks, workers)
     )
@@ -93,7 +86,7 @@ def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[A
 
     def run(chunk: np.ndarray) -> Any:
         with jax.enable_x64(x64):
-            return host(compiled(shared, chunk))
+            return host(compiled([*jax.tree.leaves(shared), chunk]))
 
     try:
         for result in pool.map(run, chunks):
@@ -104,16 +97,14 @@ def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[A
     return results
 
 
-@functools.cache
-def _spread(program: Any, mesh: jax.sharding.Mesh) -> Any:
+@jit(static=("program", "mesh"))
+def _spread(program: Jitted, mesh: jax.sharding.Mesh, shared: Any, indices: jax.Array) -> Any:
     def share(shared: Any, indices: jax.Array) -> Any:
         with devices.on_one_device():
             return program(shared, indices)
 
-    whole, split = jax.P(), jax.P(devices.FITS)
-    return jax.jit(
-        jax.shard_map(share, mesh=mesh, in_specs=(whole, split), out_specs=split, check_vma=False)
-    )
+    specs = {"in_specs": (jax.P(), jax.P(devices.FITS)), "out_specs": jax.P(devices.FITS)}
+    return jax.shard_map(share, mesh=mesh, **specs, check_vma=False)(shared, indices)
 
 
 def _cores() -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen
 
 
@@ -15,6 +16,7 @@ class Data:
 
     Attributes:
         labelled: For a model that learns from unlabelled rows too, which rows have a real `y`.
+        revealed: Rows of weight 0 that `masked` leaves, so that their weights have derivatives.
     """
 
     x: Any
@@ -22,6 +24,7 @@ class Data:
     weight: Any
     offset: Any = None
     labelled: Any = None
+    revealed: Any = None
 
     @property
     def scored(self) -> "Data":
@@ -42,13 +45,19 @@ class Data:
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
         counts = self.weight > 0
+        kept = counts if self.revealed is None else counts | self.revealed
 
         def fill(leaf: jax.Array) -> jax.Array:
             return jnp.where(
-                counts.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts)
+                kept.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts)
             )
 
         return jax.tree.map(fill, self).weighted(self.weight)
+
+    def revealing(self, absent: jax.Array, safe: Any) -> "Data":
+        """The same data, whose `absent` rows have their true influence if `safe`, and else NaN."""
+        weight = differentiable_where(~absent | safe, self.weight)
+        return dataclasses.replace(self, weight=weight, revealed=absent & safe)
 
 
 def first_row(array: jax.Array, flags: jax.Array) -> jax.Array:

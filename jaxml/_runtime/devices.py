@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxml._runtime.precision import transforming
+from jaxml._programs import transforming
 
 FITS, ROWS = "fits", "rows"
 

@@ -1,5 +1,6 @@
 """Keeps a failed fit's NaN in its own derivatives, and out of its neighbours'."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,32 +8,46 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._programs import jit
 from jaxml._runtime.trees import is_float
 from jaxml._special import with_slope_of
 
 
-@jax.custom_jvp
-def differentiable_where(ok: jax.Array, values: jax.Array) -> jax.Array:
-    """`values`, whose derivatives are NaN where `ok` is false."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _marked(ok: jax.Array, values: jax.Array, strict: bool) -> jax.Array:
     return values
 
 
-@differentiable_where.defjvp
-def _differentiable_where_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    # Multiplying by NaN would also spoil a cotangent of 0. Posing as a symmetric linear solve lets
-    # this pass zeros through, in both modes.
-    def poison(_: Any, tangent: jax.Array) -> jax.Array:
-        return jnp.where(primals[0] | (tangent == 0), tangent, jnp.nan)
+@_marked.defjvp
+def _marked_jvp(strict: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    # Multiplying by NaN would also spoil a cotangent of 0. Posing as a linear solve lets this pass
+    # zeros through.
+    def poison(_: Any, change: jax.Array, zeros_pass: bool = True) -> jax.Array:
+        return jnp.where(primals[0] | ((change == 0) & zeros_pass), change, jnp.nan)
 
-    tangent = jax.lax.custom_linear_solve(lambda t: t, tangents[1], poison, symmetric=True)
-    return differentiable_where(*primals), tangent
+    forward = functools.partial(poison, zeros_pass=not strict)
+    tangent = jax.lax.custom_linear_solve(lambda t: t, tangents[1], forward, poison)
+    return _marked(*primals, strict), tangent
+
+
+@jit
+def differentiable_where(ok: jax.Array, values: jax.Array) -> jax.Array:
+    """An input. Where `ok` is false, any derivative with respect to it is NaN."""
+    return _marked(ok, values, False)
+
+
+@jit
+def undefined_unless(ok: jax.Array, values: jax.Array) -> jax.Array:
+    """A result, whose leading axes are those of `ok`. Where that is false, its slopes are NaN."""
+    return _marked(_leading(ok, values), values, True)
 
 
 def blanked(ok: Any, values: Any) -> Any:
     """NaN where `ok` is false, in the values and in any derivative that is taken of them."""
     if not is_traced(values, ok):
         return np.where(ok, values, np.nan)
-    return differentiable_where(ok, with_slope_of(jnp.where(ok, values, jnp.nan), values))
+    ok = jnp.broadcast_to(ok, values.shape)
+    return undefined_unless(ok, _replaced(ok, values, np.nan))
 
 
 def spoiled(valid: Any, tree: Any) -> Any:
@@ -45,5 +60,13 @@ def spoiled(valid: Any, tree: Any) -> Any:
 
 def harmless(ok: Any, values: jax.Array) -> jax.Array:
     """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
-    ok = ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim))
-    return with_slope_of(jnp.where(ok, values, 0), values)
+    return _replaced(ok, values, 0.0)
+
+
+@jit
+def _replaced(ok: jax.Array, values: jax.Array, filler: float) -> jax.Array:
+    return with_slope_of(jnp.where(_leading(ok, values), values, filler), values)
+
+
+def _leading(ok: jax.Array, values: jax.Array) -> jax.Array:
+    return ok.reshape(ok.shape + (1,) * (values.ndim - ok.ndim))

@@ -1,18 +1,17 @@
 """Splits a user's parameters into the arrays to fit, the arrays to keep, and everything else."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.trees import frozen, is_float, static
+from jaxml._runtime.trees import frozen, is_float, is_plain, static
 
 
 @frozen
 class Parts:
-    """The array leaves of some parameters: floats are `free`, the rest are `fixed`.
+    """The array leaves of some parameters: those that are fitted are `free`, the rest `fixed`.
 
     `state` is what preprocessing learnt.
     """
@@ -24,7 +23,10 @@ class Parts:
 
 @frozen
 class Skeleton:
-    """The structure of some parameters, and their leaves that are not arrays."""
+    """The structure of some parameters, and their leaves that are not arrays.
+
+    A random key is held as its raw data among the fixed arrays, and its kind among the `statics`.
+    """
 
     structure: Any = static()
     roles: tuple[str, ...] = static()
@@ -32,7 +34,9 @@ class Skeleton:
 
     def join(self, parts: Parts) -> Any:
         """The parameters as the user wrote them."""
-        pools = {"free": iter(parts.free), "fixed": iter(parts.fixed), "static": iter(self.statics)}
+        fixed, statics = iter(parts.fixed), iter(self.statics)
+        keys = (jax.random.wrap_key_data(data, impl=next(statics)) for data in fixed)
+        pools = {"free": iter(parts.free), "fixed": fixed, "static": statics, "key": keys}
         return jax.tree.unflatten(self.structure, [next(pools[role]) for role in self.roles])
 
     def trainable(self, free: list[Any]) -> Any:
@@ -48,32 +52,70 @@ class Skeleton:
 
 
 def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
-    """Takes parameters apart, and casts the free ones to `dtype`.
+    """Takes parameters apart, and casts their float arrays to `dtype`.
 
-    A Python float is a parameter, unless it is a setting of a callable module (a dropout rate).
+    Float arrays are fitted, except for a network's state. So is a Python float, unless it is a
+    setting of a callable module (a dropout rate).
     """
+    for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_module):
+        if type(node) is int:
+            raise ValueError(
+                f"params{jax.tree_util.keystr(path)} is the Python integer {node}. Write {node}.0 "
+                f"to fit it, or numpy.int64({node}) to keep it as it is."
+            )
+    settings = [callable(n) for n in jax.tree.leaves(params, callable) for _ in jax.tree.leaves(n)]
+    states = [
+        _is_state(node) or any(getattr(step, "key", None) == "batch_stats" for step in path)
+        for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_state)
+        for _ in jax.tree.leaves(node)
+    ]
     pools: dict[str, list[Any]] = {"free": [], "fixed": [], "static": []}
     roles = []
-    for path, node in jax.tree.leaves_with_path(params, is_leaf=callable):
-        if type(node) is int:
-            warnings.warn(
-                f"params{jax.tree_util.keystr(path)} is the Python integer {node}, so it is not "
-                f"fitted. Write {node}.0 to fit it, or numpy.int64({node}) to keep it quietly.",
-                stacklevel=2,
-            )
-        for leaf in jax.tree.leaves(node):
-            if is_float(leaf) or (isinstance(leaf, float) and not callable(node)):
-                role, leaf = "free", jnp.asarray(_fresh(leaf), dtype)
-            elif isinstance(leaf, jax.Array | np.ndarray):
-                role, leaf = "fixed", jnp.asarray(_fresh(leaf))
-            else:
-                role = "static"
-            roles.append(role)
-            pools[role].append(leaf)
+    for leaf, setting, state in zip(jax.tree.leaves(params), settings, states, strict=True):
+        if is_float(leaf) or (isinstance(leaf, float) and not setting):
+            role, leaf = "fixed" if state else "free", jnp.asarray(_fresh(leaf), dtype)
+        elif not isinstance(leaf, jax.Array | np.ndarray):
+            role = "static"
+        elif is_plain(leaf):
+            role, leaf = "fixed", jnp.asarray(_fresh(leaf))
+        else:
+            pools["static"].append(jax.random.key_impl(leaf))
+            role, leaf = "key", jax.random.key_data(leaf)
+        roles.append(role)
+        pools["fixed" if role == "key" else role].append(leaf)
     if not pools["free"]:
         raise ValueError("The parameters hold no floats, so there is nothing to fit.")
     skeleton = Skeleton(jax.tree.structure(params), tuple(roles), tuple(pools["static"]))
     return Parts(pools["free"], pools["fixed"]), skeleton
+
+
+def with_floats_for_integers(params: Any) -> Any:
+    """A start that was typed as whole numbers. Beside floats, an array of integers is kept."""
+    no_floats = not any(is_float(a) or isinstance(a, float) for a in jax.tree.leaves(params))
+
+    def convert(node: Any) -> Any:
+        if type(node) is int:
+            return float(node)
+        whole = isinstance(node, jax.Array | np.ndarray | np.integer) and is_plain(node)
+        return node * 1.0 if no_floats and whole and node.dtype.kind in "iu" else node
+
+    return jax.tree.map(convert, params, is_leaf=_is_module)
+
+
+def _ancestry(node: Any) -> set[str]:
+    """Such as `flax.Param`. Neither Flax nor Equinox needs to be installed."""
+    return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(node).__mro__}
+
+
+def _is_module(node: Any) -> bool:
+    return callable(node) or not _ancestry(node).isdisjoint({"equinox.Module", "flax.Module"})
+
+
+def _is_state(node: Any) -> bool:
+    """Whether a node holds running statistics or the like, which no gradient should change."""
+    kinds = _ancestry(node)
+    of_flax = "flax.Variable" in kinds and "flax.Param" not in kinds
+    return of_flax or not kinds.isdisjoint({"equinox.State", "equinox.StateIndex"})
 
 
 def _fresh(leaf: Any) -> Any:

@@ -7,20 +7,13 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxml._checks import is_traced
+from jaxml._programs import transforming
 from jaxml._runtime.trees import host, is_float, is_plain
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-
-def transforming() -> bool:
-    """Whether the caller is inside `jit`, `grad`, `vmap` or another transformation."""
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != get_opaque_trace_state()
 
 
 class Precision(NamedTuple):

@@ -5,7 +5,7 @@ import contextvars
 import sys
 from collections.abc import Callable, Iterator
 
-from jaxml._runtime.precision import transforming
+from jaxml._programs import transforming
 
 _DELAY = 2.0
 

@@ -38,7 +38,9 @@ class Scaling:
         reach = jax.lax.stop_gradient(
             jnp.where(varies, jnp.maximum(high - center, center - low), 1)
         )
-        unit = jnp.where(counts, x - center[None], 0) / reach[None]
+        # A row of weight 0 stays, for the derivative in its weight, unless it would overflow.
+        apart = x - center[None]
+        unit = jnp.where(jnp.isfinite((apart / reach[None]) ** 2), apart, 0) / reach[None]
         variance = share @ unit**2 - intercept * (share @ unit) ** 2
         return Scaling(center, reach * jnp.sqrt(jnp.where(varies, variance, 1)), varies)
 

@@ -6,39 +6,54 @@ The operations become the pytree's structure, and every number that it closed ov
 Two closures that differ only in numbers share one program and can be stacked into a batch.
 """
 
+import functools
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
 from jaxml._checks import is_traced
+from jaxml._programs import nested
+from jaxml._runtime import fingerprints
+from jaxml._runtime.closures import require_own_width
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-
 
 class _Program:
-    """A jaxpr that equals any other with the same operations and derivative rules."""
+    """A jaxpr that equals any other with the same operations and derivative rules.
 
-    def __init__(self, jaxpr: Any, results: Any) -> None:
-        self.jaxpr, self.results = jaxpr, results
-        rules: list[str] = []
-        self.key: Hashable = (_describe(jaxpr, rules), results)
-        if rules:
-            # A custom rule is a Python closure that the forward operations do not show.
-            self.key = (self.key, _describe(_derivative(jaxpr), []))
+    Attributes:
+        jaxpr: None once it has been pickled, which leaves only its `checksum`.
+        arguments: The shapes and dtypes at which it was traced.
+        x64: Whether JAX's 64-bit mode was on.
+    """
+
+    def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
+        self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
+        self.x64 = jax.enable_x64.value
+        self.key = fingerprints.describe(jaxpr), results, self.x64
         self.hash = hash(self.key)
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        return fingerprints.checksum(self.jaxpr)
 
     def __hash__(self) -> int:
         return self.hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self.key == other.key
+        return isinstance(other, _Program) and (self.hash, self.key) == (other.hash, other.key)
+
+    def __getstate__(self) -> dict[str, Any]:
+        summary = dict.fromkeys(("checksum", "key", "hash"), self.checksum)
+        return {"jaxpr": None, "arguments": self.arguments, "x64": self.x64, **summary}
+
+    def __deepcopy__(self, memo: Any) -> "_Program":
+        return self
 
 
 @frozen
@@ -49,7 +64,8 @@ class Staged:
     program: _Program = static()
 
     def __call__(self, *args: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.consts, *jax.tree.leaves(args))
+        jaxpr, operands = self.program.jaxpr, [*self.consts, *jax.tree.leaves(args)]
+        flat = jax.core.eval_jaxpr(jaxpr, [], *map(_cast, operands, jaxpr.invars))
         return jax.tree.unflatten(self.program.results, flat)
 
     @property
@@ -60,10 +76,15 @@ class Staged:
 
     def digest(self) -> str:
         """A short name for the operations and, unless they are traced, the numbers."""
-        numbers = [] if is_traced(self.consts) else [_contents(_narrow(c)) for c in self.consts]
+        numbers = [] if is_traced(self.consts) else _numbers(self.consts)
         names = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
         operations = [name for name in names if name != "convert_element_type"]
         return f"{zlib.crc32(repr((operations, numbers)).encode()):08x}"
+
+    def has_numbers_of(self, other: "Staged") -> bool:
+        """Whether the constants that are known agree, to the precision that any call keeps."""
+        pairs = zip(self.consts, other.consts, strict=True)
+        return all(is_traced(a, b) or _numbers([a]) == _numbers([b]) for a, b in pairs)
 
     def reads(self, position: int) -> bool:
         """Whether any operation takes the argument leaf at this position."""
@@ -84,11 +105,13 @@ def abstract_key() -> Any:
 
 def stage(function: Callable[..., Any], *args: Any) -> Staged:
     """Traces `function` at arguments with the shapes and dtypes of `args`."""
-    # The lambda is new each time, which keeps JAX from reusing an earlier trace.
-    closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*abstract(args))
+    arguments = abstract(args)
+    with nested():
+        # The lambda is new each time, which keeps JAX from reusing an earlier trace.
+        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
+    require_own_width(closed, function)
     jaxpr = closed.jaxpr
-    names = list(jaxpr.constvars)
-    consts = [c if is_traced(c) or not is_plain(c) else np.asarray(c).view() for c in closed.consts]
+    names, consts = list(jaxpr.constvars), list(map(_detached, closed.consts))
 
     def lift(atom: Any) -> Any:
         if not isinstance(atom, core.Literal) or not is_float(atom.aval):
@@ -102,61 +125,25 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
     outvars = [lift(atom) for atom in jaxpr.outvars]
     lifted = jaxpr.replace(constvars=[], invars=names + list(jaxpr.invars))
     lifted = lifted.replace(eqns=eqns, outvars=outvars)
-    return Staged(consts, _Program(lifted, jax.tree.structure(shapes)))
+    with nested():
+        return Staged(consts, _Program(lifted, arguments, jax.tree.structure(shapes)))
 
 
-def _describe(value: Any, rules: list[str]) -> Hashable:
-    """A hashable account of a jaxpr or of one of its parameters. Notes custom rules in `rules`."""
-    if isinstance(value, tuple | list):
-        return tuple(_describe(item, rules) for item in value)
-    if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        return value
-    jaxpr: Any = getattr(value, "jaxpr", value)
-    numbers: dict[Any, int] = {}
-
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, core.Literal):
-            return atom.aval, _contents(atom.val)
-        return atom.aval, numbers.setdefault(atom, len(numbers))
-
-    def operation(eqn: Any) -> Hashable:
-        params = eqn.params
-        if eqn.primitive.name in _CUSTOM_RULES:
-            rules.append(eqn.primitive.name)
-            params = {"call_jaxpr": params["call_jaxpr"]}
-        options = tuple((key, _describe(param, rules)) for key, param in params.items())
-        return eqn.primitive, options, tuple(map(name, [*eqn.invars, *eqn.outvars]))
-
-    return (
-        tuple(map(_contents, getattr(value, "consts", ()))),
-        tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])),
-        tuple(map(operation, jaxpr.eqns)),
-        tuple(map(name, jaxpr.outvars)),
-    )
+def _detached(const: Any) -> Any:
+    """A constant that shares nothing with an array that the user can change."""
+    if is_traced(const) or not is_plain(const):
+        return const
+    return np.asarray(const).view() if isinstance(const, jax.Array) else np.array(const)
 
 
-def _narrow(array: Any) -> Any:
-    return np.asarray(array, np.float32) if is_float(array) else array
+def _cast(operand: Any, var: Any) -> Any:
+    same = getattr(operand, "dtype", var.aval.dtype) == var.aval.dtype
+    return operand if same else jax.lax.convert_element_type(operand, var.aval.dtype)
 
 
-def _contents(array: Any) -> Hashable:
-    if is_traced(array):
-        return object()
-    keyed = hasattr(array, "dtype") and not is_plain(array)
-    return np.asarray(jax.random.key_data(array) if keyed else array).tobytes()
+def _numbers(consts: list[Any]) -> list[Any]:
+    def narrow(array: Any) -> Any:
+        with np.errstate(over="ignore"):
+            return np.asarray(array).astype(np.float32) if is_plain(array) else array
 
-
-def _derivative(jaxpr: Any) -> Any:
-    """The jaxpr of the reverse-mode derivative with respect to every float input."""
-
-    def pull_back(*args: Any) -> Any:
-        def total(floats: dict[int, jax.Array]) -> jax.Array:
-            results = jax.core.eval_jaxpr(jaxpr, [], *(floats.get(*a) for a in enumerate(args)))
-            return sum((jnp.sum(r) for r in results if is_float(r)), jnp.zeros(()))
-
-        return jax.grad(total)({i: arg for i, arg in enumerate(args) if is_float(arg)})
-
-    try:
-        return jax.make_jaxpr(pull_back)(*abstract([var.aval for var in jaxpr.invars]))
-    except ValueError:  # A `while_loop` has no reverse mode, so no rule in it can matter.
-        return None
+    return [fingerprints.contents(narrow(const)) for const in consts]

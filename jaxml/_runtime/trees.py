@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import inspect
+import pkgutil
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, dataclass_transform
+from typing import Any, Generic, NamedTuple, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +23,26 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+class _Imported(NamedTuple):
+    """Pickles as whatever has this name."""
+
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.name,)
+
+
+def _pickled_fields(instance: Any) -> dict[str, Any]:
+    """Functions such as `jax.nn.relu` are objects that pickle only by their names."""
+
+    def portable(value: Any) -> Any:
+        module, name = (getattr(value, key, "") for key in ("__module__", "__name__"))
+        named = callable(value) and getattr(sys.modules.get(module), name, None) is value
+        return _Imported(f"{module}:{name}") if named and not inspect.isfunction(value) else value
+
+    return {field: portable(value) for field, value in vars(instance).items()}
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def frozen(cls: type[T]) -> type[T]:
     """Makes a class an immutable dataclass and a pytree. A result keeps its own `__repr__`."""
@@ -29,6 +51,7 @@ def frozen(cls: type[T]) -> type[T]:
     cls.__annotations__ = {**inspect.get_annotations(cls), "node_type": str}
     name = f"{cls.__module__}.{cls.__qualname__}"
     cls.node_type = static(default=name, kw_only=True, repr=False)  # type: ignore[attr-defined]
+    cls.__getstate__, cls.__copy__ = _pickled_fields, lambda self: self  # type: ignore[assignment, attr-defined]
     tabular = hasattr(cls, "_repr_html_")
     made = dataclasses.dataclass(frozen=True, eq=False, repr=not tabular)(cls)
     return jax.tree_util.register_dataclass(made)
@@ -63,10 +86,10 @@ def namespace(*trees: Any) -> Any:
 
 
 def host(tree: T) -> T:
-    """Turns concrete JAX arrays into NumPy ones, and leaves tracers alone."""
+    """Turns concrete JAX arrays into NumPy ones, and leaves tracers and keys alone."""
 
     def fetch(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array) or isinstance(leaf, jax.core.Tracer):
+        if not isinstance(leaf, jax.Array) or is_traced(leaf) or not is_plain(leaf):
             return leaf
         if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
             return multihost_utils.process_allgather(leaf, tiled=True)

@@ -73,6 +73,10 @@ class _BoundCoupled(BoundWritten):
     def losses(self, outputs: Any, data: Data) -> jax.Array:
         return outputs.loss
 
+    def revealing(self, params: Parts, data: Data, absent: Any) -> Data:
+        # Any weight at all would bring a row into the others' losses.
+        return data if absent is None else data.revealing(absent, False)
+
     def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
         return self.batch_loss(params, data, key)
 
@@ -109,7 +113,8 @@ class Coupled(Written):
         space, kind = Space.of({}, forward.skeleton), self.kind
         bound = _BoundCoupled(functions, space, identity, None, kind, self.stochastic, batch_loss)
         classes = tuple(range(functions.predict.shape.shape[-1])) if kind == "logits" else None
-        return bound, data, _CoupledPredictor(forward, kind, classes, describe_row(inputs), None)
+        traces, row = self._predictions(inputs, traced), describe_row(inputs)
+        return bound, data, _CoupledPredictor(forward, traces, kind, classes, row, None)
 
     def _batch_loss(self, forward: Forward, parts: Parts, data: Data) -> _BatchLoss:
         n = len(data.weight)

@@ -67,14 +67,19 @@ class Custom(Written):
             other = returned_scalar("unlabelled_loss", self.unlabelled_loss(output), dtype)
             return jnp.where(labelled, value, other)
 
-        loss, identity = stage(of_row, output, *abstract((y, data.labelled), 1)), None
+        loss, identity = self._stage("loss", of_row, output, *abstract((y, data.labelled), 1)), None
         if self.loss is not losses.cross_entropy and self.loss is not losses.binary_cross_entropy:
             scored = abstract(y, 1), None
             identity = loss if data.labelled is None else stage(of_row, output, *scored)
         shared = functions, space, identity, None, kind, self.stochastic
         bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss))
-        kept = dataclasses.replace(self, solver=None, init=None)
-        return bound, data, CustomPredictor(forward, kind, classes, describe_row(inputs), kept)
+        traces = self._predictions(inputs, traced)
+        others = {"learn": functions.learn, "penalty": functions.penalty, "loss": loss}
+        snapshots = {name: (staged,) for name, staged in others.items() if staged is not None}
+        snapshots["predict"] = traces
+        kept = dataclasses.replace(self, solver=None, init=None, snapshots=snapshots)
+        predictor = CustomPredictor(forward, traces, kind, classes, describe_row(inputs), kept)
+        return bound, data, predictor
 
     def _targets(
         self, inputs: Inputs, kind: Kind, shape: tuple[int, ...] | None
@@ -132,7 +137,8 @@ def custom(
 
     Args:
         init: `init(key)` gives the first parameters: any pytree, an Equinox module included. Its
-            float arrays and Python floats are fitted, and its other leaves are kept.
+            float arrays and Python floats are fitted, except for a network's running statistics,
+            and its other leaves are kept. A Python integer outside a module is an error.
         predict: `predict(params, x_row)` gives the output, which `jm.predict` returns.
         loss: `loss(output, y_row)` gives a scalar. Class labels arrive as positions, from 0.
         log_prior: `log_prior(params)` is taken from the weighted sum of the losses.

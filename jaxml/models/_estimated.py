@@ -13,26 +13,24 @@ from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Predictor, Solution
 from jaxml.models._reading import matrix_of_width
 from jaxml.solvers._gaussians import Densities
-from jaxml.solvers._generic import OneByOne
-
-
-@frozen
-class _Task:
-    """Stands in for a `Problem`, since the model does all the work."""
-
-    model: "Estimated"
-
-    def params(self, found: Any) -> Any:
-        return found
+from jaxml.solvers._generic import OneByOne, at_convergence
 
 
 @frozen
 class _OwnAlgorithm(OneByOne):
-    stationary = False
+    @exact_matmul
+    def fit(self, model: Any, data: Data, groups: Any, key: jax.Array) -> Solution:
+        return model.estimate(data, jax.random.split(key)[1])
 
     @exact_matmul
-    def minimize(self, problem: Any, data: Data, key: jax.Array) -> Solution:
-        return problem.model.estimate(data, key)
+    def differentiable_fit(
+        self, model: Any, data: Data, groups: Any, key: jax.Array, absent: Any
+    ) -> Solution:
+        if not model.iterates(data):
+            return super().differentiable_fit(model, data, groups, key, absent)
+        found = self.fit(*jax.lax.stop_gradient((model, data)), groups, key)
+        data = model.revealing(found.params, data, absent)
+        return at_convergence(found, *model.follow(found.params, data))
 
 
 class Estimated(Bound):
@@ -44,8 +42,13 @@ class Estimated(Bound):
     def estimate(self, data: Data, key: jax.Array) -> Solution:
         """One fit, to the rows that have weight."""
 
-    def problem(self, data: Data, key: jax.Array) -> Any:
-        return _Task(self)
+    def iterates(self, data: Data) -> bool:
+        """Whether `estimate` is a loop, which `follow` differentiates, and not a formula."""
+        return False
+
+    def follow(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
+        """Converged parameters and their objective, as functions of the model and the data."""
+        raise NotImplementedError
 
     def outputs(self, params: Any, data: Data) -> jax.Array:
         return params.logits(data.x)

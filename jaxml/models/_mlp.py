@@ -13,11 +13,14 @@ import optax
 from jaxml._checks import count, one_of
 from jaxml._domains import NONNEGATIVE, Domain, as_array
 from jaxml._output import Kind
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
 from jaxml.models import _classes
@@ -43,29 +46,52 @@ def _layers(theta: list[jax.Array]) -> list[Layer]:
 
 
 @frozen
-class _Network(Predictor):
-    activation: Callable[[jax.Array], jax.Array] = static()
-    shape: tuple[int, ...] = static()
-    kind: Kind = static()
-    classes: tuple[Any, ...] | None = static()
+class _Network:
+    """`activations` holds each hidden layer's, as a function of one row."""
 
+    activations: list[Staged]
+    shape: tuple[int, ...] = static()
+
+    @jit
     def __call__(
         self, layers: list[Layer], x: jax.Array, offset: Any, dropout: Any = None, key: Any = None
     ) -> jax.Array:
         for depth, (weight, bias) in enumerate(layers[:-1]):
-            x = self.activation(x @ weight + bias[None])
+            x = jax.vmap(self.activations[depth])(x @ weight + bias[None])
             if dropout is not None and key is not None:
-                draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, x.dtype)
+                draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, jnp.float32)
                 x = jnp.where(draws >= dropout, x / (1 - dropout), 0)
         z = (x @ layers[-1].weight + layers[-1].bias[None]).reshape(len(x), *self.shape)
         return z if offset is None else z + offset
 
+
+@frozen
+class _NetworkPredictor(Predictor):
+    """`traces` holds the activation as it was at the fit, for each hidden layer."""
+
+    traces: list[Snapshot]
+    activation: Callable[[jax.Array], jax.Array] = static()
+    hidden: tuple[int, ...] = static()
+    shape: tuple[int, ...] = static()
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+
+    def network(self, dtype: Any) -> _Network:
+        """The network at a float width."""
+        layers = zip(self.traces, _units(self.hidden, dtype), strict=True)
+        return _Network([recall(traces, self.activation, h) for traces, h in layers], self.shape)
+
     def predict(self, params: list[Layer], inputs: Inputs) -> jax.Array:
-        x = matrix_of_width(inputs, len(params[0].weight))
-        return _forward(self, *to_device((params, x, shaped_offset(inputs, self.shape))))
+        x, offset = (
+            matrix_of_width(inputs, len(params[0].weight)),
+            shaped_offset(inputs, self.shape),
+        )
+        network, *arrays = to_device((self.network(x.dtype), params, x, offset))
+        return network(*arrays)
 
 
-_forward = jax.jit(_Network.__call__)
+def _units(hidden: tuple[int, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((width,), dtype) for width in hidden]
 
 
 @frozen
@@ -112,7 +138,7 @@ class _BoundMLP(Bound):
         shapes = list(itertools.pairwise([data.x.shape[1], *self.hidden, self.family.outputs]))
         draw, start = jax.nn.initializers.glorot_uniform(), []
         for layer_key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True):
-            start += [draw(layer_key, shape, dtype), jnp.zeros(shape[1], dtype)]
+            start += [draw(layer_key, shape, jnp.float32).astype(dtype), jnp.zeros(shape[1], dtype)]
         return dataclasses.replace(problem, start=start)
 
     def _unstarted(self, data: Data) -> "_MLPProblem":
@@ -192,13 +218,17 @@ class MLP(Model):
             y = measurements(inputs)
             family = Gaussian(y.shape[1:])
         data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
-        network = _Network(self.activation, family.shape, family.kind, classes)
+        traces = [snapshot(self.activation, h) for h in _units(self.hidden, x.dtype)]
+        predictor = _NetworkPredictor(
+            traces, self.activation, self.hidden, family.shape, family.kind, classes
+        )
+        network = predictor.network(x.dtype)
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
         numbers = self.l2, self.dropout, self.learning_rate, layers
         l2, dropout, rate, start = inputs.floats(numbers)
         bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
         solver = (self.solver or _fading_adam(rate, len(x))).bind(bound, data, _layers)
-        return dataclasses.replace(bound, solver=solver), data, network
+        return dataclasses.replace(bound, solver=solver), data, predictor
 
 
 def _fading_adam(rate: Any, n: int) -> Solver:

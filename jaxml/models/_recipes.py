@@ -71,8 +71,9 @@ def _student_t(y: jax.Array, share: jax.Array, known: Params) -> Params:
 
 def _multivariate_normal(y: jax.Array, share: jax.Array, known: Params) -> Params:
     loc = jnp.broadcast_to(known.get("loc", _mean(y, share)), y.shape[1:])
-    root = (y - loc[None]) * jnp.sqrt(share)[:, None]
-    return {"loc": loc, "cov": jnp.matmul(root.T, root, precision="highest")}
+    gaps = y - loc[None]
+    cov = jnp.matmul(gaps.T * share[None], gaps, precision="highest")
+    return {"loc": loc, "cov": (cov + cov.T) / 2}
 
 
 def _gamma(y: jax.Array, share: jax.Array, known: Params) -> Params:

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._output import Kind
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.snapshots import Snapshot, recall
+from jaxml._runtime.staging import Staged, abstract
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import LOG_LOSS, Bound, Model, Predictor, Problem, custom_loss_name
 from jaxml.models._space import Space
@@ -40,12 +42,12 @@ class Forward:
         return raw + offset.reshape(shape)
 
 
-@jax.jit
+@jit
 def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = None) -> Any:
     return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
 
 
-@jax.jit
+@jit
 def _losses(loss: Staged, outputs: Any, y: Any, labelled: Any) -> jax.Array:
     return jax.vmap(loss)(outputs, y, labelled)
 
@@ -105,7 +107,6 @@ class BoundWritten(Bound):
 
     def initial(self, data: Data, key: jax.Array) -> Parts:
         learn, guess, parts = self.functions.learn, self.functions.guess, self.functions.start(key)
-        # Masking first means that even a step that ignores the weights sees no held-out row.
         state = None if learn is None else learn(data.masked().x, data.weight)
         free = parts.free if guess is None else guess(data.masked().x, data.weight)
         return Parts(free, parts.fixed, state)
@@ -167,9 +168,15 @@ class BoundCustom(BoundWritten):
 
 @frozen
 class CustomPredictor(Predictor):
-    """`model`, which has no solver, lets `jm.laplace` rebuild the objective."""
+    """Predicts for a model that the user wrote.
+
+    Attributes:
+        traces: `forward` as it was at the fit.
+        model: Without its solver. It lets `jm.laplace` rebuild the objective.
+    """
 
     forward: Forward
+    traces: Snapshot
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
     row: str = static()
@@ -179,7 +186,8 @@ class CustomPredictor(Predictor):
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
         if (found := describe_row(inputs)) != self.row:
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
-        predict = stage(self.forward, params, *abstract((inputs.x, inputs.offset), 1))
+        row = abstract((inputs.x, inputs.offset), 1)
+        predict = recall(self.traces, self.forward, params, *row)
         return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
 
     def present(self, raw: jax.Array) -> jax.Array:

@@ -14,12 +14,14 @@ from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.params import Parts, Skeleton, split
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.staging import abstract, abstract_key, stage
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
+from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
+from jaxml.models._padding import require_weights_used
 from jaxml.models._staged import BoundWritten, Forward, Functions
 from jaxml.models._user_losses import returned_scalar
-from jaxml.preprocessing import Preprocessor, as_preprocessor
+from jaxml.preprocessing import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent
@@ -35,7 +37,11 @@ class Traced(NamedTuple):
 
 @frozen
 class Written(Model):
-    """A model made of the user's functions. The fields are the arguments of `custom`."""
+    """A model made of the user's functions. Most fields are the arguments of `custom`.
+
+    Attributes:
+        snapshots: In the model that a fit keeps, the functions as they were then, by name.
+    """
 
     init: Any = static()
     predict: Callable[..., Any] = static()
@@ -45,6 +51,7 @@ class Written(Model):
     solver: Solver | None
     stochastic: bool = static()
     kind: Kind = static()
+    snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict, kw_only=True)
 
     def checked(self) -> Self:
         """The model with its options read, unless one of them is wrong."""
@@ -86,11 +93,31 @@ class Written(Model):
             return -returned_scalar("log_prior", prior, dtype)
 
         start = stage(first_arrays, abstract_key())
-        learn = None if steps is None else stage(steps.fit, inputs.x, inputs.weight)
+        learn = None
+        if steps is not None:
+            learn = self._stage("learn", steps.fit, inputs.x, inputs.weight)
+            if not (self.snapshots or is_built_in(steps)):
+                require_weights_used(learn, inputs)
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward = Forward(skeletons[0], self.predict, steps and steps.apply, self.stochastic)
-        predict = stage(forward, parts, *abstract((inputs.x, inputs.offset), 1))
-        return Traced(Functions(start, learn, predict, stage(penalty, parts)), forward, parts)
+        predict = self._stage("predict", forward, parts, *abstract((inputs.x, inputs.offset), 1))
+        functions = Functions(start, learn, predict, self._stage("penalty", penalty, parts))
+        return Traced(functions, forward, parts)
+
+    def _stage(self, name: str, function: Callable[..., Any], *args: Any) -> Staged:
+        return recall(self.snapshots.get(name, ()), function, *args)
+
+    @exact_matmul
+    def _predictions(self, inputs: Inputs, traced: Traced) -> Snapshot:
+        """`Forward`, for any rows that the fit may be asked to predict."""
+        if self.snapshots:
+            return self.snapshots["predict"]
+        row, offset = abstract((inputs.x, inputs.offset), 1)
+        traces = snapshot(traced.forward, traced.parts, row, offset)
+        if not all(map(is_float, jax.tree.leaves(row))):
+            floats = jax.tree.map(lambda leaf: leaf.update(dtype=inputs.precision.dtype), row)
+            traces += snapshot(traced.forward, traced.parts, floats, offset)
+        return traces
 
     def _default_solver(self, parts: Parts) -> Solver:
         found = jax.tree.leaves(self.log_prior, is_leaf=lambda p: isinstance(p, priors.Prior))

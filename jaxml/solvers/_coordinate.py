@@ -4,37 +4,33 @@ For those, a point that no single parameter can improve is stationary. That is f
 such as the absolute error's in a regression, so this solver is not public.
 """
 
-import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jaxml._runtime.data import Data
-from jaxml._runtime.precision import exact_matmul, transforming
-from jaxml._runtime.trees import Batch, frozen, static
-from jaxml.model import Problem, Solution, Work
-from jaxml.solvers._generic import OneByOne
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import frozen
+from jaxml.model import Problem, Solution
+from jaxml.solvers._generic import Converging
+from jaxml.solvers._implicit import at_optimum
 from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
 
 _MAX_SWEEPS = 5000
+_SIDES = np.int8([-1, 1])
 
 
 @frozen
-class Coordinate(OneByOne):
+class Coordinate(Converging):
     """Minimises over each parameter in turn, until a sweep gains nothing."""
 
-    stationary = False  # The slope is not 0 at a kink, so this solver attaches its own derivatives.
-    differentiable: bool = static(default=False)
-
-    def solve(self, work: Work) -> Solution:
-        stacked = dataclasses.replace(work.models.stacked, solver=Coordinate(transforming()))
-        return super().solve(dataclasses.replace(work, models=Batch(stacked, work.models.size)))
-
     @exact_matmul
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
-        flat = Flat(*jax.lax.stop_gradient((problem, data)))
+    def minimize(self, problem: Problem, data: Data) -> Solution:
+        flat = Flat(problem, data)
 
         def improve(index: jax.Array, carry: Any) -> Any:
             point, strides, gain = carry
@@ -63,22 +59,29 @@ class Coordinate(OneByOne):
         status = jnp.select(
             [~finite, gaining], jnp.int32([Status.DIVERGED, Status.STEP_LIMIT]), jnp.int32(0)
         )
-        if self.differentiable:
-            moving = Flat(problem, data)
-            point = _following(flat, moving, point, gradient)
-            value = moving(point)
         return Solution(flat.unravel(point), status, steps, value)
 
+    @exact_matmul
+    def follow(self, problem: Problem, data: Data, theta: list[jax.Array]) -> list[jax.Array]:
+        """A parameter on a kink moves with the kink, and the others keep their slopes at 0."""
+        moving, still = Flat(problem, data), Flat(*jax.lax.stop_gradient((problem, data)))
+        point = ravel_pytree(theta)[0]
+        gradient, product = jax.linearize(jax.grad(still), point)
+        diagonal = jnp.diag(jax.vmap(product)(jnp.eye(point.size, dtype=point.dtype)))
+        free = gradient**2 < 1e3 * diagonal * still.resolution(point, diagonal)
+        kinks = jax.lax.map(lambda index: _kink(moving, point, index), jnp.arange(point.size))
+        found = at_optimum(lambda others: moving(jnp.where(free, others, kinks)), point)
+        return moving.unravel(jnp.where(free, found, kinks))
 
-def _following(flat: Flat, moving: Flat, point: jax.Array, gradient: jax.Array) -> jax.Array:
-    """The optimum with its first derivatives. A parameter on a kink stays there."""
-    hessian = jax.hessian(flat)(point)
-    diagonal = jnp.diag(hessian)
-    free = gradient**2 < 1e3 * diagonal * flat.resolution(point, diagonal)
-    unit = jnp.where(free, diagonal**-0.5, 0)
-    inverse = unit[:, None] * jnp.linalg.pinv(hessian * unit[:, None] * unit[None]) * unit[None]
-    pull = jax.grad(moving)(point)
-    return point - inverse @ (pull - jax.lax.stop_gradient(pull))
+
+def _kink(flat: Flat, point: jax.Array, index: jax.Array) -> jax.Array:
+    """One parameter, as the place where the objective's branches on either side of it meet."""
+    here = point[index]
+    reach = jnp.maximum(16 * flat.eps * jnp.abs(here), jnp.finfo(here.dtype).tiny ** 0.5)
+    along = jax.value_and_grad(lambda value: flat(point.at[index].set(value)))
+    gap, jump = (above - below for below, above in jax.vmap(along)(here + reach * _SIDES))
+    sharp = jump > flat.eps**0.5 * jnp.abs(along(here + reach)[1])
+    return here - jnp.where(sharp, gap - jax.lax.stop_gradient(gap), 0) / jnp.where(sharp, jump, 1)
 
 
 def _along(

@@ -93,7 +93,7 @@ class Descent(OneByOne):
         tiny = len(cost.rows.weight) * sum(leaf.size for leaf in theta) < _TINY
         return dataclasses.replace(self, optimizer=None, init=start, update=step, tiny=tiny)
 
-    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
+    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
         init_key, solver_key, split_key = jax.random.split(key, 3)
         problem, judges = model.problem(data, init_key), None
         if self.holdout:

@@ -10,6 +10,7 @@ from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, select, static, take
 from jaxml.model import Solution
 from jaxml.solvers._gaussians import Densities, Estimator, Moments, deviations
+from jaxml.solvers._implicit import at_fixed_point
 from jaxml.solvers._restarts import Run, lowest, race
 from jaxml.solvers._row_blocks import block_size, cut, summed
 
@@ -168,3 +169,19 @@ def em(
     cost, history = (each - densities.log_jacobian for each in (run.cost, run.history))
     status = run.status(tol, densities.floored)
     return Solution(densities, status, run.steps, cost * sample.total, history)
+
+
+def follow(
+    sample: Sample, estimator: Estimator, found: Densities, labels: jax.Array | None = None
+) -> tuple[Densities, jax.Array]:
+    """The fixed point of EM that was `found`, and its objective, as functions of the sample."""
+    about = found.gaussians.means
+
+    def step(moments: Moments) -> Moments:
+        densities = estimator(about, moments)
+        back = (about - densities.gaussians.means) * sample.factor[None]
+        return sample.expect(densities, labels)[0].moved(back)
+
+    densities = estimator(about, at_fixed_point(step, sample.expect(found, labels)[0]))
+    cost = sample.expect(densities, labels)[1] - densities.log_jacobian
+    return densities, cost * sample.total

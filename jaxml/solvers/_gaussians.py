@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._logits import safe_log
+from jaxml._programs import jit
 from jaxml._runtime.batching import looped
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
@@ -59,7 +60,7 @@ class Densities:
         """What a log-density gains on its way from working units to the user's."""
         return jnp.log(jnp.where(self.factor > 0, self.factor, 1)).sum()
 
-    @jax.jit
+    @jit
     @exact_matmul
     def logits(self, x: jax.Array) -> jax.Array:
         """The weighted log-densities of rows `(n, d)`, shape `(n, k)`."""

@@ -3,15 +3,18 @@
 import abc
 import dataclasses
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxml._programs import jit, transforming
 from jaxml._runtime.batching import AT_ONCE, in_chunks, on_cpu
 from jaxml._runtime.data import Data
-from jaxml._runtime.precision import to_device, transforming
-from jaxml._runtime.trees import select
+from jaxml._runtime.failures import undefined_unless
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.trees import is_float, select
 from jaxml._special import with_slope_of
 from jaxml.model import Bound, Problem, Solution, Solver, Work
 from jaxml.solvers._implicit import at_optimum
@@ -19,55 +22,111 @@ from jaxml.status import usable
 
 
 class OneByOne(Solver):
-    """A solver of single problems.
+    """A solver of single problems, which is differentiated through its steps.
 
     Attributes:
-        stationary: Whether it ends where the gradient of `Problem.objective` is 0. Such a solver
-            is differentiated implicitly, and any other through its steps.
         tiny: Whether a step does so little that even a CPU should take several fits at once.
     """
 
-    stationary: ClassVar[bool] = True
     tiny: bool = False
 
     @abc.abstractmethod
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
-        """Solves one problem. The solution's `params` are the list `theta`."""
-
-    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
+    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
         """Fits a model to the rows that have weight."""
-        init_key, solver_key = jax.random.split(key)
-        problem = model.problem(data, init_key)
-        if not (traced and self.stationary):
-            found = self.minimize(problem, data, solver_key)
-            return dataclasses.replace(found, params=problem.params(found.params))
-        found = self.minimize(*jax.lax.stop_gradient((problem, data)), solver_key)
-        rows = data.masked()
-        near = select(usable(found.status), found.params, problem.start)
-        theta = at_optimum(lambda theta: problem.objective(theta, rows), near)
-        return dataclasses.replace(
-            found,
-            params=problem.params(jax.tree.map(with_slope_of, found.params, theta)),
-            objective=with_slope_of(found.objective, problem.objective(theta, rows)),
-        )
+
+    def differentiable_fit(
+        self, model: Bound, data: Data, groups: Any, key: jax.Array, absent: Any
+    ) -> Solution:
+        """The same fit with all its derivatives, given the `Work.absent` rows."""
+        if absent is None:
+            return self.fit(model, data, groups, key)
+        if self.random:  # Any weight at all would change which rows are drawn.
+            return self.fit(model, data.revealing(absent, False), groups, key)
+        still, rows = jax.lax.stop_gradient((model, data))
+        found = still.solver.fit(still, rows, groups, key)
+        twin = self.fit(model, model.revealing(found.params, data, absent), groups, key)
+        return with_slopes_of(found, twin)
 
     def solve(self, work: Work) -> Solution:
-        program = _traced if transforming() else _concrete
+        program = _differentiable_fits if transforming() else _fits
         found = in_chunks(program, to_device(work), math.prod(work.shape))
         return jax.tree.map(lambda leaf: leaf.reshape(*work.shape, *leaf.shape[1:]), found)
 
 
-def _fit_each(work: Work, indices: jax.Array, traced: bool) -> Solution:
+class Converging(OneByOne):
+    """A solver that ends at an optimum, and is differentiated there."""
+
+    @abc.abstractmethod
+    def minimize(self, problem: Problem, data: Data) -> Solution:
+        """Solves one problem. The solution's `params` are the list `theta`."""
+
+    def follow(self, problem: Problem, data: Data, theta: list[jax.Array]) -> list[jax.Array]:
+        """The optimum `theta`, as a function of the problem and its `masked` data."""
+        return at_optimum(lambda theta: problem.objective(theta, data), theta)
+
+    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
+        problem = model.problem(data, jax.random.split(key)[0])
+        found = self.minimize(problem, data)
+        return dataclasses.replace(found, params=problem.params(found.params))
+
+    def differentiable_fit(
+        self, model: Bound, data: Data, groups: Any, key: jax.Array, absent: Any
+    ) -> Solution:
+        key = jax.random.split(key)[0]
+        still, rows = jax.lax.stop_gradient((model, data))
+        problem = still.problem(rows, key)
+        found = self.minimize(problem, rows)
+        near = select(usable(found.status), found.params, problem.start)
+        if absent is not None:
+            data = model.revealing(problem.params(near), data, absent)
+            data = data.revealing(absent, data.revealed & _has_slope(problem, near, rows))
+        moving, data = model.problem(data, key), data.masked()
+        theta = self.follow(moving, data, near)
+        found = dataclasses.replace(found, params=problem.params(found.params))
+        return at_convergence(found, moving.params(theta), moving.objective(theta, data))
+
+
+def _has_slope(problem: Problem, theta: list[jax.Array], data: Data) -> jax.Array:
+    """Which rows' losses have a finite gradient. It uses reverse mode, which every loss has."""
+    losses, pull_back = jax.vjp(lambda theta: problem.losses(theta, data, None), theta)
+    gradient, push_forward = jax.vjp(pull_back, jnp.zeros_like(losses))
+    return jnp.isfinite(push_forward(jax.tree.map(jnp.ones_like, gradient))[0])
+
+
+def with_slopes_of(values: Any, twins: Any) -> Any:
+    """A pytree with the derivatives of another that holds the same values."""
+    return jax.tree.map(lambda a, b: with_slope_of(a, b) if is_float(a) else a, values, twins)
+
+
+def at_convergence(found: Solution, params: Any, objective: jax.Array) -> Solution:
+    """A solution with the derivatives of its optimum. The way there has none."""
+    history = found.history
+    if history is not None:
+        history = undefined_unless(np.False_, jnp.broadcast_to(objective, history.shape))
+    twin = dataclasses.replace(found, params=params, objective=objective, history=history)
+    return with_slopes_of(found, twin)
+
+
+def _one_fit(work: Work, index: jax.Array) -> tuple[Any, Data, Any, jax.Array]:
+    candidate, fold, seed = jnp.unravel_index(index, work.shape)
+    return work.models[candidate], work.training(fold), work.folds.groups, work.key(seed)
+
+
+@jit
+def _fits(work: Work, indices: jax.Array) -> Solution:
     def one(index: jax.Array) -> Solution:
-        candidate, fold, seed = jnp.unravel_index(index, work.shape)
-        model = work.models[candidate]
-        return model.solver.fit(
-            model, work.training(fold), work.folds.groups, work.key(seed), traced
-        )
+        model, *rest = _one_fit(work, index)
+        return model.solver.fit(model, *rest)
 
-    at_once = (16 if work.models[0].solver.tiny and not traced else None) if on_cpu() else AT_ONCE
-    return jax.lax.map(jax.checkpoint(one) if traced else one, indices, batch_size=at_once)
+    at_once = (16 if work.models[0].solver.tiny else None) if on_cpu() else AT_ONCE
+    return jax.lax.map(one, indices, batch_size=at_once)
 
 
-_concrete = jax.jit(lambda work, indices: _fit_each(work, indices, traced=False))
-_traced = jax.jit(lambda work, indices: _fit_each(work, indices, traced=True))
+@jit
+def _differentiable_fits(work: Work, indices: jax.Array) -> Solution:
+    @jax.checkpoint
+    def one(index: jax.Array) -> Solution:
+        model, *rest = _one_fit(work, index)
+        return model.solver.differentiable_fit(model, *rest, work.absent)
+
+    return jax.lax.map(one, indices, batch_size=None if on_cpu() else AT_ONCE)

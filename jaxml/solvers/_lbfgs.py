@@ -12,7 +12,7 @@ from jaxml._runtime.data import Data
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Problem, Solution, Solver
-from jaxml.solvers._generic import OneByOne
+from jaxml.solvers._generic import Converging
 from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
 
@@ -30,14 +30,14 @@ class _State(NamedTuple):
 
 
 @frozen
-class LBFGS(OneByOne):
+class LBFGS(Converging):
     """See `lbfgs`."""
 
     max_steps: int = static()
     memory: int = static()
 
     @exact_matmul
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+    def minimize(self, problem: Problem, data: Data) -> Solution:
         flat = Flat(problem, data)
         value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
         history = jnp.full(self.max_steps, jnp.nan, value.dtype)

@@ -10,7 +10,7 @@ from jaxml._runtime.data import Data
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Problem, Solution, Solver
-from jaxml.solvers._generic import OneByOne
+from jaxml.solvers._generic import Converging
 from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
 
@@ -32,13 +32,13 @@ class _State(NamedTuple):
 
 
 @frozen
-class Newton(OneByOne):
+class Newton(Converging):
     """See `newton`."""
 
     max_steps: int = static()
 
     @exact_matmul
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+    def minimize(self, problem: Problem, data: Data) -> Solution:
         flat = Flat(problem, data)
         if flat.start.size > _MOST_PARAMETERS:
             raise ValueError(

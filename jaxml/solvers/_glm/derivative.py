@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import take
@@ -13,7 +14,7 @@ from jaxml.solvers._implicit import at_optimum
 from jaxml.status import usable
 
 
-@jax.jit
+@jit
 @exact_matmul
 def attach(work: Work, found: Solution) -> Coefficients:
     """The parameters of `found`, shape `(models, folds)`, as functions of `work`."""
@@ -26,6 +27,7 @@ def attach(work: Work, found: Solution) -> Coefficients:
         family = model.family
         params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
         scaling = Scaling.of(*jax.lax.stop_gradient((data.x, data.weight)), model.intercept)
+        data = model.revealing(params, data, work.absent)
         coef = params.coef.reshape(-1, family.outputs).T
         # A coefficient that L1 holds at 0 stays there under a small change.
         held = (coef == 0) & (False if model.l1 is None else (model.l1 > 0).reshape(1, -1))

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jaxml._checks import is_traced
+from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.folds import Folds
@@ -44,13 +45,13 @@ def _over_devices(work: Work, folds: Folds, ways: int) -> Solution:
     return transposed(in_chunks(_some_folds, work, count, -(-count // ways)))
 
 
-@jax.jit
+@jit
 def _some_models(work: Work, indices: jax.Array) -> Solution:
     models = Batch(jax.vmap(work.models.__getitem__)(indices), len(indices))
     return optima(dataclasses.replace(work, models=models), work.folds)
 
 
-@jax.jit
+@jit
 def _some_folds(work: Work, indices: jax.Array) -> Solution:
     folds = Folds(work.folds.ids[indices], 1)
     return transposed(optima(dataclasses.replace(work, folds=folds), folds))

@@ -1,12 +1,12 @@
 """Tries the quickest method for the sizes, then solves alone what that did not vouch for."""
 
-import functools
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._programs import jit
 from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
@@ -52,19 +52,19 @@ def _nothing(work: Work) -> tuple[Solution, np.ndarray]:
     return Solution(params, zeros, zeros, None, rank=zeros), np.zeros(shape, bool)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jit(static="method")
 @exact_matmul
 def _quick(method: Any, work: Work, *blocks: Blocks) -> tuple[Solution, jax.Array]:
     return looped(method)(work, *blocks)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _careful(work: Work, found: Solution, todo: jax.Array) -> Solution:
     return looped(alone.complete)(work, found, todo)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _sparse(shared: tuple[Work, Solution, jax.Array], folds: jax.Array) -> Solution:
     return looped(sparse_alone.complete)(*shared, folds)

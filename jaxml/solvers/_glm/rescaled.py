@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, namespace
 from jaxml.model import Solution, Solver, Work
@@ -70,7 +71,7 @@ class Rescaled(Solver):
         return jax.tree.map(merge, dataclasses.replace(found, rank=None), _one_by_one(work))
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _survey(work: Work) -> tuple[Units, jax.Array]:
     """The first model's natural units, and whether every model's loss is convex in every row.

@@ -1,0 +1,138 @@
+"""`jax.jit`, for a process that goes on meeting new shapes.
+
+JAX keeps a program for as long as its function lives, and Linux kills a process whose programs hold
+65,530 memory maps. Here each signature has a function of its own, and those used least lately are
+dropped. That frees their programs, and touches none of the user's.
+"""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import inspect
+import threading
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from jaxml._programs import jaxprs
+from jaxml._programs.guards import guarded, needs_guard
+
+# An operation holds up to about a third of a memory map, and 10 kB.
+MOST_OPERATIONS = 60_000
+# What a program holds however little it does, in operations.
+_OVERHEAD = 50
+
+_nested = contextvars.ContextVar("nested", default=False)
+
+
+class _Entry(NamedTuple):
+    function: Any
+    size: int
+
+
+_entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+_lock = threading.Lock()
+
+
+def transforming() -> bool:
+    """Whether the caller is inside `jit`, `grad`, `vmap` or another transformation."""
+    here = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return here != get_opaque_trace_state()
+
+
+@contextlib.contextmanager
+def nested() -> Iterator[None]:
+    """For tracing what will become part of a program, which is guarded and kept as a whole."""
+    token = _nested.set(True)
+    try:
+        yield
+    finally:
+        _nested.reset(token)
+
+
+class Jitted:
+    """See `jit`."""
+
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]) -> None:
+        functools.update_wrapper(self, function)
+        self._function, self._static = function, static
+        names = list(inspect.signature(function).parameters) if static else []
+        self._places = [place for place, name in enumerate(names) if name in static]
+        self._inlined = jax.jit(function, static_argnames=static)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _nested.get():
+            return self._inlined(*args, **kwargs)
+        function, arrays = self._specialised(args, kwargs)
+        return function(arrays)
+
+    def eval_shape(self, *args: Any, **kwargs: Any) -> Any:
+        """The shapes and dtypes of the results."""
+        function, arrays = self._specialised(args, kwargs)
+        return function.eval_shape(arrays)
+
+    def lower(self, *args: Any) -> Any:
+        """As for `jax.jit`, except that the program takes the arguments' leaves as one list."""
+        function, arrays = self._specialised(args, {})
+        return function.lower(arrays)
+
+    def _specialised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The jitted function of the arguments' leaves, and those leaves."""
+        given = {**dict(enumerate(args)), **kwargs}
+        fixed = {k: given.pop(k) for k in (*self._places, *self._static) if k in given}
+        arrays, structure = jax.tree.flatten(list(given.values()))
+        names, final = tuple(given), not transforming()
+        shapes = tuple((getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in arrays)
+        key = self, tuple(fixed.items()), names, structure, shapes, final, jax.enable_x64.value
+        with _lock:
+            if (entry := _entries.get(key)) is not None:
+                _entries.move_to_end(key)
+                return entry.function, arrays
+        original, count = self._function, len(args)
+
+        def function(arrays: list[Any]) -> Any:
+            values = fixed | dict(zip(names, jax.tree.unflatten(structure, arrays), strict=True))
+            with nested():
+                return original(*[values.pop(place) for place in range(count)], **values)
+
+        function.__name__ = original.__name__
+        entry = _entry(jax.jit(function), arrays, final)
+        _keep(key, entry)
+        return entry.function, arrays
+
+
+def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
+    eqns = [eqn for jaxpr in jaxprs.walk(function.trace(arrays).jaxpr) for eqn in jaxpr.eqns]
+    if any(needs_guard(eqn, final) for eqn in eqns):
+        safe = guarded(function, final)
+        safe.__name__ = function.__name__
+        function = jax.jit(safe)
+    return _Entry(function, len(eqns) + _OVERHEAD)
+
+
+def _keep(key: Hashable, entry: _Entry) -> None:
+    with _lock:
+        total = sum(kept.size for kept in _entries.values())
+        while total > MOST_OPERATIONS:
+            total -= _entries.popitem(last=False)[1].size
+        _entries[key] = entry
+
+
+def jit(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any:
+    """Compiles a function as `jax.jit` does, with `guards`, and keeps a bounded number of programs.
+
+    Args:
+        function: Leave it out to get a decorator.
+        static: The names of the arguments that are not arrays.
+    """
+    if function is None:
+        return functools.partial(jit, static=static)
+    return Jitted(function, (static,) if isinstance(static, str) else static)
