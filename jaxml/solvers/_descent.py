@@ -5,16 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxml._checks import count, require
 from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, select, static
-from jaxml.model import Bound, Problem, Solution, Solver
+from jaxml.model import Bound, Problem, Solution, Solver, Work
 from jaxml.solvers._generic import OneByOne
-from jaxml.solvers._sampling import Batches, hold_out
+from jaxml.solvers._holdout import hold_out
+from jaxml.solvers._privacy import RowGradients
+from jaxml.solvers._sampling import Batches
+from jaxml.solvers._stepper import State, Stepper, staged_optimizer
 from jaxml.status import Status
 
 # A step is tiny below this many parameters times rows.
@@ -23,26 +27,55 @@ _TINY = 5000
 
 @frozen
 class _Cost:
-    """The objective over the total weight, as estimated from `rows`."""
+    """The objective over the total weight, as estimated from `rows`.
+
+    Attributes:
+        share: The fraction of the training rows that `rows` are, or None for all.
+        coupled: Whether a row's loss depends on the other rows.
+    """
 
     problem: Problem
     rows: Data
+    share: jax.Array | None
     total: jax.Array
     key: jax.Array
+    coupled: bool = static(default=False)
 
     def __call__(self, theta: list[jax.Array]) -> jax.Array:
         loss = self.problem.loss(theta, self.rows, self.key)
         return (loss + self.problem.penalty(theta)) / (self.total * self.problem.unit)
 
+    def by_row(self, theta: list[jax.Array]) -> RowGradients:
+        """The gradient, in its parts."""
+        if self.coupled:
+            raise ValueError("It needs one gradient per row, but this model's loss couples rows.")
+        problem, share = self.problem, 1 if self.share is None else self.share
 
-class _State(NamedTuple):
-    theta: list[jax.Array]
-    optimizer: list[jax.Array]
+        def loss(theta: list[jax.Array], row: Data, key: jax.Array) -> jax.Array:
+            return (
+                problem.losses(theta, jax.tree.map(lambda a: a[None], row), key)[0] / problem.unit
+            )
+
+        keys = jax.random.split(self.key, len(self.rows.weight))
+        rows = jax.vmap(jax.grad(loss), (None, 0, 0))(theta, self.rows, keys)
+        prior = jax.grad(lambda theta: problem.penalty(theta) / (self.total * problem.unit))(theta)
+        return RowGradients(rows, self.rows.weight * share, self.total * share, prior)
+
+
+class _Progress(NamedTuple):
+    """Early stopping's record: the validation losses are the `lowest` and the `latest`."""
+
+    state: State
+    best: list[jax.Array]
+    lowest: jax.Array
+    latest: jax.Array
+    waited: jax.Array
+    rounds: jax.Array
 
 
 @frozen
 class Descent(OneByOne):
-    """See `descent`. Binding replaces the optimiser with its traced `init` and `update`."""
+    """See `descent`. Binding replaces the optimiser with its traced form, the `stepper`."""
 
     optimizer: Any = static()
     length: int = static()
@@ -50,8 +83,7 @@ class Descent(OneByOne):
     batch_size: int | None = static()
     holdout: float = static()
     patience: int | None = static()
-    init: Staged | None = None
-    update: Staged | None = None
+    stepper: Stepper | None = None
     tiny: bool = static(default=False)
 
     @property
@@ -59,69 +91,64 @@ class Descent(OneByOne):
         return self.batch_size is not None or self.holdout > 0
 
     def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
-        optimizer = optax.with_extra_args_support(self.optimizer)
-        layouts = []
-
-        def init(theta: list[jax.Array]) -> list[jax.Array]:
-            state, layout = jax.tree.flatten(optimizer.init(structure(theta)))
-            layouts.append(layout)
-            return [jnp.asarray(leaf) for leaf in state]
-
-        def update(state: _State, value: jax.Array, slope: list[jax.Array], cost: _Cost) -> _State:
-            params, grad = structure(state.theta), structure(slope)
-            change, memory = optimizer.update(
-                grad,
-                jax.tree.unflatten(layouts[0], state.optimizer),
-                params,
-                value=value,
-                grad=grad,
-                value_fn=lambda params: cost(jax.tree.leaves(params)),
-            )
-            new = _State(*map(jax.tree.leaves, (optax.apply_updates(params, change), memory)))
-            return jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), new, state)
+        coupled = hasattr(model, "batch_loss")
 
         def first_cost(model: Bound, data: Data) -> _Cost:
             key = fixed_key()
             size = len(data.weight)
             rows = data.rows(jnp.arange(min(self.batch_size or size, size)))
-            return _Cost(model.problem(data, key), rows, data.weight.sum(), key)
+            total = data.weight.sum()
+            share = total if self.batch_size else None
+            return _Cost(model.problem(data, key), rows, share, total, key, coupled)
 
         cost = jax.eval_shape(first_cost, *abstract((model, data)))
         theta = cost.problem.start
-        start = stage(init, theta)
-        step = stage(update, _State(theta, start.shape), cost.total, theta, cost)
+        stepper = staged_optimizer(self.optimizer, structure, theta, cost)
         tiny = len(cost.rows.weight) * sum(leaf.size for leaf in theta) < _TINY
-        return dataclasses.replace(self, optimizer=None, init=start, update=step, tiny=tiny)
+        return dataclasses.replace(self, optimizer=None, stepper=stepper, tiny=tiny)
+
+    def solve(self, work: Work) -> Solution:
+        assert self.stepper is not None
+        if self.stepper.random and not work.models[0].random:
+            # Only the optimiser draws. The first seed gets its own key, and the rest get others.
+            keys = np.uint32([[0, seed] for seed in range(len(work.keys))])
+            work = dataclasses.replace(work, keys=keys)
+        return super().solve(work)
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array, traced: bool) -> Solution:
         init_key, solver_key, split_key = jax.random.split(key, 3)
-        problem, judges = model.problem(data, init_key), None
+        problem, validation_rows = model.problem(data, init_key), None
         if self.holdout:
-            data, judges = hold_out(data, groups, self.holdout, split_key)
-        found = self.minimize(problem, data, solver_key, judges)
+            data, validation_rows = hold_out(model, problem, data, groups, self.holdout, split_key)
+        found = self.minimize(problem, data, solver_key, validation_rows, key)
         return dataclasses.replace(found, params=problem.params(found.params))
 
     def minimize(
-        self, problem: Problem, data: Data, key: jax.Array, judges: Data | None = None
+        self,
+        problem: Problem,
+        data: Data,
+        key: jax.Array,
+        validation_rows: Data | None = None,
+        optimizer_key: jax.Array | None = None,
     ) -> Solution:
-        assert self.init is not None
+        stepper = self.stepper
+        assert stepper is not None
         whole, total = data.masked(), data.weight.sum()
-        first = _State(problem.start, self.init(problem.start))
+        first = stepper.first(problem.start, key if optimizer_key is None else optimizer_key)
         shuffle_key, noise_key = jax.random.split(key)
         batches = Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
 
-        def step(state: _State, number: jax.Array, order: Any = None) -> tuple[_State, jax.Array]:
-            assert self.update is not None
-            rows = whole if batches is None else batches.at(number, order)
-            cost = _Cost(problem, rows, total, jax.random.fold_in(noise_key, number))
+        def step(state: State, number: jax.Array, order: Any = None) -> tuple[State, jax.Array]:
+            rows, share = (whole, None) if batches is None else batches.at(number, order)
+            cost = _Cost(problem, rows, share, total, jax.random.fold_in(noise_key, number))
             value, slope = jax.value_and_grad(cost)(state.theta)
-            return self.update(state, value, slope, cost), value * problem.unit
+            return stepper.update(state, value, slope, cost), value * problem.unit
 
-        def epoch(state: _State, number: jax.Array) -> tuple[_State, jax.Array]:
+        def epoch(state: State, number: jax.Array) -> tuple[State, jax.Array]:
             assert batches is not None
             order = batches.order(number, jnp.arange(batches.most * batches.size))
 
-            def maybe(state: _State, place: jax.Array) -> tuple[_State, jax.Array]:
+            def maybe(state: State, place: jax.Array) -> tuple[State, jax.Array]:
                 state, value = jax.lax.cond(
                     place < batches.per_epoch,
                     lambda: step(state, number * batches.per_epoch + place, order),
@@ -134,39 +161,47 @@ class Descent(OneByOne):
 
         per_round = batches.per_epoch if batches and self.in_epochs else 1
         round_ = epoch if batches and self.in_epochs else step
-        if judges is None:
+        if validation_rows is None:
             last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
-            theta, rounds, validation = last.theta, self.length, None
+            theta, rounds, validation = stepper.evaluation(last), self.length, None
         else:
-            theta, rounds, history, validation = self._stop_early(round_, first, problem, judges)
+            end, (history, validation) = self._stop_early(round_, first, problem, validation_rows)
+            theta, rounds = end.best, end.rounds
         before, after = (problem.objective(point, whole) for point in (first.theta, theta))
         finite = jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in [after, *theta]]))
         sound = finite & (after - before <= 10 * jnp.abs(before))
         status = jnp.where(sound, jnp.int32(Status.FINISHED), jnp.int32(Status.DIVERGED))
+        if validation_rows is not None:
+            status = jnp.where(validation_rows.weight.any(), status, jnp.int32(Status.BAD_INPUT))
         steps = jnp.int32(rounds * per_round)
         return Solution(theta, status, steps, after, history, validation=validation)
 
-    def _stop_early(self, round_: Any, first: _State, problem: Problem, judges: Data) -> Any:
-        """Keeps the parameters that do best on `judges`, and stops when its patience runs out."""
-        nan = jnp.full((), jnp.nan, judges.weight.dtype)
+    def _stop_early(
+        self, round_: Any, first: State, problem: Problem, rows: Data
+    ) -> tuple[_Progress, tuple[jax.Array, jax.Array]]:
+        """Keeps the parameters that do best on `rows`, and stops when its patience runs out."""
+        stepper, nan = self.stepper, jnp.full((), jnp.nan, rows.weight.dtype)
+        assert stepper is not None
 
-        def train(carry: Any, number: jax.Array) -> Any:
-            state, best, lowest, waited, rounds = carry
-            state, value = round_(state, number)
-            loss = problem.loss(state.theta, judges) / judges.weight.sum()
-            better = loss < lowest
-            best, lowest = select(better, (state.theta, loss), (best, lowest))
-            waited = jnp.where(better, 0, waited + 1)
-            return (state, best, lowest, waited, rounds + 1), (value, loss)
+        def train(old: _Progress, number: jax.Array) -> Any:
+            state, value = round_(old.state, number)
+            theta = stepper.evaluation(state)
+            loss = problem.loss(theta, rows) / rows.weight.sum()
+            better = loss < old.lowest
+            best, lowest = select(better, (theta, loss), (old.best, old.lowest))
+            # Parameters that wait for the end of a period have not failed to improve.
+            tried = loss != old.latest if stepper.periodic else 1
+            waited = jnp.where(better, 0, old.waited + tried)
+            return _Progress(state, best, lowest, loss, waited, old.rounds + 1), (value, loss)
 
-        def maybe(carry: Any, number: jax.Array) -> Any:
-            hopeful = carry[3] < (self.patience or self.length)
-            return jax.lax.cond(hopeful, train, lambda carry, _: (carry, (nan, nan)), carry, number)
+        def maybe(old: _Progress, number: jax.Array) -> Any:
+            hopeful = old.waited < (self.patience or self.length)
+            return jax.lax.cond(hopeful, train, lambda old, _: (old, (nan, nan)), old, number)
 
         nothing = [jnp.full_like(leaf, jnp.nan) for leaf in first.theta]
-        start = first, nothing, jnp.full_like(nan, jnp.inf), jnp.int32(0), jnp.int32(0)
-        last, curves = jax.lax.scan(maybe, start, jnp.arange(self.length, dtype=jnp.int32))
-        return last[1], last[4], *curves
+        zero = jnp.int32(0)
+        start = _Progress(first, nothing, jnp.full_like(nan, jnp.inf), nan, zero, zero)
+        return jax.lax.scan(maybe, start, jnp.arange(self.length, dtype=jnp.int32))
 
 
 def descent(
@@ -178,7 +213,7 @@ def descent(
     holdout: float = 0.0,
     patience: int | None = None,
 ) -> Solver:
-    """Takes a fixed number of steps with an Optax optimiser, and returns the last iterate.
+    """Takes a fixed number of steps with an Optax optimiser, and returns its last parameters.
 
     The gradient is that of the objective divided by the total weight, so a learning rate means
     what it does in a textbook. `Fit.history` records that cost before each step, or its mean
@@ -186,12 +221,14 @@ def descent(
     start is from 0, has diverged.
 
     Args:
-        optimizer: Any Optax optimiser.
+        optimizer: An optimiser of `optax` or `optax.contrib`, run as its documentation says.
+            Lookahead, SAM and schedule-free ones return their evaluation parameters.
         steps: How many steps to take. Give this or `epochs`.
         epochs: How many passes to make over the training rows.
         batch_size: Rows per step, reshuffled each epoch. By default, all of them.
-        holdout: The fraction of the training rows, or of their groups, to set aside. The fit then
-            returns the parameters that did best on them, checked after each step or epoch.
+        holdout: The fraction of the training rows, or of their groups, to set aside, class by
+            class. The fit then returns the parameters that did best on them, checked after each
+            step or epoch.
         patience: With `holdout`, stops after this many checks without a new best.
 
     Examples:

@@ -1,6 +1,4 @@
-"""Draws minibatches and validation rows from the rows that have weight, without sorting."""
-
-from typing import Any
+"""Draws minibatches from the rows that have weight, without sorting."""
 
 import jax
 import jax.numpy as jnp
@@ -58,8 +56,8 @@ class Batches:
         """The rows at some positions of an epoch."""
         return self.rows[shuffled(self.seed, epoch, positions, self.count)]
 
-    def at(self, step: jax.Array, order: jax.Array | None = None) -> Data:
-        """A step's rows, weighted so that their loss estimates that of all the rows.
+    def at(self, step: jax.Array, order: jax.Array | None = None) -> tuple[Data, jax.Array]:
+        """A step's rows, weighted so that their loss estimates that of all, and their `share`.
 
         Args:
             step: Counted from the start of training.
@@ -71,19 +69,5 @@ class Batches:
             index = self.order(epoch, positions)
         else:
             index = jax.lax.dynamic_slice_in_dim(order, place * self.size, self.size)
-        rows = self.data.rows(index, positions < self.count)
-        return rows.weighted(rows.weight / self.share(place))
-
-
-def hold_out(data: Data, groups: Any, fraction: float, key: jax.Array) -> tuple[Data, Data]:
-    """Splits off a random fraction of the labelled rows, or of their groups."""
-    n, labelled = len(data.weight), data.scored.weight
-    units = jnp.arange(n) if groups is None else groups
-    present = jnp.zeros(n, bool).at[units].max(labelled > 0)
-    count = present.sum(dtype=jnp.int32)
-    places = shuffled(
-        jax.random.bits(key, dtype=jnp.uint32), jnp.int32(0), jnp.cumsum(present) - 1, count
-    )
-    aside = (present & (places < jnp.clip(jnp.round(fraction * count), 1, count - 1)))[units]
-    judges = data.weighted(jnp.where(aside, labelled, 0)).masked()
-    return data.weighted(jnp.where(aside, 0, data.weight)), judges
+        rows, share = self.data.rows(index, positions < self.count), self.share(place)
+        return rows.weighted(rows.weight / share), share
