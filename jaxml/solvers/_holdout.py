@@ -45,8 +45,8 @@ def hold_out(
 def _classes(model: Bound, problem: Problem, data: Data) -> tuple[jax.Array | None, bool]:
     """Which classes each row has, shape `(n, classes)`, and whether a row has one label only."""
     y, classifier = data.y, model.kind in ("logit", "logits")
-    regression = model.kind == "log_mean" or (not classifier and model.deviance is not None)
-    if regression or not isinstance(y, jax.Array) or y.ndim > 2:
+    unknown = model.kind == "mean" and getattr(model, "meaning", None) == "likelihood"
+    if not (classifier or unknown) or not isinstance(y, jax.Array) or y.ndim > 2:
         return None, False
     output = jax.eval_shape(lambda: model.outputs(problem.params(problem.start), data))
     shape, columns = getattr(output, "shape", y.shape), y.reshape(len(y), -1)

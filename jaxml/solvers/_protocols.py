@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core.primitives import copy_p
 from jax.flatten_util import ravel_pytree
 from optax import contrib
 
@@ -99,6 +100,22 @@ def _without_measurements(optimizer: Transformation) -> Transformation:
     return Transformation(optimizer.init, update)
 
 
+def _without_stop_gradient(optimizer: Transformation) -> Transformation:
+    """L-BFGS hides the length of its first step from differentiation, which would then be wrong."""
+
+    def update(*args: Any, **extra: Any) -> Any:
+        run = jax.make_jaxpr(lambda: optimizer.update(*args, **extra), return_shape=True)
+        closed, shapes = run()
+        eqns = [
+            eqn.replace(primitive=copy_p) if eqn.primitive.name == "stop_gradient" else eqn
+            for eqn in closed.jaxpr.eqns
+        ]
+        flat = jax.core.eval_jaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
+        return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+
+    return Transformation(optimizer.init, update)
+
+
 def _unperturbed(state: contrib.SAMState, params: Any) -> Any:
     """Between its own steps, transparent SAM leaves the parameters at an adversarial point."""
     if state.cache is None:
@@ -139,6 +156,7 @@ PROTOCOLS: dict[type, Protocol] = {
         with_row_gradients,
         barred=("adv_state", "opt_state", "inner_opt_state"),
     ),
+    optax.ScaleByLBFGSState: Protocol("lbfgs", _without_stop_gradient),
 }
 
 

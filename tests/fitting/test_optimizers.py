@@ -284,3 +284,13 @@ def test_derivatives_through_the_steps_of_second_order():
     with jax.enable_x64(True):
         first, second = jax.jvp(jax.grad(end), (0.1,), (1.0,))
     assert_allclose([first, second], [(high - low) / 2e-4, (high - 2 * middle + low) / 1e-8], 1e-4)
+
+
+def test_the_derivative_of_lbfgs_includes_the_length_of_its_first_step():
+    def end(target):
+        solver = solvers.descent(optax.lbfgs(0.5, linesearch=None), steps=1)
+        return jm.minimize(lambda v: (v - target) ** 2, 0.0, solver).params
+
+    # The step has length 0.5, however far the target is.
+    with jax.enable_x64(True):
+        assert_allclose(jax.value_and_grad(end)(3.0), [0.5, 0], atol=1e-12)
