@@ -10,10 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import contrasted, is_traced, require
+from jaxml._input.arrays import unmasked
 
 
-def as_array(values: Any) -> Any:
+def as_array(values: Any, name: str = "An array") -> Any:
     """A tracer if the values are traced, else NumPy, which stays concrete inside `jit`."""
+    values = unmasked(name, values)
     return jnp.asarray(values) if is_traced(values) else np.asarray(values)
 
 
@@ -87,7 +89,7 @@ class Domain(NamedTuple):
         Returns:
             The mask, or a plain True where nothing is traced, which adds nothing to a program.
         """
-        values = as_array(values)
+        values = as_array(values, name)
         with np.errstate(invalid="ignore"):
             ok = self.contains(values)
         if rows is not True:

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
-from jaxml._indexes import require_one_order
+from jaxml._indexes import indexes_in, require_one_order
+from jaxml._input.columns import column_order
 from jaxml._runtime import devices, tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
@@ -36,9 +37,11 @@ def reading(
     `others` are its further arguments with one entry per row, of which only the order is checked.
     """
     features = read_tree("x", x)
-    require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
+    indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
+    require_one_order(**indexes)
     with following(features) as precision:
-        inputs = Inputs(precision, features, y, weight, offset, tables.column_names(x), labelled)
+        inputs = Inputs(precision, features, y, weight, offset, tables.feature_names(x), labelled)
+        inputs.indexes = indexes
         if (mesh := devices.current()) is not None:
             inputs.spread(mesh)
         yield inputs
@@ -68,8 +71,14 @@ class Group(NamedTuple):
 def bind(models: Sequence[Model], inputs: Inputs, init: Any = None) -> list[Group]:
     """Checks each model against the data, and groups those that can be batched."""
     found: dict[Any, list[Any]] = {}
+    reordered = column_order("offset", inputs.offset_columns, "y", inputs.targets)
     for position, model in enumerate(models):
         bound, data, predictor = checked_model(model).bind(inputs, init)
+        if reordered and not hasattr(predictor, "targets"):
+            raise ValueError(
+                "offset has the columns of y in another order, and this model takes them by "
+                "position. Pass offset[y.columns]."
+            )
         key = signature(bound), predictor.classes, id(data.x)
         found.setdefault(key, []).append((position, bound, data, predictor))
     groups = []

@@ -10,6 +10,7 @@ from jaxml import _domains as domains
 from jaxml import information
 from jaxml._checks import same_shape
 from jaxml._domains import as_array, floats, nan_unless, no_nan, shape_of
+from jaxml._input.arguments import matched
 from jaxml._softmax_losses import label_loss
 
 
@@ -22,6 +23,7 @@ def _class_logits(logits: ArrayLike) -> jax.Array:
     return jnp.stack([jnp.where(z > 0, -z, 0), jnp.where(z > 0, 0, z)], axis=-1)
 
 
+@matched
 def entropy(logits: ArrayLike) -> jax.Array:
     """The entropy of `softmax(logits)`. Minimising it moves a boundary away from unlabelled rows.
 
@@ -38,6 +40,7 @@ def entropy(logits: ArrayLike) -> jax.Array:
     return information.entropy(_class_logits(logits), logits=True)
 
 
+@matched
 def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
     """The cross-entropy against the likeliest class, or 0 if that is below the threshold.
 
@@ -95,6 +98,7 @@ def _pick(logits: jax.Array, allowed: jax.Array, partner: jax.Array) -> jax.Arra
     return label_loss(jnp.where(allowed | is_partner, logits, -jnp.inf), partner)
 
 
+@matched
 def info_nce(
     first: ArrayLike,
     second: ArrayLike,
@@ -129,6 +133,7 @@ def info_nce(
     return nan_unless(jnp.where(counts, loss, 0), ok)
 
 
+@matched
 def nt_xent(
     first: ArrayLike,
     second: ArrayLike,
@@ -158,6 +163,7 @@ def nt_xent(
     return nan_unless(jnp.where(counts, loss, 0), ok)
 
 
+@matched
 def masked_reconstruction(prediction: ArrayLike, target: ArrayLike, hidden: ArrayLike) -> jax.Array:
     """The mean squared error over the entries that were hidden from the model, or 0 if none were.
 

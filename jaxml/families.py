@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxml._checks import callables, one_of
 from jaxml._domains import NONNEGATIVE, POSITIVE
+from jaxml._indexes import RowLabels, row_labels
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
 
@@ -35,6 +36,7 @@ class Family:
     loss: Callable[[Any, Any], Any] | None = static(default=None)
     inverse_link: Callable[[Any], Any] | None = static(default=None)
     output: str = static(default="mean")
+    index: RowLabels | None = static(default=None, repr=False)
 
 
 def _trials(trials: Any) -> Any:
@@ -74,7 +76,7 @@ def binomial(trials: ArrayLike | None = None) -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([0.25, 0.9 ])
     """
-    return Family("binomial", _trials(trials))
+    return Family("binomial", _trials(trials), index=row_labels(trials))
 
 
 def probit(trials: ArrayLike | None = None) -> Family:
@@ -90,7 +92,7 @@ def probit(trials: ArrayLike | None = None) -> Family:
         >>> fit.params.coef.round(2)
         array([1.96])
     """
-    return Family("probit", _trials(trials))
+    return Family("probit", _trials(trials), index=row_labels(trials))
 
 
 def gamma() -> Family:

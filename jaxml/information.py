@@ -18,6 +18,7 @@ from jaxml import _domains as domains
 from jaxml._checks import contrasted, one_of
 from jaxml._covariance import check_covariance, gaussian_batch
 from jaxml._domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
+from jaxml._input.arguments import matched
 from jaxml._logits import log_softmax, safe_log, times
 
 __all__ = [
@@ -66,6 +67,7 @@ def _normalised(values: jax.Array, logits: bool) -> tuple[jax.Array, jax.Array]:
     return jnp.exp(log_p), log_p
 
 
+@matched
 def self_information(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.Array:
     """`-log(p)`, the surprise of each event.
 
@@ -89,6 +91,7 @@ def self_information(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats")
     return _result(-log_softmax(values), unit, ok if ok is True else ok[..., None])
 
 
+@matched
 def entropy(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.Array:
     """`-sum(p log(p))`.
 
@@ -109,6 +112,7 @@ def entropy(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.A
     return _result(times(p, -log_p).sum(axis=-1), unit, *ok)
 
 
+@matched
 def cross_entropy(
     p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
 ) -> jax.Array:
@@ -133,6 +137,7 @@ def cross_entropy(
     return _result(terms.sum(axis=-1), unit, *ok)
 
 
+@matched
 def kl_divergence(
     p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
 ) -> jax.Array:
@@ -155,6 +160,7 @@ def kl_divergence(
     return _result(divergences.kl(divergences.compare(*arrays, logits)), unit, *ok)
 
 
+@matched
 def js_divergence(
     p: ArrayLike, q: ArrayLike, *, logits: bool = False, unit: Unit = "nats"
 ) -> jax.Array:
@@ -182,6 +188,7 @@ def _table(joint: ArrayLike) -> tuple[jax.Array, Any]:
     return floats(joint)[0], domains.has_mass("joint", joint, (-2, -1))
 
 
+@matched
 def conditional_entropy(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
     """`H(Y | X) = -sum(p(x, y) log(p(y | x)))`: of the column, given the row.
 
@@ -201,6 +208,7 @@ def conditional_entropy(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
     return _result(times(table, -log_p).sum((-2, -1)) / table.sum((-2, -1)), unit, ok)
 
 
+@matched
 def mutual_information(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
     """`sum(p(x, y) log(p(x, y) / (p(x) p(y))))` over the last two axes, which is never negative.
 
@@ -216,6 +224,7 @@ def mutual_information(joint: ArrayLike, *, unit: Unit = "nats") -> jax.Array:
     return _result(divergences.dependence(table), unit, ok)
 
 
+@matched
 def normal_kl(
     loc_p: ArrayLike,
     scale_p: ArrayLike,
@@ -246,6 +255,7 @@ def normal_kl(
     return _result(divergences.normal_kl(*arrays), unit, *locs, *scales)
 
 
+@matched
 def multivariate_normal_kl(
     loc_p: ArrayLike, cov_p: ArrayLike, loc_q: ArrayLike, cov_q: ArrayLike, *, unit: Unit = "nats"
 ) -> jax.Array:

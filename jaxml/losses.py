@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, same_shape
 from jaxml._domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
+from jaxml._input.arguments import matched
 from jaxml._logits import binary_loss
 from jaxml._softmax_losses import label_loss, target_kl, target_loss
 from jaxml._unlabelled_losses import entropy, info_nce, masked_reconstruction, nt_xent, pseudo_label
@@ -66,6 +67,7 @@ def _is_target(name: str, values: ArrayLike) -> Any:
     return (domains.sums_to_one if is_traced(values) else domains.on_simplex)(name, values)
 
 
+@matched
 def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     """`(prediction - target)**2`, with no factor of a half.
 
@@ -83,6 +85,7 @@ def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     return jnp.square(_error(prediction, target))
 
 
+@matched
 def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     """The mean of the squared error over the last axis.
 
@@ -100,6 +103,7 @@ def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     return squares.mean(axis=-1) if squares.ndim else squares
 
 
+@matched
 def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     """`|prediction - target|`, with derivative 0 where they are equal.
 
@@ -118,6 +122,7 @@ def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     return ((error > 0).astype(error.dtype) - (error < 0)) * error
 
 
+@matched
 def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> jax.Array:
     """`e**2 / 2` for an error `|e| <= delta`, and `delta * (|e| - delta / 2)` beyond.
 
@@ -142,6 +147,7 @@ def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> j
     return nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok)
 
 
+@matched
 def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5) -> jax.Array:
     """`max(quantile * r, (quantile - 1) * r)` for `r = target - prediction`.
 
@@ -164,6 +170,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5)
     return nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok)
 
 
+@matched
 def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """`max(0, 1 - s * scores)`, where `s` is 1 for the positive class and -1 for the other.
 
@@ -186,6 +193,7 @@ def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     return jnp.where(gap <= 0, 0, gap)
 
 
+@matched
 def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
     """`(1 - smoothing) * probabilities + smoothing / classes`.
 
@@ -214,6 +222,7 @@ def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Arra
     return nan_unless((1 - share) * target + share / classes, ok)
 
 
+@matched
 def cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
 ) -> jax.Array:
@@ -257,6 +266,7 @@ def cross_entropy(
     return nan_unless(target_loss(logits, target), ok)
 
 
+@matched
 def binary_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
 ) -> jax.Array:
@@ -284,6 +294,7 @@ def binary_cross_entropy(
     return nan_unless(binary_loss(logits, ones, zeros), ok)
 
 
+@matched
 def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Array:
     """`sum_c t_c log(t_c / softmax(logits)_c)`: the cross-entropy less the target's entropy.
 

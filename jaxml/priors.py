@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxml import likelihoods
 from jaxml._checks import is_traced
 from jaxml._domains import FINITE, POSITIVE, as_array, broadcasts_to, no_nan
+from jaxml._indexes import require_one_order
 
 __all__ = [
     "Parts",
@@ -82,6 +83,7 @@ def _matched(key: str, value: Any, name: str, leaf: Any) -> Any:
 
 
 def _prior(family: Callable[..., jax.Array], **hyper: Any) -> Prior:
+    require_one_order(**hyper)
     for name, value in hyper.items():
         if not is_traced(value):
             (FINITE if name == "loc" else POSITIVE)(name, value)

@@ -16,6 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, same_shape
 from jaxml._domains import floats, nan_unless, shape_of
+from jaxml._input.arguments import matched
 from jaxml.metrics._labels import encode
 from jaxml.metrics._rows import column, masked, numbers, ratio, row_mean, weigh
 
@@ -42,6 +43,7 @@ def _normalised(name: str, table: ArrayLike) -> jax.Array:
     return nan_unless(table / table.sum(), ok)
 
 
+@matched
 def from_counts(counts: ArrayLike) -> jax.Array:
     """The joint table that is proportional to some counts.
 
@@ -55,6 +57,7 @@ def from_counts(counts: ArrayLike) -> jax.Array:
     return _normalised("counts", counts)
 
 
+@matched
 def from_samples(*variables: Any, weight: Any = None, values: Any = None) -> jax.Array:
     """The joint table of the relative frequencies in a sample.
 
@@ -62,7 +65,7 @@ def from_samples(*variables: Any, weight: Any = None, values: Any = None) -> jax
         *variables: One column of labels per variable: strings, booleans or whole numbers.
         weight: One per row.
         values: For each variable, its values in the order wanted, or their number if they run from
-            0. The default is the sorted labels. Traced variables need it.
+            0. By default, the labels' own order. Traced variables need it.
 
     Examples:
         >>> from_samples(["rain", "rain", "sun", "sun"], [1, 1, 0, 1]).tolist()
@@ -77,7 +80,7 @@ def from_samples(*variables: Any, weight: Any = None, values: Any = None) -> jax
     values = [None] * len(columns) if values is None else values
     if not hasattr(values, "__len__") or len(values) != len(columns):
         raise ValueError(f"values must have one entry for each of the {len(columns)} variables.")
-    rows = weigh(weight, len(columns["variable 0"]))
+    rows = weigh(weight, len(columns["variable 0"]), **dict(zip(columns, variables, strict=True)))
     codes = [
         encode(rows, known, None, **{name: labels})
         for (name, labels), known in zip(columns.items(), values, strict=True)
@@ -87,6 +90,7 @@ def from_samples(*variables: Any, weight: Any = None, values: Any = None) -> jax
     return nan_unless(counts / counts.sum(), *(each.ok for each in codes))
 
 
+@matched
 def marginal(joint: ArrayLike, keep: int | Sequence[int]) -> jax.Array:
     """The distribution of some of the variables.
 
@@ -104,6 +108,7 @@ def marginal(joint: ArrayLike, keep: int | Sequence[int]) -> jax.Array:
     return table.sum(axis=tuple(range(len(axes), table.ndim)))
 
 
+@matched
 def conditional(joint: ArrayLike, given: int | Sequence[int]) -> jax.Array:
     """The distribution of the other variables for each value of the given ones.
 
@@ -124,6 +129,7 @@ def conditional(joint: ArrayLike, given: int | Sequence[int]) -> jax.Array:
     return ratio(table, table.sum(axis=others, keepdims=True), jnp.nan)
 
 
+@matched
 def bayes_rule(prior: ArrayLike, likelihood: ArrayLike, *, log: bool = False) -> jax.Array:
     """The posterior over some hypotheses, `prior * likelihood / evidence`.
 
@@ -174,6 +180,7 @@ def _unbiased(value: jax.Array, weight: jax.Array, ddof: int) -> jax.Array:
     return value * ratio(weight.sum(), jnp.maximum(weight.sum() - ddof, 0), jnp.nan)
 
 
+@matched
 def mean(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     """The mean over the first axis. With probabilities as the weights, the expected value.
 
@@ -188,6 +195,7 @@ def mean(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     return _centred(x, weight)[0]
 
 
+@matched
 def variance(x: ArrayLike, *, weight: Any = None, ddof: int = 0) -> jax.Array:
     """The weighted mean of the squared deviations over the first axis.
 
@@ -210,6 +218,7 @@ def _products(apart: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.matmul(apart.T * (weight / weight.sum())[None], apart, precision="highest")
 
 
+@matched
 def covariance(x: ArrayLike, *, weight: Any = None, ddof: int = 0) -> jax.Array:
     """The covariance matrix of the columns.
 
@@ -233,6 +242,7 @@ def _standardized(x: Any, weight: Any) -> tuple[jax.Array, jax.Array]:
     return apart / jnp.sqrt(row_mean(apart**2, weight))[None], weight
 
 
+@matched
 def correlation(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     """The matrix of Pearson's correlations between the columns; NaN for a constant one.
 
@@ -247,6 +257,7 @@ def correlation(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     return jnp.clip(_products(*_standardized(x, weight)), -1, 1)
 
 
+@matched
 def skewness(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     """The mean cube of the standardised values, over the first axis.
 
@@ -262,6 +273,7 @@ def skewness(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     return row_mean(z**3, weight)
 
 
+@matched
 def kurtosis(x: ArrayLike, *, weight: Any = None) -> jax.Array:
     """The excess kurtosis over the first axis, which is 0 for a Gaussian.
 

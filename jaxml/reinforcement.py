@@ -16,6 +16,7 @@ from jaxml import _domains as domains
 from jaxml import losses
 from jaxml._checks import count, same_shape
 from jaxml._domains import aligned, as_array, floats, nan_unless, shape_of
+from jaxml._input.arguments import matched
 
 __all__ = ["Episode", "discounted_returns", "policy_gradient_loss", "rollout"]
 
@@ -92,6 +93,7 @@ def rollout(
     return jax.lax.scan(advance, (jax.tree.map(jnp.asarray, start), jnp.bool_(False)), keys)[1]
 
 
+@matched
 def discounted_returns(
     rewards: ArrayLike,
     discount: ArrayLike = 1.0,
@@ -138,6 +140,7 @@ def discounted_returns(
     return nan_unless(returns, *checks)
 
 
+@matched
 def policy_gradient_loss(
     logits: ArrayLike,
     actions: ArrayLike,

@@ -19,7 +19,7 @@ class Fit(Tabular):
     """The result of `jm.fit` or `jm.minimize`. It holds no data and no optimiser.
 
     Attributes:
-        columns: The names of the columns of `x`, if it was a table.
+        columns: The names of the columns of `x`, if it was a table or held any.
         has_offset: Whether predictions need an offset.
     """
 
@@ -127,10 +127,12 @@ class Fit(Tabular):
 
 
 def positive_class(result: Any) -> str:
-    """Names the class that a binary fit's coefficients favour. It is empty for anything else."""
-    if isinstance(result, Fit) and result.predictor.kind == "logit" and result.classes:
-        return f"positive class {cell(result.classes[-1])}"
-    return ""
+    """Names the class that a binary fit's or path's parameters favour. Otherwise it is empty."""
+    predictor = getattr(result, "predictor", None)
+    if predictor is None or not predictor.classes:
+        return ""
+    coin = getattr(getattr(predictor, "model", None), "name", None) == "bernoulli"
+    return f"positive class {cell(predictor.classes[-1])}" * (predictor.kind == "logit" or coin)
 
 
 def check_fit(fit: Any, offset: Any) -> None:

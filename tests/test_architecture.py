@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxml"
 
 # From the bottom up.
 LAYERS = [
-    "_checks _domains _indexes status",
+    "_checks _domains _indexes _input status",
     "losses likelihoods priors information probability metrics reinforcement _covariance "
     "_divergences _logits _output _quantiles _softmax_losses _special _unlabelled_losses",
     "model _runtime _table preprocessing constraints",

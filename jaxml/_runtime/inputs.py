@@ -9,6 +9,17 @@ import numpy as np
 
 from jaxml._checks import is_traced, require
 from jaxml._domains import FLAG
+from jaxml._indexes import RowLabels, require_one_order
+from jaxml._input.columns import header
+from jaxml._input.labels import (
+    Categories,
+    categories_of,
+    in_order,
+    positions,
+    require_one_spelling,
+    require_own_order,
+)
+from jaxml._input.separators import require_split
 from jaxml._runtime import tables
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, spoiled
@@ -16,14 +27,12 @@ from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import Precision, to_device
 from jaxml._runtime.trees import host, is_float, namespace
 
+# The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
+_RAW_KEYS = np.dtype("uint32"), (2,)
+
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
     """Reads an array, or a tuple or dict of them. A list is an array of rows."""
-
-    def is_array(node: Any) -> bool:
-        return isinstance(node, list) or (
-            isinstance(node, tuple) and bool(node) and all(map(np.isscalar, jax.tree.leaves(node)))
-        )
 
     def leaf(path: Any, node: Any) -> Any:
         array = read(name + jax.tree_util.keystr(path), node)
@@ -31,7 +40,7 @@ def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
             raise ValueError(f"{name} must have one entry per row, but it is {node!r}.")
         return array
 
-    return jax.tree.map_with_path(leaf, value, is_leaf=is_array)
+    return jax.tree.map_with_path(leaf, value, is_leaf=tables.is_array)
 
 
 def column(name: str, array: Any) -> Any:
@@ -42,26 +51,34 @@ def column(name: str, array: Any) -> Any:
     return array.reshape(-1)
 
 
-def numbered(name: str, labels: Any, n: int) -> Any:
-    """One label per row, of any type, as integers from 0."""
+def numbered(name: str, labels: Any, n: int, categories: Categories | None = None) -> Any:
+    """One label per row, of any type, as integers from 0.
+
+    `categories` are those of labels that have already become an array.
+    """
+    categories = categories or categories_of(name, labels)
     labels = column(name, host(tables.read(name, labels)))
     if len(labels) != n:
         raise ValueError(f"{name} has {len(labels)} rows but there are {n}.")
     if is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=n)[1]
     require(labels == labels, name, labels, "have no missing values")
-    if name == "stratify" and labels.dtype.kind == "f" and len(np.unique(labels)) > n / 2:
-        require(labels % 1 == 0, name, labels, "hold class labels, not measurements")
     if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < n:
         return np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1  # No need to sort.
-    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
+    found, codes = np.unique(labels, return_inverse=True)
+    if found.dtype.kind == "U":
+        require_one_spelling(name, found.tolist(), [categories])
+    return codes.astype(np.int32)
 
 
 class Inputs:
     """One call's data while models read it. Each conversion is done once for the whole grid.
 
     Attributes:
-        columns: The names of the columns of `x`, if it has any. `targets` has those of `y`.
+        columns: The names of the columns of `x`, if it has any. `targets` has those of `y`, and
+            `offset_columns` those of the offset.
+        categories: Those of `y`.
+        indexes: The pandas indexes of the arguments, by name.
         weight: The rows' weights, with 0 for unlabelled rows.
         all_weight: The weights of labelled and unlabelled rows.
         labelled: Which rows have a real `y`, or None if all do.
@@ -78,12 +95,15 @@ class Inputs:
         columns: tuple[Any, ...] | None = None,
         labelled: Any = None,
     ) -> None:
-        self.precision, self.columns, self.targets = precision, columns, tables.column_names(y)
+        self.precision, self.columns = precision, columns
+        self.targets, self.categories = tables.column_names(y, "y"), categories_of("y", y)
+        self.offset_columns = header("offset", offset)
+        self.indexes: dict[str, RowLabels] = {}
         self.valid: Any = True
         if not jax.tree.leaves(x):
             raise ValueError("x holds no arrays.")
         self.n = len(jax.tree.leaves(x)[0])
-        self.x = self._checked("x", x)
+        self._given_x = self._checked("x", x)
         self.labelled = None
         if labelled is not None:
             flags = self._aligned(
@@ -106,6 +126,8 @@ class Inputs:
             total = self.weight.sum()
             self.require(total > 0, "weight's sum", total, "be positive")
         self.all_weight = self.weight
+        if np.shape(jax.tree.leaves(x)[0])[1:] == (0,):
+            require_split(self.targets, self.raw_y, weighted=weight is not None)
         if self.labelled is not None:
             self.weight = self.weight * self.labelled
         self._codes: dict[tuple[Any, ...], Any] = {}
@@ -115,7 +137,8 @@ class Inputs:
     def spread(self, mesh: Any) -> None:
         """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
         layout = self.layout = Layout.of(mesh, self.n)
-        self.x, self.n = layout.features(self.x), len(layout.real)
+        self.x = self._given_x = layout.features(self.x)
+        self.n = len(layout.real)
         columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
         self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
         self.weight, self.all_weight = (weight * layout.real for weight in weights)
@@ -139,6 +162,10 @@ class Inputs:
         if is_traced(ok):
             self.valid = self.valid & jnp.all(ok)
 
+    def require_in_order(self, **options: Any) -> None:
+        """Raises if a model's option has the index of the data in another order."""
+        require_one_order(**self.indexes, **options)
+
     def require_of_y(self, ok: Any, y: Any, rule: str) -> None:
         """Like `require`, for the targets of the rows that have weight."""
         ignored = (self.weight == 0).reshape((-1,) + (1,) * (y.ndim - 1))
@@ -156,12 +183,18 @@ class Inputs:
         )
 
     @functools.cached_property
+    def x(self) -> Any:
+        """The features as a user's function takes them."""
+        return self._widened("x", self._given_x)
+
+    @functools.cached_property
     def matrix(self) -> Any:
         """`x` as an `(n, d)` array of floats. A vector is one column."""
-        if not hasattr(self.x, "shape") or self.x.ndim > 2:
-            found = jax.tree.map(np.shape, self.x)
+        x = self._given_x
+        if not hasattr(x, "shape") or x.ndim > 2:
+            found = jax.tree.map(np.shape, x)
             raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
-        return self.floats(self.x[:, None] if self.x.ndim == 1 else self.x)
+        return self.floats(x[:, None] if x.ndim == 1 else x)
 
     def transformed(self, function: Any) -> Any:
         """`matrix` with a function of one row applied to each, if there is one."""
@@ -175,7 +208,8 @@ class Inputs:
     @functools.cached_property
     def y(self) -> Any:
         """The targets as finite numbers."""
-        return self._checked("y", jax.tree.map(lambda y: tables.numbers("y", y), self._given_y))
+        y = jax.tree.map(lambda y: tables.numbers("y", y), self._given_y)
+        return self._widened("y", self._checked("y", y))
 
     @functools.cached_property
     def labels(self) -> Any:
@@ -193,21 +227,24 @@ class Inputs:
 
     @functools.cached_property
     def classes(self) -> tuple[Any, ...] | None:
-        """The sorted labels of the rows that have weight, or None if `y` is traced."""
+        """The labels of the rows that have weight, in order, or None if `y` is traced."""
         if is_traced(self.labels):
             return None
         counted = self.labels if is_traced(self.weight) else self.labels[self.weight > 0]
-        return tuple(np.unique(counted).tolist())
+        found = np.unique(counted).tolist()
+        return tuple(in_order(found, [self.categories]) if self.categories.ordered else found)
 
     def codes(self, classes: tuple[Any, ...]) -> Any:
-        """Each label's position among the sorted `classes`."""
+        """Each label's position among `classes`, which must be in the labels' own order."""
         if classes not in self._codes:
             xp = namespace(self.labels)
-            known = xp.asarray(classes)
+            known = np.asarray(classes, object if self.labels.dtype == object else None)
             if (known.dtype.kind == "U") != (self.labels.dtype.kind == "U"):
                 raise ValueError(f"y holds {self.labels.dtype}, but the classes are {classes}.")
-            codes = xp.minimum(xp.searchsorted(known, self.labels), len(classes) - 1)
-            self.require_of_y(known[codes] == self.labels, self.labels, f"be one of {classes}")
+            require_own_order(classes, self.categories)
+            codes = positions(self.labels, known, xp)
+            listed = xp.asarray(known)[codes] == self.labels
+            self.require_of_y(listed, self.labels, f"be one of {classes}")
             self._codes[classes] = codes.astype("int32")
         return self._codes[classes]
 
@@ -222,6 +259,24 @@ class Inputs:
             if len(leaf) != self.n:
                 raise ValueError(f"{name} has {len(leaf)} rows but x has {self.n}.")
         return tree
+
+    def _widened(self, name: str, tree: Any) -> Any:
+        """Integers as the widest signed ones that JAX has here, where arithmetic wraps least."""
+        wide = jax.dtypes.canonicalize_dtype(np.int64)
+
+        def widen(leaf: Any) -> Any:
+            if leaf.dtype == wide or not jnp.issubdtype(leaf.dtype, jnp.integer):
+                return leaf
+            if isinstance(leaf, jax.Array) and (leaf.dtype, leaf.shape[1:][-1:]) == _RAW_KEYS:
+                return leaf
+            held = host(leaf).astype(wide)
+            if leaf.dtype.kind == "u" and leaf.dtype.itemsize >= wide.itemsize:
+                if not is_traced(held) and (held < 0).any():
+                    return leaf
+                self.require(held >= 0, name, held, f"fit in {wide}")
+            return held
+
+        return jax.tree.map(widen, tree)
 
     def _checked(self, name: str, tree: Any) -> Any:
         tree = self.precision.cast(self._aligned(name, tree))

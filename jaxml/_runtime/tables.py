@@ -1,6 +1,7 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
 import re
+from numbers import Number
 from typing import Any
 
 import jax
@@ -9,50 +10,104 @@ import numpy as np
 
 from jaxml._checks import require
 from jaxml._indexes import index_of, just_counts
+from jaxml._input.arrays import exact, unmasked, wrap
+from jaxml._input.columns import header
+from jaxml._input.separators import separator_hint
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
+_SAMPLED = 100
 
 
 class _SeriesName(tuple[Any, ...]):
-    """The one name of a series, which new rows need not have."""
+    """The one name of a series, whose rows are numbers and not vectors."""
 
 
-def column_names(x: Any) -> tuple[Any, ...] | None:
+class _NestedNames(tuple[Any, ...]):
+    """For a tuple or dict that holds tables, each one's path and the names of its columns."""
+
+
+def column_names(x: Any, name: str = "x") -> tuple[Any, ...] | None:
     """The names of a table's columns, or that of a series. None for anything else."""
-    table = _wrap(x)
+    table = wrap(name, x)
     if isinstance(table, nw.Series):
         return None if table.name in (None, "") else _SeriesName([table.name])
     return tuple(table.columns) if isinstance(table, nw.DataFrame) else None
 
 
+def feature_names(x: Any) -> tuple[Any, ...] | None:
+    """What `with_columns` needs in order to find the same features in new rows."""
+    if not isinstance(x, tuple | dict):
+        return column_names(x)
+    parts = jax.tree.leaves_with_path(x, is_leaf=is_array)
+    found = ((jax.tree_util.keystr(path), header("x", part)) for path, part in parts)
+    return _NestedNames(pair for pair in found if pair[1] is not None) or None
+
+
+def is_array(node: Any) -> bool:
+    """Whether a list or a tuple stands for one array, and not for several."""
+    return isinstance(node, list) or (
+        isinstance(node, tuple) and bool(node) and all(map(_is_entry, jax.tree.leaves(node)))
+    )
+
+
+def _is_entry(leaf: Any) -> bool:
+    return np.isscalar(leaf) or leaf is np.ma.masked
+
+
 def names_or_positions(names: tuple[Any, ...] | None, width: int) -> list[str]:
-    """What to call columns in a table or a picture."""
-    return [str(name) for name in names or (f"x{j}" for j in range(width))]
+    """What to call columns in a table or a picture, where none may pass for the intercept."""
+    shown = [str(name) for name in names or (f"x{j}" for j in range(width))]
+    for place, name in enumerate(shown):
+        if name.strip() == "intercept":
+            while name in shown:
+                name += " (column)"
+            shown[place] = name
+    return shown
 
 
-def with_columns(x: Any, names: tuple[Any, ...] | None) -> Any:
+def with_columns(x: Any, names: tuple[Any, ...] | None, name: str = "x") -> Any:
     """The named columns of a table, in that order. Arrays are matched by position."""
-    table = _wrap(x)
-    if names is not None and len(names) > 1 and isinstance(table, nw.Series):
-        raise ValueError(
-            f"x is a series, but the fit was given {len(names)} columns. For one row of a pandas "
-            "table, pass x.iloc[[row]]."
-        )
-    if names is None or not isinstance(table, nw.DataFrame):
+    if isinstance(names, _NestedNames):
+        known = dict(names)
+
+        def part(path: Any, node: Any) -> Any:
+            key = jax.tree_util.keystr(path)
+            return with_columns(node, known.get(key), name + key)
+
+        return jax.tree.map_with_path(part, x, is_leaf=is_array)
+    table = wrap(name, x)
+    if names is None or not isinstance(table, nw.Series | nw.DataFrame):
         return x
-    if isinstance(names, _SeriesName):
-        return table.get_column(names[0]).to_native() if names[0] in table.columns else x
-    present = {name: position for position, name in enumerate(table.columns)}
-    if missing := [name for name in names if name not in present]:
-        raise ValueError(f"x lacks the columns {missing}, which the fit was given.")
-    return table[:, [present[name] for name in names]].to_native()
+    if isinstance(table, nw.Series):
+        _require_series_of(name, x, names)
+        return x
+    present = {column: position for position, column in enumerate(table.columns)}
+    if missing := [column for column in names if column not in present]:
+        raise ValueError(f"{name} lacks the columns {missing}, which the fit was given.")
+    table = table[:, [present[column] for column in names]]
+    return (next(table.iter_columns()) if isinstance(names, _SeriesName) else table).to_native()
+
+
+def _require_series_of(name: str, series: Any, names: tuple[Any, ...]) -> None:
+    if len(names) != 1:
+        raise ValueError(
+            f"{name} is a series, but the fit was given {len(names)} columns. For one row of a "
+            f"pandas table, pass {name}.iloc[[row]]."
+        )
+    own, index = column_names(series), index_of(series)
+    is_row = index is not None and len(index) == 1 and str(index[0]) == str(names[0])
+    if own not in (None, names) and not is_row:
+        raise ValueError(
+            f"{name} is the column {series.name!r}, but the fit was given {names[0]!r}. Rename it, "
+            "or pass .to_numpy()."
+        )
 
 
 def read(name: str, value: Any) -> Any:
     """Any column or table as an array. Text stays text, and JAX arrays are left alone."""
     if isinstance(value, jax.Array):
         return value
-    table = _wrap(value)
+    table = wrap(name, value)
     if isinstance(table, nw.Series):
         return _series(name, table)
     if isinstance(table, nw.DataFrame):
@@ -60,8 +115,7 @@ def read(name: str, value: Any) -> Any:
         return np.stack(columns, axis=1) if columns else np.empty((len(table), 0))
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
-    if np.ma.is_masked(value):
-        require(~value.mask, name, np.nan, "have no masked values")
+    value = unmasked(name, value)
     if isinstance(value, list | tuple) and any(isinstance(v, jax.core.Tracer) for v in value):
         return jax.numpy.asarray(value)
     try:
@@ -70,15 +124,17 @@ def read(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
     if array.dtype.kind in "US" and isinstance(value, list | tuple):
         array = np.asarray(value, object)  # NumPy would have spelled a NaN as "nan".
-    return _unbox(name, array) if array.dtype.kind in "OT" else array
+    return _unbox(name, array) if array.dtype.kind in "OT" else exact(array, value)
 
 
 def numbers(name: str, value: Any) -> Any:
     """Like `read`, for an argument that must hold real numbers."""
-    table = _wrap(value)
+    table = wrap(name, value)
     if isinstance(table, nw.DataFrame):
         _require_numbers(name, table)
     array = read(name, value)
+    if array.dtype == object and all(isinstance(item, Number) for item in array.flat):
+        array = array.astype(float)
     if isinstance(table, nw.DataFrame) and array.dtype.kind == "f":
         for row, place in np.argwhere(np.isinf(array))[:1]:
             raise ValueError(
@@ -86,14 +142,17 @@ def numbers(name: str, value: Any) -> Any:
                 f"{array[row, place]}. Drop or fill such rows."
             )
     if array.dtype.kind not in "biufV":
-        example = f", such as {array.flat[0].item()!r}" if array.size else ""
-        raise ValueError(f"{name} must hold real numbers, but it holds {array.dtype}{example}.")
+        example = f", such as {array.item(0)!r}" if array.size else ""
+        hint = separator_hint(column_names(value, name), array.ravel()[:_SAMPLED].tolist())
+        raise ValueError(
+            f"{name} must hold real numbers, but it holds {array.dtype}{example}.{hint}"
+        )
     return array
 
 
 def keys_of(value: Any) -> list[Any] | None:
     """The index of a pandas series, unless it just counts from 0."""
-    index = index_of(value) if isinstance(_wrap(value), nw.Series) else None
+    index = index_of(value) if isinstance(wrap("An option", value), nw.Series) else None
     return None if index is None or just_counts(index) else list(index)
 
 
@@ -110,28 +169,21 @@ def filled(y: Any, known: Any) -> Any:
     """`y` with a known row in place of each of the others, which may hold anything, even None."""
     if y is None:
         raise ValueError("y is missing, but labelled says that some rows have one.")
-    table = _wrap(y)
+    table = wrap("y", y)
     rows = table.to_native() if isinstance(table, nw.Series | nw.DataFrame) else y
     if len(rows) != len(known):
         raise ValueError(f"y has {len(rows)} rows but x has {len(known)}.")
     xp = jax.numpy if isinstance(known, jax.Array) else np
     index = xp.where(known, xp.arange(len(known)), xp.argmax(known))
     if xp is not np or isinstance(y, jax.Array):
-        return jax.numpy.asarray(y)[index]
+        return jax.numpy.asarray(unmasked("y", y, known))[index]
     if isinstance(y, list | tuple):
         return [y[row] for row in index]
     return (
         table[index].to_native()
         if isinstance(table, nw.Series | nw.DataFrame)
-        else np.asarray(y)[index]
+        else np.asanyarray(y)[index]
     )
-
-
-def _wrap(value: Any) -> Any:
-    if np.isscalar(value) or isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
-        return value
-    table = nw.from_native(value, pass_through=True, allow_series=True)
-    return table.collect() if isinstance(table, nw.LazyFrame) else table
 
 
 def _require_numbers(name: str, table: nw.DataFrame) -> None:
@@ -140,11 +192,12 @@ def _require_numbers(name: str, table: nw.DataFrame) -> None:
     suspects = (column for column, kind in kinds if not kind.is_numeric() and kind != nw.Boolean)
     if found := {c: fault for c in suspects if (fault := _fault(table.get_column(c)))}:
         (column, fault), *rest = found.items()
+        hint = separator_hint((column,), table.get_column(column)[:_SAMPLED].to_list())
         more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
         raise ValueError(
             f"{name} (column {column!r}) holds {fault}, not numbers. Drop the column, or encode it "
             "with pandas.get_dummies, Polars' to_dummies or formulaic.model_matrix. If it is meant "
-            f"to hold numbers, convert it.{more}"
+            f"to hold numbers, convert it.{more}{hint}"
         )
 
 
@@ -164,6 +217,8 @@ def _series(name: str, series: Any) -> np.ndarray:
     missing = series.is_null().to_numpy() if series.null_count() else None
     if missing is None:
         array = (series.cast(nw.Float64) if series.dtype == nw.Decimal else series).to_numpy()
+        if series.dtype == nw.Decimal and np.abs(array).max(initial=0) >= 2**53:
+            array = np.array(series.to_list(), object)
         array = _unbox(name, array) if array.dtype == object else array
         missing = array != array  # Polars tells NaN from null.
         if not missing.any():
@@ -182,6 +237,6 @@ def _unbox(name: str, array: np.ndarray) -> np.ndarray:
     require(present, name, array, "have no missing values")
     unboxed = np.asarray(items).reshape(array.shape)
     try:
-        return unboxed.astype(float) if unboxed.dtype == object else unboxed
+        return exact(unboxed.astype(float) if unboxed.dtype == object else unboxed, array)
     except TypeError:
         return unboxed  # Dates and the like can still serve as labels or groups.

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
 from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
+from jaxml._input.arguments import matched
 from jaxml._logits import binary_loss, softplus, times
 from jaxml._softmax_losses import label_loss
 from jaxml._special import (
@@ -21,6 +22,7 @@ from jaxml._special import (
 )
 
 
+@matched
 def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`y log(p) + (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
 
@@ -40,6 +42,7 @@ def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     return nan_unless(-binary_loss(logits, y, 1 - y), ok)
 
 
+@matched
 def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`log(softmax(logits)[y])`.
 
@@ -73,6 +76,7 @@ def _poisson(y: jax.Array, z: jax.Array) -> jax.Array:
     return with_slope_of(jnp.where(y == 0, -rate, gamma_kernel(y + 1, rate, z, y - rate)), textbook)
 
 
+@matched
 def poisson(y: ArrayLike, log_rate: ArrayLike) -> jax.Array:
     """`y log_rate - exp(log_rate) - log(y!)`.
 
@@ -111,6 +115,7 @@ def _binomial(y: jax.Array, n: jax.Array, z: jax.Array) -> jax.Array:
     return with_slope_of(value, textbook)
 
 
+@matched
 def binomial(y: ArrayLike, trials: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`log(choose(trials, y)) + y log(p) + (trials - y) log(1 - p)`, where `p = sigmoid(logits)`.
 
@@ -155,6 +160,7 @@ def _negative_binomial(y: jax.Array, z: jax.Array, r: jax.Array) -> jax.Array:
     return jnp.where(y == 0, 0, constant) - kernel.sum(axis=0)
 
 
+@matched
 def negative_binomial(y: ArrayLike, log_mean: ArrayLike, concentration: ArrayLike) -> jax.Array:
     """`log(choose(y + r - 1, y)) + r log(r / (r + m)) + y log(m / (r + m))`.
 

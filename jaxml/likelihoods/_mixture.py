@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, same_shape
 from jaxml._domains import as_array, nan_unless, shape_of
+from jaxml._input.arguments import matched
 from jaxml._logits import safe_log
 
 
@@ -50,6 +51,7 @@ def _combine(logs: jax.Array, weights: jax.Array) -> jax.Array:
     return safe_log(jnp.sum(shares * jnp.exp(exponent), axis=-1)) + shift[..., 0]
 
 
+@matched
 def mixture(
     y: ArrayLike,
     weights: ArrayLike,

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
 from jaxml._domains import FINITE, POSITIVE, aligned, nan_unless, no_nan, shape_of
+from jaxml._input.arguments import matched
 from jaxml._special import HALF_LOG_TWO_PI, gamma_kernel, high_bits
 
 
@@ -21,6 +22,7 @@ def _edge(y: jax.Array, shape: jax.Array) -> jax.Array:
     return jnp.where((y == 0) & (shape != 1), jnp.where(shape > 1, -jnp.inf, jnp.inf), 0)
 
 
+@matched
 def exponential(y: ArrayLike, rate: ArrayLike) -> jax.Array:
     """`log(rate) - rate y`, for `y >= 0`.
 
@@ -38,6 +40,7 @@ def exponential(y: ArrayLike, rate: ArrayLike) -> jax.Array:
     return nan_unless(jnp.where(y < 0, -jnp.inf, jnp.log(rate) - rate * y), ok)
 
 
+@matched
 def half_normal(y: ArrayLike, scale: ArrayLike) -> jax.Array:
     """`log(2) + normal(y, 0, scale)`, for `y >= 0`.
 
@@ -56,6 +59,7 @@ def half_normal(y: ArrayLike, scale: ArrayLike) -> jax.Array:
     return nan_unless(jnp.where(y < 0, -jnp.inf, value), ok)
 
 
+@matched
 def log_normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     """`normal(log(y), loc, scale) - log(y)`, for `y > 0`.
 
@@ -88,6 +92,7 @@ def _gamma(y: jax.Array, shape: jax.Array, rate: jax.Array) -> jax.Array:
     return jnp.where(outside, -jnp.inf, value + _edge(y, shape))
 
 
+@matched
 def gamma(y: ArrayLike, shape: ArrayLike, rate: ArrayLike) -> jax.Array:
     """`shape log(rate) + (shape - 1) log(y) - rate y - log(gamma(shape))`, for `y >= 0`.
 
@@ -129,6 +134,7 @@ def _beta(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(outside, -jnp.inf, value)
 
 
+@matched
 def beta(y: ArrayLike, a: ArrayLike, b: ArrayLike) -> jax.Array:
     """`(a - 1) log(y) + (b - 1) log(1 - y) - log(B(a, b))`, for `0 <= y <= 1`.
 
@@ -154,6 +160,7 @@ def _dirichlet(y: jax.Array, concentration: jax.Array) -> jax.Array:
     return _simplex(y, _log_inside(y), concentration)
 
 
+@matched
 def dirichlet(y: ArrayLike, concentration: ArrayLike) -> jax.Array:
     """`sum_k (a_k - 1) log(y_k) - log(B(a))`, where `a` is the concentration.
 

@@ -17,9 +17,11 @@ from jaxml._domains import (
     no_nan,
     with_rank,
 )
+from jaxml._input.arguments import matched
 from jaxml._special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 
 
+@matched
 def normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     """`-z**2 / 2 - log(scale) - log(2 pi) / 2`, where `z = (y - loc) / scale`.
 
@@ -40,6 +42,7 @@ def normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     return nan_unless(-jnp.square((y - loc) / scale) / 2 - jnp.log(scale) - HALF_LOG_TWO_PI, *ok)
 
 
+@matched
 def laplace(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     """`-|y - loc| / scale - log(2 scale)`.
 
@@ -88,6 +91,7 @@ def _standard_t(z: jax.Array, df: jax.Array) -> jax.Array:
     return constant - jnp.where(near, series, (df + 1) * half_log)
 
 
+@matched
 def student_t(y: ArrayLike, loc: ArrayLike, scale: ArrayLike, df: ArrayLike) -> jax.Array:
     """`-(df + 1) / 2 * log(1 + z**2 / df) - log(scale sqrt(df) B(df / 2, 1 / 2))`.
 
@@ -110,6 +114,7 @@ def student_t(y: ArrayLike, loc: ArrayLike, scale: ArrayLike, df: ArrayLike) -> 
     return nan_unless(_standard_t((y - loc) / scale, df) - jnp.log(scale), *ok)
 
 
+@matched
 def multivariate_normal(y: ArrayLike, loc: ArrayLike, cov: ArrayLike) -> jax.Array:
     """`-(y - loc) @ inv(cov) @ (y - loc) / 2 - log(det(2 pi cov)) / 2`.
 

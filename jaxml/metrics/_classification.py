@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import nan_unless
+from jaxml._input.arguments import matched
 from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
-from jaxml.metrics._labels import Classes, check_labels
+from jaxml.metrics._labels import Classes, check_labels, check_spelling
 from jaxml.metrics._rows import class_mean, paired, ratio
 
 
+@matched
 def confusion_matrix(
     prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
 ) -> jax.Array:
@@ -39,6 +41,7 @@ def confusion_matrix(
     return jnp.where(ok, matrix, -1)
 
 
+@matched
 def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The share of rows whose label is right.
 
@@ -54,6 +57,8 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     prediction, target, rows = paired(prediction, target, weight)
     ok = check_labels(rows, prediction=prediction, target=target)
     right = jnp.asarray(prediction) == target if is_traced(target) else prediction == target
+    if target.dtype.kind == "U":
+        check_spelling(rows, ~right, prediction=prediction, target=target)
     hits, misses = jnp.where(right, rows.weight, 0).sum(), jnp.where(right, 0, rows.weight).sum()
     if not jnp.issubdtype(hits.dtype, jnp.floating):
         hits, misses = hits.astype(float), misses.astype(float)
@@ -63,6 +68,7 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     return nan_unless(share, ok, rows.ok)
 
 
+@matched
 def balanced_accuracy(
     prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
 ) -> jax.Array:
@@ -83,6 +89,7 @@ def balanced_accuracy(
     return nan_unless(class_mean(ratio(tp, tp + fn, 0), tp + fn > 0), ok)
 
 
+@matched
 def precision(
     prediction: Any,
     target: Any,
@@ -117,6 +124,7 @@ def precision(
     return averaged(lambda c: (c.tp, c.tp + c.fp), prediction, target, *options)
 
 
+@matched
 def recall(
     prediction: Any,
     target: Any,
@@ -144,6 +152,7 @@ def recall(
     return averaged(lambda c: (c.tp, c.tp + c.fn), prediction, target, *options)
 
 
+@matched
 def specificity(
     prediction: Any,
     target: Any,
@@ -171,6 +180,7 @@ def specificity(
     return averaged(lambda c: (c.tn, c.tn + c.fp), prediction, target, *options)
 
 
+@matched
 def false_positive_rate(
     prediction: Any,
     target: Any,
@@ -198,6 +208,7 @@ def false_positive_rate(
     return averaged(lambda c: (c.fp, c.fp + c.tn), prediction, target, *options)
 
 
+@matched
 def f1(
     prediction: Any,
     target: Any,
@@ -225,6 +236,7 @@ def f1(
     return averaged(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn), prediction, target, *options)
 
 
+@matched
 def fbeta(
     prediction: Any,
     target: Any,
@@ -269,6 +281,7 @@ def _correlation(both: jax.Array, first: jax.Array, second: jax.Array) -> tuple[
     return both, jnp.sqrt(first) * jnp.sqrt(second)
 
 
+@matched
 def matthews(
     prediction: Any,
     target: Any,

@@ -10,7 +10,8 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
-from jaxml.metrics._labels import Classes, check_labels, encode
+from jaxml._input.arguments import matched
+from jaxml.metrics._labels import Classes, check_labels, check_spelling, encode
 from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean, weigh
 
 _TILE = 2**19
@@ -23,6 +24,7 @@ def _partitions(prediction: Any, target: Any, weight: Any) -> tuple[list[jax.Arr
     for name, labels in ("prediction", prediction), ("target", target):
         ok = ok & check_labels(rows, **{name: labels})
         if not is_traced(labels):
+            check_spelling(rows, **{name: labels})
             labels = np.unique(labels, return_inverse=True)[1].astype(np.int32)
         arrays.append(jnp.asarray(labels))
     return [*arrays, rows.weight], ok
@@ -66,6 +68,7 @@ def _adjusted_rand(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(only_a + only_b == 0, 1, index)
 
 
+@matched
 def adjusted_rand(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The share of pairs of rows on which two partitions agree, rescaled so that chance gives 0.
 
@@ -98,6 +101,7 @@ def _normalized_information(a: jax.Array, b: jax.Array, weight: jax.Array) -> ja
     return jnp.clip(1 - ratio(unshared, entropies, 0), 0, 1)
 
 
+@matched
 def normalized_mutual_information(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mutual information of two partitions over the mean of their entropies, from 0 to 1.
 
@@ -144,6 +148,7 @@ def _silhouette(
     return jnp.where(jnp.sum(mass > 0) > 1, row_mean(scores, weight), undefined)
 
 
+@matched
 def silhouette(
     prediction: Any,
     x: Any,
@@ -169,13 +174,13 @@ def silhouette(
         >>> round(float(silhouette([0, 0, 1, 1], [0, 1, 10, 11])), 3)
         0.9
     """
-    prediction, x = column("prediction", prediction), numbers("x", x)
+    given, prediction, x = prediction, column("prediction", prediction), numbers("x", x)
     if x.ndim > 2 or x.shape[:1] != prediction.shape:
         raise ValueError(
             f"prediction has shape {prediction.shape} but x has shape {x.shape}; "
             "they must be (n,) and (n, d)."
         )
-    rows = weigh(weight, len(x))
+    rows = weigh(weight, len(x), prediction=given)
     encoded = encode(rows, classes, None, prediction=prediction)
     ok = rows.check(domains.FINITE, "x", x) & encoded.ok
     x, weight = floats(x.reshape(len(x), -1), rows.weight)

@@ -1,6 +1,6 @@
 """Turns labels as users hold them into class indices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxml import _domains as domains
 from jaxml._checks import count, is_traced
+from jaxml._input.columns import class_order
+from jaxml._input.labels import Categories, in_order, positions, require_one_spelling
 from jaxml.metrics._rows import Rows
 
 Classes: TypeAlias = int | Sequence[Any] | np.ndarray | jax.Array | None
@@ -19,11 +21,16 @@ _WHOLE = domains.Domain(
 
 
 class Encoded(NamedTuple):
-    """Class indices for each array, the number of classes, and False if traced labels are bad."""
+    """Class indices for each array, the classes in order, and False if traced labels are bad."""
 
     indices: list[jax.Array]
-    classes: int
+    known: np.ndarray
     ok: Any
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return len(self.known)
 
 
 def check_labels(rows: Rows, **arrays: Any) -> Any:
@@ -39,6 +46,20 @@ def check_labels(rows: Rows, **arrays: Any) -> Any:
     return ok
 
 
+def check_spelling(rows: Rows, among: Any = True, **arrays: Any) -> None:
+    """Checks that the text labels of the rows that count, `among` some, each have one spelling."""
+    if any(labels.dtype.kind != "U" for labels in arrays.values()):
+        return
+    kept = among if is_traced(rows.kept) else among & rows.kept
+    texts = (labels if kept is True else labels[kept] for labels in arrays.values())
+    found = sorted(set().union(*(each.tolist() for each in texts)))
+    require_one_spelling(" and ".join(arrays), found, _categories(rows, arrays))
+
+
+def _categories(rows: Rows, names: Iterable[str]) -> list[Categories]:
+    return [rows.categories[name] for name in names if name in rows.categories]
+
+
 def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarray:
     """The classes of labels that came without `classes=`."""
     if is_traced(arrays):
@@ -47,8 +68,16 @@ def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarr
         return np.arange(expected)
     kept = slice(None) if rows.kept is True or is_traced(rows.kept) else rows.kept
     found = np.unique(np.concatenate([labels[kept] for labels in arrays.values()]))
+    categories, distinct = _categories(rows, arrays), found.tolist()
+    require_one_spelling(" and ".join(arrays), distinct, categories, listable=True)
     if expected is None or len(found) == expected:
-        return found
+        if not any(each.ordered for each in categories):
+            return found
+        places = {label: place for place, label in enumerate(distinct)}
+        return found[[places[label] for label in in_order(distinct, categories)]]
+    for levels, ordered in categories:
+        if ordered and len(levels) == expected and set(levels).issuperset(distinct):
+            return np.array(levels)
     if found.dtype.kind != "U" and np.isin(found, np.arange(expected)).all():
         return np.arange(expected)
     if len(found) < expected:
@@ -80,7 +109,6 @@ def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) ->
     ok = check_labels(rows, **arrays)
     known = _found(arrays, rows, expected) if classes is None else _listed(classes, expected)
     are_indices = known.dtype.kind != "U" and np.array_equal(known, np.arange(len(known)))
-    order = np.argsort(known)
     indices = []
     for name, labels in arrays.items():
         if (labels.dtype.kind == "U") != (known.dtype.kind == "U"):
@@ -88,14 +116,24 @@ def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) ->
         xp: Any = jnp if is_traced(labels) else np
         if are_indices:
             domain, index = domains.labels_below(len(known)), xp.nan_to_num(labels)
-            index = xp.clip(index * 1, 0, len(known) - 1)
+            index = index.astype(int) if index.dtype.kind in "biu" else index
+            index = xp.clip(index, 0, len(known) - 1)
         else:
             rule = f"be one of the classes {known[:10].tolist()}"
             domain = domains.Domain(rule, lambda v, xp=xp: xp.isin(v, known))  # type: ignore[misc]
-            index = xp.take(order, xp.searchsorted(known[order], labels), mode="clip")
+            index = positions(labels, known, xp)
         ok = ok & rows.check(domain, name, labels)
         indices.append(jnp.asarray(index.astype("int32")))
-    return Encoded(indices, len(known), ok & rows.ok)
+    return Encoded(indices, known, ok & rows.ok)
+
+
+def encode_scored(
+    name: str, scores: Any, target: Any, rows: Rows, classes: Classes
+) -> tuple[Any, Encoded]:
+    """The scores, with any columns that are named for the classes in order, and the targets."""
+    encoded = encode(rows, classes, columns_of(name, scores, target), target=target)
+    order = class_order(rows.columns, encoded.known.tolist())
+    return scores if order is None else scores[:, order], encoded
 
 
 def columns_of(name: str, scores: Any, target: Any) -> int:

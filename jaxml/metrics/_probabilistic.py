@@ -9,8 +9,9 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
+from jaxml._input.arguments import matched
 from jaxml._softmax_losses import label_loss
-from jaxml.metrics._labels import Classes, columns_of, encode
+from jaxml.metrics._labels import Classes, columns_of, encode, encode_scored
 from jaxml.metrics._rows import Rows, column, masked, row_mean, scored, weigh
 
 
@@ -18,10 +19,8 @@ def _prepare(
     probabilities: Any, target: Any, weight: Any, classes: Classes
 ) -> tuple[Any, jax.Array, Rows, Any]:
     """The probabilities, the class indices, the rows, and whether traced values are good."""
-    probabilities, target = scored("probabilities", probabilities, target, weight)
-    columns = columns_of("probabilities", probabilities, target)
-    rows = weigh(weight, len(target))
-    encoded = encode(rows, classes, columns, target=target)
+    probabilities, target, rows = scored("probabilities", probabilities, target, weight)
+    probabilities, encoded = encode_scored("probabilities", probabilities, target, rows, classes)
     if probabilities.ndim == 1:
         ok = rows.check(domains.PROBABILITY, "probabilities", probabilities)
     else:
@@ -29,6 +28,7 @@ def _prepare(
     return probabilities, encoded.indices[0], rows, ok & encoded.ok
 
 
+@matched
 def log_loss(
     probabilities: Any, target: Any, *, weight: Any = None, classes: Classes = None
 ) -> jax.Array:
@@ -40,7 +40,7 @@ def log_loss(
         probabilities: Of the positive class, shape `(n,)`; or of each, shape `(n, classes)`.
         target: True labels, shape `(n,)`.
         weight: Row weights, shape `(n,)`.
-        classes: The classes in the order of the columns. The default is the sorted labels.
+        classes: The classes in the order of the columns. By default, the labels' own order.
 
     Examples:
         >>> round(float(log_loss([1e-30, 0.5], [1, 0])), 3)
@@ -68,6 +68,7 @@ def log_loss_of_logits(logits: jax.Array, target: Any, *, weight: Any, classes: 
     return nan_unless(row_mean(losses, rows.weight), encoded.ok)
 
 
+@matched
 def brier(
     probabilities: Any, target: Any, *, weight: Any = None, classes: Classes = None
 ) -> jax.Array:
@@ -79,7 +80,7 @@ def brier(
         probabilities: Of the positive class, shape `(n,)`; or of each, shape `(n, classes)`.
         target: True labels, shape `(n,)`.
         weight: Row weights, shape `(n,)`.
-        classes: The classes in the order of the columns. The default is the sorted labels.
+        classes: The classes in the order of the columns. By default, the labels' own order.
 
     Examples:
         >>> float(brier([0.5, 1.0], [0, 1]))

@@ -12,8 +12,9 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of, same_shape
 from jaxml._domains import floats, nan_unless
-from jaxml.metrics._labels import Classes, columns_of, encode
-from jaxml.metrics._rows import Rows, class_mean, ratio, scored, weigh
+from jaxml._input.arguments import matched
+from jaxml.metrics._labels import Classes, encode_scored
+from jaxml.metrics._rows import Rows, class_mean, ratio, scored
 
 
 class RocCurve(NamedTuple):
@@ -99,15 +100,13 @@ def _sortable(scores: Any) -> jax.Array:
 
 
 def _prepare(
-    scores: Any, target: Any, weight: Any, classes: Classes
-) -> tuple[Rows, jax.Array, Any, Any]:
-    """The rows, the class indices, whether traced values are good, and the result's dtype."""
-    columns = columns_of("scores", scores, target)
-    rows = weigh(weight, len(target))
-    encoded = encode(rows, classes, columns, target=target)
+    scores: Any, target: Any, rows: Rows, classes: Classes
+) -> tuple[Any, jax.Array, Any, Any]:
+    """The scores, the class indices, whether traced values are good, and the result's dtype."""
+    scores, encoded = encode_scored("scores", scores, target, rows, classes)
     ok = encoded.ok & rows.check(domains.NUMBER, "scores", scores)
     dtype = jnp.promote_types(jnp.result_type(float, scores, rows.weight), jnp.float32)
-    return rows, encoded.indices[0], ok, dtype
+    return scores, encoded.indices[0], ok, dtype
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -143,16 +142,17 @@ def _score(
     undefined: float,
 ) -> jax.Array:
     one_of("average", average, ("macro", "micro", "weighted", None))
-    scores, target = scored("scores", scores, target, weight)
+    scores, target, rows = scored("scores", scores, target, weight)
     if fraction is _auc and classes is None and scores.ndim == 1 and not is_traced(target):
         # The AUC of one class is undefined whether it is the positive one or not.
         lone = np.all(target == target.flat[0])
         target = np.zeros(target.shape, int) if lone else target
-    rows, labels, ok, dtype = _prepare(scores, target, weight, classes)
+    scores, labels, ok, dtype = _prepare(scores, target, rows, classes)
     value = _area(fraction, average, _sortable(scores), labels, rows.weight, undefined)
     return nan_unless(value.astype(dtype), ok)
 
 
+@matched
 def roc_auc(
     scores: Any,
     target: Any,
@@ -172,7 +172,7 @@ def roc_auc(
         average: How three or more classes, each against the rest, are combined: None returns them
             all, `"macro"` is their mean, `"weighted"` weighs them by their true rows, and
             `"micro"` ranks all the scores together.
-        classes: The classes in the order of the columns. The default is the sorted labels.
+        classes: The classes in the order of the columns. By default, the labels' own order.
         undefined: A class's value where it has no positive or no negative row.
 
     Returns:
@@ -185,6 +185,7 @@ def roc_auc(
     return _score(_auc, scores, target, weight, average, classes, undefined)
 
 
+@matched
 def average_precision(
     scores: Any,
     target: Any,
@@ -201,7 +202,7 @@ def average_precision(
         target: True labels, shape `(n,)`.
         weight: Row weights, shape `(n,)`.
         average: For three or more classes: `"macro"`, `"weighted"`, `"micro"`, or None for each.
-        classes: The classes in the order of the columns. The default is the sorted labels.
+        classes: The classes in the order of the columns. By default, the labels' own order.
         undefined: A class's value where it has no positive row.
 
     Examples:
@@ -221,9 +222,9 @@ def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Ar
 
 def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.Array]:
     """The false positive rate, recall, precision and threshold at each point."""
-    scores, target = scored("scores", scores, target, weight)
+    scores, target, rows = scored("scores", scores, target, weight)
     same_shape(scores=scores, target=target)
-    rows, labels, ok, dtype = _prepare(scores, target, weight, classes)
+    scores, labels, ok, dtype = _prepare(scores, target, rows, classes)
     sweep = _sweep(_sortable(scores), labels == 1, rows.weight)
     points = _points(floats(scores)[0].astype(dtype), sweep, rows.weight)
     if is_traced(sweep.last, points):
@@ -232,6 +233,7 @@ def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.
     return [jnp.asarray(np.asarray(values)[distinct]) for values in points]
 
 
+@matched
 def roc_curve(scores: Any, target: Any, *, weight: Any = None, classes: Classes = None) -> RocCurve:
     """The false and true positive rates at each threshold, from `inf` down to the lowest score.
 
@@ -239,7 +241,7 @@ def roc_curve(scores: Any, target: Any, *, weight: Any = None, classes: Classes 
         scores: Anything that rises with the chance of the positive class, shape `(n,)`.
         target: True labels of two classes, shape `(n,)`.
         weight: Row weights, shape `(n,)`.
-        classes: The negative and the positive class. The default is the sorted labels.
+        classes: The negative and the positive class. By default, the labels' own order.
 
     Returns:
         One point per distinct score, after a first at `(0, 0)`. A traced call needs a fixed shape,
@@ -253,6 +255,7 @@ def roc_curve(scores: Any, target: Any, *, weight: Any = None, classes: Classes 
     return RocCurve(false_positive_rate, recall, thresholds)
 
 
+@matched
 def precision_recall_curve(
     scores: Any, target: Any, *, weight: Any = None, classes: Classes = None
 ) -> PrecisionRecallCurve:
@@ -262,7 +265,7 @@ def precision_recall_curve(
         scores: Anything that rises with the chance of the positive class, shape `(n,)`.
         target: True labels of two classes, shape `(n,)`.
         weight: Row weights, shape `(n,)`.
-        classes: The negative and the positive class. The default is the sorted labels.
+        classes: The negative and the positive class. By default, the labels' own order.
 
     Returns:
         One point per distinct score, after a first with precision 1 and recall 0: scikit-learn's

@@ -11,6 +11,7 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
+from jaxml._input.arguments import matched
 from jaxml._logits import safe_log
 from jaxml._special import divergence, log_ratio
 from jaxml.metrics._rows import masked, numbers, paired, ratio, row_mean
@@ -60,6 +61,7 @@ def _errors(
     return masked(error, weight), masked(shifted, weight), weight, ok
 
 
+@matched
 def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mean of `(prediction - target)**2`.
 
@@ -85,6 +87,7 @@ def _root_mean_square(values: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(square == 0, 0, unit * jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
+@matched
 def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The square root of each target's mean squared error, averaged over the targets.
 
@@ -101,6 +104,7 @@ def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     return nan_unless(_root_mean_square(error, weight).mean(), ok)
 
 
+@matched
 def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mean of `|prediction - target|`.
 
@@ -125,6 +129,7 @@ def _r2(error: jax.Array, shifted: jax.Array, weight: jax.Array, undefined: floa
     return jnp.where(spread == 0, undefined, 1 - jnp.square(unexplained)).mean()
 
 
+@matched
 def r2(
     prediction: Any, target: Any, *, weight: Any = None, undefined: float = math.nan
 ) -> jax.Array:
@@ -156,6 +161,7 @@ def _unit_deviance(mean: jax.Array, y: jax.Array, family: str) -> jax.Array:
     return 2 * (half if family == "poisson" else half + _poisson_half(1 - y, 1 - mean, mean - y))
 
 
+@matched
 def deviance(
     prediction: Any, target: Any, *, weight: Any = None, family: str = "poisson"
 ) -> jax.Array:

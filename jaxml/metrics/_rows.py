@@ -9,22 +9,24 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, require, same_shape
 from jaxml._domains import as_array, floats
-from jaxml._indexes import require_one_order
+from jaxml._input.arrays import exact
+from jaxml._input.columns import header
+from jaxml._input.labels import Categories, categories_of
 
 
 def column(name: str, values: Any) -> Any:
     """An array of numbers or of strings, from a list, a table or an array."""
-    array = as_array(values)
+    array = as_array(values, name)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have at least one row, but has shape {array.shape}.")
     if array.dtype.kind not in "OTS":
-        return array
+        return exact(array, values)
     array = array.astype(str if array.dtype.kind == "S" else object)
     text = np.vectorize(lambda v: isinstance(v, str), [bool])(array)
     number = np.vectorize(lambda v: isinstance(v, int | float | np.number | np.bool_), [bool])
     alike = text if text.any() else number(array)
     require(alike, name, array, "hold only strings or only numbers, with none missing")
-    return array.astype(str) if text.any() else np.array(array.tolist())
+    return array.astype(str) if text.any() else exact(np.array(array.tolist()), array)
 
 
 def numbers(name: str, values: Any) -> Any:
@@ -32,7 +34,7 @@ def numbers(name: str, values: Any) -> Any:
     array = column(name, values)
     if array.dtype.kind in "UMmc":
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
-    return array
+    return array.astype(float) if array.dtype == object else array
 
 
 class Rows(NamedTuple):
@@ -42,21 +44,26 @@ class Rows(NamedTuple):
         weight: Shape `(n,)`. Integers where that keeps the counts exact, else floats.
         kept: Where the weight is not zero; a plain True without weights.
         ok: False if traced weights are bad.
+        categories: Those of each argument that may hold labels.
+        columns: The names of the columns of the scores, if they were a table.
     """
 
     weight: jax.Array
     kept: Any
     ok: Any
+    categories: dict[str, Categories]
+    columns: tuple[Any, ...] | None = None
 
     def check(self, domain: domains.Domain, name: str, values: Any) -> Any:
         """Whether all rows that count lie in `domain`."""
         return domains.all_along(domain(name, values, self.kept), None)
 
 
-def weigh(weight: Any, n: int) -> Rows:
-    """Checks the weights of `n` rows."""
+def weigh(weight: Any, n: int, **labels: Any) -> Rows:
+    """Checks the weights of `n` rows, and notes the categories of labels as the user gave them."""
+    categories = {name: categories_of(name, values) for name, values in labels.items()}
     if weight is None:
-        return Rows(jnp.ones(n, jnp.int32), True, True)
+        return Rows(jnp.ones(n, jnp.int32), True, True, categories)
     weight = numbers("weight", weight)
     if weight.shape != (n,):
         raise ValueError(f"weight has shape {weight.shape} but there are {n} rows; use ({n},).")
@@ -65,21 +72,22 @@ def weigh(weight: Any, n: int) -> Rows:
         weight.dtype.kind in "iu" and not is_traced(weight) and weight.sum(dtype=float) < 2**31
     )
     converted = jnp.asarray(weight.astype("int32")) if countable else floats(weight)[0]
-    return Rows(converted, weight != 0, ok)
+    return Rows(converted, weight != 0, ok, categories)
 
 
 def paired(prediction: Any, target: Any, weight: Any, read: Any = column) -> tuple[Any, Any, Rows]:
     """A prediction and a target of one shape, as `read` gives them, and their rows."""
-    require_one_order(prediction=prediction, target=target, weight=weight)
-    prediction, target = read("prediction", prediction), read("target", target)
+    given = {"prediction": prediction, "target": target}
+    prediction, target = (read(name, values) for name, values in given.items())
     same_shape(prediction=prediction, target=target)
-    return prediction, target, weigh(weight, len(target))
+    return prediction, target, weigh(weight, len(target), **(given if read is column else {}))
 
 
-def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any]:
-    """Scores or probabilities, and the labels that they are for."""
-    require_one_order(**{name: scores}, target=target, weight=weight)
-    return numbers(name, scores), column("target", target)
+def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any, Rows]:
+    """Scores or probabilities, the labels that they are for, and their rows."""
+    values, labels = numbers(name, scores), column("target", target)
+    rows = weigh(weight, len(labels), target=target)
+    return values, labels, rows._replace(columns=header(name, scores))
 
 
 def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:

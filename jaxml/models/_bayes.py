@@ -50,7 +50,7 @@ def discriminant(
             is Gaussian naive Bayes.
         shrinkage: From 0 to 1: how far to move each covariance towards the diagonal matrix of the
             pooled variances.
-        priors: The classes' probabilities, in sorted order or as a dict by label. They are
+        priors: The classes' probabilities, in their order or as a dict by label. They are
             normalised. By default, the classes' shares of the training weight.
         classes: The labels or their number, if `y` is traced or does not show them all.
         unlabelled_weight: Multiplies the weight of each unlabelled row.
@@ -99,7 +99,7 @@ def naive_bayes(
         smoothing: For the discrete families, what to add to every count. By default 1.
         shrinkage: For the Gaussian family, how far to move each variance towards the pooled one,
             from 0, the default, to 1.
-        priors: The classes' probabilities, in sorted order or as a dict by label. By default,
+        priors: The classes' probabilities, in their order or as a dict by label. By default,
             their shares of the training weight.
         classes: The labels or their number, if `y` is traced or does not show them all.
         categories: The number of codes in every column, which a traced `x` needs. By default a

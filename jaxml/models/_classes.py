@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxml._checks import count
+from jaxml._input.labels import categories_of, in_order, require_one_spelling
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs
 
@@ -14,12 +15,15 @@ _MOST_CLASSES = 10_000
 
 
 def declared(classes: Any) -> Classes | None:
-    """The `classes=` option, which is a number of classes or their labels, as sorted labels."""
+    """The `classes=` option, which is a number of classes or their labels, as labels."""
     if classes is None:
         return None
     if np.isscalar(classes):
         return tuple(range(count("classes", classes, 2)))
-    labels = tuple(np.unique(tables.read("classes", classes)).tolist())
+    labels = tuple(np.ravel(tables.read("classes", classes)).tolist())
+    categories = categories_of("classes", classes)
+    if categories.ordered or len(set(labels)) < len(labels):  # A column, and not a list in order.
+        labels = tuple(in_order(set(labels), [categories]))
     if len(labels) < 2:
         raise ValueError(f"classes must hold at least two labels, but it holds {labels}.")
     return labels
@@ -32,6 +36,7 @@ def resolve(classes: Classes | None, inputs: Inputs) -> Classes:
     found = inputs.classes
     if found is None:
         raise ValueError("y is traced, so its classes are unknown. Give the model classes=.")
+    require_one_spelling("y", found, [inputs.categories], listable=True)
     if len(found) < 2:
         raise ValueError(f"y holds the single class {found}. Name the others with classes=.")
     if len(found) > 2 and inputs.labels.dtype.kind == "f":

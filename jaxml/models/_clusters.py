@@ -32,7 +32,7 @@ def clustered(inputs: Inputs, k: int) -> Data:
     rows = inputs.n if is_traced(weight) else int(np.ceil(np.minimum(weight, k)).sum())
     if rows < k:
         raise ValueError(f"k is {k}, but x has only {rows} rows with weight.")
-    y = None if y is None else numbered("y", y, inputs.n)
+    y = None if y is None else numbered("y", y, inputs.n, inputs.categories)
     return Data(x, y, inputs.all_weight, None, inputs.labelled)
 
 

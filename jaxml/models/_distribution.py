@@ -12,6 +12,7 @@ import numpy as np
 from jaxml import _domains as domains
 from jaxml import likelihoods
 from jaxml._checks import is_traced
+from jaxml._indexes import RowLabels, require_one_order, row_labels
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs, column
@@ -57,13 +58,17 @@ def _negated(output: jax.Array, y: None) -> jax.Array:
 
 @frozen
 class Distribution(Model):
-    """See `distribution`. `labels` are classes other than the positions 0, 1, ..."""
+    """See `distribution`. `labels` are classes other than the positions 0, 1, ...
+
+    `index` is that of `trials`.
+    """
 
     fixed: Params
     name: str = static()
     log_prior: Callable[[Any], Any] | None = static()
     size: int | None = static()
     labels: _classes.Classes | None = static()
+    index: RowLabels | None = static(default=None, repr=False)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         if inputs.raw_y is not None or inputs.offset is not None:
@@ -88,7 +93,7 @@ class Distribution(Model):
             ok = (abs(total - 1) <= 1e-3) | (inputs.weight == 0)
             inputs.require(ok, "The sample", total, "have rows that sum to 1")
         if self.name == "binomial":
-            trials = trials_of(self.fixed["trials"], inputs)
+            trials = trials_of(self.fixed["trials"], self.index, inputs)
             inputs.require((y <= trials) | ignored, "The sample", y, "not exceed trials")
             y = namespace(y, trials).stack([y, trials + 0 * y], axis=1)
         rows = copy.copy(inputs)
@@ -186,6 +191,8 @@ def distribution(
         raise ValueError("trials is missing, and a binomial needs it.")
     if set(rules) <= set(fixed):
         raise ValueError(f"All of {list(rules)} are fixed, so there is nothing to fit.")
+    require_one_order(**fixed)
+    index = row_labels(fixed.get("trials"))
     fixed = {key: host(tables.numbers(key, value)) * 1.0 for key, value in fixed.items()}
     for key, value in fixed.items():
         domains.FINITE(key, value)
@@ -198,4 +205,4 @@ def distribution(
         raise ValueError(f"A {name} distribution cannot have the classes {labels}.")
     size = None if labels is None else len(labels)
     positions = labels == tuple(range(size or 0))
-    return Distribution(fixed, name, log_prior, size, None if positions else labels)
+    return Distribution(fixed, name, log_prior, size, None if positions else labels, index)

@@ -8,6 +8,7 @@ import jax
 from jaxml import families
 from jaxml._checks import one_of
 from jaxml._domains import NONNEGATIVE
+from jaxml._input.labels import Categories
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
@@ -28,7 +29,11 @@ _NAMES = ("gaussian", "binomial", "probit", "poisson", "gamma")
 
 @frozen
 class GLM(Model):
-    """A generalised linear model. Its hyperparameters are its leaves."""
+    """A generalised linear model. Its hyperparameters are its leaves.
+
+    Attributes:
+        fitted: Whether a fit keeps it. Its classes then have their order, whatever holds `y`.
+    """
 
     l2: Any
     l1: Any
@@ -38,11 +43,15 @@ class GLM(Model):
     intercept: bool = static()
     classes: _classes.Classes | None = static()
     preprocess: Any = static()
+    fitted: bool = static(default=False)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         x = inputs.transformed(self.preprocess)
+        if self.fitted and self.classes is not None:
+            inputs.categories = Categories(self.classes, ordered=True)
         family, y, classes = targets(self.family, self.classes, inputs)
-        data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
+        offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
+        data = Data(x, y, inputs.weight, offset)
         l2 = _strength("l2", self.l2, inputs, x)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
         start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
@@ -52,7 +61,7 @@ class GLM(Model):
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
         width, link = inputs.matrix.shape[1], inverse_link(self.family)
-        kept = dataclasses.replace(self, l2=l2, l1=l1, solver=None, classes=classes)
+        kept = dataclasses.replace(self, l2=l2, l1=l1, solver=None, classes=classes, fitted=True)
         predictor = LinearPredictor(
             family.kind, classes, self.preprocess, width, link, kept, inputs.targets
         )
@@ -146,7 +155,7 @@ def logistic(
     preprocess: Any = None,
     classes: Any = None,
 ) -> Model:
-    """Logistic regression. It predicts the probability of the last of the two sorted labels.
+    """Logistic regression. It predicts the probability of the last of the two classes.
 
     A row's loss is its log loss, so `l2` is scikit-learn's `1 / C`.
 

@@ -63,7 +63,7 @@ class LinearPredictor(Predictor):
         """The linear predictor of new rows."""
         matrix_of_width(inputs, self.width)
         x = inputs.transformed(self.preprocess)
-        offset = shaped_offset(inputs, params.coef.shape[1:])
+        offset = shaped_offset(inputs, params.coef.shape[1:], self.classes, self.targets)
         return linear_predictor(*to_device((params, x, offset)))
 
     def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
@@ -89,7 +89,10 @@ class LinearPredictor(Predictor):
         The intercept comes first, if it was fitted.
         """
         fitted = ["intercept"] * self.model.intercept  # type: ignore[union-attr]
-        terms = [("term", fitted + self.terms(columns, len(params.coef)))]
+        names = self.terms(columns, len(params.coef))
+        if columns and not fitted and self.preprocess is None:
+            names = list(map(str, columns))  # A column may be the only intercept here.
+        terms = [("term", fitted + names)]
         slopes, levels = np.size(params.coef), np.size(params.intercept) * len(fitted)
         order = np.roll(np.arange(slopes + levels), levels)
         return crossed(terms, self.outputs(np.shape(params.intercept))), order

@@ -5,6 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxml._indexes import RowLabels
+from jaxml._input.columns import class_order, column_order
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.trees import host
@@ -17,14 +19,21 @@ def matrix_of_width(inputs: Inputs, width: int) -> Any:
     return inputs.matrix
 
 
-def shaped_offset(inputs: Inputs, shape: tuple[int, ...]) -> Any:
-    """The offset for a raw output whose rows have this shape."""
+def shaped_offset(
+    inputs: Inputs,
+    shape: tuple[int, ...],
+    classes: tuple[Any, ...] | None = None,
+    targets: tuple[Any, ...] | None = None,
+) -> Any:
+    """The offset for a raw output whose rows have this shape, and stand for classes or targets."""
     if inputs.offset is None:
         return None
     found, wanted = jax.tree.map(np.shape, inputs.offset), (inputs.n, *shape)
     if found != wanted and not (found == (inputs.n, 1) and not shape):
         raise ValueError(f"offset must have shape {wanted}, but it has shape {found}.")
-    return inputs.offset.reshape(wanted)
+    names = inputs.offset_columns
+    order = class_order(names, classes) or column_order("offset", names, "y", targets)
+    return (inputs.offset if order is None else inputs.offset[:, order]).reshape(wanted)
 
 
 def shaped(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any:
@@ -35,8 +44,9 @@ def shaped(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any
     return array.reshape(shape)
 
 
-def trials_of(trials: Any, inputs: Inputs) -> Any:
+def trials_of(trials: Any, index: RowLabels | None, inputs: Inputs) -> Any:
     """A binomial's trials: one number, or one per row."""
+    inputs.require_in_order(trials=index)
     trials = inputs.floats(trials)
     if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
         raise ValueError(f"trials has {len(trials)} rows but the data have {inputs.n}.")

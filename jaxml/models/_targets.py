@@ -38,7 +38,7 @@ def targets(family: Family, classes: Classes, inputs: Inputs) -> Targets:
             binary = families.Probit() if name == "probit" else families.Bernoulli()
             return binary, *_two_classes(name, classes, inputs)
         counted = families.Probit() if name == "probit" else families.Binomial()
-        return counted, _outcomes(family.trials, inputs), None
+        return counted, _outcomes(family, inputs), None
     if name == "gaussian":
         y = measurements(inputs)
         return families.Gaussian(y.shape[1:]), y, None
@@ -75,12 +75,12 @@ def _two_classes(name: str, classes: Classes, inputs: Inputs) -> tuple[Any, Clas
     return inputs.codes(classes), classes
 
 
-def _outcomes(trials: Any, inputs: Inputs) -> Any:
+def _outcomes(family: Family, inputs: Inputs) -> Any:
     """Successes and failures, shape `(n, 2)`."""
     y = inputs.floats(inputs.y)
     inputs.require_of_y(y >= 0, y, "not be negative")
-    if trials is not None:
-        y, trials = column("y", y), trials_of(trials, inputs)
+    if family.trials is not None:
+        y, trials = column("y", y), trials_of(family.trials, family.index, inputs)
         inputs.require_of_y(y <= trials, y, "not exceed trials")
         shares = (y <= 1).all() & (trials > 1).any()
         inputs.require_of_y((y % 1 == 0) | ~shares, y, "count successes; multiply shares by trials")

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._checks import count, require
 from jaxml._indexes import require_one_order
+from jaxml._input.labels import Categories, categories_of, in_order, require_one_spelling
 from jaxml._runtime import tables
 from jaxml.fitting import from_output
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
@@ -71,11 +72,14 @@ def decision_boundary(
 
     ax = canvas(ax)
     classes, clusters = list(fit.classes), fit.predictor.kind == "clusters"
-    given = [] if labels is None else np.unique(labels[known]).tolist()
+    categories = categories_of("y", y)
+    given = [] if labels is None else in_order(np.unique(labels[known]).tolist(), [categories])
     if not clusters:
         if given and not set(given) & set(classes):
             raise ValueError(f"y holds {given[:5]}, but the fit's classes are {classes[:5]}.")
         classes += [label for label in given if label not in classes]
+    meant = categories, Categories(fit.classes)
+    require_one_spelling("y", given if clusters else classes, meant)
     colours = palette(len(classes))
     _regions(ax, across, up, scores, colours)
     points = rows[:, pair]

@@ -51,7 +51,14 @@ def coefficients(
         intercept: Whether to draw the intercept too.
         ax: Where to draw. By default, a new figure.
     """
-    several = result if isinstance(result, Mapping) else {None: result}
+    several: Mapping[Any, Result] = result if isinstance(result, Mapping) else {None: result}
+    favoured = {name: positive_class(getattr(one, "fit", one)) for name, one in several.items()}
+    notes = set(favoured.values())
+    if len(notes) > 1:
+        several = {
+            f"{name} ({note})" if (note := favoured[name]) else name: one
+            for name, one in several.items()
+        }
     series = [s for name, one in several.items() for s in _read(name, one, x, level, intercept)]
     sizes: dict[str, float] = {}
     for term, row in (item for one in series for item in one.rows.items()):
@@ -79,8 +86,7 @@ def coefficients(
     what = quantity(x) if linear else "estimate"
     if not all(isinstance(one, Fit) for one in several.values()):
         what += f", with {100 * level:g}% interval"
-    favoured = {positive_class(getattr(one, "fit", one)) for one in several.values()}
-    if len(favoured) == 1 and (note := favoured.pop()):
+    if len(notes) == 1 and (note := notes.pop()):
         what += f"\n({note})"
     titles(ax, what, f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes)))
     legend(ax, beside=True)

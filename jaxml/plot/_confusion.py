@@ -37,18 +37,20 @@ def confusion_matrix(
         prediction: Labels, as from `jm.classify`.
         target: True labels.
         weight: One per row.
-        classes: The classes in the order to draw them. By default, the sorted labels.
+        classes: The classes in the order to draw them. By default, the labels' own order.
         normalize: Shows shares: of each `"true"` class, each `"predicted"` class, or `"all"` rows.
         ax: Where to draw. By default, a new figure.
     """
     one_of("normalize", normalize, (None, *_SHARES))
     require_one_order(prediction=prediction, target=target, weight=weight)
+    given = {"prediction": prediction, "target": target}
     prediction, target = vector("prediction", prediction), vector("target", target)
     weight = vector("weight", weight, tables.numbers)
+    classes = classes_of(classes, weight, given, prediction=prediction, target=target)
     matrix = np.asarray(
         metrics.confusion_matrix(prediction, target, weight=weight, classes=classes), float
     )
-    names = distinct(classes_of(classes, weight, prediction=prediction, target=target))
+    names = distinct(classes)
     what = "rows" if weight is None else "weight"
     if normalize is not None:
         axis, what = _SHARES[normalize]

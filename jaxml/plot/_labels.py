@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxml._checks import count, same_shape
+from jaxml._input.labels import categories_of, in_order, require_one_spelling
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import column
 
@@ -14,12 +15,18 @@ def vector(name: str, values: Any, read: Any = tables.read) -> Any:
     return None if values is None else column(name, np.asarray(read(name, values)))
 
 
-def classes_of(classes: Any, weight: Any, **labels: np.ndarray) -> list[Any]:
-    """The classes as the user listed them, or else the sorted labels of the rows with weight."""
+def classes_of(classes: Any, weight: Any, given: dict[str, Any], **labels: np.ndarray) -> list[Any]:
+    """The classes as the user listed them, or else the labels of the rows with weight, in order.
+
+    `given` holds the same labels as they were before they became arrays.
+    """
     if classes is not None:
         if np.isscalar(classes):
             return list(range(count("classes", classes)))
         return vector("classes", classes).tolist()
     same_shape(**labels, **({} if weight is None else {"weight": weight}))
     kept = slice(None) if weight is None else weight != 0
-    return np.unique(np.concatenate([values[kept] for values in labels.values()])).tolist()
+    found = np.unique(np.concatenate([values[kept] for values in labels.values()])).tolist()
+    categories = [categories_of(name, values) for name, values in given.items()]
+    require_one_spelling(" and ".join(labels), found, categories, listable=True)
+    return in_order(found, categories)

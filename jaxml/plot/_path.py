@@ -22,6 +22,7 @@ from jaxml.plot._canvas import (
 )
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import entry, short
+from jaxml.results import positive_class
 from jaxml.selection import CoefficientPath
 from jaxml.status import usable
 
@@ -94,6 +95,8 @@ def coefficient_path(
         ax.axvline(mark, color=GREY, lw=1, ls=(0, (6, 3)))
         key(ax, f"{short(along)} = {short(at[along])}", color=GREY, lw=1, ls=(0, (6, 3)))
     crosses(ax, places[~ok], "black", "the fit failed")
+    if note := positive_class(path):
+        what += f"\n({note})"
     titles(ax, short(along), what)
     legend(ax, beside=True)
     return ax

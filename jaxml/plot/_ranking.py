@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from jaxml import metrics
 from jaxml._checks import require, same_shape
 from jaxml._indexes import require_one_order
+from jaxml._input.columns import class_order, header
 from jaxml._runtime import tables
 from jaxml.metrics._labels import columns_of
 from jaxml.plot._canvas import GREY, Style, canvas, key, legend, successive, titles
@@ -43,7 +44,7 @@ def roc(
         target: True labels.
         weight: One per row.
         classes: What the columns stand for, such as `fit.classes`, or the negative and the
-            positive class. By default, the sorted labels.
+            positive class. By default, the labels' own order.
         label: Names these scores in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.
     """
@@ -91,12 +92,16 @@ def precision_recall(
 def _contests(
     scores: Any, target: Any, weight: Any, classes: Any
 ) -> tuple[list[_Contest], Any, str]:
-    """The curves to draw, the weights, and a note of the positive class if it is not plain."""
+    """The curves to draw, the weights, and a note of the positive class."""
     require_one_order(scores=scores, target=target, weight=weight)
+    names, given = header("scores", scores), {"target": target}
     scores, target = np.asarray(tables.numbers("scores", scores)), vector("target", target)
     scores = scores[:, 0] if scores.shape[1:] == (1,) else scores
     weight = vector("weight", weight, tables.numbers)
-    width, known = columns_of("scores", scores, target), classes_of(classes, weight, target=target)
+    width = columns_of("scores", scores, target)
+    known = classes_of(classes, weight, given, target=target)
+    if order := class_order(names, known):
+        scores = scores[:, order]
     if len(known) < 2:
         raise ValueError(f"A curve needs rows of two classes, but target has only {known}.")
     if len(known) != width:
@@ -110,7 +115,7 @@ def _contests(
     if absent := [label for label in known if not (target[counts] == label).any()]:
         raise ValueError(f"target has no row of the classes {absent}, so a curve is undefined.")
     if width == 2:
-        subject = "" if known == [0, 1] else f" (positive: {short(known[1])})"
+        subject = f" (positive: {short(known[1])})"
         last = scores.reshape(len(scores), -1)[:, -1]
         return [_Contest(None, last, target == known[1], None)], weight, subject
     colours = successive(width)

@@ -16,7 +16,7 @@ def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
     if x is None:
         return np.ones(len(terms))
     if (columns := tables.column_names(x)) is not None:
-        named = {str(column): column for column in columns}
+        named = dict(zip(tables.names_or_positions(columns, 0), columns, strict=True))
         if missing := [term for term in terms if term not in named]:
             raise ValueError(f"x must have a column for each term, but it lacks {missing[:8]}.")
         x = tables.with_columns(x, tuple(named[term] for term in terms))

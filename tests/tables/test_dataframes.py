@@ -33,7 +33,7 @@ LIBRARIES = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"
         pd.Series(Y, dtype="category"),
         pl.Series(WORDS),
         pl.Series(WORDS, dtype=pl.Categorical),
-        pl.Series(WORDS, dtype=pl.Enum(["yes", "unused", "no"])),
+        pl.Series(WORDS, dtype=pl.Enum(["no", "unused", "yes"])),
         pl.Series(Y == 1),
         pl.DataFrame({"y": WORDS}),
     ],
@@ -76,7 +76,6 @@ def test_a_series_keeps_its_name(library):
     assert list(fit.to_frame()["term"]) == ["intercept", "c"]
     assert "positive class 1" in repr(fit)
     assert_array_equal(jm.predict(fit, table), jm.predict(fit, X[:, 2]))
-    assert_array_equal(jm.predict(fit, table[["a"]]), jm.predict(fit, X[:, 0]))
 
 
 @LIBRARIES
@@ -133,10 +132,11 @@ def test_every_argument_with_rows_is_checked_for_order():
             call()
 
 
-def test_an_index_that_only_counts_may_be_right_so_it_warns():
+def test_an_index_that_only_counts_is_checked_too():
     x = pd.DataFrame(COLUMNS, index=np.arange(N)[::-1])
-    with pytest.warns(UserWarning, match="different orders"):
-        fit = jm.fit(MODEL, x, pd.Series(Y))
+    with pytest.raises(ValueError, match="different orders"):
+        jm.fit(MODEL, x, pd.Series(Y))
+    fit = jm.fit(MODEL, x, Y)
     assert_allclose(fit.params.coef, jm.fit(MODEL, X, Y).params.coef, 1e-12)
     with pytest.raises(ValueError, match=r"x\.iloc\[\[row\]\]"):
         jm.predict(fit, x.iloc[0])

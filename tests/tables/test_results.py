@@ -83,7 +83,7 @@ def test_the_folds_average_to_the_summary(cv):
 def test_each_coefficient_has_its_term_and_class(results, softmax):
     expected = np.vstack([softmax.params.intercept, softmax.params.coef])
     for frame, name in (softmax.to_frame(), "coef"), (results[2].to_frame(), "estimate"):
-        assert list(frame["term"][::3]) == ["intercept", *NAMES]
+        assert list(frame["term"][::3]) == ["intercept", *NAMES[:-1], "intercept (column)"]
         assert tuple(frame["class"][:3]) == softmax.classes
         assert_array_equal(frame[name], expected.ravel())
     chances = results[3].to_frame().pivot(index="row", columns="class", values="mean")

@@ -1,0 +1,123 @@
+"""What labels say beyond their values: their order, and whether two spellings are both meant."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import narwhals.stable.v2 as nw
+import numpy as np
+from narwhals.dependencies import is_pandas_like_dataframe, is_pyarrow_chunked_array
+
+from jaxml._input.arrays import wrap
+
+# A soft hyphen, the characters of no width, and a byte-order mark.
+_INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
+
+
+class Categories(NamedTuple):
+    """The levels of a categorical dtype, and whether they have an order. Empty for other dtypes."""
+
+    levels: tuple[Any, ...] = ()
+    ordered: bool = False
+
+
+def categories_of(name: str, labels: Any) -> Categories:
+    """The categories of one column of labels."""
+    if is_pandas_like_dataframe(labels):
+        labels = labels.iloc[:, 0] if labels.shape[1] == 1 else None
+    dtype: Any = getattr(labels, "dtype", None)
+    if hasattr(dtype, "ordered"):  # pandas, where a categorical need not be a series.
+        return Categories(tuple(dtype.categories.tolist()), bool(dtype.ordered))
+    series = wrap(name, labels)
+    if isinstance(series, nw.DataFrame) and len(series.columns) == 1:
+        (series,) = series.iter_columns()
+    if not isinstance(series, nw.Series):
+        return Categories()
+    if isinstance(series.dtype, nw.Enum):
+        return Categories(tuple(series.dtype.categories), True)
+    if series.dtype != nw.Categorical:
+        return Categories()
+    if is_pyarrow_chunked_array(series.to_native()) and nw.is_ordered_categorical(series):
+        return Categories(tuple(series.cat.get_categories().to_list()), True)
+    return Categories(tuple(series.unique().to_list()))
+
+
+def in_order(labels: Iterable[Any], categories: Iterable[Categories]) -> list[Any]:
+    """Distinct labels in their own order: that of an ordered categorical, or else sorted.
+
+    Labels that are not among its levels come first, so that its last level stays the last class.
+    """
+    found = sorted(labels)
+    orders = sorted((each.levels for each in categories if each.ordered), key=len)
+    for levels in orders:
+        places = {level: place for place, level in enumerate(levels)}
+        found.sort(key=lambda label, places=places: places.get(label, -1))  # type: ignore[misc]
+    for levels in orders[:-1]:
+        if not agree(found, levels):
+            raise ValueError(
+                f"The labels are categoricals of different orders, {levels!r:.200} and "
+                f"{orders[-1]!r:.200}. Give them one order, or pass classes=."
+            )
+    return found
+
+
+def agree(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    """Whether the labels that two lists share come in the same order."""
+    shared = set(first) & set(second)
+    return [a for a in first if a in shared] == [b for b in second if b in shared]
+
+
+def require_own_order(classes: Sequence[Any], categories: Categories) -> None:
+    """Raises unless a model's `classes=` are in the order that a metric would give the labels."""
+    own = categories.levels if categories.ordered else tuple(sorted(classes))
+    if not agree(classes, own):
+        raise ValueError(
+            f"classes lists {tuple(classes)!r:.200}, but the labels' own order is {own!r:.200}. "
+            "List them in that order. To choose another, and so the positive class, make the "
+            "labels an ordered categorical or a Polars Enum."
+        )
+
+
+def positions(labels: Any, known: Any, xp: Any = np) -> Any:
+    """Each label's place among `known`, in any order. One that is not there gets some place."""
+    order = np.argsort(known)
+    return xp.take(order, xp.searchsorted(known[order], labels), mode="clip")
+
+
+def _folded(text: str) -> str:
+    if not text.isascii():
+        text = _INVISIBLE.sub("", unicodedata.normalize("NFKD", text))
+        text = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(text.lower().split())
+
+
+def require_one_spelling(
+    name: str, labels: Sequence[Any], categories: Iterable[Categories], listable: bool = False
+) -> None:
+    """Raises if two labels differ only in case, spacing or Unicode form.
+
+    Args:
+        name: The arguments that hold them.
+        labels: Each label once.
+        categories: Two levels of one categorical are meant to differ.
+        listable: Whether the caller takes `classes=`, which says so too.
+    """
+    if not labels or not isinstance(labels[0], str):
+        return
+    # Groups can number millions, and folding them as one text is far quicker.
+    if len(set(_folded("\0".join(labels)).split("\0"))) == len(labels):
+        return
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        spellings.setdefault(_folded(label), []).append(label)
+    meant = [set(each.levels) for each in categories]
+    for twins in spellings.values():
+        if len(twins) > 1 and not any(levels.issuperset(twins) for levels in meant):
+            alike = len({unicodedata.normalize("NFC", twin) for twin in twins}) < len(twins)
+            shown = " and ".join(map(ascii if alike else repr, twins[:4]))
+            listing = "list them in classes= or " * listable
+            raise ValueError(
+                f"The labels {shown} of {name} differ only in case, spacing or Unicode form. Spell "
+                f"them one way. If they are meant to differ, {listing}use a categorical dtype."
+            )
