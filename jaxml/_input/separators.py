@@ -27,6 +27,15 @@ def separator_hint(names: Sequence[Any] | None, cells: Sequence[Any]) -> str:
     return "" if mark is None else _advice(mark)
 
 
+def require_whole_cells(name: str, names: Sequence[Any], index: Any) -> None:
+    """Raises for a table that pandas cut at its decimal commas, leaving most of it as the index."""
+    if len(names) == 1 and index is not None and len(index):
+        first = index[0] if isinstance(index[0], tuple) else (index[0],)
+        for mark in ";\t":
+            if mark in str(names[0]) and any(mark in str(part) for part in first):
+                raise ValueError(f"{name} has the one column {names[0]!r:.99}.{_advice(mark)}")
+
+
 def require_split(names: Sequence[Any] | None, y: Any, weighted: bool) -> None:
     """Raises if the target of features that have no columns looks like the lines of a file."""
     if not isinstance(y, np.ndarray):

@@ -113,7 +113,10 @@ class Inputs:
             self.labelled = host(flags) == 1
             self.require(self.labelled.any(), "labelled", False, "be true for some row")
             y = tables.filled(y, self.labelled)
-        self.raw_y = self._aligned("y", read_tree("y", y, tables.read))
+        y = read_tree("y", y, tables.read)
+        if getattr(x, "shape", ())[1:] == (0,):
+            require_split(self.targets, y, weighted=weight is not None)
+        self.raw_y = self._aligned("y", y)
         self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
         self.weight: Any = np.ones(self.n, precision.dtype)
         if weight is not None:
@@ -126,8 +129,6 @@ class Inputs:
             total = self.weight.sum()
             self.require(total > 0, "weight's sum", total, "be positive")
         self.all_weight = self.weight
-        if np.shape(jax.tree.leaves(x)[0])[1:] == (0,):
-            require_split(self.targets, self.raw_y, weighted=weight is not None)
         if self.labelled is not None:
             self.weight = self.weight * self.labelled
         self._codes: dict[tuple[Any, ...], Any] = {}

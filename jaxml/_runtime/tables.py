@@ -12,7 +12,7 @@ from jaxml._checks import require
 from jaxml._indexes import index_of, just_counts
 from jaxml._input.arrays import exact, unmasked, wrap
 from jaxml._input.columns import header
-from jaxml._input.separators import separator_hint
+from jaxml._input.separators import require_whole_cells, separator_hint
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _SAMPLED = 100
@@ -131,6 +131,7 @@ def numbers(name: str, value: Any) -> Any:
     """Like `read`, for an argument that must hold real numbers."""
     table = wrap(name, value)
     if isinstance(table, nw.DataFrame):
+        require_whole_cells(name, table.columns, index_of(value))
         _require_numbers(name, table)
     array = read(name, value)
     if array.dtype == object and all(isinstance(item, Number) for item in array.flat):
@@ -142,7 +143,9 @@ def numbers(name: str, value: Any) -> Any:
                 f"{array[row, place]}. Drop or fill such rows."
             )
     if array.dtype.kind not in "biufV":
-        example = f", such as {array.item(0)!r}" if array.size else ""
+        if not array.size:
+            raise ValueError(f"{name} has no rows.")
+        example = f", such as {array.item(0)!r}"
         hint = separator_hint(column_names(value, name), array.ravel()[:_SAMPLED].tolist())
         raise ValueError(
             f"{name} must hold real numbers, but it holds {array.dtype}{example}.{hint}"
