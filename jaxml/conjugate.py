@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxml import priors
 from jaxml._domains import FINITE, NONNEGATIVE, POSITIVE
+from jaxml._input.labels import Categories
 from jaxml._quantiles import crossing, libraries
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
@@ -127,6 +128,7 @@ class Dirichlet(Conjugate):
         return jax.random.dirichlet(key, alpha, (draws,), alpha.dtype)
 
     def _rows(self, inputs: Inputs) -> tuple[Any, ...]:  # type: ignore[override]
+        inputs.categories = Categories(self.classes, ordered=True)
         return (inputs.codes(self.classes),)
 
     def _updated(self, weight: Any, *rows: Any) -> "Dirichlet":
@@ -268,7 +270,7 @@ def dirichlet(concentration: ArrayLike, classes: Any = None) -> Dirichlet:
 
     Args:
         concentration: One per class, or one number for all `classes`.
-        classes: The labels in sorted order, or their number. By default, positions from 0.
+        classes: The labels in that order, or their number. By default, positions from 0.
 
     Examples:
         >>> dirichlet(1, classes=["a", "b", "c"]).update(["a", "c"], weight=[4, 3]).mean
@@ -276,7 +278,7 @@ def dirichlet(concentration: ArrayLike, classes: Any = None) -> Dirichlet:
     """
     labels = _classes.declared(classes)
     if labels is not None and not np.isscalar(classes) and tuple(classes) != labels:
-        raise ValueError(f"classes must be distinct and in sorted order, as {labels} are.")
+        raise ValueError(f"classes must list each label once, in order, as {labels} does.")
     if labels is not None and jax.numpy.isscalar(concentration):
         concentration = hyperparameter("concentration", concentration, POSITIVE)
         concentration = concentration * np.ones(len(labels), concentration.dtype)  # type: ignore[union-attr]

@@ -40,7 +40,7 @@ class Predictor(abc.ABC):
     """What a fit keeps of its model: no solver and no data.
 
     Attributes:
-        classes: The sorted labels, or None for a regression.
+        classes: The labels in order, or None for a regression.
         kind: What the raw output means.
     """
 

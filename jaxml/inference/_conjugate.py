@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._checks import count
 from jaxml._domains import Domain
+from jaxml._indexes import require_one_order
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
@@ -77,17 +78,17 @@ class Conjugate(Tabular):
 
     def update(self, y: Any, *, weight: Any = None, **options: Any) -> Self:
         """The posterior, given observations and the options that this prior's constructor lists."""
-        with _reading(y, weight) as inputs:
+        with _reading(y, weight, options) as inputs:
             return _delivered(self._updated(*self._weighted(inputs, options)), inputs)
 
     def log_evidence(self, y: Any, *, weight: Any = None, **options: Any) -> Any:
         """The log-probability of a sequence of observations, with the parameter integrated out."""
-        with _reading(y, weight) as inputs:
+        with _reading(y, weight, options) as inputs:
             return _delivered(self._log_evidence(*self._weighted(inputs, options)), inputs)
 
     def log_predictive(self, y: Any, **options: Any) -> Any:
         """The log-probability that the next observation is each of `y`, shape `(n,)`."""
-        with _reading(y, None) as inputs:
+        with _reading(y, None, options) as inputs:
             return _delivered(self._log_predictive(*self._weighted(inputs, options)[1:]), inputs)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
@@ -126,7 +127,8 @@ class Conjugate(Tabular):
 
 
 @contextlib.contextmanager
-def _reading(y: Any, weight: Any) -> Iterator[Inputs]:
+def _reading(y: Any, weight: Any, options: dict[str, Any]) -> Iterator[Inputs]:
+    require_one_order(y=y, weight=weight, **options)
     y = tables.read("y", y)
     y = y if y.ndim else y[None]
     if weight is not None and len(weight := tables.numbers("weight", weight).ravel()) != len(y):

@@ -143,6 +143,7 @@ def _distribution(
         trials = 1 if trials is None and fit.classes else trials
         if trials is None:
             raise ValueError("trials is missing, and a new binomial observation needs it.")
+        inputs.require_in_order(trials=trials)
         trials = inputs.floats(host(tables.numbers("trials", trials)))
         trials = column("trials", trials) if trials.ndim else trials[None]
         if len(trials) not in (1, inputs.n):

@@ -8,6 +8,14 @@ import numpy as np
 
 from jaxml import fitting, likelihoods
 from jaxml._checks import is_traced, require
+from jaxml._indexes import require_one_order
+from jaxml._input.labels import (
+    categories_of,
+    in_order,
+    positions,
+    require_one_spelling,
+    require_own_order,
+)
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import column
 from jaxml.models._distribution import Distribution, distribution
@@ -20,7 +28,7 @@ def encoded(model: Any, sample: Any) -> Any:
         return sample
     sample, labels = column("y", tables.read("y", sample)), np.asarray(model.labels)
     require(np.isin(sample, labels), "y", sample, f"be one of {model.labels}")
-    return np.searchsorted(labels, sample)
+    return positions(sample, labels)
 
 
 def fit_distribution(
@@ -57,8 +65,11 @@ def fit_distribution(
         "bernoulli",
         "categorical",
     )
-    sample = tables.read("y", y)
+    require_one_order(y=y, weight=weight, trials=fixed.get("trials"))
+    sample, categories = tables.read("y", y), categories_of("y", y)
     if labelled and classes is None and not is_traced(sample) and sample.dtype.kind in "US":
-        classes = np.unique(sample)
+        classes = in_order(np.unique(sample).tolist(), [categories])
+        require_one_spelling("y", classes, [categories], listable=True)
     model = distribution(family, log_prior=log_prior, classes=classes, **fixed)
+    require_own_order(getattr(model, "labels", None) or (), categories)
     return fitting.fit(model, encoded(model, sample), weight=weight)

@@ -101,7 +101,7 @@ class Custom(Written):
     ) -> tuple[Any, _classes.Classes]:
         positions = tuple(range(size))
         labels, found = inputs.labels, inputs.classes
-        soft = is_float(labels) and (found is None or (found[0] >= 0 and found[-1] <= 1))
+        soft = is_float(labels) and (found is None or (min(found) >= 0 and max(found) <= 1))
         if binary and soft and self.classes is None:
             inputs.require_of_y((labels >= 0) & (labels <= 1), labels, "lie in [0, 1]")
             return inputs.floats(labels), positions

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxml._output import Kind
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
@@ -180,6 +181,7 @@ class CustomPredictor(Predictor):
         if (found := describe_row(inputs)) != self.row:
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
         predict = stage(self.forward, params, *abstract((inputs.x, inputs.offset), 1))
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
         return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
 
     def present(self, raw: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from jaxml._checks import callables
 from jaxml._output import Kind
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.staging import abstract, abstract_key, stage
@@ -90,6 +91,7 @@ class Written(Model):
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward = Forward(skeletons[0], self.predict, steps and steps.apply, self.stochastic)
         predict = stage(forward, parts, *abstract((inputs.x, inputs.offset), 1))
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
         return Traced(Functions(start, learn, predict, stage(penalty, parts)), forward, parts)
 
     def _default_solver(self, parts: Parts) -> Solver:

@@ -70,6 +70,7 @@ class Tuned(Model):
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         folds = self.folds.value if isinstance(self.folds, Opaque) else self.folds
+        inputs.require_in_order(inner_folds=folds)
         groups = _training.bind(candidates(self.make, self.grid), inputs, init)
         places = _training.places(groups)
         predictors = tuple(groups[group].predictors[position] for group, position in places)
