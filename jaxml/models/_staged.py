@@ -12,6 +12,7 @@ from jaxml._output import Kind
 from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
@@ -188,6 +189,7 @@ class CustomPredictor(Predictor):
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.traces, self.forward, params, *row)
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
         return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
 
     def present(self, raw: jax.Array) -> jax.Array:

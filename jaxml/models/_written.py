@@ -12,6 +12,7 @@ from jaxml._checks import callables
 from jaxml._output import Kind
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.snapshots import Snapshot, recall, snapshot
@@ -101,6 +102,7 @@ class Written(Model):
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward = Forward(skeletons[0], self.predict, steps and steps.apply, self.stochastic)
         predict = self._stage("predict", forward, parts, *abstract((inputs.x, inputs.offset), 1))
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
         functions = Functions(start, learn, predict, self._stage("penalty", penalty, parts))
         return Traced(functions, forward, parts)
 
