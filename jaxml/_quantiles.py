@@ -9,8 +9,13 @@ import numpy as np
 import scipy  # It loads `special` on first use, which takes longer than importing jaxml.
 
 from jaxml._checks import is_traced
+from jaxml._special import with_slope_of
 
 _HALVINGS = 64
+# The nodes and weights of exp-sinh quadrature over the positive numbers, up to a common factor.
+_STEPS = np.linspace(-3.5, 3.5, 141)
+_NODES = np.exp(np.pi / 2 * np.sinh(_STEPS))
+_WEIGHTS = _NODES * np.cosh(_STEPS)
 
 
 def libraries(*values: Any) -> tuple[Any, Any]:
@@ -31,7 +36,7 @@ def tail_of(level: Any) -> float:
 
 
 def crossing(passed: Callable[[Any], Any], low: Any, high: Any) -> Any:
-    """Where each element of `passed` turns true, between two bounds. It has no derivative."""
+    """Where each element of `passed` turns true, between two bounds. Its derivative is 0."""
     xp = libraries(passed(low), high)[0]
     low, high = xp.broadcast_arrays(low, high, passed(low))[:2]
 
@@ -47,6 +52,16 @@ def crossing(passed: Callable[[Any], Any], low: Any, high: Any) -> Any:
     return high
 
 
+def root(rising: Callable[[Any], Any], low: Any, high: Any) -> Any:
+    """Where each element of `rising` is 0, between two bounds, differentiated implicitly."""
+    found = crossing(lambda u: rising(u) >= 0, low, high)
+    if not is_traced(found):
+        return found
+    return jax.lax.custom_root(
+        rising, found, lambda _, found: found, lambda slope, gap: gap / slope(jnp.ones_like(gap))
+    )
+
+
 def t_tail(t: Any, df: Any) -> Any:
     """The probability above `abs(t)` of Student's t, or of the normal where `df` is infinite."""
     xp, special = libraries(t, df)
@@ -55,15 +70,30 @@ def t_tail(t: Any, df: Any) -> Any:
     # JAX's incomplete beta function loses more digits at a large df than the normal does.
     many = df > jnp.finfo(jnp.result_type(t)).eps ** -0.5
     df = jnp.where(many, 1, df)
-    return jnp.where(
-        many, special.ndtr(-abs(t)), special.betainc(df / 2, 0.5, df / (df + t**2)) / 2
-    )
+    size, held = jax.lax.stop_gradient((abs(t), df))
+    tail = special.betainc(held / 2, 0.5, held / (held + size**2)) / 2
+    # Nor has it a derivative in df, which moves with a penalty or with the weights.
+    twin = _t_mass(abs(t), df) / _t_mass(jnp.zeros_like(t), df) / 2
+    return jnp.where(many, special.ndtr(-abs(t)), with_slope_of(tail, twin))
+
+
+def _t_mass(start: jax.Array, df: jax.Array) -> jax.Array:
+    """The integral above `start` of Student's density, up to a factor that depends on `df`."""
+    dtype = jnp.result_type(start, df)
+    nodes = _NODES.astype(dtype).reshape(-1, *[1] * jnp.ndim(start))
+    density = jnp.exp(-(df + 1) / 2 * jnp.log1p((jnp.asarray(start)[None] + nodes) ** 2 / df))
+    return jnp.sum(_WEIGHTS.astype(dtype).reshape(nodes.shape) * density, axis=0)
+
+
+def t_above(tail: Any, df: Any) -> Any:
+    """The values that Student's t, or the normal, exceeds with probabilities of at most a half."""
+    if not is_traced(df):
+        return -scipy.special.stdtrit(df, tail).astype(np.result_type(df))
+    reach = jnp.full(np.shape(tail), 30, df.dtype)
+    tail = np.asarray(tail, df.dtype)
+    return jnp.exp(root(lambda u: tail - t_tail(jnp.exp(u), df), -reach, reach))
 
 
 def t_critical(level: float, df: Any) -> Any:
     """Half the width of a central interval of Student's t, or of the normal."""
-    tail = tail_of(level)
-    if not is_traced(df):
-        return -scipy.special.stdtrit(df, tail).astype(np.result_type(df))
-    df, reach = jax.lax.stop_gradient(df), 30 * jnp.ones_like(df)
-    return jnp.exp(crossing(lambda u: t_tail(jnp.exp(u), df) < tail, -reach, reach))
+    return t_above(tail_of(level), df)

@@ -12,28 +12,28 @@ from jax.typing import ArrayLike
 
 from jaxml import priors
 from jaxml._domains import FINITE, NONNEGATIVE, POSITIVE
-from jaxml._quantiles import crossing, libraries
+from jaxml._quantiles import libraries, root
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.trees import frozen, namespace, static
+from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml.inference._conjugate import Conjugate, per_row
+from jaxml.inference._weights import observations, precisions
 from jaxml.models import _classes
 
 __all__ = ["Beta", "Dirichlet", "Gamma", "Normal", "beta", "dirichlet", "gamma", "normal"]
 
 
 def _counts(inputs: Inputs) -> Any:
-    y = column("y", inputs.floats(inputs.y))
+    y = column("y", inputs.floats(host(inputs.y)))
     inputs.require_of_y(y >= 0, y, "not be negative")
     return y
 
 
 def _beta_quantile(a: Any, b: Any, p: float) -> Any:
     special, reach = libraries(a, b)[1], 700 + 0 * a
-    passed = lambda u: special.betainc(a, b, special.expit(u)) >= p  # noqa: E731
-    return special.expit(crossing(passed, -reach, reach))
+    return special.expit(root(lambda u: special.betainc(a, b, special.expit(u)) - p, -reach, reach))
 
 
 def _peak(concentration: Any) -> Any:
@@ -169,9 +169,9 @@ class Gamma(Conjugate):
 
     def _quantile(self, p: float) -> Any:
         xp, special = libraries(self)
-        passed = lambda u: special.gammainc(self.shape, xp.exp(u)) >= p  # noqa: E731
+        excess = lambda u: special.gammainc(self.shape, xp.exp(u)) - p  # noqa: E731
         high = xp.log(10 * self.shape + 100)
-        return xp.exp(crossing(passed, high - 700, high)) / self.rate
+        return xp.exp(root(excess, high - 700, high)) / self.rate
 
     def _draw(self, key: jax.Array, draws: int) -> jax.Array:
         return jax.random.gamma(key, self.shape, (draws,), self.shape.dtype) / self.rate
@@ -235,13 +235,16 @@ class Normal(Conjugate):
     def _rows(self, inputs: Inputs, scale: Any = None) -> tuple[Any, ...]:  # type: ignore[override]
         if scale is None:
             raise ValueError("scale is missing: give the observations' standard deviation.")
-        return column("y", inputs.floats(inputs.y)), per_row("scale", scale, POSITIVE, inputs)
+        return column("y", inputs.floats(host(inputs.y))), per_row("scale", scale, POSITIVE, inputs)
 
     def _updated(self, weight: Any, *rows: Any) -> "Normal":
         y, noise = rows
         gains = weight * (self.scale / noise) ** 2
         total = 1 + gains.sum()
         return Normal(self.loc / total + (gains / total) @ y, self.scale / total**0.5)
+
+    def _as_frequencies(self, kind: str, weight: Any, *rows: Any) -> tuple[Any, ...]:
+        return observations(kind, weight), rows[0], rows[1] / precisions(kind, weight) ** 0.5
 
     def _log_evidence(self, weight: Any, *rows: Any) -> Any:
         after = self._updated(weight, *rows)

@@ -10,13 +10,15 @@ from jax.flatten_util import ravel_pytree
 
 from jaxml._checks import count
 from jaxml._quantiles import t_critical, t_tail
+from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._table import Table, Tabular, entry_names, picked
+from jaxml.inference._arrays import like, square_root
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
-from jaxml.inference._prediction import Prediction, predict
+from jaxml.inference._prediction import NewRows, Prediction, predict
 from jaxml.models._linear import LinearPredictor
 from jaxml.models._space import Space
 from jaxml.results import Fit, positive_class
@@ -29,6 +31,7 @@ class Laplace(Tabular):
     Attributes:
         valid: False, with NaN results, if a traced call would have raised had it been concrete.
         sandwich: None, `"HC0"`, `"HC1"` or `"clustered"`.
+        weight_kind: What the weights meant, or None if there were none.
     """
 
     fit: Fit
@@ -37,6 +40,7 @@ class Laplace(Tabular):
     space: Space | None
     sandwich: str | None = static()
     noise: str = static()
+    weight_kind: str | None = static()
 
     @property
     def params(self) -> Any:
@@ -46,17 +50,22 @@ class Laplace(Tabular):
     @property
     def cov(self) -> Any:
         """The covariance of the fitted numbers, in the order of `names` and of `ravel_pytree`."""
-        return _covariance(self.estimates)
+        found = host(self.estimates)
+        both = found.determined[:, None] & found.determined[None]
+        return like(self.df, blanked(both, _covariance(found)))
 
     @property
     def se(self) -> Any:
-        """Standard errors, shaped like `params`. One that is held at 0 has an error of 0."""
-        return self._shaped(self._errors)
+        """Standard errors, shaped like `params`.
+
+        One that the data do not determine is NaN. An intercept that was not fitted has 0.
+        """
+        return self._shaped(self._blanked(self._errors))
 
     @property
     def p_values(self) -> Any:
         """Two-sided Wald tests that each parameter is 0, shaped like `params`."""
-        return self._shaped(2 * t_tail(self._ratios, self.df))
+        return self._shaped(self._tests[1])
 
     @property
     def scale(self) -> Any:
@@ -95,7 +104,7 @@ class Laplace(Tabular):
 
     @property
     def bic(self) -> Any:
-        """`k log(n) - 2 log_likelihood`, where `n` is the total weight."""
+        """`k log(n) - 2 log_likelihood`, for `n` rows, each counted as often as it is repeated."""
         n = host(self.estimates.n)
         return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
 
@@ -116,7 +125,7 @@ class Laplace(Tabular):
         A constrained parameter's interval is symmetric in its logarithm or log-odds, and so stays
         in range.
         """
-        lower, upper = self._ends(level)
+        lower, upper = map(self._blanked, self._ends(level))
         return self._shaped(lower), self._shaped(upper)
 
     def predict(
@@ -127,8 +136,11 @@ class Laplace(Tabular):
         level: float = 0.95,
         observation: bool = False,
         trials: Any = None,
+        weight: Any = None,
     ) -> Prediction:
         """What `jm.predict` gives for new rows, with a standard error and an interval.
+
+        Those are NaN for a row whose prediction depends on what the data do not determine.
 
         Args:
             x: The new rows.
@@ -136,15 +148,22 @@ class Laplace(Tabular):
             level: The probability of the interval.
             observation: Whether the interval is for a new `y`, noise included, and not its mean.
             trials: For a new binomial observation, its number of trials.
+            weight: For any other new observation, its precision. After a fit with precision
+                weights it is needed, in their units.
         """
-        return predict(self.fit, self.estimates, self.noise, x, offset, level, observation, trials)
+        new = NewRows(x, offset, trials, weight)
+        precise = self.weight_kind == "precision"
+        return predict(self.fit, self.estimates, self.noise, precise, new, level, observation)
 
     def sample(self, key: jax.Array, draws: int) -> Any:
-        """Parameters with a first axis of draws, which are normal or t before any constraint."""
+        """Parameters with a first axis of draws, which are normal or t before any constraint.
+
+        Those that the data do not determine are NaN.
+        """
         params = self.fit.solution.params
         with following(fitted(params)) as precision:
             arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
-            found = _draw(checked_key(key), *arrays, count("draws", draws))
+            found = host(_draw(checked_key(key), *arrays, count("draws", draws)))
             return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
 
     @property
@@ -154,12 +173,20 @@ class Laplace(Tabular):
 
     @property
     def _errors(self) -> Any:
-        return abs(_covariance(host(self.estimates)).diagonal()) ** 0.5
+        return square_root(_covariance(host(self.estimates)).diagonal())
 
     @property
-    def _ratios(self) -> Any:
-        with np.errstate(invalid="ignore", divide="ignore"):
-            return self._values / self._errors
+    def _tests(self) -> tuple[Any, Any]:
+        """Each estimate over its error, and the p-value of that."""
+        values, errors = self._values, self._errors
+        xp = namespace(values, errors)
+        tested = host(self.estimates.determined) & ((values != 0) | (errors != 0))
+        with np.errstate(divide="ignore"):
+            ratios = xp.where(tested, values, 1) / xp.where(tested, errors, 1)
+        return blanked(tested, ratios), blanked(tested, 2 * t_tail(ratios, host(self.df)))
+
+    def _blanked(self, vector: Any) -> Any:
+        return blanked(host(self.estimates.determined), vector)
 
     def _ends(self, level: float) -> tuple[Any, Any]:
         values, width = self._values, t_critical(level, host(self.df)) * self._errors
@@ -171,23 +198,26 @@ class Laplace(Tabular):
 
     def _shaped(self, vector: Any) -> Any:
         params = self.fit.solution.params
-        vector = jnp.asarray(vector) if isinstance(self.df, jax.Array) else vector
         shapes = [np.shape(a) for a in fitted(params)]
         ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
         pieces = [
             vector[a:b].reshape(s)[()] for a, b, s in zip(ends, ends[1:], shapes, strict=False)
         ]
-        return self.fit.predictor.unpack(refilled(params, pieces))
+        return self.fit.predictor.unpack(refilled(params, like(self.df, pieces)))
 
     def _table(self) -> Table:
-        errors = {None: "", "clustered": "; clustered errors"}.get(self.sandwich)
-        errors = f"; sandwich errors ({self.sandwich})" if errors is None else errors
-        title = f"Laplace: {self.estimates.n:.10g} observations{errors}"
-        if np.any(self.scale != 1):
+        title = f"Laplace: {self.estimates.n:.10g} observations"
+        if self.weight_kind in ("precision", "sampling"):
+            title += f"; {self.weight_kind} weights"
+        if self.sandwich == "clustered":
+            title += f"; clustered errors ({float(self.df) + 1:.0f} clusters)"
+        elif self.sandwich:
+            title += f"; sandwich errors ({self.sandwich})"
+        if np.any(host(self.scale) != 1):
             title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
         title = "; ".join(filter(None, [title, positive_class(self.fit)]))
-        p_values = 2 * t_tail(self._ratios, host(self.df))
-        columns = self._values, self._errors, self._ratios, p_values, *self._ends(0.95)
+        errors, lower, upper = map(self._blanked, (self._errors, *self._ends(0.95)))
+        columns = self._values, errors, *self._tests, lower, upper
         header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
         numbers = list(zip(header, map(np.asarray, columns), strict=True))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
@@ -196,7 +226,7 @@ class Laplace(Tabular):
         else:
             names = [("term", self.names)]
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
-        return Table(title, names + numbers, note * (self.noise != "none"))
+        return Table(title, names + numbers, "" if np.isnan(self.log_likelihood) else note)
 
     @property
     def _batched(self) -> bool:
@@ -218,6 +248,13 @@ def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> Any:
     )
 
 
+def _root(cov: jax.Array) -> jax.Array:
+    """A square root of a covariance, which may be singular and in any units."""
+    unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
+    variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
+    return unit[:, None] * axes * jnp.sqrt(jnp.maximum(variances, 0))[None]
+
+
 @functools.partial(jax.jit, static_argnums=4)
 @exact_matmul
 def _draw(
@@ -225,15 +262,15 @@ def _draw(
 ) -> list[jax.Array]:
     cov, df = found.working_cov, found.df
     normal_key, scale_key = jax.random.split(key)
-    unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
-    variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
-    root = unit[:, None] * axes * jnp.sqrt(jnp.maximum(variances, 0))[None]
+    root = _root(cov)
     shape = jnp.where(df < jnp.inf, df / 2, 1)
     precision = jax.random.gamma(scale_key, shape, (draws, 1), cov.dtype) / shape
     noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ root.T
     noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
+    point, unravel = ravel_pytree(values)
     if space is None:
-        point, unravel = ravel_pytree(values)
-        return jax.vmap(unravel)(point[None] + noise @ found.jacobian.T)
-    point, unravel = ravel_pytree(space.unconstrain(values))
-    return jax.vmap(lambda change: space.constrain(unravel(point + change)))(noise)
+        points = point[None] + noise @ found.jacobian.T
+    else:
+        free, split = ravel_pytree(space.unconstrain(values))
+        points = jax.vmap(lambda step: ravel_pytree(space.constrain(split(free + step)))[0])(noise)
+    return jax.vmap(unravel)(blanked(jnp.broadcast_to(found.determined, points.shape), points))

@@ -14,6 +14,7 @@ from jax.scipy.special import gammaln
 from jaxml import _training, likelihoods
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, POSITIVE, Domain
+from jaxml._indexes import require_one_order
 from jaxml._quantiles import t_critical
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
@@ -22,7 +23,10 @@ from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml._table import Table, Tabular, entries, picked
+from jaxml.inference._arrays import like, square_root
+from jaxml.inference._observation import new_precision
 from jaxml.inference._prediction import Prediction
+from jaxml.inference._weights import log_root_precision, observations, read_kind
 from jaxml.models._reading import matrix_of_width
 from jaxml.solvers._glm.design import Coefficients
 
@@ -36,8 +40,8 @@ class _Summary:
     Attributes:
         factor: The triangular factor of `[columns - center, 1, y - level]`, stacked on the prior's
             rows. Without an intercept, a row of the prior holds that coefficient at 0.
-        count: The total weight, less the number of coefficients with a flat prior.
-        log_root: The log-determinant of the prior's rows.
+        count: The number of observations, less the number of coefficients with a flat prior.
+        log_root: The log-determinant of the prior's rows, and of the roots of the rows' precisions.
         scale: The noise scale, or None if it is unknown.
         noise_prior: The shape and the rate of the prior on the noise's precision, or zeros.
     """
@@ -65,6 +69,7 @@ class BayesianLinear(Tabular):
         scale: The noise's standard deviation: as given, or from its posterior mean precision.
         df: The t's degrees of freedom, infinite for a normal.
         log_evidence: The log-density of all the targets so far. A flat prior counts as 1.
+        weight_kinds: The kinds of weight that were named so far.
     """
 
     params: Coefficients
@@ -73,50 +78,68 @@ class BayesianLinear(Tabular):
     df: Any
     log_evidence: Any
     summary: _Summary
-    columns: tuple[Any, ...] | None = static()
+    columns: tuple[Any, ...] | None = static(default=None)
+    weight_kinds: frozenset[str] = static(default=frozenset())
 
     @property
     def cov(self) -> Any:
         """The posterior covariance of the coefficients and then the intercept. NaN if `df <= 2`."""
         df = host(self.df)
-        return self.spread / namespace(df).where(df > 2, 1 - 2 / df, np.nan)
+        return like(self.df, host(self.spread) / namespace(df).where(df > 2, 1 - 2 / df, np.nan))
 
     @property
     def se(self) -> Coefficients:
         """The posterior standard deviations, shaped like `params`."""
-        deviations = self.cov.diagonal() ** 0.5
-        return Coefficients(deviations[:-1], deviations[-1])
+        deviations = square_root(host(self.cov).diagonal())
+        return like(self.df, Coefficients(deviations[:-1], deviations[-1]))
 
     def interval(self, level: float = 0.95) -> tuple[Coefficients, Coefficients]:
         """The lower and the upper ends of central credible intervals, shaped like `params`."""
-        width = t_critical(level, host(self.df)) * self.spread.diagonal() ** 0.5
-        (coef, intercept), own, last = self.params, width[:-1], width[-1]
-        return Coefficients(coef - own, intercept - last), Coefficients(
-            coef + own, intercept + last
-        )
+        (coef, intercept), spread, df = host((self.params, self.spread, self.df))
+        width = t_critical(level, df) * square_root(spread.diagonal())
+        lower, upper = (Coefficients(coef + w[:-1], intercept + w[-1]) for w in (-width, width))
+        return like(self.df, (lower, upper))
 
-    def update(self, x: Any, y: Any, *, weight: Any = None) -> "BayesianLinear":
-        """The posterior after more rows, which is that of all the rows at once."""
+    def update(
+        self, x: Any, y: Any, *, weight: Any = None, weight_kind: str | None = None
+    ) -> "BayesianLinear":
+        """The posterior after more rows, which is that of all the rows at once.
+
+        By default, `weight_kind` is that of the earlier rows, if they had just one.
+        """
+        if weight_kind is None and len(self.weight_kinds) == 1:
+            (weight_kind,) = self.weight_kinds
         with _training.reading(tables.with_columns(x, self.columns), y, weight) as inputs:
-            return _posterior(self._held(inputs).summary, inputs, self.columns)
+            summary = self._held(inputs).summary
+            found = _posterior(summary, inputs, read_kind(weight_kind, inputs))
+        kinds = self.weight_kinds | _named(weight, weight_kind)
+        return dataclasses.replace(found, columns=self.columns, weight_kinds=kinds)
 
-    def predict(self, x: Any, *, level: float = 0.95, observation: bool = False) -> Prediction:
+    def predict(
+        self, x: Any, *, level: float = 0.95, observation: bool = False, weight: Any = None
+    ) -> Prediction:
         """The mean of new rows, with an interval for it or, with `observation`, for a new `y`.
 
-        Both are t with `df` degrees of freedom, and `se` is the scale of the mean's.
+        Both are t with `df` degrees of freedom, and `se` is the scale of the mean's. `weight` is
+        the precision of each new `y`, which is needed if the earlier rows had precision weights.
         """
+        require_one_order(x=x, weight=weight)
         with _training.reading(tables.with_columns(x, self.columns)) as inputs:
             held = self._held(inputs)
-            mean, se, total = host(_moments(*to_device((held, inputs.matrix))))
+            needed = observation and "precision" in self.weight_kinds
+            arrays = held, inputs.matrix, new_precision(weight, needed, inputs)
+            mean, se, total = host(_moments(*to_device(arrays)))
             width = t_critical(level, held.df) * (total if observation else se)
             mean, se, lower, upper = inputs.deliver((mean, se, mean - width, mean + width))
-        return Prediction(mean, se, lower, upper, level, observation)
+        return Prediction(mean, se, lower, upper, float(level), observation)
 
-    def log_predictive(self, x: Any, y: Any) -> Any:
-        """The log-density of each new row's `y` under the predictive distribution."""
+    def log_predictive(self, x: Any, y: Any, *, weight: Any = None) -> Any:
+        """The log-density of each new row's `y`, whose precision is `weight`, as in `predict`."""
+        require_one_order(x=x, y=y, weight=weight)
         with _training.reading(tables.with_columns(x, self.columns), y) as inputs:
-            arrays = self._held(inputs), inputs.matrix, column("y", inputs.floats(inputs.y))
-            return inputs.deliver(_log_predictive(*to_device(arrays)))
+            precision = new_precision(weight, "precision" in self.weight_kinds, inputs)
+            arrays = self._held(inputs), inputs.matrix, _targets(inputs), precision
+            return inputs.deliver(host(_log_predictive(*to_device(arrays))))
 
     def _held(self, inputs: Inputs) -> "BayesianLinear":
         if self._batched:
@@ -127,7 +150,7 @@ class BayesianLinear(Tabular):
     def _table(self) -> Table:
         d = len(self.params.coef)
         terms = [*tables.names_or_positions(self.columns, d), "intercept"]
-        values = terms, *map(entries, (self.params, self.se, *self.interval()))
+        values = terms, *map(entries, host((self.params, self.se, *self.interval())))
         columns = list(zip(("term", "mean", "sd", "2.5%", "97.5%"), values, strict=True))
         return Table(
             f"Bayesian linear regression: scale {self.scale:.6g}; df {self.df:.6g}",
@@ -140,9 +163,17 @@ class BayesianLinear(Tabular):
         return np.ndim(self.df) > 0
 
 
-def _posterior(summary: _Summary, inputs: Inputs, columns: Any) -> BayesianLinear:
-    rows = inputs.matrix, column("y", inputs.floats(inputs.y)), inputs.weight
-    found, regular = host(_absorb(*to_device((summary, *rows))))
+def _targets(inputs: Inputs) -> Any:
+    return column("y", inputs.floats(host(inputs.y)))
+
+
+def _named(weight: Any, weight_kind: str | None) -> frozenset[str]:
+    return frozenset([] if weight is None or weight_kind is None else [weight_kind])
+
+
+def _posterior(summary: _Summary, inputs: Inputs, weight_kind: str) -> BayesianLinear:
+    rows = inputs.matrix, _targets(inputs), inputs.weight
+    found, regular = host(_absorb(*to_device((summary, *rows)), weight_kind=weight_kind))
     if not is_traced(regular):
         if not regular:
             raise ValueError(
@@ -153,19 +184,20 @@ def _posterior(summary: _Summary, inputs: Inputs, columns: Any) -> BayesianLinea
             raise ValueError(
                 "x has too few rows to estimate the noise. Give scale or a prior on it."
             )
-    found = inputs.deliver(found, regular & (found.df > 0))
-    return dataclasses.replace(found, columns=columns)
+    return inputs.deliver(found, regular & (found.df > 0))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="weight_kind")
 @exact_matmul
 def _absorb(
-    before: _Summary, x: jax.Array, y: jax.Array, weight: jax.Array
+    before: _Summary, x: jax.Array, y: jax.Array, weight: jax.Array, weight_kind: str
 ) -> tuple[BayesianLinear, jax.Array]:
     rows = jnp.hstack([before.design(x), (y - before.level)[:, None]])
-    rows = jnp.where(weight[:, None] > 0, rows, 0) * jnp.sqrt(weight)[:, None]
+    rows = jnp.where(weight[:, None] > 0, rows, 0) * square_root(weight)[:, None]
     factor = jnp.linalg.qr(jnp.vstack([before.factor, rows]), mode="r")
-    after = dataclasses.replace(before, factor=factor, count=before.count + weight.sum())
+    count = before.count + observations(weight_kind, weight).sum()
+    log_root = before.log_root + log_root_precision(weight_kind, weight)
+    after = dataclasses.replace(before, factor=factor, count=count, log_root=log_root)
     root, misfit, d = factor[:-1, :-1], factor[-1, -1] ** 2, x.shape[1]
     identity, pivots = jnp.eye(d + 1, dtype=x.dtype), jnp.abs(jnp.diag(root))
     to_user = identity.at[d].set(jnp.append(-after.center, after.intercept))
@@ -184,25 +216,30 @@ def _absorb(
         scale, df = after.scale, jnp.full((), jnp.inf, x.dtype)
         evidence -= after.count * jnp.log(scale) + misfit / scale**2 / 2
     params = Coefficients(mean[:d], mean[d] + after.level)
-    found = BayesianLinear(params, scale**2 * half @ half.T, scale, df, evidence, after, None)
+    found = BayesianLinear(params, scale**2 * half @ half.T, scale, df, evidence, after)
     noise = 4 * jnp.finfo(x.dtype).eps * len(rows) ** 0.25 * (d + 1) ** 0.5
     return found, jnp.all(pivots > noise * jnp.linalg.norm(root, axis=0))
 
 
 @jax.jit
 @exact_matmul
-def _moments(posterior: BayesianLinear, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _moments(
+    posterior: BayesianLinear, x: jax.Array, precision: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mean of each row, and the scales of that mean and of an observation."""
     summary = posterior.summary
     whitened = solve_triangular(summary.factor[:-1, :-1], summary.design(x).T, trans=1)
     leverage = jnp.sum(whitened**2, axis=0)
     mean = summary.factor[:-1, -1] @ whitened + summary.level
-    return mean, posterior.scale * jnp.sqrt(leverage), posterior.scale * jnp.sqrt(1 + leverage)
+    total = jnp.sqrt(1 / precision + leverage)
+    return mean, posterior.scale * square_root(leverage), posterior.scale * total
 
 
 @jax.jit
-def _log_predictive(posterior: BayesianLinear, x: jax.Array, y: jax.Array) -> jax.Array:
-    mean, _, total = _moments(posterior, x)
+def _log_predictive(
+    posterior: BayesianLinear, x: jax.Array, y: jax.Array, precision: jax.Array
+) -> jax.Array:
+    mean, _, total = _moments(posterior, x, precision)
     if posterior.summary.scale is None:
         return likelihoods.student_t(y, mean, total, posterior.df)
     return likelihoods.normal(y, mean, total)
@@ -225,6 +262,7 @@ def bayesian_linear(
     precision_prior: Any = None,
     intercept: bool = True,
     weight: Any = None,
+    weight_kind: str | None = None,
 ) -> BayesianLinear:
     """The exact posterior of a linear regression with independent normal priors on `coef`.
 
@@ -240,7 +278,9 @@ def bayesian_linear(
         precision_prior: Otherwise, a `conjugate.gamma` on `1 / scale**2`. By default the prior
             density of `scale` is `1 / scale`.
         intercept: Whether to fit one. Its prior is flat; for another, add a column of ones.
-        weight: One per row. An integer equals repeating the row.
+        weight: One per row.
+        weight_kind: Needed for weights other than 0 and 1. `"frequency"` for repeats of a row, or
+            `"precision"` for a row whose noise is `scale / sqrt(weight)`.
 
     Examples:
         >>> posterior = bayesian_linear([1], [3], prior_scale=1, scale=1, intercept=False)
@@ -257,13 +297,15 @@ def bayesian_linear(
     with _training.reading(x, y, weight) as inputs:
         if not inputs.n:
             raise ValueError("x has no rows.")
-        width = inputs.matrix.shape[1]
+        width, kind = inputs.matrix.shape[1], read_kind(weight_kind, inputs)
         loc = _per_column("prior_loc", prior_loc, FINITE, width)
         spread = _per_column("prior_scale", prior_scale, _WIDTH, width)
         prior = inputs.floats((loc, spread, scale, namespace(noise_prior).asarray(noise_prior)))
-        rows = inputs.matrix, column("y", inputs.floats(inputs.y)), inputs.weight
+        rows = inputs.matrix, _targets(inputs), inputs.weight
         summary = _prior(*to_device((*prior, *rows)), intercept=bool(intercept))
-        return _posterior(summary, inputs, inputs.columns)
+        found = _posterior(summary, inputs, kind)
+    kinds = _named(weight, weight_kind)
+    return dataclasses.replace(found, columns=inputs.columns, weight_kinds=kinds)
 
 
 @functools.partial(jax.jit, static_argnames="intercept")

@@ -11,6 +11,7 @@ from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.staging import abstract
+from jaxml._runtime.trees import host
 from jaxml.inference._density import Density
 from jaxml.inference._linear_density import density_of
 from jaxml.model import Bound, Predictor
@@ -28,7 +29,7 @@ class Bindings(NamedTuple):
     density: Density
 
 
-def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
+def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindings:
     """Binds a model that has a likelihood of its parameters, and drops its solver."""
     bound, data, predictor = _training.checked_model(model).bind(inputs, params)
     if not isinstance(bound, BoundLinear | BoundCustom):
@@ -39,16 +40,45 @@ def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
     if data.labelled is not None:
         raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
     bound = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
-    return Bindings(inputs, bound, data, predictor, _density.eval_shape(*abstract((bound, data))))
+    density = _density.eval_shape(*abstract((bound, data)), weight_kind)
+    return Bindings(inputs, bound, data, predictor, density)
 
 
-_density = jax.jit(density_of)
+_density = jax.jit(density_of, static_argnums=2)
+
+
+def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
+    """Raises unless the weighted loss is a negative log-likelihood in units that are known.
+
+    Args:
+        bindings: The model and its data.
+        scale: The user's `scale`.
+        sandwich: How to get sandwich errors instead, for the message.
+    """
+    density = bindings.density
+    if density.noise == "none":
+        raise ValueError(
+            "The model's loss is not a negative log-likelihood, so only sandwich errors hold. "
+            f"Write the loss with jaxml.likelihoods, or {sandwich}."
+        )
+    if density.noise == "unknown" and (scale is None or callable(scale)):
+        raise ValueError(
+            "scale must be a number for a custom family, whose loss may be in any units. Pass "
+            "scale=1 if the loss is a negative log-likelihood, or s if loss / s**2 is. Or "
+            f"{sandwich}."
+        )
+    if density.weight_kind == "precision" and not density.takes_precisions:
+        raise ValueError(
+            "weight_kind is 'precision', but this model may fit its own spread, and a weight on "
+            "its loss then counts repeats of the row. Put each row's precision in x and divide "
+            f"its variance by that, or {sandwich}."
+        )
 
 
 def given_scale(scale: Any, bindings: Bindings) -> Any:
     """Reads a noise scale that is known."""
     inputs, shape = bindings.inputs, bindings.density.scale_shape
-    scale = inputs.floats(tables.numbers("scale", scale))
+    scale = inputs.floats(host(tables.numbers("scale", scale)))
     if scale.shape not in ((), shape):
         raise ValueError(f"scale must have shape {shape}, but it has shape {scale.shape}.")
     inputs.require((scale > 0) & (scale < np.inf), "scale", scale, "be positive and finite")

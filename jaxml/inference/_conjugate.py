@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._checks import count
 from jaxml._domains import Domain
+from jaxml._indexes import require_one_order
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
@@ -18,6 +19,7 @@ from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, namespace
 from jaxml._table import Table, Tabular
+from jaxml.inference._weights import read_kind
 
 
 def per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
@@ -75,23 +77,37 @@ class Conjugate(Tabular):
     def _log_predictive(self, *rows: Any) -> Any:
         """The log-probability of each observation alone."""
 
-    def update(self, y: Any, *, weight: Any = None, **options: Any) -> Self:
-        """The posterior, given observations and the options that this prior's constructor lists."""
-        with _reading(y, weight) as inputs:
-            return _delivered(self._updated(*self._weighted(inputs, options)), inputs)
+    def _as_frequencies(self, kind: str, weight: Any, *rows: Any) -> tuple[Any, ...]:
+        """Rows whose weights count repeats. With no noise scale, a precision acts as one does."""
+        return weight, *rows
 
-    def log_evidence(self, y: Any, *, weight: Any = None, **options: Any) -> Any:
+    def update(
+        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: Any
+    ) -> Self:
+        """The posterior, given observations and the options that this prior's constructor lists.
+
+        Weights count repeats of a row, unless `weight_kind` is `"precision"`.
+        """
+        with _reading(y, weight, options) as inputs:
+            rows = self._weighted(inputs, options, weight_kind)
+            return _delivered(self._updated(*rows), inputs)
+
+    def log_evidence(
+        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: Any
+    ) -> Any:
         """The log-probability of a sequence of observations, with the parameter integrated out."""
-        with _reading(y, weight) as inputs:
-            return _delivered(self._log_evidence(*self._weighted(inputs, options)), inputs)
+        with _reading(y, weight, options) as inputs:
+            rows = self._weighted(inputs, options, weight_kind)
+            return _delivered(self._log_evidence(*rows), inputs)
 
     def log_predictive(self, y: Any, **options: Any) -> Any:
         """The log-probability that the next observation is each of `y`, shape `(n,)`."""
-        with _reading(y, None) as inputs:
-            return _delivered(self._log_predictive(*self._weighted(inputs, options)[1:]), inputs)
+        with _reading(y, None, options) as inputs:
+            rows = self._weighted(inputs, options, "frequency")[1:]
+            return _delivered(self._log_predictive(*rows), inputs)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and upper ends of the central credible interval. They have no derivative."""
+        """The lower and upper ends of the central credible interval."""
         tail = tail_of(level)
         return host(self)._quantile(tail), host(self)._quantile(1 - tail)
 
@@ -101,14 +117,15 @@ class Conjugate(Tabular):
             held = to_device(precision.cast(self))
             return precision.deliver(held._draw(checked_key(key), count("draws", draws)))
 
-    def _weighted(self, inputs: Inputs, options: dict[str, Any]) -> tuple[Any, ...]:
+    def _weighted(self, inputs: Inputs, options: dict[str, Any], kind: str) -> tuple[Any, ...]:
         """The weights and the rows, with a row that counts in place of each that does not."""
+        kind = read_kind(kind, inputs)
         weight, rows = host((inputs.weight, self._rows(inputs, **options)))
         xp = namespace(weight, rows)
         if inputs.n:
             index = xp.where(weight > 0, xp.arange(inputs.n), xp.argmax(weight > 0))
             rows = tuple(xp.asarray(row)[index] for row in rows)
-        return weight, *rows
+        return self._as_frequencies(kind, weight, *rows)
 
     def _table(self) -> Table:
         numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}  # type: ignore[arg-type]
@@ -126,12 +143,15 @@ class Conjugate(Tabular):
 
 
 @contextlib.contextmanager
-def _reading(y: Any, weight: Any) -> Iterator[Inputs]:
-    y = tables.read("y", y)
-    y = y if y.ndim else y[None]
-    if weight is not None and len(weight := tables.numbers("weight", weight).ravel()) != len(y):
+def _reading(y: Any, weight: Any, options: dict[str, Any]) -> Iterator[Inputs]:
+    require_one_order(y=y, weight=weight, **options)
+    given = tables.read("y", y)
+    y = host(given) if given.ndim else host(given)[None]
+    if weight is not None and len(weight := host(tables.numbers("weight", weight)).ravel()) != len(
+        y
+    ):
         raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
-    with following(y) as precision:
+    with following(given) as precision:
         yield Inputs(precision, np.zeros(len(y)), y, weight)
 
 

@@ -3,15 +3,16 @@
 import abc
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.data import Data
 from jaxml._runtime.params import Parts
-from jaxml._runtime.trees import frozen
+from jaxml._runtime.trees import frozen, static
 from jaxml._special import HALF_LOG_TWO_PI
+from jaxml.inference._weights import log_root_precision, observations
 from jaxml.models._staged import BoundCustom
 
 Theta = list[jax.Array]
@@ -34,14 +35,30 @@ class Density(abc.ABC):
 
     Attributes:
         data: The rows, masked.
+        weight_kind: What their weights mean.
     """
 
     data: Data
+    weight_kind: str
 
     @property
     @abc.abstractmethod
     def noise(self) -> str:
-        """`"normal"` or `"gamma"` with a scale, `"fixed"` without, `"none"` for no likelihood."""
+        """What kind of likelihood the loss is.
+
+        It is `"normal"` or `"gamma"` with a scale that can be estimated, `"unknown"` with one that
+        must be given, `"fixed"` with none, and `"none"` for a loss that is no likelihood.
+        """
+
+    @property
+    def takes_precisions(self) -> bool:
+        """Whether a weight on a row's loss divides its variance, as in an exponential family."""
+        return True
+
+    @property
+    def n(self) -> jax.Array:
+        """How many observations share one noise scale."""
+        return self.per_row * observations(self.weight_kind, self.data.weight).sum()
 
     @property
     def factor(self) -> float:
@@ -89,6 +106,23 @@ class Density(abc.ABC):
     def constrained(self, theta: Theta) -> Theta:
         """Which coordinates pass through a constraint."""
 
+    def at(self, params: Any) -> Self:
+        """The density without the coordinates that a fit has sent to infinity."""
+        return self
+
+    def nullity(self, theta: Theta, rank: Any) -> Any:
+        """How many combinations of `live` coordinates are flat, if a fit's rank tells."""
+        return None
+
+    def undetermined(self) -> Any:
+        """Which of the user's numbers, in one vector, are undetermined for want of a coordinate."""
+        return False
+
+    @property
+    def constants(self) -> jax.Array | None:
+        """For a linear model, the value of each column that does not vary, and NaN for the rest."""
+        return None
+
     def live(self, theta: Theta) -> Theta:
         """Which coordinates have any effect."""
         return [jnp.ones(a.shape, bool) for a in theta]
@@ -111,23 +145,34 @@ class Density(abc.ABC):
         weight = self.data.weight
         loss = jnp.tensordot(weight, losses, 1)
         if self.noise != "normal":
-            return -loss
-        count = self.per_row * weight.sum()
-        return -jnp.sum(loss / scale**2 + count * (jnp.log(scale) + HALF_LOG_TWO_PI))
+            return -loss / scale**2
+        constant = self.per_row * log_root_precision(self.weight_kind, weight)
+        return jnp.sum(constant - loss / scale**2 - self.n * (jnp.log(scale) + HALF_LOG_TWO_PI))
 
 
-NOISES = {"likelihood": "fixed", "squares": "normal", "other": "none"}
+NOISES = {"likelihood": "fixed", "squares": "normal", "other": "none", "unknown": "unknown"}
 
 
 @frozen
 class CustomDensity(Density):
+    """A loss that the user wrote is a negative log-likelihood, as `models.custom` says."""
+
     model: BoundCustom
     data: Data
     start: Parts
+    weight_kind: str = static()
 
     @property
     def noise(self) -> str:
-        return NOISES[self.model.meaning]
+        return "fixed" if self.model.meaning == "unknown" else NOISES[self.model.meaning]
+
+    @property
+    def takes_precisions(self) -> bool:
+        if self.model.meaning in ("squares", "likelihood"):
+            return True
+        # A second output may be a fitted spread, which would take up the weights' units.
+        outputs = sum(a.size for a in jax.tree.leaves(self.model.functions.predict.shape))
+        return self.data.y is not None and (outputs == 1 or self.model.kind == "logits")
 
     @property
     def factor(self) -> float:

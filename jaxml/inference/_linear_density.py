@@ -14,26 +14,37 @@ from jaxml._output import Output
 from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.trees import frozen
+from jaxml._runtime.trees import frozen, static
 from jaxml.inference._density import NOISES, CustomDensity, Density, Theta, unknown_mean
+from jaxml.inference._weights import observations, precisions
 from jaxml.models._linear import BoundLinear
 from jaxml.solvers._glm import families
 from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.own import Own
 
+# A logit this far below the others has probability 0 and, unlike -inf, finite derivatives.
+_UNDERFLOW = 1000
 
-def density_of(model: Any, data: Data) -> Density:
+
+def density_of(model: Any, data: Data, weight_kind: str) -> Density:
     """The density of a bound linear or custom model."""
     if isinstance(model, BoundLinear):
-        return LinearDensity(model, data.masked(), Scaling.of(data.x, data.weight, model.intercept))
-    start = model.initial(data, fixed_key())
-    return CustomDensity(model, data.masked(), start)
+        scaling = Scaling.of(data.x, data.weight, model.intercept)
+        present = np.ones(model.family.outputs, bool)
+        return LinearDensity(model, data.masked(), scaling, present, weight_kind)
+    return CustomDensity(model, data.masked(), model.initial(data, fixed_key()), weight_kind)
 
 
-def _contrasts(classes: int) -> np.ndarray:
-    """Helmert's orthonormal rows, which span the vectors that sum to 0."""
-    rows = np.tri(classes - 1, classes) - np.diag(np.arange(1, classes), 1)[:-1]
-    return rows / np.linalg.norm(rows, axis=1, keepdims=True)
+def _contrasts(present: jax.Array, dtype: Any) -> jax.Array:
+    """Helmert's orthonormal rows, which span the vectors over the present classes that sum to 0.
+
+    Each absent class leaves a row of zeros.
+    """
+    classes = len(present)
+    earlier = np.tri(classes - 1, classes, dtype=dtype) * present[None]
+    own = np.eye(classes - 1, classes, 1, dtype=dtype) * earlier.sum(axis=1, keepdims=True)
+    rows = (earlier - own) * present[1:, None]
+    return rows / jnp.sqrt(jnp.maximum(jnp.sum(rows**2, axis=1, keepdims=True), 1))
 
 
 @frozen
@@ -41,11 +52,16 @@ class LinearDensity(Density):
     """`theta` is a matrix of coefficients and, if there is one, a vector of intercepts.
 
     Softmax logits sum to 0, so their coordinates are contrasts.
+
+    Attributes:
+        present: False for each class of a softmax that has probability 0.
     """
 
     model: BoundLinear
     data: Data
     scaling: Scaling
+    present: Any
+    weight_kind: str = static()
 
     @property
     def noise(self) -> str:
@@ -70,12 +86,13 @@ class LinearDensity(Density):
 
     def coordinates(self, params: Coefficients) -> Theta:
         coef = params.coef.reshape(len(params.coef), self.model.family.outputs)
-        level = params.intercept.reshape(-1) + self.scaling.center @ coef
+        level = jnp.where(self.present, params.intercept.reshape(-1), 0)
+        level += self.scaling.center @ coef
         theta = [coef * self.scaling.scale[:, None], level][: 1 + self.model.intercept]
         return [a @ basis.T for a, basis in zip(theta, self._bases(), strict=False)]
 
     def log_jacobian(self, theta: Theta) -> jax.Array:
-        return -theta[0].shape[1] * jnp.log(self.scaling.scale).sum()
+        return -jnp.sum(self.live(theta)[0] * jnp.log(self.scaling.scale)[:, None])
 
     def losses(self, theta: Theta, data: Data) -> jax.Array:
         z = self._predictor(theta)
@@ -99,14 +116,15 @@ class LinearDensity(Density):
         mass = jnp.where(ridge > 0, normal, jnp.log(2 / jnp.where(lasso > 0, lasso, 1)))
         stretch = model.standardize * jnp.log(self.scaling.scale)[:, None]
         logs = stretch - mass - ridge * coef**2 / 2 - lasso * jnp.sign(coef) * coef
-        return jnp.sum(jnp.where(self.scaling.varies[:, None] & (ridge + lasso > 0), logs, 0))
+        return jnp.sum(jnp.where(self.live(theta)[0] & (ridge + lasso > 0), logs, 0))
 
     def log_likelihood(self, theta: Theta, scale: jax.Array, losses: jax.Array) -> jax.Array:
         if self.noise != "gamma":
             return super().log_likelihood(theta, scale, losses)
-        z, shape = self._predictor(theta), scale**-2
+        kind, weight = self.weight_kind, self.data.weight
+        z, shape = self._predictor(theta), precisions(kind, weight) / scale**2
         logs = likelihoods.gamma(self.data.y * jnp.exp(-z), shape, shape) - z
-        return self.data.weight @ logs
+        return observations(kind, weight) @ logs
 
     def expected(self, theta: Theta) -> Data:
         family, y = self.model.family, self.data.y
@@ -132,17 +150,37 @@ class LinearDensity(Density):
     def constrained(self, theta: Theta) -> Theta:
         return [jnp.zeros(a.shape, bool) for a in theta]
 
-    def live(self, theta: Theta) -> Theta:
-        columns = jnp.broadcast_to(self.scaling.varies[:, None], theta[0].shape)
-        return [columns, *super().live(theta[1:])]
+    def at(self, params: Coefficients) -> "LinearDensity":
+        if not isinstance(self.model.family, families.Categorical):
+            return self
+        return dataclasses.replace(self, present=params.intercept != -jnp.inf)
 
-    def _bases(self) -> list[np.ndarray]:
+    def nullity(self, theta: Theta, rank: Any) -> Any:
+        if rank is None:
+            return None
+        outputs = self._bases()[1].any(axis=1).sum()
+        return (self.model.intercept + self.scaling.varies.sum() - rank) * outputs
+
+    def undetermined(self) -> jax.Array:
+        outputs = self._bases()[1].any(axis=0)
+        coef = self.scaling.varies[:, None] & outputs[None]
+        return ~jnp.append(coef, outputs | (not self.model.intercept))
+
+    @property
+    def constants(self) -> jax.Array:
+        return jnp.where(self.scaling.varies, jnp.nan, jax.lax.stop_gradient(self.scaling.center))
+
+    def live(self, theta: Theta) -> Theta:
+        slopes, levels = (jnp.any(basis != 0, axis=1) for basis in self._bases())
+        return [self.scaling.varies[:, None] & slopes[None], levels][: len(theta)]
+
+    def _bases(self) -> list[Any]:
         """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
         family, dtype = self.model.family, self.data.x.dtype
         identity = np.eye(family.outputs, dtype=dtype)
         if not isinstance(family, families.Categorical):
             return [identity, identity]
-        contrasts = _contrasts(family.outputs).astype(dtype)
+        contrasts = _contrasts(self.present, dtype)
         # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
         return [contrasts if self.model.l1 is None else identity, contrasts]
 
@@ -159,4 +197,8 @@ class LinearDensity(Density):
         slopes, level = self._working(theta)
         z = self.scaling.columns(self.data.x) @ slopes + level[None]
         z = z.reshape(len(z), *self.model.family.shape)
-        return z if self.data.offset is None else z + self.data.offset
+        z = z if self.data.offset is None else z + self.data.offset
+        if not isinstance(self.model.family, families.Categorical):
+            return z
+        lowest = jax.lax.stop_gradient(z.min(axis=1, keepdims=True))
+        return jnp.where(self.present[None], z, lowest - _UNDERFLOW)

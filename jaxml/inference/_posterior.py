@@ -13,15 +13,18 @@ import numpy as np
 from jaxml import _training
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
+from jaxml._runtime.inputs import read_tree
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, host, static
 from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table, Tabular, path_name
-from jaxml.inference._bindings import Bindings, bound_to, given_scale
+from jaxml._table import Table, Tabular, cell, path_name
+from jaxml.inference._arrays import copied
+from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
+from jaxml.inference._weights import read_kind
 from jaxml.model import Bound, Model, Predictor
 from jaxml.models._staged import BoundCustom, CustomPredictor
 from jaxml.models._user_losses import returned_scalar
@@ -37,12 +40,13 @@ class Scaled(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Arguments:
-    """What `log_posterior` was given. It is read again by each call, in that call's precision."""
+    """A copy of what `log_posterior` was given. Each call reads it again, in its own precision."""
 
     model: Model
     rows: tuple[Any, ...]
     init: Any
     scale: Any
+    weight_kind: str | None
 
 
 @frozen
@@ -70,7 +74,8 @@ class Posterior(Tabular):
                 )
             known = given_scale(1.0 if given is None or callable(given) else given, bindings)
             arrays = bindings.model, bindings.data, theta, log_scale, known, prior
-            return bindings.inputs.deliver(_logdensity(*to_device(arrays)))
+            kind = bindings.density.weight_kind
+            return bindings.inputs.deliver(_logdensity(*to_device(arrays), weight_kind=kind))
 
     def constrain(self, position: Any) -> Any:
         """The model's own parameters at a position, which may lead with axes of draws."""
@@ -87,9 +92,10 @@ class Posterior(Tabular):
         If the scale is sampled and `params` is not `Scaled`, it is that of the residuals.
         """
         params, scale = params if isinstance(params, Scaled) else (params, None)
-        with self._bound(params) as bindings:
+        with self._bound(copied(params)) as bindings:
             scale = None if scale is None else given_scale(scale, bindings)
-            found = _unconstrain(*to_device((bindings.model, bindings.data, scale)))
+            arrays = to_device((bindings.model, bindings.data, scale))
+            found = _unconstrain(*arrays, weight_kind=bindings.density.weight_kind)
             theta, log_scale = bindings.inputs.deliver(found)
         position = _structured(theta, bindings.predictor)
         return Scaled(position, log_scale) if self.samples_scale else position
@@ -98,7 +104,8 @@ class Posterior(Tabular):
     def _bound(self, params: Any = None) -> Iterator[Bindings]:
         given = self.arguments
         with _training.reading(*given.rows) as inputs:
-            yield bound_to(given.model, inputs, given.init if params is None else params)
+            kind = read_kind(given.weight_kind, inputs)
+            yield bound_to(given.model, inputs, given.init if params is None else params, kind)
 
     def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
         wanted = self._shapes(bindings)
@@ -110,7 +117,7 @@ class Posterior(Tabular):
                 f"position must hold arrays of shapes {wanted}, but it holds {found}. "
                 "Make one with unconstrain."
             )
-        leaves = bindings.inputs.floats(leaves)
+        leaves = bindings.inputs.floats(copied(leaves))
         return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
 
     def _shapes(self, bindings: Bindings) -> list[tuple[int, ...]]:
@@ -127,6 +134,8 @@ class Posterior(Tabular):
         parts = [path_name(path, "position") for path, _ in places]
         size = sum(int(np.prod(shape)) for shape in shapes)
         title = f"Posterior: {size} unconstrained numbers; {bindings.inputs.n} rows"
+        if bindings.predictor.kind == "logit" and bindings.predictor.classes:
+            title += f"; positive class {cell(bindings.predictor.classes[-1])}"
         return Table(title, [("part", parts), ("shape", [shapes[i] for _, i in places])])
 
 
@@ -145,12 +154,18 @@ def _template(density: Any) -> Theta:
     return density.coordinates(Coefficients(*(jnp.zeros(shape, x.dtype) for shape in shapes)))
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="weight_kind")
 @exact_matmul
 def _logdensity(
-    model: Bound, data: Data, theta: Theta, log_scale: Any, known: jax.Array, prior: Staged | None
+    model: Bound,
+    data: Data,
+    theta: Theta,
+    log_scale: Any,
+    known: jax.Array,
+    prior: Staged | None,
+    weight_kind: str,
 ) -> jax.Array:
-    density = density_of(model, data)
+    density = density_of(model, data, weight_kind)
     scale = known if log_scale is None else jnp.exp(log_scale)
     losses = density.losses(theta, density.data)
     value = density.log_likelihood(theta, scale, losses) + density.log_prior(theta, scale)
@@ -165,7 +180,7 @@ def _logdensity(
 @jax.jit
 @exact_matmul
 def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
-    density = density_of(model, data)
+    density = density_of(model, data, "frequency")
     first = _template(density)
     draw: Any = lambda theta: fitted(density.params(theta))  # noqa: E731
     axes = range(theta[0].ndim - first[0].ndim)
@@ -173,15 +188,19 @@ def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
     return refilled(density.params(first), arrays), jax.tree.map(jnp.exp, log_scale)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="weight_kind")
 @exact_matmul
-def _unconstrain(model: Bound, data: Data, scale: Any) -> tuple[Theta, Any]:
-    density = density_of(model, data)
+def _unconstrain(model: Bound, data: Data, scale: Any, weight_kind: str) -> tuple[Theta, Any]:
+    density = density_of(model, data, weight_kind)
     theta = density.coordinates(model.initial(data, fixed_key()))
     if scale is None and density.noise in ("normal", "gamma"):
-        share = data.weight / (data.weight.sum() * density.per_row)
-        scale = jnp.sqrt(jnp.tensordot(share, density.pearson(theta), 1))
+        scale = jnp.sqrt(jnp.tensordot(data.weight / density.n, density.pearson(theta), 1))
     return theta, jax.tree.map(jnp.log, scale)
+
+
+@jax.jit
+def _start(start: Staged) -> Any:
+    return start(fixed_key())
 
 
 def log_posterior(
@@ -190,6 +209,7 @@ def log_posterior(
     y: Any = None,
     *,
     weight: Any = None,
+    weight_kind: str | None = None,
     offset: Any = None,
     scale: Any = None,
     init: Any = None,
@@ -204,11 +224,15 @@ def log_posterior(
             negative log-likelihood or `losses.squared_error`.
         x: Features, as for `jm.fit`.
         y: Targets or class labels.
-        weight: One per row. An integer equals repeating the row.
+        weight: One per row.
+        weight_kind: Needed for weights other than 0 and 1. `"frequency"` for repeats of a row, or
+            `"precision"` for inverse variances or exposures.
         offset: Added to each row's raw output.
         scale: For least squares, the noise's standard deviation; for the gamma family, its
             coefficient of variation. A number fixes it, and a log-prior such as
             `priors.half_normal(1)` samples it. By default it is sampled, with prior `1 / scale`.
+            A custom family needs a number, for which `loss / scale**2` is a negative
+            log-likelihood.
         init: Parameters that supply a custom model's leaves that are not fitted.
         labelled: False for the rows whose `y` is unknown.
 
@@ -219,18 +243,20 @@ def log_posterior(
         >>> round(float(jax.grad(posterior.logdensity)(position)["rate"]), 4)  # The Jacobian's.
         1.0
     """
-    rows = x, y, weight, offset, labelled
-    with _training.reading(*rows) as inputs:
-        bindings = bound_to(model, inputs, init)
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
+        bindings = bound_to(model, inputs, init, read_kind(weight_kind, inputs))
+        require_likelihood(bindings, scale, "use jm.laplace with robust=True")
         noise = bindings.density.noise
-        if noise == "none":
-            raise ValueError(
-                "The model's loss is not a negative log-likelihood, so it has no posterior. "
-                "Write the loss with jaxml.likelihoods."
-            )
         if noise == "fixed" and scale is not None:
             raise ValueError("scale was given, but this model's likelihood has no noise scale.")
         if scale is not None and not callable(scale):
-            given_scale(scale, bindings)
+            given_scale(scale := tables.numbers("scale", scale), bindings)
+        bound, predictor = bindings.model, bindings.predictor
+        if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:
+            # The model that a predictor keeps has no `init` of its own.
+            init = predictor.unpack(host(_start(to_device(bound.functions.start))))
+        weight = None if weight is None else inputs.all_weight
+        rows = read_tree("x", x), y, weight, inputs.offset, inputs.labelled
     sampled = noise != "fixed" and (scale is None or callable(scale))
-    return Posterior(_Arguments(model, rows, init, scale), sampled)
+    arguments = copied((predictor.model, rows, init, scale))  # type: ignore[attr-defined]
+    return Posterior(_Arguments(*arguments, weight_kind), sampled)

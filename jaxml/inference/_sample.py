@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxml import fitting, likelihoods
 from jaxml._checks import is_traced, require
+from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import column
 from jaxml.models._distribution import Distribution, distribution
@@ -57,6 +58,7 @@ def fit_distribution(
         "bernoulli",
         "categorical",
     )
+    require_one_order(y=y, weight=weight, trials=fixed.get("trials"))
     sample = tables.read("y", y)
     if labelled and classes is None and not is_traced(sample) and sample.dtype.kind in "US":
         classes = np.unique(sample)

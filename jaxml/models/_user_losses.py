@@ -19,6 +19,8 @@ _KINDS: dict[Any, Kind] = {
 _MEANINGS: dict[Any, str] = {
     losses.squared_error: "squares",
     losses.mse: "squares",
+    losses.cross_entropy: "likelihood",
+    losses.binary_cross_entropy: "likelihood",
     losses.absolute_error: "other",
     losses.hinge: "other",
     losses.huber: "other",
@@ -39,8 +41,11 @@ def kind_of(loss: Any) -> Kind:
 
 
 def meaning_of(loss: Any) -> str:
-    """What a loss is to inference: a negative log-`"likelihood"`, mean `"squares"` or `"other"`."""
-    return _known(_MEANINGS, loss, "likelihood")
+    """What a loss is to inference.
+
+    It is a negative log-`"likelihood"`, mean `"squares"`, `"other"`, or the user's own `"unknown"`.
+    """
+    return _known(_MEANINGS, loss, "unknown")
 
 
 def returned_scalar(name: str, value: Any, dtype: Any) -> jax.Array:

@@ -115,7 +115,7 @@ def test_an_inverse_link_that_zero_is_outside_of():
 def test_an_own_poisson_family_equals_the_built_in_one():
     family = families.custom(lambda z, y: -likelihoods.poisson(y, z), output="log_mean")
     own, built_in = (
-        jm.laplace(jm.fit(model, X, COUNTS, offset=X[:, 0]), X, COUNTS, offset=X[:, 0])
+        jm.laplace(jm.fit(model, X, COUNTS, offset=X[:, 0]), X, COUNTS, offset=X[:, 0], scale=1)
         for model in (models.glm(family, 3.0), models.poisson(3.0))
     )
     assert_allclose(flat(own.params), flat(built_in.params), 1e-7)

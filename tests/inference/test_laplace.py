@@ -65,7 +65,7 @@ def test_coefficients_and_errors_equal_statsmodels(name):
     robust = jm.laplace(fit, x, y, robust=True)
     assert_allclose(flat(robust.se), expected(cov_type="HC0").bse, 1e-6)
     clustered = jm.laplace(fit, x, y, clusters=np.array(list("abcdefg"))[groups])
-    wanted = expected(cov_type="cluster", cov_kwds={"groups": groups})
+    wanted = expected(cov_type="cluster", cov_kwds={"groups": groups}, use_t=True)
     assert_allclose(flat(clustered.se), wanted.bse, 1e-6)
     assert_allclose(flat(clustered.p_values), wanted.pvalues, 1e-4, 1e-12)
     if name in ("probit", "gamma"):
@@ -96,6 +96,7 @@ def test_weights_repeat_rows_and_counts_have_predictive_intervals():
     x[0] = 1e200
     options = {"weight": weight, "offset": offset}
     fit = jm.fit(models.poisson(), x, y, **options)
+    options["weight_kind"] = "frequency"
     reference = sm.GLM(y[rows], design(x[rows]), sm.families.Poisson(), offset=offset[rows])
     robust = jm.laplace(fit, x, y, robust="HC1", **options)
     assert_allclose(flat(robust.se), reference.fit(cov_type="HC0").bse * (N / (N - 5)) ** 0.5, 1e-6)
@@ -167,7 +168,9 @@ def test_it_refuses_where_the_approximation_fails():
     x, y = simulate("linear")
     fit = jm.fit(models.linear(), x, y)
     for message, call in {
-        "not the fit's": lambda: jm.laplace(fit, x, y, weight=np.full(N, 2)),
+        "not the fit's": lambda: jm.laplace(
+            fit, x, y, weight=np.full(N, 2), weight_kind="frequency"
+        ),
         "not at the mode": lambda: jm.laplace(fit, x, y + 0.05),
         "offset does not match": lambda: jm.laplace(fit, x, y, offset=y),
         "clusters must be at least 2": lambda: jm.laplace(fit, x, y, clusters=["a"] * N),
@@ -198,7 +201,7 @@ def test_traced_and_repeated_calls(compilations):
     x[:, 1] = 7
     fit = jm.fit(models.linear(), x, y)
     found, wanted = jm.laplace(fit, x, y), sm.OLS(y, design(x[:, [0, 2, 3]])).fit()
-    assert_allclose(flat(found.se), np.insert(wanted.bse, 1, 0))
+    assert_allclose(flat(found.se), np.insert(wanted.bse, 1, np.nan))
     compilations.clear()
     jm.laplace(jm.fit(models.linear(2.0), x, -y), x, -y)
     assert not compilations

@@ -1,0 +1,62 @@
+"""What a call's weights mean. A fit does not depend on that, but its uncertainty does."""
+
+from typing import Any
+
+from jaxml._checks import is_traced, one_of
+from jaxml._runtime.failures import differentiable_where
+from jaxml._runtime.inputs import Inputs
+from jaxml._runtime.trees import host, namespace
+
+_KINDS = ("frequency", "precision", "sampling")
+_UNSTATED = (
+    "be 0 or 1 unless weight_kind says what it is ('frequency' for repeats of a row, 'precision' "
+    "for inverse variances or exposures, 'sampling' for survey weights)"
+)
+
+
+def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> str:
+    """The kind of the call's weights. Weights of 0 and 1 only select rows, and need none.
+
+    Args:
+        kind: The user's `weight_kind`.
+        inputs: The call's data.
+        sandwich: Whether the caller can give sandwich errors, which sampling weights need.
+    """
+    one_of("weight_kind", kind, (None, *_KINDS))
+    if kind == "sampling" and not sandwich:
+        raise ValueError(
+            "weight_kind is 'sampling', but survey weights give no likelihood, and so no "
+            "posterior. Use jm.laplace, which gives them sandwich errors."
+        )
+    if is_traced(inputs.weight):
+        # Raising a weight from 0 adds a row, which can change the degrees of freedom by a step.
+        inputs.weight = differentiable_where(inputs.weight > 0, inputs.weight)
+    if kind is None:
+        weight = host(inputs.weight)
+        inputs.require((weight == 0) | (weight == 1), "weight", weight, _UNSTATED)
+    return kind or "frequency"
+
+
+def observations(kind: str, weight: Any) -> Any:
+    """How many observations each row is."""
+    return weight if kind == "frequency" else (weight > 0).astype(weight.dtype)
+
+
+def precisions(kind: str, weight: Any) -> Any:
+    """The factor by which the variance of each of those observations is divided."""
+    xp = namespace(weight)
+    return xp.where(weight > 0, weight, 1) if kind == "precision" else xp.ones_like(weight)
+
+
+def log_root_precision(kind: str, weight: Any) -> Any:
+    """What the rows' own variances add to the constant of a normal log-likelihood."""
+    return namespace(weight).log(precisions(kind, weight)).sum() / 2
+
+
+def require_new_weight(weight: Any, needed: bool) -> None:
+    """Raises if the variance of a new observation would depend on the units of the old weights."""
+    if needed and weight is None:
+        raise ValueError(
+            "weight is missing. The rows that were fitted had precision weights, so the variance "
+            "of a new observation depends on its own. Give one for each new row."
+        )
