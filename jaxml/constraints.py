@@ -5,7 +5,9 @@ only the constrained values.
 """
 
 import abc
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -29,6 +31,19 @@ __all__ = [
     "real",
     "simplex",
 ]
+
+
+class OutsideError(ValueError):
+    """A value is on the edge of its constraint, or beyond it."""
+
+
+@contextlib.contextmanager
+def _membership() -> Iterator[None]:
+    """Marks the checks of a value, as against those of its shape."""
+    try:
+        yield
+    except ValueError as error:
+        raise OutsideError(*error.args) from None
 
 
 class Constraint(abc.ABC):
@@ -56,6 +71,10 @@ class Constraint(abc.ABC):
         """Each element moved by `change` to first order, along a curve that keeps it in range."""
         return value + change
 
+    def bounded(self, free: jax.Array) -> jax.Array:
+        """Which free numbers are logarithms or log-odds, and so reach an edge at infinity."""
+        return jnp.ones(free.shape, bool)
+
 
 def _like(bound: Any, array: jax.Array) -> jax.Array:
     return jnp.broadcast_to(jnp.asarray(bound, array.dtype), array.shape)
@@ -78,6 +97,9 @@ class Real(Constraint):
     def log_jacobian(self, free: jax.Array) -> jax.Array:
         return jnp.zeros((), free.dtype)
 
+    def bounded(self, free: jax.Array) -> jax.Array:
+        return jnp.zeros(free.shape, bool)
+
 
 @frozen
 class HalfLine(Constraint):
@@ -97,7 +119,8 @@ class HalfLine(Constraint):
         super().check(name, value)
         side = "above" if self.sign > 0 else "below"
         inside = self.sign * (value - self.bound) > 0
-        require(inside, name, value, f"be {side} {self.bound}, as its constraint says")
+        with _membership():
+            require(inside, name, value, f"be {side} {self.bound}, as its constraint says")
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
         gap = value - _like(self.bound, value)
@@ -125,7 +148,8 @@ class Interval(Constraint):
     def check(self, name: str, value: Any) -> None:
         super().check(name, value)
         rule = f"lie strictly between {self.low} and {self.high}, as its constraint says"
-        require((value > self.low) & (value < self.high), name, value, rule)
+        with _membership():
+            require((value > self.low) & (value < self.high), name, value, rule)
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
         slope = 1 / (value - _like(self.low, value)) + 1 / (_like(self.high, value) - value)
@@ -150,7 +174,8 @@ class Simplex(Constraint):
     def check(self, name: str, value: Any) -> None:
         if value.shape[-1:] < (2,):
             raise ValueError(f"{name} has shape {value.shape}, but a simplex needs two components.")
-        require(value > 0, name, value, "be positive, as its constraint says")
+        with _membership():
+            require(value > 0, name, value, "be positive, as its constraint says")
         domains.sums_to_one(name, value)
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
@@ -193,11 +218,15 @@ class PositiveDefinite(Constraint):
         if value.ndim < 2 or value.shape[-1] != value.shape[-2]:
             raise ValueError(f"{name} must be a square matrix, but it has shape {value.shape}.")
         if not is_traced(value):
-            check_covariance(name, value)
+            with _membership():
+                check_covariance(name, value)
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
         diagonal = jnp.broadcast_to(np.eye(value.shape[-1], dtype=bool), value.shape)
         return jnp.where(diagonal, HalfLine(0.0, 1).shifted(value, change), value + change)
+
+    def bounded(self, free: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(np.arange(free.shape[-1]) < self._size(free), free.shape)
 
     def _size(self, free: jax.Array) -> int:
         return math.isqrt(2 * free.shape[-1])

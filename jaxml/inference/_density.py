@@ -104,7 +104,7 @@ class Density(abc.ABC):
 
     @abc.abstractmethod
     def constrained(self, theta: Theta) -> Theta:
-        """Which coordinates pass through a constraint."""
+        """Which coordinates lead to the edge of a constraint."""
 
     def at(self, params: Any) -> Self:
         """The density without the coordinates that a fit has sent to infinity."""
@@ -207,8 +207,7 @@ class CustomDensity(Density):
         return dataclasses.replace(self.data, y=self.model.outputs(self.params(theta), self.data))
 
     def constrained(self, theta: Theta) -> Theta:
-        flags = self.model.space.constrained
-        return [jnp.full(a.shape, flag) for a, flag in zip(theta, flags, strict=True)]
+        return [rule.bounded(a) for rule, a in zip(self.model.space.each, theta, strict=True)]
 
 
 def unknown_mean() -> ValueError:

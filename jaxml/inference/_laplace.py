@@ -14,6 +14,7 @@ from jaxml._runtime import tables
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import host, namespace
+from jaxml.constraints import OutsideError
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._arrays import copied
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
@@ -104,7 +105,10 @@ def laplace(
     x = encoded(model, tables.with_columns(x, fit.columns))
     with _training.reading(x, y, weight, offset, labelled) as inputs:
         kind = read_kind(weight_kind, inputs, sandwich=True)
-        bindings = bound_to(model, inputs, fit.params, kind)
+        try:
+            bindings = bound_to(model, inputs, fit.params, kind)
+        except OutsideError as error:
+            raise ValueError(_REFUSALS.interior) from error
         if sandwich is None:
             _require_posterior(bindings, scale)
         noise = bindings.density.noise
