@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ import numpy as np
 from jaxml._checks import is_traced
 from jaxml._indexes import require_one_order
 from jaxml._runtime import devices, tables
-from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
-from jaxml._runtime.trees import Batch, host, is_float, signature, take
-from jaxml.model import Bound, Model, Predictor, Solution, Work
+from jaxml._runtime.trees import host, is_float, take
+from jaxml.model import Solution, Work
+from jaxml.models._groups import Group
 from jaxml.status import Status
 
 
@@ -42,47 +42,6 @@ def reading(
         if (mesh := devices.current()) is not None:
             inputs.spread(mesh)
         yield inputs
-
-
-def checked_model(model: Any) -> Model:
-    """Returns a model, or says what was passed in its place."""
-    if isinstance(model, Model):
-        return model
-    hint = " Call it, or give cross_validate a grid of its keywords." if callable(model) else ""
-    raise ValueError(f"model must come from jaxml.models, but it is {model!r:.60}.{hint}")
-
-
-class Group(NamedTuple):
-    """Candidates that differ only in numbers, and so share one compiled program.
-
-    Attributes:
-        members: Their positions among all candidates.
-    """
-
-    members: list[int]
-    models: Batch[Bound]
-    data: Data
-    predictors: list[Predictor]
-
-
-def bind(models: Sequence[Model], inputs: Inputs, init: Any = None) -> list[Group]:
-    """Checks each model against the data, and groups those that can be batched."""
-    found: dict[Any, list[Any]] = {}
-    for position, model in enumerate(models):
-        bound, data, predictor = checked_model(model).bind(inputs, init)
-        key = signature(bound), predictor.classes, id(data.x)
-        found.setdefault(key, []).append((position, bound, data, predictor))
-    groups = []
-    for entries in found.values():
-        members, bounds, datas, predictors = map(list, zip(*entries, strict=True))
-        groups.append(Group(members, Batch.of(bounds), datas[0], predictors))
-    return groups
-
-
-def places(groups: Sequence[Group]) -> tuple[tuple[int, int], ...]:
-    """Each candidate's group, and its position in that group."""
-    found = {m: (g, i) for g, group in enumerate(groups) for i, m in enumerate(group.members)}
-    return tuple(found[member] for member in range(len(found)))
 
 
 def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxml._checks import is_traced
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.trees import host
-from jaxml._training import Group
+from jaxml.models._groups import Group
 from jaxml.status import FitWarning, Status, usable
 
 _MOST_NAMED = 8

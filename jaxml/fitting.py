@@ -20,6 +20,7 @@ from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml._warnings import warn_of_failures
 from jaxml.model import Bound, Model, Solver
+from jaxml.models._groups import bind
 from jaxml.results import Fit, check_fit
 
 __all__ = ["classify", "fit", "minimize", "objective", "predict"]
@@ -73,7 +74,7 @@ def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) 
     folds = inputs.padded(
         Folds.everything(n, None if groups is None else numbered("groups", groups, n))
     )
-    batch = _training.bind([model], inputs, init)
+    batch = bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
     found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
     warn_of_failures(found.status[0], [""], batch, folds, stacklevel=4)
@@ -190,7 +191,7 @@ def objective(
         [-10.0]
     """
     with _training.reading(x, y, weight, offset) as inputs:
-        _training.bind([model], inputs)
+        bind([model], inputs)
 
     def evaluate(params: Any) -> Any:
         with _training.reading(x, y, weight, offset) as inputs:

@@ -112,6 +112,17 @@ class Folds:
         size = {"minlength" if xp is np else "length": layers * (self.k + 1)}
         return xp.bincount(bins.ravel(), weights, **size).reshape(layers, -1)[:, 1:].ravel()
 
+    def reuse(self, weight: Any, counted: Any) -> Any:
+        """How many of the counted folds hold out a row, on average over their held-out weight."""
+        xp, layers = namespace(self, weight, counted), len(self.ids)
+        if layers == 1:
+            return np.ones((), weight.dtype)
+        owner = xp.maximum(self.ids, 0) + self.k * xp.arange(layers)[:, None]
+        times = ((self.ids >= 0) & xp.asarray(counted)[owner]).sum(axis=0).astype(weight.dtype)
+        total = (weight * times).sum()
+        mean = xp.where(total > 0, (weight * times**2).sum() / xp.where(total > 0, total, 1), 1)
+        return mean.astype(weight.dtype)
+
     def training_counts(self, flags: Any) -> Any:
         """How many flagged rows each fold trains on."""
         return flags.sum() - self.exclusions().totals(flags.astype("int32"))

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxml import _training
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
@@ -14,6 +13,7 @@ from jaxml._runtime.staging import abstract
 from jaxml.inference._density import Density
 from jaxml.inference._linear_density import density_of
 from jaxml.model import Bound, Predictor
+from jaxml.models._groups import checked_model
 from jaxml.models._linear import BoundLinear
 from jaxml.models._staged import BoundCustom
 
@@ -30,7 +30,7 @@ class Bindings(NamedTuple):
 
 def bound_to(model: Any, inputs: Inputs, params: Any) -> Bindings:
     """Binds a model that has a likelihood of its parameters, and drops its solver."""
-    bound, data, predictor = _training.checked_model(model).bind(inputs, params)
+    bound, data, predictor = checked_model(model).bind(inputs, params)
     if not isinstance(bound, BoundLinear | BoundCustom):
         raise ValueError(
             "model must be a generalised linear model, a custom model or a distribution, but it "

@@ -8,6 +8,7 @@ from jaxml._checks import is_traced, one_of
 from jaxml._quantiles import t_critical, t_tail
 from jaxml._runtime.trees import frozen, host, static
 from jaxml._table import Table, Tabular
+from jaxml.selection._classes import Classes, positive_of, ranks, titled
 from jaxml.selection._grid import Grid
 from jaxml.selection._result import CrossValidation
 
@@ -21,6 +22,7 @@ class Comparison(Tabular):
         se: Its standard error, corrected for the overlap of training sets.
         interval: The lower and upper ends of a confidence interval, at `level`.
         p_value: Of the test.
+        classes: The labels in order, if the score depends on that order.
     """
 
     difference: Any
@@ -30,6 +32,12 @@ class Comparison(Tabular):
     metric: str = static()
     level: float = static()
     grids: tuple[Grid, Grid]
+    classes: Classes = static(default=None)
+
+    @property
+    def positive_class(self) -> Any:
+        """The class that the score takes as positive, or None if it takes none."""
+        return positive_of(self.classes)
 
     @property
     def _batched(self) -> bool:
@@ -41,7 +49,7 @@ class Comparison(Tabular):
         title = f"Comparison: {self.metric}, a - b, with a {100 * self.level:g}% interval"
         sides = zip("ab", self.grids, strict=True)
         keywords = [(f"{side} {k}", v) for side, grid in sides for k, v in grid.columns()]
-        return Table(title, [*keywords, *zip(names, values, strict=True)])
+        return Table(titled(title, self.classes), [*keywords, *zip(names, values, strict=True)])
 
 
 def compare(
@@ -50,7 +58,8 @@ def compare(
     """A paired t-test over folds, with Nadeau and Bengio's correction.
 
     Folds share training rows, so their scores are correlated and the plain test finds far too
-    much. Here the variance of the mean difference is `var * (1 / folds + n_test / n_train)`.
+    much. Here the variance of the mean difference is `var * (1 / k + n_test / n_train)`, where `k`
+    is the results' `effective_folds`, which more splits of the same rows do not raise.
 
     Args:
         a: A result. To compare tuned models, cross-validate `jm.tune`.
@@ -62,35 +71,54 @@ def compare(
         raise ValueError("compare needs concrete results. Call it outside of jit.")
     a, b = host((a, b))
     one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
+    if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:
+        raise ValueError(f"a has a grid of shape {a.axes.shape} but b has {b.axes.shape}.")
     if not _same_folds(a, b):
         raise ValueError("a and b come from different folds or weights, so they cannot be paired.")
+    symmetric = metric in a.symmetric and metric in b.symmetric
+    if not symmetric and not _same_order(a, b):
+        raise ValueError(
+            f"a has the classes {a.classes!r:.99} but b has {b.classes!r:.99}, and {metric} "
+            "depends on their order: the last is the positive class. Give both one order."
+        )
     if None not in (a.targets, b.targets) and a.targets != b.targets:
         raise ValueError("a and b were scored on different targets, so they cannot be paired.")
     if metric == "loss" and (a.loss_name != b.loss_name or a.loss_name is None):
         raise ValueError("a and b have different losses. Give both a metric, and compare that.")
-    if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:
-        raise ValueError(f"a has a grid of shape {a.axes.shape} but b has {b.axes.shape}.")
-    used = a.weight > 0
-    if (count := used.sum()) < 2:
-        raise ValueError("compare needs at least two folds.")
+    weight, folds = a.candidate_weight, a.effective_folds
+    if not (folds > 1).all():
+        raise ValueError("compare needs at least two folds that hold out different rows.")
+    share, rows = weight / weight.sum(axis=-1, keepdims=True), np.ones(a.folds.n, int)
+    overlap = a.folds.totals(rows).sum() / a.folds.training_counts(rows).sum()
+    freedom = _distinct_folds(a) - 1
     with np.errstate(invalid="ignore", divide="ignore"):
-        gaps = (a.scores[metric] - b.scores[metric])[..., used]
-        difference = np.average(gaps, -1, a.weight[used])
-        variance = (
-            np.average((gaps - difference[..., None]) ** 2, -1, a.weight[used])
-            * count
-            / (count - 1)
-        )
-        rows = np.ones(a.folds.n, int)
-        overlap = a.folds.totals(rows).sum() / a.folds.training_counts(rows).sum()
-        se = np.sqrt(variance * (1 / count + overlap))
-        p_value = 2 * t_tail(np.where(difference == 0, 0, difference / se), count - 1)
-    margin = t_critical(level, count - 1.0) * se
+        gaps = np.where(share > 0, a.scores[metric] - b.scores[metric], 0)
+        difference = (share * gaps).sum(axis=-1)
+        variance = (share * (gaps - difference[..., None]) ** 2).sum(axis=-1) * folds / (folds - 1)
+        se = np.sqrt(variance * (1 / folds + overlap))
+        p_value = 2 * t_tail(np.where(difference == 0, 0, difference / se), freedom)
+    margin = t_critical(level, float(freedom)) * se
     interval = difference - margin, difference + margin
-    return Comparison(difference, se, interval, p_value, metric, level, (a.axes, b.axes))
+    classes = None if symmetric else a.classes or b.classes
+    return Comparison(difference, se, interval, p_value, metric, level, (a.axes, b.axes), classes)
 
 
 def _same_folds(a: CrossValidation, b: CrossValidation) -> bool:
     ours, theirs = a.folds, b.folds
     same = np.array_equal(ours.ids, theirs.ids) and np.array_equal(ours.train, theirs.train)
-    return same and np.allclose(a.weight, b.weight, rtol=1e-4, atol=0)
+    return same and np.allclose(a.candidate_weight, b.candidate_weight, rtol=1e-4, atol=0)
+
+
+def _same_order(a: CrossValidation, b: CrossValidation) -> bool:
+    """Whether two classifiers put the same rows in each position, under whatever names."""
+    if a.classes is None or b.classes is None or a.classes == b.classes:
+        return True
+    ours, theirs = ranks(a.classes), ranks(b.classes)
+    alike = ours == theirs or (ours == sorted(ours) and theirs == sorted(theirs))
+    return alike and (a.targets == b.targets or None in (a.targets, b.targets))
+
+
+def _distinct_folds(result: CrossValidation) -> int:
+    """How many different sets of rows were scored. Random numbers' sums tell the sets apart."""
+    sums = result.folds.totals(np.random.default_rng(0).random(result.folds.n))
+    return len(np.unique(sums[(result.weight > 0).reshape(-1, len(sums)).all(axis=0)]))

@@ -16,9 +16,11 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host
 from jaxml._warnings import warn_of_failures
 from jaxml.model import Model
+from jaxml.models._groups import Candidate, bind
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds, warn_of_split_groups
+from jaxml.selection._leaks import Counted, grouped
+from jaxml.selection._read_folds import read_folds, read_groups
 from jaxml.selection._read_metrics import named_metrics
 from jaxml.selection._result import CrossValidation
 
@@ -58,7 +60,8 @@ def cross_validate(
         key: A random key, if the fits are random.
         keep: Any of `"fits"`, `"predictions"` and `"train"`, the scores on the training rows.
         mesh: Devices over which to spread the fits, or the rows if its axis is named `"rows"`.
-        groups: Labels of rows that early stopping must keep together, if `folds` lacks them.
+        groups: Labels of rows that belong together. Early stopping keeps them so, and folds that
+            split them are an error.
         labelled: False for the rows whose `y` is unknown. They are never scored.
         progress: Whether to show a bar. By default, on long runs at a terminal or in a notebook.
 
@@ -77,11 +80,13 @@ def cross_validate(
         _training.reading(x, y, weight, offset, labelled, folds=folds, groups=groups) as inputs,
         bars.bar(progress),
     ):
-        given = read_folds(folds, inputs.real_n, groups)
-        warn_of_split_groups(given, "The folds")
+        given = read_folds(folds, inputs.real_n)
         splits = inputs.padded(given)
+        labels = inputs.padded(Folds.everything(given.n, read_groups(groups, given.n))).groups
         check_folds(splits, inputs)
-        batches = _training.bind(candidates(model, axes), inputs)
+        batches = bind(candidates(model, axes), inputs)
+        splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
+        inputs.valid = inputs.valid & whole
         keys = _training.seed_keys(key, seeds, batches)
         result = evaluate(batches, splits, keys, axes, functions, keep, inputs.valid)
         warn_of_failures(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
@@ -99,13 +104,15 @@ def _without_padding(
     result: CrossValidation, folds: Folds, real: np.ndarray, seeds: int
 ) -> CrossValidation:
     repeated = (folds.ids >= 0).sum(axis=0).max() > 1
+    if result.folds.groups is not None:
+        folds = dataclasses.replace(folds, groups=result.folds.groups[real])
     axis = len(result.axes.shape) + repeated + (seeds > 1)
     predictions = jax.tree.map(lambda leaf: np.compress(real, leaf, axis), result.predictions)
     train = result.train and dataclasses.replace(result.train, folds=folds)
     return dataclasses.replace(result, folds=folds, predictions=predictions, train=train)
 
 
-def candidates(model: Any, grid: Grid) -> list[Model]:
+def candidates(model: Any, grid: Grid) -> list[Model | Candidate]:
     """The model at each point of the grid."""
     if not grid.names:
         return [model]
@@ -114,12 +121,12 @@ def candidates(model: Any, grid: Grid) -> list[Model]:
             f"With a grid, model must be a function of the keywords {list(grid.names)}, such as "
             "models.logistic without the call."
         )
-    return [model(**keywords) for keywords in grid.candidates()]
+    return [Candidate(model, keywords) for keywords in grid.candidates()]
 
 
 def check_folds(folds: Folds, inputs: Inputs) -> None:
     """Rejects a fold with nothing to train or test on. Leave-one-out skips rows of weight 0."""
-    counts = host(inputs.weight) > 0
+    counts = host(host(inputs.weight) > 0)
     sides = {"training": folds.training_counts(counts) > 0}
     if folds.k < inputs.real_n:
         sides["held-out"] = folds.totals(counts.astype("int32")) > 0

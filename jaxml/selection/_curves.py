@@ -7,16 +7,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._checks import require
+from jaxml._checks import is_traced, require
 from jaxml._indexes import require_one_order
-from jaxml._runtime import progress
+from jaxml._runtime import progress, tables
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import read_tree
-from jaxml._runtime.trees import stack
+from jaxml._runtime.inputs import column, read_tree
+from jaxml._runtime.trees import host, stack
 from jaxml.model import Model
+from jaxml.selection._copies import like
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds
+from jaxml.selection._leaks import Counted, grouped
+from jaxml.selection._read_folds import read_folds, read_groups
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._splits import draws
 
@@ -69,10 +71,14 @@ def learning_curve(
         )
     require_one_order(x=x, y=y, folds=folds, groups=options.get("groups"))
     n = len(jax.tree.leaves(read_tree("x", x))[0])
-    splits = read_folds(folds, n, options.pop("groups", None))
+    if is_traced(options.get("weight")):
+        raise ValueError("learning_curve counts the rows with weight, so weight must be concrete.")
+    weighted, labelled = (_nonzero(name, options.get(name), n) for name in ("weight", "labelled"))
+    counted = Counted(weighted & labelled, weighted & labelled)
+    groups = read_groups(options.pop("groups", None), n)
+    splits = grouped("folds", read_folds(folds, n), groups, counted)[0]
     trains, tests = splits.masks()
-    if options.get("weight") is not None:
-        trains = trains & (np.ravel(options["weight"]) != 0)[None]
+    trains = trains & weighted[None]
     available, wanted = trains.sum(axis=1), np.atleast_1d(sizes)
     if wanted.dtype.kind == "f":
         require((wanted > 0) & (wanted <= 1), "sizes", wanted, "be integers, or fractions up to 1")
@@ -99,9 +105,19 @@ def learning_curve(
     grid = Grid.of({"size": counts.mean(axis=1).round().astype(int)})
 
     def gather(parts: list[Any]) -> CrossValidation:
-        scores, status = stack([(part.scores, part.status) for part in parts])
-        return dataclasses.replace(
-            parts[-1], scores=scores, status=status, folds=splits, axes=grid, is_learning_curve=True
-        )
+        arrays = [(part.scores, part.status, part.reuse) for part in parts]
+        scores, status, reuse = like(arrays, stack(host(arrays)))
+        whole = dataclasses.replace(parts[-1], folds=splits, axes=grid, is_learning_curve=True)
+        return dataclasses.replace(whole, scores=scores, status=status, reuse=reuse)
 
     return dataclasses.replace(gather(results), train=gather([result.train for result in results]))
+
+
+def _nonzero(name: str, values: Any, n: int) -> np.ndarray:
+    """Which rows an optional argument does not rule out. A traced one rules out none here."""
+    if values is None or is_traced(values):
+        return np.ones(n, bool)
+    values = column(name, host(tables.numbers(name, values)))
+    if len(values) != n:
+        raise ValueError(f"{name} has {len(values)} rows but x has {n}.")
+    return values != 0

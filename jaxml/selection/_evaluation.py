@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _training
 from jaxml._checks import is_traced
 from jaxml._runtime import progress
+from jaxml._runtime.data import Data
 from jaxml._runtime.failures import blanked, harmless
 from jaxml._runtime.folds import Folds
+from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, identical, is_float, namespace, signature
-from jaxml._training import Group
 from jaxml.metrics._scoring import scoring_of
+from jaxml.model import LOG_LOSS, Work
+from jaxml.models._groups import Group, places, same_arrays
+from jaxml.selection._classes import classes_of, is_symmetric, ranks
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 from jaxml.selection._read_metrics import Metrics
@@ -32,12 +37,17 @@ def evaluate(
     metrics: Metrics,
     keep: Sequence[str] = (),
     valid: Any = True,
+    influence: bool = True,
 ) -> CrossValidation:
-    """Cross-validates. A fold with no weight on either side is left out of the means."""
-    weight = host(groups[0].data.scored.weight)
+    """Cross-validates. A fold with no weight on either side is left out of the means.
+
+    Without `influence`, the scores must not be differentiated in a weight of 0.
+    """
     sides = {"test": folds} | ({"train": folds.inverted()} if "train" in keep else {})
+    weights = _scored_weights(groups)
+    limited = influence and is_traced(weights) and folds.k == folds.n
     parts, solutions = [], []
-    for number, group in enumerate(groups):
+    for number, (group, weight) in enumerate(zip(groups, weights, strict=True)):
         with progress.part(number, len(groups)):
             work, found = _training.train(group, folds, keys, valid)
         params, predictor = found.params, group.predictors[0]
@@ -47,8 +57,11 @@ def evaluate(
         part = {"status": host(found.status)}
         for side, rows in sides.items():
             predicting = "predictions" in keep and side == "test"
-            scored = dataclasses.replace(work, folds=rows)
-            held = HeldOut(scored, params, keep_outputs=bool(metrics) or predicting)
+            scored = Work(work.models, work.data.weighted(to_device(weight)), rows, work.keys)
+            if limited and side == "test":
+                scored, part["evaluated"] = _with_empty_folds(scored, params)
+            every_row = influence if is_traced(weight) else predicting and not weight.all()
+            held = HeldOut(scored, params, bool(metrics) or predicting, every_row)
             part[side] = held.scores(metrics, predictor, weight.dtype)
             if predicting:
                 part["predictions"] = held.predictions(predictor)
@@ -57,23 +70,40 @@ def evaluate(
         parts.append(part)
 
     joined = in_grid_order(groups, parts)
-    weights = {side: rows.totals(weight).astype(weight.dtype) for side, rows in sides.items()}
-    filled = (weights["test"] > 0) & (folds.training_counts(weight > 0) > 0)
-    status = joined["status"].max(axis=2) * (filled if valid is True else filled | ~valid)[None]
+    coverage = _coverage(groups, weights, sides)
+    filled, worst = coverage["filled"], joined["status"].max(axis=2)
+    status = worst * (filled if valid is True else filled | ~valid)
     directions = [(n, getattr(scoring_of(f), "higher_is_better", None)) for n, f in metrics.items()]
+    classes, loss = classes_of(p for g in groups for p in g.predictors), loss_name(groups)
+    symmetric = [name for name, metric in metrics.items() if is_symmetric(metric, classes)]
+
+    def averaged(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
+        return {
+            name: blanked(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
+            for name, values in scores.items()
+        }
 
     def result(side: str) -> CrossValidation:
-        sound = usable(status) & filled[None]
-        scores = {
-            name: blanked(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
-            for name, values in joined[side].items()
-        }
-        arrays = scores, status.reshape(*grid.shape, -1), weights[side] * filled
+        weight, reuse = coverage[side]
         return CrossValidation(
-            *arrays, folds, grid, None, None, (("loss", False), *directions), loss_name(groups)
+            scores=averaged(joined[side], usable(status) & filled),
+            status=status.reshape(*grid.shape, -1),
+            weight=weight[0] if len(weight) == 1 else weight.reshape(*grid.shape, -1),
+            reuse=namespace(reuse).broadcast_to(reuse, (len(grid),)).reshape(grid.shape),
+            folds=folds,
+            axes=grid,
+            predictions=None,
+            fits=None,
+            higher_is_better=(("loss", False), *directions),
+            loss_name=loss,
+            classes=classes,
+            symmetric=(*["loss"] * (loss == LOG_LOSS), *symmetric),
         )
 
-    extras: dict[str, Any] = {"targets": _checksum(groups[0].data.y, weight)}
+    extras: dict[str, Any] = {"targets": _checksum(groups, weights)}
+    if limited:
+        means = {n: s for n, s in joined["test"].items() if n == "loss" or scoring_of(metrics[n])}
+        extras["limits"] = averaged(means, usable(worst) & joined["evaluated"])
     if "train" in keep:
         extras["train"] = result("train")
     if "predictions" in keep:
@@ -81,6 +111,63 @@ def evaluate(
     if "fits" in keep:
         extras["fits"] = _fits(solutions, groups, grid)
     return dataclasses.replace(result("test"), **extras)
+
+
+def _scored_weights(groups: Sequence[Group]) -> list[Any]:
+    """The weights by which each group is scored. Equal ones are one object."""
+    seen: list[tuple[Any, Any]] = []
+
+    def of(data: Data) -> Any:
+        parts = data.weight, data.labelled
+        for earlier, weight in seen:
+            if same_arrays(earlier, parts):
+                return weight
+        seen.append((parts, host(Data(None, None, parts[0], None, parts[1])).scored.weight))
+        return seen[-1][1]
+
+    return [of(group.data) for group in groups]
+
+
+def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Folds]) -> Any:
+    """Which folds count and, for each side, their weights and how often they score a row.
+
+    The arrays lead with the candidates, or with an axis of 1 if all have the same weights.
+    """
+
+    def of(weight: Any) -> dict[str, Any]:
+        xp, test = namespace(weight, sides), sides["test"]
+        totals = {side: rows.totals(weight).astype(weight.dtype) for side, rows in sides.items()}
+        trains = test.training_counts(weight > 0) > 0
+        filled = (totals["test"] > 0) & trains
+        found = {"filled": filled}
+        for side, rows in sides.items():
+            total = xp.where(trains if side == "test" else filled, totals[side], 0)
+            found[side] = total, rows.reuse(weight, filled)
+        return found
+
+    def repeated(found: Any, size: int) -> Any:
+        return jax.tree.map(lambda a: namespace(a).broadcast_to(a, (size, *a.shape)), found)
+
+    if all(weight is weights[0] for weight in weights):
+        return repeated(of(weights[0]), 1)
+    pairs = zip(groups, weights, strict=True)
+    return in_grid_order(groups, [repeated(of(w), len(group.members)) for group, w in pairs])
+
+
+def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
+    """Gives weight to leave-one-out's finite rows of weight 0, whose scores the mean's slope needs.
+
+    Returns:
+        The work, and which folds it scores, shape `(models, folds)`.
+    """
+    data, folds = work.data, work.folds
+    whole = dataclasses.replace(work, data=data.weighted(jnp.ones_like(data.weight)))
+    loss = HeldOut(*jax.lax.stop_gradient((whole, params)), False, False).loss
+    by_layer = jnp.isfinite(loss).all(axis=(0, 2)).reshape(-1, folds.k)
+    finite = jnp.take_along_axis(by_layer, folds.ids, axis=1).all(axis=0)
+    weight = jnp.where(data.weight > 0, data.weight, finite)
+    evaluated = jnp.broadcast_to(folds.totals(weight) > 0, loss.shape[:2])
+    return dataclasses.replace(work, data=data.weighted(weight)), evaluated
 
 
 def in_grid_order(groups: Sequence[Group], parts: Sequence[Any]) -> Any:
@@ -103,12 +190,21 @@ def loss_name(groups: Sequence[Group]) -> str | None:
     return names.pop() if same and len(names) == 1 else None
 
 
-def _checksum(y: Any, weight: Any) -> int | None:
-    if is_traced(y, weight):
+def _checksum(groups: Sequence[Group], weights: list[Any]) -> int | None:
+    """Of each candidate's scored targets, whatever the order of the classes."""
+    if is_traced([group.data.y for group in groups], weights):
         return None
-    with np.errstate(over="ignore"):
-        parts = [np.asarray(leaf)[weight > 0].astype(np.float32) for leaf in jax.tree.leaves(y)]
-    return zlib.crc32(b"".join(part.tobytes() for part in parts))
+    sums = []
+    for group, weight in zip(groups, weights, strict=True):
+        parts = [np.asarray(leaf)[weight > 0] for leaf in jax.tree.leaves(group.data.y)]
+        order = ranks(classes_of(group.predictors[:1]))
+        if order != sorted(order) and parts[0].ndim == 1:
+            parts = [np.take(order, parts[0].astype(int))]
+        with np.errstate(over="ignore"):
+            sums.append(zlib.crc32(b"".join(part.astype(np.float32).tobytes() for part in parts)))
+    if len(set(sums)) == 1:
+        return sums[0]
+    return zlib.crc32(repr([sums[group] for group, _ in places(groups)]).encode())
 
 
 def _arrange(predictions: Any, status: Any, folds: Folds, grid: Grid) -> Any:
@@ -130,6 +226,6 @@ def _arrange(predictions: Any, status: Any, folds: Folds, grid: Grid) -> Any:
 
 
 def _fits(solutions: list[Any], groups: Sequence[Group], grid: Grid) -> Fits:
-    places = _training.places(groups)
-    predictors = tuple(groups[group].predictors[position] for group, position in places)
-    return Fits(tuple(solutions), predictors, places, grid.shape, None, False)
+    found = places(groups)
+    predictors = tuple(groups[group].predictors[position] for group, position in found)
+    return Fits(tuple(solutions), predictors, found, grid.shape, None, False)

@@ -1,6 +1,7 @@
 """Penalty grids that suit the data, and the coefficients along them."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,34 +10,56 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _training
-from jaxml._checks import count, require
+from jaxml._checks import count, is_traced, require
 from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
+from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.trees import frozen, host, static, take
+from jaxml._runtime.trees import Batch, frozen, host, namespace, signature, static, take
 from jaxml._table import Columns, Table, Tabular, crossed, entries
 from jaxml._warnings import warn_of_failures
 from jaxml.model import Model
-from jaxml.models._linear import BoundLinear, LinearPredictor
+from jaxml.models._groups import Candidate, Group, bind
+from jaxml.models._linear import BoundLinear, LinearPredictor, linear_predictor
+from jaxml.selection._classes import classes_of, positive_of, titled
 from jaxml.selection._cross_validate import candidates
+from jaxml.selection._evaluation import in_grid_order
 from jaxml.selection._grid import Grid
 from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.exact import Exact
-from jaxml.status import statuses
+from jaxml.status import Status, statuses, usable
 
 
-def _bind_linear(models: list[Model], inputs: Any) -> _training.Group:
-    groups = _training.bind(models, inputs)
-    if len(groups) > 1 or not isinstance(groups[0].models.stacked, BoundLinear):
+def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[Group]:
+    groups = bind(models, inputs)
+    kinds = {(signature(g.models[0]), g.predictors[0].classes, id(g.data.x)) for g in groups}
+    if len(kinds) > 1 or not isinstance(groups[0].models.stacked, BoundLinear):
         raise ValueError(
             "This needs generalised linear models that differ only in their penalties."
         )
-    return groups[0]
+    return groups
+
+
+def _with_factors(model: Any, inputs: Inputs) -> tuple[Group, Any]:
+    """The bound model, and each column's penalty for a unit of `l1`."""
+    parameters = inspect.signature(model).parameters.values() if callable(model) else ()
+    takes_l1 = any(p.name == "l1" or p.kind == p.VAR_KEYWORD for p in parameters)
+    keywords = [{"l1": 1.0}, {"l1": 2.0}] if takes_l1 else [{}]
+    models = [Candidate(model, each) for each in keywords] if callable(model) else [model]
+    groups = [_bind_linear([each], inputs)[0] for each in models]
+    once, twice = (host(group.models.stacked.l1) for group in (groups[0], groups[-1]))  # type: ignore[attr-defined]
+    width = groups[0].data.x.shape[1]
+    if once is None or (once.ndim == 1 and not takes_l1):
+        return groups[0], np.ones(width, inputs.precision.dtype)
+    if takes_l1:
+        proportional = namespace(once, twice).allclose(twice, 2 * once, atol=0)
+        inputs.require(proportional, "model's penalties", "not so", "be proportional to its l1")
+    return groups[0], namespace(once).broadcast_to(once[0], (width,))
 
 
 def l1_grid(
-    model: Model | Callable[[], Model],
+    model: Model | Callable[..., Model],
     x: Any,
     y: Any,
     size: int = 50,
@@ -46,10 +69,12 @@ def l1_grid(
     offset: Any = None,
     labelled: Any = None,
 ) -> Any:
-    """Values of `l1` that fall geometrically from the least that zeroes every coefficient.
+    """Values of `l1` that fall geometrically from the least that zeroes all that it penalises.
 
     Args:
-        model: A generalised linear model, or its constructor.
+        model: A generalised linear model, or a function of `l1` that returns one, and that may
+            multiply `l1` by a factor per column. A model's own `l1` per column is taken for such
+            factors. Columns whose factor is 0 are fitted first.
         x: Features.
         y: Targets.
         size: How many values.
@@ -64,36 +89,61 @@ def l1_grid(
         [4.0, 2.0, 1.0]
     """
     with _training.reading(x, y, weight, offset, labelled) as inputs:
-        group = _bind_linear([model() if callable(model) else model], inputs)
+        group, factors = _with_factors(model, inputs)
         bound, data = group.models[0], group.data
         assert isinstance(bound, BoundLinear)
         n, d = data.x.shape
         ratio = (1e-2 if d > n else 1e-3) if ratio is None else ratio
         require(0 < ratio < 1, "ratio", ratio, "lie between 0 and 1")
-        empty = dataclasses.replace(
-            bound, l2=np.zeros((), data.x.dtype), l1=None, solver=Exact(), init=None
-        )
-        alone = group._replace(
-            models=type(group.models).of([empty]), data=dataclasses.replace(data, x=data.x[:, :0])
-        )
-        found = _training.train(alone, Folds.everything(n), np.zeros((1, 2), np.uint32))[1]
-        top = host(_largest_slope(*to_device((empty, data, found.params.intercept[0, 0, 0]))))
+        free = host(factors == 0)
+        inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
+        index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
+        l2 = host(bound.l2)
+        l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
+        null = dataclasses.replace(bound, l2=l2, l1=None, solver=Exact(), init=None)
+        kept = np.empty((n, 0), data.x.dtype)
+        if len(index):
+            kept = _columns(*to_device((data.x, index, free[index])))
+        alone = group._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
+        keys = np.zeros((1, 2), np.uint32)
+        found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
+        ok = usable(found.status) | ~free.any()
+        if not is_traced(ok) and not ok:
+            raise ValueError(
+                f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
+                "Give them an l2, or an l1 above 0."
+            )
+        top = host(_largest_slope(*to_device((null, data, found.params, kept, factors))))
         require(
             top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column"
         )
-        # The margin keeps rounding from letting a coefficient in at the first value.
-        steps = np.geomspace(1, ratio, count("size", size)) * (1 + 64 * np.finfo(top.dtype).eps)
-        return inputs.precision.deliver(top * steps.astype(top.dtype))
+        # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
+        # the first value.
+        eps = float(np.finfo(top.dtype).eps)
+        margin = namespace(free).where(free.any(), eps**0.5, 64 * eps)
+        steps = np.geomspace(1, ratio, count("size", size)) * (1 + margin)
+        return inputs.deliver(top * steps.astype(top.dtype), ok)
+
+
+@jax.jit
+def _columns(x: jax.Array, index: jax.Array, kept: jax.Array) -> jax.Array:
+    return jnp.where(kept[None], x[:, index], 0)
 
 
 @jax.jit
 @exact_matmul
-def _largest_slope(model: BoundLinear, data: Data, intercept: jax.Array) -> jax.Array:
+def _largest_slope(
+    model: BoundLinear, data: Data, params: Coefficients, kept: jax.Array, factors: jax.Array
+) -> jax.Array:
+    """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
     scaling, counts = Scaling.of(data.x, data.weight, model.intercept), data.weight > 0
     y, offset = rows_last(data, model.family)
-    slope = data.weight[None] * model.family.slope(offset + intercept.reshape(-1, 1), y)
+    z = linear_predictor(params, jnp.where(counts[:, None], kept, 0), None)
+    z = jnp.where(counts[None], z.reshape(len(z), -1).T, 0)
+    slope = data.weight[None] * model.family.slope(offset + z, y)
     gradient = slope @ jnp.where(counts[:, None], scaling.columns(data.x), 0)
-    return jnp.max(jnp.abs(gradient) * scaling.metric(model.standardize)[None] ** -0.5)
+    steepest = jnp.abs(gradient).max(axis=0) * scaling.metric(model.standardize) ** -0.5
+    return jnp.max(jnp.where(factors == 0, 0, steepest / jnp.where(factors == 0, 1, factors)))
 
 
 @frozen
@@ -129,10 +179,17 @@ class CoefficientPath(Tabular):
         """A classifier's labels."""
         return self.predictor.classes
 
+    @property
+    def positive_class(self) -> Any:
+        """The class that a binary model's coefficients favour, or None."""
+        return positive_of(self.classes)
+
     def _table(self) -> Table:
-        used = np.reshape(self.coef, (len(self.axes), len(self.terms), -1)).any(axis=2)
+        used = np.reshape(host(self.coef), (len(self.axes), len(self.terms), -1)).any(axis=2)
         summary = [("columns used", np.sum(used, axis=1)), ("status", statuses(self.status))]
-        return Table("CoefficientPath", self.axes.columns() + summary)
+        return Table(
+            titled("CoefficientPath", classes_of([self.predictor])), self.axes.columns() + summary
+        )
 
     def _tidy(self) -> Columns:
         params = host(Coefficients(self.coef, self.intercept))
@@ -168,23 +225,18 @@ def coefficient_path(
         labelled: As for `jm.fit`.
     """
     if grid is None:
-        grid = {
-            "l1": l1_grid(make_model(l1=1.0), x, y, weight=weight, offset=offset, labelled=labelled)
-        }
+        grid = {"l1": l1_grid(make_model, x, y, weight=weight, offset=offset, labelled=labelled)}
     axes = Grid.of(grid)
     with _training.reading(x, y, weight, offset, labelled) as inputs:
-        group, folds = (
-            _bind_linear(candidates(make_model, axes), inputs),
-            Folds.everything(inputs.n),
-        )
-        found = host(
-            _training.train(group, folds, _training.seed_keys(None, 1, [group]), inputs.valid)[1]
-        )
-        warn_of_failures(found.status[:, :, 0], axes.labels(), [group], folds)
+        groups = _bind_linear(candidates(make_model, axes), inputs)
+        folds, keys = Folds.everything(inputs.n), _training.seed_keys(None, 1, groups)
+        parts = [host(_training.train(group, folds, keys, inputs.valid)[1]) for group in groups]
+        found = in_grid_order(groups, parts)
+        warn_of_failures(found.status[:, :, 0], axes.labels(), groups, folds)
         arrays = take((*Coefficients(*found.params), found.status), (slice(None), 0, 0))
         coef, intercept, status = inputs.precision.deliver(
             [a.reshape(axes.shape + a.shape[1:]) for a in arrays]
         )
-    predictor = group.predictors[0]
+    predictor = groups[0].predictors[0]
     assert isinstance(predictor, LinearPredictor)
     return CoefficientPath(coef, intercept, status, axes, predictor, inputs.columns)

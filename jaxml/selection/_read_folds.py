@@ -1,35 +1,29 @@
 """Reads the `folds` argument in any of its forms."""
 
-import dataclasses
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxml._checks import is_traced, require
+from jaxml._checks import require
 from jaxml._runtime import tables
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.trees import host
+from jaxml.selection._copies import snapshot
 
 
-def read_folds(folds: Any, n: int, groups: Any = None) -> Folds:
-    """Reads the folds, and attaches the rows' groups if they are given."""
-    found = _as_folds(folds, n)
-    return (
-        found
-        if groups is None
-        else dataclasses.replace(found, groups=numbered("groups", groups, n))
-    )
+def read_groups(groups: Any, n: int) -> Any:
+    """Each row's group as an integer from 0, or None."""
+    return None if groups is None else numbered("groups", groups, n)
 
 
-def _as_folds(folds: Any, n: int) -> Folds:
+def read_folds(folds: Any, n: int) -> Folds:
     """Reads a `Folds`, an array of fold ids, or an iterable of `(train, test)` indices."""
     if isinstance(folds, Folds):
         if folds.n != n:
             raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
-        return host(folds)
+        return snapshot(host(folds))
     if isinstance(folds, jax.core.Tracer):
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):
@@ -86,18 +80,3 @@ def _indices(part: Any, n: int, fold: int) -> np.ndarray:
     if len(np.unique(index)) < len(index):
         raise ValueError(f"{name} repeat a row. To count a row more than once, use weight=.")
     return index.astype(np.intp)
-
-
-def warn_of_split_groups(folds: Folds, name: str) -> None:
-    """Warns if a partition puts the rows of one group in different folds."""
-    if folds.groups is None or folds.train is not None or is_traced(folds):
-        return
-    ids, groups = host((folds.ids, folds.groups))
-    ids, groups = ids[:, ids[0] >= 0], groups[ids[0] >= 0]
-    _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    if (ids != ids[:, first[members]]).any():
-        warnings.warn(
-            f"{name} train and test on rows of the same group, which flatters the scores. "
-            "Make them with jm.kfold(..., groups=groups).",
-            stacklevel=3,
-        )

@@ -1,5 +1,7 @@
 """How an estimate varies from one sample to the next."""
 
+import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -10,17 +12,24 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import count, is_traced
+from jaxml._indexes import require_one_order
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.batching import in_chunks
+from jaxml._runtime.failures import blanked
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import Precision, following, to_device
-from jaxml._runtime.staging import stage
+from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, namespace, static, take
 from jaxml._table import Table, Tabular, entries, entry_names
 from jaxml.model import Model, Work
+from jaxml.models._groups import bind
+from jaxml.selection._classes import Classes, classes_of, positive_of, titled
+from jaxml.selection._copies import like
+from jaxml.selection._scores import presented
+from jaxml.selection._tune import with_fresh_metrics
 from jaxml.status import FitWarning, Status, usable
 
 
@@ -28,48 +37,73 @@ from jaxml.status import FitWarning, Status, usable
 class BiasVariance(Tabular):
     """Estimates from many samples, on the leading axis, and what they estimate.
 
-    Every summary has the structure of one estimate, and `mse == variance + bias**2`.
+    Every summary has the structure of one estimate, and `mse == variance + bias**2`. A summary is
+    of all the samples, so it is NaN for an entry that any of them leaves undefined.
+
+    Attributes:
+        classes: The labels, if the estimates are a classifier's probabilities.
     """
 
     estimates: Any
     truth: Any
     unbatched_rank: int | None = static(default=None)
+    classes: Classes = static(default=None)
+
+    @property
+    def positive_class(self) -> Any:
+        """The class whose probability a binary classifier's estimates are, or None."""
+        return positive_of(self.classes)
+
+    @property
+    def undefined(self) -> Any:
+        """How many samples gave an estimate with a NaN or infinite entry."""
+        leaves = jax.tree.leaves(host(self.estimates))
+        xp = namespace(leaves)
+        finite = [xp.isfinite(a).all(axis=tuple(range(1, a.ndim))) for a in leaves]
+        return (~xp.stack(finite).all(axis=0)).sum()
 
     @property
     def mean(self) -> Any:
         """The mean of the estimates."""
-        return jax.tree.map(lambda a: a.mean(axis=0), self.estimates)
+        return self._summary(lambda a, _: a.mean(axis=0))
 
     @property
     def bias(self) -> Any:
         """That mean less the truth."""
-        return jax.tree.map(lambda mean, truth: mean - truth, self.mean, self.truth)
+        return self._summary(lambda a, truth: a.mean(axis=0) - truth)
 
     @property
     def variance(self) -> Any:
         """The estimates' variance, with ddof 0."""
-        return jax.tree.map(lambda a: a.var(axis=0), self.estimates)
+        return self._summary(lambda a, _: a.var(axis=0))
 
     @property
     def se(self) -> Any:
         """The estimates' standard deviation."""
-        return jax.tree.map(lambda a: a.std(axis=0, ddof=1), self.estimates)
+        return self._summary(lambda a, _: a.std(axis=0, ddof=1))
 
     @property
     def mse(self) -> Any:
         """Their mean squared distance from the truth."""
-        return jax.tree.map(
-            lambda a, truth: ((a - truth[None]) ** 2).mean(axis=0), self.estimates, self.truth
-        )
+        return self._summary(lambda a, truth: ((a - truth[None]) ** 2).mean(axis=0))
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The central range of the estimates: for a bootstrap, the percentile interval."""
         tail = tail_of(level)
 
         def quantile(q: float) -> Any:
-            return jax.tree.map(lambda a: namespace(a).quantile(a, q, axis=0), self.estimates)
+            return self._summary(lambda a, _: namespace(a).quantile(a, q, axis=0))
 
         return quantile(tail), quantile(1 - tail)
+
+    def _summary(self, function: Callable[[Any, Any], Any]) -> Any:
+        def of(estimates: Any, truth: Any) -> Any:
+            # NumPy adds along this axis one by one, which float32 does not bear.
+            wide = estimates if is_traced(estimates, truth) else estimates.astype(float)
+            with np.errstate(invalid="ignore", over="ignore"):
+                return function(wide, truth).astype(estimates.dtype)
+
+        return like(self.estimates, jax.tree.map(of, *host((self.estimates, self.truth))))
 
     @property
     def _batched(self) -> bool:
@@ -81,7 +115,10 @@ class BiasVariance(Tabular):
         names = "truth", "bias", "variance", "mse", "2.5%", "97.5%"
         terms = ("term", entry_names(plain.truth, "estimate"))
         title = f"BiasVariance: {len(jax.tree.leaves(self.estimates)[0])} samples"
-        return Table(title, [terms, *zip(names, map(entries, trees), strict=True)])
+        title += f", {plain.undefined} of them undefined" if plain.undefined else ""
+        return Table(
+            titled(title, self.classes), [terms, *zip(names, map(entries, trees), strict=True)]
+        )
 
 
 def bias_variance(
@@ -116,20 +153,7 @@ def bias_variance(
         raise ValueError("truth is missing. A simulation needs the value that is being estimated.")
     if isinstance(estimator, Model) == (at is None):
         raise ValueError("at gives the features where a model predicts: pass it with a model only.")
-    keys = jax.random.split(checked_key(key), count("repeats", repeats, 2))
-    if isinstance(estimator, Model):
-        return _of_model(estimator, sample, truth, keys, at)
-    data = None if callable(sample) else read_tree("sample", sample)
-    with following(jnp.zeros(()) if data is None else data) as precision:
-        if data is None:
-            function = stage(lambda key, _: estimator(sample(key)), keys[0], None)
-        else:
-            data = to_device(Inputs(precision, data).x)
-            function = stage(
-                lambda key, data: estimator(take(data, _rows(key, data))), keys[0], data
-            )
-            truth = estimator(data) if truth is None else truth
-        return _result(_repeat(*to_device((function, keys, data))), truth, precision)
+    return _resample(estimator, "sample", sample, truth, key, repeats, at)
 
 
 def bootstrap(
@@ -143,7 +167,54 @@ def bootstrap(
         key: A random key.
         repeats: How many samples.
     """
-    return bias_variance(statistic, data, key=key, repeats=repeats)
+    if callable(data) or isinstance(statistic, Model):
+        raise ValueError("bootstrap takes a function and data. For the rest, use jm.bias_variance.")
+    return _resample(statistic, "data", data, None, key, repeats, None)
+
+
+def _resample(
+    estimator: Any, name: str, sample: Any, truth: Any, key: Any, repeats: int, at: Any
+) -> BiasVariance:
+    require_one_order(**{name: sample})
+    keys, first = _split(checked_key(key), count("repeats", repeats, 2))
+    if isinstance(estimator, Model):
+        result, cause = _of_model(estimator, sample, truth, keys, first, at)
+    else:
+        data = None if callable(sample) else read_tree(name, sample)
+        result, cause = _of_function(estimator, sample, data, truth, keys), ""
+    if not is_traced(result.estimates) and (undefined := result.undefined):
+        warnings.warn(
+            f"{undefined} of {repeats} samples gave a NaN or infinite estimate{cause}. Leaving "
+            "them out would bias the summaries, so a NaN makes those of its entry NaN. "
+            "See .estimates for the rest.",
+            FitWarning,
+            stacklevel=3,
+        )
+    return result
+
+
+def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) -> BiasVariance:
+    with following(jnp.zeros(()) if data is None else data) as precision:
+        one = abstract(keys, 1)
+        if data is None:
+            function = stage(lambda key, _: estimator(sample(key)), one, None)
+        else:
+            data = to_device(Inputs(precision, data).x)
+            function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
+            if truth is None:
+                truth = _call(to_device(stage(estimator, data)), data)
+        return _result(_repeat(*to_device((function, keys, data))), truth, precision)
+
+
+@functools.partial(jax.jit, static_argnames="repeats")
+def _split(key: jax.Array, repeats: int) -> tuple[jax.Array, jax.Array]:
+    keys = jax.random.split(key, repeats)
+    return keys, keys[0]
+
+
+@jax.jit
+def _call(function: Staged, data: Any) -> Any:
+    return function(data)
 
 
 def _rows(key: jax.Array, data: Any) -> jax.Array:
@@ -174,10 +245,13 @@ def _result(estimates: Any, truth: Any, precision: Precision) -> BiasVariance:
     return precision.deliver(BiasVariance(estimates, truth, jax.tree.leaves(truth)[0].ndim))
 
 
-def _of_model(model: Model, sample: Any, truth: Any, keys: jax.Array, at: Any) -> BiasVariance:
+def _of_model(
+    model: Model, sample: Any, truth: Any, keys: jax.Array, first: jax.Array, at: Any
+) -> tuple[BiasVariance, str]:
+    """The result, and a clause that tells of failed fits."""
     simulated = callable(sample)
     drawn = (
-        host(_repeat(*to_device((stage(lambda key, _: sample(key), keys[0], None), keys, None))))
+        host(_repeat(*to_device((stage(lambda key, _: sample(key), first, None), keys, None))))
         if simulated
         else sample
     )
@@ -185,34 +259,38 @@ def _of_model(model: Model, sample: Any, truth: Any, keys: jax.Array, at: Any) -
         raise ValueError("A model's sample must be a pair, (x, y).")
     repeats = len(keys)
     with _training.reading(*(take(drawn, 0) if simulated else drawn)) as inputs:
-        (group,) = _training.bind([model], inputs)
+        (group,) = bind([model], inputs)
         n, precision, predictor = inputs.n, inputs.precision, group.predictors[0]
-        samples = None
+        samples, valid = None, inputs.valid
         if simulated:
             # Binding all samples as one data set checks and encodes them in one go.
             joined = jax.tree.map(lambda a: a.reshape(repeats * n, *a.shape[2:]), drawn)
-            _, rows, overall = model.bind(Inputs(precision, *joined))
+            together = Inputs(precision, *joined)
+            _, rows, overall = model.bind(together)
+            valid = together.valid
             if overall.classes != predictor.classes:
                 raise ValueError("The samples hold different classes. Give the model classes=.")
             samples = jax.tree.map(lambda a: a.reshape(repeats, n, *a.shape[1:]), rows)
-        work = Work(group.models, group.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
+        models = with_fresh_metrics(group.models)
+        work = Work(models, group.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
         params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
         new = Inputs(precision, read_tree("at", tables.with_columns(at, inputs.columns)))
 
-        def predict(params: Any) -> Any:
-            return predictor.present(predictor.predict(params, new))
+        def predict(params: Any, status: Any) -> Any:
+            raw = jax.vmap(lambda params: predictor.predict(params, new))(to_device(params))
+            values, ok = presented(predictor, raw), usable(status) & valid & new.valid
+            ok = namespace(ok).broadcast_to(ok.reshape(-1, *[1] * (values.ndim - 1)), values.shape)
+            return blanked(ok, values)
 
-        estimates = host(jax.vmap(predict)(to_device(params)))
-        ok = usable(status).reshape(-1, *[1] * (estimates.ndim - 1))
-        if not is_traced(ok) and not ok.all():
-            message = f"{np.sum(~ok)} of {repeats} fits failed: {Status(status.max())}."
-            warnings.warn(message, FitWarning, stacklevel=3)
         if truth is None:
-            seeds = _training.seed_keys(keys[0], 1, [group])
-            truth = predict(
-                take(host(_training.train(group, work.folds, seeds)[1].params), (0, 0, 0))
-            )
-        return _result(namespace(estimates, ok).where(ok, estimates, np.nan), truth, precision)
+            seeds = _training.seed_keys(first, 1, [group])
+            whole = take(host(_training.train(group, work.folds, seeds)[1]), (0, 0))
+            truth = predict(whole.params, whole.status)[0]
+        result = _result(predict(params, status), truth, precision)
+    cause = ""
+    if not is_traced(status) and (failed := np.sum(~usable(status))):
+        cause = f" ({failed} of {repeats} fits failed: {Status(status.max())})"
+    return dataclasses.replace(result, classes=classes_of([predictor])), cause
 
 
 @jax.jit

@@ -1,16 +1,24 @@
 """The result of a cross-validation."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced, one_of
+from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.trees import frozen, host, namespace, static
+from jaxml._special import with_slope_of
 from jaxml._table import Columns, Table, Tabular, crossed, frame
+from jaxml.selection._classes import Classes, positive_of, titled
+from jaxml.selection._copies import like
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 from jaxml.status import statuses, usable
+
+Summary = Callable[[Any, Any], Any]
 
 
 @frozen
@@ -20,7 +28,8 @@ class CrossValidation(Tabular):
     Attributes:
         scores: By name, shape `(*grid, fold)`, averaged over seeds. NaN where a fit failed.
         status: Codes of `Status` in that shape, the worst over seeds.
-        weight: Each fold's held-out weight.
+        weight: Each fold's held-out weight, with the grid's axes only if the candidates' differ.
+        reuse: How often a scored row is scored, on average over the scores. Shape `grid`.
         folds: The folds.
         predictions: If kept, what `jm.predict` gives each row when it is held out, with shape
             `(*grid, n, ...)`. Axes for repeats and seeds come before `n` if there are several.
@@ -29,11 +38,15 @@ class CrossValidation(Tabular):
         targets: A checksum of the scored targets, unless they were traced.
         train: If kept, the same scores on each fold's training rows.
         is_learning_curve: Whether the grid is one of training sizes, and so offers no choice.
+        classes: A classifier's labels, in order.
+        symmetric: The scores that do not depend on that order.
+        limits: With traced weights, what the folds of one row of weight 0 would score.
     """
 
     scores: dict[str, Any]
     status: Any
     weight: Any
+    reuse: Any
     folds: Folds
     axes: Grid
     predictions: Any
@@ -43,6 +56,9 @@ class CrossValidation(Tabular):
     targets: int | None = static(default=None)
     train: "CrossValidation | None" = None
     is_learning_curve: bool = static(default=False)
+    classes: Classes = static(default=None)
+    symmetric: tuple[str, ...] = static(default=())
+    limits: dict[str, Any] | None = None
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -50,26 +66,45 @@ class CrossValidation(Tabular):
         return self.axes.values
 
     @property
+    def positive_class(self) -> Any:
+        """The last of two classes, which metrics and predictions take as positive, or None."""
+        return positive_of(self.classes)
+
+    @property
+    def candidate_weight(self) -> Any:
+        """`weight` in the shape of the scores."""
+        weight, shape = host(self.weight), np.shape(self.status)
+        idle = (1,) * (len(shape) - weight.ndim)
+        weight = weight.reshape(*weight.shape[:-1], *idle, weight.shape[-1])
+        return namespace(weight).broadcast_to(weight, shape)
+
+    @property
+    def effective_folds(self) -> Any:
+        """The number of folds over `reuse`: `k` for any number of repeats of `k` folds."""
+        filled, reuse = host(((self.candidate_weight > 0).sum(axis=-1), self.reuse))
+        folds = filled.astype(reuse.dtype) / reuse
+        return namespace(folds).where(folds > 1 + 64 * jnp.finfo(reuse.dtype).eps, folds, 1)
+
+    @property
     def mean(self) -> dict[str, Any]:
         """Each score's mean over folds, weighted by their held-out weight. Shape `grid`."""
-        return {name: self._average(self.scores[name]) for name, _ in self.higher_is_better}
+        return self._summaries(lambda scores, share: (scores * share).sum(axis=-1), self.limits)
 
     @property
     def se(self) -> dict[str, Any]:
-        """The weighted standard deviation of the `k` folds' scores, over `sqrt(k - 1)`.
+        """The weighted standard deviation of the folds' scores, over `sqrt(effective_folds - 1)`.
 
-        Repeats reuse the rows, so they do not add to `k`. It ignores the overlap of
+        So splits that score the same rows again do not shrink it. It ignores the overlap of
         training sets: to compare two models, use `jm.compare`.
         """
-        filled = (self.weight > 0).sum(axis=-1).astype(self.weight.dtype)
-        folds = filled / (1 if self.folds.k == 1 else len(self.folds) // self.folds.k)
-        folds = folds.reshape(folds.shape + (1,) * len(self.axes.shape))
+        folds = self.effective_folds
         scale = 1 / namespace(folds).where(folds > 1, folds - 1, np.nan)
-        with np.errstate(invalid="ignore"):
-            return {
-                name: (scale * self._average((self.scores[name] - mean[..., None]) ** 2)) ** 0.5
-                for name, mean in self.mean.items()
-            }
+
+        def error(scores: Any, share: Any) -> Any:
+            gaps = scores - (scores * share).sum(axis=-1, keepdims=True)
+            return (scale * (gaps**2 * share).sum(axis=-1)) ** 0.5
+
+        return self._summaries(error, None)
 
     @property
     def best(self) -> dict[str, Any]:
@@ -108,7 +143,7 @@ class CrossValidation(Tabular):
             raise ValueError("This is a batch of results. Select inside jax.vmap.")
         xp = namespace(cost)
         if not is_traced(cost) and not (cost < np.inf).any():
-            cause = "some fit failed" if not usable(self.status).all() else _UNDEFINED
+            cause = "some fit failed" if not usable(host(self.status)).all() else _UNDEFINED
             raise ValueError(
                 f"No candidate wins: each has a NaN or infinite mean {metric}, as {cause}."
             )
@@ -120,10 +155,13 @@ class CrossValidation(Tabular):
         simplicity = xp.where(near, self.axes.simplicity(one_se), -np.inf)
         return xp.argmin(xp.where(simplicity == simplicity.max(), cost, np.inf))
 
-    def _average(self, values: Any) -> Any:
-        share = self.weight / self.weight.sum(axis=-1, keepdims=True)
-        share = share.reshape(*share.shape[:-1], *[1] * len(self.axes.shape), -1)
-        return (namespace(values, share).where(share == 0, 0, values) * share).sum(axis=-1)
+    def _summaries(self, summary: Summary, limits: dict[str, Any] | None) -> dict[str, Any]:
+        weight, scores = self.candidate_weight, host(self.scores)
+        found = {
+            name: _over_folds(summary, scores[name], weight, (limits or {}).get(name, np.nan))
+            for name, _ in self.higher_is_better
+        }
+        return {name: like(self.scores, value) for name, value in found.items()}
 
     def to_frame(self, backend: str = "pandas", *, by_fold: bool = False) -> Any:
         """The scores as a tidy DataFrame, with a row for each candidate.
@@ -136,8 +174,8 @@ class CrossValidation(Tabular):
         return frame(host(self)._by_fold() if by_fold else self._tidy(), backend)
 
     def _by_fold(self) -> Columns:
-        folds = [("fold", np.arange(len(self.folds))), ("weight", self.weight)]
-        columns = crossed(self.axes.columns(), folds)
+        columns = crossed(self.axes.columns(), [("fold", np.arange(len(self.folds)))])
+        columns.append(("weight", self.candidate_weight.ravel()))
         for prefix, side in ("", self), ("train ", self.train):
             if side is not None:
                 columns += [(prefix + name, side.scores[name].ravel()) for name in side.mean]
@@ -154,11 +192,31 @@ class CrossValidation(Tabular):
         if choice and self.loss_name and (plain.mean["loss"] < np.inf).any():
             note = f"lowest loss: {plain.axes.labels()[plain.winner()]}"
         title = f"CrossValidation: {len(self.folds)} folds of {self.folds.n} rows"
-        return Table(title, columns, note)
+        return Table(titled(title, self.classes), columns, note)
 
     @property
     def _batched(self) -> bool:
         return np.ndim(self.status) != len(self.axes.names) + 1
+
+
+def _over_folds(summary: Summary, scores: Any, weight: Any, limits: Any) -> Any:
+    """Summarises scores by their shares of the weight. A NaN stays in its own derivatives."""
+
+    def of(scores: Any, weight: Any) -> Any:
+        return summary(scores, weight / weight.sum(axis=-1, keepdims=True))
+
+    empty = weight == 0
+    with np.errstate(invalid="ignore"):
+        value = of(namespace(scores, weight).where(empty, 0, scores), weight)
+    if not is_traced(value):
+        return value
+    scores = jnp.where(empty, limits, scores)
+    finite = jnp.isfinite(scores)
+    # The stand-ins differ, since a standard deviation of 0 has no derivative.
+    stand_ins = jnp.broadcast_to(jnp.arange(scores.shape[-1], dtype=scores.dtype), scores.shape)
+    scores = with_slope_of(jnp.where(finite, scores, stand_ins), scores)
+    twin = of(scores, differentiable_where(finite | ~empty, jnp.asarray(weight)))
+    return differentiable_where((finite | empty).all(axis=-1), with_slope_of(value, twin))
 
 
 _UNDEFINED = "it is undefined in some fold, such as one that lacks a class or has a single row"

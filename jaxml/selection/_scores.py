@@ -1,5 +1,6 @@
 """Scores fitted models on the rows that their folds held out."""
 
+import copy
 import dataclasses
 import functools
 import inspect
@@ -14,32 +15,56 @@ from jaxml._checks import is_traced
 from jaxml._output import Kind, Output
 from jaxml._runtime import memory
 from jaxml._runtime.data import Data
+from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.folds import Blocks
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, host, namespace, stack, take
+from jaxml._runtime.staging import Staged, stage
+from jaxml._runtime.trees import Batch, host, is_float, namespace, stack, take
 from jaxml.metrics._scoring import Scoring, scoring_of
 from jaxml.model import Predictor, Work
+from jaxml.selection import _influence
+from jaxml.selection._choosing import Choosing
+from jaxml.selection._influence import first_for_others
 from jaxml.selection._read_metrics import Metrics
 
 _FITS_AT_ONCE = 256
 
 
 class HeldOut:
-    """Every fit's output on its held-out rows. Scores have shape `(models, folds, seeds)`."""
+    """Every fit's output on its held-out rows. Scores have shape `(models, folds, seeds)`.
 
-    def __init__(self, work: Work, params: Any, keep_outputs: bool) -> None:
-        work = dataclasses.replace(work, data=work.data.scored)
-        self.work, self.blocks = work, work.folds.blocks()
+    Args:
+        work: The fits' models and folds, and the data with the weights to score by.
+        params: The fits' parameters.
+        keep_outputs: Whether metrics or predictions will be asked for.
+        every_row: Whether rows of weight 0 need outputs, or derivatives in their weights.
+    """
+
+    def __init__(self, work: Work, params: Any, keep_outputs: bool, every_row: bool) -> None:
+        self.work, self.params, self.every_row = work, params, every_row
+        self.blocks = work.folds.blocks()
         arrays = to_device((work.models, work.data, self.blocks, params))
         if keep_outputs:
-            needed = 2 * memory.size_of(_evaluate.eval_shape(*arrays, True))
+            needed = 2 * memory.size_of(_evaluate.eval_shape(*arrays, True, every_row))
             memory.require_room(
                 needed, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
-        self.loss, self.outputs = _evaluate(*arrays, keep_outputs)
+        self.loss, self.outputs = _evaluate(*arrays, keep_outputs, every_row)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
-        """The loss and each metric."""
+        """The loss and each metric. A tuned fit is scored on the targets of its own choice."""
+        model, data = self.work.models[0], self.work.data
+        if not metrics or not isinstance(model, Choosing):
+            return self._scores(metrics, predictor, dtype)
+        (targets, which), options = model.targets(self.params, data), []
+        for y in targets:
+            view = copy.copy(self)
+            view.work = dataclasses.replace(self.work, data=dataclasses.replace(data, y=y))
+            options.append(view._scores(metrics, predictor, dtype))
+        xp = namespace(options, which)
+        return jax.tree.map(lambda a: xp.take_along_axis(a, which[None], 0)[0], stack(options))
+
+    def _scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         work, model = self.work, self.work.models[0]
         known = {name: scoring_of(function) for name, function in metrics.items()}
         built_in = {name: s.with_family(model.deviance) for name, s in known.items() if s}
@@ -48,7 +73,8 @@ class HeldOut:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
             y = work.data.x if takes_x else work.data.y
             arrays = to_device((self.outputs, y, work.data.weight, self.blocks))
-            found = _built_in(*arrays, model.kind, tuple(some.values()), self._width())
+            options = model.kind, tuple(some.values()), self._width(), self.every_row
+            found = _built_in(*arrays, *options)
             scores |= zip(some, found, strict=True)
         for name, function in metrics.items():
             if name not in built_in:
@@ -72,7 +98,7 @@ class HeldOut:
             by_layer = placed[:-1].reshape(*folds.ids.shape, *flat.shape[1:])
             return xp.moveaxis(by_layer, (2, 3), (0, 2))
 
-        return jax.tree.map(place, host(predictor.present(self.outputs)))
+        return jax.tree.map(place, presented(predictor, self.outputs))
 
     def _width(self) -> int:
         """A bound on the folds' sizes that is the same for any folds that are roughly even."""
@@ -95,14 +121,17 @@ class HeldOut:
         if not weighted and not (exact and len(np.unique(weight[weight > 0])) == 1):
             raise ValueError(f"metrics[{name!r}] must take weight=, since the rows have weights.")
         predictions = self.predictions(predictor)
+        if is_traced(weight):
+            # The function is never shown a row of weight 0, so the effect of raising it is unknown.
+            weight = differentiable_where(weight > 0, weight)
 
         def of_fold(fold: int) -> Any:
             held = folds.tests(fold) & (weight > 0)
-            rows = np.flatnonzero(held) if exact else _first_for_others(held)
+            rows = np.flatnonzero(held) if exact else first_for_others(held)
             size = work.shape[0], work.shape[2]
             if not len(rows):
                 return np.full(size, np.nan, dtype)
-            options = {"weight": (weight * held)[rows] if exact else weight * held}
+            options = {"weight": weight[rows] if exact else jnp.where(folds.tests(fold), weight, 0)}
             target = take(y if exact else to_device(y), rows)
 
             def score(prediction: Any) -> Any:
@@ -121,14 +150,22 @@ class HeldOut:
         return stack([of_fold(fold) for fold in range(len(folds))], axis=1)
 
 
-def _first_for_others(held: jax.Array) -> jax.Array:
-    """Each held row's own position, and the first such position for every other row."""
-    return jnp.where(held, jnp.arange(len(held)), jnp.argmax(held))
+def presented(predictor: Predictor, outputs: Any) -> Any:
+    """What `jm.predict` returns, given raw outputs, on the host."""
+    present = stage(predictor.present, outputs)
+    return host(_present(*to_device((present, outputs)), guarded=is_traced(outputs)))
 
 
-@functools.partial(jax.jit, static_argnames="keep_outputs")
+@functools.partial(jax.jit, static_argnames="guarded")
+def _present(present: Staged, outputs: Any, guarded: bool) -> Any:
+    if guarded and isinstance(outputs, jax.Array) and is_float(outputs):
+        return _influence.elementwise(present, outputs)
+    return present(outputs)
+
+
+@functools.partial(jax.jit, static_argnames=("keep_outputs", "every_row"))
 def _evaluate(
-    models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool
+    models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool, every_row: bool
 ) -> tuple[jax.Array, Any]:
     """The mean losses, and outputs of shape `(blocks, rows, models, seeds, ...)`."""
     shape = models.size, jax.tree.leaves(params)[0].shape[2]
@@ -137,22 +174,29 @@ def _evaluate(
     def of_block(block: tuple[jax.Array, jax.Array]) -> Any:
         index, fold = block
         rows = data.rows(index, index >= 0, masked=True)
+        real = data.rows(jnp.where(index >= 0, index, index[0]), index >= 0)
 
         def of_fit(fit: tuple[jax.Array, Any]) -> Any:
-            outputs, losses = models[fit[0]].evaluate(fit[1], rows)
-            return losses, outputs if keep_outputs else None
+            model, params = models[fit[0]], fit[1]
+            # In a block without weight, even the row that stands in for the others may overflow.
+            safe = _influence.constant_unless(rows.weight.any(), (model, params, rows))
+            outputs, losses = safe[0].evaluate(*safe[1:])
+            total = jnp.dot(rows.weight, jnp.where(rows.weight > 0, losses, 0), precision="highest")
+            if not every_row:
+                return total, outputs if keep_outputs else None
+            outputs = model.evaluate(params, real)[0] if keep_outputs else None
+            twin = functools.partial(_influence.loss_twin, keep_outputs)
+            return _influence.with_slopes(twin, (total, outputs), (model, params, real))
 
         own = jax.tree.map(lambda leaf: leaf[:, fold].reshape(size, *leaf.shape[3:]), params)
         fits = jnp.arange(size) // shape[1], own
         if size <= _FITS_AT_ONCE:
-            results = jax.vmap(of_fit, out_axes=1)(fits)
+            total, outputs = jax.vmap(of_fit, out_axes=(0, 1))(fits)
         else:
-            results = jax.lax.map(of_fit, fits, batch_size=_FITS_AT_ONCE)
-            results = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), results)
-        losses, outputs = jax.tree.map(lambda a: a.reshape(len(a), *shape, *a.shape[2:]), results)
-        losses = jnp.where(rows.weight[:, None, None] > 0, losses, 0)
-        total = jnp.tensordot(rows.weight, losses, 1, precision="highest")
-        return total, outputs, rows.weight.sum()
+            total, outputs = jax.lax.map(of_fit, fits, batch_size=_FITS_AT_ONCE)
+            outputs = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), outputs)
+        outputs = jax.tree.map(lambda a: a.reshape(len(a), *shape, *a.shape[2:]), outputs)
+        return total.reshape(shape), outputs, rows.weight.sum()
 
     at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
     sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)
@@ -163,7 +207,7 @@ def _evaluate(
     return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "scorings", "width"))
+@functools.partial(jax.jit, static_argnames=("kind", "scorings", "width", "every_row"))
 def _built_in(
     outputs: jax.Array,
     y: Any,
@@ -172,6 +216,7 @@ def _built_in(
     kind: Kind,
     scorings: tuple[Scoring, ...],
     width: int,
+    every_row: bool,
 ) -> list[jax.Array]:
     if not isinstance(outputs, jax.Array) or not isinstance(y, jax.Array):
         raise ValueError("Built-in metrics need one array of outputs and one of targets.")
@@ -187,11 +232,19 @@ def _built_in(
         first, size = fold
         places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
         rows = blocks.rows.ravel()[places]
-        held = jnp.where(jnp.arange(width) < size, weight[rows], 0)
-        targets = y[rows[_first_for_others(held > 0)]]
+        real = jnp.arange(width) < size
+        held = jnp.where(real, weight[rows], 0)
+        targets = y[rows[first_for_others(held > 0)]]
+
+        def one(scoring: Scoring, raw: jax.Array) -> jax.Array:
+            value = scoring(Output(kind, raw), targets, held)
+            if not every_row:
+                return value
+            twin = functools.partial(_influence.metric_twin, scoring, kind)
+            return _influence.with_slopes(twin, value, (raw, y[rows], held, real))
 
         def score(raw: jax.Array) -> list[jax.Array]:
-            return [scoring(Output(kind, raw), targets, held) for scoring in scorings]
+            return [one(scoring, raw) for scoring in scorings]
 
         return jax.vmap(jax.vmap(score, 1), 1)(outputs[places])
 

@@ -1,5 +1,6 @@
 """Ways to split rows into folds."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.trees import host, namespace
+from jaxml.selection._strata import read_strata
+
+# Its multiples, less their whole parts, spread evenly over the unit interval.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def kfold(
@@ -30,7 +35,8 @@ def kfold(
         key: Shuffles the rows. None keeps their order.
         n: The number of rows.
         k: The number of folds.
-        stratify: Class labels, to spread each class evenly over the folds.
+        stratify: Class labels, to spread each class evenly over the folds. Plain numbers are
+            binned first, if most of their values have fewer than `k` rows.
         groups: Labels of rows that must stay together. Folds are then as even as the groups allow.
         repeats: How many partitions to draw.
 
@@ -44,8 +50,8 @@ def kfold(
     if key is None and repeats > 1:
         raise ValueError("key is None, so all repeats would be the same. Pass a key.")
     require_one_order(stratify=stratify, groups=groups)
-    strata = None if stratify is None else numbered("stratify", stratify, n)
     members = None if groups is None else numbered("groups", groups, n)
+    strata, small = read_strata(stratify, n, k, k, members)
     if members is not None:
         if is_traced(key, strata, members):
             raise ValueError("Grouped folds need concrete values. Make them outside of jit.")
@@ -55,7 +61,10 @@ def kfold(
             _by_group(draw, members, strata, np.ones(k)) for draw in draws(key, repeats, found, k)
         ]
     else:
-        layers = [_by_row(draw, strata, k) for draw in draws(key, repeats, n, k)]
+        layers = [
+            _by_row(draw, strata, k, small & (key is not None))
+            for draw in draws(key, repeats, n, k)
+        ]
     return Folds(namespace(layers).stack(layers).astype("int32"), k, groups=members)
 
 
@@ -66,23 +75,28 @@ def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:
     """
     if key is None:
         return np.arange(n)[None]
-    return host(
-        jax.random.bits(jax.random.fold_in(checked_key(key), salt), (repeats, int(n)), jnp.uint32)
-    )
+    return host(_bits(checked_key(key), np.uint32(salt), (repeats, int(n))))
 
 
-def _by_row(draw: Any, strata: Any, k: int) -> Any:
-    """Deals the rows out like cards, class by class. Unshuffled, each fold's share is a run."""
+@functools.partial(jax.jit, static_argnames="shape")
+def _bits(key: jax.Array, salt: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(key, salt), shape, jnp.uint32)
+
+
+def _by_row(draw: Any, strata: Any, k: int, turned: Any) -> Any:
+    """Deals the rows out like cards, class by class. Unshuffled, each fold's share is a run.
+
+    A stratum too small to go round reaches the same folds each time, unless they are `turned`.
+    """
     xp, n = namespace(draw, strata), len(draw)
-    strata = xp.zeros(n, "int32") if strata is None else strata
     order = xp.lexsort((draw, strata))
     dealt = xp.arange(n) % k
-    return dealt[xp.lexsort((dealt, strata[order]))][xp.argsort(order)]
+    ids = dealt[xp.lexsort((dealt, strata[order]))][xp.argsort(order)]
+    return (ids + turned * (draw % k).astype("int32").sum()) % k
 
 
 def _by_group(draw: np.ndarray, members: np.ndarray, strata: Any, wanted: np.ndarray) -> np.ndarray:
     """Gives each group, the large ones first, to the part that is shortest of what it holds."""
-    strata = np.zeros_like(members) if strata is None else strata
     shares = np.zeros((members.max() + 1, strata.max() + 1))
     np.add.at(shares, (members, strata), 1 / np.bincount(strata)[strata])
     # Sizes within a factor of 2 count as equal, so that a key changes the split.
@@ -146,16 +160,20 @@ def split(
     if is_traced(key):
         raise ValueError("split needs a concrete key. Call it outside of jit.")
     require_one_order(stratify=stratify, groups=groups)
-    strata = np.zeros(n, int) if stratify is None else numbered("stratify", stratify, n)
-    if groups is not None:
-        members = numbered("groups", groups, n)
+    width = int(np.ceil(1 / wanted.min() - 1e-6))
+    members = None if groups is None else numbered("groups", groups, n)
+    strata, small = read_strata(stratify, n, len(wanted), width, members)
+    if members is not None:
         ids = _by_group(draws(key, 1, members.max() + 1, 1)[0], members, strata, wanted)
     else:
         # Cutting by each row's quantile within its class gives every part its share of each.
         order, sizes = np.lexsort((draws(key, 1, n, 1)[0], strata)), np.bincount(strata)
-        quantile = (np.arange(n) - np.repeat(sizes.cumsum() - sizes, sizes) + 0.5) / np.repeat(
-            sizes, sizes
-        )
+        offsets = np.full(len(sizes), 0.5)
+        if small:
+            # Small strata share their quantiles, and the ties would send low values to one part.
+            offsets = (draws(key, 1, 1, 0)[0, 0] / 2**32 + _GOLDEN * np.arange(len(sizes))) % 1
+        starts = np.repeat(sizes.cumsum() - sizes - offsets, sizes)
+        quantile = (np.arange(n) - starts) / np.repeat(sizes, sizes)
         ids = np.empty(n, int)
         ids[order[np.argsort(quantile, kind="stable")]] = np.searchsorted(
             wanted.cumsum() * n, np.arange(n) + 0.5

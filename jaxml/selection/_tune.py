@@ -1,6 +1,7 @@
 """Selection and refitting, as a model."""
 
 import dataclasses
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
@@ -21,6 +22,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import (
     Batch,
     Opaque,
+    Values,
     frozen,
     host,
     namespace,
@@ -29,13 +31,18 @@ from jaxml._runtime.trees import (
     static,
     take,
 )
-from jaxml._training import Group
 from jaxml._warnings import listed
+from jaxml.metrics._scoring import scoring_of
 from jaxml.model import Bound, Model, Predictor, Solution, Solver, Work
+from jaxml.models import _groups
+from jaxml.models._groups import Group, same_arrays
+from jaxml.selection._choosing import Choosing
+from jaxml.selection._copies import snapshot
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate, loss_name
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds, warn_of_split_groups
+from jaxml.selection._leaks import Counted, grouped, keep_together
+from jaxml.selection._read_folds import read_folds
 from jaxml.selection._read_metrics import named_metrics
 from jaxml.status import FitWarning, Status, usable
 
@@ -69,17 +76,20 @@ class Tuned(Model):
     make: Callable[..., Model] = static()
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        folds = self.folds.value if isinstance(self.folds, Opaque) else self.folds
-        groups = _training.bind(candidates(self.make, self.grid), inputs, init)
-        places = _training.places(groups)
+        folds = self.folds.value.items[0] if isinstance(self.folds, Opaque) else self.folds
+        groups = _groups.bind(candidates(self.make, self.grid), inputs, init)
+        places = _groups.places(groups)
         predictors = tuple(groups[group].predictors[position] for group, position in places)
         first = max(predictors, key=lambda predictor: len(predictor.classes or ()))
         if len({(p.kind, None if p.kind == "clusters" else p.classes) for p in predictors}) > 1:
             raise ValueError("tune's candidates must all predict the same kind of output.")
-        distinct = {id(group.data.x): group.data for group in groups}
-        sources = tuple(list(distinct).index(id(group.data.x)) for group in groups)
-        data = Data(
-            tuple(distinct.values()), groups[0].data.y, inputs.all_weight, None, inputs.labelled
+        distinct = {id(group.data): group.data for group in groups}
+        sources = tuple(list(distinct).index(id(group.data)) for group in groups)
+        forms = tuple(own.weighted(_share(own, inputs)) for own in distinct.values())
+        data = Data(forms, groups[0].data.y, inputs.all_weight, None, inputs.labelled)
+        targets = tuple(
+            next(i for i, form in enumerate(forms) if same_arrays(form.y, group.data.y))
+            for group in groups
         )
         solver = _Selecting(
             inputs.padded(read_folds(folds, inputs.real_n)),
@@ -87,14 +97,34 @@ class Tuned(Model):
             self.rule,
             tuple(g.predictors[0] for g in groups),
         )
-        bound = _BoundTuned(
-            tuple(g.models for g in groups), solver, places, sources, first.kind, loss_name(groups)
-        )
+        batches, name = tuple(group.models for group in groups), loss_name(groups)
+        bound = _BoundTuned(batches, solver, places, sources, targets, first.kind, name)
         return (
             bound,
             data,
             _TunedPredictor(predictors, self.grid, places, first.kind, first.classes),
         )
+
+
+def _share(data: Data, inputs: Inputs) -> Any:
+    """The share of each row's weight that a candidate's data give it. None stands for all of it."""
+    if data.weight is inputs.all_weight:
+        return None
+    if data.weight is inputs.weight and inputs.labelled is not None:
+        return inputs.labelled
+    own, whole = host((data.weight, inputs.all_weight))
+    return own / namespace(whole).where(whole > 0, whole, 1)
+
+
+def with_fresh_metrics(tree: Any) -> Any:
+    """Keeps `jit` from reusing its trace of a user's metric, whose globals may have changed."""
+
+    def renew(rule: Any) -> Any:
+        if not isinstance(rule, Rule) or rule.metric == "loss" or scoring_of(rule.metric):
+            return rule
+        return dataclasses.replace(rule, metric=functools.partial(rule.metric))
+
+    return jax.tree.map(renew, tree, is_leaf=lambda node: isinstance(node, Rule))
 
 
 def _pick(options: list[Any], which: Any) -> Any:
@@ -114,13 +144,19 @@ def _pick(options: list[Any], which: Any) -> Any:
 
 
 @frozen
-class _BoundTuned(Bound):
-    """Its data's `x` holds the distinct forms of the data that the candidates take."""
+class _BoundTuned(Choosing):
+    """Its data's `x` holds the distinct forms of the data, each weighted by its `_share`.
+
+    Attributes:
+        sources: Each group's form.
+        target_sources: The first form with each group's targets.
+    """
 
     batches: tuple[Batch[Bound], ...]
     solver: "_Selecting"
     places: Places = static()
     sources: tuple[int, ...] = static()
+    target_sources: tuple[int, ...] = static()
     kind: Kind = static()
     name: str | None = static()
 
@@ -139,7 +175,13 @@ class _BoundTuned(Bound):
 
     def data_of(self, group: int, data: Data) -> Data:
         own = data.x[self.sources[group]]
-        return own.weighted(data.scored.weight if own.labelled is None else data.weight)
+        weight, share = host((data.weight, own.weight))
+        return own.weighted(weight if share is None else weight * share)
+
+    def targets(self, params: Choice, data: Data) -> tuple[list[Any], Any]:
+        forms, by_group = np.unique(self.target_sources, return_inverse=True)
+        index, by_candidate = host(params.index), by_group[[group for group, _ in self.places]]
+        return [data.x[form].y for form in forms], namespace(index).asarray(by_candidate)[index]
 
     def evaluate(self, params: Choice, data: Data) -> tuple[Any, jax.Array]:
         group, position = jnp.asarray(self.places)[params.index]
@@ -168,12 +210,16 @@ class _Selecting(Solver):
     def solve(self, work: Work) -> Solution:
         fits = list(itertools.product(*map(range, work.shape)))
         solutions, failed = [], set()
+        counted = Counted.of(
+            [work.models[0].data_of(g, work.data) for g in range(len(self.predictors))]
+        )
+        valid = keep_together("folds", work.folds, self.folds.groups, counted)
         for number, (index, fold, seed) in enumerate(fits):
             with progress.part(number, len(fits)):
                 model, data = work.models[index], work.data
                 data = data.weighted(host(data.weight) * work.folds.trains(fold))
                 solution, failures = model.solver._select(
-                    model, data, work.keys[seed][None], work.folds.groups
+                    model, data, work.keys[seed][None], work.folds.groups, valid
                 )
             solutions.append(solution)
             failed |= failures
@@ -183,9 +229,8 @@ class _Selecting(Solver):
         return jax.tree.map(lambda a: a.reshape(*work.shape, *a.shape[1:]), stack(solutions))
 
     def _select(
-        self, model: _BoundTuned, data: Data, keys: Any, labels: Any
+        self, model: _BoundTuned, data: Data, keys: Any, labels: Any, valid: Any
     ) -> tuple[Solution, set[str]]:
-        folds = self.folds if labels is None else dataclasses.replace(self.folds, groups=labels)
         groups = [
             Group(
                 [m for m, place in enumerate(model.places) if place[0] == g],
@@ -195,9 +240,11 @@ class _Selecting(Solver):
             )
             for g, batch in enumerate(model.batches)
         ]
-        warn_of_split_groups(folds, "tune's folds")
+        counted = Counted.of([group.data for group in groups])
+        folds, whole = grouped("tune's folds", self.folds, labels, counted)
+        valid = valid & whole
         metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
-        inner = evaluate(groups, folds, keys, self.grid, metrics)
+        inner = evaluate(groups, folds, keys, self.grid, metrics, valid=valid, influence=False)
         name, worst = (
             next(iter(metrics), "loss"),
             inner.status.reshape(len(self.grid), -1).max(axis=1),
@@ -205,7 +252,7 @@ class _Selecting(Solver):
         xp = namespace(inner)
         if xp is np and not (inner.weight > 0).any():
             raise ValueError(
-                f"None of tune's folds trains and tests within these {np.sum(data.weight > 0)} "
+                f"None of tune's folds trains and tests within these {counted.trained.sum()} "
                 "training rows. Give tune more folds; for a time series, some must test earlier "
                 "than the first outer fold does."
             )
@@ -220,7 +267,7 @@ class _Selecting(Solver):
         refits = []
         for group in groups:
             one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
-            alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys
+            alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
             refits.append(take(host(_training.with_objective(*_training.train(*alone))), (0, 0, 0)))
         params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
         reports = [dataclasses.replace(refit, params=None) for refit in refits]
@@ -246,8 +293,9 @@ def _informative(result: Any, name: str) -> Any:
     blank = (~xp.isfinite(scores)).all(axis=0) & usable(result.status.reshape(scores.shape)).all(
         axis=0
     )
-    weight = xp.where(blank, 0, result.weight)
-    return dataclasses.replace(result, weight=xp.where(weight.sum() > 0, weight, result.weight))
+    weight = xp.where(blank.reshape(*[1] * (result.weight.ndim - 1), -1), 0, result.weight)
+    left = weight.sum(axis=-1, keepdims=True) > 0
+    return dataclasses.replace(result, weight=xp.where(left, weight, result.weight))
 
 
 @frozen
@@ -319,7 +367,10 @@ def tune(
     if isinstance(metric, str) and metric != "loss":
         one_of("metric", metric, ("loss", *built_in.__all__))
         metric = getattr(built_in, metric)
+    if isinstance(metric, functools.partial):
+        metric = functools.partial(metric.func, *snapshot(metric.args), **snapshot(metric.keywords))
+    once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")
+    folds = snapshot(list(folds) if once and not isinstance(folds, Folds) else folds)
     if not isinstance(folds, Folds):
-        once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")
-        folds = Opaque(list(folds) if once else folds)
+        folds = Opaque(Values((folds,)))
     return Tuned(axes, folds, Rule(metric, higher_is_better, one_se), make_model)

@@ -51,7 +51,6 @@ def test_groups_stay_together(seed, stratified):
         (lambda: jm.kfold(None, 4, 2, repeats=2), "repeats would be the same"),
         (lambda: jm.kfold(0, 4, 2), "key must be one key"),
         (lambda: jm.kfold(None, 4, 2, stratify=[0, 1]), "stratify has 2 rows"),
-        (lambda: jm.kfold(None, 4, 2, stratify=[0.1, 0.2, 0.3, 0.4]), "not measurements"),
         (lambda: jm.kfold(None, 3, 2, groups=[0, np.nan, 1]), "groups .* row 1"),
     ],
 )

@@ -112,5 +112,5 @@ def test_a_tuned_model_in_curves_and_time_series():
     assert np.isfinite(curve.mean["loss"]).all()
     with pytest.raises(ValueError, match="some must test earlier"):
         jm.cross_validate(jm.tune(models.linear, past, grid=grid), x, y, past)
-    with pytest.warns(UserWarning, match="rows of the same group"):
+    with pytest.raises(ValueError, match="split a group"):
         jm.fit(jm.tune(models.linear, folds, grid=grid), x, y, groups=np.arange(N) // 4)
