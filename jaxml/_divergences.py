@@ -1,6 +1,5 @@
 """Divergences as sums of terms that are never negative, from differences formed exactly."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +8,7 @@ from jax.lax import stop_gradient
 
 from jaxml._covariance import whiten
 from jaxml._logits import below_top, log_softmax, safe_log
+from jaxml._programs import jit
 from jaxml._special import divergence, high_bits, log_ratio
 
 
@@ -21,7 +21,7 @@ def _shares(mass: jax.Array) -> jax.Array:
     return mass / unit / (_sum(mass) / unit)
 
 
-@jax.jit
+@jit
 def normalised(mass: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Probabilities and their logarithms, accurate even for a probability that rounds to 1."""
     p = _shares(mass)
@@ -67,13 +67,13 @@ def _compare_logits(a: jax.Array, b: jax.Array) -> Pair:
     return Pair(p, q, log_p, log_q, gap)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(static="logits")
 def compare(a: jax.Array, b: jax.Array, logits: bool) -> Pair:
     """Normalises two arrays of logits or of masses along the last axis."""
     return _compare_logits(a, b) if logits else _compare_masses(a, b)
 
 
-@jax.jit
+@jit
 def kl(pair: Pair) -> jax.Array:
     """The Kullback-Leibler divergence."""
     ratio = jnp.where(jnp.isneginf(pair.log_p), -jnp.inf, pair.log_p - pair.log_q)
@@ -82,7 +82,7 @@ def kl(pair: Pair) -> jax.Array:
     return terms.sum(axis=-1)
 
 
-@jax.jit
+@jit
 def js(pair: Pair) -> jax.Array:
     """The Jensen-Shannon divergence."""
     both, gaps = jnp.stack([pair.p, pair.q]), jnp.stack([pair.gap, -pair.gap])
@@ -90,7 +90,7 @@ def js(pair: Pair) -> jax.Array:
     return divergence(both, gaps / 2, log_ratio(both, log_middle[None])).sum((0, -1)) / 2
 
 
-@jax.jit
+@jit
 def dependence(table: jax.Array) -> jax.Array:
     """The mutual information of a table on the last two axes."""
     table = table / stop_gradient(table.sum((-2, -1), keepdims=True))
@@ -106,13 +106,13 @@ def _scale_term(p: jax.Array, q: jax.Array) -> jax.Array:
     return divergence(jnp.ones_like(gap), gap, 2 * (jnp.log(q) - jnp.log(p)))
 
 
-@jax.jit
+@jit
 def normal_kl(loc_p: jax.Array, p: jax.Array, loc_q: jax.Array, q: jax.Array) -> jax.Array:
     """The KL divergence of normals with standard deviations `p` and `q`."""
     return (_scale_term(p, q) + jnp.square((loc_p - loc_q) / q)) / 2
 
 
-@jax.jit
+@jit
 def gaussian_kl(shift: jax.Array, lower_p: jax.Array, lower_q: jax.Array) -> jax.Array:
     """The KL divergence of Gaussians, from the gap in their means and their Cholesky factors."""
     lower_p, lower_q = jnp.broadcast_arrays(lower_p, lower_q)

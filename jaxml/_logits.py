@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from jaxml._programs import jit
+
 
 def times(weight: jax.Array, value: jax.Array) -> jax.Array:
     """`weight * value`, with `0 * inf = 0` in the value and its derivatives."""
@@ -27,7 +29,7 @@ def below_top(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return top, jnp.where(top, 0, logits - largest)
 
 
-@jax.jit
+@jit
 def log_softmax(logits: jax.Array) -> jax.Array:
     """Log-probabilities along the last axis.
 
@@ -39,7 +41,7 @@ def log_softmax(logits: jax.Array) -> jax.Array:
     return shifted - jnp.log1p(others)
 
 
-@jax.jit
+@jit
 def binary_loss(logits: jax.Array, ones: jax.Array, zeros: jax.Array) -> jax.Array:
     """`-ones * log(p) - zeros * log(1 - p)`, where `p = sigmoid(logits)`."""
     margin = jnp.where(logits > 0, logits, -logits)

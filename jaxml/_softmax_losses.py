@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxml._logits import log_softmax, times
+from jaxml._programs import jit
 from jaxml._special import with_slope_of
 
 
@@ -45,7 +46,7 @@ def _label_loss_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return value, jnp.sum(slope * tangents[0], axis=-1)
 
 
-@jax.jit
+@jit
 def label_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """`-log_softmax(logits)[labels]`."""
     return _label_loss(logits, labels)
@@ -140,13 +141,13 @@ _cross_entropy.defjvp(_cross_entropy_jvp, symbolic_zeros=True)
 _kl.defjvp(_kl_jvp, symbolic_zeros=True)
 
 
-@jax.jit
+@jit
 def target_loss(logits: jax.Array, target: jax.Array) -> jax.Array:
     """`-sum(target * log_softmax(logits))`, or NaN if a target is negative."""
     return _cross_entropy(logits, target)
 
 
-@jax.jit
+@jit
 def target_kl(logits: jax.Array, target: jax.Array) -> jax.Array:
     """The KL divergence of the normalised target from the softmax, or NaN if it is negative."""
     return _kl(logits, target)

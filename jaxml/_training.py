@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,9 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._indexes import indexes_in, require_one_order
+from jaxml._programs import jit
 from jaxml._runtime import devices, tables
+from jaxml._runtime.failures import replaced, undefined_unless
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
@@ -19,7 +21,7 @@ from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.model import Solution, Work
 from jaxml.models._groups import Group
-from jaxml.status import Status
+from jaxml.status import Status, usable
 
 
 @contextlib.contextmanager
@@ -29,16 +31,18 @@ def reading(
     weight: Any = None,
     offset: Any = None,
     labelled: Any = None,
+    float32: Callable[[], bool] = bool,
     **others: Any,
 ) -> Iterator[Inputs]:
     """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh.
 
-    `others` are its further arguments with one entry per row, of which only the order is checked.
+    `float32` is as for `following`. `others` are the call's further arguments with one entry per
+    row, of which only the order is checked.
     """
     features = read_tree("x", x)
     indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
     require_one_order(**indexes)
-    with following(features) as precision:
+    with following(features, float32) as precision:
         inputs = Inputs(precision, features, y, weight, offset, tables.feature_names(x), labelled)
         inputs.indexes = indexes
         if (mesh := devices.current()) is not None:
@@ -58,21 +62,22 @@ def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
     return host(_seed_keys(checked_key(key), np.arange(seeds, dtype=np.uint32)))
 
 
-@jax.jit
+@jit
 def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
     return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
 
 
 def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:
     """Solves a group on every fold and seed. Where `valid` is false, the result is NaN."""
-    work = Work(group.models, to_device(group.data), folds, keys)
+    weight = group.data.weight
+    absent = weight == 0 if is_traced(weight) else None
+    work = Work(group.models, to_device(group.data), folds, keys, absent)
     found = group.models[0].solver.solve(work)
-    if is_traced(valid, folds, group.data.weight):
-        valid = (valid & (folds.training_counts(group.data.weight > 0) > 0))[None, :, None]
+    if is_traced(valid, folds, weight):
+        valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
 
         def spoil(leaf: Any) -> Any:
-            ok = valid.reshape(valid.shape + (1,) * (leaf.ndim - 3))
-            return jnp.where(ok, leaf, jnp.nan) if is_float(leaf) else leaf
+            return replaced(valid, leaf, np.nan) if is_float(leaf) else leaf
 
         status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
         found = dataclasses.replace(jax.tree.map(spoil, found), status=status)
@@ -80,18 +85,32 @@ def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Wor
 
 
 def with_objective(work: Work, found: Solution) -> Solution:
-    """Fills in the objectives, if the solver did not."""
-    if found.objective is not None:
-        return found
-    return dataclasses.replace(found, objective=_objectives(*to_device((work, found.params))))
+    """The solution as a `Fit` holds it, with the objectives filled in if the solver did not."""
+    if found.objective is None:
+        found = dataclasses.replace(found, objective=_objectives(*to_device((work, found.params))))
+    return failures_marked(found)
 
 
-@jax.jit
+def failures_marked(found: Solution) -> Solution:
+    """The same values. Those of a fit that failed have NaN for derivatives."""
+
+    def mark(leaf: Any) -> Any:
+        moves = is_traced(leaf) and is_float(leaf)
+        return undefined_unless(usable(found.status), leaf) if moves else leaf
+
+    return jax.tree.map(mark, found)
+
+
+@jit
 def _objectives(work: Work, params: Any) -> jax.Array:
     def of_fold(fold: jax.Array) -> jax.Array:
         def of_model(index: jax.Array) -> jax.Array:
-            over_seeds = jax.vmap(work.models[index].objective, (0, None))
-            return over_seeds(take(params, (index, fold)), work.training(fold))
+            model, data = work.models[index], work.training(fold)
+
+            def of_seed(params: Any) -> jax.Array:
+                return model.objective(params, model.revealing(params, data, work.absent))
+
+            return jax.vmap(of_seed)(take(params, (index, fold)))
 
         return jax.lax.map(of_model, jnp.arange(work.shape[0]), batch_size=32)
 

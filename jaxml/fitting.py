@@ -1,6 +1,8 @@
 """Fitting one model, and using it."""
 
+import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -9,19 +11,21 @@ import numpy as np
 
 from jaxml import _training, models
 from jaxml._checks import is_traced
-from jaxml._output import Output
+from jaxml._output import Kind, Output
 from jaxml._programs import jit
 from jaxml._runtime import devices, tables
+from jaxml._runtime.copies import own_copy
 from jaxml._runtime.data import Data
 from jaxml._runtime.failures import spoiled
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, numbered
 from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.params import with_floats_for_integers
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml._warnings import warn_of_failures
 from jaxml.model import Bound, Model, Solver
-from jaxml.models._groups import bind
+from jaxml.models._groups import all_in_float32, bind
 from jaxml.results import Fit, check_fit
 
 __all__ = ["classify", "fit", "minimize", "objective", "predict"]
@@ -61,9 +65,10 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
+    float32 = functools.partial(all_in_float32, [model], init)
     with (
         devices.using(mesh, devices.ROWS),
-        _training.reading(x, y, weight, offset, labelled, groups=groups) as inputs,
+        _training.reading(x, y, weight, offset, labelled, float32, groups=groups) as inputs,
     ):
         return _fit(model, inputs, init, key, groups)
 
@@ -96,7 +101,7 @@ def minimize(
 
     Args:
         fun: A JAX function from the parameters to a scalar.
-        params: The first parameters. Their floats are fitted.
+        params: The first parameters. Their floats and Python integers are fitted.
         solver: By default, that of `models.custom`.
         key: A random key, if the solver is random.
 
@@ -105,6 +110,7 @@ def minimize(
         3.0
     """
     model = models.custom(_given, _Ignoring(fun), _output, solver=solver)
+    params = with_floats_for_integers(params)
     numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
     with following(numbers) as precision:
         return _fit(model, Inputs(precision, np.zeros(1)), params, key)
@@ -145,13 +151,7 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
     When traced, labels must be numbers, and come back as floats, so that a bad row can be NaN.
     """
 
-    def codes(raw: jax.Array) -> jax.Array:
-        output = Output(fit.predictor.kind, raw)
-        if output.kind == "logit" and raw.shape[1:] == (1,):
-            output = output._replace(raw=raw[:, 0])
-        return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
-
-    found = from_output(fit, x, offset, codes)
+    found = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
     if fit.classes is None:
         raise ValueError("The fit was not given one class label per row. Use predict.")
     labels = np.asarray(fit.classes)
@@ -159,20 +159,29 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
         if labels.dtype.kind not in "biuf":
             raise ValueError("Traced labels must be numbers. Use predict and fit.classes.")
         return jnp.where(jnp.isnan(found), found, jnp.asarray(labels)[found.astype(int)])
-    if np.isnan(found).any():
+    if np.isnan(host(found)).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
     chosen = labels[np.asarray(found, int)]
-    return (
-        jnp.asarray(chosen)
-        if isinstance(found, jax.Array) and labels.dtype.kind in "bi"
-        else chosen
-    )
+    on_device = isinstance(found, jax.Array) and labels.dtype.kind in "bi"
+    return to_device(chosen) if on_device else chosen
+
+
+@jit(static="kind")
+def _codes(kind: Kind, raw: jax.Array) -> jax.Array:
+    output = Output(kind, raw[:, 0] if kind == "logit" and raw.shape[1:] == (1,) else raw)
+    return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
+
+
+def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]:
+    """Reads rows to predict."""
+    float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
+    return _training.reading(tables.with_columns(x, fit.columns), offset=offset, float32=float32)
 
 
 def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
     """Checks new rows, and returns a function of the fit's raw output for them."""
     check_fit(fit, offset)
-    with _training.reading(tables.with_columns(x, fit.columns), offset=offset) as inputs:
+    with reading_new(fit, x, offset) as inputs:
         raw = fit.predictor.predict(inputs.precision.cast(fit.solution.params), inputs)
         if is_traced(inputs.valid):
             raw = spoiled(inputs.valid, inputs.floats(raw))
@@ -191,18 +200,22 @@ def objective(
         >>> jax.grad(cost)((jnp.zeros(1), 0.0))[0].tolist()
         [-10.0]
     """
-    with _training.reading(x, y, weight, offset) as inputs:
-        bind([model], inputs)
+    read = functools.partial(_training.reading, *own_copy((x, y, weight, offset)))
+    with read(float32=functools.partial(all_in_float32, [model])) as inputs:
+        model = getattr(bind([model], inputs)[0].predictors[0], "model", None) or model
+    float32 = inputs.precision.dtype == np.float32
 
     def evaluate(params: Any) -> Any:
-        with _training.reading(x, y, weight, offset) as inputs:
+        with read(float32=lambda: float32) as inputs:
             bound, data, _ = model.bind(inputs, params)
-            value = _objective(*to_device((bound, data)))
+            absent = data.weight == 0 if is_traced(data.weight) else None
+            value = _objective(*to_device((bound, data, absent)))
             return inputs.deliver(value)
 
     return evaluate
 
 
 @jit
-def _objective(model: Bound, data: Data) -> jax.Array:
+def _objective(model: Bound, data: Data, absent: Any) -> jax.Array:
+    data = model.revealing(model.initial(data, fixed_key()), data, absent)
     return model.objective(model.initial(data, fixed_key()), data)

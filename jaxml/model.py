@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._output import Kind, Output
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs
@@ -35,6 +36,10 @@ class Model(abc.ABC):
             what a fit must remember in order to predict.
         """
 
+    def has_float32_params(self, init: Any = None) -> bool:
+        """Whether the user chose that width. It then holds for an `x` of integers too."""
+        return False
+
 
 class Predictor(abc.ABC):
     """What a fit keeps of its model: no solver and no data.
@@ -51,9 +56,13 @@ class Predictor(abc.ABC):
     def predict(self, params: Any, inputs: Inputs) -> jax.Array:
         """The raw output for new rows."""
 
+    def has_float32_params(self, params: Any) -> bool:
+        """As for a `Model`."""
+        return False
+
     def present(self, raw: jax.Array) -> jax.Array:
         """What `jm.predict` returns, given the raw output."""
-        return Output(self.kind, raw).mean
+        return raw if self.kind == "mean" else _mean(self.kind, raw)
 
     def unpack(self, params: Any) -> Any:
         """A solver's parameters as the user should see them."""
@@ -84,6 +93,11 @@ class Predictor(abc.ABC):
 
     def _floats(self, params: Any) -> Any:
         return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self.unpack(params))
+
+
+@jit(static="kind")
+def _mean(kind: Kind, raw: jax.Array) -> jax.Array:
+    return Output(kind, raw).mean
 
 
 class Bound(abc.ABC):

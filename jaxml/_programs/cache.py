@@ -86,12 +86,12 @@ class Jitted:
 
     def _specialised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The jitted function of the arguments' leaves, and those leaves."""
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         fixed = {k: given.pop(k) for k in (*self._places, *self._static) if k in given}
         arrays, structure = jax.tree.flatten(list(given.values()))
         names, final = tuple(given), not transforming()
         shapes = tuple((getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in arrays)
-        key = self, tuple(fixed.items()), names, structure, shapes, final, jax.enable_x64.value
+        key: Any = self, tuple(fixed.items()), names, structure, shapes, final, jax.enable_x64.value
         with _lock:
             if (entry := _entries.get(key)) is not None:
                 _entries.move_to_end(key)

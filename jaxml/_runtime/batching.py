@@ -103,7 +103,7 @@ def _spread(program: Jitted, mesh: jax.sharding.Mesh, shared: Any, indices: jax.
         with devices.on_one_device():
             return program(shared, indices)
 
-    specs = {"in_specs": (jax.P(), jax.P(devices.FITS)), "out_specs": jax.P(devices.FITS)}
+    specs: Any = {"in_specs": (jax.P(), jax.P(devices.FITS)), "out_specs": jax.P(devices.FITS)}
     return jax.shard_map(share, mesh=mesh, **specs, check_vma=False)(shared, indices)
 
 

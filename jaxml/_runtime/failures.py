@@ -15,7 +15,7 @@ from jaxml._special import with_slope_of
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _marked(ok: jax.Array, values: jax.Array, strict: bool) -> jax.Array:
-    return values
+    return jnp.where(ok, values, values)  # Under vmap, it must be batched if its tangent is.
 
 
 @_marked.defjvp
@@ -47,7 +47,7 @@ def blanked(ok: Any, values: Any) -> Any:
     if not is_traced(values, ok):
         return np.where(ok, values, np.nan)
     ok = jnp.broadcast_to(ok, values.shape)
-    return undefined_unless(ok, _replaced(ok, values, np.nan))
+    return undefined_unless(ok, replaced(ok, values, np.nan))
 
 
 def spoiled(valid: Any, tree: Any) -> Any:
@@ -60,11 +60,12 @@ def spoiled(valid: Any, tree: Any) -> Any:
 
 def harmless(ok: Any, values: jax.Array) -> jax.Array:
     """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
-    return _replaced(ok, values, 0.0)
+    return replaced(ok, values, 0.0)
 
 
 @jit
-def _replaced(ok: jax.Array, values: jax.Array, filler: float) -> jax.Array:
+def replaced(ok: jax.Array, values: jax.Array, filler: float) -> jax.Array:
+    """The `filler` where `ok` is false, with the slopes of the values there too."""
     return with_slope_of(jnp.where(_leading(ok, values), values, filler), values)
 
 

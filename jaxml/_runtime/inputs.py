@@ -20,15 +20,20 @@ from jaxml._input.labels import (
     require_own_order,
 )
 from jaxml._input.separators import require_split
+from jaxml._programs import jit
 from jaxml._runtime import tables
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, spoiled
 from jaxml._runtime.folds import Folds
-from jaxml._runtime.precision import Precision, to_device
+from jaxml._runtime.precision import Precision, exact_matmul, to_device
+from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.trees import host, is_float, namespace
 
 # The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
 _RAW_KEYS = np.dtype("uint32"), (2,)
+
+_isfinite = jit(jax.lax.is_finite)
 
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
@@ -123,14 +128,11 @@ class Inputs:
             weight = self.floats(column("weight", tables.numbers("weight", weight)))
             self.weight = self._checked("weight", weight)
             self.require(self.weight >= 0, "weight", self.weight, "not be negative")
-            if is_traced(self.weight):
-                # A row of weight 0 is never evaluated, so the effect of raising that is unknown.
-                self.weight = differentiable_where(self.weight > 0, self.weight)
             total = self.weight.sum()
             self.require(total > 0, "weight's sum", total, "be positive")
         self.all_weight = self.weight
         if self.labelled is not None:
-            self.weight = self.weight * self.labelled
+            self.weight = namespace(self.weight, self.labelled).where(self.labelled, self.weight, 0)
         self._codes: dict[tuple[Any, ...], Any] = {}
         self._matrices: dict[Any, Any] = {}
         self.layout: Layout | None = None
@@ -143,6 +145,11 @@ class Inputs:
         columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
         self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
         self.weight, self.all_weight = (weight * layout.real for weight in weights)
+
+    def without_influence_at_zero(self) -> None:
+        """Makes the derivative in a weight of 0 NaN, for a caller that never evaluates that row."""
+        if is_traced(self.weight):
+            self.weight = differentiable_where(self.weight > 0, self.weight)
 
     @property
     def real_n(self) -> int:
@@ -197,13 +204,20 @@ class Inputs:
             raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
         return self.floats(x[:, None] if x.ndim == 1 else x)
 
-    def transformed(self, function: Any) -> Any:
-        """`matrix` with a function of one row applied to each, if there is one."""
+    @exact_matmul
+    def transformed(self, function: Any, traces: Snapshot = ()) -> tuple[Any, Snapshot]:
+        """`matrix` with a function of one row applied to each, if there is one, and its traces.
+
+        Given `traces`, the function does what it did then.
+        """
         if function is None:
-            return self.matrix
+            return self.matrix, ()
         if function not in self._matrices:
-            rows = jax.vmap(lambda row: jnp.ravel(function(row)))(to_device(self.matrix))
-            self._matrices[function] = self._checked("x, once preprocessed,", self.floats(rows))
+            row = abstract(self.matrix, 1)
+            flat = lambda row: jnp.ravel(function(row))  # noqa: E731
+            traces = traces or snapshot(flat, row)
+            rows = self.floats(map_rows(*to_device((recall(traces, flat, row), self.matrix))))
+            self._matrices[function] = self._checked("x, once preprocessed,", rows), traces
         return self._matrices[function]
 
     @functools.cached_property
@@ -283,7 +297,7 @@ class Inputs:
         tree = self.precision.cast(self._aligned(name, tree))
         for path, leaf in jax.tree.leaves_with_path(tree):
             if is_float(leaf):
-                finite = jnp.isfinite(leaf) if isinstance(leaf, jax.Array) else np.isfinite(leaf)
+                finite = _isfinite(leaf) if isinstance(leaf, jax.Array) else np.isfinite(leaf)
                 self.require(finite, name + jax.tree_util.keystr(path), leaf, "be finite")
             elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
                 held = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))

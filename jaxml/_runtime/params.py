@@ -1,11 +1,14 @@
 """Splits a user's parameters into the arrays to fit, the arrays to keep, and everything else."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._programs import nested
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 
 
@@ -38,6 +41,12 @@ class Skeleton:
         keys = (jax.random.wrap_key_data(data, impl=next(statics)) for data in fixed)
         pools = {"free": iter(parts.free), "fixed": fixed, "static": statics, "key": keys}
         return jax.tree.unflatten(self.structure, [next(pools[role]) for role in self.roles])
+
+    def fits(self, params: Any) -> bool:
+        """Whether other parameters differ from these in their arrays alone."""
+        found = []
+        jax.eval_shape(lambda: found.append(split(params, np.float32)[1]))
+        return len({jax.tree.structure(each) for each in (self, *found)}) == 1
 
     def trainable(self, free: list[Any]) -> Any:
         """The user's structure with None for all that is not fitted, as Optax wants it."""
@@ -87,6 +96,19 @@ def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
         raise ValueError("The parameters hold no floats, so there is nothing to fit.")
     skeleton = Skeleton(jax.tree.structure(params), tuple(roles), tuple(pools["static"]))
     return Parts(pools["free"], pools["fixed"]), skeleton
+
+
+def all_float32(init: Callable[[jax.Array], Any]) -> bool:
+    """Whether `init(key)` asks for float32, and for nothing wider, even where float64 is on."""
+    widths: set[int] = set()
+
+    def note(key: jax.Array) -> None:
+        floats = filter(is_float, jax.tree.leaves(init(key)))
+        widths.update(a.dtype.itemsize for a in floats if not getattr(a, "weak_type", False))
+
+    with jax.enable_x64(True), nested():
+        jax.eval_shape(note, jax.eval_shape(fixed_key))
+    return max(widths, default=8) <= 4
 
 
 def with_floats_for_integers(params: Any) -> Any:

@@ -54,12 +54,16 @@ def to_device(tree: T) -> T:
 
 
 @contextlib.contextmanager
-def following(features: Any) -> Iterator[Precision]:
-    """Enters the precision that a pytree of feature arrays calls for."""
+def following(features: Any, float32: Callable[[], bool] = bool) -> Iterator[Precision]:
+    """Enters the precision that a pytree of feature arrays calls for.
+
+    If they hold no floats, `float32()` says whether the model asks for that width.
+    """
     leaves = jax.tree.leaves(features)
     widths = {leaf.dtype for leaf in leaves if is_float(leaf)}
     numpy = not transforming() and not any(isinstance(leaf, jax.Array) for leaf in leaves)
-    if widths == {np.dtype("float32")} or jax.default_backend() == "tpu":
+    narrow = widths == {np.dtype("float32")} or jax.default_backend() == "tpu"
+    if narrow or (not widths and (numpy or jax.enable_x64.value) and float32()):
         yield Precision(np.dtype("float32"), numpy)
     elif numpy:
         with jax.enable_x64(True):

@@ -13,6 +13,8 @@ from jaxml._runtime.trees import is_float, is_plain
 
 # Traces of one function, at different dtypes.
 Snapshot = tuple[Staged, ...]
+# Those of a model's functions, by name.
+Snapshots = dict[str, Snapshot]
 
 
 def snapshot(function: Callable[..., Any], *args: Any) -> Snapshot:
@@ -46,7 +48,7 @@ def recall(traces: Snapshot, function: Callable[..., Any], *args: Any) -> Staged
     if fitting and earlier.program.jaxpr is not None:
         return earlier
     # The function itself is needed, so it must still do what it did.
-    with jax.enable_x64(earlier.program.x64):
+    with jax.enable_x64(earlier.program.x64), jax.default_matmul_precision(earlier.program.matmul):
         now = stage(function, *earlier.program.arguments)
     if now.program.checksum == earlier.program.checksum:
         if fitting:
@@ -58,6 +60,11 @@ def recall(traces: Snapshot, function: Callable[..., Any], *args: Any) -> Staged
         "that it reads has changed, and the fit holds no trace of it for these data. Restore that "
         "value, or fit again."
     )
+
+
+def recalled(traces: Snapshot, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, for the function as it was in `traces`."""
+    return recall(traces, function, *args)(*args)
 
 
 def _takes(trace: Staged, args: Any) -> bool:

@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxml._checks import is_traced
-from jaxml._programs import nested
+from jaxml._programs import jit, nested
 from jaxml._runtime import fingerprints
 from jaxml._runtime.closures import require_own_width
 from jaxml._runtime.keys import fixed_key
@@ -30,11 +30,12 @@ class _Program:
         jaxpr: None once it has been pickled, which leaves only its `checksum`.
         arguments: The shapes and dtypes at which it was traced.
         x64: Whether JAX's 64-bit mode was on.
+        matmul: JAX's default precision of matrix products, as it was.
     """
 
     def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
         self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
-        self.x64 = jax.enable_x64.value
+        self.x64, self.matmul = jax.enable_x64.value, jax.default_matmul_precision.value
         self.key = fingerprints.describe(jaxpr), results, self.x64
         self.hash = hash(self.key)
 
@@ -50,7 +51,8 @@ class _Program:
 
     def __getstate__(self) -> dict[str, Any]:
         summary = dict.fromkeys(("checksum", "key", "hash"), self.checksum)
-        return {"jaxpr": None, "arguments": self.arguments, "x64": self.x64, **summary}
+        kept = {name: getattr(self, name) for name in ("arguments", "x64", "matmul")}
+        return {"jaxpr": None, **kept, **summary}
 
     def __deepcopy__(self, memo: Any) -> "_Program":
         return self
@@ -91,6 +93,12 @@ class Staged:
         jaxpr = self.program.jaxpr
         operands = [var for eqn in jaxpr.eqns for var in eqn.invars] + list(jaxpr.outvars)
         return any(var is jaxpr.invars[len(self.consts) + position] for var in operands)
+
+
+@jit
+def map_rows(function: Staged, *rows: Any) -> Any:
+    """Applies a function of one row to each."""
+    return jax.vmap(function)(*rows)
 
 
 def abstract(tree: Any, drop: int = 0) -> Any:

@@ -43,7 +43,7 @@ def _pickled_fields(instance: Any) -> dict[str, Any]:
     return {field: portable(value) for field, value in vars(instance).items()}
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def frozen(cls: type[T]) -> type[T]:
     """Makes a class an immutable dataclass and a pytree. A result keeps its own `__repr__`."""
     # JAX finds two dataclasses equal if their fields are, whatever their types, so `jit` could run

@@ -1,6 +1,5 @@
 """A normal approximation of a posterior, or of an estimate's sampling distribution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,15 +8,17 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxml._checks import count
+from jaxml._programs import jit
 from jaxml._quantiles import t_critical, t_tail
+from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._table import Table, Tabular, entry_names, picked
-from jaxml.inference._arrays import like, square_root
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
+from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
 from jaxml.models._linear import LinearPredictor
 from jaxml.models._space import Space
@@ -238,7 +239,7 @@ def _covariance(found: Estimates) -> Any:
     return found.jacobian @ found.working_cov @ found.jacobian.T
 
 
-@jax.jit
+@jit
 def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> Any:
     widths = ravel_pytree(values)[1](width)
     parts = list(zip(space.each, values, widths, strict=True))
@@ -255,7 +256,7 @@ def _root(cov: jax.Array) -> jax.Array:
     return unit[:, None] * axes * jnp.sqrt(jnp.maximum(variances, 0))[None]
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@jit(static="draws")
 @exact_matmul
 def _draw(
     key: jax.Array, values: list[jax.Array], found: Estimates, space: Space | None, draws: int

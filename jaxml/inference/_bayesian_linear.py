@@ -1,7 +1,6 @@
 """Linear regression with a conjugate prior, whose posterior and predictions are exact."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
@@ -15,15 +14,17 @@ from jaxml import _training, likelihoods
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, POSITIVE, Domain
 from jaxml._indexes import require_one_order
+from jaxml._programs import jit
 from jaxml._quantiles import t_critical
 from jaxml._runtime import tables
+from jaxml._runtime.copies import like
 from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml._table import Table, Tabular, entries, picked
-from jaxml.inference._arrays import like, square_root
+from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision
 from jaxml.inference._prediction import Prediction
 from jaxml.inference._weights import log_root_precision, observations, read_kind
@@ -187,7 +188,7 @@ def _posterior(summary: _Summary, inputs: Inputs, weight_kind: str) -> BayesianL
     return inputs.deliver(found, regular & (found.df > 0))
 
 
-@functools.partial(jax.jit, static_argnames="weight_kind")
+@jit(static="weight_kind")
 @exact_matmul
 def _absorb(
     before: _Summary, x: jax.Array, y: jax.Array, weight: jax.Array, weight_kind: str
@@ -221,7 +222,7 @@ def _absorb(
     return found, jnp.all(pivots > noise * jnp.linalg.norm(root, axis=0))
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _moments(
     posterior: BayesianLinear, x: jax.Array, precision: jax.Array
@@ -235,7 +236,7 @@ def _moments(
     return mean, posterior.scale * square_root(leverage), posterior.scale * total
 
 
-@jax.jit
+@jit
 def _log_predictive(
     posterior: BayesianLinear, x: jax.Array, y: jax.Array, precision: jax.Array
 ) -> jax.Array:
@@ -308,7 +309,7 @@ def bayesian_linear(
     return dataclasses.replace(found, columns=inputs.columns, weight_kinds=kinds)
 
 
-@functools.partial(jax.jit, static_argnames="intercept")
+@jit(static="intercept")
 @exact_matmul
 def _prior(loc: Any, spread: Any, scale: Any, noise: Any, *rows: Any, intercept: bool) -> _Summary:
     """The prior as rows of data, about a centre that makes no difference but to rounding."""

@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
+from jaxml._programs import jit
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
@@ -44,7 +44,7 @@ def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindi
     return Bindings(inputs, bound, data, predictor, density)
 
 
-_density = jax.jit(density_of, static_argnums=2)
+_density = jit(density_of, static="weight_kind")
 
 
 def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul
@@ -104,7 +105,7 @@ def _row_losses(density: Density, theta: Theta, rows: Data) -> jax.Array:
     return density.losses(theta, rows).reshape(len(rows.weight), -1).sum(axis=1)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def scores(model: Bound, data: Data) -> jax.Array:
     """The gradient of each row's loss in the working coordinates, shape `(coordinates, n)`."""
@@ -113,7 +114,7 @@ def scores(model: Bound, data: Data) -> jax.Array:
     return _columns(push, point)
 
 
-@functools.partial(jax.jit, static_argnames=("weight_kind", "expected", "pearson"))
+@jit(static=("weight_kind", "expected", "pearson"))
 @exact_matmul
 def expand(
     model: Bound,

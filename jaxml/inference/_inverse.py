@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._runtime.batching import looped
+from jaxml._runtime.trees import namespace
 
 # Any slope in a coordinate that has no effect on the objective counts, whatever its units.
 _IDLE_UNIT = 1e12
@@ -109,3 +110,9 @@ def invert(
         least > rounding,
         jnp.sum(((gradient * unit) @ vectors) ** 2 / jnp.where(null, noise, values)),
     )
+
+
+def square_root(variance: Any) -> Any:
+    """The root of a variance, which at 0 does not turn the other derivatives into NaN."""
+    xp, zero = namespace(variance), variance == 0
+    return xp.where(zero, 0, xp.sqrt(abs(xp.where(zero, 1, variance))))

@@ -11,12 +11,12 @@ from jaxml import _training
 from jaxml._checks import is_traced, one_of
 from jaxml._indexes import require_one_order
 from jaxml._runtime import tables
+from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import host, namespace
 from jaxml.constraints import OutsideError
 from jaxml.inference._approximation import Laplace
-from jaxml.inference._arrays import copied
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._curvature import Soundness, expand, scores
 from jaxml.inference._density import fitted
@@ -103,7 +103,8 @@ def laplace(
     fit = dataclasses.replace(fit, solution=copied(fit.solution))
     model, sandwich = _model_of(fit), sandwich_kind(robust, clusters, weight_kind)
     x = encoded(model, tables.with_columns(x, fit.columns))
-    with _training.reading(x, y, weight, offset, labelled) as inputs:
+    float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
+    with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
         kind = read_kind(weight_kind, inputs, sandwich=True)
         try:
             bindings = bound_to(model, inputs, fit.params, kind)

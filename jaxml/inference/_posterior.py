@@ -11,21 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import _training
+from jaxml._programs import jit
 from jaxml._runtime import tables
+from jaxml._runtime.copies import copied
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import read_tree
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml._special import HALF_LOG_TWO_PI
 from jaxml._table import Table, Tabular, cell, path_name
-from jaxml.inference._arrays import copied
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
 from jaxml.inference._weights import read_kind
 from jaxml.model import Bound, Model, Predictor
+from jaxml.models._groups import all_in_float32
 from jaxml.models._staged import BoundCustom, CustomPredictor
 from jaxml.models._user_losses import returned_scalar
 from jaxml.solvers._glm.design import Coefficients
@@ -43,7 +46,7 @@ class _Arguments:
     """A copy of what `log_posterior` was given. Each call reads it again, in its own precision."""
 
     model: Model
-    rows: tuple[Any, ...]
+    rows: tuple[Any, Any, Any, Any, Any]
     init: Any
     scale: Any
     weight_kind: str | None
@@ -103,7 +106,8 @@ class Posterior(Tabular):
     @contextlib.contextmanager
     def _bound(self, params: Any = None) -> Iterator[Bindings]:
         given = self.arguments
-        with _training.reading(*given.rows) as inputs:
+        float32 = functools.partial(all_in_float32, [given.model], given.init)
+        with _training.reading(*given.rows, float32=float32) as inputs:
             kind = read_kind(given.weight_kind, inputs)
             yield bound_to(given.model, inputs, given.init if params is None else params, kind)
 
@@ -145,7 +149,7 @@ def _structured(theta: list[Any], predictor: Predictor) -> Any:
     return Coefficients(*[*theta, None][:2])
 
 
-@jax.jit
+@jit
 def _template(density: Any) -> Theta:
     model, x = density.model, density.data.x
     if isinstance(model, BoundCustom):
@@ -154,7 +158,7 @@ def _template(density: Any) -> Theta:
     return density.coordinates(Coefficients(*(jnp.zeros(shape, x.dtype) for shape in shapes)))
 
 
-@functools.partial(jax.jit, static_argnames="weight_kind")
+@jit(static="weight_kind")
 @exact_matmul
 def _logdensity(
     model: Bound,
@@ -177,7 +181,7 @@ def _logdensity(
     return value + density.log_jacobian(theta)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
     density = density_of(model, data, "frequency")
@@ -188,7 +192,7 @@ def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
     return refilled(density.params(first), arrays), jax.tree.map(jnp.exp, log_scale)
 
 
-@functools.partial(jax.jit, static_argnames="weight_kind")
+@jit(static="weight_kind")
 @exact_matmul
 def _unconstrain(model: Bound, data: Data, scale: Any, weight_kind: str) -> tuple[Theta, Any]:
     density = density_of(model, data, weight_kind)
@@ -198,7 +202,7 @@ def _unconstrain(model: Bound, data: Data, scale: Any, weight_kind: str) -> tupl
     return theta, jax.tree.map(jnp.log, scale)
 
 
-@jax.jit
+@jit
 def _start(start: Staged) -> Any:
     return start(fixed_key())
 
@@ -243,7 +247,8 @@ def log_posterior(
         >>> round(float(jax.grad(posterior.logdensity)(position)["rate"]), 4)  # The Jacobian's.
         1.0
     """
-    with _training.reading(x, y, weight, offset, labelled) as inputs:
+    float32 = functools.partial(all_in_float32, [model], init)
+    with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
         bindings = bound_to(model, inputs, init, read_kind(weight_kind, inputs))
         require_likelihood(bindings, scale, "use jm.laplace with robust=True")
         noise = bindings.density.noise
@@ -251,6 +256,9 @@ def log_posterior(
             raise ValueError("scale was given, but this model's likelihood has no noise scale.")
         if scale is not None and not callable(scale):
             given_scale(scale := tables.numbers("scale", scale), bindings)
+        elif callable(scale):
+            shape = jax.ShapeDtypeStruct(bindings.density.scale_shape, inputs.precision.dtype)
+            scale = functools.partial(recalled, snapshot(scale, shape), scale)
         bound, predictor = bindings.model, bindings.predictor
         if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:
             # The model that a predictor keeps has no `init` of its own.

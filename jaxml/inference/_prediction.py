@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml import _training, fitting
+from jaxml import fitting
 from jaxml._indexes import require_one_order
 from jaxml._logits import log_softmax
+from jaxml._programs import jit
 from jaxml._quantiles import t_critical, tail_of
-from jaxml._runtime import tables
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, namespace, static
 from jaxml._table import Columns, Table, Tabular, crossed
-from jaxml.inference._arrays import square_root
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
+from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision, observation_ends
 from jaxml.models._linear import LinearPredictor
 from jaxml.results import Fit, positive_class
@@ -93,7 +93,7 @@ def predict(
     mean, tail = fitting.predict(fit, new.x, offset=new.offset), tail_of(level)
     if not hasattr(mean, "shape"):
         raise ValueError("The model's output is not one array. Predict from Laplace.sample.")
-    with _training.reading(tables.with_columns(new.x, fit.columns), offset=new.offset) as inputs:
+    with fitting.reading_new(fit, new.x, new.offset) as inputs:
         # A constant column is known only as well as the narrower of the two widths knows it.
         eps = max(np.finfo(dtype).eps for dtype in (found.n.dtype, inputs.precision.dtype))
         params, found = inputs.precision.cast((fit.solution.params, host(found)))
@@ -132,7 +132,7 @@ def _stages(predictor: Any, inputs: Inputs, rows: tuple[Any, ...]) -> tuple[Stag
         if not linear:
             return predictor.predict(params, traced), None
         z = predictor.linear(params, traced)
-        return _against_rest(z) if logits else z, traced.transformed(predictor.preprocess)
+        return _against_rest(z) if logits else z, predictor.features(traced)
 
     def outer(z: jax.Array) -> jax.Array:
         if logits:
@@ -149,7 +149,7 @@ def _against_rest(logits: jax.Array) -> jax.Array:
     return logs - jax.nn.logsumexp(jnp.where(own, -jnp.inf, logs[:, None]), axis=2)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _delta(
     inner: Staged, outer: Staged, rows: Any, found: Estimates, critical: Any, eps: Any

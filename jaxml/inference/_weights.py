@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from jaxml._checks import is_traced, one_of
-from jaxml._runtime.failures import differentiable_where
+from jaxml._checks import one_of
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host, namespace
 
@@ -28,9 +27,8 @@ def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> str:
             "weight_kind is 'sampling', but survey weights give no likelihood, and so no "
             "posterior. Use jm.laplace, which gives them sandwich errors."
         )
-    if is_traced(inputs.weight):
-        # Raising a weight from 0 adds a row, which can change the degrees of freedom by a step.
-        inputs.weight = differentiable_where(inputs.weight > 0, inputs.weight)
+    # Raising a weight from 0 adds a row, which can change the degrees of freedom by a step.
+    inputs.without_influence_at_zero()
     if kind is None:
         weight = host(inputs.weight)
         inputs.require((weight == 0) | (weight == 1), "weight", weight, _UNSTATED)

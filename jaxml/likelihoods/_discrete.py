@@ -11,6 +11,7 @@ from jaxml import _domains as domains
 from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
 from jaxml._input.arguments import matched
 from jaxml._logits import binary_loss, softplus, times
+from jaxml._programs import jit
 from jaxml._softmax_losses import label_loss
 from jaxml._special import (
     HALF_LOG_TWO_PI,
@@ -68,7 +69,7 @@ def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     return nan_unless(-label_loss(jnp.broadcast_to(logits, batch + logits.shape[-1:]), index), ok)
 
 
-@jax.jit
+@jit
 def _poisson(y: jax.Array, z: jax.Array) -> jax.Array:
     textbook = times(y, z) - jnp.exp(z) - lgamma(y + 1)
     y, z = stop_gradient((y, z))
@@ -95,7 +96,7 @@ def poisson(y: ArrayLike, log_rate: ArrayLike) -> jax.Array:
     return nan_unless(_poisson(*aligned(y=y, log_rate=log_rate)), *ok)
 
 
-@jax.jit
+@jit
 def _binomial(y: jax.Array, n: jax.Array, z: jax.Array) -> jax.Array:
     sequence = -binary_loss(z, y, n - y)
     textbook = sequence + lgamma(n + 1) - lgamma(y + 1) - lgamma(n - y + 1)
@@ -139,7 +140,7 @@ def binomial(y: ArrayLike, trials: ArrayLike, logits: ArrayLike) -> jax.Array:
     return nan_unless(_binomial(*arrays), *ok, possible)
 
 
-@jax.jit
+@jit
 def _negative_binomial(y: jax.Array, z: jax.Array, r: jax.Array) -> jax.Array:
     # A binomial of r successes and y failures in saddle-point form, with success probability
     # p = r / (r + mean). Its gap, y - (y + r) (1 - p), is p (y - mean).

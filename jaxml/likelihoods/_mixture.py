@@ -14,6 +14,7 @@ from jaxml._checks import is_traced, same_shape
 from jaxml._domains import as_array, nan_unless, shape_of
 from jaxml._input.arguments import matched
 from jaxml._logits import safe_log
+from jaxml._programs import jit
 
 
 def _stacked(family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: int) -> jax.Array:
@@ -39,7 +40,7 @@ def _stacked(family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: 
     return jax.vmap(component, out_axes=-1, axis_size=k)(varying)
 
 
-@jax.jit
+@jit
 def _combine(logs: jax.Array, weights: jax.Array) -> jax.Array:
     # Weights multiply rather than enter as logarithms, so a zero weight has a finite gradient.
     shift = jax.lax.stop_gradient(jnp.where(weights > 0, logs, -jnp.inf).max(-1, keepdims=True))

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from jaxml import _domains as domains
 from jaxml._domains import FINITE, POSITIVE, aligned, nan_unless, no_nan, shape_of
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml._special import HALF_LOG_TWO_PI, gamma_kernel, high_bits
 
 
@@ -80,7 +81,7 @@ def log_normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     return nan_unless(jnp.where(y <= 0, -jnp.inf, value), *ok)
 
 
-@jax.jit
+@jit
 def _gamma(y: jax.Array, shape: jax.Array, rate: jax.Array) -> jax.Array:
     outside = (y < 0) | (y == jnp.inf)
     y = jnp.where(outside, 1, y)
@@ -125,7 +126,7 @@ def _simplex(y: jax.Array, log_y: jax.Array, a: jax.Array) -> jax.Array:
     return parts - terms[..., -1] + (a.shape[-1] - 1) * log_total[..., 0]
 
 
-@jax.jit
+@jit
 def _beta(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     outside = (y < 0) | (y > 1)
     y = jnp.where(outside, 0.5, y)
@@ -154,7 +155,7 @@ def beta(y: ArrayLike, a: ArrayLike, b: ArrayLike) -> jax.Array:
     return nan_unless(_beta(*aligned(y=y, a=a, b=b)), *ok)
 
 
-@jax.jit
+@jit
 def _dirichlet(y: jax.Array, concentration: jax.Array) -> jax.Array:
     y = y / y.sum(axis=-1, keepdims=True)
     return _simplex(y, _log_inside(y), concentration)

@@ -18,6 +18,7 @@ from jaxml._domains import (
     with_rank,
 )
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml._special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 
 
@@ -68,7 +69,7 @@ def _log1p_ratio_excess(u: jax.Array) -> jax.Array:
     return (2 * atanh_excess(u / (2 + u)) - u) / (2 + u)
 
 
-@jax.jit
+@jit
 def _standard_t(z: jax.Array, df: jax.Array) -> jax.Array:
     # Both parts are a normal's plus a correction of order 1 / df, formed without subtracting.
     limit = math.expm1(NEAR)

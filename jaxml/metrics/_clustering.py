@@ -11,6 +11,7 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, check_labels, check_spelling, encode
 from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean, weigh
 
@@ -56,7 +57,7 @@ def _own_share(weight: jax.Array) -> jax.Array:
     return jnp.minimum(weight, 1)
 
 
-@jax.jit
+@jit
 def _adjusted_rand(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
     cell, row, col, total = _cells(a, b, weight)
     share = cell / total
@@ -88,7 +89,7 @@ def adjusted_rand(prediction: Any, target: Any, *, weight: Any = None) -> jax.Ar
         return nan_unless(_adjusted_rand(*arrays), ok)
 
 
-@jax.jit
+@jit
 def _normalized_information(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
     cell, row, col, total = _cells(a, b, weight)
 
@@ -118,7 +119,7 @@ def normalized_mutual_information(prediction: Any, target: Any, *, weight: Any =
     return nan_unless(_normalized_information(*arrays), ok)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(static="k")
 def _silhouette(
     labels: jax.Array, x: jax.Array, weight: jax.Array, k: int, undefined: Any
 ) -> jax.Array:

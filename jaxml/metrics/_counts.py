@@ -1,6 +1,5 @@
 """The confusion matrix, and each class's one-against-the-rest counts."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxml._checks import one_of
 from jaxml._domains import nan_unless
+from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, encode
 from jaxml.metrics._rows import class_mean, paired, ratio
 
@@ -22,7 +22,7 @@ class Counts(NamedTuple):
     tn: jax.Array
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(static="classes")
 def _tally(prediction: jax.Array, target: jax.Array, weight: jax.Array, classes: int) -> jax.Array:
     # A float32 running total stops growing at 2**24, so each block of rows has its own.
     n, cells = len(weight), classes * classes
@@ -41,7 +41,7 @@ def confusion(
     return _tally(*encoded.indices, rows.weight, encoded.classes), encoded.ok
 
 
-@jax.jit
+@jit
 def one_against_rest(matrix: jax.Array) -> Counts:
     """Each count as a sum of cells; subtracting from the total would lose the rare ones."""
     if not jnp.issubdtype(matrix.dtype, jnp.floating):

@@ -1,6 +1,5 @@
 """Metrics of how scores order the rows: exact, with every distinct score as a threshold."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of, same_shape
 from jaxml._domains import floats, nan_unless
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, encode_scored
 from jaxml.metrics._rows import Rows, class_mean, ratio, scored
 
@@ -61,7 +61,7 @@ def _sunk(scores: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.where(weight != 0, scores, jnp.min(scores, where=weight != 0, initial=top))
 
 
-@jax.jit
+@jit
 def _sweep(scores: jax.Array, positive: jax.Array, weight: jax.Array) -> _Sweep:
     scores = _sunk(jax.lax.stop_gradient(scores), weight)
     order = jnp.argsort(scores, descending=True, stable=False)
@@ -109,7 +109,7 @@ def _prepare(
     return scores, encoded.indices[0], ok, dtype
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit(static=("fraction", "average"))
 def _area(
     fraction: Callable[[_Sweep], tuple[jax.Array, jax.Array]],
     average: str | None,
@@ -212,7 +212,7 @@ def average_precision(
     return _score(_average_precision, scores, target, weight, average, classes, undefined)
 
 
-@jax.jit
+@jit
 def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Array, ...]:
     thresholds = _sunk(scores, weight)[sweep.order]
     tp, fp = _from_zero(sweep.tp.astype(scores.dtype)), _from_zero(sweep.fp.astype(scores.dtype))

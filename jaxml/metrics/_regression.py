@@ -1,6 +1,5 @@
 """Metrics of predicted means. With several targets, each is scored and the scores are averaged."""
 
-import functools
 import math
 from typing import Any
 
@@ -13,6 +12,7 @@ from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
 from jaxml._input.arguments import matched
 from jaxml._logits import safe_log
+from jaxml._programs import jit
 from jaxml._special import divergence, log_ratio
 from jaxml.metrics._rows import masked, numbers, paired, ratio, row_mean
 
@@ -78,7 +78,7 @@ def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     return nan_unless(row_mean(jnp.square(error), weight).mean(), ok)
 
 
-@jax.jit
+@jit
 def _root_mean_square(values: jax.Array, weight: jax.Array) -> jax.Array:
     """Scaled first, since the squares may overflow or underflow where their root does not."""
     largest = jax.lax.stop_gradient(jnp.abs(values).max(axis=0))
@@ -121,7 +121,7 @@ def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     return nan_unless(row_mean(jnp.sign(error) * error, weight).mean(), ok)
 
 
-@jax.jit
+@jit
 def _r2(error: jax.Array, shifted: jax.Array, weight: jax.Array, undefined: float) -> jax.Array:
     # Measuring from one of the rows makes the spread of a constant target exactly 0.
     spread = _root_mean_square(masked(shifted - row_mean(shifted, weight)[None], weight), weight)
@@ -153,7 +153,7 @@ def _poisson_half(y: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
     return divergence(y, gap, log_ratio(y, safe_log(mean)))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@jit(static="family")
 def _unit_deviance(mean: jax.Array, y: jax.Array, family: str) -> jax.Array:
     if family == "gamma":
         return 2 * divergence(jnp.ones_like(y), (mean - y) / mean, jnp.log(mean) - jnp.log(y))

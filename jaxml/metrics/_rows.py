@@ -12,6 +12,7 @@ from jaxml._domains import as_array, floats
 from jaxml._input.arrays import exact
 from jaxml._input.columns import header
 from jaxml._input.labels import Categories, categories_of
+from jaxml._programs import jit
 
 
 def column(name: str, values: Any) -> Any:
@@ -95,7 +96,7 @@ def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:
     return jnp.where(jnp.expand_dims(weight == 0, range(1, values.ndim)), fill, values)
 
 
-@jax.jit
+@jit
 def row_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
     """The weighted mean over the first axis."""
     share = (weight / weight.max()).astype(values.dtype)

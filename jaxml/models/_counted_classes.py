@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._logits import safe_log
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul
@@ -48,7 +49,7 @@ class _Tables:
     probabilities: jax.Array
     family: str = static()
 
-    @jax.jit
+    @jit
     @exact_matmul
     def logits(self, x: jax.Array) -> jax.Array:
         p, prior = self.probabilities, safe_log(self.weights)[None]
@@ -65,6 +66,10 @@ class _Tables:
 
         codes = jnp.minimum(x, p.shape[-1]).astype(jnp.int32).T
         return jax.lax.scan(add, jnp.repeat(prior, len(x), 0), (p.swapaxes(0, 1), codes))[0]
+
+
+def _largest_codes(data: Data) -> jax.Array:
+    return jnp.where(data.weight[:, None] > 0, data.x, 0).max(axis=0)
 
 
 def _check_support(family: str, inputs: Inputs) -> None:
@@ -123,6 +128,13 @@ class CountedClasses(Generative):
             raise ValueError("x is traced, so its codes are unknown. Give the model categories=.")
         return int(np.max(x if is_traced(weight) else x[weight > 0])) + 1
 
+    def revealing(self, params: _Tables, data: Data, absent: Any) -> Data:
+        data = super().revealing(params, data, absent)
+        if absent is None or self.family != "categorical" or self.categories is not None:
+            return data
+        # Any weight at all on a larger code would add categories, each with its own smoothing.
+        return data.revealing(absent, data.revealed & (data.x <= _largest_codes(data)[None]).all(1))
+
     def estimate(self, data: Data, key: jax.Array) -> Solution:
         assert self.classes is not None
         x, y, weight = (data := data.masked()).x, data.y, data.weight
@@ -133,7 +145,7 @@ class CountedClasses(Generative):
             counts = jnp.zeros((k, d, self.width), x.dtype)
             counts = counts.at[y[:, None], columns, codes].add(weight[:, None])
             if self.categories is None:  # Held-out rows must not add categories.
-                exists = jnp.arange(self.width)[None] <= codes.max(axis=0)[:, None]
+                exists = jnp.arange(self.width)[None] <= _largest_codes(data)[:, None]
                 prior_counts = self.smoothing * exists[None]
         else:
             events = x if self.family == "multinomial" else jnp.stack([1 - x, x], axis=-1)

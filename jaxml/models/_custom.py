@@ -15,6 +15,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import to_device
+from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.model import Model, Predictor, Solver
@@ -75,9 +76,13 @@ class Custom(Written):
         bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss))
         traces = self._predictions(inputs, traced)
         others = {"learn": functions.learn, "penalty": functions.penalty, "loss": loss}
-        snapshots = {name: (staged,) for name, staged in others.items() if staged is not None}
+        snapshots: Snapshots = {
+            name: (staged,) for name, staged in others.items() if staged is not None
+        }
         snapshots["predict"] = traces
-        kept = dataclasses.replace(self, solver=None, init=None, snapshots=snapshots)
+        kept = dataclasses.replace(
+            self, solver=None, init=None, snapshots=snapshots, skeleton=forward.skeleton
+        )
         predictor = CustomPredictor(forward, traces, kind, classes, describe_row(inputs), kept)
         return bound, data, predictor
 

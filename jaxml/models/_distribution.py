@@ -16,9 +16,10 @@ from jaxml._indexes import RowLabels, require_one_order, row_labels
 from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs, column
+from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml.model import Bound, Model, Predictor, Problem, Solution, Solver
+from jaxml.model import Bound, Model, Predictor, Solution, Solver
 from jaxml.models import _classes
 from jaxml.models._custom import Custom, custom
 from jaxml.models._reading import trials_of
@@ -33,12 +34,11 @@ from jaxml.status import Status
 class _ClosedForm(OneByOne):
     """For a problem that starts at its optimum, if it has one."""
 
-    stationary = False  # The formula has its own derivatives.
-
-    def minimize(self, problem: Problem, data: Data, key: jax.Array) -> Solution:
+    def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
+        problem = model.problem(data, key)
         value = problem.objective(problem.start, data.masked())
         status = jnp.where(jnp.isfinite(value), jnp.int32(0), jnp.int32(Status.NO_OPTIMUM))
-        return Solution(problem.start, status, jnp.int32(0), value)
+        return Solution(problem.params(problem.start), status, jnp.int32(0), value)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,7 +60,7 @@ def _negated(output: jax.Array, y: None) -> jax.Array:
 class Distribution(Model):
     """See `distribution`. `labels` are classes other than the positions 0, 1, ...
 
-    `index` is that of `trials`.
+    `index` is that of `trials`, and `snapshots` are as in `Written`.
     """
 
     fixed: Params
@@ -69,6 +69,7 @@ class Distribution(Model):
     size: int | None = static()
     labels: _classes.Classes | None = static()
     index: RowLabels | None = static(default=None, repr=False)
+    snapshots: Snapshots = dataclasses.field(default_factory=dict, repr=False)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         if inputs.raw_y is not None or inputs.offset is not None:
@@ -76,10 +77,15 @@ class Distribution(Model):
         model = self._sized(inputs)
         rows = model.read(inputs)
         bound, data, inner = model._custom(rows).bind(rows, init)
-        assert isinstance(inner, CustomPredictor)
+        assert isinstance(inner, CustomPredictor) and isinstance(inner.model, Custom)
         # The inner model's closures would not pickle.
+        model = dataclasses.replace(model, snapshots=inner.model.snapshots)
         classes = model.labels or (model.size and tuple(range(model.size))) or None
-        return bound, data, _Predictor(inner.forward, "mean", classes, inner.row, model)
+        return (
+            bound,
+            data,
+            _Predictor(inner.forward, inner.traces, "mean", classes, inner.row, model),
+        )
 
     def read(self, inputs: Inputs, fitting: bool = True) -> Inputs:
         """The inputs with `x` checked, and in the shape that the family takes."""
@@ -132,7 +138,7 @@ class Distribution(Model):
             constraints=free,
             solver=_ClosedForm() if exact else solver,
         )
-        return dataclasses.replace(model, guess=guess)
+        return dataclasses.replace(model, guess=guess, snapshots=self.snapshots)
 
 
 def _inside(name: str, value: Any, dtype: Any) -> jax.Array:

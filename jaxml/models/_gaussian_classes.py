@@ -1,7 +1,7 @@
 """Bayes classifiers with a Gaussian for each class."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,20 @@ from jaxml.model import Bound, Predictor, Solution
 from jaxml.models import _classes
 from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
 from jaxml.models._generative import Generative, ending
-from jaxml.solvers._em import Sample, em
-from jaxml.solvers._gaussians import Estimator, Moments
+from jaxml.solvers._em import Sample, em, follow
+from jaxml.solvers._gaussians import Densities, Estimator, Moments
 from jaxml.status import Status
+
+
+class _Start(NamedTuple):
+    """The rows, and what the labelled ones say: each class's `mass`, mean and `moments`."""
+
+    sample: Sample
+    labels: jax.Array
+    mass: jax.Array
+    means: jax.Array
+    moments: Moments
+    estimator: Estimator
 
 
 def _widened(moments: Moments) -> Moments:
@@ -53,10 +64,32 @@ class GaussianClasses(Generative):
         return bound, data, LogitsPredictor("logits", classes, x.shape[1])
 
     def estimate(self, data: Data, key: jax.Array) -> Solution:
+        sample, labels, mass, about, moments, estimator = self._by_labels(data)
+        if self.iterates(data):
+            starts = stack([(about, moments), (about, _widened(moments))])
+            found = em(sample, estimator, starts, self.tol, self.max_steps, labels)
+        else:
+            densities = estimator(about, moments)
+            cost = sample.expect(densities, labels)[1] - densities.log_jacobian
+            status = jnp.where(densities.floored, Status.RANK_DEFICIENT, Status.CONVERGED)
+            found = Solution(densities, status, jnp.int32(1), cost * sample.total)
+        return dataclasses.replace(found, status=ending(found.status, found.objective, mass))
+
+    def iterates(self, data: Data) -> bool:
+        return data.labelled is not None
+
+    def follow(self, params: Densities, data: Data) -> tuple[Densities, jax.Array]:
+        start = self._by_labels(data)
+        return follow(start.sample, start.estimator, params, start.labels)
+
+    def _by_labels(self, data: Data) -> _Start:
         assert self.classes is not None
         k, known = len(self.classes), data.labelled
         if known is not None:
+            counted = (data.weight > 0) | (False if data.revealed is None else data.revealed)
             data = data.weighted(data.weight * jnp.where(known, 1, self.unlabelled_weight))
+            # Rows that `unlabelled_weight` alone sets to 0 have an influence as it rises.
+            data = dataclasses.replace(data, revealed=counted)
         data = data.masked()
         sample = Sample.of(data, k, self.form)
         labels = sample.laid_out(data.y if known is None else jnp.where(data.labelled, data.y, -1))
@@ -67,12 +100,4 @@ class GaussianClasses(Generative):
         moments = sample.moments(about, labels)
         floor = sample.floor(moments, self.floor)
         estimator = Estimator(self.form, sample.factor, floor, self.shrinkage, self.priors)
-        if known is None:
-            densities = estimator(about, moments)
-            cost = sample.expect(densities, labels)[1] - densities.log_jacobian
-            status = jnp.where(densities.floored, Status.RANK_DEFICIENT, Status.CONVERGED)
-            found = Solution(densities, status, jnp.int32(1), cost * sample.total)
-        else:
-            starts = stack([(about, moments), (about, _widened(moments))])
-            found = em(sample, estimator, starts, self.tol, self.max_steps, labels)
-        return dataclasses.replace(found, status=ending(found.status, found.objective, mass))
+        return _Start(sample, labels, mass, about, moments, estimator)

@@ -12,14 +12,15 @@ from jaxml._checks import count, is_traced, one_of
 from jaxml._covariance import check_covariance
 from jaxml._domains import NONNEGATIVE, POSITIVE
 from jaxml._runtime.data import Data
+from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import frozen, static, take
+from jaxml._runtime.trees import frozen, is_float, static, take
 from jaxml.model import Bound, Model, Predictor, Solution
 from jaxml.models._clusters import Clusters, clustered, given, given_means
 from jaxml.models._estimated import LogitsPredictor, cast
-from jaxml.solvers._em import Sample, em
+from jaxml.solvers._em import Sample, em, follow
 from jaxml.solvers._gaussians import FORMS, Densities, Estimator, Gaussians, Moments
 from jaxml.solvers._lloyd import lloyd
 from jaxml.solvers._seeding import Points, plus_plus
@@ -88,6 +89,17 @@ class GaussianMixture(Clusters):
         floor = sample.floor(take(starts[1], 0), self.floor)
         estimator = Estimator(self.form, sample.factor, floor)
         return em(sample, estimator, starts, self.tol, self.max_steps, accelerate=self.random)
+
+    def iterates(self, data: Data) -> bool:
+        return True
+
+    def follow(self, params: Densities, data: Data) -> tuple[Densities, jax.Array]:
+        sample = Sample.of(data.masked(), self.k, self.form)
+        floor = jax.lax.stop_gradient(sample.floor(sample.expect(params, None)[0], self.floor))
+        moving = follow(sample, Estimator(self.form, sample.factor, floor), params)
+        # The floor that held a variance came from the start, which has no derivative.
+        free = ~(params.floored | moving[0].floored)
+        return jax.tree.map(lambda a: undefined_unless(free, a) if is_float(a) else a, moving)
 
     def _starts(self, sample: Sample, data: Data, key: jax.Array) -> tuple[jax.Array, Moments]:
         """A batch of means and of moments about them, the most promising first."""

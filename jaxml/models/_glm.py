@@ -13,12 +13,13 @@ from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
 from jaxml.models._linear import BoundLinear, LinearPredictor
 from jaxml.models._reading import shaped, shaped_offset
-from jaxml.models._targets import inverse_link, targets
+from jaxml.models._targets import inverse_link, targets, traces_of
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.own import Own
@@ -33,6 +34,7 @@ class GLM(Model):
 
     Attributes:
         fitted: Whether a fit keeps it. Its classes then have their order, whatever holds `y`.
+        snapshots: If so, the user's functions as they were at the fit.
     """
 
     l2: Any
@@ -44,12 +46,13 @@ class GLM(Model):
     classes: _classes.Classes | None = static()
     preprocess: Any = static()
     fitted: bool = static(default=False)
+    snapshots: Snapshots = dataclasses.field(default_factory=dict, repr=False)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        x = inputs.transformed(self.preprocess)
+        x, features = inputs.transformed(self.preprocess, self.snapshots.get("preprocess", ()))
         if self.fitted and self.classes is not None:
             inputs.categories = Categories(self.classes, ordered=True)
-        family, y, classes = targets(self.family, self.classes, inputs)
+        family, y, classes = targets(self.family, self.classes, inputs, self.snapshots)
         offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
         data = Data(x, y, inputs.weight, offset)
         l2 = _strength("l2", self.l2, inputs, x)
@@ -61,7 +64,10 @@ class GLM(Model):
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
         width, link = inputs.matrix.shape[1], inverse_link(self.family)
-        kept = dataclasses.replace(self, l2=l2, l1=l1, solver=None, classes=classes, fitted=True)
+        snapshots = self.snapshots or {"preprocess": features, **traces_of(family, link, x.dtype)}
+        kept = dataclasses.replace(
+            self, l2=l2, l1=l1, solver=None, classes=classes, fitted=True, snapshots=snapshots
+        )
         predictor = LinearPredictor(
             family.kind, classes, self.preprocess, width, link, kept, inputs.targets
         )

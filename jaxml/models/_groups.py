@@ -46,12 +46,21 @@ class Candidate(NamedTuple):
     keywords: dict[str, Any]
 
 
+def made(model: Model | Candidate) -> Model:
+    """A model, or the one that a candidate stands for."""
+    return checked_model(model.make(**model.keywords) if isinstance(model, Candidate) else model)
+
+
+def all_in_float32(models: Sequence[Model | Candidate], init: Any = None) -> bool:
+    """Whether the user gave every model parameters of that width."""
+    return all(made(model).has_float32_params(init) for model in models)
+
+
 def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) -> list[Group]:
     """Checks each model against the data, and groups those that can be batched."""
 
     def bound_to(inputs: Inputs, model: Model | Candidate) -> tuple[Bound, Data, Predictor]:
-        made = model.make(**model.keywords) if isinstance(model, Candidate) else model
-        return checked_model(made).bind(inputs, init)
+        return made(model).bind(inputs, init)
 
     found: dict[Any, list[Any]] = {}
     readings: dict[int, list[_Reading]] = {}

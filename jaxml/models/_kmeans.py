@@ -9,7 +9,9 @@ from jax.typing import ArrayLike
 
 from jaxml._checks import count
 from jaxml._domains import NONNEGATIVE
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
+from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static, take
@@ -33,7 +35,7 @@ class Centres(NamedTuple):
     means: Any
     weights: Any
 
-    @jax.jit
+    @jit
     def logits(self, x: jax.Array) -> jax.Array:
         """Minus the squared distance from each row to each centre, shape `(n, k)`."""
         return -jax.lax.map(lambda mean: jnp.sum((x - mean[None]) ** 2, axis=1), self.means).T
@@ -42,8 +44,13 @@ class Centres(NamedTuple):
 @frozen
 class _Memberships(LogitsPredictor):
     def present(self, raw: jax.Array) -> jax.Array:
-        nearest = jax.nn.one_hot(jnp.argmax(raw, axis=-1), raw.shape[-1], dtype=raw.dtype)
-        return jnp.where(jnp.isnan(raw), raw, nearest)
+        return _nearest(raw)
+
+
+@jit
+def _nearest(logits: jax.Array) -> jax.Array:
+    nearest = jax.nn.one_hot(jnp.argmax(logits, axis=-1), logits.shape[-1], dtype=logits.dtype)
+    return jnp.where(jnp.isnan(logits), logits, nearest)
 
 
 @frozen
@@ -86,6 +93,20 @@ class KMeans(Clusters):
         objective = jnp.where(points.scale**2 > 0, self.objective(found, data), jnp.nan)
         status = run._replace(cost=objective).status(self.tol, jnp.any(weights == 0))
         return Solution(found, status, run.steps, objective, run.history * points.scale**2)
+
+    def iterates(self, data: Data) -> bool:
+        return True
+
+    def follow(self, params: Centres, data: Data) -> tuple[Centres, jax.Array]:
+        """A small change leaves each row in its cluster. An empty cluster could be anywhere."""
+        data = data.masked()
+        members = _nearest(params.logits(jax.lax.stop_gradient(data.x)))
+        held, apart = members.T * data.weight[None], data.x - members @ params.means
+        mass = held.sum(axis=1)
+        shift = held @ apart / jnp.where(mass > 0, mass, 1)[:, None]
+        means = params.means + undefined_unless(mass > 0, shift)
+        objective = data.weight @ jnp.sum((apart - members @ shift) ** 2, axis=1)
+        return Centres(means, mass / mass.sum()), objective
 
 
 def kmeans(k: int, *, restarts: int = 10, tol: ArrayLike = 1e-7, max_steps: int = 1000) -> Model:

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._output import Kind
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.snapshots import Snapshot, recall
+from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.tables import names_or_positions
 from jaxml._runtime.trees import frozen, static
 from jaxml._table import Columns, crossed, entries
@@ -23,7 +26,7 @@ from jaxml.solvers._glm.families import Family
 from jaxml.solvers._glm.own import Own, first_coefficients
 
 
-@jax.jit
+@jit
 @exact_matmul
 def linear_predictor(params: Coefficients, x: jax.Array, offset: jax.Array | None) -> jax.Array:
     """`x @ coef + intercept + offset`."""
@@ -57,12 +60,22 @@ class LinearPredictor(Predictor):
 
     def output(self, z: jax.Array) -> jax.Array:
         """The raw output, given the linear predictor."""
-        return z if self.inverse_link is None else jax.vmap(self.inverse_link)(z)
+        if self.inverse_link is None:
+            return z
+        link = recall(self._traces("inverse_link"), self.inverse_link, abstract(z, 1))
+        return map_rows(to_device(link), z)
+
+    def features(self, inputs: Inputs) -> Any:
+        """The columns that the coefficients multiply."""
+        matrix_of_width(inputs, self.width)
+        return inputs.transformed(self.preprocess, self._traces("preprocess"))[0]
+
+    def _traces(self, name: str) -> Snapshot:
+        return self.model.snapshots.get(name, ())  # type: ignore[union-attr]
 
     def linear(self, params: Coefficients, inputs: Inputs) -> jax.Array:
         """The linear predictor of new rows."""
-        matrix_of_width(inputs, self.width)
-        x = inputs.transformed(self.preprocess)
+        x = self.features(inputs)
         offset = shaped_offset(inputs, params.coef.shape[1:], self.classes, self.targets)
         return linear_predictor(*to_device((params, x, offset)))
 

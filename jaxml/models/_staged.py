@@ -16,7 +16,7 @@ from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import Staged, abstract
+from jaxml._runtime.staging import Staged, abstract, map_rows
 from jaxml._runtime.trees import frozen, static
 from jaxml.model import LOG_LOSS, Bound, Model, Predictor, Problem, custom_loss_name
 from jaxml.models._space import Space
@@ -46,11 +46,6 @@ class Forward:
 @jit
 def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = None) -> Any:
     return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
-
-
-@jit
-def _losses(loss: Staged, outputs: Any, y: Any, labelled: Any) -> jax.Array:
-    return jax.vmap(loss)(outputs, y, labelled)
 
 
 @frozen
@@ -158,7 +153,7 @@ class BoundCustom(BoundWritten):
     meaning: str = static()
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return _losses(self.loss, outputs, data.y, data.labelled)
+        return map_rows(self.loss, outputs, data.y, data.labelled)
 
     def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
         if key is None or self.noisy is None:
@@ -191,6 +186,9 @@ class CustomPredictor(Predictor):
         predict = recall(self.traces, self.forward, params, *row)
         require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
         return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
+
+    def has_float32_params(self, params: Parts) -> bool:
+        return params.free[0].dtype == jnp.float32
 
     def present(self, raw: jax.Array) -> jax.Array:
         return raw

@@ -1,5 +1,7 @@
 """Checks `y` against a family, and gives the family in the form that solvers take."""
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +9,8 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._runtime.inputs import Inputs, column
-from jaxml._runtime.staging import abstract, stage
+from jaxml._runtime.snapshots import Snapshots, recall, snapshot
+from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import namespace
 from jaxml.families import Family
 from jaxml.models import _classes
@@ -20,19 +23,39 @@ Classes = _classes.Classes | None
 Targets = tuple[families.Family, Any, Classes]
 
 
+@dataclasses.dataclass(frozen=True)
+class _InverseLink:
+    """The user's function, with its result checked. Unlike a closure, it pickles."""
+
+    function: Callable[[jax.Array], Any]
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        return returned_scalar("inverse_link", self.function(z), z.dtype)
+
+
 def inverse_link(family: Family) -> Any:
     """The function from one row's linear predictor to its raw output, or None for the identity."""
-    return families.probit_logit if family.name == "probit" else family.inverse_link
+    if family.name == "probit":
+        return families.probit_logit
+    return None if family.inverse_link is None else _InverseLink(family.inverse_link)
 
 
-def targets(family: Family, classes: Classes, inputs: Inputs) -> Targets:
+def traces_of(family: families.Family, link: Any, dtype: Any) -> Snapshots:
+    """What a fit keeps of a custom family's functions."""
+    if not isinstance(family, Own):
+        return {}
+    links = () if link is None else snapshot(link, jax.ShapeDtypeStruct((), dtype))
+    return {"loss": (family.row_loss,), "inverse_link": links}
+
+
+def targets(family: Family, classes: Classes, inputs: Inputs, snapshots: Snapshots) -> Targets:
     """The solvers' family, the targets as it takes them, and the classes if there are any."""
     name = family.name
     if name == "categorical":
         classes = _classes.resolve(classes, inputs)
         return families.Categorical((len(classes),)), inputs.codes(classes), classes
     if name == "custom":
-        return _own(family, classes, inputs)
+        return _own(family, classes, inputs, snapshots)
     if name in ("bernoulli", "binomial", "probit"):
         if name == "bernoulli" or (family.trials is None and _one_column(inputs)):
             binary = families.Probit() if name == "probit" else families.Bernoulli()
@@ -90,16 +113,20 @@ def _outcomes(family: Family, inputs: Inputs) -> Any:
     return y
 
 
-def _own(family: Family, classes: Classes, inputs: Inputs) -> Targets:
+def _own(family: Family, classes: Classes, inputs: Inputs, snapshots: Snapshots) -> Targets:
     if family.output == "logit" and _one_column(inputs):
         codes, classes = _two_classes("custom", classes, inputs)
         y = inputs.floats(codes)
     else:
         y, classes = measurements(inputs), None
-    dtype, given, link = inputs.precision.dtype, family.loss, family.inverse_link
+    dtype, given, link = inputs.precision.dtype, family.loss, inverse_link(family)
     assert given is not None
     z = jax.ShapeDtypeStruct((), dtype)
     row = abstract(y, 1)
-    loss = stage(lambda output, y: returned_scalar("loss", given(output, y), dtype), z, row)
-    inverse = link and stage(lambda z: returned_scalar("inverse_link", link(z), dtype), z)
+
+    def checked(output: jax.Array, y: jax.Array) -> jax.Array:
+        return returned_scalar("loss", given(output, y), output.dtype)
+
+    loss = recall(snapshots.get("loss", ()), checked, z, row)
+    inverse = link and recall(snapshots.get("inverse_link", ()), link, z)
     return Own(loss, inverse, family.output, row.shape, meaning_of(given)), y, classes  # type: ignore[arg-type]

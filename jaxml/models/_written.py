@@ -13,9 +13,9 @@ from jaxml._output import Kind
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.overflow import require_no_overflow
-from jaxml._runtime.params import Parts, Skeleton, split
+from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, snapshot
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
@@ -42,6 +42,7 @@ class Written(Model):
 
     Attributes:
         snapshots: In the model that a fit keeps, the functions as they were then, by name.
+        skeleton: That of the parameters for which they were traced.
     """
 
     init: Any = static()
@@ -52,7 +53,8 @@ class Written(Model):
     solver: Solver | None
     stochastic: bool = static()
     kind: Kind = static()
-    snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict, kw_only=True)
+    snapshots: Snapshots = dataclasses.field(default_factory=dict, kw_only=True)
+    skeleton: Skeleton | None = dataclasses.field(default=None, kw_only=True)
 
     def checked(self) -> Self:
         """The model with its options read, unless one of them is wrong."""
@@ -64,6 +66,9 @@ class Written(Model):
         return dataclasses.replace(self, preprocess=steps, stochastic=stochastic)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        if self.skeleton is not None and not self.skeleton.fits(init):
+            return dataclasses.replace(self, snapshots={}, skeleton=None).bind(inputs, init)
+
         def bind() -> tuple[Bound, Data, Predictor]:
             traced = self._trace(inputs, init)
             bound, data, predictor = self._bind(inputs, init, traced)
@@ -73,6 +78,9 @@ class Written(Model):
 
         # A solver that runs until rounding stops it must not meet TF32 or bfloat16.
         return bind() if isinstance(self.solver, Descent) else exact_matmul(bind)()
+
+    def has_float32_params(self, init: Any = None) -> bool:
+        return all_float32(self.init if init is None else lambda key: init)
 
     @abc.abstractmethod
     def _bind(

@@ -1,6 +1,5 @@
 """Evaluates a function of one or two numbers, and runs an optimiser on it."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import numpy as np
 import optax
 
 from jaxml._checks import require
+from jaxml._programs import jit
 from jaxml._runtime import tables
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.staging import Staged, stage
@@ -95,14 +95,14 @@ class Landscape:
         return value.reshape(())
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _each(function: Staged, points: jax.Array) -> jax.Array:
     # One at a time: the function may hold much data, or a factorisation, which must not be batched.
     return jax.lax.map(lambda point: function(point), points)
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@jit(static="steps")
 @exact_matmul
 def _run(init: Staged, step: Staged, first: jax.Array, steps: int) -> jax.Array:
     def advance(carry: Any, _: None) -> Any:

@@ -16,7 +16,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host
 from jaxml._warnings import warn_of_failures
 from jaxml.model import Model
-from jaxml.models._groups import Candidate, bind
+from jaxml.models._groups import Candidate, all_in_float32, bind
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
@@ -75,16 +75,19 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions", "train"))
+    models, rows = candidates(model, axes), (x, y, weight, offset, labelled)
     with (
         devices.using(mesh, devices.FITS),
-        _training.reading(x, y, weight, offset, labelled, folds=folds, groups=groups) as inputs,
+        _training.reading(
+            *rows, lambda: all_in_float32(models), folds=folds, groups=groups
+        ) as inputs,
         bars.bar(progress),
     ):
         given = read_folds(folds, inputs.real_n)
         splits = inputs.padded(given)
         labels = inputs.padded(Folds.everything(given.n, read_groups(groups, given.n))).groups
         check_folds(splits, inputs)
-        batches = bind(candidates(model, axes), inputs)
+        batches = bind(models, inputs)
         splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
         inputs.valid = inputs.valid & whole
         keys = _training.seed_keys(key, seeds, batches)

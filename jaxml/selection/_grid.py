@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced, one_of
+from jaxml._runtime.copies import own_copy
 from jaxml._runtime.trees import Opaque, Values, frozen, namespace, static
 from jaxml._table import Columns, cell
-from jaxml.selection._copies import snapshot
 
 _MOST_CANDIDATES = 100_000
 
@@ -98,9 +98,9 @@ def _axis(name: str, values: Any) -> Any:
     if scalar or not hasattr(values, "__iter__"):
         raise ValueError(f"grid[{name!r}] must be a list of values, but it is {values!r:.60}.")
     if is_traced(values):
-        return jnp.asarray(snapshot(values))
+        return jnp.asarray(own_copy(values))
     if isinstance(values, np.ndarray | jax.Array):
         values = values.tolist() if values.ndim == 1 else np.asarray(values)
     if not (items := tuple(values)):
         raise ValueError(f"grid[{name!r}] is empty.")
-    return Opaque(Values(snapshot(items)))
+    return Opaque(Values(own_copy(items)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml import _training
 from jaxml._checks import count, is_traced, require
+from jaxml._programs import jit
 from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs
@@ -89,6 +90,7 @@ def l1_grid(
         [4.0, 2.0, 1.0]
     """
     with _training.reading(x, y, weight, offset, labelled) as inputs:
+        inputs.without_influence_at_zero()
         group, factors = _with_factors(model, inputs)
         bound, data = group.models[0], group.data
         assert isinstance(bound, BoundLinear)
@@ -125,12 +127,12 @@ def l1_grid(
         return inputs.deliver(top * steps.astype(top.dtype), ok)
 
 
-@jax.jit
+@jit
 def _columns(x: jax.Array, index: jax.Array, kept: jax.Array) -> jax.Array:
     return jnp.where(kept[None], x[:, index], 0)
 
 
-@jax.jit
+@jit
 @exact_matmul
 def _largest_slope(
     model: BoundLinear, data: Data, params: Coefficients, kept: jax.Array, factors: jax.Array
@@ -231,7 +233,7 @@ def coefficient_path(
         groups = _bind_linear(candidates(make_model, axes), inputs)
         folds, keys = Folds.everything(inputs.n), _training.seed_keys(None, 1, groups)
         parts = [host(_training.train(group, folds, keys, inputs.valid)[1]) for group in groups]
-        found = in_grid_order(groups, parts)
+        found = _training.failures_marked(in_grid_order(groups, parts))
         warn_of_failures(found.status[:, :, 0], axes.labels(), groups, folds)
         arrays = take((*Coefficients(*found.params), found.status), (slice(None), 0, 0))
         coef, intercept, status = inputs.precision.deliver(

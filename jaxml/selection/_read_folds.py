@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxml._checks import require
 from jaxml._runtime import tables
+from jaxml._runtime.copies import copied
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.trees import host
-from jaxml.selection._copies import snapshot
 
 
 def read_groups(groups: Any, n: int) -> Any:
@@ -23,7 +23,7 @@ def read_folds(folds: Any, n: int) -> Folds:
     if isinstance(folds, Folds):
         if folds.n != n:
             raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
-        return snapshot(host(folds))
+        return copied(host(folds))
     if isinstance(folds, jax.core.Tracer):
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):

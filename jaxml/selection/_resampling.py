@@ -1,7 +1,6 @@
 """How an estimate varies from one sample to the next."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,9 +12,11 @@ import numpy as np
 from jaxml import _training
 from jaxml._checks import count, is_traced
 from jaxml._indexes import require_one_order
+from jaxml._programs import jit
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.batching import in_chunks
+from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
@@ -27,7 +28,6 @@ from jaxml._table import Table, Tabular, entries, entry_names
 from jaxml.model import Model, Work
 from jaxml.models._groups import bind
 from jaxml.selection._classes import Classes, classes_of, positive_of, titled
-from jaxml.selection._copies import like
 from jaxml.selection._scores import presented
 from jaxml.selection._tune import with_fresh_metrics
 from jaxml.status import FitWarning, Status, usable
@@ -206,13 +206,13 @@ def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) 
         return _result(_repeat(*to_device((function, keys, data))), truth, precision)
 
 
-@functools.partial(jax.jit, static_argnames="repeats")
+@jit(static="repeats")
 def _split(key: jax.Array, repeats: int) -> tuple[jax.Array, jax.Array]:
     keys = jax.random.split(key, repeats)
     return keys, keys[0]
 
 
-@jax.jit
+@jit
 def _call(function: Staged, data: Any) -> Any:
     return function(data)
 
@@ -222,7 +222,7 @@ def _rows(key: jax.Array, data: Any) -> jax.Array:
     return jax.random.randint(key, (n,), 0, n, jnp.int32)
 
 
-@jax.jit
+@jit
 def _repeat(function: Any, keys: jax.Array, data: Any) -> Any:
     size = sum(leaf.size for leaf in jax.tree.leaves(data))
     return jax.lax.map(
@@ -293,7 +293,7 @@ def _of_model(
     return dataclasses.replace(result, classes=classes_of([predictor])), cause
 
 
-@jax.jit
+@jit
 def _refit(shared: tuple[Work, Any, jax.Array], indices: jax.Array) -> tuple[Any, jax.Array]:
     work, samples, keys = shared
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._output import Kind, Output
+from jaxml._programs import jit
 from jaxml._runtime import memory
 from jaxml._runtime.data import Data
 from jaxml._runtime.failures import differentiable_where
@@ -156,14 +157,14 @@ def presented(predictor: Predictor, outputs: Any) -> Any:
     return host(_present(*to_device((present, outputs)), guarded=is_traced(outputs)))
 
 
-@functools.partial(jax.jit, static_argnames="guarded")
+@jit(static="guarded")
 def _present(present: Staged, outputs: Any, guarded: bool) -> Any:
     if guarded and isinstance(outputs, jax.Array) and is_float(outputs):
         return _influence.elementwise(present, outputs)
     return present(outputs)
 
 
-@functools.partial(jax.jit, static_argnames=("keep_outputs", "every_row"))
+@jit(static=("keep_outputs", "every_row"))
 def _evaluate(
     models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool, every_row: bool
 ) -> tuple[jax.Array, Any]:
@@ -207,7 +208,7 @@ def _evaluate(
     return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
 
 
-@functools.partial(jax.jit, static_argnames=("kind", "scorings", "width", "every_row"))
+@jit(static=("kind", "scorings", "width", "every_row"))
 def _built_in(
     outputs: jax.Array,
     y: Any,

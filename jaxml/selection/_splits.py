@@ -1,6 +1,5 @@
 """Ways to split rows into folds."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from jaxml._checks import count, is_traced
 from jaxml._indexes import require_one_order
+from jaxml._programs import jit
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
 from jaxml._runtime.keys import checked_key
@@ -78,7 +78,7 @@ def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:
     return host(_bits(checked_key(key), np.uint32(salt), (repeats, int(n))))
 
 
-@functools.partial(jax.jit, static_argnames="shape")
+@jit(static="shape")
 def _bits(key: jax.Array, salt: jax.Array, shape: tuple[int, int]) -> jax.Array:
     return jax.random.bits(jax.random.fold_in(key, salt), shape, jnp.uint32)
 

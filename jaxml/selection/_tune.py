@@ -16,6 +16,7 @@ from jaxml import metrics as built_in
 from jaxml._checks import is_traced, one_of
 from jaxml._output import Kind
 from jaxml._runtime import progress
+from jaxml._runtime.copies import copied, own_copy
 from jaxml._runtime.data import Data
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs
@@ -37,7 +38,6 @@ from jaxml.model import Bound, Model, Predictor, Solution, Solver, Work
 from jaxml.models import _groups
 from jaxml.models._groups import Group, same_arrays
 from jaxml.selection._choosing import Choosing
-from jaxml.selection._copies import snapshot
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate, loss_name
 from jaxml.selection._grid import Grid
@@ -74,6 +74,9 @@ class Tuned(Model):
     folds: Any
     rule: Rule
     make: Callable[..., Model] = static()
+
+    def has_float32_params(self, init: Any = None) -> bool:
+        return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         folds = self.folds.value.items[0] if isinstance(self.folds, Opaque) else self.folds
@@ -218,7 +221,8 @@ class _Selecting(Solver):
         for number, (index, fold, seed) in enumerate(fits):
             with progress.part(number, len(fits)):
                 model, data = work.models[index], work.data
-                data = data.weighted(host(data.weight) * work.folds.trains(fold))
+                trains, weight = host((work.folds.trains(fold), data.weight))
+                data = data.weighted(namespace(trains, weight).where(trains, weight, 0))
                 solution, failures = model.solver._select(
                     model, data, work.keys[seed][None], work.folds.groups, valid
                 )
@@ -313,6 +317,10 @@ class _TunedPredictor(Predictor):
             [p.predict(params.params[place[0]], inputs) for p, place in pairs], params.index
         )
 
+    def has_float32_params(self, params: Choice) -> bool:
+        pairs = zip(self.predictors, self.places, strict=True)
+        return all(p.has_float32_params(params.params[place[0]]) for p, place in pairs)
+
     def present(self, raw: jax.Array) -> jax.Array:
         return self.predictors[0].present(raw)
 
@@ -369,9 +377,10 @@ def tune(
         one_of("metric", metric, ("loss", *built_in.__all__))
         metric = getattr(built_in, metric)
     if isinstance(metric, functools.partial):
-        metric = functools.partial(metric.func, *snapshot(metric.args), **snapshot(metric.keywords))
+        metric = functools.partial(metric.func, *own_copy(metric.args), **own_copy(metric.keywords))
     once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")
-    folds = snapshot(list(folds) if once and not isinstance(folds, Folds) else folds)
-    if not isinstance(folds, Folds):
-        folds = Opaque(Values((folds,)))
+    if isinstance(folds, Folds):
+        folds = copied(folds)
+    else:
+        folds = Opaque(Values((own_copy(list(folds) if once else folds),)))
     return Tuned(axes, folds, Rule(metric, higher_is_better, one_se), make_model)

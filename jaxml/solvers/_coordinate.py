@@ -21,7 +21,7 @@ from jaxml.solvers._stationary import Flat
 from jaxml.status import Status
 
 _MAX_SWEEPS = 5000
-_SIDES = np.int8([-1, 1])
+_SIDES = np.array([-1, 1], np.int8)
 
 
 @frozen

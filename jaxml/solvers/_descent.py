@@ -111,7 +111,7 @@ class Descent(OneByOne):
         assert self.stepper is not None
         if self.stepper.random and not work.models[0].random:
             # Only the optimiser draws. The first seed gets its own key, and the rest get others.
-            keys = np.uint32([[0, seed] for seed in range(len(work.keys))])
+            keys = np.array([[0, seed] for seed in range(len(work.keys))], np.uint32)
             work = dataclasses.replace(work, keys=keys)
         return super().solve(work)
 
@@ -140,6 +140,7 @@ class Descent(OneByOne):
 
         def step(state: State, number: jax.Array, order: Any = None) -> tuple[State, jax.Array]:
             rows, share = (whole, None) if batches is None else batches.at(number, order)
+            rows = dataclasses.replace(rows, revealed=None)  # As the optimiser was traced.
             cost = _Cost(problem, rows, share, total, jax.random.fold_in(noise_key, number))
             value, slope = jax.value_and_grad(cost)(state.theta)
             return stepper.update(state, value, slope, cost), value * problem.unit
@@ -159,7 +160,7 @@ class Descent(OneByOne):
             state, values = jax.lax.scan(maybe, state, jnp.arange(batches.most, dtype=jnp.int32))
             return state, values.sum()
 
-        per_round = batches.per_epoch if batches and self.in_epochs else 1
+        per_round: Any = batches.per_epoch if batches and self.in_epochs else 1
         round_ = epoch if batches and self.in_epochs else step
         if validation_rows is None:
             last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))

@@ -43,7 +43,7 @@ class OneByOne(Solver):
         if self.random:  # Any weight at all would change which rows are drawn.
             return self.fit(model, data.revealing(absent, False), groups, key)
         still, rows = jax.lax.stop_gradient((model, data))
-        found = still.solver.fit(still, rows, groups, key)
+        found = jax.lax.stop_gradient(self).fit(still, rows, groups, key)
         twin = self.fit(model, model.revealing(found.params, data, absent), groups, key)
         return with_slopes_of(found, twin)
 

@@ -7,7 +7,7 @@ found at any depth of `chain`, `partition`, `inject_hyperparams` and the other w
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from optax import contrib
 from jaxml._runtime.trees import is_plain, select
 from jaxml.solvers._privacy import with_row_gradients
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class Protocol(NamedTuple):
@@ -104,8 +104,9 @@ def _without_stop_gradient(optimizer: Transformation) -> Transformation:
     """L-BFGS hides the length of its first step from differentiation, which would then be wrong."""
 
     def update(*args: Any, **extra: Any) -> Any:
-        run = jax.make_jaxpr(lambda: optimizer.update(*args, **extra), return_shape=True)
-        closed, shapes = run()
+        closed, shapes = jax.make_jaxpr(
+            lambda: optimizer.update(*args, **extra), return_shape=True
+        )()
         eqns = [
             eqn.replace(primitive=copy_p) if eqn.primitive.name == "stop_gradient" else eqn
             for eqn in closed.jaxpr.eqns
@@ -228,7 +229,7 @@ class Optimizer:
             change, new = self.adapted.update(
                 grad, state, params, value=value, grad=grad, value_fn=_ValueFn(cost, params)
             )
-            if jax.tree.structure(new) != jax.tree.structure(state):
+            if (jax.tree.structure(new),) != (jax.tree.structure(state),):
                 raise ValueError("Its state changes in structure from step to step.")
             change = jax.tree.map(lambda a, like: jnp.reshape(a, like.shape), change, params)
             return optax.apply_updates(params, change), new

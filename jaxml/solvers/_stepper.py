@@ -122,7 +122,7 @@ def _with_raw_keys(function: Staged, *args: Any) -> Staged:
     keys = {i: c for i, c in enumerate(function.consts) if not (is_plain(c) or is_traced(c))}
     if not keys:
         return function
-    raw = {i: np.asarray(jax.random.key_data(key)) for i, key in keys.items()}
+    raw: Any = {i: np.asarray(jax.random.key_data(key)) for i, key in keys.items()}
 
     def wrapping(*args: Any) -> Any:
         consts = list(function.consts)

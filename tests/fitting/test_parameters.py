@@ -67,7 +67,9 @@ def test_running_statistics_of_flax_are_kept():
     assert np.all(norm.scale[...] != 1)
 
     layer = linen.BatchNorm(use_running_average=True)
-    model = custom(lambda key: layer.init(key, X[0]), lambda v, r: layer.apply(v, r)[0], solver=ADAM)
+    model = custom(
+        lambda key: layer.init(key, X[0]), lambda v, r: layer.apply(v, r)[0], solver=ADAM
+    )
     variables = jm.fit(model, X, Y, key=KEY).params
     assert_array_equal(variables["batch_stats"]["mean"], 0)
     assert variables["params"]["bias"][0] != 0
@@ -78,7 +80,9 @@ def noisy(w, row, key):
 
 
 RANDOM = {
-    "mlp": models.mlp(4, dropout=0.3, solver=solvers.descent(optax.sgd(0.1), steps=3, batch_size=8)),
+    "mlp": models.mlp(
+        4, dropout=0.3, solver=solvers.descent(optax.sgd(0.1), steps=3, batch_size=8)
+    ),
     "custom": custom(lambda key: jax.random.normal(key, (3,)), noisy, stochastic=True, solver=ADAM),
     "k-means": models.kmeans(5, restarts=1),
 }

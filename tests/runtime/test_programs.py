@@ -125,7 +125,9 @@ def test_a_key_gives_the_same_draws_at_either_width(sampler):
     options = {"randint": {"minval": -3, "maxval": 1000}, "choice": {"a": 50}}.get(sampler, {})
     draw = jit(lambda key: getattr(jax.random, sampler)(key, shape=(200,), **options))
     narrow = np.asarray(draw(jax.random.key(3)))
-    assert_allclose(narrow, getattr(jax.random, sampler)(jax.random.key(3), shape=(200,), **options))
+    assert_allclose(
+        narrow, getattr(jax.random, sampler)(jax.random.key(3), shape=(200,), **options)
+    )
     with jax.enable_x64(True):
         wide = np.asarray(draw(jax.random.key(3)))
     assert_allclose(wide, narrow, atol=1e-4)

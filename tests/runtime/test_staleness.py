@@ -151,7 +151,9 @@ def test_a_changed_rule_is_seen_beside_operations_without_derivatives():
             return scaled(p) * row
 
         solver = solvers.descent(optax.sgd(0.1), steps=1)
-        return jm.fit(models.custom(start, predict, losses.squared_error, solver=solver), [2.0], [0])
+        return jm.fit(
+            models.custom(start, predict, losses.squared_error, solver=solver), [2.0], [0]
+        )
 
     assert_allclose([step(1.0).params, step(0.5).params], [0.2, 0.6])
 

@@ -1,0 +1,38 @@
+"""How results hold arrays: as their own copies, of the kind that the user passed."""
+
+import copy
+import pickle
+from typing import Any, TypeVar
+
+import jax
+from narwhals.dependencies import is_into_dataframe, is_into_series
+
+from jaxml._runtime.precision import to_device
+
+T = TypeVar("T")
+
+
+def own_copy(value: Any) -> Any:
+    """A copy of arrays, tables and plain containers. Other objects keep their identity."""
+    if type(value) in (list, tuple, set):
+        return type(value)(map(own_copy, value))
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(own_copy, value))
+    if is_into_dataframe(value) or is_into_series(value):
+        # A table's own copy may still point at the NumPy array that it was made from.
+        return pickle.loads(pickle.dumps(value))
+    mutable = hasattr(value, "__array__") and not isinstance(value, jax.Array)
+    return copy.deepcopy(value) if mutable else value
+
+
+def copied(tree: T) -> T:
+    """A pytree whose arrays and tables share no memory with the user's."""
+    return jax.tree.map(own_copy, tree)
+
+
+def like(reference: Any, tree: T) -> T:
+    """Arrays that were computed on the host, as JAX arrays if `reference` holds any."""
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(reference))
+    return to_device(tree) if on_device else tree
