@@ -99,7 +99,9 @@ class Jitted:
         original, count = self._function, len(args)
 
         def function(arrays: list[Any]) -> Any:
-            values = fixed | dict(zip(names, jax.tree.unflatten(structure, arrays), strict=True))
+            values: Any = fixed | dict(
+                zip(names, jax.tree.unflatten(structure, arrays), strict=True)
+            )
             with nested():
                 return original(*[values.pop(place) for place in range(count)], **values)
 

@@ -33,7 +33,10 @@ from jaxml._runtime.trees import host, is_float, namespace
 # The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
 _RAW_KEYS = np.dtype("uint32"), (2,)
 
-_isfinite = jit(jax.lax.is_finite)
+
+@jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
 
 
 def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
@@ -87,6 +90,7 @@ class Inputs:
         weight: The rows' weights, with 0 for unlabelled rows.
         all_weight: The weights of labelled and unlabelled rows.
         labelled: Which rows have a real `y`, or None if all do.
+        lasting: Whether fits outlive the call, and so need snapshots of the user's functions.
         valid: False if a traced value broke a rule. Concrete values raise instead.
     """
 
@@ -104,6 +108,7 @@ class Inputs:
         self.targets, self.categories = tables.column_names(y, "y"), categories_of("y", y)
         self.offset_columns = header("offset", offset)
         self.indexes: dict[str, RowLabels] = {}
+        self.lasting = True
         self.valid: Any = True
         if not jax.tree.leaves(x):
             raise ValueError("x holds no arrays.")
@@ -125,7 +130,7 @@ class Inputs:
         self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
         self.weight: Any = np.ones(self.n, precision.dtype)
         if weight is not None:
-            weight = self.floats(column("weight", tables.numbers("weight", weight)))
+            weight = self.floats(column("weight", host(tables.numbers("weight", weight))))
             self.weight = self._checked("weight", weight)
             self.require(self.weight >= 0, "weight", self.weight, "not be negative")
             total = self.weight.sum()
@@ -204,6 +209,10 @@ class Inputs:
             raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
         return self.floats(x[:, None] if x.ndim == 1 else x)
 
+    def snapshot(self, function: Any, *args: Any) -> Snapshot:
+        """The traces of a user's function that the fits of this call need."""
+        return snapshot(function, *args) if self.lasting else ()
+
     @exact_matmul
     def transformed(self, function: Any, traces: Snapshot = ()) -> tuple[Any, Snapshot]:
         """`matrix` with a function of one row applied to each, if there is one, and its traces.
@@ -215,7 +224,7 @@ class Inputs:
         if function not in self._matrices:
             row = abstract(self.matrix, 1)
             flat = lambda row: jnp.ravel(function(row))  # noqa: E731
-            traces = traces or snapshot(flat, row)
+            traces = traces or self.snapshot(flat, row)
             rows = self.floats(map_rows(*to_device((recall(traces, flat, row), self.matrix))))
             self._matrices[function] = self._checked("x, once preprocessed,", rows), traces
         return self._matrices[function]
@@ -297,7 +306,9 @@ class Inputs:
         tree = self.precision.cast(self._aligned(name, tree))
         for path, leaf in jax.tree.leaves_with_path(tree):
             if is_float(leaf):
-                finite = _isfinite(leaf) if isinstance(leaf, jax.Array) else np.isfinite(leaf)
+                finite = _all_finite(leaf) if isinstance(leaf, jax.Array) else False
+                if not is_traced(finite) and not finite:
+                    finite = np.isfinite(leaf := host(leaf))
                 self.require(finite, name + jax.tree_util.keystr(path), leaf, "be finite")
             elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
                 held = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))

@@ -36,6 +36,8 @@ def _pickled_fields(instance: Any) -> dict[str, Any]:
     """Functions such as `jax.nn.relu` are objects that pickle only by their names."""
 
     def portable(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(portable, value))
         module, name = (getattr(value, key, "") for key in ("__module__", "__name__"))
         named = callable(value) and getattr(sys.modules.get(module), name, None) is value
         return _Imported(f"{module}:{name}") if named and not inspect.isfunction(value) else value

@@ -101,7 +101,7 @@ class Coupled(Written):
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
     ) -> tuple[_BoundCoupled, Data, Predictor]:
-        functions, forward, parts = traced
+        functions, forward, parts, _ = traced
         y = None if inputs.raw_y is None or self.task is not None else inputs.y
         data = Data(inputs.x, y, inputs.all_weight if y is None else inputs.weight, inputs.offset)
         batch_loss = self._batch_loss(forward, parts, data)

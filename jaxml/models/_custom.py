@@ -15,7 +15,6 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.model import Model, Predictor, Solver
@@ -41,7 +40,7 @@ class Custom(Written):
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
     ) -> tuple[BoundCustom, Data, Predictor]:
-        functions, forward, parts = traced
+        functions, forward, parts, staging = traced
         dtype, output = inputs.precision.dtype, functions.predict.shape
         space = inputs.precision.cast(_space.Space.of(self.constraints, forward.skeleton))
         if init is None and (first := self.guess) is not None:
@@ -62,24 +61,21 @@ class Custom(Written):
         def of_row(output: Any, y: Any, labelled: Any) -> jax.Array:
             if shape == (1,) and classes is not None:
                 output = output[0]
+            dtype = jnp.result_type(jnp.float32, *filter(is_float, jax.tree.leaves((output, y))))
             value = returned_scalar("loss", self.loss(output, y), dtype)
             if labelled is None or self.unlabelled_loss is None:
                 return value
             other = returned_scalar("unlabelled_loss", self.unlabelled_loss(output), dtype)
             return jnp.where(labelled, value, other)
 
-        loss, identity = self._stage("loss", of_row, output, *abstract((y, data.labelled), 1)), None
+        loss, identity = staging("loss", of_row, output, *abstract((y, data.labelled), 1)), None
         if self.loss is not losses.cross_entropy and self.loss is not losses.binary_cross_entropy:
             scored = abstract(y, 1), None
             identity = loss if data.labelled is None else stage(of_row, output, *scored)
         shared = functions, space, identity, None, kind, self.stochastic
         bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss))
         traces = self._predictions(inputs, traced)
-        others = {"learn": functions.learn, "penalty": functions.penalty, "loss": loss}
-        snapshots: Snapshots = {
-            name: (staged,) for name, staged in others.items() if staged is not None
-        }
-        snapshots["predict"] = traces
+        snapshots = staging.snapshots | {"predict": traces}
         kept = dataclasses.replace(
             self, solver=None, init=None, snapshots=snapshots, skeleton=forward.skeleton
         )

@@ -19,7 +19,8 @@ from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models import _classes
 from jaxml.models._linear import BoundLinear, LinearPredictor
 from jaxml.models._reading import shaped, shaped_offset
-from jaxml.models._targets import inverse_link, targets, traces_of
+from jaxml.models._stager import Stager
+from jaxml.models._targets import inverse_link, targets
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.own import Own
@@ -52,7 +53,8 @@ class GLM(Model):
         x, features = inputs.transformed(self.preprocess, self.snapshots.get("preprocess", ()))
         if self.fitted and self.classes is not None:
             inputs.categories = Categories(self.classes, ordered=True)
-        family, y, classes = targets(self.family, self.classes, inputs, self.snapshots)
+        stage = Stager(inputs, self.snapshots)
+        family, y, classes = targets(self.family, self.classes, inputs, stage)
         offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
         data = Data(x, y, inputs.weight, offset)
         l2 = _strength("l2", self.l2, inputs, x)
@@ -64,7 +66,7 @@ class GLM(Model):
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
         width, link = inputs.matrix.shape[1], inverse_link(self.family)
-        snapshots = self.snapshots or {"preprocess": features, **traces_of(family, link, x.dtype)}
+        snapshots = stage.snapshots | {"preprocess": features}
         kept = dataclasses.replace(
             self, l2=l2, l1=l1, solver=None, classes=classes, fitted=True, snapshots=snapshots
         )

@@ -19,7 +19,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.snapshots import Snapshot, recall
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Problem, Solver, checked_solver
@@ -218,7 +218,7 @@ class MLP(Model):
             y = measurements(inputs)
             family = Gaussian(y.shape[1:])
         data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
-        traces = [snapshot(self.activation, h) for h in _units(self.hidden, x.dtype)]
+        traces = [inputs.snapshot(self.activation, h) for h in _units(self.hidden, x.dtype)]
         predictor = _NetworkPredictor(
             traces, self.activation, self.hidden, family.shape, family.kind, classes
         )

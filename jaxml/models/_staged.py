@@ -153,7 +153,7 @@ class BoundCustom(BoundWritten):
     meaning: str = static()
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return map_rows(self.loss, outputs, data.y, data.labelled)
+        return map_rows(self.loss, outputs, data.y, data.labelled).astype(data.weight.dtype)
 
     def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
         if key is None or self.noisy is None:

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._runtime.inputs import Inputs, column
-from jaxml._runtime.snapshots import Snapshots, recall, snapshot
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import namespace
 from jaxml.families import Family
 from jaxml.models import _classes
 from jaxml.models._reading import trials_of
+from jaxml.models._stager import Stager
 from jaxml.models._user_losses import meaning_of, returned_scalar
 from jaxml.solvers._glm import families
 from jaxml.solvers._glm.own import Own
@@ -40,22 +40,14 @@ def inverse_link(family: Family) -> Any:
     return None if family.inverse_link is None else _InverseLink(family.inverse_link)
 
 
-def traces_of(family: families.Family, link: Any, dtype: Any) -> Snapshots:
-    """What a fit keeps of a custom family's functions."""
-    if not isinstance(family, Own):
-        return {}
-    links = () if link is None else snapshot(link, jax.ShapeDtypeStruct((), dtype))
-    return {"loss": (family.row_loss,), "inverse_link": links}
-
-
-def targets(family: Family, classes: Classes, inputs: Inputs, snapshots: Snapshots) -> Targets:
+def targets(family: Family, classes: Classes, inputs: Inputs, stage: Stager) -> Targets:
     """The solvers' family, the targets as it takes them, and the classes if there are any."""
     name = family.name
     if name == "categorical":
         classes = _classes.resolve(classes, inputs)
         return families.Categorical((len(classes),)), inputs.codes(classes), classes
     if name == "custom":
-        return _own(family, classes, inputs, snapshots)
+        return _own(family, classes, inputs, stage)
     if name in ("bernoulli", "binomial", "probit"):
         if name == "bernoulli" or (family.trials is None and _one_column(inputs)):
             binary = families.Probit() if name == "probit" else families.Bernoulli()
@@ -113,7 +105,7 @@ def _outcomes(family: Family, inputs: Inputs) -> Any:
     return y
 
 
-def _own(family: Family, classes: Classes, inputs: Inputs, snapshots: Snapshots) -> Targets:
+def _own(family: Family, classes: Classes, inputs: Inputs, stage: Stager) -> Targets:
     if family.output == "logit" and _one_column(inputs):
         codes, classes = _two_classes("custom", classes, inputs)
         y = inputs.floats(codes)
@@ -127,6 +119,6 @@ def _own(family: Family, classes: Classes, inputs: Inputs, snapshots: Snapshots)
     def checked(output: jax.Array, y: jax.Array) -> jax.Array:
         return returned_scalar("loss", given(output, y), output.dtype)
 
-    loss = recall(snapshots.get("loss", ()), checked, z, row)
-    inverse = link and recall(snapshots.get("inverse_link", ()), link, z)
+    loss = stage("loss", checked, z, row)
+    inverse = link and stage("inverse_link", link, z)
     return Own(loss, inverse, family.output, row.shape, meaning_of(given)), y, classes  # type: ignore[arg-type]

@@ -15,12 +15,13 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, snapshot
-from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
+from jaxml._runtime.snapshots import Snapshot, Snapshots, recall
+from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
 from jaxml.models._padding import require_weights_used
 from jaxml.models._staged import BoundWritten, Forward, Functions
+from jaxml.models._stager import Stager
 from jaxml.models._user_losses import returned_scalar
 from jaxml.preprocessing import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
@@ -34,6 +35,7 @@ class Traced(NamedTuple):
     functions: Functions
     forward: Forward
     parts: Parts
+    stage: Stager
 
 
 @frozen
@@ -99,23 +101,21 @@ class Written(Model):
 
         def penalty(parts: Parts) -> jax.Array:
             prior = 0.0 if self.log_prior is None else self.log_prior(skeletons[0].join(parts))
-            return -returned_scalar("log_prior", prior, dtype)
+            return -returned_scalar("log_prior", prior, parts.free[0].dtype)
 
         start = stage(first_arrays, abstract_key())
-        learn = None
+        learn, staging = None, Stager(inputs, self.snapshots)
         if steps is not None:
-            learn = self._stage("learn", steps.fit, inputs.x, inputs.weight)
+            learn = staging("learn", steps.fit, inputs.x, inputs.weight)
             if not (self.snapshots or is_built_in(steps)):
                 require_weights_used(learn, inputs)
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward = Forward(skeletons[0], self.predict, steps and steps.apply, self.stochastic)
-        predict = self._stage("predict", forward, parts, *abstract((inputs.x, inputs.offset), 1))
+        row = abstract((inputs.x, inputs.offset), 1)
+        predict = recall(self.snapshots.get("predict", ()), forward, parts, *row)
         require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
-        functions = Functions(start, learn, predict, self._stage("penalty", penalty, parts))
-        return Traced(functions, forward, parts)
-
-    def _stage(self, name: str, function: Callable[..., Any], *args: Any) -> Staged:
-        return recall(self.snapshots.get(name, ()), function, *args)
+        functions = Functions(start, learn, predict, staging("penalty", penalty, parts))
+        return Traced(functions, forward, parts, staging)
 
     @exact_matmul
     def _predictions(self, inputs: Inputs, traced: Traced) -> Snapshot:
@@ -123,10 +123,10 @@ class Written(Model):
         if self.snapshots:
             return self.snapshots["predict"]
         row, offset = abstract((inputs.x, inputs.offset), 1)
-        traces = snapshot(traced.forward, traced.parts, row, offset)
+        traces = inputs.snapshot(traced.forward, traced.parts, row, offset)
         if not all(map(is_float, jax.tree.leaves(row))):
             floats = jax.tree.map(lambda leaf: leaf.update(dtype=inputs.precision.dtype), row)
-            traces += snapshot(traced.forward, traced.parts, floats, offset)
+            traces += inputs.snapshot(traced.forward, traced.parts, floats, offset)
         return traces
 
     def _default_solver(self, parts: Parts) -> Solver:

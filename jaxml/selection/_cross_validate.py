@@ -87,6 +87,7 @@ def cross_validate(
         splits = inputs.padded(given)
         labels = inputs.padded(Folds.everything(given.n, read_groups(groups, given.n))).groups
         check_folds(splits, inputs)
+        inputs.lasting = "fits" in keep
         batches = bind(models, inputs)
         splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
         inputs.valid = inputs.valid & whole

@@ -164,7 +164,8 @@ class Descent(OneByOne):
         round_ = epoch if batches and self.in_epochs else step
         if validation_rows is None:
             last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
-            theta, rounds, validation = stepper.evaluation(last), self.length, None
+            rounds: Any = self.length
+            theta, validation = stepper.evaluation(last), None
         else:
             end, (history, validation) = self._stop_early(round_, first, problem, validation_rows)
             theta, rounds = end.best, end.rounds

@@ -4,14 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._programs import jit
+from jaxml._runtime.data import Data
+from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import take
 from jaxml._special import with_slope_of
 from jaxml.model import Solution, Work
-from jaxml.solvers._glm.design import Coefficients, in_user_units, with_first
+from jaxml.solvers._glm.design import Coefficients, Linear, in_user_units, with_first
 from jaxml.solvers._implicit import at_optimum
-from jaxml.status import usable
+from jaxml.status import Status, usable
 
 
 @jit
@@ -43,7 +45,29 @@ def attach(work: Work, found: Solution) -> Coefficients:
             return jax.tree.map(jnp.add, params, in_user_units(scaling, step, family.shape))
 
         zero = jnp.zeros(free.shape, coef.dtype)
-        return moved(at_optimum(lambda step: model.objective(moved(step), data), zero))
+        best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero))
+        collinear = solution.status == int(Status.RANK_DEFICIENT)
+        return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
     return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)
+
+
+def _least_norm(params: Coefficients, model: Linear, data: Data) -> Coefficients:
+    """Projects an optimum onto that of least norm, whose place depends on the columns' scales.
+
+    The optimum is there already, so this changes its derivatives alone.
+    """
+    data = data.masked()
+    scaling = Scaling.of(data.x, data.weight, model.intercept)
+    columns, metric = scaling.columns(data.x), scaling.metric(model.standardize)
+    gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.l2 * metric)
+    identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
+    null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram
+    coef = params.coef.reshape(len(gram), model.family.outputs) * scaling.scale[:, None]
+    weighted = null * metric[None] / jnp.max(metric, initial=0)
+    excess = jnp.linalg.solve(weighted @ null + identity - null, weighted @ coef)
+    # The solver tells small singular values from 0 better than a Gram matrix can.
+    agrees = jnp.linalg.norm(excess) <= eps**0.25 * jnp.linalg.norm(coef)
+    step = with_first(0, -undefined_unless(agrees, excess).T)
+    return jax.tree.map(jnp.add, params, in_user_units(scaling, step, model.family.shape))
