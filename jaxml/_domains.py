@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._checks import contrasted, is_traced, require
 from jaxml._input.arrays import unmasked
+from jaxml._programs import transforming
 
 
 def as_array(values: Any, name: str = "An array") -> Any:
@@ -24,7 +25,15 @@ def floats(*values: Any) -> list[jax.Array]:
     arrays = [v if isinstance(v, jax.Array | int | float) else as_array(v) for v in values]
     dtype = jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
     # Copying keeps the caller's array out of JAX's conversion cache, which ignores x64 scopes.
-    return [jnp.asarray(a.astype(dtype) if isinstance(a, np.ndarray) else a, dtype) for a in arrays]
+    return [
+        on_device(a.astype(dtype)) if isinstance(a, np.ndarray) else jnp.asarray(a, dtype)
+        for a in arrays
+    ]
+
+
+def on_device(array: Any) -> jax.Array:
+    """`jnp.asarray`, without the program that it compiles for each shape."""
+    return jnp.asarray(array) if transforming() else jax.device_put(array)
 
 
 def shape_of(values: Any) -> tuple[int, ...]:

@@ -61,7 +61,8 @@ class Jitted:
     def __init__(self, function: Callable[..., Any], static: tuple[str, ...]) -> None:
         functools.update_wrapper(self, function)
         self._function, self._static = function, static
-        names = list(inspect.signature(function).parameters) if static else []
+        parameters = inspect.signature(function).parameters.values() if static else ()
+        names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._places = [place for place, name in enumerate(names) if name in static]
         self._inlined = jax.jit(function, static_argnames=static)
 

@@ -42,6 +42,8 @@ _FACTORISATIONS = dict.fromkeys(
     ],
     2,
 ) | {linalg.tridiagonal_solve_p: 1}
+# The name of a `jit` that guards leave alone.
+_VERBATIM = "verbatim_draw"
 
 
 def needs_guard(eqn: Any, final: bool) -> bool:
@@ -57,15 +59,33 @@ def guarded(function: Callable[..., Any], final: bool = False) -> Callable[..., 
     """The same function of arrays, with a guard on each operation that is at risk."""
 
     def guard(eqn: Any, parent: Any) -> Any:
-        if eqn.primitive is _guard_p:
+        if eqn.primitive is _guard_p or eqn.params.get("name") == _VERBATIM:
             return eqn
         if needs_guard(eqn, final):
             return eqn.replace(primitive=_guard_p, params={"jaxpr": jaxprs.alone(eqn, parent)})
         return None
 
+    return _rewriting(function, guard)
+
+
+def with_own_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function of arrays, whose random draws stay as JAX makes them."""
+
+    def seal(eqn: Any, parent: Any) -> Any:
+        if not (_draws_wide_bits(eqn) or _draws_wide_integers(eqn)):
+            return None
+        draw = jaxprs.as_function(jaxprs.alone(eqn, parent))
+        draw.__name__ = _VERBATIM
+        (call,) = jax.make_jaxpr(jax.jit(draw))(*(var.aval for var in eqn.invars)).eqns
+        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+    return _rewriting(function, seal)
+
+
+def _rewriting(function: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        safe = jaxprs.rewritten(closed, guard)
+        safe = jaxprs.rewritten(closed, rule)
         results = core.jaxpr_as_fun(safe)(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 

@@ -10,6 +10,7 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import nan_unless
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
 from jaxml.metrics._labels import Classes, check_labels, check_spelling
 from jaxml.metrics._rows import class_mean, paired, ratio
@@ -59,13 +60,17 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     right = jnp.asarray(prediction) == target if is_traced(target) else prediction == target
     if target.dtype.kind == "U":
         check_spelling(rows, ~right, prediction=prediction, target=target)
-    hits, misses = jnp.where(right, rows.weight, 0).sum(), jnp.where(right, 0, rows.weight).sum()
+    return nan_unless(_share_right(right, rows.weight), ok, rows.ok)
+
+
+@jit
+def _share_right(right: jax.Array, weight: jax.Array) -> jax.Array:
+    hits, misses = jnp.where(right, weight, 0).sum(), jnp.where(right, 0, weight).sum()
     if not jnp.issubdtype(hits.dtype, jnp.floating):
         hits, misses = hits.astype(float), misses.astype(float)
     total = hits + misses
     # Past 2**24 float32 rounds the hits by enough to hide a few misses.
-    share = jnp.where((hits > 2**24) & (hits > misses), 1 - misses / total, hits / total)
-    return nan_unless(share, ok, rows.ok)
+    return jnp.where((hits > 2**24) & (hits > misses), 1 - misses / total, hits / total)
 
 
 @matched

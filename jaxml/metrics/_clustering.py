@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxml import _domains as domains
 from jaxml._checks import is_traced
-from jaxml._domains import floats, nan_unless
+from jaxml._domains import floats, nan_unless, on_device
 from jaxml._input.arguments import matched
 from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, check_labels, check_spelling, encode
@@ -27,7 +27,7 @@ def _partitions(prediction: Any, target: Any, weight: Any) -> tuple[list[jax.Arr
         if not is_traced(labels):
             check_spelling(rows, **{name: labels})
             labels = np.unique(labels, return_inverse=True)[1].astype(np.int32)
-        arrays.append(jnp.asarray(labels))
+        arrays.append(on_device(labels))
     return [*arrays, rows.weight], ok
 
 

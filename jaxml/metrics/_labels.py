@@ -123,7 +123,7 @@ def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) ->
             domain = domains.Domain(rule, lambda v, xp=xp: xp.isin(v, known))  # type: ignore[misc]
             index = positions(labels, known, xp)
         ok = ok & rows.check(domain, name, labels)
-        indices.append(jnp.asarray(index.astype("int32")))
+        indices.append(domains.on_device(index.astype("int32")))
     return Encoded(indices, known, ok & rows.ok)
 
 

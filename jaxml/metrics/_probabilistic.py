@@ -10,6 +10,7 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced
 from jaxml._domains import floats, nan_unless
 from jaxml._input.arguments import matched
+from jaxml._programs import jit
 from jaxml._softmax_losses import label_loss
 from jaxml.metrics._labels import Classes, columns_of, encode, encode_scored
 from jaxml.metrics._rows import Rows, column, masked, row_mean, scored, weigh
@@ -56,7 +57,7 @@ def log_loss(
             logs = xp.log(xp.where(labels == 1, p, 1)) + xp.log1p(-xp.where(labels == 1, 0, p))
         else:
             logs = xp.log(xp.take_along_axis(p, labels[:, None], axis=1)[:, 0])
-    return nan_unless(row_mean(0 - floats(logs)[0], rows.weight), ok)
+    return nan_unless(row_mean(floats(0 - logs)[0], rows.weight), ok)
 
 
 def log_loss_of_logits(logits: jax.Array, target: Any, *, weight: Any, classes: int) -> jax.Array:
@@ -87,10 +88,15 @@ def brier(
         0.125
     """
     p, labels, rows, ok = _prepare(probabilities, target, weight, classes)
-    p = masked(floats(p)[0], rows.weight)
+    return nan_unless(_brier(floats(p)[0], labels, rows.weight), ok)
+
+
+@jit
+def _brier(p: jax.Array, labels: jax.Array, weight: jax.Array) -> jax.Array:
+    p = masked(p, weight)
     if p.ndim == 1:
         squares = jnp.square(p - labels)
     else:
         squares = jnp.square(p - jax.nn.one_hot(labels, p.shape[1], dtype=p.dtype))
         squares = squares[:, 1] if p.shape[1] == 2 else squares.sum(axis=1)
-    return nan_unless(row_mean(squares, rows.weight), ok)
+    return row_mean(squares, weight)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of, same_shape
-from jaxml._domains import floats, nan_unless
+from jaxml._domains import floats, nan_unless, on_device
 from jaxml._input.arguments import matched
 from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, encode_scored
@@ -95,7 +95,7 @@ def _sortable(scores: Any) -> jax.Array:
     """Concrete scores become ranks, since rounding them to float32 would make ties."""
     if not is_traced(scores):
         ranks = np.unique(scores, return_inverse=True)[1]
-        return jnp.asarray(ranks.reshape(scores.shape).astype("int32"))
+        return on_device(ranks.reshape(scores.shape).astype("int32"))
     return scores if scores.dtype == jnp.int32 else floats(scores)[0]
 
 
@@ -212,12 +212,15 @@ def average_precision(
     return _score(_average_precision, scores, target, weight, average, classes, undefined)
 
 
-@jit
-def _points(scores: jax.Array, sweep: _Sweep, weight: jax.Array) -> tuple[jax.Array, ...]:
+@jit(static="dtype")
+def _points(
+    scores: jax.Array, sortable: jax.Array, labels: jax.Array, weight: jax.Array, dtype: Any
+) -> tuple[jax.Array, ...]:
+    scores, sweep = scores.astype(dtype), _sweep(sortable, labels == 1, weight)
     thresholds = _sunk(scores, weight)[sweep.order]
     tp, fp = _from_zero(sweep.tp.astype(scores.dtype)), _from_zero(sweep.fp.astype(scores.dtype))
     rates = ratio(fp, fp[-1], jnp.nan), ratio(tp, tp[-1], jnp.nan), ratio(tp, tp + fp, 1)
-    return *rates, jnp.pad(thresholds, (1, 0), constant_values=jnp.inf)
+    return sweep.last, *rates, jnp.pad(thresholds, (1, 0), constant_values=jnp.inf)
 
 
 def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.Array]:
@@ -225,12 +228,11 @@ def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.
     scores, target, rows = scored("scores", scores, target, weight)
     same_shape(scores=scores, target=target)
     scores, labels, ok, dtype = _prepare(scores, target, rows, classes)
-    sweep = _sweep(_sortable(scores), labels == 1, rows.weight)
-    points = _points(floats(scores)[0].astype(dtype), sweep, rows.weight)
-    if is_traced(sweep.last, points):
+    last, *points = _points(floats(scores)[0], _sortable(scores), labels, rows.weight, dtype)
+    if is_traced(last, points):
         return [nan_unless(values, ok) for values in points]
-    distinct = np.append(True, sweep.last)
-    return [jnp.asarray(np.asarray(values)[distinct]) for values in points]
+    distinct = np.append(True, last)
+    return [on_device(np.asarray(values)[distinct]) for values in points]
 
 
 @matched

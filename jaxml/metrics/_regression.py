@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of
-from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless
+from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless, on_device
 from jaxml._input.arguments import matched
 from jaxml._logits import safe_log
 from jaxml._programs import jit
@@ -50,15 +50,28 @@ def _errors(
     NumPy data are subtracted in float64, or float32 would round away what large targets differ by.
     """
     prediction, target, weight, ok = _checked(prediction, target, weight, (NUMBER, FINITE))
-    pair = [masked(each, weight, 0.5) for each in floats(prediction, target)]
-    if is_traced(pair) or any(isinstance(a, jax.Array) for a in (prediction, target)):
-        error, shifted = pair[0] - pair[1], pair[1] - pair[1][jnp.argmax(weight)][None]
-    else:
-        prediction, target = (a.astype(float) for a in (prediction, target))
-        with np.errstate(all="ignore"):
-            exact = prediction - target, target - target[np.argmax(weight)]
-            error, shifted = (jnp.asarray(a.astype(pair[0].dtype)) for a in exact)
-    return masked(error, weight), masked(shifted, weight), weight, ok
+    pair = floats(prediction, target)
+    if is_traced(pair, weight) or any(isinstance(a, jax.Array) for a in (prediction, target)):
+        return *_differences(*pair, weight), weight, ok
+    prediction, target, counts = prediction.astype(float), target.astype(float), np.asarray(weight)
+    with np.errstate(all="ignore"):
+        exact = prediction - target, target - target[np.argmax(counts)]
+        error, shifted = (a.astype(pair[0].dtype) for a in exact)
+    error[counts == 0] = shifted[counts == 0] = 0
+    return on_device(error), on_device(shifted), weight, ok
+
+
+@jit
+def _differences(
+    prediction: jax.Array, target: jax.Array, weight: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    prediction, target = masked(prediction, weight), masked(target, weight)
+    return prediction - target, masked(target - target[jnp.argmax(weight)][None], weight)
+
+
+@jit(static="squared")
+def _mean_error(error: jax.Array, weight: jax.Array, squared: bool) -> jax.Array:
+    return row_mean(jnp.square(error) if squared else jnp.sign(error) * error, weight).mean()
 
 
 @matched
@@ -75,7 +88,7 @@ def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         2.5
     """
     error, _, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(row_mean(jnp.square(error), weight).mean(), ok)
+    return nan_unless(_mean_error(error, weight, squared=True), ok)
 
 
 @jit
@@ -118,7 +131,7 @@ def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         1.5
     """
     error, _, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(row_mean(jnp.sign(error) * error, weight).mean(), ok)
+    return nan_unless(_mean_error(error, weight, squared=False), ok)
 
 
 @jit

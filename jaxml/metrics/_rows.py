@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, require, same_shape
-from jaxml._domains import as_array, floats
+from jaxml._domains import as_array, floats, on_device
 from jaxml._input.arrays import exact
 from jaxml._input.columns import header
 from jaxml._input.labels import Categories, categories_of
@@ -64,7 +64,7 @@ def weigh(weight: Any, n: int, **labels: Any) -> Rows:
     """Checks the weights of `n` rows, and notes the categories of labels as the user gave them."""
     categories = {name: categories_of(name, values) for name, values in labels.items()}
     if weight is None:
-        return Rows(jnp.ones(n, jnp.int32), True, True, categories)
+        return Rows(on_device(np.ones(n, np.int32)), True, True, categories)
     weight = numbers("weight", weight)
     if weight.shape != (n,):
         raise ValueError(f"weight has shape {weight.shape} but there are {n} rows; use ({n},).")
@@ -72,7 +72,7 @@ def weigh(weight: Any, n: int, **labels: Any) -> Rows:
     countable = weight.dtype == bool or (
         weight.dtype.kind in "iu" and not is_traced(weight) and weight.sum(dtype=float) < 2**31
     )
-    converted = jnp.asarray(weight.astype("int32")) if countable else floats(weight)[0]
+    converted = on_device(weight.astype("int32")) if countable else floats(weight)[0]
     return Rows(converted, weight != 0, ok, categories)
 
 
@@ -91,6 +91,7 @@ def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any, 
     return values, labels, rows._replace(columns=header(name, scores))
 
 
+@jit
 def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:
     """Replaces the rows of zero weight, before they can overflow or spread NaN."""
     return jnp.where(jnp.expand_dims(weight == 0, range(1, values.ndim)), fill, values)

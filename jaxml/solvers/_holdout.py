@@ -45,7 +45,7 @@ def hold_out(
 def _classes(model: Bound, problem: Problem, data: Data) -> tuple[jax.Array | None, bool]:
     """Which classes each row has, shape `(n, classes)`, and whether a row has one label only."""
     y, classifier = data.y, model.kind in ("logit", "logits")
-    unknown = model.kind == "mean" and getattr(model, "meaning", None) == "likelihood"
+    unknown = model.kind == "mean" and getattr(model, "meaning", None) in ("likelihood", "unknown")
     if not (classifier or unknown) or not isinstance(y, jax.Array) or y.ndim > 2:
         return None, False
     output = jax.eval_shape(lambda: model.outputs(problem.params(problem.start), data))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import is_traced
+from jaxml._programs.guards import with_own_draws
 from jaxml._runtime.staging import Staged, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 from jaxml.solvers._protocols import Optimizer, is_random, reseeded
@@ -91,18 +92,19 @@ def staged_optimizer(
     value = jax.ShapeDtypeStruct((), theta[0].dtype)
     start = stage(init, theta)
     state = State(theta, start.shape)
-    step = stage(update, state, value, theta, cost)
+    draws = is_random(tree(state.optimizer))
+    # Its key is its own, so its noise is that of a loop written by hand.
+    take_step = with_own_draws(update) if draws else update
+    step = stage(take_step, state, value, theta, cost)
     if (grown := step.shape) != state:
         # A sum may start as the number 0, but a compiled loop carries arrays of one type.
         start = stage(lambda theta: list(map(_grown, init(theta), grown.optimizer)), theta)
-        state, step = grown, stage(update, grown, value, theta, cost)
+        state, step = grown, stage(take_step, grown, value, theta, cost)
     protocols = optimizer.protocols
     return Stepper(
         _with_raw_keys(start, theta),
         step,
-        stage(reseed, state.optimizer, abstract_key())
-        if is_random(tree(state.optimizer))
-        else None,
+        stage(reseed, state.optimizer, abstract_key()) if draws else None,
         stage(evaluate, state) if any(protocol.evaluation for protocol in protocols) else None,
         any(protocol.periodic for protocol in protocols),
     )

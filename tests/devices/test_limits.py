@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import losses, models, solvers
+from jaxml._programs import jit
 from jaxml._runtime import batching, memory, progress
 
 
@@ -35,7 +36,7 @@ def test_data_that_cannot_fit_are_refused(monkeypatch):
 
 
 def test_chunks_shrink_to_fit(monkeypatch):
-    program = jax.jit(
+    program = jit(
         lambda v, index: (jnp.sin(index[:, None] * v[None]), jnp.full(index.shape, len(index)))
     )
     monkeypatch.setattr(memory, "on_device", lambda: 25_000)
@@ -57,7 +58,7 @@ def test_an_interrupt_stops_the_remaining_chunks(monkeypatch):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(progress, "report", interrupt)
-    program = jax.jit(lambda _, indices: jax.pure_callback(note, indices, indices))
+    program = jit(lambda _, indices: jax.pure_callback(note, indices, indices))
     with pytest.raises(KeyboardInterrupt):
         batching.in_chunks(program, None, 5000, size=1)
     interrupted.set()

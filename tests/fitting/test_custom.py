@@ -113,7 +113,7 @@ def test_mistakes_are_named():
         )
     with pytest.raises(ValueError, match=r"Wrap an Optax optimiser"):
         models.custom(zeros, affine, losses.squared_error, solver=optax.adam(0.1))
-    with pytest.warns(UserWarning, match=r"params\['b'\] is the Python integer 0"):
+    with pytest.raises(ValueError, match=r"params\['b'\] is the Python integer 0"):
         jm.objective(
             models.custom(lambda key: {"w": jnp.zeros(4), "b": 0}, affine, losses.squared_error),
             x,

@@ -293,4 +293,4 @@ def test_the_derivative_of_lbfgs_includes_the_length_of_its_first_step():
 
     # The step has length 0.5, however far the target is.
     with jax.enable_x64(True):
-        assert_allclose(jax.value_and_grad(end)(3.0), [0.5, 0], atol=1e-12)
+        assert_allclose(jax.jvp(end, (3.0,), (1.0,)), [0.5, 0], atol=1e-12)

@@ -40,7 +40,8 @@ def regridded(result, **grid):
     scores, status = jax.tree.map(
         lambda a: a.reshape(*axes.shape, -1), (result.scores, result.status)
     )
-    return dataclasses.replace(result, axes=axes, scores=scores, status=status, train=None)
+    numbers = {"scores": scores, "status": status, "reuse": result.reuse.reshape(axes.shape)}
+    return dataclasses.replace(result, axes=axes, train=None, **numbers)
 
 
 def test_a_curve_shows_scikit_learns_scores(cv, line):

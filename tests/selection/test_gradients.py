@@ -80,7 +80,7 @@ def test_a_failed_candidate_spoils_only_its_own_gradient():
     assert_allclose(sound, (means(1.001)[1] - means(0.999)[1]) / 0.002, 1e-3)
 
 
-def test_derivatives_in_the_weights_are_right_or_nan():
+def test_derivatives_in_the_weights_include_those_of_0():
     y = np.array([1.0, 2.0, 6.0, 9.0])
     mean = lambda weight: jm.fit(models.linear(), np.zeros(4), y, weight=weight).params.intercept  # noqa: E731
-    assert_allclose(jax.grad(mean)(jnp.array([1.0, 1, 1, 0])), [-2 / 3, -1 / 3, 1, np.nan], 1e-5)
+    assert_allclose(jax.grad(mean)(jnp.array([1.0, 1, 1, 0])), [-2 / 3, -1 / 3, 1, 2], 1e-5)
