@@ -21,10 +21,10 @@ from jax.extend.core import get_opaque_trace_state
 from jaxml._programs import jaxprs
 from jaxml._programs.guards import guarded, needs_guard
 
-# An operation holds up to about a third of a memory map, and 10 kB.
+# An operation holds up to about half a memory map, and 10 kB.
 MOST_OPERATIONS = 60_000
 # What a program holds however little it does, in operations.
-_OVERHEAD = 50
+_OVERHEAD = 150
 
 _nested = contextvars.ContextVar("nested", default=False)
 
