@@ -68,6 +68,14 @@ def test_nothing_uses_the_internals_of_jax():
     assert not [module for module, others in IMPORTS.items() for o in others if "jax._src" in o]
 
 
+def test_every_program_goes_through_the_bounded_cache():
+    def jits(path):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        return any(isinstance(n, ast.Attribute) and ast.unparse(n) == "jax.jit" for n in nodes)
+
+    assert not [name for name, path in FILES.items() if "_programs" not in name and jits(path)]
+
+
 def in_a_new_process(script):
     return subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
 

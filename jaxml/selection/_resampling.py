@@ -203,7 +203,7 @@ def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) 
             function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
             if truth is None:
                 truth = _call(to_device(stage(estimator, data)), data)
-        return _result(_repeat(*to_device((function, keys, data))), truth, precision)
+        return _result(_repeat(function, keys, data), truth, precision)
 
 
 @jit(static="repeats")
@@ -222,12 +222,20 @@ def _rows(key: jax.Array, data: Any) -> jax.Array:
     return jax.random.randint(key, (n,), 0, n, jnp.int32)
 
 
+def _repeat(function: Staged, keys: jax.Array, data: Any) -> Any:
+    """`function(key, data)` for each key."""
+    shared = to_device((function, keys, data))
+    return in_chunks(_some_repeats, shared, len(keys), min(len(keys), _at_once(data)))
+
+
+def _at_once(data: Any) -> int:
+    return int(np.clip(2**22 // (1 + sum(leaf.size for leaf in jax.tree.leaves(data))), 1, 64))
+
+
 @jit
-def _repeat(function: Any, keys: jax.Array, data: Any) -> Any:
-    size = sum(leaf.size for leaf in jax.tree.leaves(data))
-    return jax.lax.map(
-        lambda key: function(key, data), keys, batch_size=int(np.clip(2**22 // (size + 1), 1, 64))
-    )
+def _some_repeats(shared: tuple[Staged, jax.Array, Any], indices: jax.Array) -> Any:
+    function, keys, data = shared
+    return jax.lax.map(lambda key: function(key, data), keys[indices], batch_size=_at_once(data))
 
 
 def _result(estimates: Any, truth: Any, precision: Precision) -> BiasVariance:
@@ -251,9 +259,7 @@ def _of_model(
     """The result, and a clause that tells of failed fits."""
     simulated = callable(sample)
     drawn = (
-        host(_repeat(*to_device((stage(lambda key, _: sample(key), first, None), keys, None))))
-        if simulated
-        else sample
+        _repeat(stage(lambda key, _: sample(key), first, None), keys, None) if simulated else sample
     )
     if not isinstance(drawn, tuple | list) or len(drawn) != 2:
         raise ValueError("A model's sample must be a pair, (x, y).")

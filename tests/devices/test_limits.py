@@ -63,3 +63,20 @@ def test_an_interrupt_stops_the_remaining_chunks(monkeypatch):
         batching.in_chunks(program, None, 5000, size=1)
     interrupted.set()
     assert len(seen) <= 1 + os.cpu_count()
+
+
+def test_an_interrupt_stops_a_bootstrap(monkeypatch):
+    seen = []
+
+    def estimator(rows):
+        jax.debug.callback(seen.append, rows[0])
+        return rows.mean()
+
+    def interrupt(done):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(progress, "report", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jm.bootstrap(estimator, np.arange(9.0), key=jax.random.key(0), repeats=100_000)
+    jax.effects_barrier()
+    assert len(seen) < 50_000

@@ -43,6 +43,8 @@ CASES = {
     "descent": (curve(solver=solvers.descent(optax.sgd(0.05), steps=4)), Y, {}),
     "closed form": (models.distribution("multivariate_normal"), None, {}),
     "discriminant": (models.discriminant(), LABELS, {}),
+    "naive Bayes": (models.naive_bayes(), LABELS, {}),
+    "few labels": (models.discriminant(tol=1e-15), LABELS, {"labelled": np.arange(N) < 10}),
     "k-means": (models.kmeans(2), None, {"init": X[:2]}),
     "mixture": (models.gaussian_mixture(2, tol=1e-15), None, {"init": X[:2]}),
 }
@@ -52,7 +54,7 @@ def summary(fit):
     return jnp.sum(jnp.sin(ravel_pytree(fit.params)[0])) + jnp.sin(fit.objective / 50)
 
 
-def forward_differences(function, step=2e-3):
+def forward_differences(function, step=1e-2):
     """The first two derivatives at 0, from one side, since a weight cannot fall below 0."""
     points = step * np.arange(6)
     terms = np.polynomial.polynomial.polyfit(points, [function(t) for t in points], 5)
@@ -129,4 +131,11 @@ def test_a_row_that_overflows_has_no_influence_and_spoils_no_other():
 def test_minibatches_have_no_derivative_in_a_weight_of_0():
     model = curve(solver=solvers.descent(optax.sgd(0.01), steps=4, batch_size=8))
     slopes = jax.grad(lambda w: jm.fit(model, X, Y, weight=w, key=KEY).params[0])(WEIGHT)
+    assert np.array_equal(np.isnan(slopes), WEIGHT == 0)
+
+
+@pytest.mark.parametrize("column", [np.zeros(N), X.sum(axis=1)], ids=["constant", "collinear"])
+def test_a_row_that_would_add_a_coefficient_has_no_influence(column):
+    x = np.c_[X, column + (WEIGHT == 0)]
+    slopes = jax.grad(lambda w: jm.fit(models.linear(), x, Y, weight=w).params.coef[0])(WEIGHT)
     assert np.array_equal(np.isnan(slopes), WEIGHT == 0)

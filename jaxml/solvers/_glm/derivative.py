@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from jaxml._programs import jit
 from jaxml._runtime.data import Data
-from jaxml._runtime.failures import undefined_unless
+from jaxml._runtime.failures import differentiable_where, undefined_unless
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.scaling import Scaling
+from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
 from jaxml._special import with_slope_of
 from jaxml.model import Solution, Work
@@ -30,6 +30,9 @@ def attach(work: Work, found: Solution) -> Coefficients:
         params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
         scaling = Scaling.of(*jax.lax.stop_gradient((data.x, data.weight)), model.intercept)
         data = model.revealing(params, data, work.absent)
+        if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
+            same = (scaling.varies[None] | ~differ(data.x, scaling.center[None])).all(axis=1)
+            data = data.revealing(work.absent, data.revealed & same)
         coef = params.coef.reshape(-1, family.outputs).T
         # A coefficient that L1 holds at 0 stays there under a small change.
         held = (coef == 0) & (False if model.l1 is None else (model.l1 > 0).reshape(1, -1))
@@ -69,5 +72,9 @@ def _least_norm(params: Coefficients, model: Linear, data: Data) -> Coefficients
     excess = jnp.linalg.solve(weighted @ null + identity - null, weighted @ coef)
     # The solver tells small singular values from 0 better than a Gram matrix can.
     agrees = jnp.linalg.norm(excess) <= eps**0.25 * jnp.linalg.norm(coef)
+    # A row of weight 0 outside the others' span would end the collinearity, with a jump.
+    outside = jnp.linalg.norm(columns @ null, axis=1) > eps**0.25 * jnp.linalg.norm(columns, axis=1)
+    jumps = outside & (data.weight == 0)
+    excess += differentiable_where(~jumps, jnp.where(jumps, data.weight, 0)).sum()
     step = with_first(0, -undefined_unless(agrees, excess).T)
     return jax.tree.map(jnp.add, params, in_user_units(scaling, step, model.family.shape))

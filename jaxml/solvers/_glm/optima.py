@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxml._checks import is_traced
-from jaxml._programs import jit
+from jaxml._programs import jit, transforming
 from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
@@ -16,6 +16,9 @@ from jaxml.solvers._glm import alone, direct
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.sizes import quickest_method
 from jaxml.solvers._glm.sparse import alone as sparse_alone
+
+# Each part copies all the results.
+_MOST_PARTS = 64
 
 
 def optima(work: Work, folds: Folds) -> Solution:
@@ -35,9 +38,18 @@ def optima(work: Work, folds: Folds) -> Solution:
             by_fold = in_chunks(_sparse, (work, *to_device((found, todo & ~plain))), work.shape[1])
             found = transposed(host(by_fold))
         todo = plain
-    if is_traced(todo) or todo.any():
-        found = host(_careful(work, *to_device((found, todo))))
+    for some in _in_parts(todo):
+        found = host(_careful(work, *to_device((found, some))))
     return found
+
+
+def _in_parts(todo: Any) -> list[Any]:
+    """Divides the fits that remain by fold, so that an interrupt leaves little work running."""
+    if is_traced(todo) or transforming():
+        return [todo] if is_traced(todo) or todo.any() else []
+    rank = np.cumsum(todo.any(axis=0)) - 1
+    count = min(rank[-1] + 1, _MOST_PARTS)
+    return [todo & (rank % count == part)[None] for part in range(count)]
 
 
 def transposed(found: Solution) -> Solution:
