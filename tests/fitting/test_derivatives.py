@@ -54,7 +54,7 @@ def summary(fit):
     return jnp.sum(jnp.sin(ravel_pytree(fit.params)[0])) + jnp.sin(fit.objective / 50)
 
 
-def forward_differences(function, step=1e-2):
+def forward_differences(function, step=5e-4):
     """The first two derivatives at 0, from one side, since a weight cannot fall below 0."""
     points = step * np.arange(6)
     terms = np.polynomial.polynomial.polyfit(points, [function(t) for t in points], 5)
