@@ -54,11 +54,15 @@ def summary(fit):
     return jnp.sum(jnp.sin(ravel_pytree(fit.params)[0])) + jnp.sin(fit.objective / 50)
 
 
-def forward_differences(function, step=5e-4):
-    """The first two derivatives at 0, from one side, since a weight cannot fall below 0."""
-    points = step * np.arange(6)
-    terms = np.polynomial.polynomial.polyfit(points, [function(t) for t in points], 5)
-    return terms[1], 2 * terms[2]
+def forward_difference(function, step=1e-3):
+    """The derivative at 0, from one side, since a weight cannot fall below 0."""
+    return np.dot([-11, 18, -9, 2], [function(k * step) for k in range(4)]) / (6 * step)
+
+
+def assert_two_derivatives(function, tolerance):
+    both = jax.jit(jax.value_and_grad(jax.grad(function)))
+    expected = forward_difference(function), forward_difference(lambda t: both(t)[0])
+    assert_allclose(both(0.0), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -69,8 +73,7 @@ def test_two_derivatives_in_the_data_and_the_weights(name):
         x, weight = X + t * WAY[::-1, None], WEIGHT + t * WAY
         return summary(jm.fit(model, x, y, weight=weight, **options))
 
-    found = jax.jit(jax.value_and_grad(jax.grad(function)))(0.0)
-    assert_allclose(found, forward_differences(function), 2e-3)
+    assert_two_derivatives(function, 1e-3)
 
 
 def test_every_order_and_mode():
@@ -86,8 +89,7 @@ def test_the_curvature_of_a_held_out_loss():
     loss = lambda t: jm.cross_validate(  # noqa: E731
         models.poisson(1 + t), X, np.round(np.abs(Y)), np.arange(N) % 3, weight=WEIGHT + t * WAY
     ).mean["loss"]
-    found = jax.jit(jax.value_and_grad(jax.grad(loss)))(0.0)
-    assert_allclose(found, forward_differences(loss), 1e-4)
+    assert_two_derivatives(loss, 1e-4)
 
 
 def test_a_parameter_on_a_kink_moves_with_it():
@@ -99,7 +101,7 @@ def test_a_parameter_on_a_kink_moves_with_it():
 def test_least_norm_coefficients_follow_the_weights():
     x = np.c_[X, X.sum(axis=1)]
     coef = lambda t: jm.fit(models.linear(), x, Y, weight=WEIGHT + t * WAY).params.coef[2]  # noqa: E731
-    assert_allclose(jax.grad(coef)(0.0), forward_differences(coef)[0], 1e-5)
+    assert_allclose(jax.grad(coef)(0.0), forward_difference(coef), 1e-5)
 
 
 @pytest.mark.filterwarnings("ignore::jaxml.FitWarning")
