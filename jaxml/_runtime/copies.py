@@ -5,6 +5,7 @@ import pickle
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from jaxml._runtime.precision import to_device
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 def own_copy(value: Any) -> Any:
     """A copy of arrays, tables and plain containers. Other objects keep their identity."""
+    if isinstance(value, np.generic | float | int | str):
+        return value
     if type(value) in (list, tuple, set):
         return type(value)(map(own_copy, value))
     if type(value) is dict:
