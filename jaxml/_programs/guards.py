@@ -111,13 +111,14 @@ def _run(*args: Any, jaxpr: Any, on_cpu: bool = False) -> Sequence[Any]:
     if eqn.primitive.name in jaxprs.CUSTOM_RULES:
         return guarded(core.jaxpr_as_fun(eqn.params["call_jaxpr"]), final=True)(*args)
     if _draws_wide_bits(eqn):
-        high = eqn.primitive.bind(*args, **eqn.params | {"bit_width": 32})
-        return [high.astype(np.uint64) << 32 | plain(*args)[0] & 0xFFFFFFFF]
+        narrow = jax.tree.leaves(eqn.primitive.bind(*args, **eqn.params | {"bit_width": 32}))
+        streams = zip(narrow, plain(*args), strict=True)
+        return [high.astype(np.uint64) << 32 | low & 0xFFFFFFFF for high, low in streams]
     if _draws_wide_integers(eqn):
         (wide,), (key, *ends), limits = plain(*args), args, np.iinfo(np.int32)
         low, high = (jnp.broadcast_to(end, wide.shape) for end in ends)
-        narrow = jax.random.randint(key, wide.shape, low, high, np.int32)
-        return [jnp.where((low >= limits.min) & (high <= limits.max), narrow, wide)]
+        small = jax.random.randint(key, wide.shape, low, high, np.int32)
+        return [jnp.where((low >= limits.min) & (high <= limits.max), small, wide)]
     if not (on_cpu and (batch := _batch_shape(eqn))):
         return plain(*args)
     flat = [a.reshape(math.prod(batch), *a.shape[len(batch) :]) for a in args]

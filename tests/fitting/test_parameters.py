@@ -56,8 +56,8 @@ def test_a_key_among_the_parameters_comes_back_as_a_key():
     assert jm.cross_validate(model, X, Y, np.arange(30) % 2, key=KEY).mean["loss"] < 1e-20
 
 
-def test_running_statistics_of_flax_are_kept():
-    nnx, linen = (pytest.importorskip(f"flax.{name}") for name in ("nnx", "linen"))
+def test_running_statistics_of_flax_nnx_are_kept():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It lags behind the newest JAX.
 
     def init(key):
         return nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(key))
@@ -66,6 +66,9 @@ def test_running_statistics_of_flax_are_kept():
     assert_array_equal([norm.mean[...], norm.var[...]], [[0] * 3, [1] * 3])
     assert np.all(norm.scale[...] != 1)
 
+
+def test_running_statistics_of_flax_linen_are_kept():
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
     layer = linen.BatchNorm(use_running_average=True)
     model = custom(
         lambda key: layer.init(key, X[0]), lambda v, r: layer.apply(v, r)[0], solver=ADAM
