@@ -45,6 +45,8 @@ def indexes_in(**arguments: Any) -> dict[str, RowLabels]:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if not np.isscalar(item):
                     visit(f"{name}[{key!r}]", item)
+        elif isinstance(labels := getattr(value, "row_labels", None), RowLabels):
+            visit(name, labels)
         elif (labels := row_labels(value)) is not None and labels not in found.values():
             found[name] = labels
 
@@ -69,19 +71,24 @@ def require_one_order(**arguments: Any) -> None:
                 )
                 raise ValueError(
                     f"{first} and {second} have the same index in different orders, but rows are "
-                    f"matched by position. {remedy}, or pass {second}.to_numpy() if the order is "
-                    "right."
+                    f"matched by position. {remedy}. If the order is right, pass "
+                    f"{second}.to_numpy(), or a categorical's .array, which keeps its levels."
                 )
         earlier[second] = labels.index
 
 
 def _reordered(ours: Any, theirs: Any) -> bool:
-    """Whether two indexes hold each label equally often, but not in the same places."""
+    """Whether the labels that two indexes share come in different orders.
+
+    A lag keeps their order. An index that only counts says nothing of another's subset of rows.
+    """
     if len(ours) != len(theirs) or ours.nlevels != theirs.nlevels or not len(ours):
         return False
     if ours.nlevels > 1 and None not in ours.names and set(ours.names) == set(theirs.names):
         theirs = theirs.reorder_levels(ours.names) if ours.names != theirs.names else theirs
-    if not theirs.isin(ours[:1]).any():
-        return False
     first, second = np.split(ours.append(theirs).factorize(use_na_sentinel=False)[0], 2)
-    return (first != second).any() and np.array_equal(np.bincount(first), np.bincount(second))
+    if np.array_equal(np.bincount(first), np.bincount(second)):
+        return bool((first != second).any())
+    if just_counts(ours) or just_counts(theirs) or not (ours.is_unique and theirs.is_unique):
+        return False
+    return bool((np.diff(second[second < len(first)]) < 0).any())

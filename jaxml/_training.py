@@ -19,6 +19,7 @@ from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
+from jaxml._special import with_slope_of
 from jaxml.model import Solution, Work
 from jaxml.models._groups import Group
 from jaxml.status import Status, usable
@@ -81,7 +82,24 @@ def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Wor
 
         status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
         found = dataclasses.replace(jax.tree.map(spoil, found), status=status)
+    if is_traced(work):
+        found = _tied_to_inputs(work, found)
     return work, found
+
+
+@jit
+def _tied_to_inputs(work: Work, found: Solution) -> Solution:
+    """Makes a failed fit depend on all its inputs, so that the NaN of its slopes reaches each."""
+    shared = sum(leaf.sum() for leaf in jax.tree.leaves(work.data) if is_float(leaf))
+    stacked = filter(is_float, jax.tree.leaves(work.models))
+    own = sum(leaf.sum(tuple(range(1, leaf.ndim))) for leaf in stacked)
+    inputs = jnp.where(usable(found.status), 0, jnp.reshape(shared + own, (-1, 1, 1)))
+
+    def tie(leaf: jax.Array) -> jax.Array:
+        link = inputs.reshape(inputs.shape + (1,) * (leaf.ndim - 3)).astype(leaf.dtype)
+        return with_slope_of(leaf, leaf + link)
+
+    return jax.tree.map(lambda leaf: tie(leaf) if is_float(leaf) else leaf, found)
 
 
 def with_objective(work: Work, found: Solution) -> Solution:

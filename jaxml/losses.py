@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxml import _domains as domains
 from jaxml._checks import is_traced, same_shape
 from jaxml._domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
-from jaxml._input.arguments import matched
+from jaxml._input.arguments import matched, matched_positions
 from jaxml._logits import binary_loss
 from jaxml._softmax_losses import label_loss, target_kl, target_loss
 from jaxml._unlabelled_losses import entropy, info_nce, masked_reconstruction, nt_xent, pseudo_label
@@ -170,7 +170,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5)
     return nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok)
 
 
-@matched
+@matched_positions
 def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """`max(0, 1 - s * scores)`, where `s` is 1 for the positive class and -1 for the other.
 
@@ -193,7 +193,7 @@ def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     return jnp.where(gap <= 0, 0, gap)
 
 
-@matched
+@matched_positions
 def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
     """`(1 - smoothing) * probabilities + smoothing / classes`.
 
@@ -222,7 +222,7 @@ def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Arra
     return nan_unless((1 - share) * target + share / classes, ok)
 
 
-@matched
+@matched_positions
 def cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
 ) -> jax.Array:
@@ -266,7 +266,7 @@ def cross_entropy(
     return nan_unless(target_loss(logits, target), ok)
 
 
-@matched
+@matched_positions
 def binary_cross_entropy(
     logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
 ) -> jax.Array:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxml._indexes import index_of, require_one_order
 from jaxml._input.arrays import unmasked, wrap
 from jaxml._input.columns import column_order, header, is_unnamed, permutation
+from jaxml._input.labels import categories_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,6 +35,24 @@ def matched(function: F) -> F:
         given = dict(zip(itertools.chain(positional, rest), args, strict=False))
         read = _read(options | given if given.keys() & options.keys() else given | options)
         return function(*map(read.get, given), **{name: read[name] for name in options})
+
+    return cast(F, checked)
+
+
+def matched_positions(function: F) -> F:
+    """`matched`, for a function that takes numeric labels for the positions of their classes."""
+    inner = matched(function)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **options: Any) -> Any:
+        for value in itertools.filterfalse(_is_bare, (*args, *options.values())):
+            levels, ordered = categories_of("labels", value)
+            if ordered and list(levels) != sorted(levels):
+                raise ValueError(
+                    f"The labels have the order {levels!r:.200}, so their values are not their "
+                    "classes' positions. Pass their codes, as in labels.cat.codes."
+                )
+        return inner(*args, **options)
 
     return cast(F, checked)
 

@@ -3,7 +3,7 @@
 - On a CPU, jaxlib hands a batch of factorisations to XLA's threads, from one of those threads, and
   waits. As many batches as there are cores then wait for each other for ever. A guarded batch is a
   loop over single matrices, which use no other thread.
-- When it differentiates a loop or a `jit`, JAX inlines each `custom_jvp` function and forgets its
+- When it differentiates a loop, JAX inlines each `custom_jvp` function in it and forgets its
   rule, so that a second derivative is wrong. A guarded function keeps its rule.
 - A key gives unrelated draws in float32 and in float64. Guarded draws agree to float32's precision.
 
@@ -11,18 +11,17 @@ A guard is a primitive that holds the one operation. Its derivative, its transpo
 those of the operation, guarded in turn, so it outlasts any transformation by the caller.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jax.lax import linalg
 
-from jaxml._programs import jaxprs
+from jaxml._programs import draws, jaxprs
 
 # Each with the rank of its first operand, when that is not batched.
 _FACTORISATIONS = dict.fromkeys(
@@ -42,8 +41,6 @@ _FACTORISATIONS = dict.fromkeys(
     ],
     2,
 ) | {linalg.tridiagonal_solve_p: 1}
-# The name of a `jit` that guards leave alone.
-_VERBATIM = "verbatim_draw"
 
 
 def needs_guard(eqn: Any, final: bool) -> bool:
@@ -52,73 +49,53 @@ def needs_guard(eqn: Any, final: bool) -> bool:
         return not final or bool(_batch_shape(eqn))
     if eqn.primitive.name in jaxprs.CUSTOM_RULES:
         return not final and not eqn.effects
-    return _draws_wide_bits(eqn) or _draws_wide_integers(eqn)
+    return draws.is_wide(eqn)
 
 
 def guarded(function: Callable[..., Any], final: bool = False) -> Callable[..., Any]:
     """The same function of arrays, with a guard on each operation that is at risk."""
+    return jaxprs.rewriting(function, _guarding(lambda eqn: needs_guard(eqn, final)))
 
+
+def with_early_guards(traced: Any) -> Any:
+    """A user's closed jaxpr, guarded against the derivatives and batches that solvers take."""
+    of_rules = _guarding(lambda eqn: eqn.primitive.name in jaxprs.CUSTOM_RULES and not eqn.effects)
+    of_integers = _guarding(draws.is_wide_randint)
+
+    def in_loops(eqn: Any, parent: Any) -> Any:
+        if eqn.primitive.name not in ("scan", "while"):
+            return eqn if eqn.primitive is _guard_p else None
+        params = {name: jaxprs.rewritten(param, of_rules) for name, param in eqn.params.items()}
+        return eqn.replace(params=params)
+
+    return jaxprs.rewritten(jaxprs.rewritten(traced, in_loops), of_integers)
+
+
+def _guarding(at_risk: Callable[[Any], bool]) -> jaxprs.Rule:
     def guard(eqn: Any, parent: Any) -> Any:
-        if eqn.primitive is _guard_p or eqn.params.get("name") == _VERBATIM:
+        if eqn.primitive is _guard_p or eqn.params.get("name") == draws.VERBATIM:
             return eqn
-        if needs_guard(eqn, final):
+        if at_risk(eqn):
             return eqn.replace(primitive=_guard_p, params={"jaxpr": jaxprs.alone(eqn, parent)})
         return None
 
-    return _rewriting(function, guard)
-
-
-def with_own_draws(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The same function of arrays, whose random draws stay as JAX makes them."""
-
-    def seal(eqn: Any, parent: Any) -> Any:
-        if not (_draws_wide_bits(eqn) or _draws_wide_integers(eqn)):
-            return None
-        draw = jaxprs.as_function(jaxprs.alone(eqn, parent))
-        draw.__name__ = _VERBATIM
-        (call,) = jax.make_jaxpr(jax.jit(draw))(*(var.aval for var in eqn.invars)).eqns
-        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
-
-    return _rewriting(function, seal)
-
-
-def _rewriting(function: Callable[..., Any], rule: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        safe = jaxprs.rewritten(closed, rule)
-        results = core.jaxpr_as_fun(safe)(*jax.tree.leaves(args))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-    return call
+    return guard
 
 
 def _batch_shape(eqn: Any) -> tuple[int, ...]:
     return eqn.invars[0].aval.shape[: -_FACTORISATIONS[eqn.primitive]]
 
 
-def _draws_wide_bits(eqn: Any) -> bool:
-    return eqn.primitive.name == "random_bits" and eqn.params["bit_width"] == 64
-
-
-def _draws_wide_integers(eqn: Any) -> bool:
-    """`randint` reads the low bits of its draws, where every other sampler reads the high ones."""
-    single = eqn.params.get("name") == "_randint" and not eqn.invars[0].aval.shape
-    return single and eqn.outvars[0].aval.dtype == np.int64
-
-
 def _run(*args: Any, jaxpr: Any, on_cpu: bool = False) -> Sequence[Any]:
     (eqn,), plain = jaxpr.eqns, jaxprs.as_function(jaxpr)
     if eqn.primitive.name in jaxprs.CUSTOM_RULES:
         return guarded(core.jaxpr_as_fun(eqn.params["call_jaxpr"]), final=True)(*args)
-    if _draws_wide_bits(eqn):
-        narrow = jax.tree.leaves(eqn.primitive.bind(*args, **eqn.params | {"bit_width": 32}))
-        streams = zip(narrow, plain(*args), strict=True)
-        return [high.astype(np.uint64) << 32 | low & 0xFFFFFFFF for high, low in streams]
-    if _draws_wide_integers(eqn):
-        (wide,), (key, *ends), limits = plain(*args), args, np.iinfo(np.int32)
-        low, high = (jnp.broadcast_to(end, wide.shape) for end in ends)
-        small = jax.random.randint(key, wide.shape, low, high, np.int32)
-        return [jnp.where((low >= limits.min) & (high <= limits.max), small, wide)]
+    if eqn.primitive.name == "random_bits":
+        return draws.bits(eqn, args, plain(*args))
+    if eqn.primitive.name == "random_gamma":
+        return [draws.gamma(eqn, args, *plain(*args))]
+    if draws.is_wide_randint(eqn):
+        return [draws.integers(args, *plain(*args))]
     if not (on_cpu and (batch := _batch_shape(eqn))):
         return plain(*args)
     flat = [a.reshape(math.prod(batch), *a.shape[len(batch) :]) for a in args]
@@ -161,7 +138,10 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
 def _batch(_: Any, args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any) -> Any:
     if all(axis is None for axis in axes):
         return _guard_p.bind(*args, jaxpr=jaxpr), [None] * len(jaxpr.outvars)
-    results = guarded(jax.vmap(jaxprs.as_function(jaxpr), tuple(axes)))(*args)
+    one: Callable[..., Any] = jaxprs.as_function(jaxpr)
+    if draws.is_wide_randint(*jaxpr.eqns):  # A batch of keys would hide it.
+        one = functools.partial(_run, jaxpr=jaxpr)
+    results = guarded(jax.vmap(one, tuple(axes)))(*args)
     return results, [0] * len(results)
 
 

@@ -8,6 +8,9 @@ from jax.extend import core
 
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
+# From an equation and its jaxpr to another equation, or to None if it should be searched instead.
+Rule = Callable[[Any, Any], Any]
+
 
 def inner(value: Any) -> Iterator[Any]:
     """The jaxprs in a parameter of an equation, or in a tuple of them."""
@@ -44,8 +47,19 @@ def as_function(jaxpr: Any) -> Callable[..., list[Any]]:
     return lambda *args: jax.core.eval_jaxpr(jaxpr, [], *args)
 
 
-def rewritten(value: Any, rule: Callable[[Any, Any], Any]) -> Any:
-    """Replaces each equation for which `rule(eqn, parent)` gives another, at any depth."""
+def rewriting(function: Callable[..., Any], rule: Rule) -> Callable[..., Any]:
+    """A function of arrays with its equations `rewritten`."""
+
+    def call(*args: Any) -> Any:
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+        results = core.jaxpr_as_fun(rewritten(closed, rule))(*jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+def rewritten(value: Any, rule: Rule) -> Any:
+    """Replaces each equation for which the rule gives another, at any depth."""
     done: dict[int, Any] = {}
 
     def equation(eqn: Any, parent: Any) -> Any:

@@ -33,9 +33,10 @@ def require_own_width(traced: Any, function: Any) -> None:
         suspects = [s for s in suspects if any(_converts_to(array, s) for array in originals)]
     if suspects:
         raise ValueError(
-            f"A function closes over a float64 NumPy array of shape {suspects[0].shape} that JAX "
-            f"holds as {np.dtype(wrong)}, since a jax.jit or a loop was traced with it at that "
-            "width. Close over a copy of the array, pass it in x, or call jax.clear_caches()."
+            f"A function closes over a NumPy array of shape {suspects[0].shape} that JAX holds as "
+            f"{np.dtype(wrong)}, since a jax.jit or a loop was traced with it at that width, and "
+            f"this call needs the other. Pass x as {np.dtype(wrong)}, close over a copy of the "
+            "array, or call jax.clear_caches()."
         )
 
 

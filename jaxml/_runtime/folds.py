@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._indexes import RowLabels
 from jaxml._runtime.trees import frozen, namespace, static
 
 _BLOCK = 512
@@ -43,12 +44,14 @@ class Folds:
         k: Folds per layer.
         train: Training masks of that shape, or None if folds train on all that they do not test.
         groups: Each row's group, numbered from 0, if rows come in groups.
+        row_labels: The pandas index of the groups or strata that they were made from.
     """
 
     ids: Any
     k: int = static()
     train: Any = None
     groups: Any = None
+    row_labels: RowLabels | None = static(default=None, repr=False)
 
     @staticmethod
     def everything(n: int, groups: Any = None) -> "Folds":

@@ -61,27 +61,28 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def require_no_overflow(jaxpr: Any, rows: Any, weight: Any) -> None:
+def require_no_overflow(jaxpr: Any, rows: Any, weight: Any, name: str = "x") -> None:
     """Raises if a function's signed integers overflow on a concrete row that has weight.
 
     Args:
         jaxpr: The function of one row, whose last arguments are the leaves of `rows`.
         rows: A pytree of arrays.
-        weight: One per row.
+        weight: One per row, or None.
+        name: The argument that holds the rows.
     """
     leaves = jax.tree.leaves(rows)
     known = [host(a) if _is_signed(a) and not is_traced(a) else None for a in leaves]
     if any(values is not None for values in known):
-        counts = True if is_traced(weight) else host(weight) > 0
+        counts = True if weight is None or is_traced(weight) else host(weight) > 0
         with np.errstate(all="ignore"):
-            _follow(jaxpr, [None] * (len(jaxpr.invars) - len(known)) + known, counts)
+            _follow(jaxpr, [None] * (len(jaxpr.invars) - len(known)) + known, counts, name)
 
 
 def _is_signed(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, np.signedinteger)
 
 
-def _follow(jaxpr: Any, arguments: list[Any], counts: Any) -> list[Any]:
+def _follow(jaxpr: Any, arguments: list[Any], counts: Any, subject: str) -> list[Any]:
     """Each result's values in every row, or None for those that are not known."""
     values = dict(zip(jaxpr.invars, arguments, strict=True))
 
@@ -92,7 +93,7 @@ def _follow(jaxpr: Any, arguments: list[Any], counts: Any) -> list[Any]:
         name, operands = eqn.primitive.name, list(map(read, eqn.invars))
         if name == "jit":
             inner = eqn.params["jaxpr"]
-            results = _follow(getattr(inner, "jaxpr", inner), operands, counts)
+            results = _follow(getattr(inner, "jaxpr", inner), operands, counts, subject)
             values.update(zip(eqn.outvars, results, strict=True))
         elif name in _OPERATIONS and all(a is not None for a in operands):
             (result,) = eqn.outvars
@@ -100,14 +101,15 @@ def _follow(jaxpr: Any, arguments: list[Any], counts: Any) -> list[Any]:
                 found = _OPERATIONS[name](*(np.asarray(a, float) for a in operands), **eqn.params)
                 values[result] = found
                 if found is not None:
-                    _require_range(found, result.aval.dtype, counts)
+                    _require_range(found, result.aval.dtype, counts, subject)
     return list(map(read, jaxpr.outvars))
 
 
-def _require_range(values: np.ndarray, dtype: Any, counts: Any) -> None:
+def _require_range(values: np.ndarray, dtype: Any, counts: Any, subject: str) -> None:
     sizes = np.maximum(values, -1 - values).max(axis=tuple(range(1, values.ndim)), initial=0)
     if (wraps := (sizes > np.iinfo(dtype).max) & counts).any():
+        place = f"row {wraps.argmax()}" if len(wraps) > 1 else "them"
         raise ValueError(
-            f"x holds integers, and the model's arithmetic on row {wraps.argmax()} overflows "
-            f"{dtype}. Pass the features that are quantities as floats."
+            f"{subject} holds integers, and your function's arithmetic on {place} overflows "
+            f"{dtype}. Pass those that are quantities as floats."
         )

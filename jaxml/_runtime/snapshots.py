@@ -47,14 +47,17 @@ def recall(traces: Snapshot, function: Callable[..., Any], *args: Any) -> Staged
     earlier = min(fitting, key=lambda trace: _casts(trace, args)) if fitting else traces[0]
     if fitting and earlier.program.jaxpr is not None:
         return earlier
-    # The function itself is needed, so it must still do what it did.
+    now = retraced(earlier, function, any_numbers=bool(fitting))
+    return Staged(earlier.consts, now.program) if fitting else stage(function, *args)
+
+
+def retraced(earlier: Staged, function: Callable[..., Any], any_numbers: bool = False) -> Staged:
+    """A new trace like an earlier one. Raises unless the function still does what it did."""
     with jax.enable_x64(earlier.program.x64), jax.default_matmul_precision(earlier.program.matmul):
         now = stage(function, *earlier.program.arguments)
-    if now.program.checksum == earlier.program.checksum:
-        if fitting:
-            return Staged(earlier.consts, now.program)
-        if now.has_numbers_of(earlier):
-            return stage(function, *args)
+    same = now.program.checksum == earlier.program.checksum
+    if same and (any_numbers or now.has_numbers_of(earlier)):
+        return now
     raise ValueError(
         "One of the model's functions no longer computes what it did at the fit, since something "
         "that it reads has changed, and the fit holds no trace of it for these data. Restore that "

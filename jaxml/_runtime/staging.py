@@ -16,7 +16,8 @@ import numpy as np
 from jax.extend import core
 
 from jaxml._checks import is_traced
-from jaxml._programs import jit, nested
+from jaxml._programs import jaxprs, jit, nested
+from jaxml._programs.guards import with_early_guards
 from jaxml._runtime import fingerprints
 from jaxml._runtime.closures import require_own_width
 from jaxml._runtime.keys import fixed_key
@@ -118,7 +119,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
         # The lambda is new each time, which keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
     require_own_width(closed, function)
-    jaxpr = closed.jaxpr
+    jaxpr = with_early_guards(jaxprs.rewritten(closed, _with_own_constants)).jaxpr
     names, consts = list(jaxpr.constvars), list(map(_detached, closed.consts))
 
     def lift(atom: Any) -> Any:
@@ -142,6 +143,17 @@ def _detached(const: Any) -> Any:
     if is_traced(const) or not is_plain(const):
         return const
     return np.asarray(const).view() if isinstance(const, jax.Array) else np.array(const)
+
+
+def _with_own_constants(eqn: Any, parent: Any) -> Any:
+    """Copies the arrays that one of the user's own `jit`s closes over."""
+    inner = eqn.params.get("jaxpr")
+    consts = getattr(inner, "consts", ())
+    if not any(isinstance(const, np.ndarray) for const in consts):
+        return None
+    inner = jaxprs.rewritten(inner, _with_own_constants)
+    inner = inner.replace(consts=list(map(_detached, consts)))
+    return eqn.replace(params=eqn.params | {"jaxpr": inner})
 
 
 def _cast(operand: Any, var: Any) -> Any:

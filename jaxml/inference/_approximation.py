@@ -253,7 +253,8 @@ def _root(cov: jax.Array) -> jax.Array:
     """A square root of a covariance, which may be singular and in any units."""
     unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
     variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
-    return unit[:, None] * axes * jnp.sqrt(jnp.maximum(variances, 0))[None]
+    # The symmetric root, since rounding decides the signs of the axes.
+    return unit[:, None] * (axes * jnp.sqrt(jnp.maximum(variances, 0))[None]) @ axes.T
 
 
 @jit(static="draws")

@@ -247,7 +247,7 @@ def _log_predictive(
 
 
 def _per_column(name: str, value: Any, domain: Domain, width: int) -> Any:
-    value = tables.numbers(name, value)
+    value = tables.numbers(name, tables.by_position(name, value))
     if value.shape not in ((), (width,)):
         raise ValueError(f"{name} must be a number or {width} of them, but it is {value.shape}.")
     return hyperparameter(name, value, domain, value.ndim) * np.ones(width, np.float32)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxml._checks import count
 from jaxml._domains import Domain
 from jaxml._indexes import require_one_order
+from jaxml._programs import jit
 from jaxml._quantiles import tail_of
 from jaxml._runtime import tables
 from jaxml._runtime.inputs import Inputs, column
@@ -115,7 +116,7 @@ class Conjugate(Tabular):
         """Values of the parameter, with a first axis of draws."""
         with following(self) as precision:
             held = to_device(precision.cast(self))
-            return precision.deliver(held._draw(checked_key(key), count("draws", draws)))
+            return precision.deliver(_sample(held, checked_key(key), count("draws", draws)))
 
     def _weighted(self, inputs: Inputs, options: dict[str, Any], kind: str) -> tuple[Any, ...]:
         """The weights and the rows, with a row that counts in place of each that does not."""
@@ -152,6 +153,11 @@ def _reading(y: Any, weight: Any, options: dict[str, Any]) -> Iterator[Inputs]:
         raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
     with following(given) as precision:
         yield Inputs(precision, np.zeros(len(y)), y, weight)
+
+
+@jit(static="draws")
+def _sample(prior: Conjugate, key: jax.Array, draws: int) -> jax.Array:
+    return prior._draw(key, draws)
 
 
 def _delivered(tree: Any, inputs: Inputs) -> Any:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxml import fitting, likelihoods
-from jaxml._checks import is_traced, require
+from jaxml._checks import require
 from jaxml._indexes import require_one_order
 from jaxml._input.labels import (
     categories_of,
@@ -67,7 +67,8 @@ def fit_distribution(
     )
     require_one_order(y=y, weight=weight, trials=fixed.get("trials"))
     sample, categories = tables.read("y", y), categories_of("y", y)
-    if labelled and classes is None and not is_traced(sample) and sample.dtype.kind in "US":
+    reordered = categories.ordered and list(categories.levels) != sorted(categories.levels)
+    if labelled and classes is None and (reordered or sample.dtype.kind in "US"):
         classes = in_order(np.unique(sample).tolist(), [categories])
         require_one_spelling("y", classes, [categories], listable=True)
     model = distribution(family, log_prior=log_prior, classes=classes, **fixed)

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxml import _domains as domains
 from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
-from jaxml._input.arguments import matched
+from jaxml._input.arguments import matched, matched_positions
 from jaxml._logits import binary_loss, softplus, times
 from jaxml._programs import jit
 from jaxml._softmax_losses import label_loss
@@ -23,7 +23,7 @@ from jaxml._special import (
 )
 
 
-@matched
+@matched_positions
 def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`y log(p) + (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
 
@@ -43,7 +43,7 @@ def bernoulli(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     return nan_unless(-binary_loss(logits, y, 1 - y), ok)
 
 
-@matched
+@matched_positions
 def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
     """`log(softmax(logits)[y])`.
 

@@ -11,10 +11,12 @@ from jaxml import _domains as domains
 from jaxml._checks import is_traced, one_of
 from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless, on_device
 from jaxml._input.arguments import matched
+from jaxml._input.labels import categories_of
 from jaxml._logits import safe_log
 from jaxml._programs import jit
 from jaxml._special import divergence, log_ratio
-from jaxml.metrics._rows import masked, numbers, paired, ratio, row_mean
+from jaxml.metrics._probabilistic import log_loss
+from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean
 
 # The allowed predictions and targets of each family.
 _FAMILIES = {
@@ -195,8 +197,14 @@ def deviance(
     one_of("family", family, ("normal", *_FAMILIES))
     if family == "normal":
         return mse(prediction, target, weight=weight)
+    if family == "bernoulli" and _holds_labels(target):
+        return 2 * log_loss(prediction, target, weight=weight)
     prediction, target, weight, ok = _prepare(prediction, target, weight, _FAMILIES[family])
     return nan_unless(row_mean(_unit_deviance(prediction, target, family), weight).mean(), ok)
+
+
+def _holds_labels(target: Any) -> bool:
+    return categories_of("target", target).ordered or column("target", target).dtype.kind in "UO"
 
 
 def poisson_deviance_of_logs(log_mean: jax.Array, target: Any, *, weight: Any) -> jax.Array:

@@ -23,6 +23,8 @@ def column(name: str, values: Any) -> Any:
     if array.dtype.kind not in "OTS":
         return exact(array, values)
     array = array.astype(str if array.dtype.kind == "S" else object)
+    if _holds_intervals(array):
+        return array
     text = np.vectorize(lambda v: isinstance(v, str), [bool])(array)
     number = np.vectorize(lambda v: isinstance(v, int | float | np.number | np.bool_), [bool])
     alike = text if text.any() else number(array)
@@ -30,10 +32,15 @@ def column(name: str, values: Any) -> Any:
     return array.astype(str) if text.any() else exact(np.array(array.tolist()), array)
 
 
+def _holds_intervals(array: Any) -> bool:
+    """Whether the labels are those of `pandas.cut`."""
+    return array.dtype == object and all(hasattr(item, "closed") for item in array.flat)
+
+
 def numbers(name: str, values: Any) -> Any:
     """A `column` that must not hold strings."""
     array = column(name, values)
-    if array.dtype.kind in "UMmc":
+    if array.dtype.kind in "UMmc" or _holds_intervals(array):
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array.astype(float) if array.dtype == object else array
 
@@ -76,17 +83,24 @@ def weigh(weight: Any, n: int, **labels: Any) -> Rows:
     return Rows(converted, weight != 0, ok, categories)
 
 
+def _vector_if_table(array: Any, given: Any) -> Any:
+    """A table of one column stands for that column."""
+    return array[:, 0] if len(header("A table", given) or ()) == 1 else array
+
+
 def paired(prediction: Any, target: Any, weight: Any, read: Any = column) -> tuple[Any, Any, Rows]:
     """A prediction and a target of one shape, as `read` gives them, and their rows."""
     given = {"prediction": prediction, "target": target}
     prediction, target = (read(name, values) for name, values in given.items())
+    if {prediction.ndim, target.ndim} == {1, 2}:
+        prediction, target = map(_vector_if_table, (prediction, target), given.values())
     same_shape(prediction=prediction, target=target)
     return prediction, target, weigh(weight, len(target), **(given if read is column else {}))
 
 
 def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any, Rows]:
     """Scores or probabilities, the labels that they are for, and their rows."""
-    values, labels = numbers(name, scores), column("target", target)
+    values, labels = numbers(name, scores), _vector_if_table(column("target", target), target)
     rows = weigh(weight, len(labels), target=target)
     return values, labels, rows._replace(columns=header(name, scores))
 

@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxml._checks import is_traced
 from jaxml._domains import FINITE
+from jaxml._input.columns import column_order, header
+from jaxml._runtime import tables
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs, numbered
 from jaxml._runtime.trees import host
@@ -45,4 +47,7 @@ def given(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any:
 
 def given_means(init: Any, k: int, inputs: Inputs) -> Any:
     """The first centres, from an array or from an earlier fit's parameters."""
-    return given("init", getattr(init, "means", init), (k, inputs.matrix.shape[1]), inputs)
+    means = getattr(init, "means", init)
+    if order := column_order("init", header("init", means), "x", inputs.columns):
+        means = tables.numbers("init", means)[:, order]
+    return given("init", means, (k, inputs.matrix.shape[1]), inputs)

@@ -13,6 +13,7 @@ from jaxml._output import Kind
 from jaxml._runtime.data import Data
 from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import abstract, abstract_key, stage
@@ -69,6 +70,7 @@ class Custom(Written):
             return jnp.where(labelled, value, other)
 
         loss, identity = staging("loss", of_row, output, *abstract((y, data.labelled), 1)), None
+        require_no_overflow(loss.program.jaxpr, (y, data.labelled), inputs.weight, "y")
         if self.loss is not losses.cross_entropy and self.loss is not losses.binary_cross_entropy:
             scored = abstract(y, 1), None
             identity = loss if data.labelled is None else stage(of_row, output, *scored)

@@ -15,7 +15,7 @@ from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.snapshots import Snapshot, Snapshots, recall
+from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.model import Bound, Model, Predictor, Solver, checked_solver
@@ -69,7 +69,7 @@ class Written(Model):
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         if self.skeleton is not None and not self.skeleton.fits(init):
-            return dataclasses.replace(self, snapshots={}, skeleton=None).bind(inputs, init)
+            return self._for_other_params(self.skeleton).bind(inputs, init)
 
         def bind() -> tuple[Bound, Data, Predictor]:
             traced = self._trace(inputs, init)
@@ -90,6 +90,25 @@ class Written(Model):
     ) -> tuple[BoundWritten, Data, Predictor]:
         """Adds the targets and the loss, and leaves out the solver."""
 
+    def _of_parts(self, skeleton: Skeleton) -> tuple[Forward, Callable[[Parts], jax.Array]]:
+        """The functions that see the parameters: to the output, and to the negative log-prior."""
+
+        def penalty(parts: Parts) -> jax.Array:
+            prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
+            return -returned_scalar("log_prior", prior, parts.free[0].dtype)
+
+        steps = self.preprocess
+        return Forward(skeleton, self.predict, steps and steps.apply, self.stochastic), penalty
+
+    def _for_other_params(self, skeleton: Skeleton) -> Self:
+        """The model without the snapshots of those functions, which must not have changed."""
+        snapshots = dict(self.snapshots)
+        functions: tuple[Any, ...] = self._of_parts(skeleton)
+        for name, function in zip(("predict", "penalty"), functions, strict=True):
+            for trace in snapshots.pop(name)[:1]:
+                retraced(trace, function)
+        return dataclasses.replace(self, snapshots=snapshots, skeleton=None)
+
     def _trace(self, inputs: Inputs, init: Any) -> Traced:
         dtype, steps = inputs.precision.dtype, self.preprocess
         skeletons: list[Skeleton] = []
@@ -99,10 +118,6 @@ class Written(Model):
             skeletons.append(skeleton)
             return parts
 
-        def penalty(parts: Parts) -> jax.Array:
-            prior = 0.0 if self.log_prior is None else self.log_prior(skeletons[0].join(parts))
-            return -returned_scalar("log_prior", prior, parts.free[0].dtype)
-
         start = stage(first_arrays, abstract_key())
         learn, staging = None, Stager(inputs, self.snapshots)
         if steps is not None:
@@ -110,7 +125,7 @@ class Written(Model):
             if not (self.snapshots or is_built_in(steps)):
                 require_weights_used(learn, inputs)
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
-        forward = Forward(skeletons[0], self.predict, steps and steps.apply, self.stochastic)
+        forward, penalty = self._of_parts(skeletons[0])
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.snapshots.get("predict", ()), forward, parts, *row)
         require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
@@ -120,7 +135,7 @@ class Written(Model):
     @exact_matmul
     def _predictions(self, inputs: Inputs, traced: Traced) -> Snapshot:
         """`Forward`, for any rows that the fit may be asked to predict."""
-        if self.snapshots:
+        if "predict" in self.snapshots:
             return self.snapshots["predict"]
         row, offset = abstract((inputs.x, inputs.offset), 1)
         traces = inputs.snapshot(traced.forward, traced.parts, row, offset)

@@ -1,5 +1,6 @@
 """Reads the `folds` argument in any of its forms."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -23,7 +24,8 @@ def read_folds(folds: Any, n: int) -> Folds:
     if isinstance(folds, Folds):
         if folds.n != n:
             raise ValueError(f"folds splits {folds.n} rows but x has {n}.")
-        return copied(host(folds))
+        # A compiled program does not depend on the index, which has been checked.
+        return copied(host(dataclasses.replace(folds, row_labels=None)))
     if isinstance(folds, jax.core.Tracer):
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):

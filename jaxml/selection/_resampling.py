@@ -21,6 +21,7 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
+from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, namespace, static, take
@@ -176,6 +177,7 @@ def _resample(
     estimator: Any, name: str, sample: Any, truth: Any, key: Any, repeats: int, at: Any
 ) -> BiasVariance:
     require_one_order(**{name: sample})
+    require_one_order(at=at, truth=truth)
     keys, first = _split(checked_key(key), count("repeats", repeats, 2))
     if isinstance(estimator, Model):
         result, cause = _of_model(estimator, sample, truth, keys, first, at)
@@ -201,8 +203,10 @@ def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) 
         else:
             data = to_device(Inputs(precision, data).x)
             function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
+            whole = stage(estimator, data)
+            require_no_overflow(whole.program.jaxpr, take(host(data), None), None, "data")
             if truth is None:
-                truth = _call(to_device(stage(estimator, data)), data)
+                truth = _call(to_device(whole), data)
         return _result(_repeat(function, keys, data), truth, precision)
 
 

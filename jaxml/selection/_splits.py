@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._checks import count, is_traced
-from jaxml._indexes import require_one_order
+from jaxml._indexes import require_one_order, row_labels
 from jaxml._programs import jit
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.inputs import numbered
@@ -65,7 +65,8 @@ def kfold(
             _by_row(draw, strata, k, small & (key is not None))
             for draw in draws(key, repeats, n, k)
         ]
-    return Folds(namespace(layers).stack(layers).astype("int32"), k, groups=members)
+    ids, index = namespace(layers).stack(layers), row_labels(groups) or row_labels(stratify)
+    return Folds(ids.astype("int32"), k, groups=members, row_labels=index)
 
 
 def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:

@@ -12,26 +12,34 @@ from jax.scipy.sparse.linalg import cg, gmres
 from jaxml._runtime.precision import exact_matmul
 
 _LARGEST_MATRIX = 512
+# A curvature below this many roundings of the largest is flat, even when measured on its own.
+_FLAT = 1e-3
 
 Product = Callable[[jax.Array], jax.Array]
 
 
-def at_optimum(objective: Callable[[Any], jax.Array], theta: Any) -> Any:
-    """Returns `theta`, which minimises `objective`, with the derivatives that this implies."""
-    return _at_root(jax.grad(objective), theta, symmetric=True)
+def at_optimum(objective: Callable[[Any], jax.Array], theta: Any, singular: Any = False) -> Any:
+    """Returns `theta`, which minimises `objective`, with the derivatives that this implies.
+
+    It does not move in a flat direction. If the Hessian is known to be `singular`, any curvature
+    at the level of its rounding counts as flat.
+    """
+    dense = functools.partial(_dense_symmetric, singular)
+    return _at_root(jax.grad(objective), theta, dense, symmetric=True)
 
 
 def at_fixed_point(step: Callable[[Any], Any], state: Any) -> Any:
     """Returns `state`, which `step` leaves as it is, with the derivatives that this implies."""
-    return _at_root(lambda s: jax.tree.map(jnp.subtract, s, step(s)), state, symmetric=False)
+    return _at_root(
+        lambda s: jax.tree.map(jnp.subtract, s, step(s)), state, _dense, symmetric=False
+    )
 
 
 @exact_matmul
-def _at_root(function: Callable[[Any], Any], root: Any, symmetric: bool) -> Any:
+def _at_root(function: Callable[[Any], Any], root: Any, dense: Any, symmetric: bool) -> Any:
     point, unravel = ravel_pytree(jax.lax.stop_gradient(root))
     large = functools.partial(_iterative, cg if symmetric else gmres)
-    small = _dense_symmetric if symmetric else _dense
-    method = small if point.size <= _LARGEST_MATRIX else large
+    method = dense if point.size <= _LARGEST_MATRIX else large
 
     def solve(product: Product, vector: jax.Array) -> jax.Array:
         return jax.lax.custom_linear_solve(product, vector, method, method, symmetric)
@@ -49,18 +57,39 @@ def _iterative(method: Any, product: Product, vector: jax.Array) -> jax.Array:
     return jnp.where(solved, found, jnp.nan)
 
 
-def _matrix(product: Product, like: jax.Array) -> jax.Array:
-    return jax.lax.map(product, jnp.eye(like.size, dtype=like.dtype), batch_size=32).T
+def _products(product: Product, columns: jax.Array) -> jax.Array:
+    return jax.lax.map(product, columns.T, batch_size=32).T
 
 
 def _dense(product: Product, vector: jax.Array) -> jax.Array:
-    return jnp.linalg.solve(_matrix(product, vector), vector)
+    return jnp.linalg.solve(_products(product, jnp.eye(vector.size, dtype=vector.dtype)), vector)
 
 
-def _dense_symmetric(product: Product, vector: jax.Array) -> jax.Array:
-    """Inverts a Hessian, except in its flat directions, such as a constant column's."""
-    matrix, eps = _matrix(product, vector), jnp.finfo(vector.dtype).eps
+def _dense_symmetric(singular: Any, product: Product, vector: jax.Array) -> jax.Array:
+    """Inverts a Hessian, except in its flat directions, such as a constant column's.
+
+    Rounding in the matrix hides curvatures below `eps` of the largest. A product with one direction
+    shows far smaller ones, so an ill-conditioned Hessian is measured again along its eigenvectors.
+    """
+    size, eps = vector.size, jnp.finfo(vector.dtype).eps
+    matrix = _products(product, jnp.eye(size, dtype=vector.dtype))
     diagonal = jnp.abs(jnp.diag(matrix))
     scale = jnp.where(diagonal > 0, diagonal**-0.5, 0)
-    scaled = matrix * scale[:, None] * scale[None]
-    return scale * (jnp.linalg.pinv(scaled, rtol=10 * eps, hermitian=True) @ (scale * vector))
+    values, axes = jnp.linalg.eigh(matrix * scale[:, None] * scale[None])
+    sizes = jnp.abs(values)
+    largest = jnp.max(sizes, initial=1)
+    basis = scale[:, None] * axes / jnp.sqrt(jnp.maximum(sizes, eps * largest))[None]
+    clear, along = sizes > 10 * eps * largest, basis.T @ vector
+
+    def measured_again() -> jax.Array:
+        # Rounding, unlike curvature, changes with the length of the direction.
+        products = basis.T @ _products(product, jnp.hstack([basis, 1.3 * basis]))
+        finer, other = products[:, :size], products[:, size:] / 1.3
+        noise = jnp.abs(jnp.diag(finer - other))
+        curved = clear | (~jnp.asarray(singular) & (jnp.abs(jnp.diag(finer)) > _FLAT + 30 * noise))
+        finer = jnp.where(jnp.outer(curved, curved), finer, 0)
+        return jnp.linalg.pinv(finer, rtol=_FLAT / 10, hermitian=True) @ along
+
+    doubtful = (sizes < eps**0.5 * largest).sum() > (diagonal == 0).sum()
+    found = jax.lax.cond(doubtful, measured_again, lambda: clear * jnp.sign(values) * along)
+    return basis @ found

@@ -141,3 +141,44 @@ def test_a_row_that_would_add_a_coefficient_has_no_influence(column):
     x = np.c_[X, column + (WEIGHT == 0)]
     slopes = jax.grad(lambda w: jm.fit(models.linear(), x, Y, weight=w).params.coef[0])(WEIGHT)
     assert np.array_equal(np.isnan(slopes), WEIGHT == 0)
+
+
+def test_a_rule_inside_a_loop_reaches_the_hessian():
+    @jax.custom_jvp
+    def square(a):
+        return jax.lax.stop_gradient(a * a)
+
+    square.defjvp(lambda a, t: (square(a[0]), 2 * a[0] * t[0]))
+
+    def root(target):
+        cost = lambda v: (jax.lax.map(square, v[None])[0] - target) ** 2  # noqa: E731
+        return jm.minimize(cost, 1.5).params
+
+    assert_allclose(jax.value_and_grad(root)(4.0), [2, 1 / 4])
+
+
+@pytest.mark.parametrize("mode", [jax.jacfwd, jax.jacrev])
+def test_nearly_collinear_columns_have_their_true_derivatives(mode):
+    x = np.c_[X[:, 0], X[:, 0] + 1e-8 * X[:, 1]]
+    found = mode(lambda y: jm.fit(models.linear(), x, y).params.coef[1])(Y)
+    expected = np.linalg.pinv(x - x.mean(axis=0))[1]
+    assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
+
+
+def test_a_flat_direction_spoils_no_prediction():
+    def chance(prior_free, t):
+        last = lambda p: p if prior_free else p.at[:, -1].set(0)  # noqa: E731
+        model = models.custom(
+            lambda key: jnp.zeros((2, 3)), lambda p, row: row @ last(p), losses.cross_entropy
+        )
+        fit = jm.fit(model, X, np.arange(N) % 3, weight=WEIGHT + t * WAY)
+        return jax.nn.softmax(jm.predict(fit, X[:1]))
+
+    assert_allclose(*(jax.jacfwd(chance, 1)(free, 0.1) for free in (True, False)), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore::jaxml.FitWarning")
+def test_a_failure_at_a_kink_has_no_gradient():
+    assert np.isnan(
+        jax.grad(lambda a: jm.minimize(lambda v: abs(v - a) + v**2 / 9, 0.3).params)(0.0)
+    )

@@ -135,3 +135,27 @@ def test_a_preprocessor_that_learns_from_padding_is_refused(learn):
 def test_a_preprocessor_that_padding_cannot_move_needs_no_weights():
     fit = jm.fit(centred(lambda x, weight: x.max(0)), X, Y, weight=np.arange(30) < 9)
     assert_array_equal(fit.preprocessing[0], X[:9].max(0))
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jax.random.randint(key, (3,), 0, 100) / 100,
+        lambda key: jax.random.choice(key, jnp.arange(9.0), (3,)),
+        lambda key: jax.random.dirichlet(key, jnp.ones(3)),
+        lambda key: jax.random.t(key, 3.0, (3,)),
+    ],
+    ids=["randint", "choice", "dirichlet", "t"],
+)
+def test_one_key_gives_one_start_at_either_width(draw):
+    model = custom(draw, jnp.dot, solver=solvers.descent(optax.sgd(0.0), steps=1))
+    assert_allclose(*(jm.fit(model, X.astype(t), Y, key=KEY).params for t in "fd"), 1e-4)
+
+
+def test_one_key_gives_one_sample_at_either_width():
+    def samples(x):
+        errors = jm.laplace(jm.fit(models.linear(), x, Y + X[:, 0] ** 2), x, Y + X[:, 0] ** 2)
+        coin = jm.conjugate.beta(2, 2).update((x[:, 0] > 0).astype(x.dtype))
+        return errors.sample(KEY, 5).intercept, coin.sample(KEY, 5)
+
+    assert_allclose(*(samples(X.astype(t)) for t in "fd"), 1e-3)

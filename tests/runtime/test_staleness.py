@@ -164,7 +164,7 @@ def test_an_array_that_the_users_jit_has_rounded_is_refused(inside):
     users = jax.jit(lambda v: v - target)
     users(1.0)
     fun = lambda v: jnp.sum((users(v) if inside else v - target) ** 2)  # noqa: E731
-    with pytest.raises(ValueError, match="Close over a copy"):
+    with pytest.raises(ValueError, match="close over a copy"):
         jm.minimize(fun, np.zeros(2))
 
 
@@ -176,3 +176,24 @@ def test_an_array_serves_either_width_in_turn_and_then_the_users_jit():
         kept = jm.minimize(fun, np.zeros(2))
         assert_allclose(kept.params - 1, [1e-9, 2e-9], 1e-6)
     assert jax.jit(fun)(np.zeros(2, "f4")).dtype == np.float32
+
+
+def test_a_fit_copies_what_the_users_own_jit_holds():
+    factor = np.array([1.0])
+    scaled = jax.jit(lambda row: (row * factor).sum())
+    fit = jm.fit(
+        models.custom(start, lambda p, row: p * scaled(row), losses.squared_error), X, 2 * X
+    )
+    factor *= 10
+    assert_allclose(jm.predict(fit, [1.0]), [2])
+
+
+def test_an_objective_in_other_containers_needs_the_function_unchanged():
+    model = models.custom(
+        lambda key: (0.0,), lambda p, row: gained(p[0] * row), losses.squared_error
+    )
+    cost = jm.objective(model, X, Y)
+    assert_allclose(cost([1.0]), np.sum((X - Y) ** 2))
+    GAIN[0] = 5
+    with pytest.raises(ValueError, match="no longer computes"):
+        cost([1.0])

@@ -48,8 +48,8 @@ def attach(work: Work, found: Solution) -> Coefficients:
             return jax.tree.map(jnp.add, params, in_user_units(scaling, step, family.shape))
 
         zero = jnp.zeros(free.shape, coef.dtype)
-        best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero))
         collinear = solution.status == int(Status.RANK_DEFICIENT)
+        best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero, collinear))
         return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
