@@ -58,7 +58,7 @@ def spoiled(valid: Any, tree: Any) -> Any:
     return jax.tree.map(lambda a: a * factor.astype(a.dtype) if is_float(a) else a, tree)
 
 
-def harmless(ok: Any, values: jax.Array) -> jax.Array:
+def failures_zeroed(ok: Any, values: jax.Array) -> jax.Array:
     """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
     return replaced(ok, values, 0.0)
 

@@ -13,13 +13,14 @@ from jaxml import _training
 from jaxml._checks import is_traced
 from jaxml._runtime import progress
 from jaxml._runtime.data import Data
-from jaxml._runtime.failures import blanked, harmless
+from jaxml._runtime.failures import blanked, failures_zeroed
 from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, identical, is_float, namespace, signature
 from jaxml.metrics._scoring import scoring_of
 from jaxml.model import LOG_LOSS, Work
-from jaxml.models._groups import Group, places, same_arrays
+from jaxml.models._groups import Group, places
+from jaxml.models._same_data import same_arrays
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
@@ -53,7 +54,9 @@ def evaluate(
         params, predictor = found.params, group.predictors[0]
         if is_traced(params):
             ok = usable(found.status)
-            params = jax.tree.map(lambda a, ok=ok: harmless(ok, a) if is_float(a) else a, params)
+            params = jax.tree.map(
+                lambda a, ok=ok: failures_zeroed(ok, a) if is_float(a) else a, params
+            )
         part = {"status": host(found.status)}
         for side, rows in sides.items():
             predicting = "predictions" in keep and side == "test"

@@ -57,7 +57,7 @@ def first_for_others(flags: jax.Array) -> jax.Array:
 
 def loss_twin(keep_outputs: bool, model: Bound, params: Any, rows: Data) -> tuple[jax.Array, Any]:
     """One fit's weighted sum of losses, and its outputs if they are kept."""
-    used = (rows.weight > 0) | _harmless(*stop_gradient((model, params, rows)))
+    used = (rows.weight > 0) | _separable(*stop_gradient((model, params, rows)))
     model, params, filled = constant_unless(used.any(), (model, params, _only(rows, used)))
     outputs, losses = model.evaluate(params, filled)
     total = jnp.sum(differentiable_where(used, rows.weight) * jnp.where(used, losses, 1))
@@ -73,7 +73,7 @@ def _only(rows: Data, used: jax.Array) -> Data:
     return rows.weighted(used).masked().weighted(rows.weight)
 
 
-def _harmless(model: Bound, params: Any, rows: Data) -> jax.Array:
+def _separable(model: Bound, params: Any, rows: Data) -> jax.Array:
     """The rows that can be evaluated and differentiated with no effect on the others."""
     weights = rows.weight, jnp.ones_like(rows.weight)
     losses, counted = (model.evaluate(params, rows.weighted(weight))[1] for weight in weights)

@@ -30,7 +30,7 @@ from jaxml.model import Model, Work
 from jaxml.models._groups import bind
 from jaxml.selection._classes import Classes, classes_of, positive_of, titled
 from jaxml.selection._scores import presented
-from jaxml.selection._tune import with_fresh_metrics
+from jaxml.selection._selecting import with_fresh_metrics
 from jaxml.status import FitWarning, Status, usable
 
 

@@ -1,0 +1,240 @@
+"""A tuned model in the form that solvers take: it cross-validates, chooses and refits."""
+
+import dataclasses
+import functools
+import itertools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import _training
+from jaxml._checks import is_traced
+from jaxml._output import Kind
+from jaxml._runtime import progress
+from jaxml._runtime.data import Data
+from jaxml._runtime.folds import Folds
+from jaxml._runtime.trees import (
+    Batch,
+    frozen,
+    host,
+    namespace,
+    signature,
+    stack,
+    static,
+    take,
+)
+from jaxml._warnings import listed
+from jaxml.metrics._scoring import scoring_of
+from jaxml.model import Bound, Predictor, Solution, Solver, Work
+from jaxml.models._groups import Group
+from jaxml.selection._choosing import Choosing
+from jaxml.selection._evaluation import evaluate
+from jaxml.selection._grid import Grid
+from jaxml.selection._leaks import Counted, grouped, keep_together
+from jaxml.selection._read_metrics import named_metrics
+from jaxml.status import FitWarning, Status, usable
+
+Places = tuple[tuple[int, int], ...]
+
+
+@frozen
+class Choice:
+    """The chosen candidate's position in the grid, and a refit for each group of candidates."""
+
+    index: Any
+    params: tuple[Any, ...]
+
+
+@frozen
+class Rule:
+    """How to choose."""
+
+    metric: Any = static()
+    higher_is_better: bool | None = static()
+    one_se: str | None = static()
+
+
+def with_fresh_metrics(tree: Any) -> Any:
+    """Keeps `jit` from reusing its trace of a user's metric, whose globals may have changed."""
+
+    def renew(rule: Any) -> Any:
+        if not isinstance(rule, Rule) or rule.metric == "loss" or scoring_of(rule.metric):
+            return rule
+        return dataclasses.replace(rule, metric=functools.partial(rule.metric))
+
+    return jax.tree.map(renew, tree, is_leaf=lambda node: isinstance(node, Rule))
+
+
+def picked(options: list[Any], which: Any) -> Any:
+    """One of several results. Logits for fewer clusters than the others' are padded."""
+
+    def pick(*leaves: Any) -> Any:
+        xp = namespace(leaves, which)
+        if len({leaf.shape for leaf in leaves}) > 1:
+            most = max(leaf.shape[-1] for leaf in leaves)
+            leaves = tuple(
+                xp.pad(a, [(0, 0), (0, most - a.shape[-1])], constant_values=-np.inf)
+                for a in leaves
+            )
+        return xp.stack(leaves)[which]
+
+    return options[0] if len(options) == 1 else jax.tree.map(pick, *options)
+
+
+@frozen
+class BoundTuned(Choosing):
+    """Its data's `x` holds the distinct forms of the data, each weighted by its `_share`.
+
+    Attributes:
+        sources: Each group's form.
+        target_sources: The first form with each group's targets.
+    """
+
+    batches: tuple[Batch[Bound], ...]
+    solver: "Selecting"
+    places: Places = static()
+    sources: tuple[int, ...] = static()
+    target_sources: tuple[int, ...] = static()
+    kind: Kind = static()
+    name: str | None = static()
+
+    @property
+    def random(self) -> bool:
+        return any(batch[0].random for batch in self.batches)
+
+    @property
+    def loss_name(self) -> str | None:
+        return self.name
+
+    @property
+    def deviance(self) -> str | None:
+        families = {batch[0].deviance for batch in self.batches}
+        return families.pop() if len(families) == 1 else None
+
+    def data_of(self, group: int, data: Data) -> Data:
+        own = data.x[self.sources[group]]
+        weight, share = host((data.weight, own.weight))
+        return own.weighted(weight if share is None else weight * share)
+
+    def targets(self, params: Choice, data: Data) -> tuple[list[Any], Any]:
+        forms, by_group = np.unique(self.target_sources, return_inverse=True)
+        index, by_candidate = host(params.index), by_group[[group for group, _ in self.places]]
+        return [data.x[form].y for form in forms], namespace(index).asarray(by_candidate)[index]
+
+    def evaluate(self, params: Choice, data: Data) -> tuple[Any, jax.Array]:
+        group, position = jnp.asarray(self.places)[params.index]
+        results = [
+            batch[jnp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
+            for number, (batch, fit) in enumerate(zip(self.batches, params.params, strict=True))
+        ]
+        return picked(results, group)
+
+    def outputs(self, params: Choice, data: Data) -> jax.Array:
+        return self.evaluate(params, data)[0]
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.batches[0][0].losses(outputs, self.data_of(0, data))
+
+
+@frozen
+class Selecting(Solver):
+    """Cross-validates within each fold's training rows, then refits the winner to them."""
+
+    folds: Folds
+    grid: Grid
+    rule: Rule
+    predictors: tuple[Predictor, ...]
+
+    def solve(self, work: Work) -> Solution:
+        fits = list(itertools.product(*map(range, work.shape)))
+        solutions, failed = [], set()
+        counted = Counted.of(
+            [work.models[0].data_of(g, work.data) for g in range(len(self.predictors))]
+        )
+        valid = keep_together("folds", work.folds, self.folds.groups, counted)
+        for number, (index, fold, seed) in enumerate(fits):
+            with progress.part(number, len(fits)):
+                model, data = work.models[index], work.data
+                trains, weight = host((work.folds.trains(fold), data.weight))
+                data = data.weighted(namespace(trains, weight).where(trains, weight, 0))
+                solution, failures = model.solver._select(
+                    model, data, work.keys[seed][None], work.folds.groups, valid
+                )
+            solutions.append(solution)
+            failed |= failures
+        if failed:
+            names = listed(sorted(failed), "; ")
+            warnings.warn(f"tune passed over candidates whose fits failed: {names}.", FitWarning, 2)
+        return jax.tree.map(lambda a: a.reshape(*work.shape, *a.shape[1:]), stack(solutions))
+
+    def _select(
+        self, model: BoundTuned, data: Data, keys: Any, labels: Any, valid: Any
+    ) -> tuple[Solution, set[str]]:
+        groups = [
+            Group(
+                [m for m, place in enumerate(model.places) if place[0] == g],
+                batch,
+                model.data_of(g, data),
+                [self.predictors[g]],
+            )
+            for g, batch in enumerate(model.batches)
+        ]
+        counted = Counted.of([group.data for group in groups])
+        folds, whole = grouped("tune's folds", self.folds, labels, counted)
+        valid = valid & whole
+        metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
+        inner = evaluate(groups, folds, keys, self.grid, metrics, valid=valid, influence=False)
+        name, worst = (
+            next(iter(metrics), "loss"),
+            inner.status.reshape(len(self.grid), -1).max(axis=1),
+        )
+        xp = namespace(inner)
+        if xp is np and not (inner.weight > 0).any():
+            raise ValueError(
+                f"None of tune's folds trains and tests within these {counted.trained.sum()} "
+                "training rows. Give tune more folds; for a time series, some must test earlier "
+                "than the first outer fold does."
+            )
+        inner = _informative(inner, name)
+        hopeless = xp is np and not usable(worst).any()
+        index = (
+            np.int32(0)
+            if hopeless
+            else inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
+        )
+        chosen, position = xp.asarray(model.places)[index]
+        refits = []
+        for group in groups:
+            one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
+            alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
+            refits.append(take(host(_training.with_objective(*_training.train(*alone))), (0, 0, 0)))
+        params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
+        reports = [dataclasses.replace(refit, params=None) for refit in refits]
+        if len({signature(report) for report in reports}) > 1:
+            reports = [Solution(None, r.status, r.steps, r.objective) for r in reports]
+        report = picked(reports, chosen)
+        # Without a winner, the refit was of an arbitrary candidate.
+        lost = xp.where(usable(worst[index]), int(Status.BAD_INPUT), worst[index])
+        won = xp.isfinite(inner.mean[name].ravel()[index])
+        status = xp.where(won, report.status, lost).astype("int32")
+        labels = self.grid.labels()
+        failed = (
+            set()
+            if is_traced(worst)
+            else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
+        )
+        return dataclasses.replace(report, params=params, status=status), failed
+
+
+def _informative(result: Any, name: str) -> Any:
+    """Leaves out folds that score no candidate, such as those of one class, unless all are so."""
+    xp, scores = namespace(result), result.scores[name].reshape(len(result.axes), -1)
+    blank = (~xp.isfinite(scores)).all(axis=0) & usable(result.status.reshape(scores.shape)).all(
+        axis=0
+    )
+    weight = xp.where(blank.reshape(*[1] * (result.weight.ndim - 1), -1), 0, result.weight)
+    left = weight.sum(axis=-1, keepdims=True) > 0
+    return dataclasses.replace(result, weight=xp.where(left, weight, result.weight))
