@@ -81,7 +81,9 @@ def rewritten(value: Any, rule: Rule) -> Any:
             return getattr(value, "_make", tuple)(items)
         return value
 
-    return visit(value)
+    result = visit(value)
+    done.clear()  # These closures form a cycle, which must not keep the constants alive.
+    return result
 
 
 def _same(new: Any, old: Any) -> bool:
