@@ -1,18 +1,114 @@
 """Fit and cross-validate models over every fold and hyperparameter at once."""
 
-import lazy_loader
+import importlib
+from typing import Any
 
-# This adds to the key of JAX's caches, so it must not first load while a user's function is traced.
-from jaxml._runtime import devices as _devices  # noqa: F401
-
-# The public names are those of __init__.pyi. Each loads on first use.
-__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
-
-# `help` and `import *` would load `plot`, which needs Matplotlib.
-__all__ = sorted(
-    set(_names) - {"fitting", "inference", "model", "plot", "results", "selection", "status"}
+from jaxml import (
+    conjugate,
+    constraints,
+    families,
+    information,
+    likelihoods,
+    losses,
+    metrics,
+    models,
+    preprocessing,
+    priors,
+    probability,
+    reinforcement,
+    solvers,
+)
+from jaxml._core.contracts import Model
+from jaxml._core.fit import Fit
+from jaxml._core.status import FitWarning, Status
+from jaxml.fitting import classify, fit, minimize, objective, predict
+from jaxml.inference import (
+    BayesianLinear,
+    Laplace,
+    Posterior,
+    Prediction,
+    Scaled,
+    bayesian_linear,
+    fit_distribution,
+    laplace,
+    log_posterior,
+)
+from jaxml.selection import (
+    BiasVariance,
+    CoefficientPath,
+    Comparison,
+    CrossValidation,
+    Folds,
+    bias_variance,
+    bootstrap,
+    coefficient_path,
+    compare,
+    cross_validate,
+    kfold,
+    l1_grid,
+    learning_curve,
+    leave_one_out,
+    split,
+    time_series_folds,
+    tune,
+    validation_curve,
 )
 
+# `plot` is left out, since `help` and `import *` would load it, and it needs Matplotlib.
+__all__ = [
+    "BayesianLinear",
+    "BiasVariance",
+    "CoefficientPath",
+    "Comparison",
+    "CrossValidation",
+    "Fit",
+    "FitWarning",
+    "Folds",
+    "Laplace",
+    "Model",
+    "Posterior",
+    "Prediction",
+    "Scaled",
+    "Status",
+    "bayesian_linear",
+    "bias_variance",
+    "bootstrap",
+    "classify",
+    "coefficient_path",
+    "compare",
+    "conjugate",
+    "constraints",
+    "cross_validate",
+    "families",
+    "fit",
+    "fit_distribution",
+    "information",
+    "kfold",
+    "l1_grid",
+    "laplace",
+    "learning_curve",
+    "leave_one_out",
+    "likelihoods",
+    "log_posterior",
+    "losses",
+    "metrics",
+    "minimize",
+    "models",
+    "objective",
+    "predict",
+    "preprocessing",
+    "priors",
+    "probability",
+    "reinforcement",
+    "solvers",
+    "split",
+    "time_series_folds",
+    "tune",
+    "validation_curve",
+]
 
-def __dir__() -> list[str]:
-    return __all__
+
+def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return importlib.import_module("jaxml.plot")
+    raise AttributeError(f"module 'jaxml' has no attribute {name!r}")

@@ -11,17 +11,18 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml import priors
-from jaxml._domains import FINITE, NONNEGATIVE, POSITIVE
+from jaxml._data import classes as _classes
+from jaxml._data.inputs import Inputs, column
+from jaxml._input import tables
+from jaxml._input.domains import FINITE, NONNEGATIVE, POSITIVE
 from jaxml._input.labels import Categories
-from jaxml._quantiles import libraries, root
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import Inputs, column
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import libraries, root
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._special import HALF_LOG_TWO_PI
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.inference._conjugate import Conjugate, per_row
 from jaxml.inference._weights import observations, precisions
-from jaxml.models import _classes
 
 __all__ = ["Beta", "Dirichlet", "Gamma", "Normal", "beta", "dirichlet", "gamma", "normal"]
 

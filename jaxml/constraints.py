@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, require
-from jaxml._covariance import check_covariance
-from jaxml._logits import softplus
+from jaxml._input import domains
+from jaxml._input.checks import is_traced, require
+from jaxml._math.covariance import check_covariance
+from jaxml._math.logits import softplus
 from jaxml._runtime.trees import frozen, static
 
 __all__ = [

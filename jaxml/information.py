@@ -13,13 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml import _divergences as divergences
-from jaxml import _domains as domains
-from jaxml._checks import contrasted, one_of
-from jaxml._covariance import check_covariance, gaussian_batch
-from jaxml._domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
+from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._logits import log_softmax, safe_log, times
+from jaxml._input.checks import contrasted, one_of
+from jaxml._input.domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
+from jaxml._math import divergences
+from jaxml._math.covariance import check_covariance, gaussian_batch
+from jaxml._math.logits import log_softmax, safe_log, times
 
 __all__ = [
     "conditional_entropy",

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import count
-from jaxml._runtime.scaling import Scaling
+from jaxml._data.scaling import Scaling
+from jaxml._input.checks import count
 from jaxml._runtime.trees import is_float
 
 __all__ = ["Polynomial", "Preprocessor", "polynomial", "standardize"]

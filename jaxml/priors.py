@@ -15,9 +15,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml import likelihoods
-from jaxml._checks import is_traced
-from jaxml._domains import FINITE, POSITIVE, as_array, broadcasts_to, no_nan
-from jaxml._indexes import require_one_order
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import FINITE, POSITIVE, as_array, broadcasts_to, no_nan
+from jaxml._input.indexes import require_one_order
 
 __all__ = [
     "Parts",

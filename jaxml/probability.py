@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, same_shape
-from jaxml._domains import floats, nan_unless, shape_of
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced, same_shape
+from jaxml._input.domains import floats, nan_unless, shape_of
 from jaxml.metrics._labels import encode
 from jaxml.metrics._rows import column, masked, numbers, ratio, row_mean, weigh
 

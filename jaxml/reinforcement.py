@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml import _domains as domains
 from jaxml import losses
-from jaxml._checks import count, same_shape
-from jaxml._domains import aligned, as_array, floats, nan_unless, shape_of
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import count, same_shape
+from jaxml._input.domains import aligned, as_array, floats, nan_unless, shape_of
 
 __all__ = ["Episode", "discounted_returns", "policy_gradient_loss", "rollout"]
 

@@ -10,13 +10,15 @@ PACKAGE = Path(__file__).parents[1] / "jaxml"
 
 # From the bottom up.
 LAYERS = [
-    "_checks _domains _indexes _input _programs status",
-    "losses likelihoods priors information probability metrics reinforcement _covariance "
-    "_divergences _logits _output _quantiles _softmax_losses _special _unlabelled_losses",
-    "model _runtime _table preprocessing constraints",
+    "_input _math _programs",
+    "losses likelihoods priors information probability metrics reinforcement",
+    "_runtime",
+    "_data",
+    "_core",
+    "families penalties preprocessing constraints",
     "solvers",
-    "models families",
-    "fitting results _training _warnings",
+    "models",
+    "fitting",
     "selection inference conjugate",
     "plot",
 ]
@@ -93,22 +95,19 @@ import pydoc
 assert "cross_validate" in pydoc.render_doc(jaxml)
 jaxml.plot
 """)
-    required = {"jax", "lazy_loader", "narwhals", "numpy", "psutil", "scipy"}
+    required = {
+        "charset_normalizer",
+        "jax",
+        "narwhals",
+        "numpy",
+        "psutil",
+        "scipy",
+        "threadpoolctl",
+    }
     assert {name for name in done.stdout.split() if name[0] != "_"} - required == {"jaxml"}
     assert "ImportError: jaxml.plot needs Matplotlib" in done.stderr
     assert "pydoc" not in done.stderr
 
 
-def test_names_may_first_load_inside_a_trace():
-    done = in_a_new_process("""
-import jax, jaxml as jm
-
-@jax.jit
-def traced(x):
-    print("traced")
-    return x + len([getattr(jm, name) for name in jm.__all__])
-
-with jax.checking_leaks():
-    traced(1.0), traced(2.0)
-""")
-    assert (done.stdout, done.returncode) == ("traced\n", 0), done.stderr
+def test_the_root_holds_no_private_file():
+    assert [path.name for path in PACKAGE.glob("_*.py")] == ["__init__.py"]

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxml._indexes import index_of, require_one_order
 from jaxml._input.arrays import unmasked, wrap
 from jaxml._input.columns import column_order, header, is_unnamed, permutation
+from jaxml._input.indexes import index_of, require_one_order
 from jaxml._input.labels import categories_of
 
 F = TypeVar("F", bound=Callable[..., Any])

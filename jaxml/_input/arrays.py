@@ -7,7 +7,7 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 
 
 def wrap(name: str, value: Any) -> Any:

@@ -1,8 +1,6 @@
 """How to run a batch on the backend at hand."""
 
 import functools
-import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxml._math import threads
 from jaxml._programs import Jitted, jit, transforming
 from jaxml._runtime import devices, memory, progress
 from jaxml._runtime.trees import host
@@ -50,7 +49,7 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         return program(shared, np.arange(count, dtype=np.int32))
     mesh = devices.current(devices.FITS)
     ways = 1 if mesh is None else mesh.size
-    workers = min(count, _cores()) if on_cpu() and devices.current() is None else 1
+    workers = min(count, threads.cores()) if on_cpu() and devices.current() is None else 1
     if size is None:
         size = (
             int(np.clip(count // (16 * workers * ways), 1, 16))
@@ -105,7 +104,3 @@ def _spread(program: Jitted, mesh: jax.sharding.Mesh, shared: Any, indices: jax.
 
     specs: Any = {"in_specs": (jax.P(), jax.P(devices.FITS)), "out_specs": jax.P(devices.FITS)}
     return jax.shard_map(share, mesh=mesh, **specs, check_vma=False)(shared, indices)
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
+from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime.trees import is_float
-from jaxml._special import with_slope_of
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -50,7 +50,7 @@ def blanked(ok: Any, values: Any) -> Any:
     return undefined_unless(ok, replaced(ok, values, np.nan))
 
 
-def spoiled(valid: Any, tree: Any) -> Any:
+def nan_if_invalid(valid: Any, tree: Any) -> Any:
     """Makes every float NaN, derivatives included, if a traced flag is false."""
     if not is_traced(valid):
         return tree

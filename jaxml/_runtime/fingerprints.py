@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._programs import jaxprs
 from jaxml._runtime.trees import is_float, is_plain
 

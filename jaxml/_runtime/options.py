@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._checks import is_traced
-from jaxml._domains import Domain
-from jaxml._runtime import tables
-from jaxml._runtime.trees import host, namespace
+from jaxml._input import tables
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import Domain
+from jaxml._math.arrays import namespace
+from jaxml._runtime.trees import host
 
 
 def hyperparameter(name: str, value: Any, domain: Domain, rank: int | None = 0) -> Any:

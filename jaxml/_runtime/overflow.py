@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._programs import transforming
 from jaxml._runtime.trees import host, is_float, is_plain
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._programs import jaxprs, jit, nested
 from jaxml._programs.guards import with_early_guards
 from jaxml._runtime import fingerprints

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 
 T = TypeVar("T")
 
@@ -80,11 +81,6 @@ class Values:
             return False
         (ours, structure), (theirs, others) = map(jax.tree.flatten, (self.items, other.items))
         return (structure,) == (others,) and all(map(np.array_equal, ours, theirs))
-
-
-def namespace(*trees: Any) -> Any:
-    """`jax.numpy` if anything is traced, else NumPy, whose operations need no compiling."""
-    return jnp if is_traced(trees) else np
 
 
 def host(tree: T) -> T:

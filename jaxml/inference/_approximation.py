@@ -7,22 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._checks import count
+from jaxml._core.display import Table, Tabular, entry_names, picked
+from jaxml._core.fit import Fit, positive_class
+from jaxml._input.checks import count
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
-from jaxml._quantiles import t_critical, t_tail
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
-from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._table import Table, Tabular, entry_names, picked
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
-from jaxml.models._linear import LinearPredictor
-from jaxml.models._space import Space
-from jaxml.results import Fit, positive_class
+from jaxml.models._custom.space import Space
+from jaxml.models._linear.bound import LinearPredictor
 
 
 @frozen

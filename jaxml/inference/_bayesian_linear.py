@@ -10,25 +10,27 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
-from jaxml import _training, likelihoods
-from jaxml._checks import is_traced, one_of
-from jaxml._domains import FINITE, POSITIVE, Domain
-from jaxml._indexes import require_one_order
+from jaxml import likelihoods
+from jaxml._core.display import Table, Tabular, entries, picked
+from jaxml._data.inputs import Inputs, column
+from jaxml._data.reading import matrix_of_width
+from jaxml._input import tables
+from jaxml._input.checks import is_traced, one_of
+from jaxml._input.domains import FINITE, POSITIVE, Domain
+from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import t_critical
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
-from jaxml._quantiles import t_critical
-from jaxml._runtime import tables
 from jaxml._runtime.copies import like
-from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table, Tabular, entries, picked
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.fitting import _training
 from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision
 from jaxml.inference._prediction import Prediction
 from jaxml.inference._weights import log_root_precision, observations, read_kind
-from jaxml.models._reading import matrix_of_width
 from jaxml.solvers._glm.design import Coefficients
 
 _WIDTH = Domain("be positive", lambda v: v > 0)

@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxml._core.contracts import Bound, Predictor
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._input import tables
 from jaxml._programs import jit
-from jaxml._runtime import tables
-from jaxml._runtime.data import Data
-from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import host
 from jaxml.inference._density import Density
 from jaxml.inference._linear_density import density_of
-from jaxml.model import Bound, Predictor
+from jaxml.models._custom.staged import BoundCustom
 from jaxml.models._groups import checked_model
-from jaxml.models._linear import BoundLinear
-from jaxml.models._staged import BoundCustom
+from jaxml.models._linear.bound import BoundLinear
 
 
 class Bindings(NamedTuple):

@@ -9,17 +9,18 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxml._checks import count
-from jaxml._domains import Domain
-from jaxml._indexes import require_one_order
+from jaxml._core.display import Table, Tabular
+from jaxml._data.inputs import Inputs, column
+from jaxml._input import tables
+from jaxml._input.checks import count
+from jaxml._input.domains import Domain
+from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import tail_of
 from jaxml._programs import jit
-from jaxml._quantiles import tail_of
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import Inputs, column
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
-from jaxml._runtime.trees import host, namespace
-from jaxml._table import Table, Tabular
+from jaxml._runtime.trees import host
 from jaxml.inference._weights import read_kind
 
 

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from jaxml._core.contracts import Bound
+from jaxml._data.rows import Data
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
-from jaxml._runtime.data import Data
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul
-from jaxml._special import HALF_LOG_TWO_PI
 from jaxml.inference._density import CustomDensity, Density, Theta, fitted
 from jaxml.inference._inverse import Inverse, NullSpace, invert
 from jaxml.inference._linear_density import density_of
-from jaxml.model import Bound
 
 # How far, in standard errors, a fit may be from the mode.
 _NEAR = 0.1

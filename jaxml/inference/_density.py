@@ -8,12 +8,12 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.data import Data
+from jaxml._data.rows import Data
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen, static
-from jaxml._special import HALF_LOG_TWO_PI
 from jaxml.inference._weights import log_root_precision, observations
-from jaxml.models._staged import BoundCustom
+from jaxml.models._custom.staged import BoundCustom
 
 Theta = list[jax.Array]
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxml._math.arrays import namespace
 from jaxml._runtime.batching import looped
-from jaxml._runtime.trees import namespace
 
 # Any slope in a coordinate that has no effect on the objective counts, whatever its units.
 _IDLE_UNIT = 1e12

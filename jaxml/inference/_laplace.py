@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import is_traced, one_of
-from jaxml._indexes import require_one_order
-from jaxml._runtime import tables
+from jaxml._core.fit import Fit, check_fit
+from jaxml._core.status import Status, usable
+from jaxml._input import tables
+from jaxml._input.checks import is_traced, one_of
+from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import host, namespace
+from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
+from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._curvature import Soundness, expand, scores
@@ -23,9 +26,7 @@ from jaxml.inference._density import fitted
 from jaxml.inference._sample import encoded
 from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
 from jaxml.inference._weights import read_kind
-from jaxml.models._staged import BoundCustom
-from jaxml.results import Fit, check_fit
-from jaxml.status import Status, usable
+from jaxml.models._custom.staged import BoundCustom
 
 _MOST_PARAMETERS = 5000
 _KINKED = (

@@ -10,14 +10,14 @@ import numpy as np
 from jax.scipy.special import erfcx
 
 from jaxml import likelihoods
-from jaxml._output import Output
-from jaxml._runtime.data import Data
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
+from jaxml._math.output import Output
 from jaxml._runtime.keys import fixed_key
-from jaxml._runtime.scaling import Scaling
 from jaxml._runtime.trees import frozen, static
 from jaxml.inference._density import NOISES, CustomDensity, Density, Theta, unknown_mean
 from jaxml.inference._weights import observations, precisions
-from jaxml.models._linear import BoundLinear
+from jaxml.models._linear.bound import BoundLinear
 from jaxml.solvers._glm import families
 from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.own import Own

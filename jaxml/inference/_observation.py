@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 import scipy
 
-from jaxml._domains import NONNEGATIVE, POSITIVE, Domain
-from jaxml._quantiles import crossing, libraries, root, t_above
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import Inputs, column
-from jaxml._runtime.trees import host, namespace
+from jaxml._core.fit import Fit
+from jaxml._data.inputs import Inputs, column
+from jaxml._input import tables
+from jaxml._input.domains import NONNEGATIVE, POSITIVE, Domain
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import crossing, libraries, root, t_above
+from jaxml._runtime.trees import host
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._weights import require_new_weight
-from jaxml.results import Fit
 
 # The linear predictor's uncertainty is integrated out at the quantiles of these normal scores.
 _SCORES = np.linspace(-5, 5, 80)

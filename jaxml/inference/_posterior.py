@@ -10,27 +10,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _training
+from jaxml._core.contracts import Bound, Model, Predictor
+from jaxml._core.display import Table, Tabular, cell, path_name
+from jaxml._core.user_losses import returned_scalar
+from jaxml._data.inputs import read_tree
+from jaxml._data.rows import Data
+from jaxml._input import tables
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
-from jaxml._runtime import tables
 from jaxml._runtime.copies import copied
-from jaxml._runtime.data import Data
-from jaxml._runtime.inputs import read_tree
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
-from jaxml._special import HALF_LOG_TWO_PI
-from jaxml._table import Table, Tabular, cell, path_name
+from jaxml.fitting import _training
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._linear_density import density_of
 from jaxml.inference._weights import read_kind
-from jaxml.model import Bound, Model, Predictor
+from jaxml.models._custom.staged import BoundCustom, CustomPredictor
 from jaxml.models._groups import all_in_float32
-from jaxml.models._staged import BoundCustom, CustomPredictor
-from jaxml.models._user_losses import returned_scalar
 from jaxml.solvers._glm.design import Coefficients
 
 

@@ -10,22 +10,24 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxml import fitting
-from jaxml._indexes import require_one_order
-from jaxml._logits import log_softmax
+from jaxml._core.display import Columns, Table, Tabular, crossed
+from jaxml._core.fit import Fit, positive_class
+from jaxml._data.inputs import Inputs
+from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
+from jaxml._math.logits import log_softmax
+from jaxml._math.quantiles import t_critical, tail_of
 from jaxml._programs import jit
-from jaxml._quantiles import t_critical, tail_of
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
-from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._table import Columns, Table, Tabular, crossed
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.fitting._api import reading_new
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
 from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision, observation_ends
-from jaxml.models._linear import LinearPredictor
-from jaxml.results import Fit, positive_class
+from jaxml.models._linear.bound import LinearPredictor
 
 
 @frozen
@@ -93,7 +95,7 @@ def predict(
     mean, tail = fitting.predict(fit, new.x, offset=new.offset), tail_of(level)
     if not hasattr(mean, "shape"):
         raise ValueError("The model's output is not one array. Predict from Laplace.sample.")
-    with fitting.reading_new(fit, new.x, new.offset) as inputs:
+    with reading_new(fit, new.x, new.offset) as inputs:
         # A constant column is known only as well as the narrower of the two widths knows it.
         eps = max(np.finfo(dtype).eps for dtype in (found.n.dtype, inputs.precision.dtype))
         params, found = inputs.precision.cast((fit.solution.params, host(found)))

@@ -7,8 +7,11 @@ import jax
 import numpy as np
 
 from jaxml import fitting, likelihoods
-from jaxml._checks import require
-from jaxml._indexes import require_one_order
+from jaxml._core.fit import Fit
+from jaxml._data.inputs import column
+from jaxml._input import tables
+from jaxml._input.checks import require
+from jaxml._input.indexes import require_one_order
 from jaxml._input.labels import (
     categories_of,
     in_order,
@@ -16,10 +19,7 @@ from jaxml._input.labels import (
     require_one_spelling,
     require_own_order,
 )
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import column
-from jaxml.models._distribution import Distribution, distribution
-from jaxml.results import Fit
+from jaxml.models._custom.distribution import Distribution, distribution
 
 
 def encoded(model: Any, sample: Any) -> Any:

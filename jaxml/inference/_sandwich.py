@@ -5,10 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._checks import is_traced
-from jaxml._runtime.inputs import numbered
+from jaxml._data.inputs import numbered
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import host, namespace
+from jaxml._runtime.trees import host
 from jaxml.inference._bindings import Bindings
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._weights import observations

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from jaxml._checks import one_of
-from jaxml._runtime.inputs import Inputs
-from jaxml._runtime.trees import host, namespace
+from jaxml._data.inputs import Inputs
+from jaxml._input.checks import one_of
+from jaxml._math.arrays import namespace
+from jaxml._runtime.trees import host
 
 _KINDS = ("frequency", "precision", "sampling")
 _UNSTATED = (

@@ -4,23 +4,32 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jax.lax import lgamma, stop_gradient
 from jax.typing import ArrayLike
 
-from jaxml import _domains as domains
-from jaxml._domains import NONNEGATIVE, POSITIVE, aligned, as_array, nan_unless, no_nan, shape_of
+from jaxml._input import domains
 from jaxml._input.arguments import matched, matched_positions
-from jaxml._logits import binary_loss, softplus, times
-from jaxml._programs import jit
-from jaxml._softmax_losses import label_loss
-from jaxml._special import (
+from jaxml._input.domains import (
+    NONNEGATIVE,
+    POSITIVE,
+    aligned,
+    as_array,
+    nan_unless,
+    no_nan,
+    shape_of,
+)
+from jaxml._math.arrays import Array, namespace, portable, stop_gradient
+from jaxml._math.logits import binary_loss, softplus, times
+from jaxml._math.softmax_losses import label_loss
+from jaxml._math.special import (
     HALF_LOG_TWO_PI,
     divergence,
     gamma_kernel,
+    log_gamma,
     log_ratio,
     stirling_error,
     with_slope_of,
 )
+from jaxml._programs import jit
 
 
 @matched_positions
@@ -71,7 +80,7 @@ def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
 
 @jit
 def _poisson(y: jax.Array, z: jax.Array) -> jax.Array:
-    textbook = times(y, z) - jnp.exp(z) - lgamma(y + 1)
+    textbook = times(y, z) - jnp.exp(z) - log_gamma(y + 1)
     y, z = stop_gradient((y, z))
     rate = jnp.exp(z)
     return with_slope_of(jnp.where(y == 0, -rate, gamma_kernel(y + 1, rate, z, y - rate)), textbook)
@@ -96,23 +105,24 @@ def poisson(y: ArrayLike, log_rate: ArrayLike) -> jax.Array:
     return nan_unless(_poisson(*aligned(y=y, log_rate=log_rate)), *ok)
 
 
-@jit
-def _binomial(y: jax.Array, n: jax.Array, z: jax.Array) -> jax.Array:
+@portable
+def log_binomial(y: Array, n: Array, z: Array) -> Array:
+    xp = namespace(y, n, z)
     sequence = -binary_loss(z, y, n - y)
-    textbook = sequence + lgamma(n + 1) - lgamma(y + 1) - lgamma(n - y + 1)
-    y, n, z, sequence = stop_gradient(jnp.broadcast_arrays(y, n, z, sequence))
+    textbook = sequence + log_gamma(n + 1) - log_gamma(y + 1) - log_gamma(n - y + 1)
+    y, n, z, sequence = stop_gradient(xp.broadcast_arrays(y, n, z, sequence))
     # Counting the rarer outcome keeps the gap from its expectation accurate.
-    k, margin = jnp.where(z > 0, n - y, y), jnp.abs(z)
-    odds = jnp.exp(-margin)
-    mean, log_n = n * odds / (1 + odds), jnp.log(n)
-    log_rest = log_n - jnp.log1p(odds)
+    k, margin = xp.where(z > 0, n - y, y), xp.abs(z)
+    odds = xp.exp(-margin)
+    mean, log_n = n * odds / (1 + odds), xp.log(n)
+    log_rest = log_n - xp.log1p(odds)
     rare, common, total = gamma_kernel(
-        jnp.stack([k, n - k, n]) + 1,
-        jnp.stack([mean, n - mean, n]),
-        jnp.stack([log_rest - margin, log_rest, log_n]),
-        jnp.stack([k - mean, mean - k, jnp.zeros_like(n)]),
+        xp.stack([k, n - k, n]) + 1,
+        xp.stack([mean, n - mean, n]),
+        xp.stack([log_rest - margin, log_rest, log_n]),
+        xp.stack([k - mean, mean - k, xp.zeros_like(n)]),
     )
-    value = jnp.where((y == 0) | (y == n), sequence, rare + (common - total))
+    value = xp.where((y == 0) | (y == n), sequence, rare + (common - total))
     return with_slope_of(value, textbook)
 
 
@@ -137,28 +147,29 @@ def binomial(y: ArrayLike, trials: ArrayLike, logits: ArrayLike) -> jax.Array:
     rank = arrays[0].ndim
     successes, most = (domains.with_rank(as_array(each), rank) for each in (y, trials))
     possible = domains.Domain("not exceed trials", lambda v: v <= most)("y", successes)
-    return nan_unless(_binomial(*arrays), *ok, possible)
+    return nan_unless(log_binomial(*arrays), *ok, possible)
 
 
-@jit
-def _negative_binomial(y: jax.Array, z: jax.Array, r: jax.Array) -> jax.Array:
+@portable
+def log_negative_binomial(y: Array, z: Array, r: Array) -> Array:
+    xp = namespace(y, z, r)
     # A binomial of r successes and y failures in saddle-point form, with success probability
     # p = r / (r + mean). Its gap, y - (y + r) (1 - p), is p (y - mean).
-    y, z, r = jnp.broadcast_arrays(y, z, r)
-    minus_log_p, growth = softplus(z - jnp.log(r)), jnp.log1p(y / r)
-    p = jnp.exp(-minus_log_p)
+    y, z, r = xp.broadcast_arrays(y, z, r)
+    minus_log_p, growth = softplus(z - xp.log(r)), xp.log1p(y / r)
+    p = xp.exp(-minus_log_p)
     # Where p would underflow or the mean overflow, their product is r (1 - p).
-    limit = math.log(jnp.finfo(z.dtype).max) / 2
+    limit = math.log(xp.finfo(z.dtype).max) / 2
     huge = (z > limit) | (minus_log_p > limit)
-    gap = jnp.where(huge, p * (y + r) - r, p * (y - jnp.exp(jnp.where(huge, 0, z))))
+    gap = xp.where(huge, p * (y + r) - r, p * (y - xp.exp(xp.where(huge, 0, z))))
     ratio = minus_log_p - growth
     kernel = divergence(
-        jnp.stack([y, r]), jnp.stack([gap, -gap]), jnp.stack([log_ratio(y, z) + ratio, ratio])
+        xp.stack([y, r]), xp.stack([gap, -gap]), xp.stack([log_ratio(y, z) + ratio, ratio])
     )
-    count = jnp.where(y == 0, 1, y)
-    errors = stirling_error(jnp.stack([count + r, r, count]))
-    constant = errors[0] - errors[1] - errors[2] - (jnp.log(count) + growth) / 2 - HALF_LOG_TWO_PI
-    return jnp.where(y == 0, 0, constant) - kernel.sum(axis=0)
+    count = xp.where(y == 0, 1, y)
+    errors = stirling_error(xp.stack([count + r, r, count]))
+    constant = errors[0] - errors[1] - errors[2] - (xp.log(count) + growth) / 2 - HALF_LOG_TWO_PI
+    return xp.where(y == 0, 0, constant) - kernel.sum(axis=0)
 
 
 @matched
@@ -183,4 +194,4 @@ def negative_binomial(y: ArrayLike, log_mean: ArrayLike, concentration: ArrayLik
         POSITIVE("concentration", concentration),
     )
     arrays = aligned(y=y, log_mean=log_mean, concentration=concentration)
-    return nan_unless(_negative_binomial(*arrays), *ok)
+    return nan_unless(log_negative_binomial(*arrays), *ok)

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, same_shape
-from jaxml._domains import as_array, nan_unless, shape_of
+from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._logits import safe_log
+from jaxml._input.checks import is_traced, same_shape
+from jaxml._input.domains import as_array, nan_unless, shape_of
+from jaxml._math.logits import safe_log
 from jaxml._programs import jit
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml import _domains as domains
-from jaxml._domains import FINITE, POSITIVE, aligned, nan_unless, no_nan, shape_of
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.domains import FINITE, POSITIVE, aligned, nan_unless, no_nan, shape_of
+from jaxml._math.special import HALF_LOG_TWO_PI, gamma_kernel, high_bits
 from jaxml._programs import jit
-from jaxml._special import HALF_LOG_TWO_PI, gamma_kernel, high_bits
 
 
 def _log_inside(y: jax.Array) -> jax.Array:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxml._covariance import check_covariance, gaussian_batch, whiten
-from jaxml._domains import (
+from jaxml._input.arguments import matched
+from jaxml._input.domains import (
     FINITE,
     POSITIVE,
     aligned,
@@ -17,9 +17,9 @@ from jaxml._domains import (
     no_nan,
     with_rank,
 )
-from jaxml._input.arguments import matched
+from jaxml._math.covariance import check_covariance, gaussian_batch, whiten
+from jaxml._math.special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 from jaxml._programs import jit
-from jaxml._special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 
 
 @matched

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, one_of
-from jaxml._domains import nan_unless
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced, one_of
+from jaxml._input.domains import nan_unless
 from jaxml._programs import jit
 from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
 from jaxml.metrics._labels import Classes, check_labels, check_spelling

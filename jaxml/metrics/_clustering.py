@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced
-from jaxml._domains import floats, nan_unless, on_device
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import floats, nan_unless, on_device
 from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, check_labels, check_spelling, encode
 from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean, weigh

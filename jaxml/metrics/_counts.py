@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._checks import one_of
-from jaxml._domains import nan_unless
+from jaxml._input.checks import one_of
+from jaxml._input.domains import nan_unless
 from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, encode
 from jaxml.metrics._rows import class_mean, paired, ratio

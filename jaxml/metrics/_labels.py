@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import count, is_traced
+from jaxml._input import domains
+from jaxml._input.checks import count, is_traced
 from jaxml._input.columns import class_order
 from jaxml._input.labels import Categories, in_order, positions, require_one_spelling
 from jaxml.metrics._rows import Rows

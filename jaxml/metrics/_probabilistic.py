@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced
-from jaxml._domains import floats, nan_unless
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import floats, nan_unless
+from jaxml._math.softmax_losses import label_loss
 from jaxml._programs import jit
-from jaxml._softmax_losses import label_loss
 from jaxml.metrics._labels import Classes, columns_of, encode, encode_scored
 from jaxml.metrics._rows import Rows, column, masked, row_mean, scored, weigh
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, one_of, same_shape
-from jaxml._domains import floats, nan_unless, on_device
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced, one_of, same_shape
+from jaxml._input.domains import floats, nan_unless, on_device
 from jaxml._programs import jit
 from jaxml.metrics._labels import Classes, encode_scored
 from jaxml.metrics._rows import Rows, class_mean, ratio, scored

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, one_of
-from jaxml._domains import FINITE, NUMBER, Domain, floats, nan_unless, on_device
+from jaxml._input import domains
 from jaxml._input.arguments import matched
+from jaxml._input.checks import is_traced, one_of
+from jaxml._input.domains import FINITE, NUMBER, Domain, floats, nan_unless, on_device
 from jaxml._input.labels import categories_of
-from jaxml._logits import safe_log
+from jaxml._math.logits import safe_log
+from jaxml._math.special import divergence, log_ratio
 from jaxml._programs import jit
-from jaxml._special import divergence, log_ratio
 from jaxml.metrics._probabilistic import log_loss
 from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _domains as domains
-from jaxml._checks import is_traced, require, same_shape
-from jaxml._domains import as_array, floats, on_device
+from jaxml._input import domains
 from jaxml._input.arrays import exact
+from jaxml._input.checks import is_traced, require, same_shape
 from jaxml._input.columns import header
+from jaxml._input.domains import as_array, floats, on_device
 from jaxml._input.labels import Categories, categories_of
 from jaxml._programs import jit
 

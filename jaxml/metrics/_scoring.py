@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml import metrics
-from jaxml._domains import nan_unless
-from jaxml._logits import below_top, log_softmax
-from jaxml._output import Output
+from jaxml._input.domains import nan_unless
+from jaxml._math.logits import below_top, log_softmax
+from jaxml._math.output import Output
 from jaxml.metrics._probabilistic import log_loss_of_logits
 from jaxml.metrics._regression import poisson_deviance_of_logs
 from jaxml.metrics._rows import masked

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax
 
-from jaxml._output import Kind
-from jaxml._runtime.data import Data
-from jaxml._runtime.inputs import Inputs
+from jaxml._core.contracts import Bound, Predictor, Solution
+from jaxml._data.inputs import Inputs
+from jaxml._data.reading import matrix_of_width
+from jaxml._data.rows import Data
+from jaxml._math.output import Kind
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Bound, Predictor, Solution
-from jaxml.models._reading import matrix_of_width
-from jaxml.solvers._gaussians import Densities
+from jaxml.solvers._clustering.gaussians import Densities
 from jaxml.solvers._generic import OneByOne, at_convergence
 
 

@@ -4,11 +4,11 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from jaxml._core.contracts import Bound, Model, Predictor
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
 from jaxml._input.columns import column_order
-from jaxml._runtime.data import Data
-from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import Batch, signature
-from jaxml.model import Bound, Model, Predictor
 from jaxml.models._same_data import Reading
 
 

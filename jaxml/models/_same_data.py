@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxml._checks import is_traced
-from jaxml._runtime.data import Data
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host, signature
 
 

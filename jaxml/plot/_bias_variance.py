@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import require
-from jaxml._runtime import tables
-from jaxml._table import entries
+from jaxml._core.display import entries
+from jaxml._input import tables
+from jaxml._input.checks import require
 from jaxml.plot import _scales
 from jaxml.plot._canvas import (
     GREY,

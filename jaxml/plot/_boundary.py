@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import count, require
-from jaxml._indexes import require_one_order
+from jaxml._core.fit import Fit
+from jaxml._input import tables
+from jaxml._input.checks import count, require
+from jaxml._input.indexes import require_one_order
 from jaxml._input.labels import Categories, categories_of, in_order, require_one_spelling
-from jaxml._runtime import tables
-from jaxml.fitting import from_output
+from jaxml.fitting._api import from_output
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
-from jaxml.results import Fit
 
 _CELLS_AT_ONCE = 2**22
 _HUGE = 1e100

@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgba
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.plot._text import literal, short
 

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import count
-from jaxml._runtime.tables import names_or_positions
+from jaxml._core.display import entries
+from jaxml._core.fit import Fit, positive_class
+from jaxml._input.checks import count
+from jaxml._input.tables import names_or_positions
 from jaxml._runtime.trees import is_float
-from jaxml._table import entries
 from jaxml.inference import BayesianLinear, Laplace
-from jaxml.models._linear import LinearPredictor
+from jaxml.models._linear.bound import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal
-from jaxml.results import Fit, positive_class
 
 Result = Fit | Laplace | BayesianLinear
 

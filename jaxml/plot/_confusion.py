@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxml import metrics
-from jaxml._checks import one_of
-from jaxml._indexes import require_one_order
-from jaxml._runtime import tables
+from jaxml._input import tables
+from jaxml._input.checks import one_of
+from jaxml._input.indexes import require_one_order
 from jaxml.plot._canvas import canvas, titles
 from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._scales import slant

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import one_of
+from jaxml._core.status import usable
+from jaxml._input.checks import one_of
 from jaxml.plot import _scales
 from jaxml.plot._canvas import (
     INK,
@@ -21,7 +22,6 @@ from jaxml.plot._canvas import (
 )
 from jaxml.plot._text import distinct, entry, literal, short
 from jaxml.selection import CrossValidation
-from jaxml.status import usable
 
 _MOST_LINES = 40
 _BAND = " (mean ± 1 se)"

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import count
-from jaxml._runtime import tables
+from jaxml._input import tables
+from jaxml._input.checks import count
 from jaxml.plot._canvas import GREY, INK, Style, canvas, key, legend, successive, titles
 from jaxml.plot._iterates import Landscape
 from jaxml.plot._text import entry, short

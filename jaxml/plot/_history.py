@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxml._core.fit import Fit
+from jaxml._core.status import Status
 from jaxml.plot._canvas import (
     INK,
     Style,
@@ -19,8 +21,6 @@ from jaxml.plot._canvas import (
 )
 from jaxml.plot._scales import whole_ticks
 from jaxml.plot._text import entry
-from jaxml.results import Fit
-from jaxml.status import Status
 
 
 def history(

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxml._checks import require
+from jaxml._core.display import path_name
+from jaxml._input import tables
+from jaxml._input.checks import require
 from jaxml._programs import jit
-from jaxml._runtime import tables
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.staging import Staged, stage
-from jaxml._table import path_name
 
 
 class Landscape:

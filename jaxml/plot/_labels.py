@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._checks import count, same_shape
+from jaxml._data.inputs import column
+from jaxml._input import tables
+from jaxml._input.checks import count, same_shape
 from jaxml._input.labels import categories_of, in_order, require_one_spelling
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import column
 
 
 def vector(name: str, values: Any, read: Any = tables.read) -> Any:

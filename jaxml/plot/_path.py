@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxml._checks import count, one_of
+from jaxml._core.fit import positive_class
+from jaxml._core.status import usable
+from jaxml._input.checks import count, one_of
 from jaxml.plot import _scales
 from jaxml.plot._canvas import (
     FAINT,
@@ -22,9 +24,7 @@ from jaxml.plot._canvas import (
 )
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import entry, short
-from jaxml.results import positive_class
 from jaxml.selection import CoefficientPath
-from jaxml.status import usable
 
 _DASHES = ("-", "--", ":", "-.")
 

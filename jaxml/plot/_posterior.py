@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from scipy import integrate, stats
 
 from jaxml import conjugate
-from jaxml._checks import one_of, require
-from jaxml._quantiles import tail_of
-from jaxml._runtime import tables
+from jaxml._input import tables
+from jaxml._input.checks import one_of, require
+from jaxml._math.quantiles import tail_of
 from jaxml._runtime.precision import following
 from jaxml.inference._conjugate import Conjugate
 from jaxml.plot._canvas import GREY, canvas, concrete, legend, titles

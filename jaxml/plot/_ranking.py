@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxml import metrics
-from jaxml._checks import require, same_shape
-from jaxml._indexes import require_one_order
+from jaxml._input import tables
+from jaxml._input.checks import require, same_shape
 from jaxml._input.columns import class_order, header
-from jaxml._runtime import tables
+from jaxml._input.indexes import require_one_order
 from jaxml.metrics._labels import columns_of
 from jaxml.plot._canvas import GREY, Style, canvas, key, legend, successive, titles
 from jaxml.plot._labels import classes_of, vector

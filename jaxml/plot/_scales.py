@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
-from jaxml._checks import one_of
+from jaxml._input.checks import one_of
 from jaxml.plot._text import distinct, literal
 
 _WIDE = 100

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._checks import require
-from jaxml._runtime import tables
-from jaxml.models._linear import LinearPredictor
+from jaxml._input import tables
+from jaxml._input.checks import require
+from jaxml.models._linear.bound import LinearPredictor
 from jaxml.plot._text import short
 
 

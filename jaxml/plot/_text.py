@@ -7,7 +7,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 
-from jaxml._table import cell
+from jaxml._core.display import cell
 
 _LONGEST = 60
 _TEX = {c: "\\" + c for c in "#$%&_{}"} | {

@@ -1,6 +1,6 @@
 """Splitting data, and choosing between models."""
 
-from jaxml._runtime.folds import Folds
+from jaxml._data.folds import Folds
 from jaxml.selection._compare import Comparison, compare
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._curves import learning_curve, validation_curve

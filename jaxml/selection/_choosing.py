@@ -3,8 +3,8 @@
 import abc
 from typing import Any
 
-from jaxml._runtime.data import Data
-from jaxml.model import Bound
+from jaxml._core.contracts import Bound
+from jaxml._data.rows import Data
 
 
 class Choosing(Bound):

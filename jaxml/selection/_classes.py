@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxml import metrics
-from jaxml._table import cell
+from jaxml._core.contracts import Predictor
+from jaxml._core.display import cell
 from jaxml.metrics._scoring import scoring_of
-from jaxml.model import Predictor
 
 Classes = tuple[Any, ...] | None
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._checks import is_traced, one_of
-from jaxml._quantiles import t_critical, t_tail
+from jaxml._core.display import Table, Tabular
+from jaxml._input.checks import is_traced, one_of
+from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._runtime.trees import frozen, host, static
-from jaxml._table import Table, Tabular
 from jaxml.selection._classes import Classes, positive_of, ranks, titled
 from jaxml.selection._grid import Grid
 from jaxml.selection._result import CrossValidation

@@ -7,15 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import count, is_traced, one_of
+from jaxml._core.contracts import Model
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs
+from jaxml._input.checks import count, is_traced, one_of
 from jaxml._runtime import devices
 from jaxml._runtime import progress as bars
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.trees import host
-from jaxml._warnings import warn_of_failures
-from jaxml.model import Model
+from jaxml.fitting import _training
+from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import Candidate, all_in_float32, bind
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid

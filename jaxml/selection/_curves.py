@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._checks import is_traced, require
-from jaxml._indexes import require_one_order
-from jaxml._runtime import progress, tables
+from jaxml._core.contracts import Model
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import column, read_tree
+from jaxml._input import tables
+from jaxml._input.checks import is_traced, require
+from jaxml._input.indexes import require_one_order
+from jaxml._runtime import progress
 from jaxml._runtime.copies import like
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import column, read_tree
 from jaxml._runtime.trees import host, stack
-from jaxml.model import Model
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped

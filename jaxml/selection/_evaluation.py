@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import is_traced
+from jaxml._core.contracts import LOG_LOSS, Work
+from jaxml._core.status import usable
+from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
-from jaxml._runtime.data import Data
 from jaxml._runtime.failures import blanked, failures_zeroed
-from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, host, identical, is_float, namespace, signature
+from jaxml._runtime.trees import Batch, host, identical, is_float, signature
+from jaxml.fitting import _training
 from jaxml.metrics._scoring import scoring_of
-from jaxml.model import LOG_LOSS, Work
 from jaxml.models._groups import Group, places
 from jaxml.models._same_data import same_arrays
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
@@ -27,7 +29,6 @@ from jaxml.selection._grid import Grid
 from jaxml.selection._read_metrics import Metrics
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._scores import HeldOut
-from jaxml.status import usable
 
 
 def evaluate(

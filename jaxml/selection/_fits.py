@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxml._core.contracts import Predictor, Solution
+from jaxml._core.fit import Fit
 from jaxml._runtime.trees import frozen, stack, static, take
-from jaxml.model import Predictor, Solution
-from jaxml.results import Fit
 
 
 @frozen

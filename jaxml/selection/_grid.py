@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced, one_of
+from jaxml._core.display import Columns, cell
+from jaxml._input.checks import is_traced, one_of
+from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import own_copy
-from jaxml._runtime.trees import Opaque, Values, frozen, namespace, static
-from jaxml._table import Columns, cell
+from jaxml._runtime.trees import Opaque, Values, frozen, static
 
 _MOST_CANDIDATES = 100_000
 

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.lax import stop_gradient
 
-from jaxml._output import Kind, Output
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Bound
+from jaxml._data.rows import Data
+from jaxml._math.output import Kind, Output
+from jaxml._math.special import with_slope_of
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import is_float, select
-from jaxml._special import with_slope_of
 from jaxml.metrics._scoring import Scoring
-from jaxml.model import Bound
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxml._checks import is_traced
-from jaxml._runtime.data import Data
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.trees import host, namespace
+from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
+from jaxml._runtime.trees import host
 
 
 class Counted(NamedTuple):

@@ -9,27 +9,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import count, is_traced, require
+from jaxml._core.contracts import Model
+from jaxml._core.display import Columns, Table, Tabular, crossed, entries
+from jaxml._core.status import Status, statuses, usable
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
+from jaxml._input.checks import count, is_traced, require
+from jaxml._math.arrays import namespace
 from jaxml._programs import jit
-from jaxml._runtime.data import Data
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Inputs
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.scaling import Scaling
-from jaxml._runtime.trees import Batch, frozen, host, namespace, signature, static, take
-from jaxml._table import Columns, Table, Tabular, crossed, entries
-from jaxml._warnings import warn_of_failures
-from jaxml.model import Model
+from jaxml._runtime.trees import Batch, frozen, host, signature, static, take
+from jaxml.fitting import _training
+from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import Candidate, Group, bind
-from jaxml.models._linear import BoundLinear, LinearPredictor, linear_predictor
+from jaxml.models._linear.bound import BoundLinear, LinearPredictor, linear_predictor
 from jaxml.selection._classes import classes_of, positive_of, titled
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import in_grid_order
 from jaxml.selection._grid import Grid
 from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.exact import Exact
-from jaxml.status import Status, statuses, usable
 
 
 def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[Group]:

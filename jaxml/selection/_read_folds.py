@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._checks import require
-from jaxml._runtime import tables
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import numbered
+from jaxml._input import tables
+from jaxml._input.checks import require
 from jaxml._runtime.copies import copied
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import numbered
 from jaxml._runtime.trees import host
 
 

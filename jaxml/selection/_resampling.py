@@ -9,29 +9,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import count, is_traced
-from jaxml._indexes import require_one_order
+from jaxml._core.contracts import Model, Work
+from jaxml._core.display import Table, Tabular, entries, entry_names
+from jaxml._core.status import FitWarning, Status, usable
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs, read_tree
+from jaxml._input import tables
+from jaxml._input.checks import count, is_traced
+from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
+from jaxml._math.quantiles import tail_of
 from jaxml._programs import jit
-from jaxml._quantiles import tail_of
-from jaxml._runtime import tables
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Inputs, read_tree
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
-from jaxml._runtime.trees import frozen, host, namespace, static, take
-from jaxml._table import Table, Tabular, entries, entry_names
-from jaxml.model import Model, Work
+from jaxml._runtime.trees import frozen, host, static, take
+from jaxml.fitting import _training
 from jaxml.models._groups import bind
 from jaxml.selection._classes import Classes, classes_of, positive_of, titled
 from jaxml.selection._scores import presented
 from jaxml.selection._selecting import with_fresh_metrics
-from jaxml.status import FitWarning, Status, usable
 
 
 @frozen

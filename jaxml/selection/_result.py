@@ -6,17 +6,18 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced, one_of
+from jaxml._core.display import Columns, Table, Tabular, crossed, frame
+from jaxml._core.status import statuses, usable
+from jaxml._data.folds import Folds
+from jaxml._input.checks import is_traced, one_of
+from jaxml._math.arrays import namespace
+from jaxml._math.special import with_slope_of
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import differentiable_where
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.trees import frozen, host, namespace, static
-from jaxml._special import with_slope_of
-from jaxml._table import Columns, Table, Tabular, crossed, frame
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.selection._classes import Classes, positive_of, titled
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
-from jaxml.status import statuses, usable
 
 Summary = Callable[[Any, Any], Any]
 

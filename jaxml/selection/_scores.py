@@ -11,18 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced
-from jaxml._output import Kind, Output
+from jaxml._core.contracts import Predictor, Work
+from jaxml._data.folds import Blocks
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
+from jaxml._math.output import Kind, Output
 from jaxml._programs import jit
 from jaxml._runtime import memory
-from jaxml._runtime.data import Data
 from jaxml._runtime.failures import differentiable_where
-from jaxml._runtime.folds import Blocks
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import Staged, stage
-from jaxml._runtime.trees import Batch, host, is_float, namespace, stack, take
+from jaxml._runtime.trees import Batch, host, is_float, stack, take
 from jaxml.metrics._scoring import Scoring, scoring_of
-from jaxml.model import Predictor, Work
 from jaxml.selection import _influence
 from jaxml.selection._choosing import Choosing
 from jaxml.selection._influence import first_for_others

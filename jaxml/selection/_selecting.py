@@ -10,32 +10,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import _training
-from jaxml._checks import is_traced
-from jaxml._output import Kind
+from jaxml._core.contracts import Bound, Predictor, Solution, Solver, Work
+from jaxml._core.status import FitWarning, Status, usable
+from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
+from jaxml._math.output import Kind
 from jaxml._runtime import progress
-from jaxml._runtime.data import Data
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.trees import (
-    Batch,
-    frozen,
-    host,
-    namespace,
-    signature,
-    stack,
-    static,
-    take,
-)
-from jaxml._warnings import listed
+from jaxml._runtime.trees import Batch, frozen, host, signature, stack, static, take
+from jaxml.fitting import _training
+from jaxml.fitting._warnings import listed
 from jaxml.metrics._scoring import scoring_of
-from jaxml.model import Bound, Predictor, Solution, Solver, Work
 from jaxml.models._groups import Group
 from jaxml.selection._choosing import Choosing
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped, keep_together
 from jaxml.selection._read_metrics import named_metrics
-from jaxml.status import FitWarning, Status, usable
 
 Places = tuple[tuple[int, int], ...]
 

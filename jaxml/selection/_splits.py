@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import count, is_traced
-from jaxml._indexes import require_one_order, row_labels
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import numbered
+from jaxml._input.checks import count, is_traced
+from jaxml._input.indexes import require_one_order, row_labels
+from jaxml._math.arrays import namespace
 from jaxml._programs import jit
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import numbered
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.trees import host, namespace
+from jaxml._runtime.trees import host
 from jaxml.selection._strata import read_strata
 
 # Its multiples, less their whole parts, spread evenly over the unit interval.

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxml._checks import is_traced, require
-from jaxml._runtime import tables
-from jaxml._runtime.inputs import numbered
-from jaxml._runtime.trees import host, is_float, namespace
+from jaxml._data.inputs import numbered
+from jaxml._input import tables
+from jaxml._input.checks import is_traced, require
+from jaxml._math.arrays import namespace
+from jaxml._runtime.trees import host, is_float
 
 # Whole groups cannot be balanced over bins much finer than deciles.
 _BINS_FOR_GROUPS = 10

@@ -7,21 +7,15 @@ from typing import Any
 import jax
 
 from jaxml import metrics as built_in
-from jaxml._checks import one_of
-from jaxml._output import Kind
+from jaxml._core.contracts import Bound, Model, Predictor
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._input.checks import one_of
+from jaxml._math.arrays import namespace
+from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
-from jaxml._runtime.data import Data
-from jaxml._runtime.folds import Folds
-from jaxml._runtime.inputs import Inputs
-from jaxml._runtime.trees import (
-    Opaque,
-    Values,
-    frozen,
-    host,
-    namespace,
-    static,
-)
-from jaxml.model import Bound, Model, Predictor
+from jaxml._runtime.trees import Opaque, Values, frozen, host, static
 from jaxml.models import _groups
 from jaxml.models._same_data import same_arrays
 from jaxml.selection._cross_validate import candidates

@@ -1,6 +1,6 @@
 """Solvers. All minimise the same objective, the negative log-posterior."""
 
-from jaxml.model import Solver
+from jaxml._core.contracts import Solver
 from jaxml.solvers._descent import descent
 from jaxml.solvers._lbfgs import lbfgs
 from jaxml.solvers._newton import newton

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Problem, Solution
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen
-from jaxml.model import Problem, Solution
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._implicit import at_optimum
 from jaxml.solvers._stationary import Flat
-from jaxml.status import Status
 
 _MAX_SWEEPS = 5000
 _SIDES = np.array([-1, 1], np.int8)

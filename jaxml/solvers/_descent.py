@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxml._checks import count, require
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
+from jaxml._input.checks import count, require
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, select, static
-from jaxml.model import Bound, Problem, Solution, Solver, Work
 from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._holdout import hold_out
 from jaxml.solvers._privacy import RowGradients
 from jaxml.solvers._sampling import Batches
 from jaxml.solvers._stepper import State, Stepper, staged_optimizer
-from jaxml.status import Status
 
 # A step is tiny below this many parameters times rows.
 _TINY = 5000

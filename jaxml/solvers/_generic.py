@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
+from jaxml._core.status import usable
+from jaxml._data.rows import Data
+from jaxml._math.special import with_slope_of
 from jaxml._programs import jit, transforming
 from jaxml._runtime.batching import AT_ONCE, in_chunks, on_cpu
-from jaxml._runtime.data import Data
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import is_float, select
-from jaxml._special import with_slope_of
-from jaxml.model import Bound, Problem, Solution, Solver, Work
 from jaxml.solvers._implicit import at_optimum
-from jaxml.status import usable
 
 
 class OneByOne(Solver):

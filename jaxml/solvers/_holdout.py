@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Bound, Problem
+from jaxml._data.rows import Data
 from jaxml._runtime.trees import is_float
-from jaxml.model import Bound, Problem
 from jaxml.solvers._sampling import shuffled
 
 

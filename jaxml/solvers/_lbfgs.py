@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import optax
 from jax.scipy.sparse.linalg import cg
 
-from jaxml._checks import count
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Problem, Solution, Solver
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
+from jaxml._input.checks import count
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Problem, Solution, Solver
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._stationary import Flat
-from jaxml.status import Status
 
 _PROBES = 16
 

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._checks import count
-from jaxml._runtime.data import Data
+from jaxml._core.contracts import Problem, Solution, Solver
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
+from jaxml._input.checks import count
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Problem, Solution, Solver
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._stationary import Flat
-from jaxml.status import Status
 
 _MOST_PARAMETERS = 5000
 # The longest step in the logarithm or log-odds of a constrained parameter. Beyond a few of these

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.data import Data
+from jaxml._data.rows import Data
 
 _ROUNDS = 16
 

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._runtime.data import Data
-from jaxml.model import Problem
-from jaxml.status import Status
+from jaxml._core.contracts import Problem
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
 
 
 class Flat:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._input.checks import is_traced
 from jaxml._programs.draws import with_own_draws
 from jaxml._runtime.staging import Staged, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, is_plain, static

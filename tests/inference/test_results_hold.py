@@ -12,7 +12,7 @@ from scipy import stats
 
 import jaxml as jm
 from jaxml import conjugate, models
-from jaxml._quantiles import t_critical, t_tail
+from jaxml._math.quantiles import t_critical, t_tail
 
 X, Y = simulate("linear")
 

@@ -10,7 +10,7 @@ from scipy import special
 from sklearn import metrics as sk
 
 from jaxml import metrics
-from jaxml._output import Output
+from jaxml._math.output import Output
 from jaxml.metrics._scoring import scoring_of
 
 RNG = np.random.default_rng(0)

@@ -11,9 +11,10 @@ from datasets import FOLDS, N, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxml as jm
-from jaxml import _training, families, metrics, models
+from jaxml import families, metrics, models
+from jaxml._core.contracts import Model
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import Model
+from jaxml.fitting import _training
 from jaxml.models._groups import Candidate, bind
 
 KEY = jax.random.key(0)

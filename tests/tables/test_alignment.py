@@ -13,7 +13,7 @@ from sklearn import metrics as sk
 
 import jaxml as jm
 from jaxml import families, information, likelihoods, losses, metrics, models, priors, probability
-from jaxml._indexes import require_one_order
+from jaxml._input.indexes import require_one_order
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(RNG.normal(size=(12, 4)), columns=list("uvst"))

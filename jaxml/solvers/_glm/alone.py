@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.data import Data
-from jaxml._runtime.scaling import Scaling
-from jaxml.model import Solution, Work
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import Status
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
 from jaxml.solvers._glm.design import Linear, centred_targets, in_user_units, rows_last
 from jaxml.solvers._glm.families import Gaussian
 from jaxml.solvers._glm.newton import newton
 from jaxml.solvers._glm.refine import descent_direction
 from jaxml.solvers._glm.whiten import whitener
-from jaxml.status import Status
 
 
 def complete(work: Work, found: Solution, todo: jax.Array) -> Solution:

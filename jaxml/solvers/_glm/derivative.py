@@ -3,17 +3,17 @@
 import jax
 import jax.numpy as jnp
 
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import Status, usable
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling, differ
+from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
-from jaxml._runtime.data import Data
 from jaxml._runtime.failures import differentiable_where, undefined_unless
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.scaling import Scaling, differ
 from jaxml._runtime.trees import take
-from jaxml._special import with_slope_of
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Coefficients, Linear, in_user_units, with_first
 from jaxml.solvers._implicit import at_optimum
-from jaxml.status import Status, usable
 
 
 @jit

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.data import Data
-from jaxml._runtime.scaling import Scaling
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
 from jaxml._runtime.sweep import summed
 from jaxml.solvers._glm.families import Family
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._runtime.data import first_row
-from jaxml._runtime.scaling import Scaling, differ
-from jaxml.model import Solution, Work
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.rows import first_row
+from jaxml._data.scaling import Scaling, differ
 from jaxml.solvers._glm.design import Rows, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.settle import settle
 

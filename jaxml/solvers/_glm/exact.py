@@ -4,14 +4,15 @@ import dataclasses
 
 import jax
 
-from jaxml._checks import is_traced
+from jaxml._core.contracts import Solution, Solver, Work
+from jaxml._data.folds import Folds
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
-from jaxml._runtime.folds import Folds
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, frozen, namespace
-from jaxml.model import Solution, Solver, Work
+from jaxml._runtime.trees import Batch, frozen
 from jaxml.solvers._glm import derivative
 from jaxml.solvers._glm.optima import optima, transposed
 from jaxml.solvers._glm.sizes import require_room

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax.scipy import special
 
 from jaxml import likelihoods, losses
-from jaxml._output import Kind
+from jaxml._core.contracts import LOG_LOSS
+from jaxml._core.status import Status
+from jaxml._math.output import Kind
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import LOG_LOSS
-from jaxml.status import Status
 
 
 class Family(abc.ABC):

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.folds import Blocks
-from jaxml._runtime.scaling import Scaling
-from jaxml.model import Solution, Work
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import Status
+from jaxml._data.folds import Blocks
+from jaxml._data.scaling import Scaling
 from jaxml.solvers._glm.design import centred_targets, in_user_units, with_first
 from jaxml.solvers._glm.whiten import whitener
-from jaxml.status import Status
 
 _MAX_STEPS = 60
 

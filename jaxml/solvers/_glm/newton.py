@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_factor, cho_solve
 from jax.scipy.sparse.linalg import cg
 
+from jaxml._core.status import Status
 from jaxml.solvers._glm.design import hessian
 from jaxml.solvers._glm.families import Family
 from jaxml.solvers._glm.whiten import Basis
-from jaxml.status import Status
 
 _MAX_STEPS = 100
 _LARGEST_HESSIAN = 768

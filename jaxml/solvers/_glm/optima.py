@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.folds import Blocks, Folds
+from jaxml._input.checks import is_traced
 from jaxml._programs import jit, transforming
 from jaxml._runtime.batching import in_chunks, looped
-from jaxml._runtime.folds import Blocks, Folds
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import host
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm import alone, direct
 from jaxml.solvers._glm.design import Coefficients
 from jaxml.solvers._glm.sizes import quickest_method

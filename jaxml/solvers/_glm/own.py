@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.sparse.linalg import cg
 
-from jaxml._runtime.data import Data
-from jaxml._runtime.scaling import Scaling
+from jaxml._core.contracts import custom_loss_name
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, static
-from jaxml.model import custom_loss_name
 from jaxml.solvers._glm.design import Coefficients, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.families import Family
 

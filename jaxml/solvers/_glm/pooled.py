@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.data import first_row
-from jaxml._runtime.folds import Blocks
-from jaxml._runtime.scaling import Scaling, differ
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.folds import Blocks
+from jaxml._data.rows import first_row
+from jaxml._data.scaling import Scaling, differ
 from jaxml._runtime.trees import take
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import (
     Linear,
     Rows,

@@ -9,7 +9,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.scaling import Scaling
+from jaxml._data.scaling import Scaling
 
 
 def _split(matrix: jax.Array, bits: int) -> tuple[jax.Array, jax.Array]:

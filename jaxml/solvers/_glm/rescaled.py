@@ -11,17 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._checks import is_traced
+from jaxml._core.contracts import Solution, Solver, Work
+from jaxml._core.status import Status, usable
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import Batch, frozen, host, namespace
-from jaxml.model import Solution, Solver, Work
+from jaxml._runtime.trees import Batch, frozen, host
 from jaxml.solvers import default_solver
 from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.families import Family
 from jaxml.solvers._glm.own import Own
-from jaxml.status import Status, usable
 
 _REACH = 2.0 ** np.arange(-3, 11)
 _PROBES = np.concatenate([-_REACH, [0], _REACH])

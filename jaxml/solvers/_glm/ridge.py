@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.folds import Blocks
 from jaxml._runtime.batching import each
-from jaxml._runtime.folds import Blocks
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 
 

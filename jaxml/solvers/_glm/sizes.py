@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from jaxml._core.contracts import Work
 from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import on_cpu
-from jaxml.model import Work
 from jaxml.solvers._glm import direct, leave_one_out, ridge, smooth
 from jaxml.solvers._glm.families import Gaussian
 from jaxml.solvers._glm.sparse import shared

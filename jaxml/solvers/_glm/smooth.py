@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.folds import Blocks
 from jaxml._runtime.batching import each
-from jaxml._runtime.folds import Blocks
 from jaxml._runtime.sweep import summed
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Rows
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds
 from jaxml.solvers._glm.quasi_newton import descend

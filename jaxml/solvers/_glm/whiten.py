@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxml._data.scaling import Scaling
 from jaxml._runtime import devices
-from jaxml._runtime.scaling import Scaling
 from jaxml.solvers._glm.design import Linear, with_first
 
 

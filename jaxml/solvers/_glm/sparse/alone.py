@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.scaling import Scaling
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import Status
+from jaxml._data.scaling import Scaling
 from jaxml._runtime.trees import take
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm.design import Rows, hessian, in_user_units, rows_last, with_first
 from jaxml.solvers._glm.families import Family, Gaussian
 from jaxml.solvers._glm.sparse import quadratic
-from jaxml.status import Status
 
 _MAX_STEPS = 100
 LARGEST_HESSIAN = 2048

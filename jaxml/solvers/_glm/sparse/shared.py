@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxml._core.contracts import Solution, Work
+from jaxml._data.folds import Blocks
 from jaxml._runtime.batching import each
-from jaxml._runtime.folds import Blocks
-from jaxml.model import Solution, Work
 from jaxml.solvers._glm import smooth
 from jaxml.solvers._glm.design import Linear, with_first
 from jaxml.solvers._glm.pooled import Fold, Pool, by_chunks_of_folds

@@ -1,0 +1,1 @@
+"""The contracts, what a fit returns, and how results are shown."""

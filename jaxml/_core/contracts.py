@@ -1,0 +1,296 @@
+"""The contracts between models, solvers and the functions that use them."""
+
+import abc
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._core.display import Columns, entries, entry_names, path_name
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._math.output import Kind, Output
+from jaxml._programs import jit
+from jaxml._runtime.keys import KIND
+from jaxml._runtime.staging import Staged
+from jaxml._runtime.trees import Batch, frozen, is_float
+
+__all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
+
+LOG_LOSS = "log loss"
+
+
+class Model(abc.ABC):
+    """A predictor, a loss, a prior and a solver: what the functions of `jaxml.models` return.
+
+    A model holds no data and no fitted state. Pass it to `jm.fit` or `jm.cross_validate`.
+    """
+
+    @abc.abstractmethod
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple["Bound", Data, "Predictor"]:
+        """Checks the model against the data.
+
+        Returns:
+            The model in the form that compiled code takes, the data as that form takes it, and
+            what a fit must remember in order to predict.
+        """
+
+    def has_float32_params(self, init: Any = None) -> bool:
+        """Whether the user chose that width. It then holds for an `x` of integers too."""
+        return False
+
+
+class Predictor(abc.ABC):
+    """What a fit keeps of its model: no solver and no data.
+
+    Attributes:
+        classes: The labels in order, or None for a regression.
+        kind: What the raw output means.
+    """
+
+    classes: tuple[Any, ...] | None
+    kind: Kind
+
+    @abc.abstractmethod
+    def predict(self, params: Any, inputs: Inputs) -> jax.Array:
+        """The raw output for new rows."""
+
+    def has_float32_params(self, params: Any) -> bool:
+        """As for a `Model`."""
+        return False
+
+    def present(self, raw: jax.Array) -> jax.Array:
+        """What `jm.predict` returns, given the raw output."""
+        return raw if self.kind == "mean" else _mean(self.kind, raw)
+
+    def unpack(self, params: Any) -> Any:
+        """A solver's parameters as the user should see them."""
+        return params
+
+    def preprocessing(self, params: Any) -> Any:
+        """What preprocessing learnt from the training rows."""
+        return None
+
+    def chosen(self, params: Any) -> tuple["Predictor", Any]:
+        """The predictor and the parameters that a single, concrete fit came down to."""
+        return self, params
+
+    def hyper(self, params: Any) -> dict[str, Any]:
+        """The hyperparameters that fitting chose."""
+        return {}
+
+    def describe(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:
+        """The parameters as a table to read, given the names of the columns of `x`."""
+        paths, arrays = zip(*jax.tree.leaves_with_path(self._floats(params)), strict=True)
+        names = [path_name(p, "params") for p in paths]
+        return [("parameter", names), ("shape", [a.shape for a in arrays]), ("value", arrays)]
+
+    def tidy(self, params: Any, columns: tuple[Any, ...] | None) -> Columns:
+        """The same with a row for each number."""
+        floats = self._floats(params)
+        return [("term", entry_names(floats, "params")), ("estimate", entries(floats))]
+
+    def _floats(self, params: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self.unpack(params))
+
+
+@jit(static="kind")
+def _mean(kind: Kind, raw: jax.Array) -> jax.Array:
+    return Output(kind, raw).mean
+
+
+class Bound(abc.ABC):
+    """A model as a pytree of arrays. Those that differ only in numbers are solved as one batch.
+
+    Attributes:
+        solver: Minimises the objective.
+        kind: What the raw output means.
+    """
+
+    solver: "Solver"
+    kind: Kind
+
+    @abc.abstractmethod
+    def outputs(self, params: Any, data: Data) -> jax.Array:
+        """The raw output of each row."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        """The loss of each row, shape `(n,)`."""
+
+    def evaluate(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
+        """The outputs and the losses."""
+        outputs = self.outputs(params, data)
+        return outputs, self.losses(outputs, data)
+
+    def problem(self, data: Data, key: jax.Array) -> "Problem":
+        """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
+        raise ValueError("This model can be fitted by its own solver only.")
+
+    def initial(self, data: Data, key: jax.Array) -> Any:
+        """The parameters that were bound as `init`, or else the model's own first ones."""
+        raise ValueError("This model has no objective that is a function of its parameters.")
+
+    def penalty(self, params: Any, data: Data) -> jax.Array:
+        """The negative log-prior, which may depend on the training rows' scale."""
+        return jnp.zeros((), data.weight.dtype)
+
+    def objective(self, params: Any, data: Data) -> jax.Array:
+        """The negative log-posterior."""
+        data = data.masked()
+        losses = self.evaluate(params, data)[1]
+        return jnp.sum(data.weight * losses) + self.penalty(params, data)
+
+    def revealing(self, params: Any, data: Data, absent: Any) -> Data:
+        """The data for differentiating at `params`, given the `Work.absent` rows."""
+        if absent is None:
+            return data
+        losses = self.evaluate(*jax.lax.stop_gradient((params, data)))[1]
+        return data.revealing(absent, jnp.isfinite(losses))
+
+    @property
+    @abc.abstractmethod
+    def loss_name(self) -> str | None:
+        """Equal for two models only if their losses are on one scale."""
+
+    @property
+    def loss_identity(self) -> Any:
+        """For a loss that the user wrote, a pytree that such models must share as well."""
+        return None
+
+    @property
+    def deviance(self) -> str | None:
+        """The `family=` of `metrics.deviance` that matches the loss, if one does."""
+        return None
+
+    @property
+    def random(self) -> bool:
+        """Whether a fit depends on a key."""
+        return self.solver.random
+
+
+class Problem(abc.ABC):
+    """One objective over a list of float arrays `theta`, in the coordinates best for solving it.
+
+    Attributes:
+        start: The first `theta`.
+    """
+
+    start: list[jax.Array]
+
+    @abc.abstractmethod
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        """The loss of each row. A key asks for the random form, such as dropout."""
+
+    @abc.abstractmethod
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        """The negative log-prior."""
+
+    @abc.abstractmethod
+    def params(self, theta: list[jax.Array]) -> Any:
+        """The parameters that `Bound.outputs` takes."""
+
+    @property
+    def constrained(self) -> list[bool]:
+        """Which arrays of `theta` stand for constrained ones, as logarithms or log-odds."""
+        return [False] * len(self.start)
+
+    def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
+        """The arrays for which `theta` stands."""
+        return theta
+
+    @property
+    def unit(self) -> Any:
+        """The natural size of a row's loss, by which `descent` divides its gradients."""
+        return 1
+
+    def loss(self, theta: list[jax.Array], data: Data, key: jax.Array | None = None) -> jax.Array:
+        """The weighted sum of the losses, given `masked` data."""
+        return jnp.sum(data.weight * self.losses(theta, data, key))
+
+    def objective(self, theta: list[jax.Array], data: Data) -> jax.Array:
+        """The negative log-posterior, given `masked` data."""
+        return self.loss(theta, data) + self.penalty(theta)
+
+
+@frozen
+class Work:
+    """The data, once, and a batch of fits to it: models x folds x seeds.
+
+    Attributes:
+        keys: The raw data of one random key per seed.
+        absent: If the weights are traced, the rows whose own weight is 0. No value depends on
+            them, but the derivatives in their weights do.
+    """
+
+    models: Batch[Any]
+    data: Data
+    folds: Folds
+    keys: Any
+    absent: Any = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The numbers of models, folds and seeds."""
+        return self.models.size, len(self.folds), len(self.keys)
+
+    def key(self, seed: Any) -> jax.Array:
+        """One seed's random key."""
+        return jax.random.wrap_key_data(self.keys[seed], impl=KIND)
+
+    def training(self, fold: Any) -> Data:
+        """The data with weight 0 outside a fold's training rows."""
+        return self.data.weighted(jnp.where(self.folds.trains(fold), self.data.weight, 0))
+
+
+@frozen
+class Solution:
+    """What a solver found. For a `Work`, every leaf leads with `Work.shape`.
+
+    `objective` may be None, if the solver had no need of it. It is then computed on demand.
+    """
+
+    params: Any
+    status: Any
+    steps: Any
+    objective: Any
+    history: Any = None
+    rank: Any = None
+    validation: Any = None
+
+
+class Solver(abc.ABC):
+    """Minimises a batch of objectives."""
+
+    @abc.abstractmethod
+    def solve(self, work: Work) -> Solution:
+        """Fits everything. Options that are arrays must be read from `work.models`."""
+
+    def bind(self, model: Bound, data: Data, structure: Any) -> "Solver":
+        """The solver as a pytree of arrays.
+
+        Args:
+            model: The model that it will solve.
+            data: The data.
+            structure: Turns the list `theta` into the pytree that the user would recognise.
+        """
+        return self
+
+    @property
+    def random(self) -> bool:
+        """Whether the result depends on a key."""
+        return False
+
+
+def custom_loss_name(loss: Staged) -> str:
+    """The `Bound.loss_name` of a loss that the user wrote."""
+    return f"custom loss {loss.digest()}"
+
+
+def checked_solver(solver: Any) -> Solver | None:
+    """Returns a `solver=` option, or says what is wrong with it."""
+    if solver is None or isinstance(solver, Solver):
+        return solver
+    hint = " Wrap an Optax optimiser in solvers.descent." if hasattr(solver, "update") else ""
+    raise ValueError(f"solver must come from jaxml.solvers, but it is {solver!r:.60}.{hint}")

@@ -1,0 +1,146 @@
+"""A fitted model."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxml._core.contracts import Predictor, Solution
+from jaxml._core.display import Columns, Table, Tabular, cell
+from jaxml._core.status import Status, usable
+from jaxml._input.checks import is_traced
+from jaxml._runtime.trees import Opaque, Values, frozen, static
+
+__all__ = ["Fit"]
+
+
+@frozen
+class Fit(Tabular):
+    """The result of `jm.fit` or `jm.minimize`. It holds no data and no optimiser.
+
+    Attributes:
+        columns: The names of the columns of `x`, if it was a table or held any.
+        has_offset: Whether predictions need an offset.
+    """
+
+    solution: Solution
+    predictor: Predictor
+    columns: tuple[Any, ...] | None = static()
+    has_offset: bool = static()
+    choice: Opaque | None = None
+
+    def settled(self) -> "Fit":
+        """A tuned fit as one of the model that it chose, if that is known."""
+        if is_traced(self.solution) or not (hyper := self.hyper):
+            return self
+        predictor, params = self.predictor.chosen(self.solution.params)
+        solution = dataclasses.replace(self.solution, params=params)
+        return Fit(
+            solution, predictor, self.columns, self.has_offset, Opaque(Values(tuple(hyper.items())))
+        )
+
+    @property
+    def params(self) -> Any:
+        """The parameters. For a generalised linear model, `.coef` and `.intercept`."""
+        return self.predictor.unpack(self.solution.params)
+
+    @property
+    def status(self) -> Any:
+        """A `Status`, or an array of its codes if the fit is traced or batched."""
+        code = self.solution.status
+        return code if is_traced(code) or np.ndim(code) else Status(int(code))
+
+    @property
+    def usable(self) -> Any:
+        """Whether the status is not a failure."""
+        return usable(self.solution.status)
+
+    @property
+    def converged(self) -> Any:
+        """Whether the parameters are at an optimum. A fixed number of steps does not show that."""
+        return self.usable & (self.solution.status != int(Status.FINISHED))
+
+    @property
+    def steps(self) -> Any:
+        """How many steps the solver took."""
+        return self.solution.steps
+
+    @property
+    def objective(self) -> Any:
+        """The negative log-posterior at `params`."""
+        return self.solution.objective
+
+    @property
+    def history(self) -> Any:
+        """The objective over the total weight as a generic solver went, else None.
+
+        When traced or batched, it is padded with NaN up to the solver's limit.
+        """
+        return self._trimmed(self.solution.history)
+
+    @property
+    def validation(self) -> Any:
+        """With early stopping, the mean loss of the rows set aside, after each step or epoch."""
+        return self._trimmed(self.solution.validation)
+
+    def _trimmed(self, curve: Any) -> Any:
+        if curve is None or is_traced(curve) or np.ndim(self.steps):
+            return curve
+        return curve[: np.max(np.flatnonzero(~np.isnan(curve)), initial=-1) + 1]
+
+    @property
+    def rank(self) -> Any:
+        """How many coefficients per output, the intercept included, an exact solver determined."""
+        return self.solution.rank
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """A classifier's labels, in the order of its probabilities."""
+        return self.predictor.classes
+
+    @property
+    def preprocessing(self) -> Any:
+        """What a custom model's `preprocess` learnt from the training rows."""
+        return self.predictor.preprocessing(self.solution.params)
+
+    @property
+    def hyper(self) -> dict[str, Any]:
+        """The hyperparameters that `jm.tune` chose."""
+        if self.choice is not None:
+            return dict(self.choice.value.items)
+        return self.predictor.hyper(self.solution.params)
+
+    def _table(self) -> Table:
+        title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"
+        if self.status == Status.RANK_DEFICIENT and self.rank is not None:
+            title += f"; rank {self.rank}"
+        title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
+        columns = self.predictor.describe(self.solution.params, self.columns)
+        return Table("; ".join(filter(None, [title, positive_class(self)])), columns)
+
+    def _tidy(self) -> Columns:
+        return self.predictor.tidy(self.solution.params, self.columns)
+
+    @property
+    def _batched(self) -> bool:
+        return np.ndim(self.solution.status) > 0
+
+
+def positive_class(result: Any) -> str:
+    """Names the class that a binary fit's or path's parameters favour. Otherwise it is empty."""
+    predictor = getattr(result, "predictor", None)
+    if predictor is None or not predictor.classes:
+        return ""
+    coin = getattr(getattr(predictor, "model", None), "name", None) == "bernoulli"
+    return f"positive class {cell(predictor.classes[-1])}" * (predictor.kind == "logit" or coin)
+
+
+def check_fit(fit: Any, offset: Any) -> None:
+    """Raises unless `fit` is a single `Fit`, with an offset just if it was fitted with one."""
+    if not isinstance(fit, Fit):
+        raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
+    if fit._batched:
+        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
+    if fit.has_offset != (offset is not None):
+        had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"
+        raise ValueError(f"offset does not match: the fit {had}.")

@@ -1,0 +1,1 @@
+"""Rows, folds and design matrices, in the forms that solvers take."""

@@ -1,0 +1,47 @@
+"""The classes of a classifier."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._data.inputs import Inputs
+from jaxml._input import tables
+from jaxml._input.checks import count
+from jaxml._input.labels import categories_of, in_order, require_one_spelling
+
+Classes = tuple[Any, ...]
+
+_MOST_CLASSES = 10_000
+
+
+def declared(classes: Any) -> Classes | None:
+    """The `classes=` option, which is a number of classes or their labels, as labels."""
+    if classes is None:
+        return None
+    if np.isscalar(classes):
+        return tuple(range(count("classes", classes, 2)))
+    labels = tuple(np.ravel(tables.read("classes", classes)).tolist())
+    categories = categories_of("classes", classes)
+    if categories.ordered or len(set(labels)) < len(labels):  # A column, and not a list in order.
+        labels = tuple(in_order(set(labels), [categories]))
+    if len(labels) < 2:
+        raise ValueError(f"classes must hold at least two labels, but it holds {labels}.")
+    return labels
+
+
+def resolve(classes: Classes | None, inputs: Inputs) -> Classes:
+    """The declared classes, or else those of `y`."""
+    if classes is not None:
+        return classes
+    found = inputs.classes
+    if found is None:
+        raise ValueError("y is traced, so its classes are unknown. Give the model classes=.")
+    require_one_spelling("y", found, [inputs.categories], listable=True)
+    if len(found) < 2:
+        raise ValueError(f"y holds the single class {found}. Name the others with classes=.")
+    if len(found) > 2 and inputs.labels.dtype.kind == "f":
+        whole = inputs.labels % 1 == 0
+        inputs.require_of_y(whole, inputs.labels, "hold class labels, not measurements")
+    if len(found) > _MOST_CLASSES:
+        raise ValueError(f"y holds {len(found)} classes, and the limit is {_MOST_CLASSES}.")
+    return found

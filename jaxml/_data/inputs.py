@@ -1,0 +1,317 @@
+"""Checks the user's data, and turns it into the arrays that solvers take."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._data.folds import Folds
+from jaxml._input import tables
+from jaxml._input.checks import is_traced, require
+from jaxml._input.columns import header
+from jaxml._input.domains import FLAG
+from jaxml._input.indexes import RowLabels, require_one_order
+from jaxml._input.labels import (
+    Categories,
+    categories_of,
+    in_order,
+    positions,
+    require_one_spelling,
+    require_own_order,
+)
+from jaxml._input.separators import require_split
+from jaxml._math.arrays import namespace
+from jaxml._programs import jit
+from jaxml._runtime.devices import Layout
+from jaxml._runtime.failures import differentiable_where, nan_if_invalid
+from jaxml._runtime.precision import Precision, exact_matmul, to_device
+from jaxml._runtime.snapshots import Snapshot, recall, snapshot
+from jaxml._runtime.staging import abstract, map_rows
+from jaxml._runtime.trees import host, is_float
+
+# The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
+_RAW_KEYS = np.dtype("uint32"), (2,)
+
+
+@jit
+def _all_finite(array: jax.Array) -> jax.Array:
+    return jnp.isfinite(array).all()
+
+
+def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
+    """Reads an array, or a tuple or dict of them. A list is an array of rows."""
+
+    def leaf(path: Any, node: Any) -> Any:
+        array = read(name + jax.tree_util.keystr(path), node)
+        if array.ndim == 0:
+            raise ValueError(f"{name} must have one entry per row, but it is {node!r}.")
+        return array
+
+    return jax.tree.map_with_path(leaf, value, is_leaf=tables.is_array)
+
+
+def column(name: str, array: Any) -> Any:
+    """A vector, given one or a one-column matrix."""
+    if not hasattr(array, "shape") or array.shape[1:] not in ((), (1,)) or not array.shape:
+        found = jax.tree.map(np.shape, array)
+        raise ValueError(f"{name} must be a single column, but it has shape {found}.")
+    return array.reshape(-1)
+
+
+def numbered(name: str, labels: Any, n: int, categories: Categories | None = None) -> Any:
+    """One label per row, of any type, as integers from 0.
+
+    `categories` are those of labels that have already become an array.
+    """
+    categories = categories or categories_of(name, labels)
+    labels = column(name, host(tables.read(name, labels)))
+    if len(labels) != n:
+        raise ValueError(f"{name} has {len(labels)} rows but there are {n}.")
+    if is_traced(labels):
+        return jnp.unique(labels, return_inverse=True, size=n)[1]
+    require(labels == labels, name, labels, "have no missing values")
+    if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < n:
+        return np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1  # No need to sort.
+    found, codes = np.unique(labels, return_inverse=True)
+    if found.dtype.kind == "U":
+        require_one_spelling(name, found.tolist(), [categories])
+    return codes.astype(np.int32)
+
+
+class Inputs:
+    """One call's data while models read it. Each conversion is done once for the whole grid.
+
+    Attributes:
+        columns: The names of the columns of `x`, if it has any. `targets` has those of `y`, and
+            `offset_columns` those of the offset.
+        categories: Those of `y`.
+        indexes: The pandas indexes of the arguments, by name.
+        weight: The rows' weights, with 0 for unlabelled rows.
+        all_weight: The weights of labelled and unlabelled rows.
+        labelled: Which rows have a real `y`, or None if all do.
+        lasting: Whether fits outlive the call, and so need snapshots of the user's functions.
+        valid: False if a traced value broke a rule. Concrete values raise instead.
+    """
+
+    def __init__(
+        self,
+        precision: Precision,
+        x: Any,
+        y: Any = None,
+        weight: Any = None,
+        offset: Any = None,
+        columns: tuple[Any, ...] | None = None,
+        labelled: Any = None,
+    ) -> None:
+        self.precision, self.columns = precision, columns
+        self.targets, self.categories = tables.column_names(y, "y"), categories_of("y", y)
+        self.offset_columns = header("offset", offset)
+        self.indexes: dict[str, RowLabels] = {}
+        self.lasting = True
+        self.valid: Any = True
+        if not jax.tree.leaves(x):
+            raise ValueError("x holds no arrays.")
+        self.n = len(jax.tree.leaves(x)[0])
+        self._given_x = self._checked("x", x)
+        self.labelled = None
+        if labelled is not None:
+            flags = self._aligned(
+                "labelled", column("labelled", tables.numbers("labelled", labelled))
+            )
+            self.require(FLAG.contains(flags), "labelled", flags, FLAG.rule)
+            self.labelled = host(flags) == 1
+            self.require(self.labelled.any(), "labelled", False, "be true for some row")
+            y = tables.filled(y, self.labelled)
+        y = read_tree("y", y, tables.read)
+        if getattr(x, "shape", ())[1:] == (0,):
+            require_split(self.targets, y, weighted=weight is not None)
+        self.raw_y = self._aligned("y", y)
+        self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
+        self.weight: Any = np.ones(self.n, precision.dtype)
+        if weight is not None:
+            weight = self.floats(column("weight", host(tables.numbers("weight", weight))))
+            self.weight = self._checked("weight", weight)
+            self.require(self.weight >= 0, "weight", self.weight, "not be negative")
+            total = self.weight.sum()
+            self.require(total > 0, "weight's sum", total, "be positive")
+        self.all_weight = self.weight
+        if self.labelled is not None:
+            self.weight = namespace(self.weight, self.labelled).where(self.labelled, self.weight, 0)
+        self._codes: dict[tuple[Any, ...], Any] = {}
+        self._matrices: dict[Any, Any] = {}
+        self.layout: Layout | None = None
+
+    def spread(self, mesh: Any) -> None:
+        """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
+        layout = self.layout = Layout.of(mesh, self.n)
+        self.x = self._given_x = layout.features(self.x)
+        self.n = len(layout.real)
+        columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
+        self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
+        self.weight, self.all_weight = (weight * layout.real for weight in weights)
+
+    def without_influence_at_zero(self) -> None:
+        """Makes the derivative in a weight of 0 NaN, for a caller that never evaluates that row."""
+        if is_traced(self.weight):
+            self.weight = differentiable_where(self.weight > 0, self.weight)
+
+    @property
+    def real_n(self) -> int:
+        """The number of rows, without any padding."""
+        return self.n if self.layout is None else int(self.layout.real.sum())
+
+    def padded(self, folds: Folds) -> Folds:
+        """Folds of the real rows, as folds of all `n`."""
+        if self.layout is None:
+            return folds
+        fills = (folds.ids, -1), (folds.train, False), (folds.groups, 0)
+        ids, train, groups = (a if a is None else self.layout.padded(a, fill) for a, fill in fills)
+        return Folds(ids, folds.k, train, groups)
+
+    def require(self, ok: Any, name: str, values: Any, rule: str) -> None:
+        """Raises if a concrete `ok` is false anywhere, and records a traced one."""
+        require(ok, name, values, rule)
+        if is_traced(ok):
+            self.valid = self.valid & jnp.all(ok)
+
+    def require_in_order(self, **options: Any) -> None:
+        """Raises if a model's option has the index of the data in another order."""
+        require_one_order(**self.indexes, **options)
+
+    def require_of_y(self, ok: Any, y: Any, rule: str) -> None:
+        """Like `require`, for the targets of the rows that have weight."""
+        ignored = (self.weight == 0).reshape((-1,) + (1,) * (y.ndim - 1))
+        self.require(ok | ignored, "y", y, rule)
+
+    def deliver(self, tree: Any, valid: Any = True) -> Any:
+        """Results in the user's kind of array, and NaN if anything traced was not valid."""
+        return self.precision.deliver(nan_if_invalid(self.valid & valid, tree))
+
+    def floats(self, tree: Any) -> Any:
+        """Every leaf as floats of the call's width."""
+        dtype = self.precision.dtype
+        return self.precision.cast(
+            jax.tree.map(lambda a: a if is_float(a) else a.astype(dtype), tree)
+        )
+
+    @functools.cached_property
+    def x(self) -> Any:
+        """The features as a user's function takes them."""
+        return self._widened("x", self._given_x)
+
+    @functools.cached_property
+    def matrix(self) -> Any:
+        """`x` as an `(n, d)` array of floats. A vector is one column."""
+        x = self._given_x
+        if not hasattr(x, "shape") or x.ndim > 2:
+            found = jax.tree.map(np.shape, x)
+            raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
+        return self.floats(x[:, None] if x.ndim == 1 else x)
+
+    def snapshot(self, function: Any, *args: Any) -> Snapshot:
+        """The traces of a user's function that the fits of this call need."""
+        return snapshot(function, *args) if self.lasting else ()
+
+    @exact_matmul
+    def transformed(self, function: Any, traces: Snapshot = ()) -> tuple[Any, Snapshot]:
+        """`matrix` with a function of one row applied to each, if there is one, and its traces.
+
+        Given `traces`, the function does what it did then.
+        """
+        if function is None:
+            return self.matrix, ()
+        if function not in self._matrices:
+            row = abstract(self.matrix, 1)
+            flat = lambda row: jnp.ravel(function(row))  # noqa: E731
+            traces = traces or self.snapshot(flat, row)
+            rows = self.floats(map_rows(*to_device((recall(traces, flat, row), self.matrix))))
+            self._matrices[function] = self._checked("x, once preprocessed,", rows), traces
+        return self._matrices[function]
+
+    @functools.cached_property
+    def y(self) -> Any:
+        """The targets as finite numbers."""
+        y = jax.tree.map(lambda y: tables.numbers("y", y), self._given_y)
+        return self._widened("y", self._checked("y", y))
+
+    @functools.cached_property
+    def labels(self) -> Any:
+        """The targets as one column of class labels."""
+        if len(self.targets or ()) > 1:
+            raise ValueError(
+                f"y must be a single column of labels, but it has columns {self.targets!r:.99}. "
+                "Pass the labels as they are, not encoded."
+            )
+        labels = column("y", self._given_y)
+        labels = labels if is_traced(labels) else np.asarray(labels)
+        if is_float(labels):
+            self.require(namespace(labels).isfinite(labels), "y", labels, "be finite")
+        return labels
+
+    @functools.cached_property
+    def classes(self) -> tuple[Any, ...] | None:
+        """The labels of the rows that have weight, in order, or None if `y` is traced."""
+        if is_traced(self.labels):
+            return None
+        counted = self.labels if is_traced(self.weight) else self.labels[self.weight > 0]
+        found = np.unique(counted).tolist()
+        return tuple(in_order(found, [self.categories]) if self.categories.ordered else found)
+
+    def codes(self, classes: tuple[Any, ...]) -> Any:
+        """Each label's position among `classes`, which must be in the labels' own order."""
+        if classes not in self._codes:
+            xp = namespace(self.labels)
+            known = np.asarray(classes, object if self.labels.dtype == object else None)
+            if (known.dtype.kind == "U") != (self.labels.dtype.kind == "U"):
+                raise ValueError(f"y holds {self.labels.dtype}, but the classes are {classes}.")
+            require_own_order(classes, self.categories)
+            codes = positions(self.labels, known, xp)
+            listed = xp.asarray(known)[codes] == self.labels
+            self.require_of_y(listed, self.labels, f"be one of {classes}")
+            self._codes[classes] = codes.astype("int32")
+        return self._codes[classes]
+
+    @property
+    def _given_y(self) -> Any:
+        if self.raw_y is None:
+            raise ValueError("y is missing, and this model needs targets.")
+        return self.raw_y
+
+    def _aligned(self, name: str, tree: Any) -> Any:
+        for leaf in jax.tree.leaves(tree):
+            if len(leaf) != self.n:
+                raise ValueError(f"{name} has {len(leaf)} rows but x has {self.n}.")
+        return tree
+
+    def _widened(self, name: str, tree: Any) -> Any:
+        """Integers as the widest signed ones that JAX has here, where arithmetic wraps least."""
+        wide = jax.dtypes.canonicalize_dtype(np.int64)
+
+        def widen(leaf: Any) -> Any:
+            if leaf.dtype == wide or not jnp.issubdtype(leaf.dtype, jnp.integer):
+                return leaf
+            if isinstance(leaf, jax.Array) and (leaf.dtype, leaf.shape[1:][-1:]) == _RAW_KEYS:
+                return leaf
+            held = host(leaf).astype(wide)
+            if leaf.dtype.kind == "u" and leaf.dtype.itemsize >= wide.itemsize:
+                if not is_traced(held) and (held < 0).any():
+                    return leaf
+                self.require(held >= 0, name, held, f"fit in {wide}")
+            return held
+
+        return jax.tree.map(widen, tree)
+
+    def _checked(self, name: str, tree: Any) -> Any:
+        tree = self.precision.cast(self._aligned(name, tree))
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if is_float(leaf):
+                finite = _all_finite(leaf) if isinstance(leaf, jax.Array) else False
+                if not is_traced(finite) and not finite:
+                    finite = np.isfinite(leaf := host(leaf))
+                self.require(finite, name + jax.tree_util.keystr(path), leaf, "be finite")
+            elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+                held = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+                self.require(held == leaf, name, leaf, f"fit in {held.dtype}, or be floats")
+        return tree

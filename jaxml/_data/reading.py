@@ -1,0 +1,53 @@
+"""Reads a model's features, offsets, trials and first parameters in the terms of one call."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxml._data.inputs import Inputs, column
+from jaxml._input import tables
+from jaxml._input.columns import class_order, column_order
+from jaxml._input.indexes import RowLabels
+from jaxml._runtime.trees import host
+
+
+def matrix_of_width(inputs: Inputs, width: int) -> Any:
+    """New rows, which must have as many columns as those of the fit."""
+    if (found := inputs.matrix.shape[1]) != width:
+        raise ValueError(f"x has {found} columns, but the fit was given {width}.")
+    return inputs.matrix
+
+
+def shaped_offset(
+    inputs: Inputs,
+    shape: tuple[int, ...],
+    classes: tuple[Any, ...] | None = None,
+    targets: tuple[Any, ...] | None = None,
+) -> Any:
+    """The offset for a raw output whose rows have this shape, and stand for classes or targets."""
+    if inputs.offset is None:
+        return None
+    found, wanted = jax.tree.map(np.shape, inputs.offset), (inputs.n, *shape)
+    if found != wanted and not (found == (inputs.n, 1) and not shape):
+        raise ValueError(f"offset must have shape {wanted}, but it has shape {found}.")
+    names = inputs.offset_columns
+    order = class_order(names, classes) or column_order("offset", names, "y", targets)
+    return (inputs.offset if order is None else inputs.offset[:, order]).reshape(wanted)
+
+
+def shaped(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any:
+    """One array of parameters. A last axis of size 1 may be left out."""
+    array = inputs.floats(host(tables.numbers(name, value)))
+    if shape not in (array.shape, (*array.shape, 1)):
+        raise ValueError(f"{name} must have shape {shape}, but it has shape {array.shape}.")
+    return array.reshape(shape)
+
+
+def trials_of(trials: Any, index: RowLabels | None, inputs: Inputs) -> Any:
+    """A binomial's trials: one number, or one per row."""
+    inputs.require_in_order(trials=index)
+    trials = inputs.floats(trials)
+    if trials.ndim and len(trials := column("trials", trials)) != inputs.n:
+        raise ValueError(f"trials has {len(trials)} rows but the data have {inputs.n}.")
+    return trials

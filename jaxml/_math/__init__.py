@@ -1,0 +1,1 @@
+"""The array namespace, and special functions."""

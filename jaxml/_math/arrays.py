@@ -1,0 +1,242 @@
+"""Lets one function run eagerly on NumPy arrays, or compiled on JAX's.
+
+XLA takes seconds to compile what NumPy runs in milliseconds. A `portable` function takes its
+operations from `namespace`, and its loops from here. All that differs is here and in `linalg`.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from jaxml._input.checks import is_traced
+from jaxml._math import threads
+from jaxml._programs import jit, transforming
+
+# A NumPy or a JAX array. Their union would make a type checker reject most arithmetic on it.
+Array: TypeAlias = Any
+
+T = TypeVar("T")
+
+
+def namespace(*trees: Any) -> Any:
+    """`jax.numpy` if anything is traced, else NumPy, whose operations need no compiling."""
+    for tree in trees:
+        if type(tree) is not np.ndarray and is_traced(tree):
+            return jnp
+    return np
+
+
+def special_functions(*trees: Any) -> Any:
+    """The `scipy.special` that goes with `namespace`."""
+    return scipy.special if namespace(*trees) is np else jax.scipy.special
+
+
+def on_host(*trees: Any) -> bool:
+    """Whether a `portable` function of these would run on NumPy."""
+    leaves = jax.tree.leaves(trees)
+    return not any(isinstance(leaf, jax.Array) for leaf in leaves) and not transforming()
+
+
+def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any:
+    """Like `jit`, but a call with no JAX array and no transformation around it runs on NumPy.
+
+    There too, overflow and invalid operations give their infinities and NaN in silence.
+    """
+    if function is None:
+        return functools.partial(portable, static=static)
+    compiled = jit(function, static=static)
+
+    @functools.wraps(function)
+    def run(*args: Any, **options: Any) -> Any:
+        if on_host(args, options):
+            with np.errstate(all="ignore"):
+                return function(*args, **options)
+        # JAX remembers how it converted each array object, whichever float width was in force.
+        args, options = jax.tree.map(_fresh, (args, options))
+        return compiled(*args, **options)
+
+    run.compiled = compiled  # type: ignore[attr-defined]
+    return run
+
+
+def _fresh(leaf: Any) -> Any:
+    return leaf.view() if isinstance(leaf, np.ndarray) else leaf
+
+
+def stop_gradient(tree: T) -> T:
+    """The same values, as constants."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
+
+
+def widest(dtype: Any) -> np.dtype:
+    """The float dtype in which to do delicate work on data of this one."""
+    return np.dtype(dtype if transforming() else np.float64)
+
+
+def put(array: Array, index: Any, values: Array) -> Array:
+    """A copy of an array with other values at an index."""
+    if namespace(array, index, values) is jnp:
+        return jnp.asarray(array).at[index].set(values)
+    array = array.copy()
+    array[index] = values
+    return array
+
+
+def segment_sum(values: Array, segments: Array, count: int) -> Array:
+    """Adds up the entries of the first axis that share a segment, from 0 to `count - 1`."""
+    if namespace(values, segments) is jnp:
+        return jax.ops.segment_sum(values, segments, count)
+    width = int(np.prod(values.shape[1:]))
+    bins = segments.astype(np.intp)[:, None] * width + np.arange(width)
+    sums = np.bincount(bins.ravel(), values.ravel(), count * width)
+    return sums.astype(values.dtype).reshape(count, *values.shape[1:])
+
+
+def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
+    """Runs one of two functions."""
+    if is_traced(condition):
+        return jax.lax.cond(condition, yes, no)
+    return yes() if condition else no()
+
+
+def switch(index: Array, branches: list[Callable[[], T]]) -> T:
+    """Runs one of several functions."""
+    return jax.lax.switch(index, branches) if is_traced(index) else branches[index]()
+
+
+def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
+    """Advances a state for as long as it is going."""
+    if transforming():
+        return jax.lax.while_loop(going, advance, state)
+    while going(state):
+        state = advance(state)
+    return state
+
+
+def fori_loop(start: Any, stop: Any, advance: Callable[[Any, T], T], state: T) -> T:
+    """Advances a state once for each index."""
+    if transforming():
+        return jax.lax.fori_loop(start, stop, advance, state)
+    for index in range(start, stop):
+        state = advance(index, state)
+    return state
+
+
+def _split(items: Any) -> list[Any]:
+    leaves, structure = jax.tree.flatten(items)
+    return [structure.unflatten(each) for each in zip(*leaves, strict=True)]
+
+
+def _stacked(results: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.array(leaves), *results)
+
+
+def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple[T, Any]:
+    """Advances a state over the first axis of the items, and stacks each step's second result."""
+    if transforming():
+        return jax.lax.scan(advance, state, items)
+    results = []
+    for item in _split(items):
+        state, result = advance(state, item)
+        results.append(result)
+    return state, _stacked(results)
+
+
+def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False) -> Any:
+    """Maps over the first axis, an item at a time. The host gives `heavy` items to its cores."""
+    if transforming():
+        return jax.lax.map(function, items)
+    each = _split(items)
+    return _stacked(threads.parallel(function, each) if heavy else list(map(function, each)))
+
+
+def vmap(function: Callable[[Any], Any], items: Any) -> Any:
+    """Maps over the first axis: vectorised in JAX, and in a loop on the host."""
+    return jax.vmap(function)(items) if transforming() else loop_map(function, items)
+
+
+def on_subset(function: Callable[[Any], T], wanted: Array, items: Any, others: T) -> T:
+    """A function of a batch, of which only the `wanted` results matter.
+
+    JAX computes the whole batch. The host gathers those items, and takes the rest from `others`.
+    """
+    if is_traced(wanted) or wanted.all():
+        return function(items)
+    index = np.flatnonzero(wanted)
+    found = function(jax.tree.map(lambda leaf: leaf[index], items))
+    return jax.tree.map(lambda old, new: put(old, index, new), others, found)
+
+
+class Block(NamedTuple):
+    """Some consecutive rows.
+
+    Attributes:
+        take: Cuts them from an array, on its first axis or on the axis given.
+        weigh: Cuts them from the last axis of weights, with 0 for any row that another block has.
+    """
+
+    take: Callable[..., Array]
+    weigh: Callable[[Array], Array]
+
+
+def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
+    """Adds up a function over blocks of rows, so that its temporaries stay in cache.
+
+    Args:
+        function: Gives a pytree of arrays.
+        n: The number of rows.
+        most: The most rows that a block takes from one device.
+        shards: Over how many devices the rows are split.
+    """
+    n //= shards
+    count = max(1, -(-n // most))
+    size = -(-n // count)
+    if count == 1:
+        return function(Block(lambda array, axis=0: array, lambda weight: weight))
+    if transforming():
+        return _compiled_sum(function, n, size, count, shards)
+
+    def of_block(begin: int) -> T:
+        def take(array: Array, axis: int = 0) -> Array:
+            return array[..., begin : begin + size] if axis else array[begin : begin + size]
+
+        return function(Block(take, functools.partial(take, axis=-1)))
+
+    def total(parts: Any) -> T:
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
+
+    # A few runs of blocks for each core even out the cores' speeds, and fix the order of the sum.
+    begins = np.arange(0, n, size)
+    runs = np.array_split(begins, min(len(begins), 4 * threads.cores()))
+    return total(threads.parallel(lambda run: total(map(of_block, run)), runs))
+
+
+def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int, shards: int) -> T:
+    def of_block(index: Any) -> T:
+        # Blocks have one size, so the last may overlap the one before.
+        begin = jnp.minimum(index * size, n - size)
+        fresh = jnp.tile(begin + jnp.arange(size) >= index * size, shards)
+
+        def take(array: Array, axis: int = 0) -> Array:
+            axis %= array.ndim
+            before, after = array.shape[:axis], array.shape[axis + 1 :]
+            by_device = array.reshape(*before, shards, n, *after)
+            rows = jax.lax.dynamic_slice_in_dim(by_device, begin, size, axis + 1)
+            return rows.reshape(*before, shards * size, *after)
+
+        def weigh(weight: Array) -> Array:
+            rows = take(weight, -1)
+            return jnp.where(jnp.broadcast_to(fresh, rows.shape), rows, 0)
+
+        return function(Block(take, weigh))
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
+    return jax.lax.fori_loop(
+        0, count, lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
+    )

@@ -1,0 +1,158 @@
+"""The families of `models.glm`: a distribution of `y`, and its link to the linear predictor."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from jaxml._input.checks import callables, one_of
+from jaxml._input.domains import NONNEGATIVE, POSITIVE
+from jaxml._input.indexes import RowLabels, row_labels
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static
+
+__all__ = [
+    "Family",
+    "binomial",
+    "custom",
+    "gamma",
+    "gaussian",
+    "negative_binomial",
+    "poisson",
+    "probit",
+]
+
+
+@frozen
+class Family:
+    """A family for `models.glm`, as the functions of `jaxml.families` return it.
+
+    It is a pytree whose leaves are its numbers, so they may be traced or put in a grid.
+    """
+
+    name: str = static()
+    trials: Any = None
+    concentration: Any = None
+    loss: Callable[[Any, Any], Any] | None = static(default=None)
+    inverse_link: Callable[[Any], Any] | None = static(default=None)
+    output: str = static(default="mean")
+    index: RowLabels | None = static(default=None, repr=False)
+
+
+def _trials(trials: Any) -> Any:
+    return None if trials is None else hyperparameter("trials", trials, NONNEGATIVE, rank=None)
+
+
+def gaussian() -> Family:
+    """Normal noise with the identity link: the family of `models.linear`.
+
+    Examples:
+        >>> gaussian().name
+        'gaussian'
+    """
+    return Family("gaussian")
+
+
+def poisson() -> Family:
+    """Counts with a log link: the family of `models.poisson`.
+
+    Examples:
+        >>> poisson().name
+        'poisson'
+    """
+    return Family("poisson")
+
+
+def binomial(trials: ArrayLike | None = None) -> Family:
+    """Successes out of trials, with a logit link. It predicts the probability of a success.
+
+    Args:
+        trials: One number, or one per row; `y` then counts the successes. Without it, `y` is two
+            columns, successes and failures, or else one column of two class labels.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(jm.models.glm(binomial()), [0, 1], [[1, 3], [9, 1]])
+        >>> jm.predict(fit, [0, 1]).round(6)
+        array([0.25, 0.9 ])
+    """
+    return Family("binomial", _trials(trials), index=row_labels(trials))
+
+
+def probit(trials: ArrayLike | None = None) -> Family:
+    """Successes out of trials, with a probit link. It predicts the probability of a success.
+
+    Args:
+        trials: One number, or one per row; `y` then counts the successes. Without it, `y` is two
+            columns, successes and failures, or else one column of two class labels.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(jm.models.glm(probit(trials=1000)), [0, 1], [500, 975])
+        >>> fit.params.coef.round(2)
+        array([1.96])
+    """
+    return Family("probit", _trials(trials), index=row_labels(trials))
+
+
+def gamma() -> Family:
+    """Positive amounts whose spread is proportional to their mean, with a log link.
+
+    A row's loss is half its deviance, `y / mean - log(y / mean) - 1`. The shape does not change the
+    coefficients, and `jm.laplace` estimates its reciprocal, the dispersion.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(jm.models.glm(gamma()), [0, 0, 1, 1], [1, 3, 4, 8])
+        >>> jm.predict(fit, [0, 1]).round(6)
+        array([2., 6.])
+    """
+    return Family("gamma")
+
+
+def negative_binomial(concentration: ArrayLike) -> Family:
+    """Counts of variance `mean + mean**2 / concentration`, with a log link.
+
+    The loss is the whole negative log-likelihood, so `cross_validate` can choose the concentration
+    from a grid.
+
+    Args:
+        concentration: A positive number: the reciprocal of statsmodels' `alpha`.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(jm.models.glm(negative_binomial(2.0)), [0, 0, 1, 1], [0, 4, 1, 9])
+        >>> jm.predict(fit, [0, 1]).round(6)
+        array([2., 5.])
+    """
+    value = hyperparameter("concentration", concentration, POSITIVE)
+    return Family("negative_binomial", concentration=value)
+
+
+def custom(
+    loss: Callable[[Any, Any], Any],
+    *,
+    inverse_link: Callable[[Any], Any] | None = None,
+    output: str = "mean",
+) -> Family:
+    """Your own family, as functions of one row, in any units.
+
+    A convex loss shares work across folds and penalties as the built-in families do. With any
+    other, each fit goes to a local minimum by Newton's method, from its own training rows.
+
+    Args:
+        loss: `loss(output, y_row)` gives a scalar with two derivatives. `y` may have several
+            columns, such as a time and whether it was censored.
+        inverse_link: Turns the linear predictor into the output. By default they are equal.
+        output: What the output means to `jm.predict` and to metrics: `"mean"`, `"log_mean"` or
+            `"logit"`. With a logit, one column of `y` holds two class labels, passed on as 0 and 1.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> huber = jm.models.glm(custom(jm.losses.huber))
+        >>> jm.fit(huber, [0, 1, 2, 3, 4], [0, 1, 50, 3, 4]).params.coef.round(6)
+        array([1.])
+    """
+    callables(loss=loss, inverse_link=inverse_link or loss)
+    one_of("output", output, ("mean", "log_mean", "logit"))
+    return Family("custom", loss=loss, inverse_link=inverse_link, output=output)

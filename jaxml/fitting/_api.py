@@ -1,0 +1,221 @@
+"""Fitting one model, and using it."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml import models
+from jaxml._core.contracts import Bound, Model, Solver
+from jaxml._core.fit import Fit, check_fit
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs, numbered
+from jaxml._data.rows import Data
+from jaxml._input import tables
+from jaxml._input.checks import is_traced
+from jaxml._math.output import Kind, Output
+from jaxml._programs import jit
+from jaxml._runtime import devices
+from jaxml._runtime.copies import own_copy
+from jaxml._runtime.failures import nan_if_invalid
+from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.params import with_floats_for_integers
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.trees import host, is_float, take
+from jaxml.fitting import _training
+from jaxml.fitting._warnings import warn_of_failures
+from jaxml.models._groups import all_in_float32, bind
+
+
+def fit(
+    model: Model,
+    x: Any,
+    y: Any = None,
+    *,
+    weight: Any = None,
+    offset: Any = None,
+    init: Any = None,
+    key: jax.Array | None = None,
+    mesh: jax.sharding.Mesh | None = None,
+    groups: Any = None,
+    labelled: Any = None,
+) -> Fit:
+    """Minimises `sum(weight * loss) - log_prior`.
+
+    A failed fit is returned with its status, and a `FitWarning` names the failure.
+
+    Args:
+        model: From `jaxml.models`.
+        x: An `(n, d)` array or table. For a custom model, also a tuple or dict of arrays.
+        y: Targets or class labels.
+        weight: One per row. An integer equals repeating the row, and 0 equals deleting it.
+        offset: Added to each row's raw output, such as the log of an exposure.
+        init: The first parameters, for an iterative solver.
+        key: A random key, if the fit is random.
+        mesh: Devices over which to spread the rows. Each process passes only its own.
+        groups: Labels of rows that early stopping must keep together.
+        labelled: False for the rows whose `y` is unknown. Only a semi-supervised model uses them.
+
+    Examples:
+        >>> line = fit(models.linear(), [0, 1, 2], [1, 3, 5])
+        >>> predict(line, [10]).round(6)
+        array([21.])
+    """
+    float32 = functools.partial(all_in_float32, [model], init)
+    with (
+        devices.using(mesh, devices.ROWS),
+        _training.reading(x, y, weight, offset, labelled, float32, groups=groups) as inputs,
+    ):
+        return _fit(model, inputs, init, key, groups)
+
+
+def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) -> Fit:
+    if not inputs.n:
+        raise ValueError("x has no rows.")
+    n = inputs.real_n
+    folds = inputs.padded(
+        Folds.everything(n, None if groups is None else numbered("groups", groups, n))
+    )
+    batch = bind([model], inputs, init)
+    keys = _training.seed_keys(key, 1, batch)
+    found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
+    warn_of_failures(found.status[0], [""], batch, folds, stacklevel=4)
+    solution = inputs.precision.deliver(take(found, (0, 0, 0)))
+    return Fit(
+        solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None
+    ).settled()
+
+
+def minimize(
+    fun: Callable[[Any], Any],
+    params: Any,
+    solver: Solver | None = None,
+    *,
+    key: jax.Array | None = None,
+) -> Fit:
+    """Minimises any scalar function of a pytree. Precision follows `params`.
+
+    Args:
+        fun: A JAX function from the parameters to a scalar.
+        params: The first parameters. Their floats and Python integers are fitted.
+        solver: By default, that of `models.custom`.
+        key: A random key, if the solver is random.
+
+    Examples:
+        >>> float(minimize(lambda v: (v - 3) ** 2, 0.0).params)
+        3.0
+    """
+    model = models.custom(_given, _Ignoring(fun), _output, solver=solver)
+    params = with_floats_for_integers(params)
+    numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
+    with following(numbers) as precision:
+        return _fit(model, Inputs(precision, np.zeros(1)), params, key)
+
+
+def _given(key: jax.Array) -> None:
+    raise ValueError("params is None, so there is nothing to minimise over.")
+
+
+def _output(output: Any, y: None) -> Any:
+    if np.shape(output) != ():
+        raise ValueError(f"fun must return a scalar, but it returned shape {np.shape(output)}.")
+    return output
+
+
+class _Ignoring:
+    """A function of parameters as a function of parameters and a row."""
+
+    def __init__(self, fun: Callable[[Any], Any]) -> None:
+        self.fun = fun
+
+    def __call__(self, params: Any, row: jax.Array) -> Any:
+        return self.fun(params)
+
+
+def predict(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+    """The mean or the class probabilities of new rows, or a custom model's own output.
+
+    `logistic` gives the probability of the last class, shape `(n,)`. Other classifiers give
+    `(n, classes)`. If the fit was given a table, a table's columns are matched by name.
+    """
+    return from_output(fit, x, offset, lambda raw: fit.predictor.present(raw))
+
+
+def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+    """The most probable class of each new row, as a label like those that the fit was given.
+
+    When traced, labels must be numbers, and come back as floats, so that a bad row can be NaN.
+    """
+
+    found = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
+    if fit.classes is None:
+        raise ValueError("The fit was not given one class label per row. Use predict.")
+    labels = np.asarray(fit.classes)
+    if is_traced(found):
+        if labels.dtype.kind not in "biuf":
+            raise ValueError("Traced labels must be numbers. Use predict and fit.classes.")
+        return jnp.where(jnp.isnan(found), found, jnp.asarray(labels)[found.astype(int)])
+    if np.isnan(host(found)).any():
+        raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
+    chosen = labels[np.asarray(found, int)]
+    on_device = isinstance(found, jax.Array) and labels.dtype.kind in "bi"
+    return to_device(chosen) if on_device else chosen
+
+
+@jit(static="kind")
+def _codes(kind: Kind, raw: jax.Array) -> jax.Array:
+    output = Output(kind, raw[:, 0] if kind == "logit" and raw.shape[1:] == (1,) else raw)
+    return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
+
+
+def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]:
+    """Reads rows to predict."""
+    float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
+    return _training.reading(tables.with_columns(x, fit.columns), offset=offset, float32=float32)
+
+
+def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
+    """Checks new rows, and returns a function of the fit's raw output for them."""
+    check_fit(fit, offset)
+    with reading_new(fit, x, offset) as inputs:
+        raw = fit.predictor.predict(inputs.precision.cast(fit.solution.params), inputs)
+        if is_traced(inputs.valid):
+            raw = nan_if_invalid(inputs.valid, inputs.floats(raw))
+        return inputs.precision.deliver(convert(raw))
+
+
+def objective(
+    model: Model, x: Any, y: Any = None, *, weight: Any = None, offset: Any = None
+) -> Callable[[Any], Any]:
+    """The function of the parameters that `fit` minimises, for `jax.grad`, `jit` and `vmap`.
+
+    The arguments are those of `fit`.
+
+    Examples:
+        >>> cost = objective(models.linear(), [1.0, 2.0], [2.0, 4.0])
+        >>> jax.grad(cost)((jnp.zeros(1), 0.0))[0].tolist()
+        [-10.0]
+    """
+    read = functools.partial(_training.reading, *own_copy((x, y, weight, offset)))
+    with read(float32=functools.partial(all_in_float32, [model])) as inputs:
+        model = getattr(bind([model], inputs)[0].predictors[0], "model", None) or model
+    float32 = inputs.precision.dtype == np.float32
+
+    def evaluate(params: Any) -> Any:
+        with read(float32=lambda: float32) as inputs:
+            bound, data, _ = model.bind(inputs, params)
+            absent = data.weight == 0 if is_traced(data.weight) else None
+            value = _objective(*to_device((bound, data, absent)))
+            return inputs.deliver(value)
+
+    return evaluate
+
+
+@jit
+def _objective(model: Bound, data: Data, absent: Any) -> jax.Array:
+    data = model.revealing(model.initial(data, fixed_key()), data, absent)
+    return model.objective(model.initial(data, fixed_key()), data)

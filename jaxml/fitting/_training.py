@@ -1,0 +1,136 @@
+"""Fits a list of models to every fold: the core of both `fit` and `cross_validate`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import Status, usable
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs, read_tree
+from jaxml._input import tables
+from jaxml._input.checks import is_traced
+from jaxml._input.indexes import indexes_in, require_one_order
+from jaxml._math.special import with_slope_of
+from jaxml._programs import jit
+from jaxml._runtime import devices
+from jaxml._runtime.failures import replaced, undefined_unless
+from jaxml._runtime.keys import checked_key
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.trees import host, is_float, take
+from jaxml.models._groups import Group
+
+
+@contextlib.contextmanager
+def reading(
+    x: Any,
+    y: Any = None,
+    weight: Any = None,
+    offset: Any = None,
+    labelled: Any = None,
+    float32: Callable[[], bool] = bool,
+    **others: Any,
+) -> Iterator[Inputs]:
+    """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh.
+
+    `float32` is as for `following`. `others` are the call's further arguments with one entry per
+    row, of which only the order is checked.
+    """
+    features = read_tree("x", x)
+    indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
+    require_one_order(**indexes)
+    with following(features, float32) as precision:
+        inputs = Inputs(precision, features, y, weight, offset, tables.feature_names(x), labelled)
+        inputs.indexes = indexes
+        if (mesh := devices.current()) is not None:
+            inputs.spread(mesh)
+        yield inputs
+
+
+def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
+    """The raw data of one key per seed. Only a random fit needs the user's key."""
+    if not any(group.models[0].random for group in groups):
+        return np.zeros((seeds, 2), np.uint32)
+    if key is None:
+        raise ValueError(
+            "key is missing, and this fit is random: its init uses the key, or it draws "
+            "minibatches. Pass key=jax.random.key(0)."
+        )
+    return host(_seed_keys(checked_key(key), np.arange(seeds, dtype=np.uint32)))
+
+
+@jit
+def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
+    return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
+
+
+def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:
+    """Solves a group on every fold and seed. Where `valid` is false, the result is NaN."""
+    weight = group.data.weight
+    absent = weight == 0 if is_traced(weight) else None
+    work = Work(group.models, to_device(group.data), folds, keys, absent)
+    found = group.models[0].solver.solve(work)
+    if is_traced(valid, folds, weight):
+        valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
+
+        def spoil(leaf: Any) -> Any:
+            return replaced(valid, leaf, np.nan) if is_float(leaf) else leaf
+
+        status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
+        found = dataclasses.replace(jax.tree.map(spoil, found), status=status)
+    if is_traced(work):
+        found = _tied_to_inputs(work, found)
+    return work, found
+
+
+@jit
+def _tied_to_inputs(work: Work, found: Solution) -> Solution:
+    """Makes a failed fit depend on all its inputs, so that the NaN of its slopes reaches each."""
+    shared = sum(leaf.sum() for leaf in jax.tree.leaves(work.data) if is_float(leaf))
+    stacked = filter(is_float, jax.tree.leaves(work.models))
+    own = sum(leaf.sum(tuple(range(1, leaf.ndim))) for leaf in stacked)
+    inputs = jnp.where(usable(found.status), 0, jnp.reshape(shared + own, (-1, 1, 1)))
+
+    def tie(leaf: jax.Array) -> jax.Array:
+        link = inputs.reshape(inputs.shape + (1,) * (leaf.ndim - 3)).astype(leaf.dtype)
+        return with_slope_of(leaf, leaf + link)
+
+    return jax.tree.map(lambda leaf: tie(leaf) if is_float(leaf) else leaf, found)
+
+
+def with_objective(work: Work, found: Solution) -> Solution:
+    """The solution as a `Fit` holds it, with the objectives filled in if the solver did not."""
+    if found.objective is None:
+        found = dataclasses.replace(found, objective=_objectives(*to_device((work, found.params))))
+    return failures_marked(found)
+
+
+def failures_marked(found: Solution) -> Solution:
+    """The same values. Those of a fit that failed have NaN for derivatives."""
+
+    def mark(leaf: Any) -> Any:
+        moves = is_traced(leaf) and is_float(leaf)
+        return undefined_unless(usable(found.status), leaf) if moves else leaf
+
+    return jax.tree.map(mark, found)
+
+
+@jit
+def _objectives(work: Work, params: Any) -> jax.Array:
+    def of_fold(fold: jax.Array) -> jax.Array:
+        def of_model(index: jax.Array) -> jax.Array:
+            model, data = work.models[index], work.training(fold)
+
+            def of_seed(params: Any) -> jax.Array:
+                return model.objective(params, model.revealing(params, data, work.absent))
+
+            return jax.vmap(of_seed)(take(params, (index, fold)))
+
+        return jax.lax.map(of_model, jnp.arange(work.shape[0]), batch_size=32)
+
+    return jax.lax.map(of_fold, jnp.arange(work.shape[1])).swapaxes(0, 1)

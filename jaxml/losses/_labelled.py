@@ -1,0 +1,294 @@
+"""Losses of a prediction against its target."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxml._input import domains
+from jaxml._input.arguments import matched, matched_positions
+from jaxml._input.checks import is_traced, same_shape
+from jaxml._input.domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
+from jaxml._math.logits import binary_loss
+from jaxml._math.softmax_losses import label_loss, target_kl, target_loss
+
+_SIGN = domains.Domain("be 1, or else 0 or -1", lambda v: (abs(v) == 1) | (v == 0))
+
+
+def _pair(**arrays: ArrayLike) -> list[jax.Array]:
+    """Two float arrays of one shape."""
+    converted = floats(*arrays.values())
+    same_shape(**dict(zip(arrays, converted, strict=True)))
+    no_nan(**arrays)
+    return converted
+
+
+def _error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    prediction, target = _pair(prediction=prediction, target=target)
+    return prediction - target
+
+
+def _classes(logits: ArrayLike, target: ArrayLike) -> int:
+    shape = shape_of(logits)
+    if not shape or shape[-1] < 2:
+        raise ValueError(
+            f"logits has shape {shape} for a target of shape {shape_of(target)}, but needs a last "
+            "axis of at least two classes. For one logit per example, use binary_cross_entropy."
+        )
+    return shape[-1]
+
+
+def _is_target(name: str, values: ArrayLike) -> Any:
+    """Checks probabilities, leaving traced signs to the loss, which saves a pass over them."""
+    return (domains.sums_to_one if is_traced(values) else domains.on_simplex)(name, values)
+
+
+@matched
+def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """`(prediction - target)**2`, with no factor of a half.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> squared_error([1.0, 4.0], [2.0, 2.0]).tolist()
+        [1.0, 4.0]
+    """
+    return jnp.square(_error(prediction, target))
+
+
+@matched
+def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """The mean of the squared error over the last axis.
+
+    Like `cross_entropy`, it gives a scalar for one vector and one value per row for a matrix.
+
+    Args:
+        prediction: Shape `(..., targets)`, or a scalar.
+        target: The same shape.
+
+    Examples:
+        >>> float(mse([1.0, 4.0], [2.0, 2.0]))
+        2.5
+    """
+    squares = squared_error(prediction, target)
+    return squares.mean(axis=-1) if squares.ndim else squares
+
+
+@matched
+def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+    """`|prediction - target|`, with derivative 0 where they are equal.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> absolute_error([1.0, 4.0], [2.0, 2.0]).tolist()
+        [1.0, 2.0]
+    """
+    error = _error(prediction, target)
+    return ((error > 0).astype(error.dtype) - (error < 0)) * error
+
+
+@matched
+def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> jax.Array:
+    """`e**2 / 2` for an error `|e| <= delta`, and `delta * (|e| - delta / 2)` beyond.
+
+    Optax's form has a second derivative of 1/4 at `|e| = delta`, which belongs to neither side.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+        delta: Where the loss turns linear: positive, a scalar or one per element.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> huber([0.5, 3.0], [0.0, 0.0]).tolist()
+        [0.125, 2.5]
+    """
+    ok = domains.POSITIVE("delta", delta)
+    error, delta = aligned(prediction=_error(prediction, target), delta=delta)
+    size = jnp.abs(error)
+    inner = jnp.where(size > delta, 0, error)
+    return nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok)
+
+
+@matched
+def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5) -> jax.Array:
+    """`max(quantile * r, (quantile - 1) * r)` for `r = target - prediction`.
+
+    Its minimiser is that quantile of the target.
+
+    Args:
+        prediction: Any shape.
+        target: The same shape.
+        quantile: Between 0 and 1: a scalar, or one per entry of the last axis.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> pinball([0.0, 2.0], [1.0, 1.0], 0.75).tolist()
+        [0.75, 0.25]
+    """
+    ok = domains.PROBABILITY("quantile", quantile)
+    error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
+    return nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok)
+
+
+@matched_positions
+def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
+    """`max(0, 1 - s * scores)`, where `s` is 1 for the positive class and -1 for the other.
+
+    Optax's form gives a constant for label 0.
+
+    Args:
+        scores: Any shape.
+        labels: The same shape: 1 for the positive class, and 0 or -1 for the other.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> hinge([2.0, 0.5], [1, 0]).tolist()
+        [0.0, 1.5]
+    """
+    ok = _SIGN("labels", labels)
+    scores, labels = _pair(scores=scores, labels=labels)
+    gap = 1 - nan_unless(jnp.where(labels == 1, 1, -1).astype(scores.dtype), ok) * scores
+    return jnp.where(gap <= 0, 0, gap)
+
+
+@matched_positions
+def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
+    """`(1 - smoothing) * probabilities + smoothing / classes`.
+
+    Args:
+        probabilities: One-hot labels or probabilities, shape `(..., classes)`.
+        smoothing: A scalar between 0 and 1.
+
+    Returns:
+        Probabilities of the same shape.
+
+    Examples:
+        >>> smooth_labels([0, 1], 0.5).tolist()
+        [0.25, 0.75]
+    """
+    if not shape_of(probabilities):
+        raise ValueError("probabilities must have a last axis of classes, but it is a scalar.")
+    rows = domains.on_simplex("probabilities", probabilities)
+    target, _ = floats(probabilities, smoothing)
+    smoothed = _smoothed(target, smoothing, target.shape[-1])
+    return nan_unless(smoothed, rows if rows is True else rows[..., None])
+
+
+def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Array:
+    ok = domains.PROBABILITY.scalar("smoothing", smoothing)
+    share = jnp.asarray(smoothing, target.dtype)
+    return nan_unless((1 - share) * target + share / classes, ok)
+
+
+@matched_positions
+def cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+) -> jax.Array:
+    """`-sum_c target_c * log(softmax(logits)_c)`.
+
+    In float32 Optax's form returns 0 once the right class leads by 17. This one keeps its relative
+    accuracy until the result underflows, and so does its gradient.
+
+    Args:
+        logits: Shape `(..., classes)`. `-inf` rules a class out.
+        labels: Class indices of shape `(...)`, as integers or whole floats; or probabilities in
+            the shape of `logits`.
+        smoothing: The share of the target to spread evenly over all classes.
+
+    Returns:
+        One value per example, shape `(...)`.
+
+    Examples:
+        >>> f"{cross_entropy([16.75, 0.0, -1.0], 0):.4e}"
+        '7.2714e-08'
+    """
+    classes, shape, given = _classes(logits, labels), shape_of(logits), shape_of(labels)
+    no_nan(logits=logits)
+    if given == shape:
+        check = _is_target if smoothing is None else domains.on_simplex
+        ok = check("labels given as probabilities", labels)
+        logits, target = floats(logits, labels)
+    elif given == shape[:-1]:
+        ok = domains.labels_below(classes)("labels", labels)
+        (logits,), index = floats(logits), jnp.asarray(as_array(labels).astype("int32"))
+        if smoothing is None:
+            return nan_unless(label_loss(logits, index), ok)
+        target = jax.nn.one_hot(index, classes, dtype=logits.dtype)
+    else:
+        raise ValueError(
+            f"logits has shape {shape} but labels has shape {given}; labels must have shape "
+            f"{shape[:-1]}, or {shape} for probabilities."
+        )
+    if smoothing is not None:
+        target = _smoothed(target, smoothing, classes)
+    return nan_unless(target_loss(logits, target), ok)
+
+
+@matched_positions
+def binary_cross_entropy(
+    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+) -> jax.Array:
+    """`-y log(p) - (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
+
+    Optax's form is NaN at an infinite logit.
+
+    Args:
+        logits: Log-odds of the positive class, any shape.
+        labels: The same shape: 0, 1, or a probability between them.
+        smoothing: The share of the target to spread evenly over both classes.
+
+    Returns:
+        One value per element.
+
+    Examples:
+        >>> binary_cross_entropy([jnp.inf, -jnp.inf], [1, 0]).tolist()
+        [0.0, 0.0]
+    """
+    ok = domains.PROBABILITY("labels", labels)
+    logits, ones = _pair(logits=logits, labels=labels)
+    zeros = 1 - ones
+    if smoothing is not None:
+        ones, zeros = _smoothed(ones, smoothing, 2), _smoothed(zeros, smoothing, 2)
+    return nan_unless(binary_loss(logits, ones, zeros), ok)
+
+
+@matched
+def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Array:
+    """`sum_c t_c log(t_c / softmax(logits)_c)`: the cross-entropy less the target's entropy.
+
+    Optax's form is often negative for close distributions. This one never is.
+
+    Args:
+        logits: Shape `(..., classes)`. `-inf` rules a class out.
+        target_probabilities: `t`, the same shape, summing to 1 along the last axis.
+
+    Returns:
+        One value per example, shape `(...)`.
+
+    Examples:
+        >>> round(float(kl_divergence([0.0, 0.0], [0.25, 0.75])), 5)
+        0.13081
+    """
+    _classes(logits, target_probabilities)
+    z, target = _pair(logits=logits, target_probabilities=target_probabilities)
+    ok = _is_target("target_probabilities", target_probabilities)
+    return nan_unless(target_kl(z, target), ok)

@@ -1,0 +1,160 @@
+"""Naive Bayes for categories, counts and indicators."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._core.contracts import Bound, Predictor, Solution
+from jaxml._data import classes as _classes
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math.logits import safe_log
+from jaxml._programs import jit
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.models._bayes.generative import Generative, ending
+from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
+
+_MOST_CATEGORIES = 10_000
+
+
+class Frequencies(NamedTuple):
+    """The parameters of a discrete naive Bayes classifier.
+
+    Attributes:
+        weights: The probability of each of the `k` classes.
+        probabilities: Within each class. Multinomial: of each column, shape `(k, d)`. Bernoulli:
+            of a 1 in each column, likewise. Categorical: of each code, shape `(k, d, categories)`.
+    """
+
+    weights: Any
+    probabilities: Any
+
+
+def _weighted_logs(x: jax.Array, p: jax.Array) -> jax.Array:
+    """`x @ log(p).T`, where `0 log(0)` is 0."""
+    ruled_out = x @ (p == 0).T.astype(x.dtype) > 0
+    return jnp.where(ruled_out, -jnp.inf, x @ jnp.log(jnp.where(p == 0, 1, p)).T)
+
+
+@frozen
+class _Tables:
+    """A Bernoulli column is kept as two categories, since `1 - p` would round."""
+
+    weights: jax.Array
+    probabilities: jax.Array
+    family: str = static()
+
+    @jit
+    @exact_matmul
+    def logits(self, x: jax.Array) -> jax.Array:
+        p, prior = self.probabilities, safe_log(self.weights)[None]
+        if self.family == "multinomial":
+            return prior + _weighted_logs(x, p)
+        if self.family == "bernoulli":
+            return prior + _weighted_logs(1 - x, p[..., 0]) + _weighted_logs(x, p[..., 1])
+
+        def add(total: jax.Array, column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+            table, codes = column
+            # A code that no class has any probability for says nothing about the class.
+            logs = jnp.where(table.any(axis=0, keepdims=True), safe_log(table), 0).T
+            return total + logs.at[codes].get(mode="fill", fill_value=0), None
+
+        codes = jnp.minimum(x, p.shape[-1]).astype(jnp.int32).T
+        return jax.lax.scan(add, jnp.repeat(prior, len(x), 0), (p.swapaxes(0, 1), codes))[0]
+
+
+def _largest_codes(data: Data) -> jax.Array:
+    return jnp.where(data.weight[:, None] > 0, data.x, 0).max(axis=0)
+
+
+def _check_support(family: str, inputs: Inputs) -> None:
+    x = host(inputs.matrix)
+    if family == "bernoulli":
+        ok, rule = (x == 0) | (x == 1), "hold 0 and 1 only (threshold it, as in x > 0)"
+    elif family == "categorical":
+        ok, rule = (x >= 0) & (x % 1 == 0), "hold category codes: whole numbers from 0"
+    else:
+        ok, rule = x >= 0, "hold counts, which are not negative"
+    inputs.require(ok | (inputs.all_weight == 0)[:, None], "x", x, rule)
+
+
+@frozen
+class _CountedPredictor(LogitsPredictor):
+    family: str = static()
+
+    def features(self, inputs: Inputs) -> Any:
+        _check_support(self.family, inputs)
+        return super().features(inputs)
+
+    def unpack(self, params: _Tables) -> Frequencies:
+        p = params.probabilities
+        return Frequencies(params.weights, p[..., 1] if self.family == "bernoulli" else p)
+
+
+@frozen
+class CountedClasses(Generative):
+    """Discrete naive Bayes. Binding fills in `width`, the size of the table of categories."""
+
+    smoothing: Any
+    priors: Any
+    family: str = static()
+    categories: int | None = static()
+    classes: _classes.Classes | None = static()
+    width: int = static(default=0)
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        if init is not None:
+            raise ValueError("Naive Bayes is fitted by counting, so it takes no init.")
+        x, (classes, priors) = matrix_of(inputs), self.read_classes(inputs)
+        _check_support(self.family, inputs)
+        numbers = cast(inputs, self, "smoothing")
+        width = self._width(inputs) if self.family == "categorical" else 0
+        bound = dataclasses.replace(self, priors=priors, classes=classes, width=width, **numbers)
+        predictor = _CountedPredictor("logits", classes, x.shape[1], self.family)
+        return bound, Data(x, inputs.codes(classes), inputs.weight), predictor
+
+    def _width(self, inputs: Inputs) -> int:
+        x, weight = host((inputs.matrix, inputs.weight))
+        limit = self.categories or _MOST_CATEGORIES
+        inputs.require((x < limit) | (weight == 0)[:, None], "x", x, f"hold codes below {limit}")
+        if self.categories is not None:
+            return self.categories
+        if is_traced(x):
+            raise ValueError("x is traced, so its codes are unknown. Give the model categories=.")
+        return int(np.max(x if is_traced(weight) else x[weight > 0])) + 1
+
+    def revealing(self, params: _Tables, data: Data, absent: Any) -> Data:
+        data = super().revealing(params, data, absent)
+        if absent is None or self.family != "categorical" or self.categories is not None:
+            return data
+        # Any weight at all on a larger code would add categories, each with its own smoothing.
+        return data.revealing(absent, data.revealed & (data.x <= _largest_codes(data)[None]).all(1))
+
+    def estimate(self, data: Data, key: jax.Array) -> Solution:
+        assert self.classes is not None
+        x, y, weight = (data := data.masked()).x, data.y, data.weight
+        k, d = len(self.classes), x.shape[1]
+        prior_counts = self.smoothing
+        if self.family == "categorical":
+            codes, columns = x.astype(jnp.int32), jnp.arange(d)[None]
+            counts = jnp.zeros((k, d, self.width), x.dtype)
+            counts = counts.at[y[:, None], columns, codes].add(weight[:, None])
+            if self.categories is None:  # Held-out rows must not add categories.
+                exists = jnp.arange(self.width)[None] <= _largest_codes(data)[:, None]
+                prior_counts = self.smoothing * exists[None]
+        else:
+            events = x if self.family == "multinomial" else jnp.stack([1 - x, x], axis=-1)
+            held = jax.nn.one_hot(y, k, dtype=x.dtype, axis=0) * weight[None]
+            counts = jnp.tensordot(held, events, 1)
+        counts, mass = counts + prior_counts, jax.ops.segment_sum(weight, y, k)
+        totals = counts.sum(axis=-1, keepdims=True)
+        weights = mass if self.priors is None else jnp.where(mass > 0, self.priors, 0)
+        probabilities = counts / jnp.where(totals > 0, totals, 1)
+        found = _Tables(weights / weights.sum(), probabilities, self.family)
+        objective = -weight @ jnp.take_along_axis(found.logits(x), y[:, None], axis=1)[:, 0]
+        return Solution(found, ending(0, objective, mass), jnp.int32(1), objective)

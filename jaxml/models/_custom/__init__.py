@@ -1,0 +1,1 @@
+"""Models of functions that JAX differentiates: those that users write, and networks."""

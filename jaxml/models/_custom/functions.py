@@ -1,0 +1,150 @@
+"""What `custom` and `coupled` share: checking the user's functions, and tracing most of them."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+
+from jaxml import likelihoods, priors
+from jaxml._core.contracts import Bound, Model, Predictor, Solver, checked_solver
+from jaxml._core.user_losses import returned_scalar
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._data.stager import Stager
+from jaxml._input.checks import callables
+from jaxml._math.output import Kind
+from jaxml._runtime.overflow import require_no_overflow
+from jaxml._runtime.params import Parts, Skeleton, all_float32, split
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
+from jaxml._runtime.staging import abstract, abstract_key, stage
+from jaxml._runtime.trees import frozen, is_float, static
+from jaxml.models._custom.padding import require_weights_used
+from jaxml.models._custom.staged import BoundFunctions, Forward, Functions
+from jaxml.preprocessing import Preprocessor, as_preprocessor, is_built_in
+from jaxml.solvers import default_solver
+from jaxml.solvers._coordinate import Coordinate
+from jaxml.solvers._descent import Descent
+
+
+class Traced(NamedTuple):
+    """The functions, with what is needed to trace more: `parts` holds the parameters' shapes."""
+
+    functions: Functions
+    forward: Forward
+    parts: Parts
+    stage: Stager
+
+
+@frozen
+class FunctionModel(Model):
+    """A model made of the user's functions. Most fields are the arguments of `custom`.
+
+    Attributes:
+        snapshots: In the model that a fit keeps, the functions as they were then, by name.
+        skeleton: That of the parameters for which they were traced.
+    """
+
+    init: Any = static()
+    predict: Callable[..., Any] = static()
+    loss: Callable[..., Any] = static()
+    log_prior: Callable[..., Any] | None = static()
+    preprocess: Preprocessor | None = static()
+    solver: Solver | None
+    stochastic: bool = static()
+    kind: Kind = static()
+    snapshots: Snapshots = dataclasses.field(default_factory=dict, kw_only=True)
+    skeleton: Skeleton | None = dataclasses.field(default=None, kw_only=True)
+
+    def checked(self) -> Self:
+        """The model with its options read, unless one of them is wrong."""
+        callables(init=self.init, predict=self.predict, loss=self.loss)
+        solver, stochastic = checked_solver(self.solver), bool(self.stochastic)
+        if stochastic and not isinstance(solver, Descent):
+            raise ValueError("A stochastic model needs solver=solvers.descent(...).")
+        steps = as_preprocessor(self.preprocess)
+        return dataclasses.replace(self, preprocess=steps, stochastic=stochastic)
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        if self.skeleton is not None and not self.skeleton.fits(init):
+            return self._for_other_params(self.skeleton).bind(inputs, init)
+
+        def bind() -> tuple[Bound, Data, Predictor]:
+            traced = self._trace(inputs, init)
+            bound, data, predictor = self._bind(inputs, init, traced)
+            solver = self.solver or self._default_solver(traced.parts)
+            solver = solver.bind(bound, data, traced.forward.skeleton.trainable)
+            return dataclasses.replace(bound, solver=solver), data, predictor
+
+        # A solver that runs until rounding stops it must not meet TF32 or bfloat16.
+        return bind() if isinstance(self.solver, Descent) else exact_matmul(bind)()
+
+    def has_float32_params(self, init: Any = None) -> bool:
+        return all_float32(self.init if init is None else lambda key: init)
+
+    @abc.abstractmethod
+    def _bind(
+        self, inputs: Inputs, init: Any, traced: Traced
+    ) -> tuple[BoundFunctions, Data, Predictor]:
+        """Adds the targets and the loss, and leaves out the solver."""
+
+    def _of_parts(self, skeleton: Skeleton) -> tuple[Forward, Callable[[Parts], jax.Array]]:
+        """The functions that see the parameters: to the output, and to the negative log-prior."""
+
+        def penalty(parts: Parts) -> jax.Array:
+            prior = 0.0 if self.log_prior is None else self.log_prior(skeleton.join(parts))
+            return -returned_scalar("log_prior", prior, parts.free[0].dtype)
+
+        steps = self.preprocess
+        return Forward(skeleton, self.predict, steps and steps.apply, self.stochastic), penalty
+
+    def _for_other_params(self, skeleton: Skeleton) -> Self:
+        """The model without the snapshots of those functions, which must not have changed."""
+        snapshots = dict(self.snapshots)
+        functions: tuple[Any, ...] = self._of_parts(skeleton)
+        for name, function in zip(("predict", "penalty"), functions, strict=True):
+            for trace in snapshots.pop(name)[:1]:
+                retraced(trace, function)
+        return dataclasses.replace(self, snapshots=snapshots, skeleton=None)
+
+    def _trace(self, inputs: Inputs, init: Any) -> Traced:
+        dtype, steps = inputs.precision.dtype, self.preprocess
+        skeletons: list[Skeleton] = []
+
+        def first_arrays(key: jax.Array) -> Parts:
+            parts, skeleton = split(self.init(key) if init is None else init, dtype)
+            skeletons.append(skeleton)
+            return parts
+
+        start = stage(first_arrays, abstract_key())
+        learn, staging = None, Stager(inputs, self.snapshots)
+        if steps is not None:
+            learn = staging("learn", steps.fit, inputs.x, inputs.weight)
+            if not (self.snapshots or is_built_in(steps)):
+                require_weights_used(learn, inputs)
+        parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
+        forward, penalty = self._of_parts(skeletons[0])
+        row = abstract((inputs.x, inputs.offset), 1)
+        predict = recall(self.snapshots.get("predict", ()), forward, parts, *row)
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
+        functions = Functions(start, learn, predict, staging("penalty", penalty, parts))
+        return Traced(functions, forward, parts, staging)
+
+    @exact_matmul
+    def _predictions(self, inputs: Inputs, traced: Traced) -> Snapshot:
+        """`Forward`, for any rows that the fit may be asked to predict."""
+        if "predict" in self.snapshots:
+            return self.snapshots["predict"]
+        row, offset = abstract((inputs.x, inputs.offset), 1)
+        traces = inputs.snapshot(traced.forward, traced.parts, row, offset)
+        if not all(map(is_float, jax.tree.leaves(row))):
+            floats = jax.tree.map(lambda leaf: leaf.update(dtype=inputs.precision.dtype), row)
+            traces += inputs.snapshot(traced.forward, traced.parts, floats, offset)
+        return traces
+
+    def _default_solver(self, parts: Parts) -> Solver:
+        found = jax.tree.leaves(self.log_prior, is_leaf=lambda p: isinstance(p, priors.Prior))
+        kinked = any(getattr(prior, "family", None) is likelihoods.laplace for prior in found)
+        return Coordinate() if kinked else default_solver(sum(leaf.size for leaf in parts.free))

@@ -1,0 +1,299 @@
+"""Multilayer perceptrons."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxml._core.contracts import Bound, Model, Predictor, Problem, Solver, checked_solver
+from jaxml._data import classes as _classes
+from jaxml._data.inputs import Inputs
+from jaxml._data.reading import matrix_of_width, shaped_offset
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
+from jaxml._input.checks import count, one_of
+from jaxml._input.domains import NONNEGATIVE, Domain, as_array
+from jaxml._math.output import Kind
+from jaxml._programs import jit
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.snapshots import Snapshot, recall
+from jaxml._runtime.staging import Staged
+from jaxml._runtime.trees import frozen, is_float, static
+from jaxml.models._linear.targets import measurements
+from jaxml.solvers import descent
+from jaxml.solvers._descent import Descent
+from jaxml.solvers._glm.families import Categorical, Family, Gaussian
+
+_BATCH = 64
+_DROPOUT = Domain("be at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
+
+
+class Layer(NamedTuple):
+    """`inputs @ weight + bias`."""
+
+    weight: Any
+    bias: Any
+
+
+def _layers(theta: list[jax.Array]) -> list[Layer]:
+    return list(map(Layer, theta[::2], theta[1::2]))
+
+
+@frozen
+class _Network:
+    """`activations` holds each hidden layer's, as a function of one row."""
+
+    activations: list[Staged]
+    shape: tuple[int, ...] = static()
+
+    @jit
+    def __call__(
+        self, layers: list[Layer], x: jax.Array, offset: Any, dropout: Any = None, key: Any = None
+    ) -> jax.Array:
+        for depth, (weight, bias) in enumerate(layers[:-1]):
+            x = jax.vmap(self.activations[depth])(x @ weight + bias[None])
+            if dropout is not None and key is not None:
+                draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, jnp.float32)
+                x = jnp.where(draws >= dropout, x / (1 - dropout), 0)
+        z = (x @ layers[-1].weight + layers[-1].bias[None]).reshape(len(x), *self.shape)
+        return z if offset is None else z + offset
+
+
+@frozen
+class _NetworkPredictor(Predictor):
+    """`traces` holds the activation as it was at the fit, for each hidden layer."""
+
+    traces: list[Snapshot]
+    activation: Callable[[jax.Array], jax.Array] = static()
+    hidden: tuple[int, ...] = static()
+    shape: tuple[int, ...] = static()
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+
+    def network(self, dtype: Any) -> _Network:
+        """The network at a float width."""
+        layers = zip(self.traces, _units(self.hidden, dtype), strict=True)
+        return _Network([recall(traces, self.activation, h) for traces, h in layers], self.shape)
+
+    def predict(self, params: list[Layer], inputs: Inputs) -> jax.Array:
+        x, offset = (
+            matrix_of_width(inputs, len(params[0].weight)),
+            shaped_offset(inputs, self.shape),
+        )
+        network, *arrays = to_device((self.network(x.dtype), params, x, offset))
+        return network(*arrays)
+
+
+def _units(hidden: tuple[int, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct((width,), dtype) for width in hidden]
+
+
+@frozen
+class _BoundMLP(Bound):
+    family: Family
+    network: _Network
+    l2: Any
+    dropout: Any
+    init: list[Layer] | None
+    solver: Any
+    hidden: tuple[int, ...] = static()
+    kind: Kind = static()
+
+    @property
+    def loss_name(self) -> str:
+        return self.family.loss_name
+
+    @property
+    def deviance(self) -> str | None:
+        return self.family.deviance
+
+    @property
+    def random(self) -> bool:
+        return self.init is None or self.dropout is not None or self.solver.random
+
+    def outputs(self, params: list[Layer], data: Data) -> jax.Array:
+        return self.network(params, data.x, data.offset)
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return self.family.loss(outputs, data.y)
+
+    def initial(self, data: Data, key: jax.Array) -> list[Layer]:
+        problem = self.problem(data, key)
+        return self.init or problem.params(problem.start)
+
+    def penalty(self, params: list[Layer], data: Data) -> jax.Array:
+        problem = self._unstarted(data)
+        return problem.penalty(problem.working(params))
+
+    def problem(self, data: Data, key: jax.Array) -> "_MLPProblem":
+        problem, dtype = self._unstarted(data), data.x.dtype
+        if self.init is not None:
+            return dataclasses.replace(problem, start=problem.working(self.init))
+        shapes = list(itertools.pairwise([data.x.shape[1], *self.hidden, self.family.outputs]))
+        draw, start = jax.nn.initializers.glorot_uniform(), []
+        for layer_key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True):
+            start += [draw(layer_key, shape, jnp.float32).astype(dtype), jnp.zeros(shape[1], dtype)]
+        return dataclasses.replace(problem, start=start)
+
+    def _unstarted(self, data: Data) -> "_MLPProblem":
+        if self.kind == "mean":
+            y = data.y if data.offset is None else data.y - data.offset
+            target = Scaling.of(y.reshape(len(y), -1), data.weight, True)
+            gain, level = jnp.where(target.varies, target.scale, 0), target.center
+        else:
+            mass = jax.ops.segment_sum(data.weight, data.y, self.family.outputs)
+            gain, level = jnp.ones_like(mass), jnp.where(mass > 0, 0, -jnp.inf).astype(mass.dtype)
+        model = dataclasses.replace(self, solver=None)
+        return _MLPProblem([], model, Scaling.of(data.x, data.weight, True), gain, level)
+
+
+@frozen
+class _MLPProblem(Problem):
+    """Works on standardised features, and for a regression on standardised targets too."""
+
+    start: list[jax.Array]
+    model: _BoundMLP
+    scaling: Scaling
+    gain: jax.Array
+    level: jax.Array
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        model, x = self.model, self.scaling.columns(data.x)
+        outputs = model.network(self._to_targets(theta), x, data.offset, model.dropout, key)
+        return model.losses(outputs, data)
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return self.unit * self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
+
+    def params(self, theta: list[jax.Array]) -> list[Layer]:
+        (weight, bias), *rest = self._to_targets(theta)
+        weight = jnp.where(self.scaling.varies[:, None], weight / self.scaling.scale[:, None], 0)
+        return [Layer(weight, bias - self.scaling.center @ weight), *rest]
+
+    @property
+    def unit(self) -> jax.Array:
+        variance = jnp.mean(self.gain**2)
+        return jnp.where(variance > 0, variance, 1)
+
+    def working(self, layers: list[Layer]) -> list[jax.Array]:
+        """The inverse of `params`."""
+        (weight, bias), *rest = layers
+        first = Layer(weight * self.scaling.scale[:, None], bias + self.scaling.center @ weight)
+        *rest, (weight, bias) = first, *rest
+        gain = jnp.where(self.gain > 0, self.gain, 1)
+        bias = jnp.where(jnp.isfinite(self.level), (bias - self.level) / gain, 0)
+        return jax.tree.leaves([*rest, Layer(weight / gain[None], bias)])
+
+    def _to_targets(self, theta: list[jax.Array]) -> list[Layer]:
+        *rest, (weight, bias) = _layers(theta)
+        return [*rest, Layer(weight * self.gain[None], bias * self.gain + self.level)]
+
+
+@frozen
+class MLP(Model):
+    """See `mlp`."""
+
+    l2: Any
+    dropout: Any
+    learning_rate: Any
+    solver: Solver | None
+    hidden: tuple[int, ...] = static()
+    activation: Callable[[jax.Array], jax.Array] = static()
+    task: str | None = static()
+    classes: _classes.Classes | None = static()
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        x, classes = inputs.matrix, None
+        family: Family
+        if (self.task or _guess_task(inputs)) == "classification":
+            classes = _classes.resolve(self.classes, inputs)
+            family, y = Categorical((len(classes),)), inputs.codes(classes)
+        else:
+            y = measurements(inputs)
+            family = Gaussian(y.shape[1:])
+        data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
+        traces = [inputs.snapshot(self.activation, h) for h in _units(self.hidden, x.dtype)]
+        predictor = _NetworkPredictor(
+            traces, self.activation, self.hidden, family.shape, family.kind, classes
+        )
+        network = predictor.network(x.dtype)
+        layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
+        numbers = self.l2, self.dropout, self.learning_rate, layers
+        l2, dropout, rate, start = inputs.floats(numbers)
+        bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
+        solver = (self.solver or _fading_adam(rate, len(x))).bind(bound, data, _layers)
+        return dataclasses.replace(bound, solver=solver), data, predictor
+
+
+def _fading_adam(rate: Any, n: int) -> Solver:
+    steps = max(2000, 20 * n // _BATCH)
+    fading = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, steps))
+    return descent(optax.chain(optax.adam(rate), fading), steps=steps, batch_size=_BATCH)
+
+
+def _guess_task(inputs: Inputs) -> str:
+    y = inputs.raw_y
+    if y is None or np.shape(y)[1:] not in ((), (1,)):
+        return "regression"
+    if (classes := inputs.classes) is not None:
+        if y.dtype.kind in "UOb" or (not is_float(y) and len(classes) <= min(20, inputs.n / 2)):
+            return "classification"
+        if is_float(y) and (len(classes) > 20 or any(label % 1 for label in classes)):
+            return "regression"
+    raise ValueError(
+        "y could hold labels or measurements. Pass task='classification' or 'regression'."
+    )
+
+
+def mlp(
+    hidden: int | Sequence[int] = 64,
+    *,
+    task: str | None = None,
+    activation: Callable[[jax.Array], jax.Array] = jax.nn.relu,
+    l2: jax.typing.ArrayLike = 0.0,
+    dropout: jax.typing.ArrayLike | None = None,
+    learning_rate: jax.typing.ArrayLike | None = None,
+    solver: Solver | None = None,
+    classes: Any = None,
+) -> Model:
+    """A fully connected network, with the loss of `linear` or of `softmax`.
+
+    Features, and a regression's targets, are standardised on the training rows, and the
+    solver and `l2` work on that scale. The parameters are a list of `(weight, bias)` layers in
+    the user's units.
+
+    Args:
+        hidden: The width of the hidden layer, or of each.
+        task: `"regression"` or `"classification"`. By default, text, booleans and up to 20 distinct
+            integers are classes, and floats are measurements.
+        activation: Applied after each hidden layer.
+        l2: Adds `l2 / 2` times the sum of the squared weights, on the standardised scale.
+        dropout: The fraction of hidden units dropped in each training step.
+        learning_rate: The first rate of the default solver, 0.01 by default.
+        solver: By default Adam on batches of 64, with a rate that fades to 0 over 2,000 steps or
+            about 20 epochs, whichever is more.
+        classes: A classifier's labels or their number, required when `y` is traced.
+    """
+    one_of("task", task, (None, "regression", "classification"))
+    widths = tuple(count("hidden", width) for width in np.atleast_1d(hidden).tolist())
+    if solver is not None and learning_rate is not None:
+        raise ValueError("learning_rate sets the default solver's rate. Give it to your optimiser.")
+    if dropout is not None and not (solver is None or isinstance(solver, Descent)):
+        raise ValueError("dropout needs solver=solvers.descent(...).")
+    rate = 0.01 if learning_rate is None else learning_rate
+    return MLP(
+        hyperparameter("l2", l2, NONNEGATIVE),
+        None if dropout is None else hyperparameter("dropout", dropout, _DROPOUT),
+        hyperparameter("learning_rate", rate, NONNEGATIVE),
+        checked_solver(solver),
+        widths,
+        activation,
+        task if classes is None else "classification",
+        _classes.declared(classes),
+    )

@@ -1,0 +1,205 @@
+"""A model that the user wrote, in the forms that solvers and predictions take."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._core.contracts import LOG_LOSS, Bound, Model, Predictor, Problem, custom_loss_name
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._math.output import Kind
+from jaxml._programs import jit
+from jaxml._runtime.overflow import require_no_overflow
+from jaxml._runtime.params import Parts, Skeleton
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.snapshots import Snapshot, recall
+from jaxml._runtime.staging import Staged, abstract, map_rows
+from jaxml._runtime.trees import frozen, static
+from jaxml.models._custom.space import Space
+
+
+@frozen
+class Forward:
+    """One row's way to its output: preprocessing, the user's `predict`, then the offset."""
+
+    skeleton: Skeleton
+    predict: Callable[..., Any] = static()
+    preprocess: Any = static()
+    stochastic: bool = static()
+
+    def __call__(self, parts: Parts, row: Any, offset: Any, key: jax.Array | None = None) -> Any:
+        row = row if self.preprocess is None else self.preprocess(parts.state, row)
+        raw = self.predict(self.skeleton.join(parts), row, *[key] * self.stochastic)
+        raw = jax.tree.map(jnp.asarray, raw)
+        if offset is None:
+            return raw
+        shape = getattr(raw, "shape", None)
+        if shape != offset.shape and {shape, offset.shape} != {(), (1,)}:
+            raise ValueError(f"offset has rows of shape {offset.shape} but the output is {shape}.")
+        return raw + offset.reshape(shape)
+
+
+@jit
+def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = None) -> Any:
+    return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
+
+
+@frozen
+class Functions:
+    """The user's functions but for the loss, traced.
+
+    Attributes:
+        start: From a key to the first parameters.
+        learn: From the training rows and their weights to the state of preprocessing.
+        predict: `Forward`, without a key.
+        penalty: The negative log-prior.
+        guess: From the training rows and their weights to better fitted arrays than `start`'s.
+    """
+
+    start: Staged
+    learn: Staged | None
+    predict: Staged
+    penalty: Staged
+    guess: Staged | None = None
+
+
+@frozen
+class BoundFunctions(Bound):
+    """Its parameters are the user's own. Only its `problem` works on unconstrained ones.
+
+    Attributes:
+        identity: What sets the loss's scale, or None for the loss of the built-in classifiers.
+    """
+
+    functions: Functions
+    space: Space
+    identity: Staged | None
+    solver: Any
+    kind: Kind = static()
+    stochastic: bool = static()
+
+    @abc.abstractmethod
+    def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        """As `Problem.losses`."""
+
+    @property
+    def loss_name(self) -> str:
+        return LOG_LOSS if self.identity is None else custom_loss_name(self.identity)
+
+    @property
+    def loss_identity(self) -> Any:
+        return self.identity
+
+    @property
+    def random(self) -> bool:
+        return self.stochastic or self.functions.start.reads(0) or self.solver.random
+
+    def outputs(self, params: Parts, data: Data) -> Any:
+        return _outputs(self.functions.predict, params, data.x, data.offset)
+
+    def initial(self, data: Data, key: jax.Array) -> Parts:
+        learn, guess, parts = self.functions.learn, self.functions.guess, self.functions.start(key)
+        state = None if learn is None else learn(data.masked().x, data.weight)
+        free = parts.free if guess is None else guess(data.masked().x, data.weight)
+        return Parts(free, parts.fixed, state)
+
+    def penalty(self, params: Parts, data: Data) -> jax.Array:
+        return self.functions.penalty(params)
+
+    def problem(self, data: Data, key: jax.Array) -> Problem:
+        parts, model = self.initial(data, key), dataclasses.replace(self, solver=None)
+        rest = dataclasses.replace(parts, free=[])
+        return _WrittenProblem(self.space.unconstrain(parts.free), rest, model)
+
+
+@frozen
+class _WrittenProblem(Problem):
+    start: list[jax.Array]
+    rest: Parts
+    model: BoundFunctions
+
+    @property
+    def constrained(self) -> list[bool]:
+        return self.model.space.constrained
+
+    def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
+        return self.model.space.constrain(theta)
+
+    def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
+        return self.model.training_losses(self.params(theta), data, key)
+
+    def penalty(self, theta: list[jax.Array]) -> jax.Array:
+        return self.model.functions.penalty(self.params(theta))
+
+    def params(self, theta: list[jax.Array]) -> Parts:
+        return dataclasses.replace(self.rest, free=self.constrain(theta))
+
+
+@frozen
+class BoundCustom(BoundFunctions):
+    """A model whose loss sees one row.
+
+    Attributes:
+        noisy: `Forward` with a key, for a stochastic model.
+        meaning: What the loss is, as far as is known, from `meaning_of`.
+    """
+
+    loss: Staged
+    noisy: Staged | None
+    meaning: str = static()
+
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        return map_rows(self.loss, outputs, data.y, data.labelled).astype(data.weight.dtype)
+
+    def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
+        if key is None or self.noisy is None:
+            return self.evaluate(params, data)[1]
+        keys = jax.random.split(key, len(data.weight))
+        return self.losses(_outputs(self.noisy, params, data.x, data.offset, keys), data)
+
+
+@frozen
+class CustomPredictor(Predictor):
+    """Predicts for a model that the user wrote.
+
+    Attributes:
+        traces: `forward` as it was at the fit.
+        model: Without its solver. It lets `jm.laplace` rebuild the objective.
+    """
+
+    forward: Forward
+    traces: Snapshot
+    kind: Kind = static()
+    classes: tuple[Any, ...] | None = static()
+    row: str = static()
+    model: Model | None
+
+    @exact_matmul
+    def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
+        if (found := describe_row(inputs)) != self.row:
+            raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
+        row = abstract((inputs.x, inputs.offset), 1)
+        predict = recall(self.traces, self.forward, params, *row)
+        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
+        return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
+
+    def has_float32_params(self, params: Parts) -> bool:
+        return params.free[0].dtype == jnp.float32
+
+    def present(self, raw: jax.Array) -> jax.Array:
+        return raw
+
+    def unpack(self, params: Parts) -> Any:
+        return self.forward.skeleton.join(params)
+
+    def preprocessing(self, params: Parts) -> Any:
+        return params.state
+
+
+def describe_row(inputs: Inputs) -> str:
+    """The structure and the shapes of one row of features."""
+    return str(jax.tree.map(lambda leaf: leaf.shape[1:], inputs.x))

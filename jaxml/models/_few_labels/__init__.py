@@ -1,0 +1,1 @@
+"""Models that learn with few labels or none."""

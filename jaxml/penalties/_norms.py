@@ -1,0 +1,82 @@
+"""The ridge and lasso penalties. A strength is one number, or one per column."""
+
+import math
+
+import numpy as np
+
+from jaxml._math.arrays import Array, namespace, special_functions
+from jaxml._runtime.trees import frozen
+from jaxml.penalties._penalty import Face, Penalty, by_column
+
+
+@frozen
+class L2(Penalty):
+    """`strength * sum(coef**2) / 2`: a normal prior."""
+
+    portable = smooth = separable = True
+    strength: Array
+
+    def value(self, coef: Array) -> Array:
+        return (by_column(self.strength) * coef**2).sum(axis=(0, 1)) / 2
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        return coef
+
+    def confines(self) -> Array:
+        return self.strength > 0
+
+    def ridge(self) -> Array:
+        return self.strength
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        return abs(gradient)
+
+    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+        xp, ridge = namespace(self, coef, precision), (ridge + by_column(self.strength)) * precision
+        normaliser = xp.log(2 * math.pi / xp.where(ridge > 0, ridge, 1)) / 2
+        return xp.where(ridge > 0, -normaliser - ridge * coef**2 / 2, 0)
+
+
+@frozen
+class L1(Penalty):
+    """`strength * sum(abs(coef))`: a Laplace prior."""
+
+    portable = separable = True
+    strength: Array
+
+    def value(self, coef: Array) -> Array:
+        return (by_column(self.strength) * abs(coef)).sum(axis=(0, 1))
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        """Soft thresholding."""
+        xp, limit = namespace(self, coef), step * by_column(self.strength)
+        return coef - xp.minimum(xp.maximum(coef, -limit), limit)
+
+    def confines(self) -> Array:
+        return self.strength > 0
+
+    def vanishes(self) -> Array:
+        return (self.strength == 0).all()
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        xp, strength = namespace(self, coef), by_column(self.strength)
+        return xp.maximum(abs(gradient + strength * xp.sign(coef)) - strength * (coef == 0), 0)
+
+    def face(self, coef: Array, gradient: Array) -> Face:
+        xp, strength = namespace(self, coef), by_column(self.strength)
+        sign = xp.sign(coef - gradient * ((coef == 0) & (abs(gradient) > strength)))
+        far, kinkless = coef.dtype.type(np.inf), strength == 0
+        low, high = (
+            xp.where((sign < 0) | kinkless, -far, 0),
+            xp.where((sign > 0) | kinkless, far, 0),
+        )
+        return Face(strength * sign, low, high)
+
+    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+        xp, erfcx = namespace(self, coef, precision), special_functions(self, precision).erfcx
+        lasso, ridge = by_column(self.strength) * precision, ridge * precision
+        safe = xp.where(ridge > 0, ridge, 1)
+        both = xp.log(2 * math.pi / safe) / 2 + xp.log(erfcx(lasso / xp.sqrt(2 * safe)))
+        normaliser = xp.where(ridge > 0, both, xp.log(2 / xp.where(lasso > 0, lasso, 1)))
+        logs = -normaliser - ridge * coef**2 / 2 - lasso * xp.sign(coef) * coef
+        return xp.where(ridge + lasso > 0, logs, 0)

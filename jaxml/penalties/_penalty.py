@@ -1,0 +1,149 @@
+"""The contract of a penalty, and the sum of two."""
+
+import abc
+from typing import ClassVar, NamedTuple
+
+from jaxml._math.arrays import Array
+from jaxml._runtime.trees import frozen
+
+
+class Face(NamedTuple):
+    """A box around some coefficients, within which a penalty is linear.
+
+    Attributes:
+        slope: The penalty's gradient there.
+        low: The lower ends. A coefficient that stays on a kink has both ends on it.
+        high: The upper ends.
+    """
+
+    slope: Array
+    low: Array
+    high: Array
+
+
+class Penalty(abc.ABC):
+    """A convex function of a linear model's coefficients: a quadratic part, and the rest.
+
+    A penalty is a `frozen` class whose fields are its numbers. `coef` has shape
+    `(columns, outputs, fits)`. It belongs to standardised columns unless the model has
+    `standardize=False`, and never holds the intercept.
+
+    Attributes:
+        portable: Whether the methods use `namespace`, and so can run on NumPy.
+        smooth: Whether the quadratic part is all of it.
+        separable: Whether it is a sum over single coefficients.
+    """
+
+    portable: ClassVar[bool] = False
+    smooth: ClassVar[bool] = False
+    separable: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def value(self, coef: Array) -> Array:
+        """The whole penalty of each fit, shape `(fits,)`."""
+
+    @abc.abstractmethod
+    def prox(self, coef: Array, step: Array) -> Array:
+        """The `c` that minimises `step * rest(c) + sum((c - coef)**2) / 2`.
+
+        `step` broadcasts against `coef`. It is one number for each fit unless `separable`.
+        """
+
+    @abc.abstractmethod
+    def confines(self) -> Array:
+        """Whether it grows without limit in a column's coefficients: one flag, or one per column.
+
+        Only the other columns can separate classes.
+        """
+
+    def ridge(self) -> Array:
+        """The second derivative of the quadratic part: one number, or one per column."""
+        return 0.0
+
+    def vanishes(self) -> Array:
+        """Whether the rest is known to be 0 everywhere."""
+        return self.smooth
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        """How far each coefficient is from optimal, in the units of the gradient.
+
+        Args:
+            coef: The coefficients.
+            gradient: That of the loss and the quadratic part.
+            step: As for `prox`, and near the reciprocal of their curvature.
+        """
+        return abs(coef - self.prox(coef - step * gradient, step)) / step
+
+    def face(self, coef: Array, gradient: Array) -> Face | None:
+        """For a piecewise linear rest, the piece into which going down `gradient` leads.
+
+        It lets solvers take Newton steps. Without it, they take proximal gradient steps.
+        """
+        return None
+
+    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+        """The log-density of each coefficient, which is 0 where it is flat.
+
+        Args:
+            coef: The coefficients.
+            precision: The factor on the penalty, shaped like `coef`.
+            ridge: A further quadratic part, which broadcasts against `coef`.
+        """
+        raise ValueError(f"The penalty {type(self).__name__} has no log_prior.")
+
+    def __add__(self, other: "Penalty") -> "Penalty":
+        if not (self.smooth or other.smooth):
+            raise ValueError(
+                f"{type(self).__name__} and {type(other).__name__} each have a proximal step, and "
+                "that of their sum does not follow. Write the sum as one Penalty."
+            )
+        return Sum(self, other) if self.smooth else Sum(other, self)
+
+
+def by_column(values: Array) -> Array:
+    """One number or one per column, shaped to broadcast against coefficients."""
+    return values.reshape(-1, 1, 1) if getattr(values, "ndim", 0) else values
+
+
+@frozen
+class Sum(Penalty):
+    """A smooth penalty and any other."""
+
+    quadratic: Penalty
+    other: Penalty
+
+    @property
+    def portable(self) -> bool:  # type: ignore[override]
+        return self.quadratic.portable and self.other.portable
+
+    @property
+    def smooth(self) -> bool:  # type: ignore[override]
+        return self.other.smooth
+
+    @property
+    def separable(self) -> bool:  # type: ignore[override]
+        return self.other.separable
+
+    def value(self, coef: Array) -> Array:
+        return self.quadratic.value(coef) + self.other.value(coef)
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        return self.other.prox(coef, step)
+
+    def confines(self) -> Array:
+        return self.quadratic.confines() | self.other.confines()
+
+    def ridge(self) -> Array:
+        return self.quadratic.ridge() + self.other.ridge()
+
+    def vanishes(self) -> Array:
+        return self.other.vanishes()
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        return self.other.violation(coef, gradient, step)
+
+    def face(self, coef: Array, gradient: Array) -> Face | None:
+        return self.other.face(coef, gradient)
+
+    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+        return self.other.log_prior(coef, precision, ridge + by_column(self.quadratic.ridge()))

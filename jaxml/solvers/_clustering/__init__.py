@@ -1,0 +1,1 @@
+"""The solvers of k-means and Gaussian mixtures."""
