@@ -6,6 +6,7 @@ from typing import Any
 from jaxml import (
     conjugate,
     constraints,
+    extend,
     families,
     information,
     likelihoods,
@@ -79,6 +80,7 @@ __all__ = [
     "conjugate",
     "constraints",
     "cross_validate",
+    "extend",
     "families",
     "fit",
     "fit_distribution",

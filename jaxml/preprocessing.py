@@ -76,6 +76,7 @@ class Polynomial:
         interactions: Whether a product may hold several columns.
     """
 
+    portable = True
     degree: int
     interactions: bool
 

@@ -1,7 +1,7 @@
 """The contracts between models, solvers and the functions that use them."""
 
 import abc
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,14 @@ from jaxml._core.display import Columns, entries, entry_names, path_name
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._math.arrays import Array, namespace, portable, vmap
 from jaxml._math.output import Kind, Output
-from jaxml._programs import jit
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
-from jaxml._runtime.trees import Batch, frozen, is_float
-
-__all__ = ["Bound", "Model", "Predictor", "Problem", "Solution", "Solver", "Work"]
+from jaxml._runtime.trees import Batch, frozen, is_float, take
 
 LOG_LOSS = "log loss"
+_FITS_AT_ONCE = 256
 
 
 class Model(abc.ABC):
@@ -95,7 +94,7 @@ class Predictor(abc.ABC):
         return jax.tree.map(lambda leaf: leaf if is_float(leaf) else None, self.unpack(params))
 
 
-@jit(static="kind")
+@portable(static="kind")
 def _mean(kind: Kind, raw: jax.Array) -> jax.Array:
     return Output(kind, raw).mean
 
@@ -112,17 +111,42 @@ class Bound(abc.ABC):
     kind: Kind
 
     @abc.abstractmethod
-    def outputs(self, params: Any, data: Data) -> jax.Array:
-        """The raw output of each row."""
+    def evaluate(self, params: Any, data: Data) -> tuple[Any, Array]:
+        """The raw output of each row, and its loss, shape `(n,)`."""
 
-    @abc.abstractmethod
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        """The loss of each row, shape `(n,)`."""
+    def evaluate_blocks(
+        self, models: Batch[Any], which: Array, params: Any, rows: Data
+    ) -> tuple[Any, Array]:
+        """`evaluate` for several fits on each of several blocks of rows.
 
-    def evaluate(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
-        """The outputs and the losses."""
-        outputs = self.outputs(params, data)
-        return outputs, self.losses(outputs, data)
+        Args:
+            models: Like this one.
+            which: Each fit's model.
+            params: They lead with `(blocks, fits)`.
+            rows: They lead with `(blocks, rows)`.
+
+        Returns:
+            Outputs and losses that lead with `(blocks, fits, rows)`.
+        """
+
+        def of_block(block: tuple[Any, Data]) -> Any:
+            fits = which, block[0]
+            return vmap(lambda fit: models[fit[0]].evaluate(fit[1], block[1]), fits, _FITS_AT_ONCE)
+
+        if len(rows.weight) == 1:
+            return take(of_block(take((params, rows), 0)), None)
+        return vmap(of_block, (params, rows))
+
+    def objectives(self, models: Batch[Any], params: Any, data: Data, absent: Any) -> Array:
+        """The `objective` of parameters that lead with `(models, seeds)`, given `Work.absent`."""
+
+        def of_model(fits: tuple[Array, Any]) -> Array:
+            model = models[fits[0]]
+            return vmap(
+                lambda one: model.objective(one, model.revealing(one, data, absent)), fits[1]
+            )
+
+        return vmap(of_model, (models.indices, params), 32)
 
     def problem(self, data: Data, key: jax.Array) -> "Problem":
         """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
@@ -168,6 +192,27 @@ class Bound(abc.ABC):
     def random(self) -> bool:
         """Whether a fit depends on a key."""
         return self.solver.random
+
+    @property
+    def portable(self) -> bool:
+        """Whether it can be fitted and evaluated on NumPy."""
+        return False
+
+
+class RowWise(Bound):
+    """A model whose losses follow from its raw outputs."""
+
+    @abc.abstractmethod
+    def outputs(self, params: Any, data: Data) -> jax.Array:
+        """The raw output of each row."""
+
+    @abc.abstractmethod
+    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        """The loss of each row, shape `(n,)`."""
+
+    def evaluate(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
+        outputs = self.outputs(params, data)
+        return outputs, self.losses(outputs, data)
 
 
 class Problem(abc.ABC):
@@ -241,7 +286,9 @@ class Work:
 
     def training(self, fold: Any) -> Data:
         """The data with weight 0 outside a fold's training rows."""
-        return self.data.weighted(jnp.where(self.folds.trains(fold), self.data.weight, 0))
+        return self.data.weighted(
+            namespace(self, fold).where(self.folds.trains(fold), self.data.weight, 0)
+        )
 
 
 @frozen
@@ -261,7 +308,13 @@ class Solution:
 
 
 class Solver(abc.ABC):
-    """Minimises a batch of objectives."""
+    """Minimises a batch of objectives.
+
+    Attributes:
+        portable: Whether it takes NumPy arrays as well as JAX's.
+    """
+
+    portable: ClassVar[bool] = False
 
     @abc.abstractmethod
     def solve(self, work: Work) -> Solution:

@@ -1,7 +1,7 @@
 """Checks the user's data, and turns it into the arrays that solvers take."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxml._data.folds import Folds
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
 from jaxml._input.columns import header
-from jaxml._input.domains import FLAG
+from jaxml._input.domains import FLAG, as_array
 from jaxml._input.indexes import RowLabels, require_one_order
 from jaxml._input.labels import (
     Categories,
@@ -22,7 +22,7 @@ from jaxml._input.labels import (
     require_own_order,
 )
 from jaxml._input.separators import require_split
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import namespace, on_host
 from jaxml._programs import jit
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, nan_if_invalid
@@ -30,6 +30,8 @@ from jaxml._runtime.precision import Precision, exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall, snapshot
 from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.trees import host, is_float
+
+T = TypeVar("T")
 
 # The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
 _RAW_KEYS = np.dtype("uint32"), (2,)
@@ -196,6 +198,10 @@ class Inputs:
             jax.tree.map(lambda a: a if is_float(a) else a.astype(dtype), tree)
         )
 
+    def numbers_of(self, part: T) -> T:
+        """A family or a penalty with its fields as arrays of floats of the call's width."""
+        return self.floats(jax.tree.map(lambda leaf: host(as_array(leaf)), part))
+
     @functools.cached_property
     def x(self) -> Any:
         """The features as a user's function takes them."""
@@ -218,15 +224,20 @@ class Inputs:
     def transformed(self, function: Any, traces: Snapshot = ()) -> tuple[Any, Snapshot]:
         """`matrix` with a function of one row applied to each, if there is one, and its traces.
 
-        Given `traces`, the function does what it did then.
+        Given `traces`, the function does what it did then. A `portable` one takes NumPy matrices.
         """
         if function is None:
             return self.matrix, ()
         if function not in self._matrices:
-            row = abstract(self.matrix, 1)
-            flat = lambda row: jnp.ravel(function(row))  # noqa: E731
-            traces = traces or self.snapshot(flat, row)
-            rows = self.floats(map_rows(*to_device((recall(traces, flat, row), self.matrix))))
+            if getattr(function, "portable", False) and on_host(self.matrix):
+                with np.errstate(all="ignore"):
+                    rows = function(self.matrix)
+            else:
+                row = abstract(self.matrix, 1)
+                flat = lambda row: jnp.ravel(function(row))  # noqa: E731
+                traces = traces or self.snapshot(flat, row)
+                rows = map_rows(*to_device((recall(traces, flat, row), self.matrix)))
+            rows = self.floats(host(rows) if on_host(self.matrix) else rows)
             self._matrices[function] = self._checked("x, once preprocessed,", rows), traces
         return self._matrices[function]
 

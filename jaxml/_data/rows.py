@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxml._math.arrays import Array, namespace, overwritten, with_weight
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen
 
@@ -35,31 +35,30 @@ class Data:
         """The same rows with other weights."""
         return dataclasses.replace(self, weight=weight)
 
-    def rows(self, index: jax.Array, keep: Any = True, masked: bool = False) -> "Data":
-        """The indexed rows, with weight 0 where `keep` is false, and `masked` if asked."""
-        weight = jnp.where(keep, self.weight.at[index].get(mode="clip"), 0)
+    def rows(self, index: Array, keep: Any = True, masked: bool = False) -> "Data":
+        """The indexed rows, with weight 0 where `keep` is false.
+
+        If `masked`, a row of weight 0 gives way to another along the last axis of the index.
+        """
+        xp = namespace(self, index)
+        weight = xp.where(keep, xp.take(self.weight, index, mode="clip"), 0)
         if masked:
-            index = jnp.where(weight > 0, index, index[jnp.argmax(weight > 0)])
-        return jax.tree.map(lambda leaf: leaf.at[index].get(mode="clip"), self).weighted(weight)
+            first = xp.take_along_axis(index, xp.argmax(weight > 0, axis=-1)[..., None], -1)
+            index = xp.where(weight > 0, index, first)
+        return jax.tree.map(lambda a: xp.take(a, index, 0, mode="clip"), self).weighted(weight)
+
+    def counted(self) -> "Data":
+        """The data without the rows of weight 0 or, where shapes cannot change, `masked`."""
+        rows, weight = with_weight(self.weighted(None), self.weight)
+        return rows.weighted(weight)
 
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
         counts = self.weight > 0
         kept = counts if self.revealed is None else counts | self.revealed
-
-        def fill(leaf: jax.Array) -> jax.Array:
-            return jnp.where(
-                kept.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, first_row(leaf, counts)
-            )
-
-        return jax.tree.map(fill, self).weighted(self.weight)
+        return overwritten(self, kept, counts).weighted(self.weight)
 
     def revealing(self, absent: jax.Array, safe: Any) -> "Data":
         """The same data, whose `absent` rows have their true influence if `safe`, and else NaN."""
         weight = differentiable_where(~absent | safe, self.weight)
         return dataclasses.replace(self, weight=weight, revealed=absent & safe)
-
-
-def first_row(array: jax.Array, flags: jax.Array) -> jax.Array:
-    """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
-    return jnp.take(array, jnp.argmax(flags)[None], axis=0, mode="clip")

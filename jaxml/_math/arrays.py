@@ -156,21 +156,86 @@ def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False)
     return _stacked(threads.parallel(function, each) if heavy else list(map(function, each)))
 
 
-def vmap(function: Callable[[Any], Any], items: Any) -> Any:
-    """Maps over the first axis: vectorised in JAX, and in a loop on the host."""
-    return jax.vmap(function)(items) if transforming() else loop_map(function, items)
+def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) -> Any:
+    """Maps over the first axis: in a loop on the host, and in JAX on at `most` so many at once."""
+    if not transforming():
+        return loop_map(function, items)
+    if most is None or len(jax.tree.leaves(items)[0]) <= most:
+        return jax.vmap(function)(items)
+    return jax.lax.map(function, items, batch_size=most)
 
 
-def on_subset(function: Callable[[Any], T], wanted: Array, items: Any, others: T) -> T:
-    """A function of a batch, of which only the `wanted` results matter.
+def while_any(
+    going: Callable[[T], Array], advance: Callable[[T, Any], T], state: T, fixed: Any
+) -> T:
+    """Advances a batch until none of it is going, and drops finished items to save work.
 
-    JAX computes the whole batch. The host gathers those items, and takes the rest from `others`.
+    Args:
+        going: Which items of a state are unfinished.
+        advance: Takes any subset of the state and of `fixed`, and leaves finished items alone.
+        state: Every leaf leads with the items.
+        fixed: Likewise, for what does not change.
     """
-    if is_traced(wanted) or wanted.all():
-        return function(items)
-    index = np.flatnonzero(wanted)
-    found = function(jax.tree.map(lambda leaf: leaf[index], items))
-    return jax.tree.map(lambda old, new: put(old, index, new), others, found)
+    # Each size of batch is another loop to compile, so JAX shrinks it once.
+    sizes = [len(going(state)) // 3, 0] if transforming() else None
+
+    def run(state: T, fixed: Any) -> T:
+        fewer = sizes.pop(0) if sizes else len(going(state)) * 4 // 5
+        state = while_loop(lambda s: going(s).sum() > fewer, lambda s: advance(s, fixed), state)
+        unfinished = going(state)
+        if not fewer or not (sizes or unfinished.any()):
+            return state
+        size = fewer if sizes else unfinished.sum()
+        index = namespace(unfinished).argsort(~unfinished, stable=True)[:size]
+        some = run(*jax.tree.map(lambda leaf: leaf[index], (state, fixed)))
+        return jax.tree.map(lambda old, new: put(old, index, new), state, some)
+
+    return run(state, fixed)
+
+
+def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: int) -> T:
+    """A function of the sorted places of the `count` largest keys, and in JAX maybe of more.
+
+    Its results' shapes must not depend on how many there are, which is never above `most`.
+    """
+    if not transforming():
+        return function(np.sort(np.argpartition(-keys, count - 1)[:count]))
+    sizes = padded_sizes(most, 96)
+    ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
+    branches = [lambda size=size: function(jnp.sort(ranked[:size])) for size in sizes]
+    return jax.lax.switch(jnp.sum(count > np.array(sizes)), branches)
+
+
+def padded_sizes(most: int, least: int) -> list[int]:
+    """The few sizes to which JAX pads a subset. Each is another branch to compile."""
+    return [size for size in (least, 8 * least // 3) if 3 * size < 2 * most] + [most]
+
+
+def with_weight(rows: T, weight: Array) -> tuple[T, Array]:
+    """A pytree and its weights without the rows of weight 0, which may hold anything.
+
+    The host drops them. JAX overwrites them with a row that has weight.
+    """
+    counts = weight > 0
+    if is_traced(counts, rows):
+        return overwritten(rows, counts, counts), weight
+    return (rows, weight) if counts.all() else jax.tree.map(lambda a: a[counts], (rows, weight))
+
+
+def overwritten(rows: T, kept: Array, counts: Array) -> T:
+    """A pytree with the first row that `counts` in place of each that is not `kept`."""
+
+    def fill(leaf: Array) -> Array:
+        flags = kept.reshape(-1, *[1] * (leaf.ndim - 1))
+        return namespace(leaf, kept).where(flags, leaf, first_row(leaf, counts))
+
+    return jax.tree.map(fill, rows)
+
+
+def first_row(array: Array, flags: Array) -> Array:
+    """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
+    xp = namespace(array, flags)
+    return xp.take(array, xp.argmax(flags)[None], axis=0, mode="clip")
 
 
 class Block(NamedTuple):

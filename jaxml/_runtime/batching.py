@@ -23,14 +23,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def each(function: Callable[[Any], Any], items: Any) -> Any:
-    """Maps over the leading axis: in a loop on a CPU, and vectorised elsewhere."""
-    return jax.lax.map(function, items) if on_cpu() else jax.vmap(function)(items)
-
-
 def looped(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a caller's `vmap` of a solver into a loop on a CPU."""
-    return jax.custom_batching.sequential_vmap(function) if on_cpu() else function
+    return (
+        jax.custom_batching.sequential_vmap(function) if transforming() and on_cpu() else function
+    )
 
 
 def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None) -> Any:

@@ -153,6 +153,11 @@ class Batch(Generic[T]):
             self.stacked,
         )
 
+    @property
+    def indices(self) -> np.ndarray:
+        """Each member's position, to loop over."""
+        return np.arange(self.size, dtype=np.int32)
+
     def map(self, function: Callable[[T], Any]) -> Any:
         """Applies a function to every member, vectorised."""
         return jax.vmap(lambda index: function(self[index]))(jnp.arange(self.size))

@@ -7,9 +7,13 @@ from jax.typing import ArrayLike
 
 from jaxml._input.checks import callables, one_of
 from jaxml._input.domains import NONNEGATIVE, POSITIVE
-from jaxml._input.indexes import RowLabels, row_labels
+from jaxml._input.indexes import row_labels
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.trees import frozen, static
+from jaxml.families._binary import Binomial, Probit
+from jaxml.families._continuous import Gamma, Gaussian
+from jaxml.families._counts import NegativeBinomial, Poisson
+from jaxml.families._custom import Custom
+from jaxml.families._family import Family
 
 __all__ = [
     "Family",
@@ -23,22 +27,6 @@ __all__ = [
 ]
 
 
-@frozen
-class Family:
-    """A family for `models.glm`, as the functions of `jaxml.families` return it.
-
-    It is a pytree whose leaves are its numbers, so they may be traced or put in a grid.
-    """
-
-    name: str = static()
-    trials: Any = None
-    concentration: Any = None
-    loss: Callable[[Any, Any], Any] | None = static(default=None)
-    inverse_link: Callable[[Any], Any] | None = static(default=None)
-    output: str = static(default="mean")
-    index: RowLabels | None = static(default=None, repr=False)
-
-
 def _trials(trials: Any) -> Any:
     return None if trials is None else hyperparameter("trials", trials, NONNEGATIVE, rank=None)
 
@@ -50,7 +38,7 @@ def gaussian() -> Family:
         >>> gaussian().name
         'gaussian'
     """
-    return Family("gaussian")
+    return Gaussian()
 
 
 def poisson() -> Family:
@@ -60,7 +48,7 @@ def poisson() -> Family:
         >>> poisson().name
         'poisson'
     """
-    return Family("poisson")
+    return Poisson()
 
 
 def binomial(trials: ArrayLike | None = None) -> Family:
@@ -76,7 +64,7 @@ def binomial(trials: ArrayLike | None = None) -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([0.25, 0.9 ])
     """
-    return Family("binomial", _trials(trials), index=row_labels(trials))
+    return Binomial(_trials(trials), index=row_labels(trials))
 
 
 def probit(trials: ArrayLike | None = None) -> Family:
@@ -92,7 +80,7 @@ def probit(trials: ArrayLike | None = None) -> Family:
         >>> fit.params.coef.round(2)
         array([1.96])
     """
-    return Family("probit", _trials(trials), index=row_labels(trials))
+    return Probit(_trials(trials), index=row_labels(trials))
 
 
 def gamma() -> Family:
@@ -107,7 +95,7 @@ def gamma() -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([2., 6.])
     """
-    return Family("gamma")
+    return Gamma()
 
 
 def negative_binomial(concentration: ArrayLike) -> Family:
@@ -126,7 +114,7 @@ def negative_binomial(concentration: ArrayLike) -> Family:
         array([2., 5.])
     """
     value = hyperparameter("concentration", concentration, POSITIVE)
-    return Family("negative_binomial", concentration=value)
+    return NegativeBinomial(value)
 
 
 def custom(
@@ -155,4 +143,4 @@ def custom(
     """
     callables(loss=loss, inverse_link=inverse_link or loss)
     one_of("output", output, ("mean", "log_mean", "logit"))
-    return Family("custom", loss=loss, inverse_link=inverse_link, output=output)
+    return Custom((loss, inverse_link), output)  # type: ignore[arg-type]

@@ -17,6 +17,7 @@ from jaxml._data.inputs import Inputs, numbered
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced
+from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
 from jaxml._programs import jit
 from jaxml._runtime import devices
@@ -166,10 +167,11 @@ def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
     return to_device(chosen) if on_device else chosen
 
 
-@jit(static="kind")
-def _codes(kind: Kind, raw: jax.Array) -> jax.Array:
+@portable(static="kind")
+def _codes(kind: Kind, raw: Array) -> Array:
     output = Output(kind, raw[:, 0] if kind == "logit" and raw.shape[1:] == (1,) else raw)
-    return jnp.where(jnp.isnan(output.logits).any(axis=-1), jnp.nan, output.labels)
+    xp = namespace(raw)
+    return xp.where(xp.isnan(output.logits).any(axis=-1), np.nan, output.labels)
 
 
 def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]:

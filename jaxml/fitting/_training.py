@@ -13,17 +13,23 @@ from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, read_tree
+from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced
 from jaxml._input.indexes import indexes_in, require_one_order
+from jaxml._math.arrays import Array, loop_map, on_host, portable
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime import devices
+from jaxml._runtime.batching import on_cpu
 from jaxml._runtime.failures import replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.models._groups import Group
+
+# The fits times the numbers in the data, at which the host takes about as long as compiling does.
+_REPAYS_COMPILING = 1e10
 
 
 @contextlib.contextmanager
@@ -69,11 +75,20 @@ def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
     return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
 
 
+def placed(group: Group, folds: Folds) -> Data:
+    """The group's data: as they are if they are to run on NumPy, and otherwise as JAX arrays."""
+    if group.models[0].portable and devices.current() is None and on_host(group.models, group.data):
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(group.data))
+        if numbers * group.models.size * len(folds) < _REPAYS_COMPILING or on_cpu():
+            return group.data
+    return to_device(group.data)
+
+
 def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:
     """Solves a group on every fold and seed. Where `valid` is false, the result is NaN."""
     weight = group.data.weight
     absent = weight == 0 if is_traced(weight) else None
-    work = Work(group.models, to_device(group.data), folds, keys, absent)
+    work = Work(group.models, placed(group, folds), folds, keys, absent)
     found = group.models[0].solver.solve(work)
     if is_traced(valid, folds, weight):
         valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
@@ -106,7 +121,7 @@ def _tied_to_inputs(work: Work, found: Solution) -> Solution:
 def with_objective(work: Work, found: Solution) -> Solution:
     """The solution as a `Fit` holds it, with the objectives filled in if the solver did not."""
     if found.objective is None:
-        found = dataclasses.replace(found, objective=_objectives(*to_device((work, found.params))))
+        found = dataclasses.replace(found, objective=_objectives(work, found.params))
     return failures_marked(found)
 
 
@@ -120,17 +135,11 @@ def failures_marked(found: Solution) -> Solution:
     return jax.tree.map(mark, found)
 
 
-@jit
-def _objectives(work: Work, params: Any) -> jax.Array:
-    def of_fold(fold: jax.Array) -> jax.Array:
-        def of_model(index: jax.Array) -> jax.Array:
-            model, data = work.models[index], work.training(fold)
+@portable
+def _objectives(work: Work, params: Any) -> Array:
+    def of_fold(fold: Array) -> Array:
+        fits = take(params, np.s_[:, fold])
+        return work.models[0].objectives(work.models, fits, work.training(fold), work.absent)
 
-            def of_seed(params: Any) -> jax.Array:
-                return model.objective(params, model.revealing(params, data, work.absent))
-
-            return jax.vmap(of_seed)(take(params, (index, fold)))
-
-        return jax.lax.map(of_model, jnp.arange(work.shape[0]), batch_size=32)
-
-    return jax.lax.map(of_fold, jnp.arange(work.shape[1])).swapaxes(0, 1)
+    folds = np.arange(work.shape[1], dtype=np.int32)
+    return loop_map(of_fold, folds, heavy=work.folds.n > 5000).swapaxes(0, 1)

@@ -23,7 +23,7 @@ from jaxml.inference._density import fitted, refilled
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
 from jaxml.models._custom.space import Space
-from jaxml.models._linear.bound import LinearPredictor
+from jaxml.models._linear.predictor import LinearPredictor
 
 
 @frozen

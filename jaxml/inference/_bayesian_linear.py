@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
 
 from jaxml import likelihoods
+from jaxml._core.coefficients import Coefficients
 from jaxml._core.display import Table, Tabular, entries, picked
 from jaxml._data.inputs import Inputs, column
 from jaxml._data.reading import matrix_of_width
@@ -31,7 +32,6 @@ from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision
 from jaxml.inference._prediction import Prediction
 from jaxml.inference._weights import log_root_precision, observations, read_kind
-from jaxml.solvers._glm.design import Coefficients
 
 _WIDTH = Domain("be positive", lambda v: v > 0)
 

@@ -12,6 +12,7 @@ from jaxml._data.rows import Data
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen, static
+from jaxml.families._custom import NOISES
 from jaxml.inference._weights import log_root_precision, observations
 from jaxml.models._custom.staged import BoundCustom
 
@@ -148,9 +149,6 @@ class Density(abc.ABC):
             return -loss / scale**2
         constant = self.per_row * log_root_precision(self.weight_kind, weight)
         return jnp.sum(constant - loss / scale**2 - self.n * (jnp.log(scale) + HALF_LOG_TWO_PI))
-
-
-NOISES = {"likelihood": "fixed", "squares": "normal", "other": "none", "unknown": "unknown"}
 
 
 @frozen

@@ -152,6 +152,8 @@ def _model_of(fit: Fit) -> Any:
         raise ValueError(
             "fit must be of a generalised linear model, a custom model or a distribution."
         )
+    if not getattr(getattr(model, "penalty", None), "smooth", True):
+        raise ValueError(_KINKED)
     if getattr(model, "l1", None) is not None:
         if is_traced(model.l1) or np.any(model.l1):
             raise ValueError(_KINKED)

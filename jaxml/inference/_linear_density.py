@@ -1,26 +1,23 @@
 """The density of a generalised linear model, in the coefficients of standardised columns."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import erfcx
 
 from jaxml import likelihoods
+from jaxml._core.coefficients import Coefficients
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.output import Output
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, static
-from jaxml.inference._density import NOISES, CustomDensity, Density, Theta, unknown_mean
+from jaxml.families._family import rows_last
+from jaxml.inference._density import CustomDensity, Density, Theta, unknown_mean
 from jaxml.inference._weights import observations, precisions
 from jaxml.models._linear.bound import BoundLinear
-from jaxml.solvers._glm import families
-from jaxml.solvers._glm.design import Coefficients, rows_last
-from jaxml.solvers._glm.own import Own
 
 # A logit this far below the others has probability 0 and, unlike -inf, finite derivatives.
 _UNDERFLOW = 1000
@@ -65,14 +62,11 @@ class LinearDensity(Density):
 
     @property
     def noise(self) -> str:
-        family = self.model.family
-        if isinstance(family, Own):
-            return NOISES[family.meaning]
-        return {families.Gaussian: "normal", families.Gamma: "gamma"}.get(type(family), "fixed")  # type: ignore[call-overload]
+        return self.model.family.noise
 
     @property
     def factor(self) -> float:
-        return 0.5 if isinstance(self.model.family, Own) and self.noise == "normal" else 1.0
+        return 0.5 if not self.model.family.convex and self.noise == "normal" else 1.0
 
     @property
     def scale_shape(self) -> tuple[int, ...]:
@@ -98,25 +92,19 @@ class LinearDensity(Density):
         z = self._predictor(theta)
         if self.scale_shape:
             return (z - data.y) ** 2 / 2
-        return self.factor * self.model.family.loss(z, data.y)
+        return self.factor * self.model.family.row_losses(z, data.y)
 
     def penalty(self, theta: Theta) -> jax.Array:
-        return self.factor * self.model.shrinkage(self._penalised(theta) @ self._bases()[0])
+        return self.factor * self.model.shrinkage_of(self._penalised(theta) @ self._bases()[0])
 
     def log_prior(self, theta: Theta, scale: jax.Array) -> jax.Array:
         """The penalty over the dispersion, normalised. At any scale, its mode is the fit's."""
         model, coef = self.model, self._penalised(theta)
         precision = jnp.broadcast_to(self.factor / scale**2, coef.shape)
-        ridge = jnp.reshape(model.l2, (-1, 1)) * precision
-        lasso = jnp.reshape(0 * model.l2 if model.l1 is None else model.l1, (-1, 1)) * precision
-        safe = jnp.where(ridge > 0, ridge, 1)
-        normal = jnp.log(2 * math.pi / safe) / 2
-        if model.l1 is not None:
-            normal += jnp.log(erfcx(lasso / jnp.sqrt(2 * safe)))
-        mass = jnp.where(ridge > 0, normal, jnp.log(2 / jnp.where(lasso > 0, lasso, 1)))
+        logs = model.shrinkage.log_prior(coef[..., None], precision[..., None])[..., 0]
+        proper = self.live(theta)[0] & jnp.reshape(model.shrinkage.confines(), (-1, 1))
         stretch = model.standardize * jnp.log(self.scaling.scale)[:, None]
-        logs = stretch - mass - ridge * coef**2 / 2 - lasso * jnp.sign(coef) * coef
-        return jnp.sum(jnp.where(self.live(theta)[0] & (ridge + lasso > 0), logs, 0))
+        return jnp.sum(jnp.where(proper, stretch + logs, 0))
 
     def log_likelihood(self, theta: Theta, scale: jax.Array, losses: jax.Array) -> jax.Array:
         if self.noise != "gamma":
@@ -128,30 +116,30 @@ class LinearDensity(Density):
 
     def expected(self, theta: Theta) -> Data:
         family, y = self.model.family, self.data.y
-        if isinstance(family, Own) and self.noise != "normal":
+        if not family.convex and self.noise != "normal":
             raise unknown_mean()
-        if isinstance(family, families.Categorical):
+        if family.shift_invariant:
             return self.data  # With the canonical link, the Hessian does not depend on y.
         output = family.output(self._predictor(theta))
         mean = output if self.noise == "normal" else Output(family.kind, output).mean
-        if isinstance(family, families.Binomial) and y.ndim == 2:
+        if family.kind == "logit" and y.ndim == 2:
             mean = y.sum(axis=1, keepdims=True) * jnp.stack([mean, jax.nn.sigmoid(-output)], 1)
         return dataclasses.replace(self.data, y=mean)
 
     def pearson(self, theta: Theta) -> jax.Array:
         family = self.model.family
-        if self.noise == "normal" or isinstance(family, Own | families.Categorical):
+        if self.noise == "normal" or not family.convex or family.shift_invariant:
             return super().pearson(theta)
         z = self._predictor(theta)[None]
-        y, mean = (rows_last(data, family)[0] for data in (self.data, self.expected(theta)))
-        slope, variance = family.slope(z, y)[0], family.curvature(z, mean)[0, 0]
+        y, mean = (rows_last(data.y) for data in (self.data, self.expected(theta)))
+        slope, variance = family.slope(z, y)[0], family.curvature(z, mean)[0]
         return slope**2 / jnp.where(slope == 0, 1, variance)
 
     def constrained(self, theta: Theta) -> Theta:
         return [jnp.zeros(a.shape, bool) for a in theta]
 
     def at(self, params: Coefficients) -> "LinearDensity":
-        if not isinstance(self.model.family, families.Categorical):
+        if not self.model.family.shift_invariant:
             return self
         return dataclasses.replace(self, present=params.intercept != -jnp.inf)
 
@@ -178,11 +166,11 @@ class LinearDensity(Density):
         """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
         family, dtype = self.model.family, self.data.x.dtype
         identity = np.eye(family.outputs, dtype=dtype)
-        if not isinstance(family, families.Categorical):
+        if not family.shift_invariant:
             return [identity, identity]
         contrasts = _contrasts(self.present, dtype)
         # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
-        return [contrasts if self.model.l1 is None else identity, contrasts]
+        return [contrasts if self.model.shrinkage.smooth else identity, contrasts]
 
     def _working(self, theta: Theta) -> tuple[jax.Array, jax.Array]:
         slopes, levels = self._bases()
@@ -198,7 +186,7 @@ class LinearDensity(Density):
         z = self.scaling.columns(self.data.x) @ slopes + level[None]
         z = z.reshape(len(z), *self.model.family.shape)
         z = z if self.data.offset is None else z + self.data.offset
-        if not isinstance(self.model.family, families.Categorical):
+        if not self.model.family.shift_invariant:
             return z
         lowest = jax.lax.stop_gradient(z.min(axis=1, keepdims=True))
         return jnp.where(self.present[None], z, lowest - _UNDERFLOW)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._core.display import Table, Tabular, cell, path_name
 from jaxml._core.user_losses import returned_scalar
@@ -31,7 +32,6 @@ from jaxml.inference._linear_density import density_of
 from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor
 from jaxml.models._groups import all_in_float32
-from jaxml.solvers._glm.design import Coefficients
 
 
 class Scaled(NamedTuple):

@@ -27,7 +27,7 @@ from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, refilled
 from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision, observation_ends
-from jaxml.models._linear.bound import LinearPredictor
+from jaxml.models._linear.predictor import LinearPredictor
 
 
 @frozen

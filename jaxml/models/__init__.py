@@ -1,5 +1,6 @@
 """Models. Each pairs a predictor, a loss, a prior and a default solver."""
 
+from jaxml._core.coefficients import Coefficients
 from jaxml.models._bayes.constructors import discriminant, naive_bayes
 from jaxml.models._bayes.counted_classes import Frequencies
 from jaxml.models._clustering.gaussian_mixture import gaussian_mixture
@@ -12,7 +13,6 @@ from jaxml.models._few_labels.policy import policy_gradient
 from jaxml.models._few_labels.self_supervised import contrastive, masked_autoencoder
 from jaxml.models._linear.constructors import glm, linear, logistic, poisson, softmax
 from jaxml.solvers._clustering.gaussians import Gaussians
-from jaxml.solvers._glm.design import Coefficients
 
 __all__ = [
     "Centres",

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxml._core.contracts import Bound, Predictor, Solution
+from jaxml._core.contracts import Predictor, RowWise, Solution
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import matrix_of_width
 from jaxml._data.rows import Data
@@ -33,7 +33,7 @@ class _OwnAlgorithm(OneByOne):
         return at_convergence(found, *model.follow(found.params, data))
 
 
-class Estimated(Bound):
+class Estimated(RowWise):
     """A model that fits itself, to parameters that have a method `logits(x)`."""
 
     solver = _OwnAlgorithm()

@@ -3,6 +3,8 @@
 import abc
 from typing import ClassVar, NamedTuple
 
+import jax
+
 from jaxml._math.arrays import Array
 from jaxml._runtime.trees import frozen
 
@@ -80,6 +82,10 @@ class Penalty(abc.ABC):
         It lets solvers take Newton steps. Without it, they take proximal gradient steps.
         """
         return None
+
+    def columns(self, index: Array, d: int) -> "Penalty":
+        """A `separable` penalty on some of its `d` columns."""
+        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape == (d,) else leaf, self)
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
         """The log-density of each coefficient, which is 0 where it is flat.

@@ -13,7 +13,7 @@ from jaxml._input.checks import count
 from jaxml._input.tables import names_or_positions
 from jaxml._runtime.trees import is_float
 from jaxml.inference import BayesianLinear, Laplace
-from jaxml.models._linear.bound import LinearPredictor
+from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxml._input import tables
 from jaxml._input.checks import require
-from jaxml.models._linear.bound import LinearPredictor
+from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.plot._text import short
 
 

@@ -17,7 +17,6 @@ from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
 from jaxml._runtime.failures import blanked, failures_zeroed
-from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, identical, is_float, signature
 from jaxml.fitting import _training
 from jaxml.metrics._scoring import scoring_of
@@ -61,7 +60,7 @@ def evaluate(
         part = {"status": host(found.status)}
         for side, rows in sides.items():
             predicting = "predictions" in keep and side == "test"
-            scored = Work(work.models, work.data.weighted(to_device(weight)), rows, work.keys)
+            scored = Work(work.models, work.data.weighted(weight), rows, work.keys)
             if limited and side == "test":
                 scored, part["evaluated"] = _with_empty_folds(scored, params)
             every_row = influence if is_traced(weight) else predicting and not weight.all()

@@ -1,7 +1,7 @@
 """Derivatives of scores in the held-out rows of weight 0.
 
 A score's value never depends on such a row, which may overflow. Its derivative in that weight does.
-So each score has a twin, which only differentiation runs: it lets in the rows that are harmless,
+So each score has a twin, which only differentiation runs: it lets in the rows that are safe,
 and gives the others a NaN derivative.
 """
 
@@ -16,16 +16,21 @@ from jax.lax import stop_gradient
 
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
 from jaxml._math.output import Kind, Output
 from jaxml._math.special import with_slope_of
 from jaxml._runtime.failures import differentiable_where
-from jaxml._runtime.trees import is_float, select
+from jaxml._runtime.trees import Batch, is_float
 from jaxml.metrics._scoring import Scoring
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def with_slopes(twin: Callable[..., Any], value: Any, arguments: tuple[Any, ...]) -> Any:
     """`value`, with the derivatives of `twin(*arguments)`."""
+    return _with_slopes(twin, value, arguments) if is_traced(arguments) else value
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_slopes(twin: Callable[..., Any], value: Any, arguments: tuple[Any, ...]) -> Any:
     return value
 
 
@@ -39,15 +44,22 @@ def _with_slopes_jvp(twin: Callable[..., Any], primals: Any, tangents: Any) -> A
             *jax.tree.unflatten(structure, [moved.get(*leaf) for leaf in enumerate(leaves)])
         )
 
-    return with_slopes(twin, *primals), jax.jvp(of, ({i: leaves[i] for i in moving},), (moving,))[1]
+    return _with_slopes(twin, *primals), jax.jvp(of, ({i: leaves[i] for i in moving},), (moving,))[
+        1
+    ]
 
 
-with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
+_with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
 
 
 def constant_unless(flag: jax.Array, tree: Any) -> Any:
-    """The same values, through which no derivative passes if `flag` is false, not even NaN."""
-    return jax.tree.map(lambda a: select(flag, a, stop_gradient(a)) if is_float(a) else a, tree)
+    """The same values, through which no derivative passes where `flag` is false, not even NaN."""
+
+    def gated(leaf: jax.Array) -> jax.Array:
+        flags = flag.reshape(flag.shape + (1,) * (leaf.ndim - flag.ndim))
+        return jnp.where(flags, leaf, stop_gradient(leaf))
+
+    return jax.tree.map(lambda a: gated(a) if is_traced(a) and is_float(a) else a, tree)
 
 
 def first_for_others(flags: jax.Array) -> jax.Array:
@@ -55,7 +67,20 @@ def first_for_others(flags: jax.Array) -> jax.Array:
     return jnp.where(flags, jnp.arange(len(flags)), jnp.argmax(flags))
 
 
-def loss_twin(keep_outputs: bool, model: Bound, params: Any, rows: Data) -> tuple[jax.Array, Any]:
+def loss_twins(
+    keep_outputs: bool, models: Batch[Bound], which: jax.Array, params: Any, rows: Data
+) -> tuple[jax.Array, Any]:
+    """The twin of each fit on each block, for the arguments of `Bound.evaluate_blocks`."""
+
+    def of_block(params: Any, rows: Data) -> Any:
+        return jax.vmap(lambda i, own: _loss_twin(keep_outputs, models[i], own, rows))(
+            which, params
+        )
+
+    return jax.vmap(of_block)(params, rows)
+
+
+def _loss_twin(keep_outputs: bool, model: Bound, params: Any, rows: Data) -> tuple[jax.Array, Any]:
     """One fit's weighted sum of losses, and its outputs if they are kept."""
     used = (rows.weight > 0) | _separable(*stop_gradient((model, params, rows)))
     model, params, filled = constant_unless(used.any(), (model, params, _only(rows, used)))

@@ -5,32 +5,33 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Model
 from jaxml._core.display import Columns, Table, Tabular, crossed, entries
 from jaxml._core.status import Status, statuses, usable
+from jaxml._data.designs import Dense
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
-from jaxml._data.scaling import Scaling
 from jaxml._input.checks import count, is_traced, require
-from jaxml._math.arrays import namespace
-from jaxml._programs import jit
-from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._math.arrays import Array, namespace, portable
+from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, frozen, host, signature, static, take
+from jaxml.families._family import rows_last
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import Candidate, Group, bind
-from jaxml.models._linear.bound import BoundLinear, LinearPredictor, linear_predictor
+from jaxml.models._linear.bound import BoundLinear
+from jaxml.models._linear.predictor import LinearPredictor, linear_predictor
+from jaxml.penalties._norms import L2
 from jaxml.selection._classes import classes_of, positive_of, titled
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import in_grid_order
 from jaxml.selection._grid import Grid
-from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.exact import Exact
+from jaxml.solvers._glm.problem import Rows
 
 
 def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[Group]:
@@ -50,14 +51,16 @@ def _with_factors(model: Any, inputs: Inputs) -> tuple[Group, Any]:
     keywords = [{"l1": 1.0}, {"l1": 2.0}] if takes_l1 else [{}]
     models = [Candidate(model, each) for each in keywords] if callable(model) else [model]
     groups = [_bind_linear([each], inputs)[0] for each in models]
-    once, twice = (host(group.models.stacked.l1) for group in (groups[0], groups[-1]))  # type: ignore[attr-defined]
+    once, twice = (host(group.predictors[0].model.l1) for group in (groups[0], groups[-1]))  # type: ignore[attr-defined]
+    if groups[0].predictors[0].model.penalty is not None:  # type: ignore[attr-defined]
+        raise ValueError("l1_grid takes no penalty but l1 and l2. Give the grid yourself.")
     width = groups[0].data.x.shape[1]
-    if once is None or (once.ndim == 1 and not takes_l1):
+    if once is None or (once.ndim == 0 and not takes_l1):
         return groups[0], np.ones(width, inputs.precision.dtype)
     if takes_l1:
         proportional = namespace(once, twice).allclose(twice, 2 * once, atol=0)
         inputs.require(proportional, "model's penalties", "not so", "be proportional to its l1")
-    return groups[0], namespace(once).broadcast_to(once[0], (width,))
+    return groups[0], namespace(once).broadcast_to(once, (width,))
 
 
 def l1_grid(
@@ -93,7 +96,7 @@ def l1_grid(
     with _training.reading(x, y, weight, offset, labelled) as inputs:
         inputs.without_influence_at_zero()
         group, factors = _with_factors(model, inputs)
-        bound, data = group.models[0], group.data
+        bound, data = group.models[0], _training.placed(group, Folds.everything(inputs.n))
         assert isinstance(bound, BoundLinear)
         n, d = data.x.shape
         ratio = (1e-2 if d > n else 1e-3) if ratio is None else ratio
@@ -101,12 +104,12 @@ def l1_grid(
         free = host(factors == 0)
         inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
         index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
-        l2 = host(bound.l2)
+        l2 = host(bound.shrinkage).ridge()
         l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
-        null = dataclasses.replace(bound, l2=l2, l1=None, solver=Exact(), init=None)
+        null = dataclasses.replace(bound, shrinkage=L2(l2), solver=Exact(), init=None)
         kept = np.empty((n, 0), data.x.dtype)
         if len(index):
-            kept = _columns(*to_device((data.x, index, free[index])))
+            kept = _columns(data.x, index, free[index])
         alone = group._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
         keys = np.zeros((1, 2), np.uint32)
         found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
@@ -116,7 +119,7 @@ def l1_grid(
                 f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
                 "Give them an l2, or an l1 above 0."
             )
-        top = host(_largest_slope(*to_device((null, data, found.params, kept, factors))))
+        top = host(_largest_slope(null, data, found.params, kept, factors))
         require(
             top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column"
         )
@@ -128,25 +131,25 @@ def l1_grid(
         return inputs.deliver(top * steps.astype(top.dtype), ok)
 
 
-@jit
-def _columns(x: jax.Array, index: jax.Array, kept: jax.Array) -> jax.Array:
-    return jnp.where(kept[None], x[:, index], 0)
+@portable
+def _columns(x: Array, index: Array, kept: Array) -> Array:
+    return namespace(x).where(kept[None], x[:, index], 0)
 
 
-@jit
+@portable
 @exact_matmul
 def _largest_slope(
-    model: BoundLinear, data: Data, params: Coefficients, kept: jax.Array, factors: jax.Array
-) -> jax.Array:
+    model: BoundLinear, data: Data, params: Coefficients, kept: Array, factors: Array
+) -> Array:
     """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
-    scaling, counts = Scaling.of(data.x, data.weight, model.intercept), data.weight > 0
-    y, offset = rows_last(data, model.family)
-    z = linear_predictor(params, jnp.where(counts[:, None], kept, 0), None)
-    z = jnp.where(counts[None], z.reshape(len(z), -1).T, 0)
-    slope = data.weight[None] * model.family.slope(offset + z, y)
-    gradient = slope @ jnp.where(counts[:, None], scaling.columns(data.x), 0)
-    steepest = jnp.abs(gradient).max(axis=0) * scaling.metric(model.standardize) ** -0.5
-    return jnp.max(jnp.where(factors == 0, 0, steepest / jnp.where(factors == 0, 1, factors)))
+    xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).counted()
+    design = Dense(data.x[0])
+    scaling = design.moments(data.weight, model.intercept)
+    rows = Rows.of(design.standardized(scaling.center, scaling.factor), data)
+    z = rows_last(linear_predictor(params, data.x[1], None)) + rows.offset
+    gradient = rows.transpose_times(data.weight[None] * model.family.slope(z, rows.y))[:, 1:]
+    steepest = abs(gradient).max(axis=0) * scaling.metric(model.standardize) ** -0.5
+    return xp.max(xp.where(factors == 0, 0, steepest / xp.where(factors == 0, 1, factors)))
 
 
 @frozen

@@ -15,7 +15,7 @@ from jaxml._core.contracts import Predictor, Work
 from jaxml._data.folds import Blocks
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, segment_sum
 from jaxml._math.output import Kind, Output
 from jaxml._programs import jit
 from jaxml._runtime import memory
@@ -29,7 +29,8 @@ from jaxml.selection._choosing import Choosing
 from jaxml.selection._influence import first_for_others
 from jaxml.selection._read_metrics import Metrics
 
-_FITS_AT_ONCE = 256
+# Blocks of few rows are scored together, up to about this many outputs at once.
+_OUTPUTS_AT_ONCE = 2**16
 
 
 class HeldOut:
@@ -45,13 +46,23 @@ class HeldOut:
     def __init__(self, work: Work, params: Any, keep_outputs: bool, every_row: bool) -> None:
         self.work, self.params, self.every_row = work, params, every_row
         self.blocks = work.folds.blocks()
-        arrays = to_device((work.models, work.data, self.blocks, params))
+        arrays = work.models, work.data, params
         if keep_outputs:
-            needed = 2 * memory.size_of(_evaluate.eval_shape(*arrays, True, every_row))
+            if on_host(arrays):
+                first = Blocks(self.blocks.rows[:1], self.blocks.owner[:1], None, self.blocks.sizes)
+                size = memory.size_of(_evaluate(*arrays, first, True, False)[1]) * len(
+                    self.blocks.rows
+                )
+            else:
+                size = memory.size_of(
+                    _evaluate.compiled.eval_shape(
+                        *to_device((*arrays, self.blocks)), True, every_row
+                    )
+                )
             memory.require_room(
-                needed, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
+                2 * size, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
-        self.loss, self.outputs = _evaluate(*arrays, keep_outputs, every_row)
+        self.loss, self.outputs = _evaluate(*arrays, self.blocks, keep_outputs, every_row)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric. A tuned fit is scored on the targets of its own choice."""
@@ -154,6 +165,8 @@ class HeldOut:
 
 def presented(predictor: Predictor, outputs: Any) -> Any:
     """What `jm.predict` returns, given raw outputs, on the host."""
+    if on_host(outputs):
+        return predictor.present(outputs)
     present = stage(predictor.present, outputs)
     return host(_present(*to_device((present, outputs)), guarded=is_traced(outputs)))
 
@@ -165,48 +178,54 @@ def _present(present: Staged, outputs: Any, guarded: bool) -> Any:
     return present(outputs)
 
 
-@jit(static=("keep_outputs", "every_row"))
+@portable(static=("keep_outputs", "every_row"))
 def _evaluate(
-    models: Batch[Any], data: Data, blocks: Blocks, params: Any, keep_outputs: bool, every_row: bool
-) -> tuple[jax.Array, Any]:
+    models: Batch[Any], data: Data, params: Any, blocks: Blocks, keep_outputs: bool, every_row: bool
+) -> tuple[Array, Any]:
     """The mean losses, and outputs of shape `(blocks, rows, models, seeds, ...)`."""
+    xp, first = namespace(data, params), models[0]
     shape = models.size, jax.tree.leaves(params)[0].shape[2]
-    size = shape[0] * shape[1]
+    which, (count, width) = models.indices.repeat(shape[1]), blocks.rows.shape
+    at_once = 256 // width if width < 16 else 1
+    if first.portable:
+        at_once = _OUTPUTS_AT_ONCE // (width * max(len(which), 16))
+    runs = -(-count // max(1, at_once))
+    at_once = -(-count // runs)
 
-    def of_block(block: tuple[jax.Array, jax.Array]) -> Any:
-        index, fold = block
+    def of_blocks(run: tuple[Array, Array]) -> Any:
+        index, folds = run
         rows = data.rows(index, index >= 0, masked=True)
-        real = data.rows(jnp.where(index >= 0, index, index[0]), index >= 0)
+        own = jax.tree.map(
+            lambda a: a[:, folds].swapaxes(0, 1).reshape(at_once, len(which), *a.shape[3:]), params
+        )
+        # In a block without weight, even the row that stands in for the others may overflow.
+        used = rows.weight.any(axis=1)
+        safe = (
+            _influence.constant_unless(used.any(), models),
+            which,
+            *_influence.constant_unless(used, (own, rows)),
+        )
+        outputs, losses = first.evaluate_blocks(*safe)
+        weight = rows.weight[:, None]
+        totals = (xp.where(weight > 0, losses, 0) * weight).sum(axis=2)
+        outputs = outputs if keep_outputs else None
+        if every_row:
+            real = data.rows(xp.where(index >= 0, index, index[:, :1]), index >= 0)
+            outputs = first.evaluate_blocks(models, which, own, real)[0] if keep_outputs else None
+            twin = functools.partial(_influence.loss_twins, keep_outputs)
+            totals, outputs = _influence.with_slopes(
+                twin, (totals, outputs), (models, which, own, real)
+            )
+        return totals, rows.weight.sum(axis=1), jax.tree.map(lambda a: a.swapaxes(1, 2), outputs)
 
-        def of_fit(fit: tuple[jax.Array, Any]) -> Any:
-            model, params = models[fit[0]], fit[1]
-            # In a block without weight, even the row that stands in for the others may overflow.
-            safe = _influence.constant_unless(rows.weight.any(), (model, params, rows))
-            outputs, losses = safe[0].evaluate(*safe[1:])
-            total = jnp.dot(rows.weight, jnp.where(rows.weight > 0, losses, 0), precision="highest")
-            if not every_row:
-                return total, outputs if keep_outputs else None
-            outputs = model.evaluate(params, real)[0] if keep_outputs else None
-            twin = functools.partial(_influence.loss_twin, keep_outputs)
-            return _influence.with_slopes(twin, (total, outputs), (model, params, real))
-
-        own = jax.tree.map(lambda leaf: leaf[:, fold].reshape(size, *leaf.shape[3:]), params)
-        fits = jnp.arange(size) // shape[1], own
-        if size <= _FITS_AT_ONCE:
-            total, outputs = jax.vmap(of_fit, out_axes=(0, 1))(fits)
-        else:
-            total, outputs = jax.lax.map(of_fit, fits, batch_size=_FITS_AT_ONCE)
-            outputs = jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), outputs)
-        outputs = jax.tree.map(lambda a: a.reshape(len(a), *shape, *a.shape[2:]), outputs)
-        return total.reshape(shape), outputs, rows.weight.sum()
-
-    at_once = 256 // blocks.rows.shape[1] if blocks.rows.shape[1] < 16 else None
-    sums, outputs, weights = jax.lax.map(of_block, (blocks.rows, blocks.owner), batch_size=at_once)
-    sums, weights = (
-        jax.ops.segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights)
-    )
-    weights = jnp.where(weights > 0, weights, 1)
-    return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
+    # The last run is filled up with copies of the last block.
+    places = np.minimum(np.arange(runs * at_once), count - 1).reshape(runs, at_once)
+    found = loop_map(of_blocks, (blocks.rows[places], blocks.owner[places]), heavy=runs > 2)
+    sums, weights, outputs = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], found)
+    sums, weights = (segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights))
+    means = sums / xp.where(weights > 0, weights, 1)[:, None]
+    outputs = jax.tree.map(lambda a: a.reshape(count, width, *shape, *a.shape[3:]), outputs)
+    return means.reshape(-1, *shape).swapaxes(0, 1), outputs
 
 
 @jit(static=("kind", "scorings", "width", "every_row"))

@@ -7,7 +7,6 @@ import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Bound, Predictor, Solution, Solver, Work
@@ -15,7 +14,7 @@ from jaxml._core.status import FitWarning, Status, usable
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.output import Kind
 from jaxml._runtime import progress
 from jaxml._runtime.trees import Batch, frozen, host, signature, stack, static, take
@@ -98,6 +97,10 @@ class BoundTuned(Choosing):
         return any(batch[0].random for batch in self.batches)
 
     @property
+    def portable(self) -> bool:
+        return all(batch[0].portable for batch in self.batches)
+
+    @property
     def loss_name(self) -> str | None:
         return self.name
 
@@ -116,19 +119,14 @@ class BoundTuned(Choosing):
         index, by_candidate = host(params.index), by_group[[group for group, _ in self.places]]
         return [data.x[form].y for form in forms], namespace(index).asarray(by_candidate)[index]
 
-    def evaluate(self, params: Choice, data: Data) -> tuple[Any, jax.Array]:
-        group, position = jnp.asarray(self.places)[params.index]
+    def evaluate(self, params: Choice, data: Data) -> tuple[Any, Array]:
+        xp = namespace(params, data)
+        group, position = xp.asarray(self.places)[params.index]
         results = [
-            batch[jnp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
+            batch[xp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
             for number, (batch, fit) in enumerate(zip(self.batches, params.params, strict=True))
         ]
         return picked(results, group)
-
-    def outputs(self, params: Choice, data: Data) -> jax.Array:
-        return self.evaluate(params, data)[0]
-
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return self.batches[0][0].losses(outputs, self.data_of(0, data))
 
 
 @frozen

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxml._core.contracts import Bound, Model, Predictor, Problem, Solver, checked_solver
+from jaxml._core.contracts import Bound, Model, Predictor, Problem, RowWise, Solver, checked_solver
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import matrix_of_width, shaped_offset
@@ -25,10 +25,11 @@ from jaxml._runtime.precision import to_device
 from jaxml._runtime.snapshots import Snapshot, recall
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
-from jaxml.models._linear.targets import measurements
+from jaxml.families._categorical import Categorical
+from jaxml.families._continuous import Gaussian
+from jaxml.families._family import Family, measurements
 from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
-from jaxml.solvers._glm.families import Categorical, Family, Gaussian
 
 _BATCH = 64
 _DROPOUT = Domain("be at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
@@ -95,7 +96,7 @@ def _units(hidden: tuple[int, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
 
 
 @frozen
-class _BoundMLP(Bound):
+class _BoundMLP(RowWise):
     family: Family
     network: _Network
     l2: Any
@@ -121,7 +122,7 @@ class _BoundMLP(Bound):
         return self.network(params, data.x, data.offset)
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return self.family.loss(outputs, data.y)
+        return self.family.row_losses(outputs, data.y)
 
     def initial(self, data: Data, key: jax.Array) -> list[Layer]:
         problem = self.problem(data, key)

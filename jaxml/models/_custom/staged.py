@@ -8,7 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._core.contracts import LOG_LOSS, Bound, Model, Predictor, Problem, custom_loss_name
+from jaxml._core.contracts import (
+    LOG_LOSS,
+    Model,
+    Predictor,
+    Problem,
+    RowWise,
+    custom_loss_name,
+)
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._math.output import Kind
@@ -68,7 +75,7 @@ class Functions:
 
 
 @frozen
-class BoundFunctions(Bound):
+class BoundFunctions(RowWise):
     """Its parameters are the user's own. Only its `problem` works on unconstrained ones.
 
     Attributes:

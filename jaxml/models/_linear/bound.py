@@ -1,37 +1,25 @@
-"""A generalised linear model in the forms that solvers and predictions take."""
+"""A generalised linear model in the forms that solvers take."""
 
 import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxml._core.contracts import Bound, Model, Predictor, Problem, Solver
-from jaxml._core.display import Columns, crossed, entries
-from jaxml._data.inputs import Inputs
-from jaxml._data.reading import matrix_of_width, shaped_offset
+from jaxml._core.coefficients import Coefficients
+from jaxml._core.contracts import Bound, Problem, Solver
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._input.tables import names_or_positions
+from jaxml._math.arrays import Array, Block, namespace, sum_blocks, vmap
 from jaxml._math.output import Kind
-from jaxml._programs import jit
-from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import abstract, map_rows
-from jaxml._runtime.trees import frozen, static
-from jaxml.preprocessing import Polynomial
-from jaxml.solvers._glm.design import Coefficients
-from jaxml.solvers._glm.families import Family
-from jaxml.solvers._glm.own import Own, first_coefficients
-
-
-@jit
-@exact_matmul
-def linear_predictor(params: Coefficients, x: jax.Array, offset: jax.Array | None) -> jax.Array:
-    """`x @ coef + intercept + offset`."""
-    z = x @ params.coef + params.intercept[None]
-    return z if offset is None else z + offset
+from jaxml._runtime import devices
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import Batch, frozen, static, take
+from jaxml.families import Family
+from jaxml.models._linear.predictor import linear_predictor
+from jaxml.penalties import Penalty
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+from jaxml.solvers._glm.rescaled import first_coefficients
 
 
 def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
@@ -39,97 +27,11 @@ def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
 
 
 @frozen
-class LinearPredictor(Predictor):
-    """Predicts for a generalised linear model.
-
-    Attributes:
-        model: Without its solver. It lets `jm.laplace` rebuild the objective.
-        targets: The names of the columns of `y`, if it was a table.
-    """
-
-    kind: Kind = static()
-    classes: tuple[Any, ...] | None = static()
-    preprocess: Any = static()
-    width: int = static()
-    inverse_link: Any = static(default=None)
-    model: Model | None = None
-    targets: tuple[Any, ...] | None = static(default=None)
-
-    def predict(self, params: Coefficients, inputs: Inputs) -> jax.Array:
-        return self.output(self.linear(params, inputs))
-
-    def output(self, z: jax.Array) -> jax.Array:
-        """The raw output, given the linear predictor."""
-        if self.inverse_link is None:
-            return z
-        link = recall(self._traces("inverse_link"), self.inverse_link, abstract(z, 1))
-        return map_rows(to_device(link), z)
-
-    def features(self, inputs: Inputs) -> Any:
-        """The columns that the coefficients multiply."""
-        matrix_of_width(inputs, self.width)
-        return inputs.transformed(self.preprocess, self._traces("preprocess"))[0]
-
-    def _traces(self, name: str) -> Snapshot:
-        return self.model.snapshots.get(name, ())  # type: ignore[union-attr]
-
-    def linear(self, params: Coefficients, inputs: Inputs) -> jax.Array:
-        """The linear predictor of new rows."""
-        x = self.features(inputs)
-        offset = shaped_offset(inputs, params.coef.shape[1:], self.classes, self.targets)
-        return linear_predictor(*to_device((params, x, offset)))
-
-    def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
-        """The names of the `count` coefficients."""
-        names = names_or_positions(columns, self.width)
-        if isinstance(self.preprocess, Polynomial):
-            return self.preprocess.names(names)
-        return names if self.preprocess is None else [f"feature {j}" for j in range(count)]
-
-    def outputs(self, shape: tuple[int, ...]) -> Columns:
-        """A column that names the classes or targets, given the intercept's shape. None for one."""
-        if not shape:
-            return []
-        return [
-            ("class" if self.classes else "target", self.classes or self.targets or range(*shape))
-        ]
-
-    def layout(
-        self, params: Coefficients, columns: tuple[Any, ...] | None
-    ) -> tuple[Columns, np.ndarray]:
-        """The columns that name each row of a table, and those rows' places in the flat `params`.
-
-        The intercept comes first, if it was fitted.
-        """
-        fitted = ["intercept"] * self.model.intercept  # type: ignore[union-attr]
-        names = self.terms(columns, len(params.coef))
-        if columns and not fitted and self.preprocess is None:
-            names = list(map(str, columns))  # A column may be the only intercept here.
-        terms = [("term", fitted + names)]
-        slopes, levels = np.size(params.coef), np.size(params.intercept) * len(fitted)
-        order = np.roll(np.arange(slopes + levels), levels)
-        return crossed(terms, self.outputs(np.shape(params.intercept))), order
-
-    def tidy(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:
-        names, order = self.layout(params, columns)
-        return [*names, ("coef", entries(params)[order])]
-
-    def describe(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:
-        tidy = self.tidy(params, columns)
-        if not np.ndim(params.intercept):
-            return tidy
-        (_, terms), (_, outputs), (_, values) = tidy
-        k = len(params.intercept)
-        return [("term", terms[::k]), *((str(outputs[j]), values[j::k]) for j in range(k))]
-
-
-@frozen
 class BoundLinear(Bound):
-    """A penalty is one number or one per column. `init` is the start that the user gave."""
+    """`init` is the start that the user gave."""
 
     family: Family
-    l2: Any
-    l1: Any
+    shrinkage: Penalty
     solver: Solver
     init: Coefficients | None
     standardize: bool = static()
@@ -151,25 +53,76 @@ class BoundLinear(Bound):
     def deviance(self) -> str | None:
         return self.family.deviance
 
-    def outputs(self, params: Coefficients, data: Data) -> jax.Array:
-        return self.family.output(linear_predictor(params, data.x, data.offset))
+    @property
+    def portable(self) -> bool:
+        return self.family.portable and self.shrinkage.portable and self.solver.portable
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return self.family.output_loss(outputs, data.y)
+    def evaluate(self, params: Coefficients, data: Data) -> tuple[Array, Array]:
+        z = linear_predictor(params, data.x, data.offset)
+        return self.family.output(z), self.family.row_losses(z, data.y)
+
+    @exact_matmul
+    def evaluate_blocks(
+        self, models: Batch["BoundLinear"], which: Array, params: Coefficients, rows: Data
+    ) -> tuple[Array, Array]:
+        """One matrix product serves all the fits of a block."""
+        (blocks, n, d), fits, outputs = rows.x.shape, len(which), self.family.outputs
+        coef = params.coef.reshape(blocks, fits, d, outputs).swapaxes(2, 3)
+        coef, x = coef.reshape(blocks, fits * outputs, d), rows.x.swapaxes(1, 2)
+        z = (coef[0] @ x[0] if blocks == 1 else coef @ x).reshape(blocks, fits, outputs, n)
+        z = z + params.intercept.reshape(blocks, fits, outputs, 1)
+        y, offset = jax.tree.map(
+            lambda a: a.reshape(blocks, n, -1).swapaxes(1, 2), (rows.y, rows.offset)
+        )
+        z = z if offset is None else z + offset[:, None]
+
+        def of_fit(fit: tuple[Array, Array]) -> tuple[Array, Array]:
+            family = models[fit[0]].family
+            return family.output(fit[1]), family.loss(fit[1], y)
+
+        if jax.tree.leaves(self.family):
+            raw, losses = (a.swapaxes(0, 1) for a in vmap(of_fit, (which, z.swapaxes(0, 1))))
+        else:
+            raw, losses = self.family.output(z), self.family.loss(z, y[:, None])
+        return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses.sum(axis=2)
+
+    @exact_matmul
+    def objectives(
+        self, models: Batch["BoundLinear"], params: Coefficients, data: Data, absent: Any
+    ) -> Array:
+        if absent is not None:
+            return super().objectives(models, params, data, absent)
+        data, shape = data.counted(), params.intercept.shape[:2]
+        which = models.indices.repeat(shape[1])
+        fits = jax.tree.map(lambda leaf: leaf.reshape(len(which), *leaf.shape[2:]), params)
+
+        def of_block(block: Block) -> Array:
+            rows = jax.tree.map(lambda leaf: block.take(leaf)[None], data)
+            losses = self.evaluate_blocks(models, which, take(fits, None), rows)[1][0]
+            return (losses * block.weigh(data.weight)[None]).sum(axis=1)
+
+        size = max(128, 2 * BLOCK_FLOATS // (len(which) * self.family.outputs))
+        loss = sum_blocks(of_block, len(data.weight), size, devices.row_shards())
+        unit = _per_column(self.penalised_unit(data), fits.coef[0])
+        penalty = vmap(lambda fit: models[fit[0]].shrinkage_of(fit[1] * unit), (which, fits.coef))
+        return (loss + penalty).reshape(shape)
 
     def initial(self, data: Data, key: jax.Array) -> Coefficients | None:
         return self.init
 
     @exact_matmul
-    def penalty(self, params: Coefficients, data: Data) -> jax.Array:
-        scale = self._scaling(data).scale
-        return self.shrinkage(params.coef * _per_column(scale, params.coef))
+    def penalty(self, params: Coefficients, data: Data) -> Array:
+        return self.shrinkage_of(params.coef * _per_column(self.penalised_unit(data), params.coef))
 
-    def shrinkage(self, coef: jax.Array) -> jax.Array:
+    def penalised_unit(self, data: Data) -> Array:
+        """The penalised size of each column's unit coefficient."""
+        if self.standardize:
+            return Scaling.of(data.x, data.weight, self.intercept).scale
+        return namespace(data).ones(data.x.shape[1], data.x.dtype)
+
+    def shrinkage_of(self, coef: Array) -> Array:
         """The penalty on coefficients that are already on the penalised scale."""
-        by_column = coef.reshape(len(coef), self.family.outputs)
-        ridge = jnp.sum(self.l2 * jnp.sum(by_column**2, axis=1)) / 2
-        return ridge if self.l1 is None else ridge + jnp.sum(self.l1 * jnp.abs(by_column).sum(1))
+        return self.shrinkage.value(coef.reshape(len(coef), self.family.outputs, 1))[0]
 
     @exact_matmul
     def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
@@ -177,7 +130,7 @@ class BoundLinear(Bound):
         coef, intercept = self.init or Coefficients(
             jnp.zeros((data.x.shape[1], *shape), data.x.dtype), jnp.zeros(shape, data.x.dtype)
         )
-        if self.init is None and isinstance(self.family, Own):
+        if self.init is None and not self.family.convex:
             coef, intercept = first_coefficients(self.family, data, self.intercept)
         stretch = jnp.where(scaling.varies, scaling.scale, 0)
         start = [coef * _per_column(stretch, coef), intercept + scaling.center @ coef]
@@ -202,10 +155,10 @@ class _LinearProblem(Problem):
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         working = Coefficients(theta[0], self.model.intercept * theta[1])
         z = linear_predictor(working, self.scaling.columns(data.x), data.offset)
-        return self.model.family.loss(z, data.y)
+        return self.model.family.row_losses(z, data.y)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.model.shrinkage(theta[0])
+        return self.model.shrinkage_of(theta[0])
 
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:

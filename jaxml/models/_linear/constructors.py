@@ -1,125 +1,56 @@
-"""Generalised linear models."""
+"""The constructors of generalised linear models."""
 
-import dataclasses
 from typing import Any
 
 import jax
 
 from jaxml import families
-from jaxml._core.contracts import Bound, Model, Predictor, Solver, checked_solver
-from jaxml._data import classes as _classes
-from jaxml._data.inputs import Inputs
-from jaxml._data.reading import shaped, shaped_offset
-from jaxml._data.rows import Data
-from jaxml._data.stager import Stager
+from jaxml._core.contracts import Model, Solver, checked_solver
+from jaxml._data.classes import declared
 from jaxml._input import tables
 from jaxml._input.checks import one_of
 from jaxml._input.domains import NONNEGATIVE
-from jaxml._input.labels import Categories
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.snapshots import Snapshots
-from jaxml._runtime.trees import frozen, static
-from jaxml.models._linear.bound import BoundLinear, LinearPredictor
-from jaxml.models._linear.targets import inverse_link, targets
-from jaxml.solvers._glm.design import Coefficients
-from jaxml.solvers._glm.exact import Exact
-from jaxml.solvers._glm.own import Own
-from jaxml.solvers._glm.rescaled import Rescaled
+from jaxml.families._binary import Bernoulli
+from jaxml.families._categorical import Categorical
+from jaxml.models._linear.model import GLM
+from jaxml.penalties import Penalty
 
 _NAMES = ("gaussian", "binomial", "probit", "poisson", "gamma")
-
-
-@frozen
-class GLM(Model):
-    """A generalised linear model. Its hyperparameters are its leaves.
-
-    Attributes:
-        fitted: Whether a fit keeps it. Its classes then have their order, whatever holds `y`.
-        snapshots: If so, the user's functions as they were at the fit.
-    """
-
-    l2: Any
-    l1: Any
-    solver: Solver | None
-    family: families.Family
-    standardize: bool = static()
-    intercept: bool = static()
-    classes: _classes.Classes | None = static()
-    preprocess: Any = static()
-    fitted: bool = static(default=False)
-    snapshots: Snapshots = dataclasses.field(default_factory=dict, repr=False)
-
-    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        x, features = inputs.transformed(self.preprocess, self.snapshots.get("preprocess", ()))
-        if self.fitted and self.classes is not None:
-            inputs.categories = Categories(self.classes, ordered=True)
-        stage = Stager(inputs, self.snapshots)
-        family, y, classes = targets(self.family, self.classes, inputs, stage)
-        offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
-        data = Data(x, y, inputs.weight, offset)
-        l2 = _strength("l2", self.l2, inputs, x)
-        l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
-        start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
-        solver: Solver = Rescaled() if isinstance(family, Own) else Exact()
-        bound = BoundLinear(family, l2, l1, solver, start, self.standardize, self.intercept)
-        if self.solver is not None:
-            solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
-            bound = dataclasses.replace(bound, solver=solver)
-        width, link = inputs.matrix.shape[1], inverse_link(self.family)
-        snapshots = stage.snapshots | {"preprocess": features}
-        kept = dataclasses.replace(
-            self, l2=l2, l1=l1, solver=None, classes=classes, fitted=True, snapshots=snapshots
-        )
-        predictor = LinearPredictor(
-            family.kind, classes, self.preprocess, width, link, kept, inputs.targets
-        )
-        return bound, data, predictor
 
 
 def _checked_strength(name: str, value: Any) -> Any:
     return hyperparameter(name, tables.by_position(name, value), NONNEGATIVE, rank=None)
 
 
-def _strength(name: str, value: Any, inputs: Inputs, x: Any) -> Any:
-    value, columns = inputs.floats(value), x.shape[1:]
-    if value.shape not in ((), columns):
-        raise ValueError(
-            f"{name} must be a number or one per column, {columns}, but it has shape "
-            f"{value.shape}. To try several values, pass them to cross_validate as a grid."
-        )
-    return value
-
-
-def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:
-    if not isinstance(init, tuple | list) or len(init) != 2:
-        raise ValueError("The parameters must be a pair, (coef, intercept).")
-    coef = shaped("coef", init[0], (width, *shape), inputs)
-    return Coefficients(coef, shaped("intercept", init[1], shape, inputs))
-
-
 def _glm(
-    family: families.Family | str,
+    family: families.Family,
     l2: Any,
     l1: Any,
     standardize: bool,
     intercept: bool,
     solver: Any,
     preprocess: Any,
+    penalty: Penalty | None,
     classes: Any = None,
 ) -> GLM:
     one_of("standardize", standardize, (True, False))
     one_of("intercept", intercept, (True, False))
-    if l1 is not None and solver is not None:
-        raise ValueError("l1 needs the proximal solver, which gives exact zeros. Leave solver out.")
+    if not isinstance(penalty, Penalty | None):
+        raise ValueError(f"penalty must be a jaxml.extend.Penalty, but it is {penalty!r:.60}.")
+    if solver is not None and (l1 is not None or not (penalty is None or penalty.smooth)):
+        name = "penalty" if l1 is None else "l1"
+        raise ValueError(
+            f"{name} needs the proximal solver, which gives exact zeros. Leave solver out."
+        )
     if preprocess is not None and not callable(preprocess):
         raise ValueError(
             "preprocess must be a function of one row, such as preprocessing.polynomial(2). "
             "It is then standardised. To learn anything else from a fold, use models.custom."
         )
     l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
-    solver, classes = checked_solver(solver), _classes.declared(classes)
-    family = families.Family(family) if isinstance(family, str) else family
-    return GLM(l2, l1, solver, family, bool(standardize), bool(intercept), classes, preprocess)
+    options = bool(standardize), bool(intercept), declared(classes), preprocess
+    return GLM(l2, l1, penalty, checked_solver(solver), family, *options)
 
 
 def linear(
@@ -130,6 +61,7 @@ def linear(
     solver: Solver | None = None,
     *,
     preprocess: Any = None,
+    penalty: Penalty | None = None,
 ) -> Model:
     """Least squares, ridge, lasso or elastic net, for one target or several.
 
@@ -143,6 +75,7 @@ def linear(
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        penalty: A further one of your own, as `jaxml.extend` describes.
 
     Examples:
         >>> import jaxml as jm
@@ -150,7 +83,7 @@ def linear(
         >>> fit.params.coef.round(6)
         array([2.9])
     """
-    return _glm("gaussian", l2, l1, standardize, intercept, solver, preprocess)
+    return _glm(families.gaussian(), l2, l1, standardize, intercept, solver, preprocess, penalty)
 
 
 def logistic(
@@ -161,6 +94,7 @@ def logistic(
     solver: Solver | None = None,
     *,
     preprocess: Any = None,
+    penalty: Penalty | None = None,
     classes: Any = None,
 ) -> Model:
     """Logistic regression. It predicts the probability of the last of the two classes.
@@ -174,6 +108,7 @@ def logistic(
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The two labels. A traced `y` without them must hold 0 and 1.
 
     Examples:
@@ -182,7 +117,7 @@ def logistic(
         >>> jm.classify(fit, [-3, 3]).tolist()
         ['no', 'yes']
     """
-    return _glm("bernoulli", l2, l1, standardize, intercept, solver, preprocess, classes)
+    return _glm(Bernoulli(), l2, l1, standardize, intercept, solver, preprocess, penalty, classes)
 
 
 def softmax(
@@ -193,6 +128,7 @@ def softmax(
     solver: Solver | None = None,
     *,
     preprocess: Any = None,
+    penalty: Penalty | None = None,
     classes: Any = None,
 ) -> Model:
     """Multinomial logistic regression. Without `l1`, coefficients sum to 0 over the classes.
@@ -204,9 +140,10 @@ def softmax(
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The labels or their number, required when `y` is traced.
     """
-    return _glm("categorical", l2, l1, standardize, intercept, solver, preprocess, classes)
+    return _glm(Categorical(), l2, l1, standardize, intercept, solver, preprocess, penalty, classes)
 
 
 def poisson(
@@ -217,6 +154,7 @@ def poisson(
     solver: Solver | None = None,
     *,
     preprocess: Any = None,
+    penalty: Penalty | None = None,
 ) -> Model:
     """Poisson regression with a log link. Pass the log of each row's exposure as `offset`.
 
@@ -229,8 +167,9 @@ def poisson(
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        penalty: A further one of your own, as `jaxml.extend` describes.
     """
-    return _glm("poisson", l2, l1, standardize, intercept, solver, preprocess)
+    return _glm(families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty)
 
 
 def glm(
@@ -242,6 +181,7 @@ def glm(
     solver: Solver | None = None,
     *,
     preprocess: Any = None,
+    penalty: Penalty | None = None,
     classes: Any = None,
 ) -> Model:
     """A generalised linear model of any family.
@@ -254,6 +194,7 @@ def glm(
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The two labels, for a family that takes one column of them.
 
     Examples:
@@ -268,4 +209,5 @@ def glm(
             f"family must come from jaxml.families or be one of {_NAMES}, but it is "
             f"{family!r:.60}.{hint}"
         )
-    return _glm(family, l2, l1, standardize, intercept, solver, preprocess, classes)
+    made: Any = getattr(families, family)() if isinstance(family, str) else family
+    return _glm(made, l2, l1, standardize, intercept, solver, preprocess, penalty, classes)

@@ -1,6 +1,8 @@
-"""The solvers of generalised linear models.
+"""The engine of linear models: any `Design`, `Family` and `Penalty`, on NumPy or on JAX.
 
-`exact` is the entry. It takes its solutions from `optima`, which tries the method that `sizes`
-picks and then solves `alone` every fit for which that method did not vouch. `rescaled` puts a
-user's own family in the units that all of these assume.
+`exact` is the entry. `routes` sends a batch of fits down `gram`, `leave_one_out` or `lockstep`,
+and whatever fails the check in `optimality` to `single`.
+
+The rows are last throughout. Working coefficients, `theta`, have shape `(fits, outputs, p)`, with
+the intercept first among the `p`. A linear predictor, `z`, has shape `(fits, outputs, n)`.
 """

@@ -1,10 +1,14 @@
 """Makes exact solutions of generalised linear models differentiable."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
+from jaxml._data.designs import with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling, differ
 from jaxml._math.special import with_slope_of
@@ -12,7 +16,7 @@ from jaxml._programs import jit
 from jaxml._runtime.failures import differentiable_where, undefined_unless
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import take
-from jaxml.solvers._glm.design import Coefficients, Linear, in_user_units, with_first
+from jaxml.solvers._glm.problem import in_user_units
 from jaxml.solvers._implicit import at_optimum
 
 
@@ -33,30 +37,54 @@ def attach(work: Work, found: Solution) -> Coefficients:
         if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
             same = (scaling.varies[None] | ~differ(data.x, scaling.center[None])).all(axis=1)
             data = data.revealing(work.absent, data.revealed & same)
-        coef = params.coef.reshape(-1, family.outputs).T
-        # A coefficient that L1 holds at 0 stays there under a small change.
-        held = (coef == 0) & (False if model.l1 is None else (model.l1 > 0).reshape(1, -1))
+        params, held = _on_kinks(model, params, data)
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
-        free = with_first(model.intercept, ~held & scaling.varies[None]) & live
+        free = with_first(model.intercept, ~held.T & scaling.varies[None]) & live
 
         def moved(step: jax.Array) -> Coefficients:
             step = jnp.where(free, step, 0)
-            if family.kind == "logits":
-                # The solution sums to 0 over the classes, except where L1 decides otherwise.
-                gauged = (jnp.arange(step.shape[1]) == 0) | (model.l1 is None)
+            if family.shift_invariant:
+                # The solution sums to 0 over the classes, except where kinks decide otherwise.
+                gauged = (jnp.arange(step.shape[1]) == 0) | model.shrinkage.smooth
                 step -= jnp.where(gauged[None] & free, step.sum(0, keepdims=True) / live.sum(), 0)
-            return jax.tree.map(jnp.add, params, in_user_units(scaling, step, family.shape))
+            return jax.tree.map(jnp.add, params, _change(scaling, step, family.shape))
 
-        zero = jnp.zeros(free.shape, coef.dtype)
+        zero = jnp.zeros(free.shape, params.coef.dtype)
         collinear = solution.status == int(Status.RANK_DEFICIENT)
         best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero, collinear))
         return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
+    penalty, zeros = work.models[0].shrinkage, jnp.zeros((work.data.x.shape[1], 1, 1))
+    if not penalty.smooth and penalty.face(zeros, zeros) is None:  # Its kinks are unknown.
+        params = jax.tree.map(lambda a: undefined_unless(jnp.array(False), a), params)
     return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)
 
 
-def _least_norm(params: Coefficients, model: Linear, data: Data) -> Coefficients:
+def _change(scaling: Scaling, step: jax.Array, shape: tuple[int, ...]) -> Coefficients:
+    return in_user_units(step, scaling.center, scaling.factor, shape)
+
+
+def _on_kinks(model: Any, params: Coefficients, data: Data) -> tuple[Coefficients, jax.Array]:
+    """Ties the coefficients on the penalty's kinks to them, as a small change leaves them there.
+
+    Returns:
+        The parameters, and which coefficients those are, shape `(columns, outputs)`.
+    """
+    coef = params.coef.reshape(len(params.coef), model.family.outputs)
+    if model.shrinkage.smooth:
+        return params, jnp.zeros(coef.shape, bool)
+    unit = model.penalised_unit(data)[:, None]
+    point = jax.lax.stop_gradient(coef * unit)[..., None]
+    face = model.shrinkage.face(point, jnp.zeros_like(point))
+    if face is None:
+        return params, jnp.zeros(coef.shape, bool)
+    held = (face.low == face.high)[..., 0]
+    tied = jnp.where(held, jnp.where(held, face.low[..., 0], 0) / unit, coef)
+    return params._replace(coef=tied.reshape(params.coef.shape)), held
+
+
+def _least_norm(params: Coefficients, model: Any, data: Data) -> Coefficients:
     """Projects an optimum onto that of least norm, whose place depends on the columns' scales.
 
     The optimum is there already, so this changes its derivatives alone.
@@ -64,7 +92,7 @@ def _least_norm(params: Coefficients, model: Linear, data: Data) -> Coefficients
     data = data.masked()
     scaling = Scaling.of(data.x, data.weight, model.intercept)
     columns, metric = scaling.columns(data.x), scaling.metric(model.standardize)
-    gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.l2 * metric)
+    gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.shrinkage.ridge() * metric)
     identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
     null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram
     coef = params.coef.reshape(len(gram), model.family.outputs) * scaling.scale[:, None]
@@ -77,4 +105,4 @@ def _least_norm(params: Coefficients, model: Linear, data: Data) -> Coefficients
     jumps = outside & (data.weight == 0)
     excess += differentiable_where(~jumps, jnp.where(jumps, data.weight, 0)).sum()
     step = with_first(0, -undefined_unless(agrees, excess).T)
-    return jax.tree.map(jnp.add, params, in_user_units(scaling, step, model.family.shape))
+    return jax.tree.map(jnp.add, params, _change(scaling, step, model.family.shape))

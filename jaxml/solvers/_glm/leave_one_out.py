@@ -1,65 +1,86 @@
-"""Leave-one-out for least squares in closed form, from one factorisation of all the rows."""
+"""Leave-one-out for ridge regression, from one factorisation of all the rows.
 
-from typing import Any
+Leaving a row out takes its outer product from the Hessian, which the Sherman-Morrison formula
+inverts. That is the answer, unless the columns are standardised. Then the row also changes their
+variances a little, and a few more such steps follow.
+"""
+
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxml._core.contracts import Solution, Work
-from jaxml._core.status import Status
+from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
-from jaxml._data.scaling import Scaling
-from jaxml.solvers._glm.design import centred_targets, in_user_units, with_first
+from jaxml._math.arrays import Array, loop_map, namespace, while_loop
+from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.single import Fold
 from jaxml.solvers._glm.whiten import whitener
 
 _MAX_STEPS = 60
 
 
-def solve(work: Work, blocks: Blocks) -> tuple[Solution, jax.Array]:
-    """Returns the fits, shape `(models, folds)`, and which of them are accurate."""
-    first, data = work.models[0], work.data
-    total, eps = data.weight.sum(), jnp.finfo(data.x.dtype).eps
-    share, scaling = data.weight / total, Scaling.of(data.x, data.weight, first.intercept)
-    columns = jnp.where(share[:, None] > 0, scaling.columns(data.x), 0)
-    targets, level = centred_targets(data, first)
-    basis_for = whitener(first, scaling, columns, share, targets)
-    # Leaving a row out changes each column's variance by this fraction, and its penalty with it.
-    odds = (share / (1 - share))[:, None]
-    change = odds * (1 - columns**2 * (1 + first.intercept * odds))
-    change = jnp.where(scaling.varies[None], change, 0)
+class _Fits(NamedTuple):
+    c: Array
+    optimal: Array
+    steps: Array
 
-    def of_model(index: jax.Array) -> Any:
-        l2 = work.models[index].l2 / total
-        basis = basis_for(l2)
+
+def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+    """The fits, shape `(models, folds)`, and which of them are accepted."""
+    xp, first, data = namespace(problems), problems.models[0], problems.data
+    whole, eps = Fold.of(first, data.masked()), float(np.finfo(data.weight.dtype).eps)
+    columns = whole.columns(first, eps)
+    basis_for, share, targets = whitener(first, columns), columns.share, columns.targets
+    # A row that holds nearly all of a sum leaves the others' part of it to rounding.
+    least, odds = eps**0.25 / 10, (share / (1 - share))[:, None]
+
+    def variance_change(values: Array) -> Array:
+        """For columns of variance 1."""
+        return odds * (1 - values**2 * (1 + first.intercept * odds))
+
+    change = xp.where(whole.scaling.varies[None], variance_change(columns.values), 0)
+    spread = xp.sqrt(share @ targets**2)[None]
+    left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))
+    resolved = (change > -0.9).all(axis=1) & (left > least).all(axis=1)
+    scales = Scales((1 - share)[:, None, None], 1, 1, spread[..., None])
+
+    def of_model(index: Array) -> tuple[Found, Array]:
+        ridge = whole.shrinkage(problems.models[index]).ridge[0, 0]
+        basis = basis_for(ridge[1:], None)
         design, to_theta, c = basis.design, basis.to_theta, basis.least_squares
         weighted = share[:, None] * design
-        slack = 1 - jnp.sum(weighted * design, axis=1)
+        slack = 1 - xp.vecdot(weighted, design)
+        hessian, residual = weighted.T @ design + basis.ridge, design @ c.T - targets
+        common = (residual.T @ weighted + c @ basis.ridge)[None]
+        squares = (share @ residual**2)[None] - share[:, None] * residual**2
+        allowance = scales.allowance(c[None], squares[..., None])
+        regular = resolved & (slack > least)
 
-        def without_row(pull: jax.Array) -> jax.Array:
-            """Sherman-Morrison: each row's system is the identity less that row's outer product."""
-            along = jnp.sum(pull * design[:, None], axis=2) / slack[:, None]
-            return pull + along[:, :, None] * weighted[:, None]
+        def times(vectors: Array, matrix: Array) -> Array:
+            return (vectors.reshape(-1, len(matrix)) @ matrix).reshape(*vectors.shape[:2], -1)
 
-        moved = c[None] - without_row((targets - design @ c.T)[:, :, None] * weighted[:, None])
-        shifted, done = moved, (slack > eps**0.25 * 0.1) & (change > -0.9).all(axis=1)
-        if first.standardize:
-            extra = with_first(0, jnp.broadcast_to(l2, scaling.scale.shape)[None] * change)[:, None]
+        def advance(fits: _Fits) -> _Fits:
+            shift = fits.c - c[None]
+            own = residual + xp.vecdot(shift, design[:, None])
+            gradient = common + times(shift, hessian) - own[..., None] * weighted[:, None]
+            if first.standardize:
+                extra = (ridge[None] * with_first(0, change))[:, None]
+                gradient += times(extra * times(fits.c, to_theta.T), to_theta)
+            along = xp.vecdot(gradient, design[:, None]) / slack[:, None]
+            # A row of high leverage magnifies what is left of the gradient.
+            violation = abs(gradient) / slack[:, None, None] ** 0.5
+            optimal = check_optimality(violation, allowance, basis.live[None, None])
+            step = gradient + along[..., None] * weighted[:, None]
+            return _Fits(fits.c - step, optimal, fits.steps + 1)
 
-            def refine(carry: Any) -> Any:
-                new = moved - without_row((extra * (carry[0] @ to_theta.T)) @ to_theta)
-                gap = jnp.abs(new - carry[0]).max((1, 2)) > 30 * eps * jnp.abs(new).max((1, 2))
-                return new, gap, carry[2] + 1
+        start = _Fits(xp.broadcast_to(c[None], (len(share), *c.shape)), ~regular, xp.int32(0))
+        last = while_loop(
+            lambda f: (regular & ~f.optimal).any() & (f.steps < _MAX_STEPS), advance, start
+        )
+        ones = xp.ones(len(share), "int32")
+        found = whole.found(first, times(last.c, to_theta.T), 0 * ones, ones, basis.deficiency)
+        return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], (found, regular & last.optimal))
 
-            unsettled = lambda carry: (carry[1] & done).any() & (carry[2] < _MAX_STEPS)  # noqa: E731
-            shifted, gap, _ = jax.lax.while_loop(unsettled, refine, (moved, done, 0))
-            done &= ~gap
-        theta = (shifted @ to_theta.T).at[:, :, 0].add(level[None])
-        params = jax.vmap(lambda theta: in_user_units(scaling, theta, first.family.shape))(theta)
-        ones = jnp.ones(len(share), jnp.int32)
-        status = ones * int(Status.RANK_DEFICIENT) * (basis.deficiency > 0)
-        rank = ones * (first.intercept + scaling.varies.sum() - basis.deficiency).astype(jnp.int32)
-        done &= jnp.isfinite(theta).all((1, 2))
-        by_row = Solution(params, status, ones, None, rank=rank), done
-        return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], by_row)
-
-    return jax.lax.map(of_model, jnp.arange(work.models.size))
+    return loop_map(of_model, problems.models.indices, heavy=columns.values.size > 10**4)

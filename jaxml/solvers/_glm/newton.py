@@ -1,117 +1,170 @@
-"""Newton's method for one generalised linear model, in whitened coordinates."""
+"""Proximal Newton's method for one fit. Its callers differ only in how they find a step."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
-from jax.scipy.linalg import cho_factor, cho_solve
-from jax.scipy.sparse.linalg import cg
+import numpy as np
 
 from jaxml._core.status import Status
-from jaxml.solvers._glm.design import hessian
-from jaxml.solvers._glm.families import Family
-from jaxml.solvers._glm.whiten import Basis
+from jaxml._math.arrays import Array, cond, namespace, while_loop
+from jaxml.families._family import Family
+from jaxml.solvers._glm.hessians import Curvature, without_shift
+from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.problem import Rows
 
-_MAX_STEPS = 100
-_LARGEST_HESSIAN = 768
-
-
-class _State(NamedTuple):
-    c: jax.Array
-    decrement: jax.Array
-    steps: jax.Array
-    status: jax.Array
+# A step that moves no linear predictor by more than this changes no curvature by much.
+_SHORT = 0.25
+_SHORTEST = 1e-20
 
 
-def _threshold(tol: float, curvature: jax.Array, z: jax.Array, total: jax.Array) -> jax.Array:
-    """The Newton decrement of a step that moves the linear predictor by about `tol`.
+class Regulariser(Protocol):
+    """What the method needs of a penalty: see `Shrinkage`."""
 
-    Args:
-        tol: The step's size, on the scale of a logit or a logarithm.
-        curvature: Weighted second derivatives, shape `(outputs, outputs, n)`.
-        z: The linear predictor, shape `(outputs, n)`.
-        total: The sum of the weights.
+    @property
+    def smooth(self) -> bool: ...
+    def gradient(self, theta: Array) -> Array: ...
+    def rest(self, theta: Array) -> Array: ...
+
+
+class Objective(NamedTuple):
+    """One fit's loss and penalty.
+
+    Attributes:
+        free: Which coefficients are fitted, shaped like `theta`.
+        column: The root mean square of each column of the design, shape `(1, 1, p)`.
     """
-    diagonal = jnp.einsum("kkn->kn", curvature)
-    rounding = jnp.sum(jnp.where(diagonal > 0, diagonal * (1 + z**2), 0))
-    grain = (4 * jnp.finfo(z.dtype).eps) ** 2
-    return tol**2 * jnp.minimum(diagonal.sum(), total) + grain * rounding
+
+    family: Family
+    rows: Rows
+    penalty: Regulariser
+    free: Array
+    column: Array
+
+    @property
+    def live(self) -> Array:
+        """The outputs that have any free coefficient."""
+        return self.free[0].any(axis=1)
 
 
-def newton(
-    family: Family, basis: Basis, y: jax.Array, offset: jax.Array, share: jax.Array, unit: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Minimises from coordinates 0, and returns them with the number of steps and the status.
+class Point(NamedTuple):
+    """Some coefficients, and what a pass over the rows tells of them.
 
-    Args:
-        family: The loss.
-        basis: The coordinates.
-        y: Targets, rows last.
-        offset: The linear predictor at the start; `-inf` for a class that is left out.
-        share: Row weights that sum to 1.
-        unit: The mean curvature at the start, by which the objective is divided.
+    Attributes:
+        gradient: Of the loss and the penalty's quadratic part.
+        squares: Each output's weighted sum of squared slopes.
     """
-    design, eps = basis.design, float(jnp.finfo(share.dtype).eps)
-    outputs, r = family.outputs, design.shape[1]
-    weight, counts = (share / unit)[None], (share > 0)[None]
-    idle = ~(basis.live[None] & jnp.isfinite(offset).all(axis=1, keepdims=True))
 
-    def slope(z: jax.Array) -> jax.Array:
-        return jnp.where(counts, weight * family.slope(z, y), 0)
+    theta: Array
+    z: Array
+    gradient: Array
+    squares: Array
+    curvature: Curvature
 
-    def solve(curvature: jax.Array, gradient: jax.Array) -> jax.Array:
-        if outputs * r > _LARGEST_HESSIAN:
+    def scales(self, objective: Objective) -> Scales:
+        xp, weight = namespace(self.z), objective.rows.weight
+        total, diagonal = weight.sum(), self.curvature.diagonal
+        curvature = (diagonal @ weight / total)[None, :, None]
+        if objective.family.least_squares:
+            level = xp.sqrt(objective.rows.y**2 @ weight / total)[None, :, None]
+        else:
+            offset = xp.where(diagonal > 0, objective.rows.offset, 0)
+            level = 1 + xp.sqrt(offset**2 @ weight / total)[None, :, None]
+        return Scales(total, objective.column, curvature, level)
 
-            def product(v: jax.Array) -> jax.Array:
-                moved = jnp.sum(curvature * (v @ design.T)[None], axis=1)
-                return moved @ design + v @ basis.penalty + (idle + eps) * v
+    def is_optimal(self, objective: Objective, violation: Array) -> Array:
+        allowance = self.scales(objective).allowance(self.theta, self.squares)
+        return check_optimality(violation, allowance, objective.free)[0]
 
-            return cg(product, gradient, tol=1e-3, maxiter=1000)[0]
-        matrix = hessian(design.T, curvature)
-        matrix += jnp.kron(jnp.eye(outputs, dtype=share.dtype), basis.penalty)
-        matrix += jnp.diag(idle.ravel() + 4 * eps * jnp.diag(matrix).max())
-        return cho_solve(cho_factor(matrix), gradient.ravel()).reshape(outputs, r)
 
-    def advance(state: _State) -> _State:
-        z = state.c @ design.T + offset
-        pull = state.c @ basis.penalty
-        gradient = slope(z) @ design + pull
-        curvature = jnp.where(counts[None], weight[None] * family.curvature(z, y), 0)
-        step = -solve(curvature, gradient)
-        move = jnp.where(counts, step @ design.T, 0)
-        decrement = -jnp.sum(gradient * step)
-        stiffness = jnp.sum(step * (step @ basis.penalty))
+class Step(NamedTuple):
+    """A proposal.
 
-        def along(t: jax.Array | float) -> jax.Array:
-            return jnp.sum(slope(z + t * move) * move) + jnp.sum(pull * step) + t * stiffness
+    Attributes:
+        theta: Where a whole step leads.
+        move: What it adds to `z`.
+        status: `STEP_LIMIT` to go on. With any other, this step is the last, and is taken whole.
+        memory: What to pass to the next proposal.
+    """
 
-        enough = _threshold(eps**0.5 / 4, curvature, z, 1 / unit)
-        at_floor = (decrement < 1e4 * enough) & (decrement > state.decrement / 2)
-        settled = jnp.all(jnp.abs(move) <= 0.01 * (1 + jnp.abs(z)))
-        converged = settled & ((decrement <= enough) | at_floor)
-        # Under separation, steps stay long while their curvature fades, and nothing lies ahead.
-        fading = decrement < 200 * eps * jnp.sum(share[None] * move**2)
-        endless = fading & (along(50.0) < decrement / 100) & (stiffness < decrement / 1000)
+    theta: Array
+    move: Array
+    status: Array
+    memory: Any
 
-        # Two slopes bound a convex function's change, with none of the cancellation in its values.
-        def too_far(t: jax.Array) -> jax.Array:
-            return ~(along(t / 2) + along(t) < -decrement / 10) & (t > 1e-20) & ~converged
 
-        t = jax.lax.while_loop(too_far, lambda t: t / 2, jnp.ones_like(decrement))
-        status = jnp.select(
-            [converged, endless, ~jnp.isfinite(decrement), t <= 1e-20],
-            jnp.int32([Status.CONVERGED, Status.NO_OPTIMUM, Status.DIVERGED, Status.STALLED]),
-            int(Status.STEP_LIMIT),
+class State(NamedTuple):
+    """Where the method is. `status` is `STEP_LIMIT` until it stops for another reason."""
+
+    theta: Array
+    z: Array
+    steps: Array
+    status: Array
+    memory: Any
+
+
+def status_of(*outcomes: tuple[Array, Status]) -> Array:
+    """The first status whose condition holds, or else `STEP_LIMIT`."""
+    xp, status = namespace(outcomes), np.int32(Status.STEP_LIMIT)
+    for condition, code in reversed(outcomes):
+        status = xp.where(condition, np.int32(code), status)
+    return status
+
+
+def reach(objective: Objective, move: Array, z: Array) -> Array:
+    """The most that a move changes a linear predictor, relative to 1 plus its size."""
+    return (abs(without_shift(move, objective.family, objective.live)) / (1 + abs(z))).max()
+
+
+def minimize(
+    objective: Objective,
+    propose: Callable[[Point, Any], Step],
+    theta: Array,
+    memory: Any,
+    limit: int,
+) -> State:
+    """Takes proposed steps, each shortened until it surely lowers the objective."""
+    family, rows, penalty, _, _ = objective
+    xp, y, weight = namespace(theta), rows.y[None], rows.weight[None, None]
+
+    def advance(state: State) -> State:
+        theta, z = state.theta, state.z
+        slope = family.slope(z, y)
+        weighted = weight * slope
+        gradient = rows.transpose_times(weighted) + penalty.gradient(theta)
+        squares = xp.vecdot(weighted, slope)[..., None]
+        step = propose(
+            Point(theta, z, gradient, squares, Curvature.at(family, rows, z)), state.memory
         )
-        return _State(state.c + t * step, decrement, state.steps + 1, status.astype(jnp.int32))
+        change, size = step.theta - theta, abs(step.move).max()
 
-    first = _State(
-        jnp.zeros((outputs, r), share.dtype),
-        jnp.full((), jnp.inf, share.dtype),
-        jnp.int32(0),
-        jnp.int32(Status.STEP_LIMIT),
+        def searched() -> Array:
+            growth = 0 if penalty.smooth else (penalty.rest(step.theta) - penalty.rest(theta))[0]
+            expected = (gradient * change).sum() + growth
+
+            def along(t: Array) -> Array:
+                loss = (family.slope(z + t * step.move, y) * step.move).sum(axis=1)[0] @ rows.weight
+                return loss + (penalty.gradient(theta + t * change) * change).sum() + growth
+
+            # Two slopes bound a convex function's change, without the cancellation in its values.
+            def too_far(t: Array) -> Array:
+                gains = along(t / 2) + along(t) < expected / 10
+                return ~gains & (t * size > _SHORT / 100) & (t > _SHORTEST)
+
+            return while_loop(too_far, lambda t: t / 2, xp.ones_like(size))
+
+        length = xp.ones_like(size)
+        if not family.least_squares:
+            going = (step.status == int(Status.STEP_LIMIT)) & (size < np.inf)
+            length = cond(going & (size > _SHORT * family.convex), searched, lambda: length)
+        failure = status_of(
+            (~(size < np.inf), Status.DIVERGED), (length <= _SHORTEST, Status.STALLED)
+        )
+        status = xp.where(failure == int(Status.STEP_LIMIT), step.status, failure)
+        theta = xp.where(length == 1, step.theta, theta + length * change)
+        return State(theta, z + length * step.move, state.steps + 1, status, step.memory)
+
+    z = rows.times(theta) + rows.offset[None]
+    first = State(theta, z, xp.int32(0), xp.int32(Status.STEP_LIMIT), memory)
+    return while_loop(
+        lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < limit), advance, first
     )
-    last = jax.lax.while_loop(
-        lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < _MAX_STEPS), advance, first
-    )
-    return last.c, last.steps, last.status

@@ -1,99 +1,139 @@
-"""Preconditioned L-BFGS on many convex problems in lockstep, with one gradient pass per step."""
+"""Preconditioned L-BFGS on many convex problems at once, with one pass over the rows per step."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
+
+from jaxml._math.arrays import Array, fori_loop, namespace, put, while_any
 
 _MEMORY = 8
+_SHORTEST = 1e-6
+
+
+class Examined(NamedTuple):
+    """What a pass tells of some points: their gradients, and which pass the check."""
+
+    gradient: Array
+    optimal: Array
 
 
 class Progress(NamedTuple):
-    """Points of shape `(*problems, size)`, the passes that each took, and which are unsolved."""
+    """Points of shape `(models, folds, ...)`, the passes that each took, and which are solved."""
 
-    theta: jax.Array
-    steps: jax.Array
-    active: jax.Array
+    theta: Array
+    steps: Array
+    solved: Array
 
 
 class _State(NamedTuple):
+    """`pairs` holds the last steps and changes in gradient, scaled to a product of 1."""
+
     progress: Progress
-    gradient: jax.Array
-    direction: jax.Array
-    length: jax.Array
-    pairs: jax.Array
-    passes: jax.Array
-
-
-def _dot(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.sum(a * b, axis=-1, keepdims=True)
+    going: Array
+    gradient: Array
+    direction: Array
+    length: Array
+    pairs: Array
+    scale: Array
 
 
 def descend(
-    gradient_at: Callable[[jax.Array], jax.Array],
-    precondition: Callable[[jax.Array], jax.Array],
-    finished: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-    theta: jax.Array,
-    active: jax.Array,
-    limit: jax.Array | int,
+    examine: Callable[[Array, Any], Examined],
+    precondition: Callable[[Array, Any], Array],
+    is_last: Callable[[Array, Array], Array],
+    start: Array,
+    first: Examined,
+    wanted: Array,
+    fixed: Any,
+    limit: int,
+    rough: bool,
 ) -> Progress:
-    """Runs until every active problem has finished, or for `limit` passes.
+    """Runs until every wanted problem is solved or has failed.
 
     Args:
-        gradient_at: The gradients of all problems.
-        precondition: Applies an estimate of each inverse Hessian.
-        finished: Given points, next steps and Newton decrements, which steps are the last needed.
-        theta: The starts.
-        active: Which problems to solve.
+        examine: Takes the points of any subset of the models, and their part of `fixed`.
+        precondition: Likewise, and applies an estimate of each inverse Hessian.
+        is_last: Given points and their next steps, which steps are too short to need another.
+        start: The first points, shape `(models, folds, outputs, p)`.
+        first: What `examine` gives for them.
+        wanted: Which problems to solve.
+        fixed: A pytree that leads with the models.
         limit: The most passes to make.
+        rough: Whether the preconditioner's overall size is in doubt.
     """
+    xp = namespace(start)
 
-    def direction_from(gradient: jax.Array, pairs: jax.Array, newest: jax.Array) -> jax.Array:
-        known = jnp.minimum(newest, _MEMORY)
+    def flat(array: Array) -> Array:
+        return array.reshape(*array.shape[:2], -1)
 
-        def unwind(age: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
+    def shaped(array: Array) -> Array:
+        return array.reshape(*array.shape[:2], *start.shape[2:])
+
+    def dot(a: Array, b: Array) -> Array:
+        return xp.vecdot(a, b)[..., None]
+
+    def direction_from(state: _State, fixed: Any) -> Array:
+        pairs, newest = state.pairs, state.progress.steps.max() - 1
+        known = xp.minimum(newest, _MEMORY)
+
+        def unwind(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             q, alphas = carry
-            step, change = pairs[(newest - age) % _MEMORY]
-            alpha = _dot(step, q)
-            return q - alpha * change, alphas.at[age].set(alpha)
+            pair = pairs[:, (newest - age) % _MEMORY]
+            alpha = dot(pair[:, 0], q)
+            return q - alpha * pair[:, 1], put(alphas, age, alpha)
 
-        def rewind(turn: jax.Array, q: jax.Array) -> jax.Array:
+        def rewind(turn: Array, q: Array) -> Array:
             age = known - 1 - turn
-            step, change = pairs[(newest - age) % _MEMORY]
-            return q + (alphas[age] - _dot(change, q)) * step
+            pair = pairs[:, (newest - age) % _MEMORY]
+            return q + (alphas[age] - dot(pair[:, 1], q)) * pair[:, 0]
 
-        blank = jnp.zeros((_MEMORY, *active.shape, 1), theta.dtype)
-        q, alphas = jax.lax.fori_loop(0, known, unwind, (-gradient, blank))
-        return jax.lax.fori_loop(0, known, rewind, precondition(q))
+        blank = xp.zeros((_MEMORY, *state.length.shape), start.dtype)
+        q, alphas = fori_loop(0, known, unwind, (-state.gradient, blank))
+        return fori_loop(0, known, rewind, state.scale * flat(precondition(shaped(q), fixed)))
 
-    def advance(state: _State) -> _State:
-        (theta, steps, active), old = state.progress, state.gradient
+    def conclude(state: _State, optimal: Array, fixed: Any) -> _State:
+        theta, steps, solved = state.progress
+        direction = direction_from(state, fixed)
+        done = state.going & optimal & is_last(shaped(theta), shaped(direction))
+        sound = xp.isfinite(dot(direction, state.gradient)) & (state.length > _SHORTEST)
+        going = state.going & ~done & sound[..., 0] & (steps < limit)
+        progress = Progress(
+            xp.where(done[..., None], theta + direction, theta), steps, solved | done
+        )
+        return state._replace(progress=progress, going=going, direction=direction)
+
+    def advance(state: _State, fixed: Any) -> _State:
+        (theta, steps, solved), old = state.progress, state.gradient
         step = state.length * state.direction
-        new = gradient_at(theta + step)
-        before, after = _dot(old, step), _dot(new, step)
+        found = examine(shaped(theta + step), fixed)
+        new = flat(found.gradient)
+        before, after = dot(old, step), dot(new, step)
         # If the slope has not reversed by as much as it was, the step did not overshoot.
-        accept = (after <= -0.8 * before) & active[..., None]
-        # Pairs are scaled to a product of 1, and a pair of zeros has no effect.
-        pair = jnp.stack([step, new - old]) * jax.lax.rsqrt(after - before)[None]
-        pair = jnp.where((accept & (after > before))[None], pair, 0)
-        pairs = state.pairs.at[state.passes % _MEMORY].set(pair)
-        gradient = jnp.where(accept, new, old)
-        direction = direction_from(gradient, pairs, state.passes)
-        decrement = -_dot(gradient, direction)[..., 0]
-        done = accept[..., 0] & finished(theta, direction, jnp.abs(decrement))
-        theta += jnp.where(accept, step, 0) + jnp.where(done[..., None], direction, 0)
-        length = jnp.where(accept, 1, state.length / 4)
-        progress = Progress(theta, steps + active, active & ~done)
-        return _State(progress, gradient, direction, length, pairs, state.passes + 1)
+        accept = (after <= -0.8 * before) & state.going[..., None]
+        bends = accept & (after > before)
+        # A pair of zeros has no effect.
+        pair = xp.stack([step, new - old], axis=1) / xp.sqrt(after - before)[:, None]
+        pair = xp.where(bends[:, None], pair, 0)
+        scale = state.scale
+        if rough:
+            size = dot(pair[:, 1], flat(precondition(shaped(pair[:, 1]), fixed)))
+            scale = xp.where(bends, 1 / size, scale)
+        state = _State(
+            Progress(xp.where(accept, theta + step, theta), steps + state.going, solved),
+            state.going,
+            xp.where(accept, new, old),
+            state.direction,
+            xp.where(accept, 1, state.length / 4),
+            put(state.pairs, np.s_[:, steps.max() % _MEMORY], pair),
+            scale,
+        )
+        return conclude(state, found.optimal & accept[..., 0], fixed)
 
-    first = _State(
-        Progress(theta, jnp.zeros(active.shape, jnp.int32), active),
-        jnp.zeros_like(theta),
-        jnp.zeros_like(theta),
-        jnp.ones_like(theta[..., :1]),
-        jnp.zeros((_MEMORY, 2, *theta.shape), theta.dtype),
-        jnp.int32(0),
-    )
-    unfinished = lambda state: state.progress.active.any() & (state.passes < limit)  # noqa: E731
-    return jax.lax.while_loop(unfinished, advance, first).progress
+    theta, ones = flat(start), xp.ones((*wanted.shape, 1), start.dtype)
+    progress = Progress(theta, xp.ones(wanted.shape, "int32"), xp.zeros_like(wanted))
+    pairs = xp.zeros((len(theta), _MEMORY, 2, *theta.shape[1:]), theta.dtype)
+    state = _State(progress, wanted, flat(first.gradient), theta, ones, pairs, ones)
+    state = conclude(state, first.optimal, fixed)
+    last = while_any(lambda state: state.going.any(axis=1), advance, state, fixed).progress
+    return last._replace(theta=shaped(last.theta))

@@ -1,72 +1,114 @@
-"""Solves a user's own family.
+"""Solves a family of which neither the units nor the convexity are known.
 
-The shared solvers take the linear predictor for a logit or a logarithm, and start folds from each
-other's solutions. So the loss is first put in such units, and they get it only if it is convex.
+The routes take the linear predictor for a logit or a logarithm, and start folds from each other's
+solutions. So the loss is first put in such units, and they get it only if it is convex.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.sparse.linalg import cg
 
-from jaxml._core.contracts import Solution, Solver, Work
+from jaxml._core.coefficients import Coefficients
+from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
+from jaxml._data.designs import Dense, with_first
+from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host
+from jaxml.families._custom import total_loss
+from jaxml.families._family import Family
 from jaxml.solvers import default_solver
-from jaxml.solvers._glm.design import Coefficients, rows_last
 from jaxml.solvers._glm.exact import Exact
-from jaxml.solvers._glm.families import Family
-from jaxml.solvers._glm.own import Own
+from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
 
 _REACH = 2.0 ** np.arange(-3, 11)
 _PROBES = np.concatenate([-_REACH, [0], _REACH])
 
 
-@frozen
-class Units(Family):
-    """A family as a function of `(z - level) / width`, with its loss divided by `height`."""
+class Units(NamedTuple):
+    """A loss is a function of `(z - level) / width`, times `height`."""
 
-    takes_zeros = False
-    family: Own
-    level: Any
-    width: Any
-    height: Any
+    level: Array
+    width: Array
+    height: Array
+
+
+@frozen
+class _InUnits(Family):
+    """A family whose linear predictor and loss are measured in its own `units`."""
+
+    convex = False
+    family: Family
+    units: Units
 
     @property
     def kind(self) -> Any:  # type: ignore[override]
         return self.family.kind
 
-    def loss(self, z: jax.Array, y: jax.Array) -> jax.Array:
-        return self.family.loss(self.level + self.width * z, y) / self.height
+    def loss(self, z: Array, y: Array) -> Array:
+        level, width, height = self.units
+        return self.family.loss(level + width * z, y) / height
 
-    def slope(self, z: jax.Array, y: jax.Array) -> jax.Array:
-        return self.family.slope(self.level + self.width * z, y) * (self.width / self.height)
+    def slope(self, z: Array, y: Array) -> Array:
+        level, width, height = self.units
+        return self.family.slope(level + width * z, y) * (width / height)
+
+    def curvature(self, z: Array, y: Array) -> Array:
+        level, width, height = self.units
+        return self.family.curvature(level + width * z, y) * (width / height * width)
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        return jnp.zeros(1, weight.dtype)
 
 
 @frozen
-class Rescaled(Solver):
-    """Gives a convex loss to the shared solvers, and all that they cannot do to Newton's method."""
+class _InNaturalUnits(Exact):
+    portable = False
+    units: Units
+
+    def optima(self, problems: Problems, folds: Folds) -> Found:
+        (level, width, _), data = self.units, problems.data
+        units, models = jax.tree.map(lambda a: a[None], self.units), problems.models.stacked
+        family, gain = _InUnits(models.family, units), 1 / units.height
+        models = dataclasses.replace(models, family=family, stretch=units.width, gain=gain)
+        if data.offset is not None:
+            data = dataclasses.replace(data, offset=host(data.offset) / width)
+        problems = Problems(Batch(models, problems.models.size), data, problems.folds)
+        found = super().optima(to_device(problems), folds)
+        coef, intercept = found.params
+        return found._replace(params=Coefficients(width * coef, level + width * intercept))
+
+
+@frozen
+class Rescaled(Exact):
+    """Gives a convex loss to the engine, and all that it cannot do to Newton's method."""
+
+    portable = False
 
     def solve(self, work: Work) -> Solution:
         units, convex = host(_survey(to_device(work)))
-        if work.models.stacked.l1 is not None:
-            found = _shared(work, units)
+        engine = _InNaturalUnits(units)
+        if not work.models.stacked.shrinkage.smooth:
+            found = engine.solve(work)
             status = namespace(found, convex).where(convex, found.status, int(Status.STALLED))
             return dataclasses.replace(found, status=status)
         if is_traced(work, convex) or not convex:
             return _one_by_one(work)
-        found = _shared(work, units)
+        found = engine.solve(work)
         sound = usable(found.status) | (found.status == int(Status.NO_OPTIMUM))
         if sound.all():
             return found
 
-        def merge(first: Any, second: Any) -> Any:
+        def merge(first: Array, second: Array) -> Array:
             return np.where(sound.reshape(sound.shape + (1,) * (first.ndim - 3)), first, second)
 
         return jax.tree.map(merge, dataclasses.replace(found, rank=None), _one_by_one(work))
@@ -74,7 +116,7 @@ class Rescaled(Solver):
 
 @jit
 @exact_matmul
-def _survey(work: Work) -> tuple[Units, jax.Array]:
+def _survey(work: Work) -> tuple[Units, Array]:
     """The first model's natural units, and whether every model's loss is convex in every row.
 
     All rows take part, but the optimum of a convex loss depends on nothing that is found here.
@@ -82,42 +124,25 @@ def _survey(work: Work) -> tuple[Units, jax.Array]:
     models, data = jax.lax.stop_gradient((work.models, work.data))
     first, share = models[0], data.weight / data.weight.sum()
     family, counts = first.family, data.weight > 0
-    y, offset = rows_last(data, family)
-    level = first.intercept * family.baseline(y, share, offset)[0]
+    _, y, offset, _ = Rows.of(Dense(data.x), data)
+    level = first.intercept * family.start(y, share, offset)[0]
     z = level + offset
 
-    def mean(values: jax.Array) -> jax.Array:
+    def mean(values: Array) -> Array:
         return jnp.sum(jnp.where(counts, share * jnp.abs(values.ravel()), 0))
 
-    curvature, bend = jax.jvp(lambda z: family.curvature(z, y), (z,), (jnp.ones_like(z),))
-    stiffness = mean(curvature)
+    curvatures, third = jax.jvp(lambda z: family.curvature(z, y), (z,), (jnp.ones_like(z),))
+    curvature = mean(curvatures)
     # The nearer of a typical row's own optimum and the point where its curvature has changed.
-    width = jnp.fmin(mean(family.slope(z, y)) / stiffness, stiffness / mean(bend))
-    height = stiffness * width * width
+    width = jnp.fmin(mean(family.slope(z, y)) / curvature, curvature / mean(third))
+    height = curvature * width * width
 
-    def convex_at(probe: jax.Array) -> jax.Array:
+    def convex_at(probe: Array) -> Array:
         found = models.map(lambda model: model.family.curvature(z + probe * width, y).ravel())
-        return ~jnp.any(counts[None] & (found < -1e-4 * stiffness))
+        return ~jnp.any(counts[None] & (found < -1e-4 * curvature))
 
     convex = jax.lax.map(convex_at, _PROBES.astype(z.dtype)).all()
-    return Units(None, level, width, height), convex & (height > 0) & (height < jnp.inf)  # type: ignore[arg-type]
-
-
-def _shared(work: Work, units: Units) -> Solution:
-    models, data, width = work.models.stacked, work.data, units.width
-    stacked = dataclasses.replace(
-        models,
-        family=dataclasses.replace(jax.tree.map(lambda a: a[None], units), family=models.family),
-        l2=models.l2 * (width / units.height * width),
-        l1=None if models.l1 is None else models.l1 * (width / units.height),
-        solver=Exact(),
-        init=None,
-    )
-    data = dataclasses.replace(data, offset=None if data.offset is None else data.offset / width)
-    work = dataclasses.replace(work, models=Batch(stacked, work.models.size), data=data)
-    found = host(Exact().solve(work))
-    params = Coefficients(width * found.params.coef, units.level + width * found.params.intercept)
-    return Solution(params, found.status, found.steps, None, rank=found.rank)
+    return Units(level, width, height), convex & (height > 0) & (height < jnp.inf)
 
 
 def _one_by_one(work: Work) -> Solution:
@@ -125,3 +150,23 @@ def _one_by_one(work: Work) -> Solution:
     models = Batch(dataclasses.replace(work.models.stacked, solver=solver), work.models.size)
     found = host(solver.solve(dataclasses.replace(work, models=models)))
     return Solution(found.params, found.status, found.steps, None)
+
+
+def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficients:
+    """The best constant or, if its loss is less, least squares on the first column of `y`."""
+    family, data = jax.lax.stop_gradient((family, data))
+    share, scaling = data.weight / data.weight.sum(), Scaling.of(data.x, data.weight, intercept)
+    _, y, offset, _ = Rows.of(Dense(data.x), data)
+    columns = jnp.where(share[:, None] > 0, scaling.columns(data.x), 0)
+    target = jnp.where(share > 0, y[0] - offset[0], 0)
+    mean = intercept * (target @ share)
+    unit = jnp.abs(target - mean).max()
+    moments = (share * (target - mean) / unit) @ columns
+    slopes = unit * cg(lambda v: (share * (columns @ v)) @ columns, moments, maxiter=100)[0]
+    level = intercept * family.start(y, share, offset)
+    line, constant = (columns @ slopes + mean)[None], level[None]
+    better = total_loss(family, line + offset, y, share) < total_loss(
+        family, constant + offset, y, share
+    )
+    theta = with_first(jnp.where(better, mean, level[0]), jnp.where(better, slopes, 0))
+    return in_user_units(theta[None], scaling.center, scaling.factor, ())

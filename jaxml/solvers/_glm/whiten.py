@@ -1,4 +1,4 @@
-"""Coordinates in which one fit's design and penalty together are perfectly conditioned.
+"""Coordinates in which one fit's design and ridge together are perfectly conditioned.
 
 They come from QR and SVD factors of the training rows, never from a Gram matrix, which would
 square the condition number.
@@ -6,14 +6,17 @@ square the condition number.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from jaxml._data.designs import with_first
 from jaxml._data.scaling import Scaling
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, namespace, put
 from jaxml._runtime import devices
-from jaxml.solvers._glm.design import Linear, with_first
+from jaxml.solvers._glm.problem import Linear
 
 
 class Basis(NamedTuple):
@@ -21,75 +24,84 @@ class Basis(NamedTuple):
 
     Attributes:
         design: The design in these coordinates, shape `(n, r)`.
-        to_theta: Shape `(1 + columns, r)`.
-        penalty: The penalty's Hessian, shape `(r, r)`.
+        to_theta: Shape `(p, r)`.
+        ridge: The penalty's Hessian, shape `(r, r)`.
         live: Which coordinates the data or the penalty determine. The others stay 0.
         deficiency: How many combinations of the columns that vary are undetermined.
         least_squares: The coordinates that best fit the targets.
     """
 
-    design: jax.Array
-    to_theta: jax.Array
-    penalty: jax.Array
-    live: jax.Array
-    deficiency: jax.Array
-    least_squares: jax.Array
+    design: Array
+    to_theta: Array
+    ridge: Array
+    live: Array
+    deficiency: Array
+    least_squares: Array
 
 
-Whitener = Callable[[jax.Array], Basis]
+class Columns(NamedTuple):
+    """One fit's rows.
 
-
-def whitener(
-    model: Linear, scaling: Scaling, columns: jax.Array, share: jax.Array, targets: jax.Array
-) -> Whitener:
-    """Does the work that a fold's fits share, and returns a function of each one's `l2`.
-
-    Args:
-        model: Any of the fold's models.
-        scaling: The fold's scaling.
-        columns: The working columns, with zeros outside the training rows.
-        share: Row weights that sum to 1. The `l2` passed later must be on the same scale.
-        targets: Shape `(n, t)`; `t` may be 0.
+    Attributes:
+        values: The standardised columns, without the intercept's.
+        share: Row weights that sum to 1.
+        targets: Shape `(n, t)`, where `t` may be 0.
+        eps: The relative rounding of the data as they were given.
     """
-    n, d = columns.shape
-    return (_wide if d > n else _tall)(model, scaling, columns, share, targets)
+
+    values: Array
+    scaling: Scaling
+    share: Array
+    targets: Array
+    eps: float
 
 
-def _tall(
-    model: Linear, scaling: Scaling, columns: jax.Array, share: jax.Array, targets: jax.Array
-) -> Whitener:
-    design = with_first(float(model.intercept), columns)
-    p, eps = design.shape[1], jnp.finfo(share.dtype).eps
-    factor = _triangle(jnp.sqrt(share)[:, None] * jnp.hstack([design, targets]))
-    free = with_first(model.intercept, scaling.varies)
-    metric = with_first(0, scaling.metric(model.standardize))
+# From each coefficient's ridge, on the scale of `share`, and the columns to keep if not all.
+Whitener = Callable[[Array, Array | None], Basis]
+
+
+def whitener(model: Linear, columns: Columns) -> Whitener:
+    """Does the work that all the models share on these rows."""
+    n, d = columns.values.shape
+    return (_wide if d > n else _tall)(model, columns)
+
+
+def _tall(model: Linear, columns: Columns) -> Whitener:
+    values, scaling, share, targets, eps = columns
+    xp, design = namespace(values), with_first(float(model.intercept), values)
+    p = design.shape[1]
+    factor = _triangle(xp.sqrt(share)[:, None] * xp.hstack([design, targets]))
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-    rounding = with_first(0, jnp.where(scaling.varies, eps * scaling.center / scaling.scale, 0))
+    rounding = with_first(0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0))
 
-    def basis(l2: jax.Array) -> Basis:
-        ridge = jnp.sqrt(with_first(0, l2 * metric[1:]))
-        stacked = jnp.vstack([factor[:, :p], jnp.diag(jnp.where(free, ridge, 1))])
-        norm = jnp.linalg.norm(stacked, axis=0)
-        left, singular, right = jnp.linalg.svd(stacked / norm[None], full_matrices=False)
-        noise = jnp.minimum(jnp.abs(right) @ jnp.abs(rounding / norm), 1e-2)
+    def basis(ridge: Array, kept: Array | None) -> Basis:
+        free = with_first(
+            model.intercept, scaling.varies if kept is None else scaling.varies & kept
+        )
+        root = xp.sqrt(with_first(0, ridge))
+        stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
+        norm = xp.linalg.norm(stacked, axis=0)
+        left, singular, right = linalg.svd(stacked / norm[None])
+        noise = xp.minimum(abs(right) @ abs(rounding / norm), 1e-2)
         live = singular > _noise(eps, len(share), p) * singular[0]
-        live &= (singular > noise) | jnp.any(l2 > 0)
-        directions = jnp.where(free[:, None], right.T / norm[:, None], 0)
-        to_theta = directions * jnp.where(live, 1 / singular, 0)[None]
-        whitened, root = design @ to_theta, ridge[:, None] * to_theta
+        live &= (singular > noise) | (ridge > 0).any()
+        directions = xp.where(free[:, None], right.T / norm[:, None], 0)
+        to_theta = directions * xp.where(live, 1 / singular, 0)[None]
+        whitened, root = design @ to_theta, root[:, None] * to_theta
         if not model.standardize:
-            to_theta = _least_norm(to_theta, jnp.where(live[None], 0, directions), live, metric)
-        fitted = jnp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
+            metric = with_first(0, scaling.metric(False))
+            to_theta = _least_norm(to_theta, xp.where(live[None], 0, directions), live, metric)
+        fitted = xp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
         # Columns that are held at 0 have coordinates too, which need some curvature.
-        held = jnp.where(free[:, None], 0, right.T)
+        held = xp.where(free[:, None], 0, right.T)
         return Basis(whitened, to_theta, root.T @ root + held.T @ held, live, (~live).sum(), fitted)
 
     return basis
 
 
-def _triangle(matrix: jax.Array) -> jax.Array:
+def _triangle(matrix: Array) -> Array:
     """The R of a QR factorisation. Rows on several devices are factorised where they lie."""
-    factorise: Any = functools.partial(jnp.linalg.qr, mode="r")
+    factorise = functools.partial(linalg.qr, mode="r")
     if (mesh := devices.current(devices.ROWS)) is not None:
         split = jax.P(devices.ROWS)
         matrix = jax.shard_map(
@@ -98,45 +110,51 @@ def _triangle(matrix: jax.Array) -> jax.Array:
     return factorise(matrix)
 
 
-def _least_norm(
-    to_theta: jax.Array, null: jax.Array, live: jax.Array, metric: jax.Array
-) -> jax.Array:
+def _least_norm(to_theta: Array, null: Array, live: Array, metric: Array) -> Array:
     """Slides along the null directions to the solution with the least penalised norm."""
-    null = jnp.where(jnp.abs(null) > 100 * jnp.finfo(null.dtype).eps, null, 0)
-    weighted = metric[:, None] * null
-    gram = null.T @ weighted + jnp.diag(live.astype(null.dtype))
-    gram += jnp.diag(jnp.finfo(null.dtype).eps * jnp.diag(gram))
-    return to_theta - null @ jnp.linalg.solve(gram, weighted.T @ to_theta)
+    xp, eps = namespace(null), float(np.finfo(null.dtype).eps)
+    null = xp.where(abs(null) > 100 * eps, null, 0)
+    weighted = xp.where(null != 0, metric[:, None] * null, 0)
+    gram, slopes = null.T @ weighted, weighted.T @ to_theta
+    ridge, free = 4 * len(gram) ** 0.5 * eps * gram.diagonal(), ~live & (gram.diagonal() > 0)
+    solved = linalg.solve_subsets(gram[None], ridge[None], slopes.T[None], free[None], False)
+    return to_theta - null @ solved[0].T
 
 
-def _wide(
-    model: Linear, scaling: Scaling, columns: jax.Array, share: jax.Array, targets: jax.Array
-) -> Whitener:
+def _wide(model: Linear, columns: Columns) -> Whitener:
     """The solution lies in the span of the rows, so `n` coordinates do in place of `d`."""
-    (n, d), eps = columns.shape, jnp.finfo(share.dtype).eps
+    values, scaling, share, targets, eps = columns
+    xp, (n, d) = namespace(values), values.shape
     metric = scaling.metric(model.standardize)
-    drift = model.intercept * (share @ columns)
-    columns = jnp.where(share[:, None] > 0, columns - drift[None], 0)
+    drift = model.intercept * (share @ values)
+    values = values - drift[None]
 
-    def decompose(relative: jax.Array) -> tuple[jax.Array, ...]:
-        stretch = (relative * metric) ** -0.5
-        weighted = jnp.sqrt(share)[:, None] * columns * stretch[None]
-        right, singular, _ = jnp.linalg.svd(weighted.T, full_matrices=False)
-        directions = stretch[:, None] * right
-        return singular, jnp.vstack([-drift @ directions, directions]), columns @ directions
+    def decompose(relative: Array, kept: Array) -> tuple[Array, ...]:
+        stretch = xp.where(kept, relative**-0.5, 0)
+        directions = stretch[:, None] * _row_space(
+            xp.sqrt(share)[:, None] * values * stretch[None], stretch
+        )
+        projected = values @ directions
+        singular = xp.sqrt(share @ projected**2)
+        # Each direction has its own level of rounding, which a far larger one does not raise.
+        live = (
+            singular > _noise(eps, d, n) * xp.linalg.norm(directions, axis=0) * max(1, d / n) ** 0.5
+        )
+        return singular, live, xp.vstack([-drift @ directions, directions]), projected
 
-    uniform = decompose(jnp.ones_like(metric)) if model.l2.ndim == 0 else None
+    uniform = None if np.ndim(model.penalty.confines()) else decompose(metric, scaling.varies)
 
-    def basis(l2: jax.Array) -> Basis:
-        level = jnp.max(l2)
-        relative = jnp.where(level > 0, jnp.maximum(l2 / level, eps), 1)
-        singular, directions, projected = uniform or decompose(relative)
-        live = singular > _noise(eps, d, n) * singular[0]
-        shrink = jnp.where(live, (singular**2 + level) ** -0.5, 0)
+    def basis(ridge: Array, kept: Array | None) -> Basis:
+        kept = scaling.varies if kept is None else scaling.varies & kept
+        level = xp.where(kept, ridge / metric, 0).max()
+        floor = float(np.finfo(share.dtype).eps) ** 1.5
+        relative = metric * xp.where(level > 0, xp.maximum(ridge / metric / level, floor), 1)
+        singular, live, directions, projected = uniform or decompose(relative, kept)
+        shrink = xp.where(live, (singular**2 + level) ** -0.5, 0)
         design = with_first(float(model.intercept), projected * shrink[None])
-        to_theta = with_first(0, directions * shrink[None]).at[0, 0].set(float(model.intercept))
-        penalty = jnp.diag(with_first(0, level * shrink**2))
-        deficiency = (level == 0) * (scaling.varies.sum() - live.sum())
+        to_theta = put(with_first(0, directions * shrink[None]), (0, 0), float(model.intercept))
+        penalty = xp.diag(with_first(0, level * shrink**2))
+        deficiency = (level == 0) * (kept.sum() - live.sum())
         fitted = (share[:, None] * targets).T @ design
         return Basis(
             design, to_theta, penalty, with_first(model.intercept, live), deficiency, fitted
@@ -145,6 +163,18 @@ def _wide(
     return basis
 
 
-def _noise(eps: Any, long: int, short: int) -> float:
+def _row_space(matrix: Array, sizes: Array) -> Array:
+    """The right singular vectors of a wide matrix whose columns have very different sizes.
+
+    An SVD would spread the rounding of the largest column over all. With the columns sorted, QR
+    first confines each to the leading rows, and from there its rounding stays with it.
+    """
+    xp = namespace(matrix)
+    order = xp.argsort(-sizes)
+    span, triangle = linalg.qr(linalg.qr(matrix[:, order], mode="r").T)
+    return (span @ linalg.svd(triangle)[0])[xp.argsort(order)]
+
+
+def _noise(eps: float, long: int, short: int) -> float:
     """The singular value, relative to the largest, that rounding alone can produce."""
-    return float(eps) * 2 * (short**0.5 + long**0.25)
+    return eps * 2 * (short**0.5 + long**0.25)

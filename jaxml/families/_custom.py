@@ -1,0 +1,132 @@
+"""A family that the user wrote as functions of one row, and that JAX differentiates."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._core.contracts import custom_loss_name
+from jaxml._core.user_losses import meaning_of, returned_scalar
+from jaxml._data.classes import Classes
+from jaxml._data.inputs import Inputs
+from jaxml._data.stager import Stager
+from jaxml._math.arrays import Array
+from jaxml._math.output import Kind
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.snapshots import Snapshots, recall
+from jaxml._runtime.staging import Staged, abstract, map_rows
+from jaxml._runtime.trees import frozen, static
+from jaxml.families._family import Family, Targets, has_one_column, measurements, two_classes
+
+# The `noise` of a loss with each meaning.
+NOISES = {"likelihood": "fixed", "squares": "normal", "other": "none", "unknown": "unknown"}
+
+_DECADES = 10.0 ** np.arange(-24, 24.1, 0.5)
+_LEVELS = np.concatenate([-_DECADES[::-1], [0], _DECADES])
+
+
+@frozen
+class Custom(Family):
+    """Neither its units nor its convexity are known.
+
+    Attributes:
+        functions: The user's loss and inverse link, until it is bound.
+        traces: From then on, their traces.
+        row: The shape of one row of `y`.
+        noise: Also `"none"` for a loss that is no likelihood, or `"unknown"`.
+    """
+
+    name, convex = "custom", False
+    functions: tuple[Callable[..., Any], Callable[[Any], Any] | None] | None = static()
+    kind: Kind = static()  # type: ignore[misc]
+    traces: tuple[Staged, Staged | None] = dataclasses.field(default=(), repr=False)  # type: ignore[assignment]
+    row: tuple[int, ...] = static(default=(), repr=False)
+    noise: str = static(default="unknown", repr=False)  # type: ignore[misc]
+
+    @property
+    def loss_name(self) -> str:
+        return custom_loss_name(self.loss_identity)
+
+    @property
+    def loss_identity(self) -> Staged:
+        return self.traces[0]
+
+    def output(self, z: Array) -> Array:
+        link = self.traces[1]
+        return z if link is None else jax.vmap(link)(z.ravel()).reshape(z.shape)
+
+    def fitted_output(self, z: Array, snapshots: Snapshots) -> Array:
+        if (link := self._checked_link) is None:
+            return z
+        trace = recall(snapshots.get("inverse_link", ()), link, abstract(z, 1))
+        return map_rows(*to_device((trace, z)))
+
+    def loss(self, z: Array, y: Array) -> Array:
+        rows = jnp.broadcast_to(y, (*z.shape[:-2], *y.shape[-2:])).swapaxes(-1, -2)
+        losses = jax.vmap(self.traces[0])(self.output(z).ravel(), rows.reshape(-1, *self.row))
+        return losses.reshape(z.shape)
+
+    def slope(self, z: Array, y: Array) -> Array:
+        value, pull_back = jax.vjp(lambda z: self.loss(z, y), z)
+        # A slope can be finite outside the loss's domain, as that of a logarithm is.
+        return jnp.where(jnp.isnan(value), jnp.nan, pull_back(jnp.ones_like(value))[0])
+
+    def curvature(self, z: Array, y: Array) -> Array:
+        return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.ones_like(z),))[1]
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        """Scans every order of magnitude and the mean of `y`, then bisects beside the best."""
+
+        def total(level: Array) -> Array:
+            return total_loss(self, level + offset, y, weight)
+
+        def rising(level: Array) -> Array:
+            return jnp.sum(jnp.where(weight > 0, weight * self.slope(level + offset, y)[0], 0))
+
+        levels = jnp.sort(jnp.append(_LEVELS.astype(y.dtype), (y[0] - offset[0]) @ weight))
+        values = jax.lax.map(total, levels)
+        best = jnp.argmin(values)
+        beside = levels[jnp.clip(jnp.where(rising(levels[best]) > 0, best - 1, best + 1), 0)]
+
+        def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            near, far = ends
+            middle = (near + far) / 2
+            falling = rising(middle) * jnp.sign(far - near) < 0
+            return jnp.where(falling, middle, near), jnp.where(falling, far, middle)
+
+        level = jax.lax.fori_loop(0, 50, halve, (levels[best], beside))[0]
+        level = jnp.where(total(level) <= values[best], level, levels[best])
+        # If the loss falls all the way to one end, a solver must be left to find that out.
+        return jnp.where(values[best] < jnp.minimum(values[0], values[-1]), level, 0)[None]
+
+    def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
+        if self.kind == "logit" and has_one_column(inputs):
+            codes, classes = two_classes(self.name, classes, inputs)
+            y = inputs.floats(codes)
+        else:
+            y, classes = measurements(inputs), None
+        assert self.functions is not None
+        given, link = self.functions[0], self._checked_link
+        z, row = jax.ShapeDtypeStruct((), inputs.precision.dtype), abstract(y, 1)
+
+        def checked(output: Array, y: Array) -> Array:
+            return returned_scalar("loss", given(output, y), output.dtype)
+
+        loss = stage("loss", checked, z, row)
+        traces = loss, None if link is None else stage("inverse_link", link, z)
+        bound = Custom(None, self.kind, traces, row.shape, NOISES[meaning_of(given)])
+        return Targets(bound, y, classes)
+
+    @property
+    def _checked_link(self) -> Callable[[Array], Array] | None:
+        link = self.functions and self.functions[1]
+        return None if link is None else lambda z: returned_scalar("inverse_link", link(z), z.dtype)
+
+
+def total_loss(family: Family, z: Array, y: Array, weight: Array) -> Array:
+    """The weighted loss at `z` of shape `(1, n)`, which is infinite outside its domain."""
+    value = jnp.sum(jnp.where(weight > 0, weight * family.loss(z, y)[0], 0))
+    return jnp.where(jnp.isfinite(value), value, jnp.inf)

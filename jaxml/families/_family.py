@@ -1,0 +1,168 @@
+"""The contract of a family."""
+
+import abc
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxml._data.classes import Classes, resolve
+from jaxml._data.inputs import Inputs, column
+from jaxml._data.stager import Stager
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import Domain
+from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.output import Kind
+from jaxml._runtime.precision import to_device
+from jaxml._runtime.snapshots import Snapshots
+
+
+class Targets(NamedTuple):
+    """A family with one call's `y`, both as solvers take them, and the classes if there are any."""
+
+    family: "Family"
+    y: Array
+    classes: Classes | None = None
+
+
+class Family(abc.ABC):
+    """The loss of a row as a function of its linear predictor, for `models.glm`.
+
+    A family is a `frozen` class whose fields are its numbers, so they may be traced or put in a
+    grid. The rows are last: the linear predictor `z` has shape `(..., outputs, n)`, and `y` has as
+    many axes, with its columns in place of the outputs. With one output, write the methods
+    elementwise.
+
+    Attributes:
+        name: Families of one name have their losses on one scale.
+        kind: What the `output` means: `"mean"`, `"log_mean"`, `"logit"` or `"logits"`.
+        support: The valid targets, or None for any.
+        shape: The shape of one row's linear predictor.
+        portable: Whether the methods use `namespace`, and so can run on NumPy.
+        deviance: The `family=` of `metrics.deviance` that matches the loss, if one does.
+        noise: `"fixed"` for a negative log-likelihood, or `"normal"` or `"gamma"` for one with a
+            dispersion.
+        convex: Whether the loss is known to be convex, and `z` to be on the scale of a logit or a
+            logarithm. Otherwise both are probed.
+        least_squares: Whether the loss is half the squared error.
+        shift_invariant: Whether adding one number to all of a row's outputs changes nothing.
+    """
+
+    name: ClassVar[str]
+    kind: ClassVar[Kind] = "mean"
+    support: ClassVar[Domain | None] = None
+    portable: ClassVar[bool] = False
+    deviance: ClassVar[str | None] = None
+    noise: ClassVar[str] = "fixed"
+    convex: ClassVar[bool] = True
+    least_squares: ClassVar[bool] = False
+    shift_invariant: ClassVar[bool] = False
+    shape: tuple[int, ...] = ()
+
+    @abc.abstractmethod
+    def loss(self, z: Array, y: Array) -> Array:
+        """The loss, which is summed over the axis of the outputs."""
+
+    @abc.abstractmethod
+    def slope(self, z: Array, y: Array) -> Array:
+        """The loss's derivative, shaped like `z`."""
+
+    @abc.abstractmethod
+    def curvature(self, z: Array, y: Array) -> Array:
+        """Its second derivative in each output, shaped like `z`."""
+
+    def coupling(self, z: Array, y: Array) -> Array | None:
+        """If outputs interact, the `v` for which their mixed derivatives are `-v[k] * v[l]`."""
+        return None
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        """A good first intercept, shape `(outputs,)`, which is infinite where the best one is.
+
+        Args:
+            y: Shape `(columns, n)`.
+            weight: Shape `(n,)`, with a sum of 1.
+            offset: Shape `(outputs, n)` or `(1, n)`.
+        """
+        return -(offset @ weight)
+
+    def output(self, z: Array) -> Array:
+        """What `kind` describes, if that is not the linear predictor itself. Elementwise."""
+        return z
+
+    def fitted_output(self, z: Array, snapshots: Snapshots) -> Array:
+        """`output` for new rows, given what a fit kept of the user's functions."""
+        if type(self).output is Family.output:
+            return z
+        return _output(self, z if self.portable else to_device(z))
+
+    def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
+        """Reads `y`, and checks it against the `support`."""
+        y = column("y", inputs.floats(inputs.y))
+        if self.support is not None:
+            inputs.require_of_y(self.support.contains(y), y, self.support.rule)
+        return Targets(inputs.numbers_of(self), y)
+
+    @property
+    def loss_name(self) -> str:
+        """As for a `Bound`."""
+        return self.name
+
+    @property
+    def loss_identity(self) -> Any:
+        """As for a `Bound`."""
+        return None
+
+    @property
+    def outputs(self) -> int:
+        """How many linear predictors a row has."""
+        return math.prod(self.shape)
+
+    def row_losses(self, z: Array, y: Array) -> Array:
+        """The loss of each row, shape `(n,)`, with the rows first, as users hold them."""
+        return self.loss(rows_last(z), rows_last(y)).sum(axis=0)
+
+
+@portable
+def _output(family: Family, z: Array) -> Array:
+    return family.output(z)
+
+
+NOT_NEGATIVE = Domain("not be negative", lambda y: y >= 0)
+
+
+def rows_last(array: Array) -> Array:
+    """Turns `(n,)` or `(n, columns)` into `(columns, n)`."""
+    return array[None] if array.ndim == 1 else array.T
+
+
+def log_mean_exp(values: Array, weight: Array) -> Array:
+    """`log(exp(values) @ weight)` along the last axis, without overflow."""
+    xp = namespace(values, weight)
+    values = xp.where(weight[None] > 0, values, -np.inf)
+    top = values.max(axis=-1)
+    return top + xp.log(xp.exp(values - top[:, None]) @ weight)
+
+
+def has_one_column(inputs: Inputs) -> bool:
+    """Whether `y` is a vector or a matrix of one column."""
+    return getattr(inputs.raw_y, "shape", ())[1:] in ((), (1,))
+
+
+def measurements(inputs: Inputs) -> Array:
+    """`y` as floats: a vector, or a matrix of several targets."""
+    y = inputs.floats(inputs.y)
+    return y if np.ndim(y) == 2 and y.shape[1] > 1 else column("y", y)
+
+
+def two_classes(name: str, classes: Classes | None, inputs: Inputs) -> tuple[Array, Classes]:
+    """`y` as 0 and 1, and the labels that these stand for."""
+    default = (0, 1) if is_traced(inputs.labels) else None
+    classes = resolve(classes or default, inputs)
+    if len(classes) != 2:
+        subject = "logistic" if name == "bernoulli" else f"The {name} family"
+        hint = " For counts, give the family trials=." * (name in ("binomial", "probit"))
+        raise ValueError(
+            f"{subject} takes two classes, but y has {len(classes)}, starting {classes[:3]}. "
+            f"Use models.softmax.{hint}"
+        )
+    return inputs.codes(classes), classes

@@ -1,0 +1,86 @@
+"""Least squares with any penalty, for every fold and model, from the folds' Gram matrices."""
+
+from typing import Any
+
+from jaxml._data.folds import Blocks
+from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
+from jaxml.solvers._glm import quadratic
+from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.path import along_path
+from jaxml.solvers._glm.pool import GRAM_FLOOR, Pool, Training
+from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.quadratic import Quadratic
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+# The next model's residuals are smaller than those at its start, from which its allowance comes.
+_STRICTNESS = 30
+
+
+def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+    """The fits, shape `(models, folds)`, and which of them are accepted."""
+    pool, models = Pool(problems, blocks), problems.models
+    xp, strengths = namespace(problems), problems.strengths()
+
+    def of_chunk(layer: Array, members: Array) -> tuple[Found, Array]:
+        training = pool.training(layer, members)
+        gram, free = Hessians(training.sums.gram), training.free
+        cross, squares = training.sums.cross[:, 1:], training.sums.squares[:, 1:, None]
+        scales = Scales(training.total, training.column, 1, xp.sqrt(squares / training.total))
+        diagonal = gram.diagonal(cross.shape)
+
+        def examine(theta: Array, shrinkage: Shrinkage, strictness: float) -> tuple[Array, Array]:
+            slope = gram.times(theta) - cross
+            residual = squares + xp.vecdot(theta, slope - cross)[..., None]
+            return slope + shrinkage.gradient(theta), scales.allowance(theta, residual, strictness)
+
+        def of_model(_: Array, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
+            if shrinkage.smooth:
+                start, gradient, allowance = xp.zeros_like(start), -cross, None
+            else:
+                gradient, allowance = examine(start, shrinkage, _STRICTNESS)
+            problem = Quadratic(gram.times, diagonal, gram, start, gradient, free)
+            theta = quadratic.minimize(problem, shrinkage, allowance)
+            gradient, allowance = examine(theta, shrinkage, 1)
+            violation = shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
+            optimal = check_optimality(violation, allowance, free)
+            return (
+                xp.where(optimal[:, None, None], theta, 0),
+                memory,
+                (theta, optimal, shrinkage.ridge),
+            )
+
+        def shrinkage_of(index: Array) -> Shrinkage:
+            return Shrinkage.of(models[index], training.unit)
+
+        first = xp.zeros_like(cross)
+        theta, optimal, ridges = along_path(
+            problems, strengths, shrinkage_of, of_model, first, None
+        )
+        # An active-set method needs no unique optimum, but only the single route reports a rank.
+        smooth = vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
+        regular = _regular(pool, training, ridges[:, :, 0], smooth)
+        accepted = optimal & regular & training.resolved[None]
+        return pool.found(theta, training, xp.ones_like(optimal)), accepted
+
+    size = problems.design.shape[1] * models.stacked.family.outputs
+    return pool.by_chunks(of_chunk, models.size * size)
+
+
+def _regular(pool: Pool, training: Training, ridges: Array, asked: Array) -> Array:
+    """Which fits' matrices are far from singular, or true for a model that is not `asked`."""
+    xp, floor = namespace(ridges), GRAM_FLOOR[ridges.dtype.itemsize]
+
+    def of_fold(item: tuple[Array, Array, Array]) -> Array:
+        gram, free, ridges = item
+
+        def test(model: tuple[Array, Array]) -> Array:
+            return cond(
+                model[0], lambda: pool.is_regular(gram, free, model[1], floor), lambda: ~model[0]
+            )
+
+        # What holds for the weakest ridge holds for all.
+        safe = test((asked.any(), ridges.min(axis=0)))
+        return cond(safe, lambda: xp.ones_like(asked), lambda: loop_map(test, (asked, ridges)))
+
+    return loop_map(of_fold, (training.sums.gram, training.free[:, 0], ridges.swapaxes(0, 1))).T

@@ -1,0 +1,101 @@
+"""Each model's rough solution on all the rows, with its Hessian: where the folds set out from."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._data.designs import with_first
+from jaxml._math.arrays import Array, cond, namespace
+from jaxml.solvers._glm import newton, quadratic
+from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
+from jaxml.solvers._glm.newton import Objective, Point, Step
+from jaxml.solvers._glm.path import along_path
+from jaxml.solvers._glm.pool import Pool, Training
+from jaxml.solvers._glm.quadratic import Quadratic
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+# Above this many coefficients, each output has a Hessian of its own.
+LARGEST_HESSIAN = 768
+_MAX_STEPS = 20
+# Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
+_MAX_STEPS_BY_OUTPUT = 4
+# The `reach` of the last step. The folds' optima are about as far away.
+_NEAR = 0.1
+# A Hessian serves until the rows' shares of the curvature have changed by this much in all.
+_STALE = 0.15
+
+
+class Guide(NamedTuple):
+    """Working coefficients `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`."""
+
+    theta: Array
+    matrices: Array
+
+
+class _Cache(NamedTuple):
+    """The last Hessian, and the rows' curvatures that gave it, over the sum of those."""
+
+    profile: Array
+    matrices: Array
+    mass: Array
+
+
+def is_by_output(outputs: int, p: int) -> bool:
+    """Whether the outputs' coupling is left out of the Hessian."""
+    return outputs > 1 and outputs * p > LARGEST_HESSIAN
+
+
+def solve(pool: Pool, typical: Training) -> Guide:
+    """Newton's method along the path, with the total weight and the columns of a typical fold."""
+    problems, model = pool.problems, pool.model
+    xp, outputs, (n, p) = namespace(problems), model.family.outputs, pool.rows.design.shape
+    rows = pool.rows._replace(
+        weight=pool.rows.weight * (typical.total[0, 0, 0] / pool.rows.weight.sum())
+    )
+    free, by_output = xp.broadcast_to(typical.free, (1, outputs, p)), is_by_output(outputs, p)
+    baseline = with_first(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
+    baseline = baseline * rows.start(model, rows.weight)[None, :, None]
+
+    def refreshed(cache: _Cache, curvature: Curvature, objective: Objective) -> _Cache:
+        weighted = curvature.diagonal * rows.weight[None]
+        mass = weighted.sum()
+        profile = weighted / mass
+
+        def anew() -> _Cache:
+            hessian = curvature.hessian(rows, by_output)
+            hessian = anchored(hessian, objective.family, objective.live)
+            return _Cache(profile, hessian.matrices / mass, mass)
+
+        fresh = abs(profile - cache.profile).sum() < _STALE
+        return cond(fresh, lambda: cache._replace(mass=mass), anew)
+
+    def of_model(index: Array, shrinkage: Shrinkage, start: Array, cache: _Cache) -> Any:
+        objective = Objective(problems.models[index].family, rows, shrinkage, free, typical.column)
+
+        def propose(point: Point, cache: _Cache) -> Step:
+            cache = refreshed(cache, point.curvature, objective)
+            problem = Quadratic.of(
+                Hessians(cache.mass * cache.matrices), point.theta, point.gradient, free
+            )
+            allowance = None
+            if not shrinkage.smooth:
+                allowance = point.scales(objective).allowance(point.theta, point.squares)
+            theta = without_shift(
+                quadratic.minimize(problem, shrinkage, allowance), objective.family
+            )
+            move = rows.times(theta - point.theta)
+            near = newton.reach(objective, move, point.z) < _NEAR
+            return Step(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
+
+        limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
+        last = newton.minimize(objective, propose, start, cache, limit)
+        theta = xp.where(last.status <= int(Status.STEP_LIMIT), last.theta, baseline)
+        return theta, last.memory, Guide(theta, last.memory.mass * last.memory.matrices)
+
+    def shrinkage_of(index: Array) -> Shrinkage:
+        return Shrinkage.of(problems.models[index], typical.unit)
+
+    shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
+    blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
+    return along_path(problems, problems.strengths(), shrinkage_of, of_model, baseline, blank)

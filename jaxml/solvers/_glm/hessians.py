@@ -1,0 +1,122 @@
+"""The Hessian of a loss in the working coefficients: as matrices, or as a product."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, Block, loop_map, namespace, sum_blocks
+from jaxml._runtime import devices
+from jaxml.families._family import Family
+from jaxml.solvers._glm.problem import Rows
+
+# The numbers in a block of rows, for it to stay in cache and yet outweigh Python's overhead.
+BLOCK_FLOATS = 2**17
+
+
+class Hessians(NamedTuple):
+    """Matrices of shape `(G, m, m)`, which take `theta` in runs of `m` numbers.
+
+    A matrix may serve several fits, or several outputs that do not interact, or be one output's
+    block of a Hessian whose other blocks are ignored.
+    """
+
+    matrices: Array
+
+    def times(self, vectors: Array) -> Array:
+        count, m, _ = self.matrices.shape
+        return (vectors.reshape(count, -1, m) @ self.matrices).reshape(vectors.shape)
+
+    def diagonal(self, shape: tuple[int, ...]) -> Array:
+        xp, (count, m, _) = namespace(self), self.matrices.shape
+        diagonals = xp.diagonal(self.matrices, axis1=1, axis2=2)[:, None]
+        return xp.broadcast_to(diagonals, (count, int(np.prod(shape)) // (count * m), m)).reshape(
+            shape
+        )
+
+    def solve(self, ridge: Array, vectors: Array, free: Array, sparse: bool = False) -> Array:
+        """Solves with a further diagonal. Outputs share a factor unless the system is `sparse`."""
+        xp, (count, m, _) = namespace(self, vectors), self.matrices.shape
+        systems = vectors.size // m if sparse else max(count, len(vectors))
+        ridge, free = (
+            xp.broadcast_to(a, vectors.shape).reshape(systems, -1, m)[:, 0] for a in (ridge, free)
+        )
+        known = vectors.reshape(systems, -1, m)
+        return linalg.solve_subsets(self.matrices, ridge, known, free, sparse).reshape(
+            vectors.shape
+        )
+
+
+class Curvature(NamedTuple):
+    """One fit's second derivatives in `z`, shape `(outputs, n)`, as its `Family` gives them."""
+
+    diagonal: Array
+    coupling: Array | None
+
+    @staticmethod
+    def at(family: Family, rows: Rows, z: Array) -> "Curvature":
+        coupling = family.coupling(z[0], rows.y)
+        return Curvature(namespace(z).maximum(family.curvature(z[0], rows.y), 0), coupling)
+
+    def product(self, rows: Rows) -> Callable[[Array], Array]:
+        """Multiplies by the Hessian without forming it."""
+        weight, coupling = rows.weight[None], self.coupling
+        diagonal = weight * (self.diagonal if coupling is None else self.diagonal + coupling**2)
+
+        def times(vectors: Array) -> Array:
+            move = rows.times(vectors[0])
+            change = diagonal * move
+            if coupling is not None:
+                change -= coupling * (weight * (coupling * move).sum(axis=0, keepdims=True))
+            return rows.transpose_times(change)[None]
+
+        return times
+
+    def hessian(self, rows: Rows, by_output: bool = False) -> Hessians:
+        """The whole Hessian, or each output's own block of it."""
+        xp, (n, p), outputs = namespace(self), rows.design.shape, len(self.diagonal)
+        coupling = None if by_output else self.coupling
+
+        def of_block(block: Block) -> tuple[Array, Array | None]:
+            design, weight = rows.design.rows(block.take), block.weigh(rows.weight)
+            weights = block.take(self.diagonal, -1) * weight[None]
+            own = design.gram(weights[0])[None] if outputs == 1 else loop_map(design.gram, weights)
+            if coupling is None:
+                return own, None
+            root = block.take(coupling, -1) * xp.sqrt(weight)[None]
+            root = (root.T[:, :, None] * design.dense()[:, None]).reshape(len(weight), -1)
+            return own, root.T @ root
+
+        size = max(2 * p, 4 * BLOCK_FLOATS // (p * (1 if coupling is None else outputs)))
+        own, mixed = sum_blocks(of_block, n, size, devices.row_shards())
+        if mixed is None:
+            return Hessians(own)
+        same = np.eye(outputs, dtype=bool)[:, None, :, None]
+        whole = xp.where(same, own[:, :, None], -mixed.reshape(outputs, p, outputs, p))
+        return Hessians(whole.reshape(1, outputs * p, outputs * p))
+
+
+def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:
+    """Gives a shift of all the `live` outputs a typical curvature, where the loss has none.
+
+    That keeps a whole Hessian regular, and its steps summing to 0 over the outputs.
+    """
+    xp, outputs = namespace(hessian), family.outputs
+    if not family.shift_invariant or len(hessian.matrices) > 1:
+        return hessian
+    p = hessian.matrices.shape[-1] // outputs
+    blocks = hessian.matrices.reshape(outputs, p, outputs, p)
+    share = live.astype(blocks.dtype) / live.sum(dtype=blocks.dtype)
+    shift = xp.outer(share, share)[:, None, :, None] * xp.einsum("kikj->ij", blocks)[None, :, None]
+    return Hessians((blocks + shift).reshape(hessian.matrices.shape))
+
+
+def without_shift(values: Array, family: Family, live: Array | None = None) -> Array:
+    """Takes the mean over the `live` outputs from them, if the family cannot see it."""
+    if not family.shift_invariant:
+        return values
+    if live is None:
+        return values - values.mean(axis=-2, keepdims=True)
+    live = live.astype(values.dtype).reshape(*[1] * (values.ndim - 2), -1, 1)
+    return live * (values - (live * values).sum(axis=-2, keepdims=True) / live.sum())

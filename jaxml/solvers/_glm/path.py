@@ -1,0 +1,49 @@
+"""Walks the models from the strongest penalty down, starting each from the last two."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxml._math.arrays import Array, namespace, scan
+from jaxml.solvers._glm.problem import Problems
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+
+def along_path(
+    problems: Problems,
+    strengths: Array,
+    shrinkage_of: Callable[[Array], Shrinkage],
+    solve: Callable[[Array, Shrinkage, Array, Any], tuple[Array, Any, Any]],
+    first: Array,
+    memory: Any,
+) -> Any:
+    """Solves every model, and returns their results in the models' own order.
+
+    Args:
+        problems: The models.
+        strengths: From `Problems.strengths`.
+        shrinkage_of: The penalty of the model at an index.
+        solve: Takes that index and penalty, a start and the memory. Gives the coefficients from
+            which to go on, the new memory and a result.
+        first: The first start.
+        memory: The first memory.
+    """
+    xp, smooth = namespace(first), problems.models.stacked.penalty.smooth
+    order = xp.argsort(-strengths, stable=True)
+    # Least squares with an L1 penalty is piecewise linear in it. A ridge acts on a log scale.
+    gaps = xp.diff(xp.log(strengths[order]) if smooth else strengths[order])
+    ratios = xp.concatenate([xp.zeros(2, first.dtype), gaps[1:] / gaps[:-1]])[: len(order)]
+    ratios = xp.where(ratios < 2, ratios, 0)
+
+    def advance(carry: tuple[Array, Array, Any], item: tuple[Array, Array]) -> Any:
+        (last, before, memory), (index, ratio) = carry, item
+        shrinkage, start = shrinkage_of(index), last + ratio * (last - before)
+        if not smooth:
+            face = shrinkage.face(last, xp.zeros_like(last))
+            start = last if face is None else xp.minimum(xp.maximum(start, face.low), face.high)
+        theta, memory, result = solve(index, shrinkage, start, memory)
+        return (theta, last, memory), result
+
+    results = scan(advance, (first, first, memory), (order, ratios))[1]
+    return jax.tree.map(lambda leaf: leaf[xp.argsort(order)], results)

@@ -1,0 +1,207 @@
+"""One centred design for all the folds, and each fold's Gram matrix from one pass over it.
+
+A fold's sums are those of the other folds, never the total less its own. The centre is a median.
+So no held-out value, however large, enters a fold's sums or costs them their digits.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxml._data.designs import Standardized, with_first
+from jaxml._data.folds import Blocks
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, Block, cond, fori_loop, loop_map, namespace, sum_blocks
+from jaxml._runtime import devices
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
+
+_SAMPLE = 31
+_FLOATS_AT_ONCE = 2**24
+# The least eigenvalue of a Gram matrix with a unit diagonal, by bytes per number. A solve with it
+# loses as many digits as this has zeros.
+GRAM_FLOOR = {4: 1e-3, 8: 1e-7}
+# A variance below this share of the mean square about the pool's centre has lost too many digits.
+_LEAST_SPREAD = 1e-3
+
+
+class Sums(NamedTuple):
+    """Weighted sums over some rows.
+
+    Attributes:
+        gram: Of the design's products.
+        cross: Of the design's products with the pool's `targets`, shape `(targets, p)`.
+        squares: Of those targets' squares.
+    """
+
+    gram: Array
+    cross: Array
+    squares: Array
+
+
+class Training(NamedTuple):
+    """Some folds' training rows. Every array leads with the folds.
+
+    Attributes:
+        free: Which of the intercept and the coefficients are fitted, shape `(folds, 1, p)`.
+        column: Each column's root mean square about the pool's centre, likewise.
+        unit: The penalised size of a unit coefficient, shape `(folds, columns)`.
+        resolved: Whether the sums show each column's spread accurately.
+    """
+
+    sums: Sums
+    total: Array
+    free: Array
+    column: Array
+    unit: Array
+    resolved: Array
+
+
+class Pool:
+    """All the rows, in the working coordinates that the folds share.
+
+    Attributes:
+        level: For least squares, what was taken from each target.
+        targets: A probe of which columns vary and then, for least squares, those targets.
+    """
+
+    def __init__(self, problems: Problems, blocks: Blocks) -> None:
+        self.problems, self.blocks, self.model = problems, blocks, problems.models[0]
+        data, intercept = problems.data, self.model.intercept
+        xp, counts = namespace(data), (data.weight > 0).cumsum()
+        sample = xp.searchsorted(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
+
+        def median(values: Array) -> Array:
+            return xp.sort(values, axis=0)[_SAMPLE // 2] * intercept
+
+        self.center = median(problems.design.rows(lambda a: a[sample]).dense())
+        self.rows = rows = Rows.of(Standardized(problems.design, self.center, None), data)
+        # Unlike a column's square, its product with these can neither underflow nor cancel.
+        self.targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=data.weight.dtype))[None]
+        self.level = xp.zeros(self.model.family.outputs, data.weight.dtype)
+        if self.model.family.least_squares:
+            self.level = median((rows.y - rows.offset)[:, sample].T)
+            self.targets = xp.vstack([self.targets, rows.y - rows.offset - self.level[:, None]])
+
+    def training(self, layer: Array, members: Array) -> Training:
+        """The training rows of some distinct folds of one layer."""
+        xp, folds, weight = namespace(self.rows), self.problems.folds, self.rows.weight
+        ids = folds.ids[layer]
+        outside = weight * ((ids < members[0]) | (ids > members[-1]))
+        sums = cond(outside.any(), lambda: self._sums_where(outside), self._nothing)
+        sums = jax.tree.map(lambda leaf: leaf[None], sums)
+        if len(members) > 1:
+            parts = loop_map(self._held_out, layer * folds.k + members, heavy=self._is_large)
+            others = 1 - np.eye(len(members), dtype=weight.dtype)
+
+            def add(rest: Array, parts: Array) -> Array:
+                return rest + (others @ parts.reshape(len(parts), -1)).reshape(parts.shape)
+
+            sums = jax.tree.map(add, sums, parts)
+        return self._described(sums, xp)
+
+    def by_chunks(self, solve: Callable[[Array, Array], Any], floats_per_fold: int) -> Any:
+        """Calls `solve(layer, members)` on few enough folds at once to bound memory.
+
+        Its results lead with `(models, members)`, and come back with all the folds.
+        """
+        xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
+        most = _FLOATS_AT_ONCE // max(floats_per_fold, self.rows.design.shape[1] ** 2)
+        chunks = -(-k // int(np.clip(most, 1, 256)))
+        size = -(-k // chunks)
+        # The last chunk may overlap the one before.
+        begins = np.minimum(size * np.arange(chunks), k - size)
+        chunk = np.arange(k) // size
+        places = chunk * size + np.arange(k) - begins[chunk]
+
+        def of_chunk(item: tuple[Array, Array]) -> Any:
+            return solve(item[0], item[1] + xp.arange(size, dtype="int32"))
+
+        def arrange(leaf: Array) -> Array:
+            models, rest = leaf.shape[1], leaf.shape[3:]
+            by_layer = leaf.swapaxes(0, 1).reshape(models, layers, chunks * size, *rest)
+            return (by_layer[:, :, places] if chunks * size > k else by_layer).reshape(
+                models, layers * k, *rest
+            )
+
+        items = np.arange(layers).repeat(chunks), np.tile(begins, layers)
+        return jax.tree.map(arrange, loop_map(of_chunk, tuple(a.astype("int32") for a in items)))
+
+    def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
+        """Whether one fold's Gram matrix, with a ridge, is far from singular."""
+        xp, eps = namespace(gram), float(np.finfo(gram.dtype).eps)
+        # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
+        noise = floor * gram.diagonal() + with_first(0, gram[0, 0] * (10 * eps * self.center) ** 2)
+        margin = xp.where(free[:, None] & free[None], gram, 0)
+        return linalg.is_positive_definite(margin + xp.diag(xp.where(free, ridge - noise, 1)))
+
+    def found(self, theta: Array, training: Training, steps: Array) -> Found:
+        """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""
+        xp, shape = namespace(theta), theta.shape[:2]
+        theta = (
+            theta
+            + with_first(1, xp.zeros_like(theta[:1, :1, :, 1:])) * self.level[None, None, :, None]
+        )
+        params = in_user_units(theta, self.center, None, self.model.family.shape)
+        rank = xp.broadcast_to(training.free.sum(axis=(1, 2), dtype="int32")[None], shape)
+        return Found(params, xp.zeros(shape, "int32"), steps.astype("int32"), rank)
+
+    @property
+    def _is_large(self) -> bool:
+        n, p = self.rows.design.shape
+        return n * p > 2 * BLOCK_FLOATS
+
+    def _described(self, sums: Sums, xp: Any) -> Training:
+        total, intercept = sums.gram[:, :1, 0], self.model.intercept
+        squares = xp.diagonal(sums.gram, axis1=1, axis2=2)[:, 1:] / total
+        variance = squares - intercept * (sums.gram[:, 0, 1:] / total) ** 2
+        varies = (squares != 0) | (sums.cross[:, 0, 1:] != 0)
+        info = np.finfo(total.dtype)
+        # Only the single route tells a column whose values differ by rounding from a constant.
+        least = xp.maximum(
+            (4 * float(np.finfo(float).eps) * self.center[None]) ** 2, info.tiny**0.8
+        )
+        resolved = (variance > _LEAST_SPREAD * squares) & (squares > least)
+        targets = sums.squares[:, 1:] / total
+        spread = targets - intercept * (sums.cross[:, 1:, 0] / total) ** 2
+        resolved = (resolved | ~varies).all(axis=1) & (spread >= _LEAST_SPREAD * targets).all(
+            axis=1
+        )
+        unit = xp.sqrt(xp.where(varies & self.model.standardize, variance, 1))
+        free, column = with_first(intercept, varies), with_first(1, xp.sqrt(squares))
+        return Training(sums, total[:, None], free[:, None], column[:, None], unit, resolved)
+
+    def _sums(self, take: Callable[[Array], Array], weight: Array, targets: Array) -> Sums:
+        design, weighted = self.rows.design.rows(take), targets * weight[None]
+        squares = namespace(weighted).vecdot(weighted, targets)
+        return Sums(design.gram(weight), design.transpose_times(weighted.T).T, squares)
+
+    def _nothing(self) -> Sums:
+        xp, p, count = namespace(self.rows), self.rows.design.shape[1], len(self.targets)
+        return Sums(*(xp.zeros(s, self.targets.dtype) for s in ((p, p), (count, p), (count,))))
+
+    def _sums_where(self, weight: Array) -> Sums:
+        def of_block(block: Block) -> Sums:
+            return self._sums(block.take, block.weigh(weight), block.take(self.targets, -1))
+
+        n, p = self.rows.design.shape
+        return sum_blocks(of_block, n, max(2 * p, BLOCK_FLOATS // p), devices.row_shards())
+
+    def _held_out(self, fold: Array) -> Sums:
+        xp, blocks = namespace(self.rows), self.blocks
+
+        def add(block: Array, sums: Sums) -> Sums:
+            index = blocks.rows[block]
+            weight = self.rows.weight[index] * (index >= 0)
+            # Padding repeats a row of the same fold, since any other might overflow.
+            index = xp.where(index >= 0, index, index[0])
+            part = self._sums(
+                lambda a: xp.take(a, index, 0, mode="clip"), weight, self.targets[:, index]
+            )
+            return Sums(*(a + b for a, b in zip(sums, part, strict=True)))
+
+        first = blocks.first[fold]
+        stop = first - (-blocks.sizes[fold] // blocks.rows.shape[1])
+        return fori_loop(first, stop, add, self._nothing())

@@ -1,0 +1,172 @@
+"""Minimises a quadratic plus a penalty: all of least squares, and each step of Newton's method.
+
+A piecewise linear penalty gets an active-set method, which collinear columns do not slow. It lets
+the violators in, solves with their signs fixed, and steps as far as that gains. If that takes long,
+or the penalty has no faces, accelerated proximal gradient steps take turns with it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._math.arrays import Array, cond, fori_loop, namespace, while_loop
+from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+_ROUNDS = 50
+_FACES_AT_FIRST = 12
+_BURST = 40
+# The shares of a step that are tried, with all the coefficients that would cross a kink held on it.
+_LENGTHS = (1.0, 0.4, 0.0)
+# Curvature that keeps collinear columns solvable. Less would let rounding move them apart.
+_LEAST_JITTER = 1e-10
+
+
+class Quadratic(NamedTuple):
+    """Some fits' smooth terms, around `origin`. Arrays are shaped like `theta`.
+
+    Attributes:
+        times: Multiplies by the loss's Hessian.
+        diagonal: That Hessian's.
+        hessian: Its matrices, or None if they are too large.
+        gradient: Of the loss and the penalty's quadratic part.
+    """
+
+    times: Callable[[Array], Array]
+    diagonal: Array
+    hessian: Hessians | None
+    origin: Array
+    gradient: Array
+    free: Array
+
+    @staticmethod
+    def of(hessian: Hessians, origin: Array, gradient: Array, free: Array) -> "Quadratic":
+        diagonal = hessian.diagonal(origin.shape)
+        return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free)
+
+
+class _Point(NamedTuple):
+    """Coefficients with their gradient, and those that may leave a kink in the next step."""
+
+    theta: Array
+    gradient: Array
+    entering: Array
+    unsolved: Array
+    count: Array
+
+
+def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Array:
+    """The coefficients whose violations are within the `allowance`, or else the best found."""
+    if shrinkage.smooth and problem.hessian is not None:
+        step = problem.hessian.solve(shrinkage.ridge, problem.gradient, problem.free)
+        return problem.origin - step
+    xp, solver = namespace(problem.origin), _Solver(problem, shrinkage, allowance)
+    has_faces = shrinkage.face(problem.origin[:, :1], problem.gradient[:, :1]) is not None
+
+    def one_round(carry: tuple[_Point, Array]) -> tuple[_Point, Array]:
+        point, rounds = carry
+        if has_faces and problem.hessian is not None:
+            limit = _FACES_AT_FIRST * (1 + rounds) ** 2
+            first = point._replace(count=xp.zeros_like(point.count))
+            point = while_loop(
+                lambda p: p.unsolved.any() & (p.count < limit), solver.on_face, first
+            )
+        return cond(point.unsolved.any(), lambda: solver.burst(point), lambda: point), rounds + 1
+
+    most = _ROUNDS // 5 if has_faces and problem.hessian is not None else _ROUNDS
+    first = solver.examined(problem.origin, problem.gradient, xp.int32(0)), xp.int32(0)
+    return while_loop(lambda c: c[0].unsolved.any() & (c[1] < most), one_round, first)[0].theta
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return (a * b).sum(axis=(-2, -1), keepdims=True)
+
+
+class _Solver:
+    def __init__(self, problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> None:
+        self.problem, self.shrinkage, self.allowance = problem, shrinkage, allowance
+        self.xp = namespace(problem.origin)
+        self.diagonal = problem.diagonal + shrinkage.ridge
+        self.free = problem.free & (self.diagonal > 0)
+        self.rates = shrinkage.rates(self.diagonal)
+        rounding = 2 * problem.origin[0].size ** 0.5 * float(np.finfo(self.diagonal.dtype).eps)
+        self.ridge = shrinkage.ridge + max(rounding, _LEAST_JITTER) * self.diagonal
+
+    def times(self, vectors: Array) -> Array:
+        return self.problem.times(vectors) + self.shrinkage.gradient(vectors)
+
+    def examined(self, theta: Array, gradient: Array, count: Array) -> _Point:
+        violation = self.shrinkage.violation(theta, gradient, self.rates)
+        violators = (violation > self.allowance) & self.free
+        return _Point(theta, gradient, violators, violators.any(axis=(1, 2), keepdims=True), count)
+
+    def on_face(self, point: _Point) -> _Point:
+        """A Newton step in the coefficients that are off their kinks, or leaving them."""
+        xp, theta, hessian = self.xp, point.theta, self.problem.hessian
+        face = self.shrinkage.face(theta, point.gradient * point.entering)
+        assert face is not None and hessian is not None
+        moving = self.free & (face.low < face.high) & point.unsolved
+        gradient = point.gradient + face.slope
+        step = -hessian.solve(self.ridge, gradient, moving, sparse=True)
+        # Where rounding has left no Cholesky factor, a step down the gradient still gains.
+        step = cond(
+            xp.isnan(step).any(),
+            lambda: xp.where(xp.isnan(step), -gradient * self.rates / step[0].size, step),
+            lambda: step,
+        )
+        ahead = theta + step
+        inside = xp.minimum(xp.maximum(ahead, face.low), face.high)
+        crossing = inside != ahead
+
+        def whole() -> _Point:
+            return self.examined(ahead, point.gradient + self.times(step), point.count + 1)
+
+        def cut_short() -> _Point:
+            reach = xp.where(crossing, (inside - theta) / step, 2)
+            first = xp.minimum(reach.min(axis=(1, 2), keepdims=True), 1)
+            lengths = xp.maximum(
+                first[:, None], np.array(_LENGTHS, step.dtype)[None, :, None, None]
+            )
+            stopped = reach[:, None] <= lengths
+            ends = xp.where(stopped, inside[:, None], theta[:, None] + lengths * step[:, None])
+            moves = ends - theta[:, None]
+            changes = hessian.times(moves) + self.shrinkage.ridge[:, None] * moves
+            gains = _dot(moves, gradient[:, None] + changes / 2)
+            best = xp.arange(len(theta)), xp.argmin(gains[:, :, 0, 0], axis=1)
+            new = self.examined(ends[best], point.gradient + changes[best], point.count + 1)
+            # No more may enter until those that are in have reached their optimum.
+            crossed = crossing.any(axis=(1, 2), keepdims=True)
+            entering = xp.where(crossed, point.entering & ~stopped[best], new.entering)
+            return new._replace(entering=entering)
+
+        return cond(crossing.any(), cut_short, whole)
+
+    def burst(self, point: _Point) -> _Point:
+        """Accelerated proximal gradient steps, which restart when the momentum points uphill."""
+        xp, problem, free = self.xp, self.problem, self.free
+        rates = self.rates / self._largest_eigenvalue()
+
+        def gradient(theta: Array) -> Array:
+            return problem.gradient + self.times(theta - problem.origin)
+
+        def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            theta, ahead, age = state
+            new = xp.where(free, self.shrinkage.prox(ahead - rates * gradient(ahead), rates), theta)
+            age = xp.where(_dot((ahead - new) / rates, new - theta) > 0, 0, age + 1)
+            return new, new + age / (age + 3) * (new - theta), age
+
+        first = point.theta, point.theta, xp.zeros_like(point.theta[:, :1, :1])
+        theta = xp.where(point.unsolved, fori_loop(0, _BURST, advance, first)[0], point.theta)
+        return self.examined(theta, gradient(theta), point.count)
+
+    def _largest_eigenvalue(self) -> Array:
+        """A bound on that of the Hessian scaled by the rates, from power iteration."""
+        xp, scale = self.xp, self.xp.sqrt(self.rates) * self.free
+        noise = np.random.default_rng(0).uniform(-0.5, 1, scale.shape[1:]).astype(scale.dtype)
+
+        def power(_: Array, vector: Array) -> Array:
+            return scale * self.times(scale * vector / xp.sqrt(_dot(vector, vector)))
+
+        top = fori_loop(0, 12, power, xp.broadcast_to(noise[None], scale.shape))
+        return xp.fmax(1, 1.2 * xp.sqrt(_dot(top, top)))

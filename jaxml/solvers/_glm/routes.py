@@ -1,0 +1,156 @@
+"""Sends a batch of fits down the route that suits it, and those rejected down the single route."""
+
+import contextlib
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._data.folds import Blocks, Folds
+from jaxml._input.checks import is_traced
+from jaxml._math import threads
+from jaxml._math.arrays import Array, cond, loop_map, namespace, on_host, portable, put, vmap
+from jaxml._programs import transforming
+from jaxml._runtime import devices, memory
+from jaxml._runtime.batching import in_chunks, looped
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.solvers._glm import gram, guide, leave_one_out, lockstep, single
+from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
+
+SharedRoute = Callable[[Problems, Blocks], tuple[Found, Array]]
+SingleRoute = Callable[[Problems, Array, Array], Found]
+
+# Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
+SMALL = 1e7
+_HESSIAN_FLOATS = 2**26
+# Threads gain nothing on a design with fewer numbers than this.
+_WORTH_A_THREAD = 50_000
+
+
+def shared_route(problems: Problems) -> SharedRoute | None:
+    """The route on which the fits can share their work, if there is one."""
+    (n, d), model, folds = problems.design.shape, problems.models.stacked, problems.folds
+    family, smooth, models = model.family, model.penalty.smooth, problems.models.size
+    one_out = folds.k == n == len(folds) > 2
+    if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
+        return leave_one_out.solve
+    outputs, p = 1 if family.least_squares else family.outputs, d + 1
+    if models * len(folds) == 1 and n * (outputs * p) ** 2 <= SMALL:
+        return None
+    if d > n or (p > LARGEST_HESSIAN and not smooth):
+        return None
+    if family.least_squares:
+        return gram.solve
+    floats = outputs * p**2 * (1 if guide.is_by_output(outputs, p) else outputs)
+    # With kinks, the guide is as much work as one fold, and a softmax may have many optima.
+    if models * floats > _HESSIAN_FLOATS or (not smooth and (outputs > 1 or len(folds) == 1)):
+        return None
+    return lockstep.solve
+
+
+def optima(problems: Problems, folds: Folds) -> Found:
+    """Every fit, shape `(models, folds)`. `folds` are those of `problems`, on the host if known."""
+    route, shape = shared_route(problems), (problems.models.size, len(folds))
+    if route is None:
+        return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
+    with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
+        found, accepted = host(_shared(route, problems, folds.blocks()))
+    if not is_traced(accepted) and accepted.all():
+        return found
+    return solve_rejected(problems, found, ~accepted)
+
+
+def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
+    """Replaces the rejected fits by those of the single route."""
+    if problems.models.stacked.penalty.smooth:
+        return _replaced(found, single.smooth, problems, rejected)
+    smooth, unconfined = (flags[:, None] for flags in host(_kinds(problems)))
+    found = _replaced(found, single.smooth, problems, rejected & (smooth | unconfined))
+    separated = rejected & (found.status == int(Status.NO_OPTIMUM))
+    found = _replaced(found, single.kinked, problems, rejected & ~smooth)
+    status = namespace(separated, found).where(separated, np.int32(Status.NO_OPTIMUM), found.status)
+    return found._replace(status=status)
+
+
+def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Array) -> Found:
+    """Most data never need these programs, so they are compiled only if some fit is wanted."""
+    if not is_traced(wanted) and not wanted.any():
+        return found
+    order, count = np.arange(wanted.shape[1], dtype=np.int32), wanted.shape[1]
+    if not transforming():
+        needed = wanted.any(axis=0)
+        order, count = order[np.argsort(~needed, stable=True)], int(needed.sum())
+    shared, folds = _Rejected(problems, wanted, order, route), order[:count]
+    if on_host(problems):
+        new = _singly(shared, np.arange(count))
+    else:
+        new = in_chunks(_singly.compiled, to_device(shared), count, 1)
+
+    def merge(old: Array, new: Array) -> Array:
+        mask = wanted[:, folds].reshape(len(old), count, *[1] * (old.ndim - 2))
+        merged = namespace(mask, new).where(mask, new.swapaxes(0, 1), old[:, folds])
+        return merged if transforming() else put(old, np.s_[:, folds], merged)
+
+    return jax.tree.map(merge, found, new)
+
+
+@frozen
+class _Rejected:
+    """The `wanted` fits, shape `(models, folds)`, and the folds in the order of solving."""
+
+    problems: Problems
+    wanted: Array
+    order: Array
+    route: SingleRoute = static()
+
+
+@portable(static="route")
+@exact_matmul
+def _shared(route: SharedRoute, problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+    return looped(route)(problems, blocks)
+
+
+@portable
+@exact_matmul
+def _singly(rejected: _Rejected, places: Array) -> Found:
+    def solve(rejected: _Rejected, places: Array) -> Found:
+        problems = rejected.problems
+
+        def of_fold(fold: Array) -> Found:
+            wanted = rejected.wanted[:, fold]
+            blank = Found.blank(problems, wanted.shape)
+            return cond(wanted.any(), lambda: rejected.route(problems, fold, wanted), lambda: blank)
+
+        n, d = problems.design.shape
+        return loop_map(of_fold, rejected.order[places], heavy=n * d > _WORTH_A_THREAD)
+
+    return looped(solve)(rejected, places)
+
+
+@portable
+def _kinds(problems: Problems) -> tuple[Array, Array]:
+    """Which models have no kinks after all, and which have columns that may separate classes."""
+
+    def of_model(index: Array) -> tuple[Array, Array]:
+        model = problems.models[index]
+        unconfined = model.unconfined(problems.design.shape[1]).any()
+        smooth = namespace(problems).asarray(model.penalty.vanishes())
+        return smooth, unconfined & (not model.family.least_squares)
+
+    return vmap(of_model, problems.models.indices)
+
+
+def require_room(problems: Problems) -> None:
+    """Raises a `MemoryError` if the results or one fit's matrices are too large."""
+    model, size = problems.models.stacked, problems.data.weight.dtype.itemsize
+    (n, d), fits = problems.design.shape, problems.models.size * len(problems.folds)
+    available = memory.on_host() if on_host(problems) else memory.on_device()
+    results = 3 * fits * (d + 1) * model.family.outputs * size
+    memory.require_room(results, available, f"Holding {fits:,} fits", memory.FEWER_FITS)
+    square = min(n, d, d if model.penalty.smooth else LARGEST_HESSIAN) ** 2
+    working = (3 * n * (d + 2 * model.family.outputs) / devices.row_shards() + 6 * square) * size
+    remedy = "Use float32, or a mesh with a 'rows' axis."
+    memory.require_room(working, available, f"Fitting {n:,} x {d:,} features", remedy)

@@ -1,0 +1,94 @@
+"""A model's penalty as a function of working coefficients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._data.designs import with_first
+from jaxml._math.arrays import Array, namespace
+from jaxml.penalties._penalty import Face, Penalty
+from jaxml.solvers._glm.problem import Linear
+
+
+class Shrinkage(NamedTuple):
+    """`gain * penalty(unit * theta[..., 1:])`, for one model's fits.
+
+    Attributes:
+        unit: Shape `(fits, 1, columns)`.
+        ridge: The second derivatives of the quadratic part, shape `(fits, 1, p)`.
+    """
+
+    penalty: Penalty
+    unit: Array
+    gain: Array
+    ridge: Array
+
+    @staticmethod
+    def of(model: Linear, unit: Array, total: Array = 1) -> "Shrinkage":
+        """For a loss that is divided by `total`, given the `(fits, columns)` penalised units."""
+        xp, unit, gain = namespace(model, unit), unit[:, None] * model.stretch, model.gain / total
+        ridge = xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1)
+        ridge = xp.where(ridge > 0, (gain * ridge) * unit**2, 0)
+        return Shrinkage(model.penalty, unit, gain, with_first(0, ridge))
+
+    @property
+    def smooth(self) -> bool:
+        return self.penalty.smooth
+
+    def gradient(self, theta: Array) -> Array:
+        """That of the quadratic part."""
+        return self.ridge * theta
+
+    def rest(self, theta: Array) -> Array:
+        """Each fit's penalty without its quadratic part."""
+        quadratic = (self.ridge * theta**2).sum(axis=(1, 2)) / 2
+        return self.gain * self.penalty.value(self._coef(theta)) - quadratic
+
+    def rates(self, diagonal: Array) -> Array:
+        """Steps for `prox` that are no longer than the reciprocals of a Hessian's diagonal."""
+        xp = namespace(diagonal, self.unit)
+        rates = 1 / xp.where(diagonal > 0, diagonal, 1)
+        if self.penalty.separable:
+            return rates
+        steps = xp.where(diagonal[..., 1:] > 0, rates[..., 1:] * self.unit**2, np.inf)
+        least = steps.min(axis=(1, 2), keepdims=True, initial=np.inf)
+        least = xp.broadcast_to(xp.where(least < np.inf, least, 1), steps.shape)
+        return xp.concatenate([rates[..., :1], least / self.unit**2], axis=-1)
+
+    def prox(self, theta: Array, rates: Array) -> Array:
+        """The proximal step of the rest."""
+        coef = self.penalty.prox(self._coef(theta), self._step(rates))
+        return namespace(coef).concatenate([theta[..., :1], coef.T / self.unit], axis=-1)
+
+    def violation(self, theta: Array, gradient: Array, rates: Array) -> Array:
+        """Each coefficient's distance from optimality, given the smooth terms' gradient."""
+        if self.smooth:
+            return abs(gradient)
+        found = self.penalty.violation(self._coef(theta), self._slope(gradient), self._step(rates))
+        parts = [abs(gradient[..., :1]), found.T * (self.gain * self.unit)]
+        return namespace(parts).concatenate(parts, axis=-1)
+
+    def face(self, theta: Array, gradient: Array) -> Face | None:
+        """As for a `Penalty`."""
+        face = self.penalty.face(self._coef(theta), self._slope(gradient))
+        if face is None:
+            return None
+        slope = with_first(0, face.slope.T * (self.gain * self.unit))
+        low, high = face.low.T / self.unit, face.high.T / self.unit
+        return Face(slope, with_first(-np.inf, low), with_first(np.inf, high))
+
+    def columns(self, index: Array) -> "Shrinkage":
+        """On some of the `p` coefficients, of which the intercept must be the first."""
+        own = index[1:] - 1
+        penalty = self.penalty.columns(own, self.unit.shape[-1])
+        return Shrinkage(penalty, self.unit[..., own], self.gain, self.ridge[..., index])
+
+    def _coef(self, theta: Array) -> Array:
+        return (theta[..., 1:] * self.unit).T
+
+    def _slope(self, gradient: Array) -> Array:
+        return (gradient[..., 1:] / (self.gain * self.unit)).T
+
+    def _step(self, rates: Array) -> Array:
+        steps = (rates[..., 1:] * (self.gain * self.unit**2)).T
+        return steps if self.penalty.separable else steps[:1, :1]

@@ -1,0 +1,179 @@
+"""Solves fits one at a time, each from its own training rows alone.
+
+This is the accurate route. It takes small single fits, and whatever another route's check rejects.
+It alone declares rank deficiency, separation or an absent class.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._data.designs import Dense, with_first
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
+from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
+from jaxml.solvers._glm import whitened, working_set
+from jaxml.solvers._glm.hessians import without_shift
+from jaxml.solvers._glm.newton import Objective
+from jaxml.solvers._glm.path import along_path
+from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows, in_user_units
+from jaxml.solvers._glm.refine import descent_direction
+from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.whiten import Basis, Columns, whitener
+
+
+class Fold(NamedTuple):
+    """One fold's training rows, standardised, with weights that sum to 1.
+
+    Attributes:
+        rows: The first intercepts are in their offsets or, for least squares, taken from `y`.
+        total: What the weights added up to.
+        level: Those intercepts.
+    """
+
+    rows: Rows
+    scaling: Scaling
+    total: Array
+    level: Array
+
+    @staticmethod
+    def of(model: Linear, data: Data) -> "Fold":
+        xp, total = namespace(data), data.weight.sum()
+        scaling = data.x.moments(data.weight, model.intercept)
+        design = data.x.standardized(scaling.center, scaling.factor)
+        rows = Rows.of(design, data.weighted(data.weight / total))
+        level = rows.start(model, rows.weight)
+        offset = rows.offset + level[:, None]
+        if model.family.least_squares:
+            rows = rows._replace(y=rows.y - offset, offset=xp.zeros_like(offset))
+        else:
+            rows = rows._replace(offset=offset)
+        return Fold(rows, scaling, total, level)
+
+    def columns(self, model: Linear, eps: float) -> Columns:
+        targets = self.rows.y.T if model.family.least_squares else self.rows.y.T[:, :0]
+        values = self.rows.design.dense()[:, 1:]
+        return Columns(values, self.scaling, self.rows.weight, targets.astype(values.dtype), eps)
+
+    def shrinkage(self, model: Linear, curvature: Array = 1) -> Shrinkage:
+        xp = namespace(self)
+        unit = xp.where(self.scaling.varies & (not model.standardize), 1 / self.scaling.scale, 1)
+        return Shrinkage.of(model, unit[None], self.total * curvature)
+
+    def is_settled(self, model: Linear) -> Array:
+        """With one class left, or no count above 0, the intercept alone is the answer."""
+        return namespace(self).isfinite(self.level).sum() < min(2, model.family.outputs)
+
+    def found(
+        self, model: Linear, theta: Array, status: Array, steps: Array, deficiency: Array
+    ) -> Found:
+        """The fit with working coefficients `(..., outputs, p)`, and the status that it reached."""
+        xp, family, scaling = namespace(theta), model.family, self.scaling
+        settled = self.is_settled(model)
+        theta, status = xp.where(settled, 0, theta), xp.where(settled, 0, status)
+        level = without_shift(theta[..., :1], family, xp.isfinite(self.level))
+        level = level + self.level.reshape(*[1] * (theta.ndim - 2), -1, 1)
+        theta = xp.concatenate([level, theta[..., 1:]], axis=-1)
+        params = in_user_units(theta, scaling.center, scaling.factor, family.shape)
+        limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
+        broken = ~xp.isfinite(theta[..., 1:]).all(axis=(-2, -1)) | xp.isnan(level).any(
+            axis=(-2, -1)
+        )
+        for holds, code in (
+            (deficiency > 0, Status.RANK_DEFICIENT),
+            (xp.isinf(self.level).any(), limit),
+            (broken, Status.DIVERGED),
+        ):
+            status = xp.maximum(status, int(code) * holds)
+        rank = xp.broadcast_to(model.intercept + scaling.varies.sum() - deficiency, status.shape)
+        return Found(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
+
+
+def widened(data: Data) -> Data:
+    """The data in the widest floats that the namespace has."""
+    dtype = widest(data.weight.dtype)
+    return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a, data)
+
+
+def smooth(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models to a fold, by QR and SVD factors and Newton's method.
+
+    Only a penalty's unconfined columns can separate the classes. So where it confines some others,
+    those are first left out. If it has kinks, the status of that fit is all that it gets here.
+    """
+    xp, first, dtype = namespace(problems), problems.models[0], problems.data.weight.dtype
+    data = widened(problems.training(fold))
+    own, d = Fold.of(first, data), data.x.shape[1]
+    basis_for = whitener(first, own.columns(first, float(np.finfo(dtype).eps)))
+    blank = Found.blank(problems, ())
+
+    def fit(model: Linear, kept: Array | None, penalised: Array) -> Found:
+        family, rows, curvature = model.family, own.rows, xp.ones_like(own.total)
+        if not family.least_squares:
+            curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).mean()
+            curvature = xp.where(own.is_settled(model), 1, curvature)
+        ridge = xp.where(penalised, own.shrinkage(model, curvature).ridge[0, 0, 1:], 0)
+        basis = basis_for(ridge, kept)
+        rows = rows._replace(weight=rows.weight / curvature)
+        last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
+        theta = last.theta[0] @ basis.to_theta.T
+        if family.least_squares and dtype == np.float64 and d <= len(rows.weight):
+            ill = abs(basis.to_theta).max() > 100
+            theta = cond(ill, lambda: _refined(data, own, basis, last.theta[0]), lambda: theta)
+        found = own.found(model, theta, last.status, last.steps, basis.deficiency)
+        return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
+
+    def of_model(item: tuple[Array, Array]) -> Found:
+        model, asked = problems.models[item[0]], item[1]
+        if first.family.least_squares or not np.ndim(first.penalty.confines()):
+            return cond(asked, lambda: fit(model, None, True), lambda: blank)
+        unconfined = model.unconfined(d)
+
+        def of_stage(stage: tuple[Array, Array]) -> Found:
+            run, whole = stage
+            return cond(asked & run, lambda: fit(model, unconfined | whole, whole), lambda: blank)
+
+        runs = xp.stack(
+            [unconfined.any() & ~unconfined.all(), xp.asarray(model.penalty.vanishes())]
+        )
+        both = loop_map(of_stage, (runs, np.array([False, True])))
+        found = jax.tree.map(lambda leaf: leaf[1], both)
+        separated = both.status[0] == int(Status.NO_OPTIMUM)
+        return found._replace(status=xp.where(separated, both.status[0], found.status))
+
+    return loop_map(of_model, (problems.models.indices, wanted))
+
+
+def _refined(data: Data, own: Fold, basis: Basis, c: Array) -> Array:
+    theta = c @ basis.to_theta.T
+    residual = own.rows.y - own.rows._replace(design=Dense(own.rows.design.dense())).times(theta)
+    downhill = descent_direction(data.x.dense(), own.scaling, own.rows.weight, residual.T)
+    return theta + (downhill @ basis.to_theta - c @ basis.ridge) @ basis.to_theta.T
+
+
+def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models to a fold along their path, by proximal Newton steps."""
+    xp, first = namespace(problems), problems.models[0]
+    own = Fold.of(first, problems.training(fold))
+    free = with_first(first.intercept, own.scaling.varies)[None] & xp.isfinite(own.level)[:, None]
+    zeros = xp.zeros((1, *free.shape), own.total.dtype)
+
+    def of_model(index: Array, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
+        family = problems.models[index].family
+        objective = Objective(family, own.rows, shrinkage, free[None], zeros[:, :1] + 1)
+
+        def fit() -> tuple[Array, Array, Array]:
+            last = working_set.minimize(objective, shrinkage, start)
+            return last.theta, last.status, last.steps
+
+        run = wanted[index] & ~own.is_settled(first)
+        theta, status, steps = cond(run, fit, lambda: (start, xp.int32(0), xp.int32(0)))
+        return xp.where(status == 0, theta, 0), memory, (theta[0], status, steps)
+
+    def shrinkage_of(index: Array) -> Shrinkage:
+        return own.shrinkage(problems.models[index])
+
+    fits = along_path(problems, problems.strengths(), shrinkage_of, of_model, zeros, None)
+    return own.found(first, *fits, 0)

@@ -1,1 +1,0 @@
-"""Generalised linear models with an L1 penalty."""

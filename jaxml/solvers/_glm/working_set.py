@@ -1,0 +1,94 @@
+"""Proximal Newton's method for one fit whose penalty has kinks.
+
+Only the columns that are in the model, or nearest to entering it, get a Hessian. So wide data need
+no matrix with a row and a column for every feature.
+"""
+
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._math.arrays import Array, cond, namespace, on_largest, put
+from jaxml.solvers._glm import newton, quadratic
+from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.newton import Objective, Point, State, Step
+from jaxml.solvers._glm.optimality import check_optimality
+from jaxml.solvers._glm.quadratic import Quadratic
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+LARGEST_HESSIAN = 2048
+_MAX_STEPS = 100
+# Steps go on until a fit is this much nearer to optimal than the check asks, if they still gain.
+_STRICTNESS = {4: 4, 8: 1000}
+_LEAST_ENTERING = 32
+
+
+def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
+    """Minimises over the coefficients of standardised columns."""
+    family, rows, _, free, _ = objective
+    xp, (n, p), outputs = namespace(start), rows.design.shape, family.outputs
+    strictness = _STRICTNESS[start.dtype.itemsize]
+    most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
+    most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if shrinkage.penalty.separable else p)
+
+    def on_columns(index: Array, point: Point, allowance: Array) -> tuple[Array, Array]:
+        some = rows._replace(design=rows.design.columns(index))
+        if family.least_squares:
+            hessian = Hessians(some.design.gram(rows.weight)[None])
+        else:
+            hessian = point.curvature.hessian(some)
+        arrays = (a[..., index] for a in (point.theta, point.gradient, free))
+        problem = Quadratic.of(hessian, *arrays)
+        penalty = shrinkage if len(index) == p else shrinkage.columns(index)
+        theta = quadratic.minimize(problem, penalty, allowance[..., index])
+        return put(point.theta, np.s_[..., index], theta), some.times(theta - problem.origin)
+
+    def on_all(point: Point, allowance: Array, diagonal: Array) -> tuple[Array, Array]:
+        product = point.curvature.product(rows)
+        problem = Quadratic(product, diagonal, None, point.theta, point.gradient, free)
+        theta = quadratic.minimize(problem, shrinkage, allowance)
+        return theta, rows.times(theta - point.theta)
+
+    def propose(point: Point, last_error: Array) -> Step:
+        scales = point.scales(objective)
+        diagonal = scales.total * scales.curvature * scales.column**2
+        violation = shrinkage.violation(point.theta, point.gradient, shrinkage.rates(diagonal))
+        strict = scales.allowance(point.theta, point.squares, strictness)
+        excess = xp.where(free & (violation != 0), violation / strict, 0)
+        error = excess.max()
+        optimal = check_optimality(violation, scales.allowance(point.theta, point.squares), free)[0]
+        done = optimal & ((error <= 1) | (error > last_error / 2))
+
+        def solved() -> tuple[Array, Array]:
+            # Far from the optimum, a quadratic model is not worth solving to the last digit.
+            allowance = strict * xp.maximum(0.5, error / (1e6 if family.least_squares else 1e3))
+            if not shrinkage.penalty.separable:
+                if most < p:
+                    return on_all(point, allowance, diagonal)
+                return on_columns(xp.arange(p), point, allowance)
+            used = put((point.theta[0] != 0).any(axis=0), 0, True)
+            urgency = xp.where(used, np.inf, excess[0].max(axis=0))
+            entering = ((urgency > 1) & ~used).sum()
+            count = used.sum() + xp.minimum(entering, xp.maximum(_LEAST_ENTERING, used.sum() // 2))
+            # Of the columns that do not violate, those with the most slope are likeliest to.
+            steepness = abs(point.gradient[0]).max(axis=0) / shrinkage_unit
+            keys = xp.where(urgency > 1, urgency, -1 / steepness)
+            keys = put(xp.where(used, np.finfo("f4").max / 2, xp.minimum(keys, 1e37)), 0, np.inf)
+
+            def on_some() -> tuple[Array, Array]:
+                size = xp.minimum(count + _LEAST_ENTERING // 2, most)
+                return on_largest(
+                    lambda index: on_columns(index, point, allowance), keys, size, most
+                )
+
+            if most == p:
+                return on_some()
+            return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, allowance, diagonal))
+
+        theta, move = cond(
+            done | xp.isnan(error), lambda: (point.theta, xp.zeros_like(point.z)), solved
+        )
+        status = newton.status_of((done, Status.CONVERGED), (xp.isnan(error), Status.DIVERGED))
+        return Step(theta, move, status, error)
+
+    shrinkage_unit = xp.concatenate([xp.ones(1, start.dtype), shrinkage.unit[0, 0]])
+    return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)
