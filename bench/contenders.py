@@ -1,4 +1,4 @@
-"""Each library's way to cross-validate a task. All return the mean held-out loss per penalty.
+"""Each peer's way to do a task. All return the result that the task's kind describes.
 
 A peer is a function of the task and a tolerance. `PEERS` lists the tolerances to try, loosest
 first, so that it is timed at the cheapest one that is accurate enough.
@@ -8,49 +8,22 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
-from functools import partial
+from functools import partial, singledispatch
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln
 
 from bench import networks
+from bench.tasks import CollinearLasso, SoftmaxFit, Timed, timed
+
+# jaxml is a contender twice: with `x` as a NumPy array, and as a JAX array.
+PATHS = ON_NUMPY, ON_JAX = "jaxml", "jaxml on JAX"
 
 
-class Timed(NamedTuple):
-    """A result from a program that timed itself, so that starting it does not count."""
-
-    loss: np.ndarray
-    seconds: float
-
-
-def cross_validate(task, standardize, **options):
-    import jaxml as jm
-
-    model = partial(getattr(jm.models, task.family), standardize=standardize)
-    grid = {task.penalty: task.grid}
-    return jm.cross_validate(model, task.x, task.y, task.folds, grid=grid, **options)
-
-
-def jaxml(task, standardize=False):
-    if task.family == "network":
-        return networks.jaxml(task)
-    return cross_validate(task, standardize).mean["loss"]
-
-
-def _loss(task, test, coef, intercept):
-    """Summed over the held-out rows, for coefficients of shape (penalties, columns)."""
-    z, y = (task.x[test] @ coef.T.astype(task.x.dtype)) + intercept, task.y[test, None]
-    if task.family == "logistic":
-        return np.sum(np.logaddexp(0, z) - y * z, axis=0)
-    if task.family == "poisson":
-        return np.sum(np.exp(z) - y * z + gammaln(y + 1), axis=0)
-    return np.sum((z - y) ** 2, axis=0) / 2
-
-
-def sklearn_logistic(solver, task, tol):
+@singledispatch
+def sklearn_logistic(task, tol, solver):
     from sklearn.linear_model import LogisticRegressionCV
 
     options = {"scoring": "neg_log_loss", "refit": False, "use_legacy_attributes": False}
@@ -61,6 +34,23 @@ def sklearn_logistic(solver, task, tol):
     return -np.average(scores, axis=0, weights=np.bincount(task.folds))
 
 
+@sklearn_logistic.register(SoftmaxFit)
+def _sklearn_softmax_fit(task, tol, solver):
+    from sklearn.linear_model import LogisticRegression
+
+    model = LogisticRegression(C=1 / task.l2, solver=solver, tol=tol, max_iter=10_000)
+    model.fit(task.x, task.y)
+    return np.vstack([model.intercept_, model.coef_.T])
+
+
+def statsmodels_ols(task, _):
+    from statsmodels.api import OLS, add_constant
+
+    fits = (OLS(task.y, add_constant(x)).fit() for x in task.designs())
+    return np.hstack([part for fit in fits for part in (fit.params, fit.bse)])
+
+
+@singledispatch
 def sklearn_lasso(task, tol):
     from sklearn.linear_model import LassoCV
 
@@ -74,6 +64,12 @@ def sklearn_lasso(task, tol):
     )
 
 
+@sklearn_lasso.register(CollinearLasso)
+def _sklearn_collinear_lasso(task, tol):
+    seconds = timed(partial(sklearn_lasso.dispatch(object), task, tol)).seconds
+    return Timed(task.coordinate_descent(tol), seconds)
+
+
 def _glum_fold(task, train, test, tol):
     from glum import GeneralizedLinearRegressor
 
@@ -84,7 +80,7 @@ def _glum_fold(task, train, test, tol):
         l1_ratio=float(task.penalty == "l1"),
         gradient_tol=tol,
     ).fit(task.x[train], task.y[train])
-    return _loss(task, test, model.coef_path_, model.intercept_path_.astype(float))
+    return task.loss(test, model.coef_path_, model.intercept_path_.astype(float))
 
 
 def glum(task, tol):
@@ -105,7 +101,7 @@ def cvmatrix(task, _):
         (gram, moment), (x_mean, _, y_mean, _) = matrices.training_XTX_XTY(test)
         values, vectors = np.linalg.eigh(gram)
         coef = ((moment.T @ vectors) / (values + task.grid[:, None])) @ vectors.T
-        total += _loss(task, test, coef, y_mean.item() - coef @ x_mean.ravel())
+        total += task.loss(test, coef, y_mean.item() - coef @ x_mean.ravel())
     return total / len(task.y)
 
 
@@ -119,8 +115,8 @@ def glmnet(task, tol):
         options = folder, n, d, len(task.grid), family, int(task.penalty == "l1"), tol
         subprocess.run(["Rscript", script, *map(str, options)], check=True, capture_output=True)
         out = np.fromfile(f"{folder}/out")
-    paths = zip(task.pairs(), out[1:].reshape(-1, len(task.grid), d + 1), strict=True)
-    return Timed(sum(_loss(task, test, p[:, 1:], p[:, 0]) for (_, test), p in paths) / n, out[0])
+    paths = out[1:].reshape(-1, len(task.grid), d + 1)
+    return Timed(task.score((path[:, 1:], path[:, 0]) for path in paths), out[0])
 
 
 def _has_glmnet():
@@ -164,12 +160,12 @@ _COMPILED = {}
 
 
 class Peer(NamedTuple):
-    """`processes` says that it runs a process per core, and so wants one BLAS thread in each."""
+    """`one_thread` says that it is fastest with one BLAS thread, as with a process per core."""
 
     run: Callable
     tolerances: tuple[float, ...]
     installed: Callable[[], object]
-    processes: bool = True
+    one_thread: bool = True
 
 
 _LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
@@ -177,15 +173,16 @@ _LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 PEERS = {
     **{
         f"scikit-learn {solver}": Peer(
-            partial(sklearn_logistic, solver), _LADDER, partial(find_spec, "sklearn")
+            partial(sklearn_logistic, solver=solver), _LADDER, partial(find_spec, "sklearn")
         )
-        for solver in ("lbfgs", "newton-cholesky")
+        for solver in ("lbfgs", "newton-cg", "newton-cholesky")
     },
     "scikit-learn LassoCV": Peer(sklearn_lasso, _LADDER, partial(find_spec, "sklearn")),
     "scikit-learn MLP": Peer(networks.sklearn, (0,), partial(find_spec, "sklearn")),
-    "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, processes=False),
+    "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, one_thread=False),
+    "statsmodels OLS": Peer(statsmodels_ols, (0,), partial(find_spec, "statsmodels")),
     "glum": Peer(glum, _LADDER, partial(find_spec, "glum")),
     "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13, 1e-15), _has_glmnet),
-    "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), processes=False),
-    "plain vmap": Peer(plain_vmap, _LADDER[1:3], lambda: True, processes=False),
+    "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), one_thread=False),
+    "plain vmap": Peer(plain_vmap, _LADDER[1:3], lambda: True, one_thread=False),
 }

@@ -69,6 +69,7 @@ def digits(found, certified):
 
 
 def linear(path):
+    """The digits of jaxml on NumPy data, of jaxml on a JAX array, and of scikit-learn."""
     certified = {
         int(k): float(v) for k, v in re.findall(r"^\s+B(\d+)\s+(\S+)", path.read_text(), re.M)
     }
@@ -76,9 +77,13 @@ def linear(path):
     y, x = data[:, 0], data[:, 1:]
     if x.shape[1] == 1:
         x = x ** np.arange(1, max(certified) + 1)
-    ours = jm.fit(jm.models.linear(intercept=intercept), x, y).params
+    model = jm.models.linear(intercept=intercept)
+    on_numpy = jm.fit(model, x, y).params
+    with jax.enable_x64(True):
+        on_jax = jax.device_get(jm.fit(model, jnp.array(x), y).params)
     theirs = LinearRegression(fit_intercept=intercept).fit(x, y)
-    fits = [ours.intercept, *ours.coef], [theirs.intercept_, *theirs.coef_]
+    fits = [[ours.intercept, *ours.coef] for ours in (on_numpy, on_jax)]
+    fits.append([theirs.intercept_, *theirs.coef_])
     return [digits(fit[not intercept :], list(certified.values())) for fit in fits]
 
 
@@ -137,7 +142,7 @@ def show_nonlinear(paths):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
-    print(f"{'linear':10}{'jaxml':>8}{'scikit-learn':>14}")
+    print(f"{'linear':10}{'jaxml':>8}{'jaxml on JAX':>14}{'scikit-learn':>14}")
     for path in sorted(folder.glob("linear/*.dat")):
-        print("{:10}{:8.1f}{:14.1f}".format(path.stem, *linear(path)))
+        print("{:10}{:8.1f}{:14.1f}{:14.1f}".format(path.stem, *linear(path)))
     show_nonlinear(sorted(folder.glob("nonlinear/*.dat")))

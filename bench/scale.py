@@ -1,91 +1,76 @@
 """Import time, growth in time and memory, and the disk cache: `python -m bench.scale`."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
-import time
-import timeit
 
 import numpy as np
 
-from bench import contenders, networks, workloads
-from bench.__main__ import in_a_process
+from bench import networks, workloads
+from bench.contenders import ON_JAX, PATHS, PEERS
+from bench.measure import in_a_process, peak_gb, peer_in_a_process, prepare
+from bench.tasks import timed
+from bench.workloads import WORKLOADS
 
 
-def _peak_gb():
-    return (
-        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        * (1 if sys.platform == "darwin" else 1024)
-        / 1e9
-    )
-
-
-def _float32(task):
-    return task._replace(x=task.x.astype(np.float32))
-
-
-def rows(n):
-    task = _float32(workloads.synthetic("logistic", int(n)))
-    seconds = min(timeit.repeat(lambda: contenders.jaxml(task), number=1, repeat=3))
-    return {"seconds": seconds, "data": task.x.nbytes / 1e9, "peak": _peak_gb()}
+def rows(n, path):
+    task = prepare(workloads.synthetic("logistic", int(n)).astype("float32"), path)
+    seconds = min(timed(task.run).seconds for _ in range(3))
+    return {"seconds": seconds, "data": task.x.nbytes / 1e9, "peak": peak_gb()}
 
 
 def many_networks():
     networks.EPOCHS = 1
-    networks.jaxml(_float32(workloads.digits()), seeds=500)
-    return _peak_gb()
+    networks.jaxml(WORKLOADS["network"].task(), seeds=500)
+    return peak_gb()
 
 
-def first_call(cache):
-    import jax
-
-    from jaxml import cross_validate  # noqa: F401
-
-    jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.devices()
-    task, start = _float32(workloads.breast_cancer()), time.perf_counter()
-    contenders.jaxml(task)
-    seconds = time.perf_counter() - start
-    return {
-        "seconds": seconds,
-        "reference": contenders.jaxml(task._replace(x=task.x.astype(float))).tolist(),
-    }
+def cached_call(cache):
+    task = WORKLOADS["small"].task()
+    seconds = timed(prepare(task, ON_JAX, cache).run).seconds
+    return {"seconds": seconds, "reference": task.reference().tolist()}
 
 
-def import_time(statement):
-    """The median of what a statement adds to importing JAX, Optax and Chex."""
+def show_import():
     script = (
-        f"import time, jax, optax, chex; start = time.perf_counter(); {statement}; "
+        "import time, jax, optax, chex; start = time.perf_counter(); import jaxml; "
         "print(time.perf_counter() - start)"
     )
     command = [sys.executable, "-c", script]
-    return np.median([float(subprocess.check_output(command)) for _ in range(9)])
+    seconds = np.median([float(subprocess.check_output(command)) for _ in range(9)])
+    print(f"import jaxml, which loads all but plot: {seconds:.3f} s beyond jax, optax and chex")
+
+
+def show_rows(path, few=50_000, many=500_000):
+    small, large = (in_a_process("bench.scale", "rows", str(n), path) for n in (few, many))
+    growth = large["seconds"] / small["seconds"]
+    print(
+        f"{path}, logistic, {many:,} rows: {large['seconds']:.2f} s, "
+        f"{growth:.1f}x the time of {few:,}\n"
+        f"  peak memory {large['peak']:.2f} GB for {large['data']:.2f} GB of data"
+    )
+
+
+def show_cache():
+    with tempfile.TemporaryDirectory() as cache:
+        cold, warm = (in_a_process("bench.scale", "cached_call", cache) for _ in range(2))
+    print(
+        f"{ON_JAX}, small, first call: {warm['seconds']:.2f} s with a warm disk cache, "
+        f"{cold['seconds']:.2f} s with an empty one"
+    )
+    if PEERS[peer := "scikit-learn newton-cholesky"].installed():
+        theirs = peer_in_a_process("small", peer, warm["reference"])["later"]
+        print(f"  the warm call takes {warm['seconds'] / theirs:.2f}x the time of {peer}")
 
 
 def main():
-    for statement in "import jaxml", "from jaxml import *":
-        print(f"{statement}: {import_time(statement):.3f} s beyond jax, optax and chex")
-    small, large = (in_a_process("bench.scale", "rows", n) for n in ("50000", "500000"))
-    print(f"logistic, 500,000 rows: {large['seconds'] / small['seconds']:.1f}x the time of 50,000")
-    print(f"  peak memory {large['peak']:.2f} GB for {large['data']:.2f} GB of data")
+    show_import()
+    for path in PATHS:
+        show_rows(path)
     peak = in_a_process("bench.scale", "many_networks")
     print(f"10,000 networks, one epoch each: peak memory {peak:.2f} GB")
-    with tempfile.TemporaryDirectory() as cache:
-        _, warm = (in_a_process("bench.scale", "first_call", cache) for _ in range(2))
-    peer = in_a_process(
-        "bench.measure",
-        "small",
-        "scikit-learn newton-cholesky",
-        given=warm["reference"],
-        one_thread=True,
-    )
-    ratio = warm["seconds"] / peer["later"]
-    print(
-        f"small, first call with a warm cache: {warm['seconds']:.2f} s, {ratio:.2f}x scikit-learn's"
-    )
+    show_cache()
 
 
 if __name__ == "__main__":
