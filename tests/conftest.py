@@ -33,6 +33,21 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(record)
 
 
+@pytest.fixture
+def compiled(monkeypatch):
+    """Sends linear models to JAX even with NumPy data, as an accelerator does with large work."""
+    monkeypatch.setattr("jaxml.fitting._training._REPAYS_COMPILING", 0)
+    monkeypatch.setattr("jaxml.fitting._training.on_cpu", lambda: False)
+
+
+@pytest.fixture(params=["numpy", "jax"])
+def namespace(request):
+    """Runs a test of linear models on each."""
+    if request.param == "jax":
+        request.getfixturevalue("compiled")
+    return request.param
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Linux allows a process 65,530 memory maps, and every compiled kernel holds a few."""

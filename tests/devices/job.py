@@ -11,7 +11,6 @@ from datasets import simulate
 
 import jaxml as jm
 from jaxml import losses, metrics, models, solvers
-from jaxml.solvers._glm import sizes
 
 N = 203
 KEY = np.array([0, 7], np.uint32)
@@ -59,7 +58,6 @@ def mesh(size, axis):
 
 
 if __name__ == "__main__":
-    sizes._SMALL = 0
     if len(sys.argv) == 1:
         jax.config.update("jax_num_cpu_devices", 8)
         print(

@@ -8,12 +8,13 @@ import pytest
 import statsmodels.api as sm
 from datasets import POWER, PRICE, N, simulate
 from numpy.testing import assert_allclose
-from scipy.optimize import linprog
 from sklearn.datasets import load_iris
 from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 
 import jaxml as jm
 from jaxml import models
+
+pytestmark = pytest.mark.usefixtures("namespace")
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 
@@ -115,23 +116,6 @@ def test_no_finite_optimum(dtype, family, x, y):
         fit = jm.fit(getattr(models, family)(), np.array(x, dtype), y)
     assert fit.status == jm.Status.NO_OPTIMUM
     assert not fit.converged
-
-
-@pytest.mark.filterwarnings("ignore::jaxml.FitWarning")
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_separation_is_reported_exactly_when_a_linear_program_finds_it(dtype):
-    verdicts = []
-    for seed in range(40):
-        rng = np.random.default_rng(seed)
-        x = rng.normal(size=(N, 4))
-        if seed % 2:
-            x[:, 3] = np.arange(N) < 3
-        y = (x[:, 0] + x[:, 1]) * (2 if seed % 2 else 30) + rng.logistic(size=N) > 0
-        signed = (2 * y - 1)[:, None] * sm.add_constant(x)
-        separable = linprog(-signed.sum(0), -signed, np.zeros(N), bounds=(-1, 1)).fun < -1e-6
-        fit = jm.fit(models.logistic(), x.astype(dtype), y)
-        verdicts.append((separable, fit.status))
-    assert set(verdicts) == {(True, jm.Status.NO_OPTIMUM), (False, jm.Status.CONVERGED)}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import losses, metrics, models, solvers
-from jaxml.solvers._glm import families
+from jaxml.families import _binary as families
 
 
-def test_new_data_folds_and_grids_compile_nothing(compilations):
+def test_new_data_folds_and_grids_compile_nothing(compilations, compiled):
     def run(seed):
         groups = np.random.default_rng(seed).integers(0, 12, N)
         folds = jm.kfold(None, N, 4, groups=groups)

@@ -17,7 +17,6 @@ from sklearn.preprocessing import StandardScaler
 
 import jaxml as jm
 from jaxml import losses, metrics, models
-from jaxml.solvers._glm import sizes
 
 FAMILIES = ["linear", "logistic", "softmax", "poisson"]
 GRID = {"l2": [0.1, 10.0]}
@@ -56,12 +55,6 @@ def test_fold_scores_equal_a_scikit_learn_pipeline(name, family):
         assert_allclose(np.stack([cv.scores[name] for name in names], 1), expected, tol)
 
 
-@pytest.fixture(params=["small", "large"])
-def size(request, monkeypatch):
-    """Runs a test on both of the shared solvers, whatever the size of its data."""
-    monkeypatch.setattr(sizes, "_SMALL", 0 if request.param == "large" else np.inf)
-
-
 def awkward(kind, x, y):
     """Makes fold 0's training rows unlike the whole."""
     if kind == "outlier":
@@ -77,7 +70,7 @@ def awkward(kind, x, y):
 
 
 @pytest.mark.filterwarnings("ignore::jaxml.FitWarning")
-@pytest.mark.usefixtures("size")
+@pytest.mark.usefixtures("namespace")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_fold_equals_a_fit_to_its_rows_alone(family):
     make, grid = getattr(models, family), [0, 1e-4, 3]
@@ -97,7 +90,7 @@ def test_each_fold_equals_a_fit_to_its_rows_alone(family):
             assert_array_equal(cv.fits.params.coef[:, 0, 2], 0)
 
 
-@pytest.mark.usefixtures("size")
+@pytest.mark.usefixtures("namespace")
 def test_float32_holds_when_a_rare_column_separates_a_fold():
     x, y = awkward("rare", *simulate("logistic"))
     grid = {"l2": [1e-3, 0.1, 3]}

@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 import jaxml as jm
 from jaxml import models
 
+pytestmark = pytest.mark.usefixtures("namespace")
+
 
 @pytest.mark.parametrize("options", [{}, {"standardize": False}, {"intercept": False}])
 def test_closed_form_equals_refitting(options):

@@ -5,42 +5,73 @@ Hessian at the end of Newton's method is flat. There rounding hides the loss's s
 starts afresh from the first linear predictors, on which the answer does not depend.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, namespace, while_loop
+from jaxml._math.arrays import Array, fori_loop, namespace, scan, while_loop
 from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
 from jaxml.solvers._glm.newton import Objective
 
-_MAX_STEPS = 30
+_MAX_STEPS = 16
 _LONGEST_STEP = 4
-
-
-def flatness(dtype: np.dtype) -> float:
-    """The curvature, and the share of a move, that count as none. The start's curvature is 1."""
-    return float(np.finfo(dtype).eps) ** 0.5
+# The share of a typical row's move that counts as none, by bytes per number.
+_TIE = {4: 4e-6, 8: 1e-8}
+# This far along a guess, the rows that it separates have no curvature, and the others keep some.
+_FAR = 100
+# Curvatures that count as flat, as powers of the rounding. A narrow search is the least distracted.
+_FLAT = (0.95, 0.75, 0.5)
 
 
 def falls_for_ever(objective: Objective, move: Array) -> Array:
     """Whether the loss falls without end as `z` goes along `move`."""
     family, rows = objective.family, objective.rows
-    xp, tie, y = namespace(move), flatness(move.dtype), rows.y[None]
-    move = without_shift(move, family, objective.live)
-    move, z = move / abs(move).max(), xp.broadcast_to(rows.offset[None], move.shape)
+    xp, y, move = namespace(move), rows.y[None], _normalised(objective, move)
+    z, design = xp.broadcast_to(rows.offset[None], move.shape), rows.design.dense()
+    tie = _TIE[move.dtype.itemsize] * xp.sqrt((move[0] ** 2 @ rows.weight).sum() / rows.weight.sum())
 
-    def slope(distance: float) -> Array:
+    def slope(distance: Array) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)
 
     size = (abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
+    rounding = tie * xp.sqrt(xp.vecdot(design, design))[None]
     # A loss that reaches its least value, as a squared hinge does, has an optimum.
     still_falling = (slope(8) < 0) & (abs(move).max(axis=1) > 0.5)
-    return (slope(30 / tie) <= tie * size).all() & still_falling.any()
+    return (slope(10 / tie) <= rounding * size).all() & still_falling.any()
+
+
+def _normalised(objective: Objective, move: Array) -> Array:
+    move = without_shift(move, objective.family, objective.live)
+    return move / abs(move).max()
+
+
+def _jitter(hessian: Hessians) -> Array:
+    return 30 * float(np.finfo(hessian.matrices.dtype).eps) * hessian.matrices.max(keepdims=True)
+
+
+def _leads_to_proof(objective: Objective, guess: Array) -> Array:
+    """Tries a direction, and then what is left of it once the rows that it barely moves stay put."""
+    family, rows = objective.family, objective.rows
+    move = rows.times(guess)
+    z = rows.offset[None] + _FAR * _normalised(objective, move)
+    curvature = Curvature.at(family, rows, z)
+    hessian = anchored(curvature.hessian(rows), family, objective.live)
+    product = curvature.product(rows)
+
+    def project(_: Array, guess: Array) -> Array:
+        return guess - hessian.solve(_jitter(hessian), product(guess), objective.free)
+
+    projected = rows.times(fori_loop(0, 3, project, guess))
+    return falls_for_ever(objective, move) | falls_for_ever(objective, projected)
 
 
 class _Search(NamedTuple):
-    z: Array
+    """`guess` is the direction to try next, and `theta` is where the search has got to."""
+
+    theta: Array
+    guess: Array
     steps: Array
     found: Array
     moving: Array
@@ -51,32 +82,29 @@ def is_separated(objective: Objective, theta: Array, hessian: Hessians) -> Array
     family, rows, xp = objective.family, objective.rows, namespace(theta)
     free = objective.free.ravel()
     values, axes = linalg.eigh(hessian.matrices[0] * xp.outer(free, free) + xp.diag(~free))
-    flat = values < flatness(theta.dtype)
-    start = xp.broadcast_to(rows.offset[None], (*theta.shape[:2], len(rows.weight)))
 
-    def move_of(coordinates: Array) -> Array:
-        return rows.times((axes @ (coordinates * flat)).reshape(theta.shape))
-
-    def advance(state: _Search) -> _Search:
-        z = start + state.z
+    def advance(flat: Array, state: _Search) -> _Search:
+        z = rows.offset[None] + rows.times(state.theta)
         gradient = rows.transpose_times(rows.weight[None, None] * family.slope(z, rows.y[None]))
         whole = anchored(Curvature.at(family, rows, z).hessian(rows), family, objective.live)
-        matrix = Hessians(axes.T[None] @ whole.matrices @ axes[None])
-        jitter = 100 * float(np.finfo(z.dtype).eps) * matrix.matrices.max()
-        step = matrix.solve(
-            jitter[None, None, None], (gradient.ravel() @ axes)[None, None], flat[None, None]
+        along = Hessians(axes.T[None] @ whole.matrices @ axes[None])
+        step = along.solve(_jitter(along), (gradient.ravel() @ axes)[None, None], flat[None, None])
+        step = -(axes @ step.ravel()).reshape(theta.shape)
+        size = abs(rows.times(step)).max()
+        ahead = state.theta + step * xp.minimum(1, _LONGEST_STEP / size)
+        found = _leads_to_proof(objective, state.guess)
+        return _Search(ahead, step, state.steps + 1, found, size > 0.01)
+
+    def search(found: Array, limit: Array) -> tuple[Array, None]:
+        flat = values < limit
+        reached = (axes @ ((theta.ravel() @ axes) * flat)).reshape(theta.shape)
+        first = _Search(xp.zeros_like(theta), reached, xp.int32(0), found, flat.any())
+        last = while_loop(
+            lambda state: state.moving & ~state.found & (state.steps < _MAX_STEPS),
+            functools.partial(advance, flat),
+            first,
         )
-        move = move_of(-step.ravel())
-        size = abs(move).max()
-        total = state.z + move * xp.minimum(1, _LONGEST_STEP / size)
-        found = falls_for_ever(objective, move) | falls_for_ever(objective, total)
-        return _Search(total, state.steps + 1, found, size > 0.01)
+        return last.found, None
 
-    def search() -> Array:
-        found = falls_for_ever(objective, move_of(theta.ravel() @ axes))
-        first = _Search(xp.zeros_like(start), xp.int32(0), found, xp.asarray(True))
-        return while_loop(
-            lambda s: s.moving & ~s.found & (s.steps < _MAX_STEPS), advance, first
-        ).found
-
-    return cond(flat.any(), search, lambda: xp.asarray(False))
+    limits = np.finfo(theta.dtype).eps ** np.array(_FLAT, theta.dtype)
+    return scan(search, xp.asarray(False), limits)[0]

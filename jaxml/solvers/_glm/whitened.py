@@ -74,7 +74,7 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
         at_floor = (reach < 0.01) & (reach > last_reach / 2)
         converged = optimal & ((reach <= _LAST_STEP[step.dtype.itemsize]) | at_floor)
         decrement = -(point.gradient * step).sum()
-        flat = decrement < separation.flatness(step.dtype) * (step**2).sum()
+        flat = decrement < eps**0.5 * (step**2).sum()
         endless = cond(
             flat & unpenalised,
             lambda: separation.falls_for_ever(objective, move),

@@ -8,7 +8,6 @@ from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import jaxml as jm
 from jaxml import models
-from jaxml.solvers._glm import sizes
 
 
 def violation(fit, x, y, l1, l2, weight):
@@ -23,18 +22,8 @@ def violation(fit, x, y, l1, l2, weight):
     return max(breach.max(), np.abs(residual.sum(0)).max())
 
 
-@pytest.mark.parametrize(
-    ("family", "shared"),
-    [
-        ("linear", True),
-        ("logistic", False),
-        ("logistic", True),
-        ("softmax", False),
-        ("poisson", True),
-    ],
-)
-def test_every_fold_is_optimal(family, shared, monkeypatch):
-    monkeypatch.setattr(sizes, "_SMALL", 0 if shared else np.inf)
+@pytest.mark.parametrize("family", ["linear", "logistic", "softmax", "poisson"])
+def test_every_fold_is_optimal(family):
     make, zeros = getattr(models, family), 0
     for seed in range(4):
         x, y = simulate(family, seed)

@@ -1,0 +1,207 @@
+"""One contract for every family, penalty and design, at both widths and on both namespaces."""
+
+import jax
+import numpy as np
+import pytest
+from datasets import FOLDS, N, simulate
+from numpy.testing import assert_allclose
+from scipy import optimize, special, stats
+
+import jaxml as jm
+from jaxml._data.designs import Dense, Standardized
+from jaxml._math.arrays import namespace as namespace_of
+from jaxml._math.arrays import portable
+from jaxml.extend import Design, frozen
+from jaxml.families._binary import Binomial, Probit
+from jaxml.families._categorical import Categorical
+from jaxml.families._continuous import Gamma, Gaussian
+from jaxml.families._counts import NegativeBinomial, Poisson
+from jaxml.penalties._norms import L1, L2
+from jaxml.solvers._glm import exact
+
+RNG = np.random.default_rng(0)
+COUNTS, FLAGS = RNG.poisson(2, (2, 9)) * 1.0, RNG.integers(0, 2, (1, 9))
+
+
+@pytest.fixture(params=["f4", "f8"])
+def run(request, namespace):
+    """Calls a function of pytrees, and checks its results against float64 ones."""
+
+    def call(function, arguments, expected, floor=0):
+        def cast(leaf):
+            leaf = np.asarray(leaf)
+            leaf = leaf.astype(request.param if leaf.dtype.kind == "f" else "int32")
+            return jax.device_put(leaf) if namespace == "jax" else leaf
+
+        with jax.enable_x64(request.param == "f8"):
+            found = portable(function)(*jax.tree.map(cast, arguments))
+        tolerance = max(floor, 2e-5 if request.param == "f4" else 1e-11)
+        for ours, theirs in zip(found, expected, strict=True):
+            assert ours.dtype == request.param
+            assert isinstance(ours, jax.Array) == (namespace == "jax")
+            assert_allclose(ours, theirs, tolerance, tolerance)
+
+    return call
+
+
+def binomial(cdf):
+    return lambda z, y: -stats.binom.logpmf(y[0], y.sum(0) if len(y) == 2 else 1, cdf(z[0]))
+
+
+FAMILIES = [
+    (Gaussian((2,)), COUNTS, lambda z, y: ((z - y) ** 2).sum(0) / 2),
+    (Gamma(), COUNTS[:1] + 1, lambda z, y: (y / np.exp(z) - np.log(y) + z - 1)[0]),
+    (Poisson(), COUNTS[:1], lambda z, y: -stats.poisson.logpmf(y, np.exp(z))[0]),
+    (
+        NegativeBinomial(3.0),
+        COUNTS[:1],
+        lambda z, y: -stats.nbinom.logpmf(y, 3, 3 / (3 + np.exp(z)))[0],
+    ),
+    (Binomial(), FLAGS, binomial(special.expit)),
+    (Binomial(), COUNTS, binomial(special.expit)),
+    (Probit(), FLAGS, binomial(special.ndtr)),
+    (Probit(), COUNTS, binomial(special.ndtr)),
+    (
+        Categorical((3,)),
+        np.arange(9)[None] % 3,
+        lambda z, y: -special.log_softmax(z, 0)[y[0], range(9)],
+    ),
+]
+
+
+@pytest.mark.parametrize(("family", "y", "loss"), FAMILIES, ids=lambda a: getattr(a, "name", ""))
+def test_a_familys_derivatives_and_start_follow_from_its_loss(family, y, loss, run):
+    outputs, step = family.outputs, 1e-3
+    z, axes = np.random.default_rng(1).normal(size=(outputs, 9)), step * np.eye(outputs)[..., None]
+    weight = np.arange(1, 10) / 45
+
+    def slope(z):
+        return np.array([loss(z + axis, y) - loss(z - axis, y) for axis in axes]) / (2 * step)
+
+    hessian = np.array([slope(z + axis) - slope(z - axis) for axis in axes]) / (2 * step)
+    best = optimize.minimize(
+        lambda v: loss(v[:, None] + 0 * z, y) @ weight, np.zeros(outputs), tol=1e-9
+    )
+
+    def derivatives(family, z, y, weight):
+        xp, curvature, coupling = namespace_of(z), family.curvature(z, y), family.coupling(z, y)
+        coupling = 0 * z if coupling is None else coupling
+        same = np.eye(outputs, dtype=bool)[..., None]
+        matrix = xp.where(same, curvature[None], -coupling[None] * coupling[:, None])
+        return family.slope(z, y), matrix, family.start(y, weight, 0 * z)
+
+    run(lambda family, z, y: [family.loss(z, y).sum(0)], (family, z, y), [loss(z, y)])
+    run(derivatives, (family, z, y, weight), [slope(z), hessian, best.x], floor=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [L2(0.7), L1(np.array([0.0, 0.5, 2])), L2(0.7) + L1(0.5)])
+def test_a_penaltys_parts_follow_from_its_value(penalty, run):
+    coef = np.array([0.3, -0.2, 2.5])[:, None, None]
+    exact = jax.tree.map(np.asarray, penalty)
+
+    def whole(column, value):
+        return exact.value(np.eye(3)[column][:, None, None] * value)[0]
+
+    def nearest(column):
+        def cost(value):
+            rest = whole(column, value) - exact.ridge() * value**2 / 2
+            return 0.8 * rest + (value - coef[column, 0, 0]) ** 2 / 2
+
+        return optimize.minimize_scalar(cost, bounds=(-5, 5), options={"xatol": 1e-9}).x
+
+    def log_density(column):
+        grid = np.linspace(-60, 60, 24_001)
+        values = exact.value(np.eye(3)[column][:, None, None] * grid)
+        mass = np.trapezoid(np.exp(-2 * values), grid)
+        return -2 * whole(column, coef[column, 0, 0]) - np.log(mass) if values.any() else 0
+
+    def parts(penalty, coef):
+        moved = penalty.prox(coef, 0.8)
+        violation = penalty.violation(moved, (moved - coef) / 0.8, 0.8) * (not penalty.smooth)
+        return moved.ravel(), violation.ravel(), penalty.log_prior(coef, 0 * coef + 2).ravel()
+
+    expected = [[f(column) for column in range(3)] for f in (nearest, lambda _: 0, log_density)]
+    run(parts, (penalty, coef), expected, floor=1e-4)
+
+
+@frozen
+class Blocks(Design):
+    """Two arrays side by side: a kind that keeps the default, lazy way to standardise."""
+
+    left: Dense
+    right: Dense
+
+    @property
+    def shape(self):
+        return self.left.shape[0], self.left.shape[1] + self.right.shape[1]
+
+    def times(self, coef):
+        return self.left.times(coef[: self.left.shape[1]]) + self.right.times(
+            coef[self.left.shape[1] :]
+        )
+
+    def transpose_times(self, residual):
+        parts = [part.transpose_times(residual) for part in (self.left, self.right)]
+        return namespace_of(parts).concatenate(parts)
+
+    def gram(self, weight):
+        return self.transpose_times(weight[:, None] * self.dense())
+
+    def rows(self, take):
+        return Blocks(self.left.rows(take), self.right.rows(take))
+
+    def columns(self, index):
+        return Dense(self.dense()[:, index])
+
+    def moments(self, weight, intercept):
+        return Dense(self.dense()).moments(weight, intercept)
+
+    def dense(self):
+        return namespace_of(self).hstack([self.left.x, self.right.x])
+
+
+def in_blocks(x):
+    return Blocks(Dense(x[:, :1]), Dense(x[:, 1:]))
+
+
+X, CENTER, FACTOR = RNG.normal(size=(9, 3)), RNG.normal(size=3), RNG.random(3)
+VIEW = np.c_[np.ones(9), (X - CENTER) * FACTOR]
+
+
+@pytest.mark.parametrize(
+    ("design", "matrix"),
+    [
+        (Dense(X), X),
+        (Dense(X).standardized(CENTER, FACTOR), VIEW),
+        (Standardized(Dense(X), CENTER, FACTOR), VIEW),
+        (in_blocks(X).standardized(CENTER, FACTOR), VIEW),
+    ],
+)
+def test_a_design_acts_as_its_matrix(design, matrix, run):
+    coef, weight, index = matrix[:2].T, np.arange(9.0), np.array([0, 2])
+
+    def answers(design, coef, weight, index):
+        z, some = design.times(coef), design.rows(lambda a: a[2:5]).columns(index).dense()
+        center = design.moments(weight, True).center
+        return z, design.transpose_times(z), design.gram(weight), some, center
+
+    z, gram = matrix @ coef, matrix.T * weight @ matrix
+    expected = z, matrix.T @ z, gram, matrix[2:5, index], np.average(matrix, 0, weight)
+    run(answers, (design, coef, weight, index), expected)
+
+
+@pytest.mark.parametrize("family", ["linear", "logistic"])
+@pytest.mark.parametrize("penalty", ["l1", "l2"])
+@pytest.mark.parametrize("folds", [FOLDS, np.arange(N)[::-1], None])
+def test_the_routes_take_another_kind_of_design(family, penalty, folds, monkeypatch):
+    x, y = simulate(family)
+    model = getattr(jm.models, family)(**{penalty: 2.0})
+
+    def coef():
+        if folds is None:
+            return jm.fit(model, x, y).params.coef
+        return jm.cross_validate(model, x, y, folds, keep="fits").fits.params.coef
+
+    expected = coef()
+    monkeypatch.setattr(exact, "Dense", in_blocks)
+    assert_allclose(coef(), expected, 1e-6, 1e-9)
