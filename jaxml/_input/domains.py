@@ -20,10 +20,15 @@ def as_array(values: Any, name: str = "An array") -> Any:
     return jnp.asarray(values) if is_traced(values) else np.asarray(values)
 
 
+def float_dtype(*values: Any) -> np.dtype:
+    """The common float type of arrays or dtypes under JAX's rules, and at least float32."""
+    return jnp.promote_types(jnp.result_type(float, *values), jnp.float32)
+
+
 def floats(*values: Any) -> list[jax.Array]:
     """Converts to the common float type under JAX's rules, widening half precision to float32."""
     arrays = [v if isinstance(v, jax.Array | int | float) else as_array(v) for v in values]
-    dtype = jnp.promote_types(jnp.result_type(float, *arrays), jnp.float32)
+    dtype = float_dtype(*arrays)
     # Copying keeps the caller's array out of JAX's conversion cache, which ignores x64 scopes.
     return [
         on_device(a.astype(dtype)) if isinstance(a, np.ndarray) else jnp.asarray(a, dtype)

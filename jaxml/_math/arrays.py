@@ -240,3 +240,46 @@ def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int,
     return jax.lax.fori_loop(
         0, count, lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
     )
+
+
+def reverse_cummin(values: Array) -> Array:
+    """The least of each entry and those after it, along the last axis."""
+    if is_traced(values):
+        return jax.lax.cummin(values, values.ndim - 1, reverse=True)
+    return np.minimum.accumulate(values[..., ::-1], axis=-1)[..., ::-1]
+
+
+def descending(values: Array) -> Array:
+    """The order that sorts the last axis from the largest entry down. Ties come in any order."""
+    if is_traced(values):
+        return jnp.argsort(values, axis=-1, descending=True, stable=False)
+    return np.argsort(values, axis=-1)[..., ::-1]
+
+
+def _flat_index(index: Array, batch: tuple[int, ...], count: int) -> Array:
+    """Turns positions on the last axis of an array of shape `(*batch, count)` into flat ones."""
+    size = int(np.prod(batch))
+    return index if size == 1 else index + count * namespace(index).arange(size).reshape(*batch, 1)
+
+
+def take_last(values: Array, index: Array) -> Array:
+    """`take_along_axis` on the last axis, for an index that is in bounds and not negative."""
+    if namespace(values, index) is jnp:
+        return jnp.take_along_axis(values, index, -1, mode="promise_in_bounds")
+    return values.take(_flat_index(index, values.shape[:-1], values.shape[-1]))
+
+
+def bin_last(values: Array, bins: Array, count: int) -> Array:
+    """`segment_sum` on the last axis, with separate bins for each entry of the leading axes."""
+    batch, values = bins.shape[:-1], namespace(values, bins).broadcast_to(values, bins.shape)
+    flat = _flat_index(bins, batch, count).ravel()
+    return segment_sum(values.ravel(), flat, int(np.prod(batch)) * count).reshape(*batch, count)
+
+
+def distances(a: Array, b: Array) -> Array:
+    """The Euclidean distance of each row of `a` from each row of `b`, from their differences."""
+    if namespace(a, b) is jnp:
+        return jnp.sqrt(jnp.sum((a[:, :, None] - b.T[None]) ** 2, axis=1))
+    from scipy.spatial.distance import cdist  # Slow to load, and seldom needed.
+
+    return cdist(a, b).astype(a.dtype, copy=False)
