@@ -6,16 +6,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._input.checks import is_traced, one_of
-from jaxml._input.domains import nan_unless
-from jaxml._programs import jit
-from jaxml.metrics._counts import Counts, averaged, confusion, one_against_rest
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import float_dtype, nan_unless
+from jaxml._math.arrays import Array
+from jaxml._math.output import Output
+from jaxml.metrics import _counts
+from jaxml.metrics._counts import confusion
+from jaxml.metrics._forms import labels
+from jaxml.metrics._kernels import delivered, evaluate
 from jaxml.metrics._labels import Classes, check_labels, check_spelling
-from jaxml.metrics._rows import class_mean, paired, ratio
+from jaxml.metrics._rows import paired
+from jaxml.metrics._scoring import built_in, gives_array
 
 
+def _accuracy(output: Output, y: Array, weight: Array) -> Array:
+    return _counts.share_right(labels(output) == y, weight)
+
+
+def _balanced_accuracy(output: Output, y: Array, weight: Array) -> Array:
+    return _counts.mean_recall(_counts.confusion_of(output, y, weight))
+
+
+@gives_array
 @matched
 def confusion_matrix(
     prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
@@ -36,12 +49,14 @@ def confusion_matrix(
         >>> confusion_matrix(["a", "b", "b"], ["a", "a", "b"]).tolist()
         [[1, 1], [0, 1]]
     """
-    matrix, ok = confusion(prediction, target, weight, classes)
-    if jnp.issubdtype(matrix.dtype, jnp.floating):
+    matrix, dtype, ok = confusion(prediction, target, weight, classes)
+    matrix = delivered(matrix, dtype)
+    if ok is True or jnp.issubdtype(dtype, jnp.floating):
         return nan_unless(matrix, ok)
     return jnp.where(ok, matrix, -1)
 
 
+@built_in("labels", _accuracy, higher_is_better=True)
 @matched
 def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The share of rows whose label is right.
@@ -60,19 +75,11 @@ def accuracy(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     right = jnp.asarray(prediction) == target if is_traced(target) else prediction == target
     if target.dtype.kind == "U":
         check_spelling(rows, ~right, prediction=prediction, target=target)
-    return nan_unless(_share_right(right, rows.weight), ok, rows.ok)
+    dtype = float_dtype(rows.weight)
+    return evaluate(_counts.share_right, dtype, ok & rows.ok, right, rows.weight)
 
 
-@jit
-def _share_right(right: jax.Array, weight: jax.Array) -> jax.Array:
-    hits, misses = jnp.where(right, weight, 0).sum(), jnp.where(right, 0, weight).sum()
-    if not jnp.issubdtype(hits.dtype, jnp.floating):
-        hits, misses = hits.astype(float), misses.astype(float)
-    total = hits + misses
-    # Past 2**24 float32 rounds the hits by enough to hide a few misses.
-    return jnp.where((hits > 2**24) & (hits > misses), 1 - misses / total, hits / total)
-
-
+@built_in("labels", _balanced_accuracy, higher_is_better=True)
 @matched
 def balanced_accuracy(
     prediction: Any, target: Any, *, weight: Any = None, classes: Classes = None
@@ -89,11 +96,11 @@ def balanced_accuracy(
         >>> float(balanced_accuracy([0, 0, 0, 0], [0, 0, 0, 1]))
         0.5
     """
-    matrix, ok = confusion(prediction, target, weight, classes)
-    tp, _, fn, _ = one_against_rest(matrix)
-    return nan_unless(class_mean(ratio(tp, tp + fn, 0), tp + fn > 0), ok)
+    matrix, dtype, ok = confusion(prediction, target, weight, classes)
+    return evaluate(_counts.mean_recall, float_dtype(dtype), ok, matrix)
 
 
+@built_in("labels", _counts.PRECISION.scorer, higher_is_better=True)
 @matched
 def precision(
     prediction: Any,
@@ -125,10 +132,10 @@ def precision(
         >>> float(precision([1, 1, 0], [1, 0, 0])), float(precision([0, 0], [1, 0]))
         (0.5, nan)
     """
-    options = weight, average, classes, undefined
-    return averaged(lambda c: (c.tp, c.tp + c.fp), prediction, target, *options)
+    return _counts.PRECISION.of_labels(prediction, target, weight, average, classes, undefined)
 
 
+@built_in("labels", _counts.RECALL.scorer, higher_is_better=True)
 @matched
 def recall(
     prediction: Any,
@@ -153,10 +160,10 @@ def recall(
         >>> float(recall([1, 0, 0], [1, 1, 0]))
         0.5
     """
-    options = weight, average, classes, undefined
-    return averaged(lambda c: (c.tp, c.tp + c.fn), prediction, target, *options)
+    return _counts.RECALL.of_labels(prediction, target, weight, average, classes, undefined)
 
 
+@built_in("labels", _counts.SPECIFICITY.scorer, higher_is_better=True)
 @matched
 def specificity(
     prediction: Any,
@@ -181,10 +188,10 @@ def specificity(
         >>> float(specificity([1, 0, 1], [0, 0, 1]))
         0.5
     """
-    options = weight, average, classes, undefined
-    return averaged(lambda c: (c.tn, c.tn + c.fp), prediction, target, *options)
+    return _counts.SPECIFICITY.of_labels(prediction, target, weight, average, classes, undefined)
 
 
+@built_in("labels", _counts.FALSE_POSITIVE_RATE.scorer, higher_is_better=False)
 @matched
 def false_positive_rate(
     prediction: Any,
@@ -209,10 +216,12 @@ def false_positive_rate(
         >>> float(false_positive_rate([1, 0, 1], [0, 0, 1]))
         0.5
     """
-    options = weight, average, classes, undefined
-    return averaged(lambda c: (c.fp, c.fp + c.tn), prediction, target, *options)
+    return _counts.FALSE_POSITIVE_RATE.of_labels(
+        prediction, target, weight, average, classes, undefined
+    )
 
 
+@built_in("labels", _counts.F1.scorer, higher_is_better=True)
 @matched
 def f1(
     prediction: Any,
@@ -237,10 +246,10 @@ def f1(
         >>> float(f1([1, 1, 0, 0], [1, 0, 1, 0]))
         0.5
     """
-    options = weight, average, classes, undefined
-    return averaged(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn), prediction, target, *options)
+    return _counts.F1.of_labels(prediction, target, weight, average, classes, undefined)
 
 
+@built_in("labels", _counts.FBETA.scorer, higher_is_better=True)
 @matched
 def fbeta(
     prediction: Any,
@@ -267,25 +276,11 @@ def fbeta(
         >>> round(float(fbeta([1, 1], [1, 0], beta=2)), 4)
         0.8333
     """
-    ok = domains.NONNEGATIVE.scalar("beta", beta)
-
-    def fraction(c: Counts) -> tuple[jax.Array, jax.Array]:
-        square = jnp.asarray(beta, c.tp.dtype) ** 2
-        return (1 + square) * c.tp, (1 + square) * c.tp + square * c.fn + c.fp
-
-    value = averaged(fraction, prediction, target, weight, average, classes, undefined)
-    return nan_unless(value, ok)
+    options = weight, average, classes, undefined
+    return _counts.FBETA.of_labels(prediction, target, *options, beta=beta)
 
 
-def _covariances(c: Counts) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The covariance of the predicted and true indicators of each class, and their variances."""
-    return c.tp * c.tn - c.fp * c.fn, (c.tp + c.fp) * (c.tn + c.fn), (c.tp + c.fn) * (c.tn + c.fp)
-
-
-def _correlation(both: jax.Array, first: jax.Array, second: jax.Array) -> tuple[Any, Any]:
-    return both, jnp.sqrt(first) * jnp.sqrt(second)
-
-
+@built_in("labels", _counts.matthews_scorer, higher_is_better=True)
 @matched
 def matthews(
     prediction: Any,
@@ -314,11 +309,6 @@ def matthews(
         >>> round(float(matthews([1, 1, 0, 0], [1, 0, 0, 0])), 4)
         0.5774
     """
-    one_of("average", average, ("overall", "binary", "macro", "micro", "weighted", None))
-    if average != "overall":
-        options = weight, average, classes, undefined
-        return averaged(lambda c: _correlation(*_covariances(c)), prediction, target, *options)
-    expected = 2 if classes is None and is_traced(prediction, target) else None
-    matrix, ok = confusion(prediction, target, weight, classes, expected)
-    totals = (each.sum() for each in _covariances(one_against_rest(matrix)))
-    return nan_unless(ratio(*_correlation(*totals), undefined), ok)
+    binary = average == "overall" and classes is None and is_traced(prediction, target)
+    options = weight, average, classes, undefined, 2 if binary else None
+    return _counts.matthews_fraction(average).of_labels(prediction, target, *options)

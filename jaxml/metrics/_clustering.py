@@ -1,6 +1,7 @@
 """How well clusters agree with known groups, and how well they stand apart."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,16 +11,21 @@ import numpy as np
 from jaxml._input import domains
 from jaxml._input.arguments import matched
 from jaxml._input.checks import is_traced
-from jaxml._input.domains import floats, nan_unless, on_device
-from jaxml._programs import jit
-from jaxml.metrics._labels import Classes, check_labels, check_spelling, encode
-from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean, weigh
+from jaxml._input.domains import float_dtype, floats, nan_unless
+from jaxml._math.arrays import Array
+from jaxml._math.output import Output
+from jaxml.metrics import _forms
+from jaxml.metrics._kernels import evaluate, valid_if, within, working
+from jaxml.metrics._labels import WHOLE, Classes, check_labels, check_spelling, encode
+from jaxml.metrics._partitions import mean_silhouette, rand_index, shared_information
+from jaxml.metrics._rows import column, numbers, paired, weigh
+from jaxml.metrics._scoring import built_in
 
-_TILE = 2**19
 
-
-def _partitions(prediction: Any, target: Any, weight: Any) -> tuple[list[jax.Array], Any]:
-    """Two columns of numeric labels and their weights, and False if traced values are bad."""
+def _agreement(
+    kernel: Callable[..., Array], prediction: Any, target: Any, weight: Any
+) -> jax.Array:
+    """Checks two columns of labels, and applies a kernel of them as numbers."""
     prediction, target, rows = paired(prediction, target, weight)
     ok, arrays = rows.ok, []
     for name, labels in ("prediction", prediction), ("target", target):
@@ -27,48 +33,34 @@ def _partitions(prediction: Any, target: Any, weight: Any) -> tuple[list[jax.Arr
         if not is_traced(labels):
             check_spelling(rows, **{name: labels})
             labels = np.unique(labels, return_inverse=True)[1].astype(np.int32)
-        arrays.append(on_device(labels))
-    return [*arrays, rows.weight], ok
+        arrays.append(labels)
+    return evaluate(kernel, float_dtype(rows.weight), ok, *arrays, rows.weight)
 
 
-def _cells(a: jax.Array, b: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-    """The weight in each cell of the table of `a` against `b`, and in its row and its column.
-
-    There are at most `n` cells with weight, so sorting finds them without knowing the labels. The
-    rest are padding, of weight 0. The total weight comes last.
-    """
-    n = len(a)
-
-    def runs(*keys: jax.Array) -> jax.Array:
-        changes = functools.reduce(jnp.logical_or, [key[1:] != key[:-1] for key in keys])
-        return jnp.cumsum(jnp.pad(changes, (1, 0)), dtype=jnp.int32)
-
-    a, b, weight = jax.lax.sort((a, b, weight), num_keys=2)
-    cell, row, order = runs(a, b), runs(a), jnp.argsort(b)
-    blank = jnp.zeros(n, jnp.int32)
-    row, col = blank.at[cell].set(row), blank.at[cell].set(blank.at[order].set(runs(b[order])))
-    sizes = jax.ops.segment_sum(weight, cell, n)
-    totals = [jax.ops.segment_sum(sizes, index, n)[index] for index in (row, col)]
-    return tuple(floats(sizes, *totals, sizes.sum()))
+def _agreement_scorer(
+    kernel: Callable[..., Array], output: Output, y: Array, weight: Array
+) -> Array:
+    value = kernel(_forms.labels(output), y, weight)
+    whole = not jnp.issubdtype(y.dtype, jnp.floating)
+    return value if whole else valid_if(within(WHOLE, y, weight), value)
 
 
-def _own_share(weight: jax.Array) -> jax.Array:
-    """How much of a row's weight is the row itself, and not a repeat of it."""
-    return jnp.minimum(weight, 1)
+def _require_rows(prediction: tuple[int, ...], x: tuple[int, ...]) -> None:
+    if len(x) > 2 or x[:1] != prediction:
+        raise ValueError(
+            f"prediction has shape {prediction} but x has shape {x}; they must be (n,) and (n, d)."
+        )
 
 
-@jit
-def _adjusted_rand(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
-    cell, row, col, total = _cells(a, b, weight)
-    share = cell / total
-    both = (share @ cell - jnp.sum(weight / total * _own_share(weight))) / total
-    only_a, only_b = share @ (row - cell) / total, share @ (col - cell) / total
-    neither = share @ ((total - row) - (col - cell)) / total
-    spread = (both + only_a) * (only_a + neither) + (both + only_b) * (only_b + neither)
-    index = ratio(2 * (both * neither - only_a * only_b), spread, 1)
-    return jnp.where(only_a + only_b == 0, 1, index)
+def _silhouette_scorer(output: Output, x: Array, weight: Array, undefined: float) -> Array:
+    labels, rows = _forms.labels(output), weight.ndim - 1
+    _require_rows(labels.shape[rows:], x.shape[rows:])
+    x, weight = working(x.reshape(*weight.shape, -1), weight)
+    value = mean_silhouette(labels, x, weight, max(_forms.class_count(output), 2), undefined)
+    return valid_if(within(domains.FINITE, x, weight), value)
 
 
+@built_in("clusters", functools.partial(_agreement_scorer, rand_index), higher_is_better=True)
 @matched
 def adjusted_rand(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The share of pairs of rows on which two partitions agree, rescaled so that chance gives 0.
@@ -84,24 +76,12 @@ def adjusted_rand(prediction: Any, target: Any, *, weight: Any = None) -> jax.Ar
         >>> round(float(adjusted_rand([1, 1, 0, 2], ["a", "a", "b", "b"])), 4)
         0.5714
     """
-    arrays, ok = _partitions(prediction, target, weight)
-    with jax.default_matmul_precision("highest"):
-        return nan_unless(_adjusted_rand(*arrays), ok)
+    return _agreement(rand_index, prediction, target, weight)
 
 
-@jit
-def _normalized_information(a: jax.Array, b: jax.Array, weight: jax.Array) -> jax.Array:
-    cell, row, col, total = _cells(a, b, weight)
-
-    def mean_log(top: jax.Array, bottom: jax.Array) -> jax.Array:
-        return jnp.sum(cell / total * jnp.log1p(ratio(top - bottom, bottom, 0) * (cell > 0)))
-
-    # Neither sum of entropies has a negative term, so nothing cancels.
-    unshared = mean_log(row, cell) + mean_log(col, cell)
-    entropies = mean_log(total, row) + mean_log(total, col)
-    return jnp.clip(1 - ratio(unshared, entropies, 0), 0, 1)
-
-
+@built_in(
+    "clusters", functools.partial(_agreement_scorer, shared_information), higher_is_better=True
+)
 @matched
 def normalized_mutual_information(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mutual information of two partitions over the mean of their entropies, from 0 to 1.
@@ -115,40 +95,10 @@ def normalized_mutual_information(prediction: Any, target: Any, *, weight: Any =
         >>> round(float(normalized_mutual_information([1, 1, 0, 2], ["a", "a", "b", "b"])), 4)
         0.8
     """
-    arrays, ok = _partitions(prediction, target, weight)
-    return nan_unless(_normalized_information(*arrays), ok)
+    return _agreement(shared_information, prediction, target, weight)
 
 
-@jit(static="k")
-def _silhouette(
-    labels: jax.Array, x: jax.Array, weight: jax.Array, k: int, undefined: Any
-) -> jax.Array:
-    n, d = x.shape
-    x = masked(x - x[jnp.argmax(weight)][None], weight)
-    x = ratio(x, jnp.abs(x).max(), 0)
-    size = min(n, 256, max(1, int((_TILE / d) ** 0.5)))
-
-    def tiles(rows: jax.Array) -> jax.Array:
-        rows = jnp.pad(rows, [(0, -n % size)] + [(0, 0)] * (rows.ndim - 1))
-        return rows.reshape(-1, size, *rows.shape[1:])
-
-    blocks, mass = (tiles(labels), tiles(x), tiles(weight)), jax.ops.segment_sum(weight, labels, k)
-
-    def of_tile(tile: tuple[jax.Array, ...]) -> jax.Array:
-        def add(sums: jax.Array, other: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-            gaps = jnp.sqrt(jnp.sum((other[1][:, :, None] - tile[1].T[None]) ** 2, axis=1))
-            return sums + jax.ops.segment_sum(other[2][:, None] * gaps, other[0], k), None
-
-        sums = jax.lax.scan(add, jnp.zeros((k, size), x.dtype), blocks)[0]
-        own, peers = tile[0][None] == jnp.arange(k)[:, None], mass[tile[0]] - _own_share(tile[2])
-        inside = ratio(jnp.sum(sums, axis=0, where=own), peers, 0)
-        outside = jnp.where(own, jnp.inf, ratio(sums, mass[:, None], jnp.inf)).min(axis=0)
-        return jnp.where(peers > 0, ratio(outside - inside, jnp.maximum(inside, outside), 0), 0)
-
-    scores = jax.lax.map(of_tile, blocks).ravel()[:n]
-    return jnp.where(jnp.sum(mass > 0) > 1, row_mean(scores, weight), undefined)
-
-
+@built_in("clusters", _silhouette_scorer, higher_is_better=True)
 @matched
 def silhouette(
     prediction: Any,
@@ -175,14 +125,14 @@ def silhouette(
         >>> round(float(silhouette([0, 0, 1, 1], [0, 1, 10, 11])), 3)
         0.9
     """
-    given, prediction, x = prediction, column("prediction", prediction), numbers("x", x)
-    if x.ndim > 2 or x.shape[:1] != prediction.shape:
-        raise ValueError(
-            f"prediction has shape {prediction.shape} but x has shape {x.shape}; "
-            "they must be (n,) and (n, d)."
-        )
+    given, on_device = prediction, isinstance(x, jax.Array)
+    prediction, x = column("prediction", prediction), numbers("x", x)
+    _require_rows(prediction.shape, x.shape)
     rows = weigh(weight, len(x), prediction=given)
     encoded = encode(rows, classes, None, prediction=prediction)
     ok = rows.check(domains.FINITE, "x", x) & encoded.ok
-    x, weight = floats(x.reshape(len(x), -1), rows.weight)
-    return nan_unless(_silhouette(encoded.indices[0], x, weight, encoded.classes, undefined), ok)
+    arrays, options = (x.reshape(len(x), -1), rows.weight), (encoded.classes, undefined)
+    if on_device:  # Quadratic work repays compiling, and may have an accelerator.
+        return nan_unless(mean_silhouette(*encoded.indices, *floats(*arrays), *options), ok)
+    dtype = float_dtype(*arrays)
+    return evaluate(mean_silhouette, dtype, ok, *encoded.indices, *working(*arrays), *options)

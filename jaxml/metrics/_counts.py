@@ -1,79 +1,180 @@
-"""The confusion matrix, and each class's one-against-the-rest counts."""
+"""The confusion matrix, and the metrics of each class's one-against-the-rest counts."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from jaxml._input import domains
 from jaxml._input.checks import one_of
-from jaxml._input.domains import nan_unless
-from jaxml._programs import jit
+from jaxml._input.domains import float_dtype, with_rank
+from jaxml._math.arrays import Array, bin_last, namespace, portable
+from jaxml._math.output import Output
+from jaxml.metrics._forms import class_count, labels
+from jaxml.metrics._kernels import as_float, class_mean, evaluate, ratio, run
 from jaxml.metrics._labels import Classes, encode
-from jaxml.metrics._rows import class_mean, paired, ratio
+from jaxml.metrics._rows import paired
+
+AVERAGES = ("binary", "macro", "micro", "weighted", None)
 
 
 class Counts(NamedTuple):
-    """True and false positives and negatives, as shares of the total weight, shape `(classes,)`."""
+    """True and false positives and negatives, as shares of the weight, shape `(..., classes)`."""
 
-    tp: jax.Array
-    fp: jax.Array
-    fn: jax.Array
-    tn: jax.Array
+    tp: Array
+    fp: Array
+    fn: Array
+    tn: Array
 
 
-@jit(static="classes")
-def _tally(prediction: jax.Array, target: jax.Array, weight: jax.Array, classes: int) -> jax.Array:
+@portable(static="classes")
+def _tally(prediction: Array, target: Array, weight: Array, classes: int) -> Array:
     # A float32 running total stops growing at 2**24, so each block of rows has its own.
-    n, cells = len(weight), classes * classes
+    xp, n, cells = namespace(weight), weight.shape[-1], classes * classes
     size = max(1024, cells)
-    block = jnp.arange(n, dtype=jnp.int32) // size
-    totals = jnp.zeros((-(-n // size), classes, classes), weight.dtype)
-    return totals.at[block, target, prediction].add(weight).sum(axis=0, dtype=weight.dtype)
+    block = with_rank(xp.arange(n, dtype="int32") // size, target.ndim)
+    cell = (block * classes + target) * classes + prediction
+    totals = bin_last(weight, cell, -(-n // size) * cells)
+    return totals.reshape(*cell.shape[:-1], -1, classes, classes).sum(axis=-3, dtype=weight.dtype)
 
 
 def confusion(
     prediction: Any, target: Any, weight: Any, classes: Classes, expected: int | None = None
-) -> tuple[jax.Array, Any]:
-    """The confusion matrix, and False if traced values are bad."""
+) -> tuple[Array, Any, Any]:
+    """The confusion matrix, the dtype of the weights, and False if traced values are bad."""
     prediction, target, rows = paired(prediction, target, weight)
     encoded = encode(rows, classes, expected, prediction=prediction, target=target)
-    return _tally(*encoded.indices, rows.weight, encoded.classes), encoded.ok
+    matrix = run(_tally, *encoded.indices, rows.weight, encoded.classes)
+    return matrix, rows.weight.dtype, encoded.ok
 
 
-@jit
-def one_against_rest(matrix: jax.Array) -> Counts:
+def confusion_of(output: Output, y: Array, weight: Array) -> Array:
+    """The confusion matrix of a classifier's output."""
+    return _tally(labels(output), y, weight, class_count(output))
+
+
+def one_against_rest(matrix: Array) -> Counts:
     """Each count as a sum of cells; subtracting from the total would lose the rare ones."""
-    if not jnp.issubdtype(matrix.dtype, jnp.floating):
-        matrix = matrix.astype(float)
-    shares = matrix / matrix.sum()
-    other = 1 - jnp.eye(len(shares), dtype=shares.dtype)
+    xp, matrix = namespace(matrix), as_float(matrix)
+    shares = matrix / matrix.sum(axis=(-2, -1), keepdims=True)
+    other = with_rank(1 - xp.eye(shares.shape[-1], dtype=shares.dtype), shares.ndim)
     wrong = shares * other
-    elsewhere = jnp.matmul(shares, other, precision="highest")
-    return Counts(jnp.diag(shares), wrong.sum(0), wrong.sum(1), (elsewhere * other).sum(0))
+    with jax.default_matmul_precision("highest"):
+        elsewhere = shares @ other
+    right = shares.diagonal(axis1=-2, axis2=-1)
+    return Counts(right, wrong.sum(-2), wrong.sum(-1), (elsewhere * other).sum(-2))
 
 
-def averaged(
-    fraction: Callable[[Counts], tuple[jax.Array, jax.Array]],
-    prediction: Any,
-    target: Any,
-    weight: Any,
-    average: str | None,
-    classes: Classes,
-    undefined: float,
-) -> jax.Array:
-    """Evaluates a metric, given as a numerator and a denominator, and averages it over classes."""
-    one_of("average", average, ("binary", "macro", "micro", "weighted", None))
-    matrix, ok = confusion(prediction, target, weight, classes, 2 if average == "binary" else None)
-    counts = one_against_rest(matrix)
+class Fraction(NamedTuple):
+    """A metric of the counts of each class.
+
+    Attributes:
+        terms: Its numerator and denominator, from the counts and any further options.
+        averages: The ways in which it combines the classes. `"overall"` is left to `terms`.
+    """
+
+    terms: Callable[..., tuple[Array, Array]]
+    averages: tuple[str | None, ...] = AVERAGES
+
+    def of_labels(
+        self,
+        prediction: Any,
+        target: Any,
+        weight: Any,
+        average: str | None,
+        classes: Classes,
+        undefined: Any,
+        expected: int | None = None,
+        **options: Any,
+    ) -> jax.Array:
+        """The public metric."""
+        ok = self._check(average, options)
+        expected = 2 if average == "binary" else expected
+        matrix, dtype, valid = confusion(prediction, target, weight, classes, expected)
+        arguments = self, average, matrix, undefined, *options.values()
+        return evaluate(_averaged, float_dtype(dtype), ok & valid, *arguments)
+
+    def scorer(
+        self, output: Output, y: Array, weight: Array, average: str, undefined: Any, **options: Any
+    ) -> Array:
+        """The metric of a model's output."""
+        self._check(average, options)
+        matrix = confusion_of(output, y, weight)
+        return _averaged(self, average, matrix, undefined, *options.values())
+
+    def _check(self, average: str | None, options: dict[str, Any]) -> Any:
+        one_of("average", average, self.averages)
+        ok = True
+        for name, value in options.items():
+            ok = ok & domains.NONNEGATIVE.scalar(name, value)
+        return ok
+
+
+@portable(static=("fraction", "average"))
+def _averaged(
+    fraction: Fraction, average: str | None, matrix: Array, undefined: Any, *options: Any
+) -> Array:
+    xp, counts = namespace(matrix), one_against_rest(matrix)
     present = counts.tp + counts.fp + counts.fn > 0
     if average == "micro":
-        counts = Counts(*(jnp.where(present, each, 0).sum() for each in counts))
-    values = ratio(*fraction(counts), undefined)
-    if average == "binary":
-        values = values[1]
-    elif average == "macro":
-        values = class_mean(values, present)
-    elif average == "weighted":
-        values = class_mean(values, counts.tp + counts.fn)
-    return nan_unless(values, ok)
+        counts = Counts(*(xp.where(present, each, 0).sum(axis=-1) for each in counts))
+    values = ratio(*fraction.terms(counts, *options), undefined)
+    if average == "macro":
+        return class_mean(values, present)
+    if average == "weighted":
+        return class_mean(values, counts.tp + counts.fn)
+    return values[..., 1] if average == "binary" else values
+
+
+def _fbeta(c: Counts, beta: Any) -> tuple[Array, Array]:
+    square = namespace(c).asarray(beta, c.tp.dtype) ** 2
+    return (1 + square) * c.tp, (1 + square) * c.tp + square * c.fn + c.fp
+
+
+def _covariances(c: Counts) -> tuple[Array, Array, Array]:
+    """The covariance of the predicted and true indicators of each class, and their variances."""
+    return c.tp * c.tn - c.fp * c.fn, (c.tp + c.fp) * (c.tn + c.fn), (c.tp + c.fn) * (c.tn + c.fp)
+
+
+def _correlation(both: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    xp = namespace(first, second)
+    return both, xp.sqrt(first) * xp.sqrt(second)
+
+
+PRECISION = Fraction(lambda c: (c.tp, c.tp + c.fp))
+RECALL = Fraction(lambda c: (c.tp, c.tp + c.fn))
+SPECIFICITY = Fraction(lambda c: (c.tn, c.tn + c.fp))
+FALSE_POSITIVE_RATE = Fraction(lambda c: (c.fp, c.fp + c.tn))
+F1 = Fraction(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn))
+FBETA = Fraction(_fbeta)
+_MATTHEWS = Fraction(lambda c: _correlation(*_covariances(c)), ("overall", *AVERAGES))
+_MATTHEWS_OVERALL = _MATTHEWS._replace(
+    terms=lambda c: _correlation(*(each.sum(axis=-1) for each in _covariances(c)))
+)
+
+
+def matthews_fraction(average: str | None) -> Fraction:
+    """The correlation of each class, or for `"overall"` that of the summed covariances."""
+    return _MATTHEWS_OVERALL if average == "overall" else _MATTHEWS
+
+
+def matthews_scorer(output: Output, y: Array, weight: Array, average: str, undefined: Any) -> Array:
+    """Matthews' correlation of a model's output."""
+    return matthews_fraction(average).scorer(output, y, weight, average, undefined)
+
+
+@portable
+def mean_recall(matrix: Array) -> Array:
+    """The mean recall of the classes that occur."""
+    tp, _, fn, _ = one_against_rest(matrix)
+    return class_mean(ratio(tp, tp + fn, 0), tp + fn > 0)
+
+
+@portable
+def share_right(right: Array, weight: Array) -> Array:
+    """The share of the weight in the rows that are right."""
+    hits, misses = (as_float((rows * weight).sum(axis=-1)) for rows in (right, ~right))
+    total = hits + misses
+    # Past 2**24 float32 rounds the hits by enough to hide a few misses.
+    many = (hits > 2**24) & (hits > misses)
+    return namespace(total).where(many, 1 - misses / total, hits / total)

@@ -11,11 +11,12 @@ from jaxml._input import domains
 from jaxml._input.checks import count, is_traced
 from jaxml._input.columns import class_order
 from jaxml._input.labels import Categories, in_order, positions, require_one_spelling
+from jaxml._math.arrays import Array
 from jaxml.metrics._rows import Rows
 
 Classes: TypeAlias = int | Sequence[Any] | np.ndarray | jax.Array | None
 
-_WHOLE = domains.Domain(
+WHOLE = domains.Domain(
     "hold class labels, not scores or NaN", lambda v: (v == v.round()) & (abs(v) < np.inf)
 )
 
@@ -23,7 +24,7 @@ _WHOLE = domains.Domain(
 class Encoded(NamedTuple):
     """Class indices for each array, the classes in order, and False if traced labels are bad."""
 
-    indices: list[jax.Array]
+    indices: list[Array]
     known: np.ndarray
     ok: Any
 
@@ -40,7 +41,7 @@ def check_labels(rows: Rows, **arrays: Any) -> Any:
         if labels.ndim != 1:
             raise ValueError(f"{name} must hold one label per row, but has shape {labels.shape}.")
         if jnp.issubdtype(labels.dtype, jnp.floating):
-            ok = ok & rows.check(_WHOLE, name, labels)
+            ok = ok & rows.check(WHOLE, name, labels)
     if len({labels.dtype.kind == "U" for labels in arrays.values()}) > 1:
         raise ValueError(f"{' and '.join(arrays)} must both hold strings or both hold numbers.")
     return ok
@@ -123,7 +124,7 @@ def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) ->
             domain = domains.Domain(rule, lambda v, xp=xp: xp.isin(v, known))  # type: ignore[misc]
             index = positions(labels, known, xp)
         ok = ok & rows.check(domain, name, labels)
-        indices.append(domains.on_device(index.astype("int32")))
+        indices.append(index.astype("int32"))
     return Encoded(indices, known, ok & rows.ok)
 
 

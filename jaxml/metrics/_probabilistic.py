@@ -1,34 +1,71 @@
 """Metrics of predicted probabilities."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._input.checks import is_traced
-from jaxml._input.domains import floats, nan_unless
+from jaxml._input.domains import float_dtype
+from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.logits import binary_loss, one_hot
+from jaxml._math.output import Output
 from jaxml._math.softmax_losses import label_loss
-from jaxml._programs import jit
-from jaxml.metrics._labels import Classes, columns_of, encode, encode_scored
-from jaxml.metrics._rows import Rows, column, masked, row_mean, scored, weigh
+from jaxml.metrics import _forms
+from jaxml.metrics._kernels import evaluate, masked, row_mean, working
+from jaxml.metrics._labels import Classes, encode_scored
+from jaxml.metrics._rows import scored
+from jaxml.metrics._scoring import built_in
 
 
-def _prepare(
-    probabilities: Any, target: Any, weight: Any, classes: Classes
-) -> tuple[Any, jax.Array, Rows, Any]:
-    """The probabilities, the class indices, the rows, and whether traced values are good."""
+def of_probabilities(
+    kernel: Callable[..., Array], probabilities: Any, target: Any, weight: Any, classes: Classes
+) -> jax.Array:
+    """Checks the arguments, and applies a kernel of the probabilities and the class indices."""
     probabilities, target, rows = scored("probabilities", probabilities, target, weight)
     probabilities, encoded = encode_scored("probabilities", probabilities, target, rows, classes)
     if probabilities.ndim == 1:
         ok = rows.check(domains.PROBABILITY, "probabilities", probabilities)
     else:
         ok = domains.all_along(domains.on_simplex("probabilities", probabilities, rows.kept))
-    return probabilities, encoded.indices[0], rows, ok & encoded.ok
+    arrays = *working(probabilities), *encoded.indices, rows.weight
+    return evaluate(kernel, float_dtype(probabilities), ok & encoded.ok, *arrays)
 
 
+@portable
+def mean_log_loss(p: Array, labels: Array, weight: Array) -> Array:
+    """The kernel of `log_loss`."""
+    xp, p = namespace(p), masked(p, weight, 0.5)
+    if p.ndim == labels.ndim:
+        logs = xp.log(xp.where(labels == 1, p, 1)) + xp.log1p(-xp.where(labels == 1, 0, p))
+    else:
+        logs = xp.log(xp.take_along_axis(p, labels[..., None], axis=-1)[..., 0])
+    return row_mean(0 - logs, weight)
+
+
+def log_loss_of_logits(output: Output, y: Array, weight: Array) -> Array:
+    """`log_loss` from a classifier's logits, which do not underflow."""
+    if output.kind == "logits":
+        return row_mean(label_loss(output.raw, y), weight)
+    ones = y.astype(output.raw.dtype)
+    return row_mean(binary_loss(output.raw, ones, 1 - ones), weight)
+
+
+@portable
+def _brier(p: Array, labels: Array, weight: Array) -> Array:
+    xp, p = namespace(p), masked(p, weight)
+    if p.ndim == labels.ndim:
+        return row_mean(xp.square(p - labels), weight)
+    squares = xp.square(p - one_hot(labels, p.shape[-1]))
+    return row_mean(squares[..., 1] if p.shape[-1] == 2 else squares.sum(axis=-1), weight)
+
+
+def _brier_of_logits(output: Output, y: Array, weight: Array) -> Array:
+    return _brier(_forms.probabilities(output), y, weight)
+
+
+@built_in("logits", log_loss_of_logits, higher_is_better=False)
 @matched
 def log_loss(
     probabilities: Any, target: Any, *, weight: Any = None, classes: Classes = None
@@ -47,28 +84,10 @@ def log_loss(
         >>> round(float(log_loss([1e-30, 0.5], [1, 0])), 3)
         34.885
     """
-    p, labels, rows, ok = _prepare(probabilities, target, weight, classes)
-    # Concrete logarithms are taken before rounding to float32, which would turn 1 - 1e-9 into 1.
-    xp: Any = jnp if is_traced(p, labels, rows.weight) else np
-    p = masked(floats(p)[0], rows.weight, 0.5) if xp is jnp else p * np.float32(1)
-    labels = xp.asarray(labels)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if p.ndim == 1:
-            logs = xp.log(xp.where(labels == 1, p, 1)) + xp.log1p(-xp.where(labels == 1, 0, p))
-        else:
-            logs = xp.log(xp.take_along_axis(p, labels[:, None], axis=1)[:, 0])
-    return nan_unless(row_mean(floats(0 - logs)[0], rows.weight), ok)
+    return of_probabilities(mean_log_loss, probabilities, target, weight, classes)
 
 
-def log_loss_of_logits(logits: jax.Array, target: Any, *, weight: Any, classes: int) -> jax.Array:
-    """`log_loss` from logits of shape `(n, classes)`, which do not underflow."""
-    target = column("target", target)
-    rows = weigh(weight, len(target))
-    encoded = encode(rows, classes, columns_of("logits", logits, target), target=target)
-    losses = label_loss(masked(logits, rows.weight), encoded.indices[0])
-    return nan_unless(row_mean(losses, rows.weight), encoded.ok)
-
-
+@built_in("probabilities", _brier_of_logits, higher_is_better=False)
 @matched
 def brier(
     probabilities: Any, target: Any, *, weight: Any = None, classes: Classes = None
@@ -87,16 +106,4 @@ def brier(
         >>> float(brier([0.5, 1.0], [0, 1]))
         0.125
     """
-    p, labels, rows, ok = _prepare(probabilities, target, weight, classes)
-    return nan_unless(_brier(floats(p)[0], labels, rows.weight), ok)
-
-
-@jit
-def _brier(p: jax.Array, labels: jax.Array, weight: jax.Array) -> jax.Array:
-    p = masked(p, weight)
-    if p.ndim == 1:
-        squares = jnp.square(p - labels)
-    else:
-        squares = jnp.square(p - jax.nn.one_hot(labels, p.shape[1], dtype=p.dtype))
-        squares = squares[:, 1] if p.shape[1] == 2 else squares.sum(axis=1)
-    return row_mean(squares, weight)
+    return of_probabilities(_brier, probabilities, target, weight, classes)

@@ -1,81 +1,80 @@
 """Metrics of predicted means. With several targets, each is scored and the scores are averaged."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._input.checks import is_traced, one_of
-from jaxml._input.domains import FINITE, NUMBER, Domain, floats, nan_unless, on_device
+from jaxml._input.checks import one_of
+from jaxml._input.domains import (
+    FINITE,
+    NONNEGATIVE,
+    NUMBER,
+    POSITIVE,
+    PROBABILITY,
+    Domain,
+    float_dtype,
+)
 from jaxml._input.labels import categories_of
-from jaxml._math.logits import safe_log
-from jaxml._math.special import divergence, log_ratio
-from jaxml._programs import jit
-from jaxml.metrics._probabilistic import log_loss
-from jaxml.metrics._rows import column, masked, numbers, paired, ratio, row_mean
+from jaxml._math.arrays import Array, portable
+from jaxml._math.output import Output
+from jaxml.metrics import _errors
+from jaxml.metrics._kernels import evaluate, valid_if, within, working
+from jaxml.metrics._probabilistic import log_loss_of_logits, mean_log_loss, of_probabilities
+from jaxml.metrics._rows import column, numbers, paired
+from jaxml.metrics._scoring import built_in
 
-# The allowed predictions and targets of each family.
-_FAMILIES = {
-    "poisson": (domains.NONNEGATIVE, domains.NONNEGATIVE),
-    "gamma": (domains.POSITIVE, domains.POSITIVE),
-    "bernoulli": (domains.PROBABILITY, domains.PROBABILITY),
+
+class _Measure(NamedTuple):
+    """A kernel, and the predictions and targets that it allows."""
+
+    kernel: Callable[..., Array]
+    predictions: Domain = NUMBER
+    targets: Domain = FINITE
+
+    def of_means(self, prediction: Any, target: Any, weight: Any, *options: Any) -> jax.Array:
+        """The public metric."""
+        prediction, target, rows = paired(prediction, target, weight, numbers)
+        ok = rows.check(self.predictions, "prediction", prediction)
+        ok = ok & rows.check(self.targets, "target", target) & rows.ok
+        arrays = *working(prediction, target), rows.weight
+        return evaluate(self.kernel, float_dtype(prediction, target), ok, *arrays, *options)
+
+    def scorer(self, output: Output, y: Array, weight: Array, **options: Any) -> Array:
+        """The metric of a model's output."""
+        mean, y = working(output.mean, y)
+        ok = within(self.predictions, mean, weight) & within(self.targets, y, weight)
+        return valid_if(ok, self.kernel(mean, y, weight, **options))
+
+
+_MSE, _RMSE = _Measure(_errors.squared), _Measure(_errors.root_squared)
+_MAE, _R2 = _Measure(_errors.absolute), _Measure(_errors.explained)
+_DEVIANCES = {
+    "normal": _MSE,
+    "poisson": _Measure(_errors.poisson, NONNEGATIVE, NONNEGATIVE),
+    "gamma": _Measure(_errors.gamma, POSITIVE, POSITIVE),
+    "bernoulli": _Measure(_errors.bernoulli, PROBABILITY, PROBABILITY),
 }
 
 
-def _checked(
-    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain]
-) -> tuple[Any, Any, jax.Array, Any]:
-    """The arguments at their own width, and whether traced values are good."""
-    prediction, target, rows = paired(prediction, target, weight, numbers)
-    ok = rows.check(allowed[0], "prediction", prediction) & rows.check(allowed[1], "target", target)
-    return prediction, target, rows.weight, ok & rows.ok
+def _deviance(output: Output, y: Array, weight: Array, family: str) -> Array:
+    one_of("family", family, tuple(_DEVIANCES))
+    if output.kind == "logit":
+        return 2 * log_loss_of_logits(output, y, weight)
+    if output.kind == "log_mean" and family == "poisson":
+        value = _errors.poisson_of_logs(*working(output.raw, y), weight)
+        return valid_if(within(NONNEGATIVE, y, weight), value)
+    return _DEVIANCES[family].scorer(output, y, weight)
 
 
-def _prepare(
-    prediction: Any, target: Any, weight: Any, allowed: tuple[Domain, Domain]
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    """As `_checked`, as floats whose rows of zero weight are harmless."""
-    prediction, target, weight, ok = _checked(prediction, target, weight, allowed)
-    prediction, target = (masked(each, weight, 0.5) for each in floats(prediction, target))
-    return prediction, target, weight, ok
+@portable
+def _deviance_of_labels(p: Array, labels: Array, weight: Array) -> Array:
+    return 2 * mean_log_loss(p, labels, weight)
 
 
-def _errors(
-    prediction: Any, target: Any, weight: Any
-) -> tuple[jax.Array, jax.Array, jax.Array, Any]:
-    """As `_prepare`, with the errors and the targets less one of them.
-
-    NumPy data are subtracted in float64, or float32 would round away what large targets differ by.
-    """
-    prediction, target, weight, ok = _checked(prediction, target, weight, (NUMBER, FINITE))
-    pair = floats(prediction, target)
-    if is_traced(pair, weight) or any(isinstance(a, jax.Array) for a in (prediction, target)):
-        return *_differences(*pair, weight), weight, ok
-    prediction, target, counts = prediction.astype(float), target.astype(float), np.asarray(weight)
-    with np.errstate(all="ignore"):
-        exact = prediction - target, target - target[np.argmax(counts)]
-        error, shifted = (a.astype(pair[0].dtype) for a in exact)
-    error[counts == 0] = shifted[counts == 0] = 0
-    return on_device(error), on_device(shifted), weight, ok
-
-
-@jit
-def _differences(
-    prediction: jax.Array, target: jax.Array, weight: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    prediction, target = masked(prediction, weight), masked(target, weight)
-    return prediction - target, masked(target - target[jnp.argmax(weight)][None], weight)
-
-
-@jit(static="squared")
-def _mean_error(error: jax.Array, weight: jax.Array, squared: bool) -> jax.Array:
-    return row_mean(jnp.square(error) if squared else jnp.sign(error) * error, weight).mean()
-
-
+@built_in("mean", _MSE.scorer, higher_is_better=False)
 @matched
 def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mean of `(prediction - target)**2`.
@@ -89,19 +88,10 @@ def mse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mse([1, 4], [2, 2]))
         2.5
     """
-    error, _, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(_mean_error(error, weight, squared=True), ok)
+    return _MSE.of_means(prediction, target, weight)
 
 
-@jit
-def _root_mean_square(values: jax.Array, weight: jax.Array) -> jax.Array:
-    """Scaled first, since the squares may overflow or underflow where their root does not."""
-    largest = jax.lax.stop_gradient(jnp.abs(values).max(axis=0))
-    unit = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
-    square = row_mean(jnp.square(values / unit[None]), weight)
-    return jnp.where(square == 0, 0, unit * jnp.sqrt(jnp.where(square == 0, 1, square)))
-
-
+@built_in("mean", _RMSE.scorer, higher_is_better=False)
 @matched
 def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The square root of each target's mean squared error, averaged over the targets.
@@ -115,10 +105,10 @@ def rmse(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(rmse([1, 5], [3, 3]))
         2.0
     """
-    error, _, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(_root_mean_square(error, weight).mean(), ok)
+    return _RMSE.of_means(prediction, target, weight)
 
 
+@built_in("mean", _MAE.scorer, higher_is_better=False)
 @matched
 def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
     """The mean of `|prediction - target|`.
@@ -132,18 +122,10 @@ def mae(prediction: Any, target: Any, *, weight: Any = None) -> jax.Array:
         >>> float(mae([1, 4], [2, 2]))
         1.5
     """
-    error, _, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(_mean_error(error, weight, squared=False), ok)
+    return _MAE.of_means(prediction, target, weight)
 
 
-@jit
-def _r2(error: jax.Array, shifted: jax.Array, weight: jax.Array, undefined: float) -> jax.Array:
-    # Measuring from one of the rows makes the spread of a constant target exactly 0.
-    spread = _root_mean_square(masked(shifted - row_mean(shifted, weight)[None], weight), weight)
-    unexplained = ratio(_root_mean_square(error, weight), spread, 0)
-    return jnp.where(spread == 0, undefined, 1 - jnp.square(unexplained)).mean()
-
-
+@built_in("mean", _R2.scorer, higher_is_better=True)
 @matched
 def r2(
     prediction: Any, target: Any, *, weight: Any = None, undefined: float = math.nan
@@ -160,22 +142,10 @@ def r2(
         >>> float(r2([1, 3], [0, 4]))
         0.75
     """
-    error, shifted, weight, ok = _errors(prediction, target, weight)
-    return nan_unless(_r2(error, shifted, weight, undefined), ok)
+    return _R2.of_means(prediction, target, weight, undefined)
 
 
-def _poisson_half(y: jax.Array, mean: jax.Array, gap: jax.Array) -> jax.Array:
-    return divergence(y, gap, log_ratio(y, safe_log(mean)))
-
-
-@jit(static="family")
-def _unit_deviance(mean: jax.Array, y: jax.Array, family: str) -> jax.Array:
-    if family == "gamma":
-        return 2 * divergence(jnp.ones_like(y), (mean - y) / mean, jnp.log(mean) - jnp.log(y))
-    half = _poisson_half(y, mean, y - mean)
-    return 2 * (half if family == "poisson" else half + _poisson_half(1 - y, 1 - mean, mean - y))
-
-
+@built_in("mean", _deviance, higher_is_better=False)
 @matched
 def deviance(
     prediction: Any, target: Any, *, weight: Any = None, family: str = "poisson"
@@ -194,21 +164,11 @@ def deviance(
         >>> float(deviance([1.5, 2.0], [0, 2]))
         1.5
     """
-    one_of("family", family, ("normal", *_FAMILIES))
-    if family == "normal":
-        return mse(prediction, target, weight=weight)
+    one_of("family", family, tuple(_DEVIANCES))
     if family == "bernoulli" and _holds_labels(target):
-        return 2 * log_loss(prediction, target, weight=weight)
-    prediction, target, weight, ok = _prepare(prediction, target, weight, _FAMILIES[family])
-    return nan_unless(row_mean(_unit_deviance(prediction, target, family), weight).mean(), ok)
+        return of_probabilities(_deviance_of_labels, prediction, target, weight, None)
+    return _DEVIANCES[family].of_means(prediction, target, weight)
 
 
 def _holds_labels(target: Any) -> bool:
     return categories_of("target", target).ordered or column("target", target).dtype.kind in "UO"
-
-
-def poisson_deviance_of_logs(log_mean: jax.Array, target: Any, *, weight: Any) -> jax.Array:
-    """The Poisson `deviance` from log-means, which do not underflow."""
-    log_mean, y, weight, ok = _prepare(log_mean, target, weight, (NUMBER, domains.NONNEGATIVE))
-    halves = divergence(y, y - jnp.exp(log_mean), log_ratio(y, log_mean))
-    return nan_unless(2 * row_mean(halves, weight).mean(), ok)

@@ -1,18 +1,19 @@
-"""Row weights, and the weighted means and ratios that all metrics share."""
+"""Reads the rows that a metric is given, and their weights."""
 
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml._input import domains
 from jaxml._input.arrays import exact
 from jaxml._input.checks import is_traced, require, same_shape
 from jaxml._input.columns import header
-from jaxml._input.domains import as_array, floats, on_device
+from jaxml._input.domains import as_array, float_dtype
 from jaxml._input.labels import Categories, categories_of
-from jaxml._programs import jit
+from jaxml._math.arrays import Array
+from jaxml.metrics._kernels import masked, ratio, row_mean
+
+__all__ = ["Rows", "column", "masked", "numbers", "paired", "ratio", "row_mean", "scored", "weigh"]
 
 
 def column(name: str, values: Any) -> Any:
@@ -56,7 +57,7 @@ class Rows(NamedTuple):
         columns: The names of the columns of the scores, if they were a table.
     """
 
-    weight: jax.Array
+    weight: Array
     kept: Any
     ok: Any
     categories: dict[str, Categories]
@@ -71,7 +72,7 @@ def weigh(weight: Any, n: int, **labels: Any) -> Rows:
     """Checks the weights of `n` rows, and notes the categories of labels as the user gave them."""
     categories = {name: categories_of(name, values) for name, values in labels.items()}
     if weight is None:
-        return Rows(on_device(np.ones(n, np.int32)), True, True, categories)
+        return Rows(np.ones(n, np.int32), True, True, categories)
     weight = numbers("weight", weight)
     if weight.shape != (n,):
         raise ValueError(f"weight has shape {weight.shape} but there are {n} rows; use ({n},).")
@@ -79,7 +80,7 @@ def weigh(weight: Any, n: int, **labels: Any) -> Rows:
     countable = weight.dtype == bool or (
         weight.dtype.kind in "iu" and not is_traced(weight) and weight.sum(dtype=float) < 2**31
     )
-    converted = on_device(weight.astype("int32")) if countable else floats(weight)[0]
+    converted = weight.astype("int32" if countable else float_dtype(weight))
     return Rows(converted, weight != 0, ok, categories)
 
 
@@ -103,28 +104,3 @@ def scored(name: str, scores: Any, target: Any, weight: Any) -> tuple[Any, Any, 
     values, labels = numbers(name, scores), _vector_if_table(column("target", target), target)
     rows = weigh(weight, len(labels), target=target)
     return values, labels, rows._replace(columns=header(name, scores))
-
-
-@jit
-def masked(values: jax.Array, weight: jax.Array, fill: float = 0) -> jax.Array:
-    """Replaces the rows of zero weight, before they can overflow or spread NaN."""
-    return jnp.where(jnp.expand_dims(weight == 0, range(1, values.ndim)), fill, values)
-
-
-@jit
-def row_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
-    """The weighted mean over the first axis."""
-    share = (weight / weight.max()).astype(values.dtype)
-    terms = jnp.expand_dims(share, range(1, values.ndim)) * masked(values, weight)
-    return terms.sum(axis=0) / share.sum()
-
-
-def ratio(top: jax.Array, bottom: jax.Array, undefined: Any) -> jax.Array:
-    """`top / bottom`, or `undefined` where `bottom` is 0."""
-    quotient = top / jnp.where(bottom == 0, 1, bottom)
-    return jnp.where(bottom == 0, jnp.asarray(undefined, quotient.dtype), quotient)
-
-
-def class_mean(values: jax.Array, weight: jax.Array) -> jax.Array:
-    """The weighted mean of per-class values, ignoring those of zero weight."""
-    return row_mean(values, weight.astype(values.dtype))

@@ -1,164 +1,218 @@
-"""Gives each built-in metric the form of a model's output that it needs."""
+"""How a metric says what it needs from a model, and is given it."""
 
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml import metrics
-from jaxml._input.domains import nan_unless
-from jaxml._math.logits import below_top, log_softmax
-from jaxml._math.output import Output
-from jaxml.metrics._probabilistic import log_loss_of_logits
-from jaxml.metrics._regression import poisson_deviance_of_logs
-from jaxml.metrics._rows import masked
+from jaxml._input import domains
+from jaxml._input.checks import callables, contrasted, one_of
+from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.output import Kind, Output
+from jaxml.metrics._forms import FORMS, class_count
+from jaxml.metrics._kernels import all_rows, masked, valid_if, widened, within, working
 
-Needs = Literal["labels", "scores", "logits", "probabilities", "mean", "clusters"]
-
-
-def _log_odds(output: Output) -> jax.Array:
-    """Each class's log-odds against the rest, which unlike its probability never saturates."""
-    if output.kind == "logit":
-        return output.raw
-    if output.raw.shape[-1] == 2:
-        return output.raw[:, 1] - output.raw[:, 0]
-    top, shifted = below_top(output.raw)
-    lead = -jax.nn.logsumexp(jnp.where(top, -jnp.inf, shifted), axis=-1, keepdims=True)
-    log_p = log_softmax(output.raw)
-    return jnp.where(top, lead, log_p - jnp.log1p(-jnp.exp(log_p)))
+F = TypeVar("F", bound=Callable[..., Any])
+Needs = Literal["labels", "scores", "probabilities", "logits", "mean"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """A built-in metric with its options, as a hashable function of a model's output.
+    """What a metric has declared. A built-in one is also a hashable function of a model's output.
 
     Attributes:
         metric: The public function.
         needs: What it takes as its prediction.
         higher_is_better: The direction in which to select.
+        scorer: A built-in metric's kernel, as a function of `(output, y, weight, **options)`.
         options: Its keywords, as sorted pairs.
     """
 
     metric: Callable[..., Any]
-    needs: Needs
+    needs: Needs | Literal["clusters"]
     higher_is_better: bool
+    scorer: Callable[..., Array] | None = None
     options: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def name(self) -> str:
+        """The metric's name in messages."""
+        return f"metrics.{self.metric.__name__}" if self.scorer else self.metric.__name__
 
     @property
     def takes_x(self) -> bool:
         """Whether its target is the rows of `x`, in place of `y`."""
-        return self.metric is metrics.silhouette
+        return self.scorer is not None and "x" in _parameters(self.metric)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """A built-in metric's options, with the defaults of those not given."""
+        return _defaults(self.metric) | dict(self.options) if self.scorer else {}
 
     def with_family(self, family: str | None) -> "Scoring":
-        """Tells a deviance the model's family, unless the user has named one."""
-        if self.metric is not metrics.deviance or "family" in dict(self.options):
+        """Tells a metric that takes a family the model's, unless the user has named one."""
+        if "family" not in self.keywords or "family" in dict(self.options):
             return self
         if family is None:
             raise ValueError(
-                "metrics.deviance cannot tell this model's family. "
-                "Name it with functools.partial(metrics.deviance, family=...)."
+                f"{self.name} cannot tell this model's family. "
+                f"Name it with functools.partial({self.name}, family=...)."
             )
-        return dataclasses.replace(self, options=(("family", family),))
+        return dataclasses.replace(self, options=(*self.options, ("family", family)))
 
-    def __call__(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
-        """Scores `output` against class indices or targets, ignoring rows of zero weight."""
-        raw = jnp.asarray(output.raw)
-        output = Output(output.kind, raw if weight is None else masked(raw, jnp.asarray(weight)))
-        if output.kind == "clusters" and self.needs != "clusters":
+    def __call__(self, output: Output, y: Array, weight: Array) -> Array:
+        """Scores `output` against class indices or targets, ignoring rows of zero weight.
+
+        The arrays may have leading axes, as a kernel's do. Bad values give NaN, and never raise.
+        """
+        return _score(self, output.kind, output.raw, y, weight)
+
+    def checked(self, output: Output, y: Array, weight: Array) -> tuple[Array, Array]:
+        """The target as the metric takes it, and whether it and the output can be scored.
+
+        Raises:
+            ValueError: If the metric does not suit the output's kind or shape.
+        """
+        self._require_kind(output)
+        raw, rows, xp = output.raw, weight.ndim - 1, namespace(y)
+        if self.needs != "mean" and raw.ndim - rows != (1 if output.kind == "logit" else 2):
             raise ValueError(
-                f"metrics.{self.metric.__name__} cannot score clusters, whose numbering is "
+                f"{self.name} scores one label per row, but the model's {output.kind!r} output "
+                f"has shape {raw.shape[rows:]}."
+            )
+        shape = raw.shape[rows:] if self.needs == "mean" else raw.shape[rows : rows + 1]
+        if y.shape[rows:] != shape and not self.takes_x:
+            shapes = contrasted({"prediction": shape, "target": y.shape[rows:]})
+            raise ValueError(f"{shapes}; they must match.")
+        ok = within(domains.NUMBER, raw, weight)
+        if self.needs == "clusters" or output.kind not in ("logit", "logits"):
+            return y, ok
+        if output.kind == "logits":
+            ok = ok & all_rows((raw > -np.inf).any(axis=-1), weight)
+        known = domains.labels_below(class_count(output)).contains(y)
+        return xp.where(known, y, 0).astype("int32"), ok & all_rows(known, weight)
+
+    def _require_kind(self, output: Output) -> None:
+        name, options, kind = self.name, self.keywords, output.kind
+        if self.needs == "clusters":
+            class_count(output)
+        elif kind == "clusters":
+            raise ValueError(
+                f"{name} cannot score clusters, whose numbering is "
                 "arbitrary. Use adjusted_rand, normalized_mutual_information or silhouette."
             )
-        scorers = {"mean": self._regression, "clusters": self._clustering}
-        score = scorers.get(self.needs, self._classification)
-        return score(output, y, weight).astype(jnp.result_type(raw, float))
-
-    def _clustering(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
-        logits, options = output.logits, dict(self.options)
-        if self.takes_x:
-            options["classes"] = max(logits.shape[-1], 2)
-        value = self.metric(output.labels, y, weight=weight, **options)
-        return nan_unless(value, ~jnp.isnan(logits).any())
-
-    def _regression(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
-        name, options = self.metric.__name__, dict(self.options)
-        if output.kind == "logit" and options.get("family") == "bernoulli":
-            return 2 * log_loss_of_logits(output.logits, y, weight=weight, classes=2)
-        if output.kind in ("logit", "logits"):
+        elif self.needs == "mean":
+            if kind == "logits" or (kind == "logit" and options.get("family") != "bernoulli"):
+                raise ValueError(
+                    f"{name} scores a regression, but the model is a classifier. "
+                    "Use metrics.brier or metrics.log_loss to score its probabilities."
+                )
+        elif kind not in ("logit", "logits"):
             raise ValueError(
-                f"metrics.{name} scores a regression, but the model is a classifier. "
-                "Use metrics.brier or metrics.log_loss to score its probabilities."
-            )
-        if output.kind == "log_mean" and options.get("family") == "poisson":
-            return poisson_deviance_of_logs(output.raw, y, weight=weight)
-        return self.metric(output.mean, y, weight=weight, **options)
-
-    def _classification(self, output: Output, y: jax.Array, weight: jax.Array | None) -> jax.Array:
-        name, options = self.metric.__name__, dict(self.options)
-        if output.kind not in ("logit", "logits"):
-            raise ValueError(
-                f"metrics.{name} scores a classifier, but the model predicts a mean. If a custom "
+                f"{name} scores a classifier, but the model predicts a mean. If a custom "
                 "model's predict returns logits, say so with models.custom(..., output='logits')."
             )
-        logits = output.logits
-        if logits.ndim != 2:
+        elif options.get("average") == "binary" and class_count(output) != 2:
             raise ValueError(
-                f"metrics.{name} scores one label per row, but the model's {output.kind!r} output "
-                f"has shape {output.raw.shape}."
+                f"{name} scores two classes, but the model has {class_count(output)}. Choose an "
+                f"average, as in functools.partial({name}, average='macro')."
             )
-        classes = logits.shape[1]
-        parameters = inspect.signature(self.metric).parameters
-        default = parameters["average"].default if "average" in parameters else None
-        if classes != 2 and options.get("average", default) == "binary":
-            raise ValueError(
-                f"metrics.{name} scores two classes, but the model has {classes}. Choose an "
-                f"average, as in functools.partial(metrics.{name}, average='macro')."
-            )
-        if "classes" in parameters:
-            options["classes"] = classes
-        if self.needs == "logits":
-            return log_loss_of_logits(logits, y, weight=weight, classes=classes)
-        if self.needs == "scores":
-            return self.metric(_log_odds(output), y, weight=weight, **options)
-        if self.needs == "probabilities":
-            mean = output.mean if output.kind == "logit" else jnp.exp(log_softmax(logits))
-            return self.metric(mean, y, weight=weight, **options)
-        # argmax names a class even for a row of NaN, and accuracy does not know the classes.
-        sound = (logits.max(axis=1) > -jnp.inf) & ~jnp.isnan(logits).any(axis=1)
-        value = self.metric(output.labels, y, weight=weight, **options)
-        sound = sound & (y >= 0) & (y < classes)
-        return nan_unless(value, jnp.all(sound if weight is None else sound | (weight == 0)))
 
 
-_BUILT_IN = (
-    Scoring(metrics.accuracy, "labels", True),
-    Scoring(metrics.balanced_accuracy, "labels", True),
-    Scoring(metrics.precision, "labels", True),
-    Scoring(metrics.recall, "labels", True),
-    Scoring(metrics.specificity, "labels", True),
-    Scoring(metrics.false_positive_rate, "labels", False),
-    Scoring(metrics.f1, "labels", True),
-    Scoring(metrics.fbeta, "labels", True),
-    Scoring(metrics.matthews, "labels", True),
-    Scoring(metrics.roc_auc, "scores", True),
-    Scoring(metrics.average_precision, "scores", True),
-    Scoring(metrics.log_loss, "logits", False),
-    Scoring(metrics.brier, "probabilities", False),
-    Scoring(metrics.mse, "mean", False),
-    Scoring(metrics.rmse, "mean", False),
-    Scoring(metrics.mae, "mean", False),
-    Scoring(metrics.r2, "mean", True),
-    Scoring(metrics.deviance, "mean", False),
-    Scoring(metrics.adjusted_rand, "clusters", True),
-    Scoring(metrics.normalized_mutual_information, "clusters", True),
-    Scoring(metrics.silhouette, "clusters", True),
-)
-_NOT_SCALAR = (metrics.confusion_matrix, metrics.roc_curve, metrics.precision_recall_curve)
+@portable(static=("scoring", "kind"))
+def _score(scoring: Scoring, kind: Kind, raw: Array, y: Array, weight: Array) -> Array:
+    assert scoring.scorer is not None
+    xp, weight = namespace(raw), widened(weight)
+    dtype = raw.dtype if jnp.issubdtype(raw.dtype, jnp.floating) else xp.result_type(float)
+    output = Output(kind, masked(*working(raw), weight))
+    y, ok = scoring.checked(output, y, weight)
+    ok = ok & within(domains.NONNEGATIVE, weight, weight)
+    ok = ok & domains.POSITIVE.contains(weight.sum(axis=-1))
+    return valid_if(ok, scoring.scorer(output, y, weight, **scoring.keywords)).astype(dtype)
+
+
+@functools.cache
+def _parameters(metric: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(metric).parameters)
+
+
+def _defaults(metric: Callable[..., Any]) -> dict[str, Any]:
+    """The options that a built-in metric has when it scores a model."""
+    options = list(_parameters(metric).values())[2:]
+    return {each.name: each.default for each in options if each.name not in ("weight", "classes")}
+
+
+def scoring(needs: Needs, *, higher_is_better: bool) -> Callable[[F], F]:
+    """Declares what a metric `f(prediction, target, *, weight=None)` needs from a model.
+
+    `cross_validate` and `tune` then give it that form of the prediction, and know which way it
+    improves. A classifier's `target` holds class indices. Called directly, it is unchanged.
+
+    Args:
+        needs: `"labels"` are class indices. `"scores"` are log-odds against the other classes.
+            They and `"probabilities"` have shape `(n,)` for the last of two classes, and otherwise
+            `(n, classes)`. `"logits"` always have shape `(n, classes)`. `"mean"` is a regression's
+            prediction.
+        higher_is_better: The direction in which to select.
+
+    Examples:
+        >>> @scoring("mean", higher_is_better=False)
+        ... def worst_error(prediction, target, *, weight=None):
+        ...     return abs(prediction - target).max()
+        >>> float(worst_error(np.array([1.0, 4.0]), np.array([2.0, 2.0])))
+        2.0
+    """
+    one_of("needs", needs, tuple(FORMS))
+    if not isinstance(higher_is_better, bool | np.bool_):
+        raise ValueError(f"higher_is_better must be True or False, but it is {higher_is_better!r}.")
+
+    def declare(function: F) -> F:
+        callables(metric=function)
+
+        @functools.wraps(function, updated=())
+        def metric(*args: Any, **options: Any) -> Any:
+            return function(*args, **options)
+
+        named = function.func if isinstance(function, functools.partial) else function
+        metric.__name__ = getattr(named, "__name__", type(named).__name__)
+        vars(metric)["_scoring"] = Scoring(metric, needs, bool(higher_is_better))
+        return cast(F, metric)
+
+    return declare
+
+
+def built_in(
+    needs: Needs | Literal["clusters"], scorer: Callable[..., Array], *, higher_is_better: bool
+) -> Callable[[F], F]:
+    """`scoring` for a metric whose `scorer` can be compiled, and scores many fits at once."""
+
+    def declare(metric: F) -> F:
+        vars(metric)["_scoring"] = Scoring(metric, needs, higher_is_better, scorer)
+        return metric
+
+    return declare
+
+
+def gives_array(metric: F) -> F:
+    """Marks a built-in function that cannot score a model."""
+    vars(metric)["_gives_array"] = metric
+    return metric
+
+
+def declared(function: Any) -> Scoring | None:
+    """What a metric, or the one in a `functools.partial`, has declared, if anything."""
+    bound = False
+    while isinstance(function, functools.partial):
+        bound, function = bound or bool(function.args), function.func
+    found = getattr(function, "_scoring", None)
+    if not isinstance(found, Scoring):
+        return None
+    # A wrapper inherits the attribute, but may not compute what a built-in scorer does.
+    return None if found.scorer and (bound or found.metric is not function) else found
 
 
 def scoring_of(function: Any) -> Scoring | None:
@@ -167,24 +221,23 @@ def scoring_of(function: Any) -> Scoring | None:
     Raises:
         ValueError: If it is built in, but gives no single score or has an option that cannot apply.
     """
-    options: dict[str, Any] = {}
+    found, options = declared(function), dict[str, Any]()
     while isinstance(function, functools.partial) and not function.args:
         options, function = function.keywords | options, function.func
-    found = next((each for each in _BUILT_IN if each.metric is function), None)
+    found = found if found and found.scorer else None
     by_class = found and options.get("average", "") is None
-    if by_class or any(function is each for each in _NOT_SCALAR):
+    if by_class or (callable(function) and getattr(function, "_gives_array", None) is function):
         raise ValueError(
             f"metrics.{function.__name__} gives an array here, not one score. "
             "Keep the predictions and call it on those."
         )
     if found is None:
         return None
-    allowed = set(list(inspect.signature(function).parameters)[2:]) - {"weight", "classes"}
     for name, value in options.items():
-        if name not in allowed or np.ndim(value):
+        if name not in found.keywords or np.ndim(value):
             raise ValueError(
-                f"metrics.{function.__name__} cannot take {name}={value!r} when it scores a model; "
-                f"its options there are the scalars {sorted(allowed)}."
+                f"{found.name} cannot take {name}={value!r} when it scores a model; "
+                f"its options there are the scalars {sorted(found.keywords)}."
             )
     plain = {name: np.asarray(value).item() for name, value in options.items()}
     # NaN is the default of `undefined`, and would make equal options compare unequal.
