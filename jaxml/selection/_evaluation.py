@@ -20,7 +20,7 @@ from jaxml._runtime.failures import blanked, failures_zeroed
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, identical, is_float, signature
 from jaxml.fitting import _training
-from jaxml.metrics._scoring import scoring_of
+from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.models._groups import Group, places
 from jaxml.models._same_data import same_arrays
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
@@ -77,7 +77,7 @@ def evaluate(
     coverage = _coverage(groups, weights, sides)
     filled, worst = coverage["filled"], joined["status"].max(axis=2)
     status = worst * (filled if valid is True else filled | ~valid)
-    directions = [(n, getattr(scoring_of(f), "higher_is_better", None)) for n, f in metrics.items()]
+    directions = [(n, getattr(declared(f), "higher_is_better", None)) for n, f in metrics.items()]
     classes, loss = classes_of(p for g in groups for p in g.predictors), loss_name(groups)
     symmetric = [name for name, metric in metrics.items() if is_symmetric(metric, classes)]
 

@@ -15,18 +15,18 @@ from jaxml._core.contracts import Predictor, Work
 from jaxml._data.folds import Blocks
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
-from jaxml._math.output import Kind, Output
+from jaxml._math.arrays import namespace, on_host
 from jaxml._programs import jit
 from jaxml._runtime import memory
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import Batch, host, is_float, stack, take
-from jaxml.metrics._scoring import Scoring, scoring_of
+from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.selection import _influence
 from jaxml.selection._choosing import Choosing
 from jaxml.selection._influence import first_for_others
+from jaxml.selection._metric_scores import built_in_scores, call_declared, flattened, fold_outputs
 from jaxml.selection._read_metrics import Metrics
 
 _FITS_AT_ONCE = 256
@@ -74,9 +74,10 @@ class HeldOut:
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
             y = work.data.x if takes_x else work.data.y
-            arrays = to_device((self.outputs, y, work.data.weight, self.blocks))
+            place = host if on_host(self.outputs) else to_device
+            arrays = place((self.outputs, y, work.data.weight, self.blocks))
             options = model.kind, tuple(some.values()), self._width(), self.every_row
-            found = _built_in(*arrays, *options)
+            found = built_in_scores(*arrays, *options)
             scores |= zip(some, found, strict=True)
         for name, function in metrics.items():
             if name not in built_in:
@@ -122,7 +123,11 @@ class HeldOut:
         exact = not is_traced(folds, weight)
         if not weighted and not (exact and len(np.unique(weight[weight > 0])) == 1):
             raise ValueError(f"metrics[{name!r}] must take weight=, since the rows have weights.")
-        predictions = self.predictions(predictor)
+        scoring, kind = declared(function), work.models[0].kind
+        if scoring:
+            outputs, y = flattened(host(self.outputs), y, kind)
+        else:
+            predictions = self.predictions(predictor)
         if is_traced(weight):
             # The function is never shown a row of weight 0, so the effect of raising it is unknown.
             weight = differentiable_where(weight > 0, weight)
@@ -136,15 +141,23 @@ class HeldOut:
             options = {"weight": weight[rows] if exact else jnp.where(folds.tests(fold), weight, 0)}
             target = take(y if exact else to_device(y), rows)
 
-            def score(prediction: Any) -> Any:
-                value = function(take(prediction, rows), target, **(options if weighted else {}))
+            def call(prediction: Any, target: Any) -> Any:
+                value = function(prediction, target, **(options if weighted else {}))
                 if np.shape(value) != ():
                     raise ValueError(
                         f"metrics[{name!r}] must return a scalar, not {np.shape(value)}."
                     )
                 return namespace(value).asarray(value, dtype)
 
-            layer = take(predictions, (slice(None), fold // folds.k))
+            def score(prediction: Any) -> Any:
+                if scoring:
+                    return call_declared(scoring, kind, call, prediction, target, dtype)
+                return call(take(prediction, rows), target)
+
+            if scoring:
+                layer = fold_outputs(outputs, self.blocks, fold, folds.tests(fold), rows)
+            else:
+                layer = take(predictions, (slice(None), fold // folds.k))
             if is_traced(layer):
                 return jax.vmap(jax.vmap(score))(layer)
             return stack([score(take(layer, index)) for index in np.ndindex(size)]).reshape(size)
@@ -207,49 +220,3 @@ def _evaluate(
     )
     weights = jnp.where(weights > 0, weights, 1)
     return (sums / weights[:, None, None]).swapaxes(0, 1), outputs
-
-
-@jit(static=("kind", "scorings", "width", "every_row"))
-def _built_in(
-    outputs: jax.Array,
-    y: Any,
-    weight: jax.Array,
-    blocks: Blocks,
-    kind: Kind,
-    scorings: tuple[Scoring, ...],
-    width: int,
-    every_row: bool,
-) -> list[jax.Array]:
-    if not isinstance(outputs, jax.Array) or not isinstance(y, jax.Array):
-        raise ValueError("Built-in metrics need one array of outputs and one of targets.")
-    outputs = outputs.reshape(-1, *outputs.shape[2:])
-    if kind == "logit" and outputs.shape[3:] == (1,):
-        outputs = outputs[..., 0]
-    if kind == "logit" and y.ndim == 2 and outputs.ndim == 3:
-        raise ValueError("Built-in metrics score one label per row, not counts of successes.")
-    if kind == "logits" and y.ndim == 2 and not scorings[0].takes_x:
-        y = jnp.argmax(y, axis=1)
-
-    def of_fold(fold: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
-        first, size = fold
-        places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
-        rows = blocks.rows.ravel()[places]
-        real = jnp.arange(width) < size
-        held = jnp.where(real, weight[rows], 0)
-        targets = y[rows[first_for_others(held > 0)]]
-
-        def one(scoring: Scoring, raw: jax.Array) -> jax.Array:
-            value = scoring(Output(kind, raw), targets, held)
-            if not every_row:
-                return value
-            twin = functools.partial(_influence.metric_twin, scoring, kind)
-            return _influence.with_slopes(twin, value, (raw, y[rows], held, real))
-
-        def score(raw: jax.Array) -> list[jax.Array]:
-            return [one(scoring, raw) for scoring in scorings]
-
-        return jax.vmap(jax.vmap(score, 1), 1)(outputs[places])
-
-    at_once = 256 // width if width < 16 else None
-    scores = jax.lax.map(of_fold, (blocks.first, blocks.sizes), batch_size=at_once)
-    return [score.swapaxes(0, 1) for score in scores]
