@@ -88,13 +88,14 @@ class Scoring:
         if y.shape[rows:] != shape and not self.takes_x:
             shapes = contrasted({"prediction": shape, "target": y.shape[rows:]})
             raise ValueError(f"{shapes}; they must match.")
-        ok = within(domains.NUMBER, raw, weight)
         if self.needs == "clusters" or output.kind not in ("logit", "logits"):
-            return y, ok
+            return y, within(domains.NUMBER, raw, weight)
+        # argmax names a class even for a row of NaN or -inf, and XLA's max may pass over a NaN.
+        sound = raw == raw
         if output.kind == "logits":
-            ok = ok & all_rows((raw > -np.inf).any(axis=-1), weight)
+            sound = sound.all(axis=-1) & (raw.max(axis=-1) > -np.inf)
         known = domains.labels_below(class_count(output)).contains(y)
-        return xp.where(known, y, 0).astype("int32"), ok & all_rows(known, weight)
+        return xp.where(known, y, 0).astype("int32"), all_rows(sound & known, weight)
 
     def _require_kind(self, output: Output) -> None:
         name, options, kind = self.name, self.keywords, output.kind

@@ -147,6 +147,15 @@ def test_chunks_change_nothing_and_a_failed_fit_spoils_only_its_own_score(case, 
     assert_allclose(scores(functions, kind, failed, y, weight), expected, 1e-12, 1e-15)
 
 
+@pytest.mark.parametrize("row", [[0, np.nan, 1], [-np.inf] * 3])
+def test_one_row_without_a_likeliest_class_spoils_a_large_fold(row):
+    n = 20_000
+    raw, y = np.zeros((n, 1, 1, 3), "float32"), np.zeros(n, "int32")
+    raw[n // 2] = row
+    arguments = [metrics.accuracy], "logits", raw, y, np.ones(n, "float32"), Folds(y[None], 1)
+    assert np.isnan([scores(*arguments), scores(*arguments, place=to_device)]).all()
+
+
 def test_leave_one_out_in_two_layers():
     folds, raw = Folds(np.int32([np.arange(N), np.arange(N)[::-1]]), N), Z[..., 0]
     functions = metrics.accuracy, metrics.roc_auc
