@@ -7,6 +7,7 @@ from jaxml._input.domains import Domain
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import frozen, static
 from jaxml.families import Family
+from jaxml.metrics._scoring import scoring
 from jaxml.penalties._penalty import Face, Penalty
 from jaxml.solvers._generic import Converging
 
@@ -27,5 +28,6 @@ __all__ = [
     "Work",
     "frozen",
     "namespace",
+    "scoring",
     "static",
 ]

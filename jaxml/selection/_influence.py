@@ -17,6 +17,7 @@ from jax.lax import stop_gradient
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind, Output
 from jaxml._math.special import with_slope_of
 from jaxml._runtime.failures import differentiable_where
@@ -53,18 +54,22 @@ _with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
 
 
 def constant_unless(flag: jax.Array, tree: Any) -> Any:
-    """The same values, through which no derivative passes where `flag` is false, not even NaN."""
+    """The same values, through which no derivative passes if `flag` is false, not even NaN."""
 
-    def gated(leaf: jax.Array) -> jax.Array:
-        flags = flag.reshape(flag.shape + (1,) * (leaf.ndim - flag.ndim))
-        return jnp.where(flags, leaf, stop_gradient(leaf))
+    def gated(leaf: Any) -> Any:
+        return (
+            jnp.where(flag, leaf, stop_gradient(leaf))
+            if is_traced(leaf) and is_float(leaf)
+            else leaf
+        )
 
-    return jax.tree.map(lambda a: gated(a) if is_traced(a) and is_float(a) else a, tree)
+    return jax.tree.map(gated, tree)
 
 
 def first_for_others(flags: jax.Array) -> jax.Array:
     """Each flagged row's own position, and the first such position for every other row."""
-    return jnp.where(flags, jnp.arange(len(flags)), jnp.argmax(flags))
+    xp = namespace(flags)
+    return xp.where(flags, xp.arange(len(flags)), xp.argmax(flags))
 
 
 def loss_twins(

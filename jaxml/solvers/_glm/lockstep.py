@@ -120,7 +120,7 @@ class _Batch:
                 )
                 # Taking the floor from the diagonal fails the solve if the Hessian is below it.
                 step = hessian.solve(-floor * hessian.diagonal(free.shape), gradient, free)
-                return (abs(rows.times(step)) * (weight > 0)[None, None]).max() < _LAST_STEP
+                return ((abs(rows.times(step)) < _LAST_STEP) | (weight == 0)[None, None]).all()
 
             def of_fit(fit: tuple[Array, ...]) -> Array:
                 return cond(fit[0], lambda: test(*fit[1:]), lambda: fit[0])

@@ -135,7 +135,9 @@ def minimize(
         step = propose(
             Point(theta, z, gradient, squares, Curvature.at(family, rows, z)), state.memory
         )
-        change, size = step.theta - theta, abs(step.move).max()
+        change = step.theta - theta
+        # On a CPU, XLA's `max` may pass over NaN.
+        size = xp.where(xp.isfinite(change).all(), abs(step.move).max(), np.inf)
 
         def searched() -> Array:
             growth = 0 if penalty.smooth else (penalty.rest(step.theta) - penalty.rest(theta))[0]

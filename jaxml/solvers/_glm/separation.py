@@ -22,7 +22,7 @@ _TIE = {4: 4e-6, 8: 1e-8}
 # This far along a guess, the rows that it separates have no curvature, and the others keep some.
 _FAR = 100
 # Curvatures that count as flat, as powers of the rounding. A narrow search is the least distracted.
-_FLAT = (0.95, 0.75, 0.5)
+_FLAT = (1.1, 0.95, 0.8, 0.65, 0.5)
 
 
 def falls_for_ever(objective: Objective, move: Array) -> Array:
@@ -30,7 +30,9 @@ def falls_for_ever(objective: Objective, move: Array) -> Array:
     family, rows = objective.family, objective.rows
     xp, y, move = namespace(move), rows.y[None], _normalised(objective, move)
     z, design = xp.broadcast_to(rows.offset[None], move.shape), rows.design.dense()
-    tie = _TIE[move.dtype.itemsize] * xp.sqrt((move[0] ** 2 @ rows.weight).sum() / rows.weight.sum())
+    tie = _TIE[move.dtype.itemsize] * xp.sqrt(
+        (move[0] ** 2 @ rows.weight).sum() / rows.weight.sum()
+    )
 
     def slope(distance: Array) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)

@@ -54,7 +54,7 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
         violation = shrinkage.violation(point.theta, point.gradient, shrinkage.rates(diagonal))
         strict = scales.allowance(point.theta, point.squares, strictness)
         excess = xp.where(free & (violation != 0), violation / strict, 0)
-        error = excess.max()
+        error, broken = excess.max(), xp.isnan(excess).any()
         optimal = check_optimality(violation, scales.allowance(point.theta, point.squares), free)[0]
         done = optimal & ((error <= 1) | (error > last_error / 2))
 
@@ -84,10 +84,8 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
                 return on_some()
             return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, allowance, diagonal))
 
-        theta, move = cond(
-            done | xp.isnan(error), lambda: (point.theta, xp.zeros_like(point.z)), solved
-        )
-        status = newton.status_of((done, Status.CONVERGED), (xp.isnan(error), Status.DIVERGED))
+        theta, move = cond(done | broken, lambda: (point.theta, xp.zeros_like(point.z)), solved)
+        status = newton.status_of((done, Status.CONVERGED), (broken, Status.DIVERGED))
         return Step(theta, move, status, error)
 
     shrinkage_unit = xp.concatenate([xp.ones(1, start.dtype), shrinkage.unit[0, 0]])
