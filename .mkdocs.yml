@@ -52,6 +52,7 @@ nav:
       - few-labels.md
       - functions.md
       - devices.md
+      - extending.md
   - Reference:
       - api/fitting.md
       - api/selection.md
@@ -62,6 +63,7 @@ nav:
       - api/functions.md
       - api/metrics.md
       - api/plot.md
+      - api/extend.md
   - Project:
       - performance.md
       - accuracy.md

@@ -17,8 +17,9 @@ from jaxml._input import domains
 from jaxml._input.arguments import matched
 from jaxml._input.checks import is_traced, same_shape
 from jaxml._input.domains import floats, nan_unless, shape_of
+from jaxml.metrics._kernels import masked, ratio, row_mean
 from jaxml.metrics._labels import encode
-from jaxml.metrics._rows import column, masked, numbers, ratio, row_mean, weigh
+from jaxml.metrics._rows import column, numbers, weigh
 
 __all__ = [
     "bayes_rule",

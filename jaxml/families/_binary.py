@@ -31,6 +31,7 @@ class Binomial(Family):
     """
 
     name, kind, loss_name, deviance, portable = "binomial", "logit", LOG_LOSS, "bernoulli", True
+    comparable = True
     trials: Array = None
     index: RowLabels | None = static(default=None, repr=False)
 

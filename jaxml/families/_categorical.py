@@ -19,7 +19,7 @@ class Categorical(Family):
     """
 
     name, kind, loss_name = "categorical", "logits", LOG_LOSS
-    portable = shift_invariant = True
+    portable = comparable = shift_invariant = True
     shape: tuple[int, ...] = static(default=())
 
     def loss(self, z: Array, y: Array) -> Array:

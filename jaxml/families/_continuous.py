@@ -14,7 +14,7 @@ class Gaussian(Family):
     """Half the squared error, of one target or several."""
 
     name, loss_name, deviance, noise = "gaussian", "half squared error", "normal", "normal"
-    portable = least_squares = True
+    portable = comparable = least_squares = True
     shape: tuple[int, ...] = static(default=())
 
     def loss(self, z: Array, y: Array) -> Array:
@@ -41,6 +41,7 @@ class Gamma(Family):
     name, kind, loss_name = "gamma", "log_mean", "half gamma deviance"
     deviance = noise = "gamma"
     support, portable = Domain("be positive", lambda y: y > 0), True
+    comparable = True
 
     def loss(self, z: Array, y: Array) -> Array:
         xp = namespace(z, y)

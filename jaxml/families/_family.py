@@ -42,6 +42,7 @@ class Family(abc.ABC):
         deviance: The `family=` of `metrics.deviance` that matches the loss, if one does.
         noise: `"fixed"` for a negative log-likelihood, or `"normal"` or `"gamma"` for one with a
             dispersion.
+        comparable: Whether the loss is on one scale whatever the family's own numbers are.
         convex: Whether the loss is known to be convex, and `z` to be on the scale of a logit or a
             logarithm. Otherwise both are probed.
         least_squares: Whether the loss is half the squared error.
@@ -54,6 +55,7 @@ class Family(abc.ABC):
     portable: ClassVar[bool] = False
     deviance: ClassVar[str | None] = None
     noise: ClassVar[str] = "fixed"
+    comparable: ClassVar[bool] = False
     convex: ClassVar[bool] = True
     least_squares: ClassVar[bool] = False
     shift_invariant: ClassVar[bool] = False
@@ -110,7 +112,7 @@ class Family(abc.ABC):
     @property
     def loss_identity(self) -> Any:
         """As for a `Bound`."""
-        return None
+        return None if self.comparable else self
 
     @property
     def outputs(self) -> int:

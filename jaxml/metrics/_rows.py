@@ -11,9 +11,6 @@ from jaxml._input.columns import header
 from jaxml._input.domains import as_array, float_dtype
 from jaxml._input.labels import Categories, categories_of
 from jaxml._math.arrays import Array
-from jaxml.metrics._kernels import masked, ratio, row_mean
-
-__all__ = ["Rows", "column", "masked", "numbers", "paired", "ratio", "row_mean", "scored", "weigh"]
 
 
 def column(name: str, values: Any) -> Any:

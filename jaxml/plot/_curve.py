@@ -47,7 +47,7 @@ def curve(
         metric: The name of one of its scores.
         along: The keyword on the x-axis: by default the longest that holds numbers. Each value of
             the other keywords gets its own line.
-        higher_is_better: Lets a metric that is not built in have a best candidate.
+        higher_is_better: Lets a metric that declares no direction have a best candidate.
         one_se: Also marks the choice of the one-standard-error rule, as in `cv.best_by`.
         label: Names this result in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.

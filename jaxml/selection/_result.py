@@ -119,7 +119,7 @@ class CrossValidation(Tabular):
 
         Args:
             metric: Its name.
-            higher_is_better: Needed for a metric that is not built in.
+            higher_is_better: Needed for a metric that declares no direction.
             one_se: Chooses the simplest candidate within one standard error of the best. It names
                 the axis on which larger is simpler, or with a leading `-`, on which smaller is.
         """

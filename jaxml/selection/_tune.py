@@ -134,7 +134,7 @@ def tune(
             down to the training rows at hand, and dropped if that empties it.
         grid: The values of each keyword.
         metric: `"loss"`, or a metric or its name in `jm.metrics`.
-        higher_is_better: Needed for a metric that is not built in.
+        higher_is_better: Needed for a metric that declares no direction.
         one_se: Chooses the simplest candidate within one standard error of the best. It names the
             axis on which larger is simpler, as `"l2"`, or smaller, as `"-degree"`.
 

@@ -54,7 +54,7 @@ def _jitter(hessian: Hessians) -> Array:
 
 
 def _leads_to_proof(objective: Objective, guess: Array) -> Array:
-    """Tries a direction, and then what is left of it once the rows that it barely moves stay put."""
+    """Tries a direction, and then its part that leaves alone the rows that it barely moves."""
     family, rows = objective.family, objective.rows
     move = rows.times(guess)
     z = rows.offset[None] + _FAR * _normalised(objective, move)
