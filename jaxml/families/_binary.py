@@ -9,10 +9,14 @@ from jaxml._data.reading import trials_of
 from jaxml._data.stager import Stager
 from jaxml._input.indexes import RowLabels
 from jaxml._math.arrays import Array, namespace, special_functions
-from jaxml._math.logits import binary_loss
+from jaxml._math.logits import binary_loss, sigmoid
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family, Targets, has_one_column, two_classes
 from jaxml.likelihoods._discrete import log_binomial
+
+# Beyond this, the standard normal's density is 0 at either width.
+_NORMAL_REACH = 40
 
 
 def logistic_density(z: Array) -> Array:
@@ -31,6 +35,7 @@ class Binomial(Family):
     """
 
     name, kind, loss_name, deviance, portable = "binomial", "logit", LOG_LOSS, "bernoulli", True
+    outcome = "successes"
     trials: Array = None
     index: RowLabels | None = static(default=None, repr=False)
 
@@ -50,6 +55,14 @@ class Binomial(Family):
     def curvature(self, z: Array, y: Array) -> Array:
         density = logistic_density(z)
         return density if y.shape[-2] == 1 else y.sum(axis=-2, keepdims=True) * density
+
+    def information(self, z: Array, y: Array) -> Array:
+        return self.curvature(z, y)
+
+    def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
+        xp, special, left = namespace(y, z, size), special_functions(y, z, size), size - y
+        below = special.betainc(xp.where(left > 0, left, 1), y + 1, self._probability(-z))
+        return xp.where(left > 0, below, 1)
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return self._link(*(count @ weight for count in _outcomes(y, weight))) - offset @ weight
@@ -78,6 +91,9 @@ class Binomial(Family):
 
     def _link(self, successes: Array, failures: Array) -> Array:
         return namespace(successes).log(successes / failures)
+
+    def _probability(self, z: Array) -> Array:
+        return sigmoid(z)
 
 
 def _outcomes(y: Array, like: Array) -> tuple[Array, Array]:
@@ -118,6 +134,15 @@ class Probit(Binomial):
             return of_failure((failures - successes) * z)
         return failures * of_failure(z) + successes * of_failure(-z)
 
+    def information(self, z: Array, y: Array) -> Array:
+        xp, log_ndtr = namespace(z), special_functions(z).log_ndtr
+        z = xp.clip(z, -_NORMAL_REACH, _NORMAL_REACH)
+        of_trial = xp.exp(-(z**2) - 2 * HALF_LOG_TWO_PI - log_ndtr(z) - log_ndtr(-z))
+        return of_trial if y.shape[-2] == 1 else y.sum(axis=-2, keepdims=True) * of_trial
+
+    def mean_slope(self, z: Array) -> Array:
+        return namespace(z).exp(-(z**2) / 2 - HALF_LOG_TWO_PI)
+
     def _failure_slope(self, z: Array, sign: Array) -> Array:
         return sign * _hazard(sign * z)
 
@@ -125,6 +150,9 @@ class Probit(Binomial):
         xp, ndtri = namespace(successes), special_functions(successes).ndtri
         rarer = ndtri(xp.minimum(successes, failures) / (successes + failures))
         return xp.where(successes < failures, rarer, -rarer)
+
+    def _probability(self, z: Array) -> Array:
+        return special_functions(z).ndtr(z)
 
 
 def _hazard(z: Array) -> Array:

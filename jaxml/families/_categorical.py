@@ -41,6 +41,9 @@ class Categorical(Family):
         mass = _masses(z)
         return mass / _total(mass)
 
+    def information(self, z: Array, y: Array) -> Array:
+        return self.curvature(z, y)
+
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         xp = namespace(y, weight, offset)
         logs = xp.log(segment_sum(weight, y[0], self.outputs)) - offset @ weight

@@ -4,7 +4,7 @@ from jaxml._data.classes import Classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.stager import Stager
 from jaxml._input.domains import Domain
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, namespace, special_functions
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family, Targets, log_mean_exp, measurements
 
@@ -26,6 +26,9 @@ class Gaussian(Family):
     def curvature(self, z: Array, y: Array) -> Array:
         return namespace(z).ones_like(z)
 
+    def information(self, z: Array, y: Array) -> Array:
+        return self.curvature(z, y)
+
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return (y - offset) @ weight
 
@@ -41,6 +44,7 @@ class Gamma(Family):
     name, kind, loss_name = "gamma", "log_mean", "half gamma deviance"
     deviance = noise = "gamma"
     support, portable = Domain("be positive", lambda y: y > 0), True
+    outcome = "amount"
 
     def loss(self, z: Array, y: Array) -> Array:
         xp = namespace(z, y)
@@ -52,6 +56,13 @@ class Gamma(Family):
 
     def curvature(self, z: Array, y: Array) -> Array:
         return y * namespace(z).exp(-z)
+
+    def information(self, z: Array, y: Array) -> Array:
+        return namespace(z).ones_like(z)
+
+    def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
+        shape = size / dispersion
+        return special_functions(y, z, shape).gammainc(shape, shape * y * namespace(z).exp(-z))
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return log_mean_exp(namespace(y).log(y) - offset, weight)

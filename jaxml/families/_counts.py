@@ -1,8 +1,8 @@
 """Families of counts, with a log link."""
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, namespace, stop_gradient
-from jaxml._math.logits import times
+from jaxml._math.arrays import Array, namespace, special_functions, stop_gradient
+from jaxml._math.logits import sigmoid, times
 from jaxml._math.special import HALF_LOG_TWO_PI, log_gamma, stirling_error, with_slope_of
 from jaxml._runtime.trees import frozen
 from jaxml.families._binary import logistic_density
@@ -13,6 +13,7 @@ from jaxml.likelihoods._discrete import log_negative_binomial
 class _Counts(Family):
     # The losses are whole negative log-likelihoods, so they are all on one scale.
     kind, loss_name, support, portable = "log_mean", "log loss of counts", NOT_NEGATIVE, True
+    outcome = "count"
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return namespace(y, weight).log(y @ weight) - log_mean_exp(offset, weight)
@@ -35,6 +36,12 @@ class Poisson(_Counts):
 
     def curvature(self, z: Array, y: Array) -> Array:
         return namespace(z).exp(z)
+
+    def information(self, z: Array, y: Array) -> Array:
+        return self.curvature(z, y)
+
+    def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
+        return special_functions(y, z).gammaincc(y + 1, namespace(z).exp(z))
 
 
 def _saddle_point_loss(z: Array, y: Array) -> Array:
@@ -67,3 +74,12 @@ class NegativeBinomial(_Counts):
     def curvature(self, z: Array, y: Array) -> Array:
         size = self.concentration
         return (y + size) * logistic_density(z - namespace(size).log(size))
+
+    def information(self, z: Array, y: Array) -> Array:
+        size = self.concentration
+        return size * sigmoid(z - namespace(size).log(size))
+
+    def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
+        shape = size * self.concentration
+        success = sigmoid(namespace(shape).log(shape) - z)
+        return special_functions(y, success).betainc(shape, y + 1, success)

@@ -54,6 +54,10 @@ class Custom(Family):
     def loss_identity(self) -> Staged:
         return self.traces[0]
 
+    @property
+    def loss_factor(self) -> float:
+        return 0.5 if self.noise == "normal" else 1.0
+
     def output(self, z: Array) -> Array:
         link = self.traces[1]
         return z if link is None else jax.vmap(link)(z.ravel()).reshape(z.shape)
@@ -76,6 +80,11 @@ class Custom(Family):
 
     def curvature(self, z: Array, y: Array) -> Array:
         return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.ones_like(z),))[1]
+
+    def information(self, z: Array, y: Array) -> Array | None:
+        if self.noise != "normal":
+            return None
+        return self.curvature(z, jnp.broadcast_to(self.output(z), y.shape))
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         """Scans every order of magnitude and the mean of `y`, then bisects beside the best."""

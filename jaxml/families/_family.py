@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jaxml._data.stager import Stager
 from jaxml._input.checks import is_traced
 from jaxml._input.domains import Domain
 from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.logits import sigmoid
 from jaxml._math.output import Kind
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.snapshots import Snapshots
@@ -46,6 +47,8 @@ class Family(abc.ABC):
             logarithm. Otherwise both are probed.
         least_squares: Whether the loss is half the squared error.
         shift_invariant: Whether adding one number to all of a row's outputs changes nothing.
+        outcome: What `cdf` is of, if the family has one: `"successes"` out of some trials, a
+            `"count"` or a positive `"amount"`.
     """
 
     name: ClassVar[str]
@@ -57,6 +60,7 @@ class Family(abc.ABC):
     convex: ClassVar[bool] = True
     least_squares: ClassVar[bool] = False
     shift_invariant: ClassVar[bool] = False
+    outcome: ClassVar[Literal["successes", "count", "amount"] | None] = None
     shape: tuple[int, ...] = ()
 
     @abc.abstractmethod
@@ -74,6 +78,27 @@ class Family(abc.ABC):
     def coupling(self, z: Array, y: Array) -> Array | None:
         """If outputs interact, the `v` for which their mixed derivatives are `-v[k] * v[l]`."""
         return None
+
+    def information(self, z: Array, y: Array) -> Array | None:
+        """The mean of `curvature` over the distribution of `y`, if that is known."""
+        return None
+
+    def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
+        """The probability that a new `outcome` is at most `y`. Elementwise.
+
+        Args:
+            y: The value.
+            z: The linear predictor, which for a count includes `log(size)`.
+            size: The trials of successes, the exposure of a count or the precision of an amount.
+            dispersion: The factor on the variance.
+        """
+        raise ValueError(f"The {self.name} family has an outcome, but no cdf.")
+
+    def mean_slope(self, z: Array) -> Array:
+        """The derivative of the mean. Where only `output` is overridden, JAX finds it instead."""
+        if self.kind == "logit":
+            return sigmoid(z) * sigmoid(-z)
+        return namespace(z).exp(z) if self.kind == "log_mean" else namespace(z).ones_like(z)
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         """A good first intercept, shape `(outputs,)`, which is infinite where the best one is.
@@ -111,6 +136,16 @@ class Family(abc.ABC):
     def loss_identity(self) -> Any:
         """As for a `Bound`."""
         return None
+
+    @property
+    def loss_factor(self) -> float:
+        """What turns the loss into a negative log-likelihood at a dispersion of 1."""
+        return 1.0
+
+    @property
+    def has_mean_slope(self) -> bool:
+        """Whether `mean_slope` goes with `output`."""
+        return type(self).output is Family.output or type(self).mean_slope is not Family.mean_slope
 
     @property
     def outputs(self) -> int:

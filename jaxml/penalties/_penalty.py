@@ -97,6 +97,11 @@ class Penalty(abc.ABC):
         """
         raise ValueError(f"The penalty {type(self).__name__} has no log_prior.")
 
+    @property
+    def has_log_prior(self) -> bool:
+        """Whether `log_prior` is given."""
+        return type(self).log_prior is not Penalty.log_prior
+
     def __add__(self, other: "Penalty") -> "Penalty":
         if not (self.smooth or other.smooth):
             raise ValueError(
@@ -129,6 +134,10 @@ class Sum(Penalty):
     @property
     def separable(self) -> bool:  # type: ignore[override]
         return self.other.separable
+
+    @property
+    def has_log_prior(self) -> bool:
+        return self.other.has_log_prior
 
     def value(self, coef: Array) -> Array:
         return self.quadratic.value(coef) + self.other.value(coef)
