@@ -11,7 +11,7 @@ from scipy import optimize, special, stats
 
 import jaxml as jm
 from jaxml import families, likelihoods, losses, metrics, models
-from jaxml.solvers._glm import optima, sizes
+from jaxml.solvers._glm import routes
 
 X, COUNTS = simulate("poisson")
 NOISY = simulate("linear")[1] + 30 * (np.arange(N) % 17 == 0)
@@ -50,8 +50,7 @@ def stationary(fit, loss, l2, rows):
     ids=["probit", "gamma", "negative_binomial", "custom"],
 )
 def test_the_shared_solver_reaches_each_folds_optimum(family, y, loss, monkeypatch):
-    monkeypatch.setattr(sizes, "_SMALL", 0)
-    monkeypatch.setattr(optima, "_careful", None)
+    monkeypatch.setattr(routes, "solve_rejected", None)
     make, grid = lambda l2: models.glm(family, l2), {"l2": [10.0, 0.1]}
     cv = jm.cross_validate(make, X, y, FOLDS, grid=grid, keep="fits")
     assert stationary(cv.fits[0, 1], loss, 10.0, FOLDS != 1) < 1e-6
