@@ -19,7 +19,7 @@ from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.inference._curvature import Estimates
-from jaxml.inference._density import fitted, refilled
+from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
 from jaxml.models._custom.space import Space
@@ -170,8 +170,7 @@ class Laplace(Tabular):
 
     @property
     def _values(self) -> Any:
-        arrays = host(fitted(self.fit.solution.params))
-        return namespace(arrays).concatenate([a.ravel() for a in arrays])
+        return raveled(host(fitted(self.fit.solution.params)))
 
     @property
     def _errors(self) -> Any:
@@ -183,13 +182,14 @@ class Laplace(Tabular):
         values, errors = self._values, self._errors
         xp = namespace(values, errors)
         tested = host(self.estimates.determined) & ((values != 0) | (errors != 0))
-        with np.errstate(divide="ignore"):
+        with np.errstate(all="ignore"):
             ratios = xp.where(tested, values, 1) / xp.where(tested, errors, 1)
         return blanked(tested, ratios), blanked(tested, 2 * t_tail(ratios, host(self.df)))
 
     def _blanked(self, vector: Any) -> Any:
         return blanked(host(self.estimates.determined), vector)
 
+    @np.errstate(all="ignore")
     def _ends(self, level: float) -> tuple[Any, Any]:
         values, width = self._values, t_critical(level, host(self.df)) * self._errors
         if self.space is None or not any(self.space.constrained):
@@ -200,11 +200,7 @@ class Laplace(Tabular):
 
     def _shaped(self, vector: Any) -> Any:
         params = self.fit.solution.params
-        shapes = [np.shape(a) for a in fitted(params)]
-        ends = np.cumsum([0, *(np.prod(shape, dtype=int) for shape in shapes)])
-        pieces = [
-            vector[a:b].reshape(s)[()] for a, b, s in zip(ends, ends[1:], shapes, strict=False)
-        ]
+        pieces = [piece[()] for piece in unraveled(vector, fitted(params))]
         return self.fit.predictor.unpack(refilled(params, like(self.df, pieces)))
 
     def _table(self) -> Table:
@@ -236,6 +232,7 @@ class Laplace(Tabular):
 
 
 @exact_matmul
+@np.errstate(all="ignore")
 def _covariance(found: Estimates) -> Any:
     return found.jacobian @ found.working_cov @ found.jacobian.T
 

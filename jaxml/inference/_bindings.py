@@ -1,4 +1,4 @@
-"""A model with its data and its density: where `laplace` and `log_posterior` both start."""
+"""A model with its data and its likelihood: where `laplace` and `log_posterior` both start."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,24 +9,38 @@ from jaxml._core.contracts import Bound, Predictor
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input import tables
-from jaxml._programs import jit
-from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import host
-from jaxml.inference._density import Density
-from jaxml.inference._linear_density import density_of
+from jaxml.inference._custom_density import CustomDensity
+from jaxml.inference._density import Density, Likelihood
+from jaxml.inference._linear_density import LinearDensity
 from jaxml.models._custom.staged import BoundCustom
 from jaxml.models._groups import checked_model
 from jaxml.models._linear.bound import BoundLinear
 
 
 class Bindings(NamedTuple):
-    """A model with one call's data. `density` holds shapes alone."""
+    """A model with one call's data.
+
+    Attributes:
+        portable: Whether the model's parts can run on NumPy.
+    """
 
     inputs: Inputs
     model: Bound
     data: Data
     predictor: Predictor
-    density: Density
+    likelihood: Likelihood
+    portable: bool
+
+
+def _density_class(model: Bound) -> Any:
+    return LinearDensity if isinstance(model, BoundLinear) else CustomDensity
+
+
+def density_of(model: Bound, data: Data, weight_kind: str) -> Density:
+    """The density of a bound linear or custom model."""
+    kind = _density_class(model)
+    return kind.of(model, data, kind.likelihood_of(model, data, weight_kind))
 
 
 def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindings:
@@ -39,12 +53,9 @@ def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindi
         )
     if data.labelled is not None:
         raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
-    bound = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
-    density = _density.eval_shape(*abstract((bound, data)), weight_kind)
-    return Bindings(inputs, bound, data, predictor, density)
-
-
-_density = jit(density_of, static="weight_kind")
+    likelihood = _density_class(bound).likelihood_of(bound, data, weight_kind)
+    bare = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
+    return Bindings(inputs, bare, data, predictor, likelihood, bound.portable)
 
 
 def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
@@ -55,19 +66,19 @@ def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
         scale: The user's `scale`.
         sandwich: How to get sandwich errors instead, for the message.
     """
-    density = bindings.density
-    if density.noise == "none":
+    likelihood = bindings.likelihood
+    if likelihood.noise == "none":
         raise ValueError(
             "The model's loss is not a negative log-likelihood, so only sandwich errors hold. "
             f"Write the loss with jaxml.likelihoods, or {sandwich}."
         )
-    if density.noise == "unknown" and (scale is None or callable(scale)):
+    if likelihood.noise == "unknown" and (scale is None or callable(scale)):
         raise ValueError(
             "scale must be a number for a custom family, whose loss may be in any units. Pass "
             "scale=1 if the loss is a negative log-likelihood, or s if loss / s**2 is. Or "
             f"{sandwich}."
         )
-    if density.weight_kind == "precision" and not density.takes_precisions:
+    if likelihood.weight_kind == "precision" and not likelihood.takes_precisions:
         raise ValueError(
             "weight_kind is 'precision', but this model may fit its own spread, and a weight on "
             "its loss then counts repeats of the row. Put each row's precision in x and divide "
@@ -77,7 +88,7 @@ def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
 
 def given_scale(scale: Any, bindings: Bindings) -> Any:
     """Reads a noise scale that is known."""
-    inputs, shape = bindings.inputs, bindings.density.scale_shape
+    inputs, shape = bindings.inputs, bindings.likelihood.scale_shape
     scale = inputs.floats(host(tables.numbers("scale", scale)))
     if scale.shape not in ((), shape):
         raise ValueError(f"scale must have shape {shape}, but it has shape {scale.shape}.")

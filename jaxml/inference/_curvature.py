@@ -1,22 +1,17 @@
-"""The compiled part of `jm.laplace`: the Hessian at a fit, and all that follows from it."""
+"""The Hessian at a fit, and all that follows from it."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
+import chex
 
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
+from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.special import HALF_LOG_TWO_PI
-from jaxml._programs import jit
-from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul
-from jaxml.inference._density import CustomDensity, Density, Theta, fitted
+from jaxml.inference._bindings import density_of
+from jaxml.inference._density import Derivatives, raveled
 from jaxml.inference._inverse import Inverse, NullSpace, invert
-from jaxml.inference._linear_density import density_of
 
 # How far, in standard errors, a fit may be from the mode.
 _NEAR = 0.1
@@ -35,97 +30,67 @@ class Estimates(NamedTuple):
         constants: As in `Density`.
     """
 
-    jacobian: Any
-    working_cov: Any
-    scale: Any
-    df: Any
-    n: Any
-    size: Any
-    log_likelihood: Any
-    log_evidence: Any
-    determined: Any
+    jacobian: Array
+    working_cov: Array
+    scale: Array
+    df: Array
+    n: Array
+    size: Array
+    log_likelihood: Array
+    log_evidence: Array
+    determined: Array
     null_space: NullSpace
-    constants: Any
+    constants: Array | None
 
 
 class Soundness(NamedTuple):
     """What the approximation needs to be true, in the order in which to report a failure."""
 
-    same_data: Any
-    smooth: Any
-    interior: Any
-    regular: Any
-    spare_rows: Any
-    stationary: Any
+    same_data: Array
+    smooth: Array
+    interior: Array
+    regular: Array
+    spare_rows: Array
+    stationary: Array
 
 
-def _columns(product: Callable[[jax.Array], Any], like: jax.Array) -> Any:
-    """A linear function of each axis, a few at a time to bound memory."""
-    size = like.size
-    batches = -(-size // 16)
-    width = -(-size // batches)
-    axes = jnp.eye(batches * width, size, dtype=like.dtype).reshape(batches, width, size)
-    return jax.lax.map(jax.vmap(product), axes).reshape(batches * width, -1)[:size]
+class Expansion(NamedTuple):
+    """The result of `expand`.
+
+    Attributes:
+        inverse: The inverse Hessian.
+        scores: As in `Density`, if they were asked for.
+    """
+
+    estimates: Estimates
+    soundness: Soundness
+    inverse: Array
+    scores: Array | None
 
 
-def _derivatives(function: Callable[[jax.Array], Any], point: jax.Array) -> Any:
-    """The second result of a function, then the gradient and the Hessian of its first."""
-    gradient, product, extra = jax.linearize(jax.grad(function, has_aux=True), point, has_aux=True)
-    return extra, gradient, _columns(product, point)
-
-
-def _on_edge(inverse: Inverse, gradient: jax.Array, hessian: jax.Array, unit: jax.Array) -> Any:
+def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
     """Which coordinates, if they are logarithms or log-odds, stand for a value on its bound."""
-    variance, slope = jnp.abs(jnp.diag(inverse.matrix)), jnp.abs(gradient)
-    step = jnp.fmax(jnp.abs(inverse.matrix @ gradient), slope * variance)
-    sliding = (step > _SLIDE) | (slope > _SLIDE * jnp.abs(jnp.diag(hessian)))
+    xp = namespace(objective)
+    variance, slope = abs(inverse.matrix.diagonal()), abs(objective.gradient)
+    step = xp.fmax(abs(inverse.matrix @ objective.gradient), slope * variance)
+    sliding = (step > _SLIDE) | (slope > _SLIDE * abs(objective.hessian.diagonal()))
     # So near to the bound, in standard errors, that the gradient is all rounding.
-    return sliding | (jnp.finfo(gradient.dtype).eps * variance * unit > 1)
+    return sliding | (xp.finfo(slope.dtype).eps * variance * unit > 1)
 
 
-def _has_kink(penalty: Callable[[jax.Array], jax.Array], point: jax.Array, free: Any) -> jax.Array:
-    """Whether the penalty's slope jumps at 0: halving a gap there would halve a smooth change."""
-    gaps = jnp.array([1e-12, -1e-12, 2e-12, -2e-12], point.dtype)
-    slopes = jax.lax.map(lambda gap: jax.grad(penalty)(jnp.where(free, gap, point)), gaps)
-    narrow, wide = slopes[0] - slopes[1], slopes[2] - slopes[3]
-    visible = narrow > 100 * jnp.finfo(point.dtype).eps * jnp.abs(slopes[0])
-    return jnp.any(free & visible & (narrow > 0.9 * wide))
-
-
-def _flatten(
-    model: Bound, data: Data, weight_kind: str = "frequency"
-) -> tuple[Density, jax.Array, Callable[[jax.Array], Theta]]:
-    """The density, and the parameters that `model` was bound with as a vector of coordinates."""
-    params = model.initial(data, fixed_key())
-    density = density_of(model, data, weight_kind).at(params)
-    return density, *ravel_pytree(density.coordinates(params))
-
-
-def _row_losses(density: Density, theta: Theta, rows: Data) -> jax.Array:
-    return density.losses(theta, rows).reshape(len(rows.weight), -1).sum(axis=1)
-
-
-@jit
-@exact_matmul
-def scores(model: Bound, data: Data) -> jax.Array:
-    """The gradient of each row's loss in the working coordinates, shape `(coordinates, n)`."""
-    density, point, unravel = _flatten(model, data)
-    push = jax.linearize(lambda p: _row_losses(density, unravel(p), density.data), point)[1]
-    return _columns(push, point)
-
-
-@jit(static=("weight_kind", "expected", "pearson"))
+@portable(static=("weight_kind", "expected", "pearson", "scored"))
 @exact_matmul
 def expand(
     model: Bound,
     data: Data,
-    reported: Any,
-    scale: Any,
-    rank: Any,
+    reported: Array,
+    scale: Array,
+    rank: Array | None,
     weight_kind: str,
     expected: bool,
     pearson: bool,
-) -> tuple[Estimates, jax.Array, Soundness]:
+    scored: bool,
+) -> Expansion:
     """Expands the objective about the parameters that `model` was bound with.
 
     Args:
@@ -137,73 +102,66 @@ def expand(
         weight_kind: What the weights mean.
         expected: Whether Fisher's information replaces the loss's Hessian.
         pearson: Whether to estimate the scale.
-
-    Returns:
-        The estimates, the inverse Hessian, and whether they hold.
+        scored: Whether to give the rows' scores.
     """
-    density, point, unravel = _flatten(model, data, weight_kind)
-    theta, weight, eps = unravel(point), data.weight, jnp.finfo(point.dtype).eps
-    live, constrained = (ravel_pytree(f(theta))[0] for f in (density.live, density.constrained))
+    density = density_of(model, data, weight_kind)
+    density = density.at(density.initial())
+    theta, likelihood = density.coordinates(density.initial()), density.likelihood
+    point, constrained, weight = raveled(theta), raveled(density.constrained(theta)), data.weight
+    xp, n = namespace(point), density.n
 
-    def loss(point: jax.Array, rows: Data = density.data) -> tuple[jax.Array, jax.Array]:
-        losses = density.losses(unravel(point), rows)
-        return jnp.tensordot(weight, losses, 1).sum(), losses
-
-    def penalty(point: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return (density.penalty(unravel(point)),) * 2
-
-    losses, gradient, information = _derivatives(loss, point)
-    if expected:
-        information = _derivatives(functools.partial(loss, rows=density.expected(theta)), point)[2]
-    prior, pull, stiffness = _derivatives(penalty, point)
-    gradient, hessian = gradient + pull, information + stiffness
-    bulk = jnp.tensordot(weight, jnp.abs(losses), 1).sum() + jnp.abs(prior)
-    custom = isinstance(density, CustomDensity)
-    idle, unused = ~live, jnp.array(True)
-    if custom:
-        # A parameter that the model ignores, unlike one at a bound or a kink, is flat far away too.
-        idle = (gradient == 0) & (hessian == 0).all(axis=0)
-        shift = jnp.sqrt(jnp.arange(2, point.size + 2, dtype=point.dtype)) % 1 + 0.3
-        moved = jnp.where(idle, jnp.where(constrained, 0, point * (1 + shift)) + shift, point)
-        change = jnp.tensordot(weight, jnp.abs(loss(moved)[1] - losses), 1).sum()
-        change += jnp.abs(penalty(moved)[0] - prior)
-        unused = ~idle.any() | (change <= 10 * eps * bulk)
-    inverse = invert(hessian, gradient, point, ~idle, density.nullity(theta, rank))
+    losses, penalty = density.losses(theta), density.penalty(theta)
+    chex.assert_shape(losses, (len(weight), *likelihood.scale_shape))
+    magnitude = (weight @ abs(losses)).sum() + abs(penalty)
+    of_loss, prior = density.loss_derivatives(theta, expected), density.penalty_derivatives(theta)
+    chex.assert_shape([of_loss.hessian, prior.hessian], (point.size, point.size))
+    objective = Derivatives(of_loss.gradient + prior.gradient, of_loss.hessian + prior.hessian)
+    idle = density.idle(theta, objective, magnitude)
+    inverse = invert(objective, point, ~idle.mask, density.nullity(rank))
 
     # A prior leaves fewer parameters to the data: the trace of the hat matrix.
-    size, n = inverse.rank - jnp.sum(inverse.matrix * stiffness), density.n
+    size = inverse.rank.astype(point.dtype) - (inverse.matrix * prior.hessian).sum()
     df = n - size / scale.size
     # Survey weights are in any units, and say nothing of a row's variance.
-    typical = weight.sum() * density.per_row / n if weight_kind == "sampling" else 1
+    typical = weight.sum() * likelihood.per_row / n if weight_kind == "sampling" else 1
     if pearson:
-        scale = jnp.sqrt(jnp.tensordot(weight, density.pearson(theta), 1) / (typical * df))
-    spread = ravel_pytree(density.spread(scale, theta))[0]
-    likelihood = density.log_likelihood(theta, scale, losses)
-    volume = jnp.sum(jnp.where(idle, 0, HALF_LOG_TWO_PI + jnp.log(spread))) - inverse.log_det / 2
-    evidence = likelihood + density.log_prior(theta, scale) + density.log_jacobian(theta) + volume
-    if pearson and density.noise == "normal":
-        likelihood = density.log_likelihood(theta, scale * jnp.sqrt(df / n), losses)
-    user = jax.linearize(lambda p: ravel_pytree(fitted(density.params(unravel(p))))[0], point)[1]
-    slopes, cov = _columns(user, point), inverse.matrix * spread[:, None] * spread[None]
-    determined = ~(inverse.null_space.moves(slopes) | density.undetermined())
-    numbers = scale, df, n, size, likelihood, evidence
+        scale = xp.sqrt(weight @ density.pearson(theta, losses) / (typical * df))
+    spread = raveled([xp.broadcast_to(scale, array.shape) for array in theta])
+    volume = xp.where(idle.mask, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - inverse.log_det / 2
+    log_likelihood = density.log_likelihood(losses, scale)
+    log_prior = density.log_prior(theta, scale) + density.log_jacobian(theta)
+    log_evidence = log_likelihood + log_prior + volume
+    if pearson and likelihood.noise == "normal":
+        log_likelihood = density.log_likelihood(losses, scale * xp.sqrt(df / n))
+    jacobian = density.jacobian(theta)
     estimates = Estimates(
-        slopes.T, cov, *numbers, determined, inverse.null_space, density.constants
+        jacobian=jacobian,
+        working_cov=inverse.matrix * spread[:, None] * spread[None],
+        scale=scale,
+        df=df,
+        n=n,
+        size=size,
+        log_likelihood=log_likelihood,
+        log_evidence=log_evidence,
+        determined=~(inverse.null_space.moves(jacobian.T) | density.undetermined()),
+        null_space=inverse.null_space,
+        constants=density.constants,
     )
 
-    rounding = jnp.sum(jnp.diag(hessian) * (100 * eps * point) ** 2)
-    gap = jnp.tensordot(weight, losses, 1).sum() + prior - density.factor * reported
+    rounding = objective.hessian.diagonal() @ (100 * xp.finfo(point.dtype).eps * point) ** 2
+    gap = (weight @ losses).sum() + penalty - likelihood.factor * reported
     # A loss that is not known to be a likelihood has units of its own: a typical row's loss.
-    unit = bulk / n if density.noise in ("none", "unknown") else typical * jnp.max(scale) ** 2
-    edge = jnp.where(
-        idle, ~unused, _on_edge(inverse, gradient, hessian, jnp.minimum(unit, bulk / n))
-    )
+    row_loss = magnitude / n
+    unit = row_loss if likelihood.noise in ("none", "unknown") else typical * scale.max() ** 2
+    sliding = _on_edge(inverse, objective, xp.minimum(unit, row_loss))
+    edge = xp.where(idle.mask, ~idle.unused, sliding)
     soundness = Soundness(
-        ~(jnp.abs(gap) > bulk / 50 + jnp.abs(rounding)),
-        ~_has_kink(lambda p: penalty(p)[0], point, ~constrained) if custom else True,
-        ~(constrained & edge).any() & jnp.isfinite(point).all(),
-        inverse.regular & unused & ~(constrained & inverse.entangled).any(),
-        (df > 1e-3) | (not pearson),
-        inverse.decrement <= _NEAR**2 * unit + rounding,
+        same_data=~(abs(gap) > magnitude / 50 + abs(rounding)),
+        smooth=~density.has_kink(theta),
+        interior=~(constrained & edge).any() & xp.isfinite(point).all(),
+        regular=inverse.regular & idle.unused & ~(constrained & inverse.entangled).any(),
+        spare_rows=(df > 1e-3) | (not pearson),
+        stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
     )
-    return estimates, inverse.matrix, soundness
+    scores = density.scores(theta) if scored else None
+    return Expansion(estimates, soundness, inverse.matrix, scores)

@@ -3,20 +3,17 @@
 import abc
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxml._data.rows import Data
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.params import Parts
-from jaxml._runtime.trees import frozen, static
-from jaxml.families._custom import NOISES
 from jaxml.inference._weights import log_root_precision, observations
-from jaxml.models._custom.staged import BoundCustom
 
-Theta = list[jax.Array]
+Theta = list[Array]
 
 
 def fitted(params: Any) -> list[Any]:
@@ -31,49 +28,74 @@ def refilled(params: Any, arrays: list[Any]) -> Any:
     return type(params)(*arrays)
 
 
-class Density(abc.ABC):
-    """The objective times `factor` is the negative log-posterior at a dispersion of 1.
+def raveled(arrays: list[Array]) -> Array:
+    """Several arrays as one vector."""
+    return namespace(arrays).concatenate([array.ravel() for array in arrays])
+
+
+def unraveled(vector: Array, like: list[Array]) -> list[Array]:
+    """The inverse of `raveled`."""
+    shapes = [np.shape(array) for array in like]
+    ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
+    return [vector[a:b].reshape(s) for a, b, s in zip(ends, ends[1:], shapes, strict=False)]
+
+
+class Likelihood(NamedTuple):
+    """What a model's weighted losses mean. No value in the data changes it.
 
     Attributes:
-        data: The rows, masked.
-        weight_kind: What their weights mean.
+        noise: `"normal"` or `"gamma"` with a scale that can be estimated, `"unknown"` with one that
+            must be given, `"fixed"` with none, and `"none"` for a loss that is no likelihood.
+        weight_kind: What the weights mean.
+        factor: The objective times this is the negative log-posterior at a dispersion of 1.
+        scale_shape: The shape of the noise scale: several linear targets each have their own.
+        per_row: How many observations in each row share one noise scale.
+        takes_precisions: Whether a weight on a row's loss divides its variance, as in an
+            exponential family.
     """
 
-    data: Data
+    noise: str
     weight_kind: str
+    factor: float
+    scale_shape: tuple[int, ...] = ()
+    per_row: int = 1
+    takes_precisions: bool = True
+
+
+class Derivatives(NamedTuple):
+    """The first two derivatives of a function, in the `raveled` coordinates."""
+
+    gradient: Array
+    hessian: Array
+
+
+class Idle(NamedTuple):
+    """The coordinates in which the objective is flat at a point.
+
+    Attributes:
+        mask: Which they are, `raveled`.
+        unused: Whether it is flat in them everywhere, as it is not at a bound or a kink.
+    """
+
+    mask: Array
+    unused: Array
+
+
+class Density(abc.ABC):
+    """A model with its rows, which are masked. Losses and penalties include `Likelihood.factor`."""
+
+    data: Data
+    likelihood: Likelihood
 
     @property
-    @abc.abstractmethod
-    def noise(self) -> str:
-        """What kind of likelihood the loss is.
-
-        It is `"normal"` or `"gamma"` with a scale that can be estimated, `"unknown"` with one that
-        must be given, `"fixed"` with none, and `"none"` for a loss that is no likelihood.
-        """
-
-    @property
-    def takes_precisions(self) -> bool:
-        """Whether a weight on a row's loss divides its variance, as in an exponential family."""
-        return True
-
-    @property
-    def n(self) -> jax.Array:
+    def n(self) -> Array:
         """How many observations share one noise scale."""
-        return self.per_row * observations(self.weight_kind, self.data.weight).sum()
+        counts = observations(self.likelihood.weight_kind, self.data.weight)
+        return self.likelihood.per_row * counts.sum()
 
-    @property
-    def factor(self) -> float:
-        return 1.0
-
-    @property
-    def scale_shape(self) -> tuple[int, ...]:
-        """The shape of the noise scale: several linear targets each have their own."""
-        return ()
-
-    @property
-    def per_row(self) -> int:
-        """How many observations in each row share one noise scale."""
-        return 1
+    @abc.abstractmethod
+    def initial(self) -> Any:
+        """The parameters that the model was bound with, or else any of the right shapes."""
 
     @abc.abstractmethod
     def params(self, theta: Theta) -> Any:
@@ -84,131 +106,92 @@ class Density(abc.ABC):
         """The inverse of `params`."""
 
     @abc.abstractmethod
-    def log_jacobian(self, theta: Theta) -> jax.Array:
+    def jacobian(self, theta: Theta) -> Array:
+        """The derivative of the `fitted` part of `params`, shape `(numbers, coordinates)`."""
+
+    @abc.abstractmethod
+    def log_jacobian(self, theta: Theta) -> Array:
         """The log-determinant of the derivative of `params`."""
 
     @abc.abstractmethod
-    def losses(self, theta: Theta, data: Data) -> jax.Array:
-        """Each row's loss times `factor`, shape `(n, *scale_shape)`."""
+    def losses(self, theta: Theta) -> Array:
+        """Each row's loss, shape `(n, *scale_shape)`."""
 
     @abc.abstractmethod
-    def penalty(self, theta: Theta) -> jax.Array:
-        """The model's penalty times `factor`."""
+    def loss_derivatives(self, theta: Theta, expected: bool) -> Derivatives:
+        """Those of the weighted loss. If `expected`, the Hessian is Fisher's information."""
 
     @abc.abstractmethod
-    def log_prior(self, theta: Theta, scale: jax.Array) -> jax.Array:
+    def scores(self, theta: Theta) -> Array:
+        """The gradient of each row's loss, shape `(coordinates, n)`."""
+
+    @abc.abstractmethod
+    def penalty(self, theta: Theta) -> Array:
+        """The model's penalty."""
+
+    @abc.abstractmethod
+    def penalty_derivatives(self, theta: Theta) -> Derivatives:
+        """Those of a penalty that is smooth."""
+
+    @abc.abstractmethod
+    def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The prior density of the user's parameters, constants included. A flat one is 1."""
-
-    @abc.abstractmethod
-    def expected(self, theta: Theta) -> Data:
-        """The data with each target at its fitted mean, where the Hessian is Fisher's."""
-
-    @abc.abstractmethod
-    def constrained(self, theta: Theta) -> Theta:
-        """Which coordinates lead to the edge of a constraint."""
 
     def at(self, params: Any) -> Self:
         """The density without the coordinates that a fit has sent to infinity."""
         return self
 
-    def nullity(self, theta: Theta, rank: Any) -> Any:
+    def live(self, theta: Theta) -> Theta:
+        """Which coordinates may have any effect."""
+        return [np.ones(a.shape, bool) for a in theta]
+
+    def constrained(self, theta: Theta) -> Theta:
+        """Which coordinates lead to the edge of a constraint."""
+        return [np.zeros(a.shape, bool) for a in theta]
+
+    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> Idle:
+        """Where the objective is flat, given its derivatives and the total size of its terms."""
+        return Idle(~raveled(self.live(theta)), np.True_)
+
+    def has_kink(self, theta: Theta) -> Array:
+        """Whether the penalty turns out not to be smooth."""
+        return np.False_
+
+    def nullity(self, rank: Array | None) -> Array | None:
         """How many combinations of `live` coordinates are flat, if a fit's rank tells."""
         return None
 
-    def undetermined(self) -> Any:
+    def undetermined(self) -> Array:
         """Which of the user's numbers, in one vector, are undetermined for want of a coordinate."""
-        return False
+        return np.False_
 
     @property
-    def constants(self) -> jax.Array | None:
+    def constants(self) -> Array | None:
         """For a linear model, the value of each column that does not vary, and NaN for the rest."""
         return None
 
-    def live(self, theta: Theta) -> Theta:
-        """Which coordinates have any effect."""
-        return [jnp.ones(a.shape, bool) for a in theta]
-
-    def spread(self, scale: jax.Array, theta: Theta) -> Theta:
-        """The noise scale that belongs to each coordinate."""
-        return [jnp.broadcast_to(scale, a.shape) for a in theta]
-
-    def pearson(self, theta: Theta) -> jax.Array:
-        """Each row's squared residual over its variance at a scale of 1, shaped like `losses`."""
-        if self.noise != "normal":
+    def pearson(self, theta: Theta, losses: Array) -> Array:
+        """Each row's squared residual over its variance at a scale of 1, given the `losses`."""
+        if self.likelihood.noise != "normal":
             raise ValueError(
-                "scale='pearson' needs the variance of y, which only a built-in family with one "
-                "output gives. Use robust=True, or give scale a number."
+                "scale='pearson' needs the variance of y, which only a family with one output and "
+                "an information method gives. Use robust=True, or give scale a number."
             )
-        return 2 * self.losses(theta, self.data)
+        return 2 * losses
 
-    def log_likelihood(self, theta: Theta, scale: jax.Array, losses: jax.Array) -> jax.Array:
-        """The weighted log-likelihood, constants included, given the `losses` at `theta`."""
-        weight = self.data.weight
-        loss = jnp.tensordot(weight, losses, 1)
-        if self.noise != "normal":
-            return -loss / scale**2
-        constant = self.per_row * log_root_precision(self.weight_kind, weight)
-        return jnp.sum(constant - loss / scale**2 - self.n * (jnp.log(scale) + HALF_LOG_TWO_PI))
-
-
-@frozen
-class CustomDensity(Density):
-    """A loss that the user wrote is a negative log-likelihood, as `models.custom` says."""
-
-    model: BoundCustom
-    data: Data
-    start: Parts
-    weight_kind: str = static()
-
-    @property
-    def noise(self) -> str:
-        return "fixed" if self.model.meaning == "unknown" else NOISES[self.model.meaning]
-
-    @property
-    def takes_precisions(self) -> bool:
-        if self.model.meaning in ("squares", "likelihood"):
-            return True
-        # A second output may be a fitted spread, which would take up the weights' units.
-        outputs = sum(a.size for a in jax.tree.leaves(self.model.functions.predict.shape))
-        return self.data.y is not None and (outputs == 1 or self.model.kind == "logits")
-
-    @property
-    def factor(self) -> float:
-        return self.per_row / 2 if self.noise == "normal" else 1.0
-
-    @property
-    def per_row(self) -> int:
-        squares = self.noise == "normal"
-        return math.prod(self.model.functions.predict.shape.shape) if squares else 1
-
-    def params(self, theta: Theta) -> Parts:
-        return refilled(self.start, self.model.space.constrain(theta))
-
-    def coordinates(self, params: Parts) -> Theta:
-        return self.model.space.unconstrain(params.free)
-
-    def log_jacobian(self, theta: Theta) -> jax.Array:
-        return self.model.space.log_jacobian(theta)
-
-    def losses(self, theta: Theta, data: Data) -> jax.Array:
-        return self.factor * self.model.losses(self.model.outputs(self.params(theta), data), data)
-
-    def penalty(self, theta: Theta) -> jax.Array:
-        return self.factor * self.model.penalty(self.params(theta), self.data)
-
-    def log_prior(self, theta: Theta, scale: jax.Array) -> jax.Array:
-        return -self.model.penalty(self.params(theta), self.data)
-
-    def expected(self, theta: Theta) -> Data:
-        if self.noise != "normal":
-            raise unknown_mean()
-        return dataclasses.replace(self.data, y=self.model.outputs(self.params(theta), self.data))
-
-    def constrained(self, theta: Theta) -> Theta:
-        return [rule.bounded(a) for rule, a in zip(self.model.space.each, theta, strict=True)]
+    def log_likelihood(self, losses: Array, scale: Array) -> Array:
+        """The weighted log-likelihood, constants included, given the `losses`."""
+        likelihood, weight = self.likelihood, self.data.weight
+        loss = weight @ losses / scale**2
+        if likelihood.noise != "normal":
+            return -loss
+        constant = likelihood.per_row * log_root_precision(likelihood.weight_kind, weight)
+        return (constant - loss - self.n * (namespace(scale).log(scale) + HALF_LOG_TWO_PI)).sum()
 
 
 def unknown_mean() -> ValueError:
+    """The refusal of Fisher's information."""
     return ValueError(
-        "information='expected' needs a built-in family, or losses.squared_error as the loss."
+        "information='expected' needs a built-in family, one with an information method, or "
+        "losses.squared_error as the loss. Use information='observed'."
     )

@@ -3,10 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxml._math.arrays import namespace
+from jaxml._input.checks import is_traced
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, namespace, stop_gradient
 from jaxml._runtime.batching import looped
+from jaxml.inference._density import Derivatives
 
 # Any slope in a coordinate that has no effect on the objective counts, whatever its units.
 _IDLE_UNIT = 1e12
@@ -44,71 +47,75 @@ class Inverse(NamedTuple):
         decrement: Twice the fall in the objective that is left, by Newton's method.
     """
 
-    matrix: jax.Array
-    log_det: jax.Array
+    matrix: Array
+    log_det: Array
     null_space: NullSpace
-    entangled: jax.Array
-    rank: jax.Array
-    regular: jax.Array
-    decrement: jax.Array
+    entangled: Array
+    rank: Array
+    regular: Array
+    decrement: Array
 
 
-@jax.custom_jvp
-def _near_identity(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The inverse and the log-determinant of a matrix that is the identity but for rounding."""
-    return 2 * jnp.eye(len(matrix), dtype=matrix.dtype) - matrix, jnp.trace(matrix) - len(matrix)
+def _first_order(matrix: Array) -> tuple[Array, Array]:
+    return 2 * np.eye(len(matrix), dtype=matrix.dtype) - matrix, matrix.trace() - len(matrix)
 
 
-@_near_identity.defjvp
-def _near_identity_jvp(primals: Any, tangents: Any) -> Any:
-    inverse, log_det = _near_identity(*primals)
+_with_exact_slopes = jax.custom_jvp(_first_order)
+
+
+@_with_exact_slopes.defjvp
+def _exact_slopes(primals: Any, tangents: Any) -> Any:
+    inverse, log_det = _with_exact_slopes(*primals)
     change = inverse @ tangents[0]
-    return (inverse, log_det), (-change @ inverse, jnp.trace(change))
+    return (inverse, log_det), (-change @ inverse, change.trace())
 
 
-def invert(
-    hessian: jax.Array, gradient: jax.Array, point: jax.Array, live: jax.Array, nullity: Any
-) -> Inverse:
+def _near_identity(matrix: Array) -> tuple[Array, Array]:
+    """The inverse and the log-determinant of a matrix that is the identity but for rounding."""
+    return _with_exact_slopes(matrix) if is_traced(matrix) else _first_order(matrix)
+
+
+def invert(objective: Derivatives, point: Array, live: Array, nullity: Array | None) -> Inverse:
     """Inverts a Hessian in the coordinates that are `live`, with derivatives of every order.
 
     Args:
-        hessian: Of the objective at `point`.
-        gradient: Likewise.
+        objective: Its derivatives at `point`.
         point: The mode, as nearly as a solver found it.
         live: Which coordinates have any effect.
         nullity: How many combinations of them are flat, or None to tell from the eigenvalues.
     """
-    both, eps = live[:, None] & live[None], jnp.finfo(hessian.dtype).eps
-    hessian = jnp.where(both, hessian, jnp.diag(~live))
-    held, gradient, point = jax.lax.stop_gradient((hessian, jnp.where(live, gradient, 0), point))
-    unit = jnp.diag(held) ** -0.5
-    values, vectors = looped(lambda a: jnp.linalg.eigh(a))(held * unit[:, None] * unit[None])
+    xp, both = namespace(objective), live[:, None] & live[None]
+    eps, idle = xp.finfo(point.dtype).eps, xp.diag(~live).astype(point.dtype)
+    hessian = xp.where(both, objective.hessian, idle)
+    held, gradient, point = stop_gradient((hessian, xp.where(live, objective.gradient, 0), point))
+    unit = held.diagonal() ** -0.5
+    values, vectors = looped(linalg.eigh)(held * unit[:, None] * unit[None])
     rounding = 20 * eps * values[-1]
     if nullity is None:
         # Beside a valley that bends, as that of `a * b` does, the gradient lends it curvature.
-        bending = 10 * jnp.linalg.norm(gradient * unit) / jnp.linalg.norm(live * point / unit)
-        null = jnp.abs(values) <= jnp.fmax(rounding, jnp.minimum(bending, _MOST_BENDING))
+        bending = 10 * xp.linalg.norm(gradient * unit) / xp.linalg.norm(live * point / unit)
+        null = abs(values) <= xp.fmax(rounding, xp.minimum(bending, _MOST_BENDING))
     else:
-        null = jnp.arange(len(values)) < nullity
-    noise = jnp.maximum(rounding, jnp.max(jnp.abs(values), where=null, initial=0))
-    least = jnp.min(values, where=~null, initial=jnp.inf)
-    error = jnp.clip(10 * noise / least, eps**0.6, 0.01)
-    projector = jnp.where(both, (vectors * null[None]) @ vectors.T, 0) / error
+        null = xp.arange(len(values)) < nullity
+    noise = xp.maximum(rounding, xp.max(abs(values), where=null, initial=0))
+    least = xp.min(values, where=~null, initial=np.inf)
+    error = xp.clip(10 * noise / least, eps**0.6, 0.01)
+    projector = xp.where(both, (vectors * null[None]) @ vectors.T, 0) / error
 
-    kept = jnp.where(null, 1, values)
-    root = unit[:, None] * vectors * jnp.where(null, 0, kept**-0.5)[None]
+    kept = xp.where(null, 1, values)
+    root = unit[:, None] * vectors * xp.where(null, 0, kept**-0.5)[None]
     # `eigh` need not carry derivatives, since the Hessian in its basis does.
-    whitened, log_det = _near_identity(root.T @ hessian @ root + jnp.diag(null))
-    inverse = jnp.where(both, root @ whitened @ root.T, 0)
-    log_det += jnp.log(kept).sum() - 2 * jnp.log(unit).sum()
+    whitened, log_det = _near_identity(root.T @ hessian @ root + xp.diag(null))
+    inverse = xp.where(both, root @ whitened @ root.T, 0)
+    log_det += xp.log(kept).sum() - 2 * xp.log(unit).sum()
     return Inverse(
-        (inverse + inverse.T) / 2,
-        log_det + jnp.where(null.any(), jnp.nan, 0),
-        NullSpace(projector * unit[None] + _IDLE_UNIT * jnp.diag(~live), unit * live),
-        jnp.abs(projector).max(axis=0) > 1,
-        live.sum() - null.sum(),
-        least > rounding,
-        jnp.sum(((gradient * unit) @ vectors) ** 2 / jnp.where(null, noise, values)),
+        matrix=(inverse + inverse.T) / 2,
+        log_det=log_det + xp.where(null.any(), np.nan, 0).astype(point.dtype),
+        null_space=NullSpace(projector * unit[None] + _IDLE_UNIT * idle, unit * live),
+        entangled=abs(projector).max(axis=0) > 1,
+        rank=live.sum() - null.sum(),
+        regular=least > rounding,
+        decrement=(((gradient * unit) @ vectors) ** 2 / xp.where(null, noise, values)).sum(),
     )
 
 

@@ -12,7 +12,7 @@ from jaxml._core.status import Status, usable
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import namespace, on_host
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import to_device
@@ -21,7 +21,7 @@ from jaxml.constraints import OutsideError
 from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
-from jaxml.inference._curvature import Soundness, expand, scores
+from jaxml.inference._curvature import Soundness, expand
 from jaxml.inference._density import fitted
 from jaxml.inference._sample import encoded
 from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
@@ -33,17 +33,23 @@ _KINKED = (
     "The fit has an L1 penalty or a Laplace prior, so its posterior is not near a normal one. "
     "Sample jm.log_posterior instead."
 )
+_NOT_SMOOTH = (
+    "The fit's penalty is not smooth, so its posterior is not near a normal one. Sample "
+    "jm.log_posterior instead, if the penalty has a log_prior."
+)
 _REFUSALS = Soundness(
-    "The objective here is not the fit's. Pass the same x, y, weight and offset as to jm.fit.",
-    _KINKED,
-    "The fit is on the edge of a constraint, where a normal approximation does not hold. Add a "
-    "prior, or sample jm.log_posterior.",
-    "The Hessian at the fit is singular or not positive definite: the loss has no curvature, some "
-    "parameters are nearly redundant, or one is on the edge of a constraint. Drop a parameter or "
-    "add a prior.",
-    "The data have no more rows than the fit has parameters, so the noise cannot be estimated.",
-    "The fit is not at the mode for these data. Pass the same x, y, weight and offset as to "
-    "jm.fit, and let its solver converge.",
+    same_data="The objective here is not the fit's. Pass the same x, y, weight and offset as to "
+    "jm.fit.",
+    smooth=_KINKED,
+    interior="The fit is on the edge of a constraint, where a normal approximation does not hold. "
+    "Add a prior, or sample jm.log_posterior.",
+    regular="The Hessian at the fit is singular or not positive definite: the loss has no "
+    "curvature, some parameters are nearly redundant, or one is on the edge of a constraint. Drop "
+    "a parameter or add a prior.",
+    spare_rows="The data have no more rows than the fit has parameters, so the noise cannot be "
+    "estimated.",
+    stationary="The fit is not at the mode for these data. Pass the same x, y, weight and offset "
+    "as to jm.fit, and let its solver converge.",
 )
 
 
@@ -113,22 +119,22 @@ def laplace(
             raise ValueError(_REFUSALS.interior) from error
         if sandwich is None:
             _require_posterior(bindings, scale)
-        noise = bindings.density.noise
+        noise = bindings.likelihood.noise
         pearson = isinstance(scale, str) or (scale is None and noise in ("normal", "gamma"))
         known = given_scale(1.0 if pearson or scale is None else scale, bindings)
         codes = None if clusters is None else cluster_codes(clusters, bindings)
-        bound, data = to_device((bindings.model, bindings.data))
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
-        given = to_device((inputs.floats(fit.objective), known, rank))
-        options = {"weight_kind": kind, "expected": information == "expected", "pearson": pearson}
-        found, inverse, soundness = host(expand(bound, data, *given, **options))
+        placed = host if bindings.portable and on_host(bindings.data) else to_device
+        arrays = placed((bindings.model, bindings.data, inputs.floats(fit.objective), known, rank))
+        options = {"expected": information == "expected", "scored": sandwich is not None}
+        expansion = host(expand(*arrays, weight_kind=kind, pearson=pearson, **options))
+        found, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=found.df > 1e-3)
         _require(soundness, fit)
         if sandwich:
-            rows = host((scores(bound, data), data.weight))
-            found = with_sandwich(found, inverse, *rows, kind, sandwich, codes)
+            found = with_sandwich(expansion, host(bindings.data.weight), kind, sandwich, codes)
         elif not pearson:
             found = found._replace(df=namespace(found.df).full_like(found.df, np.inf))
         complete = _has_likelihood(bindings, scale, known)
@@ -153,7 +159,7 @@ def _model_of(fit: Fit) -> Any:
             "fit must be of a generalised linear model, a custom model or a distribution."
         )
     if not getattr(getattr(model, "penalty", None), "smooth", True):
-        raise ValueError(_KINKED)
+        raise ValueError(_NOT_SMOOTH)
     if getattr(model, "l1", None) is not None:
         if is_traced(model.l1) or np.any(model.l1):
             raise ValueError(_KINKED)
@@ -172,7 +178,7 @@ def _require_posterior(bindings: Bindings, scale: Any) -> None:
     """Raises unless the fit is the mode of a posterior, as errors with no sandwich need."""
     require_likelihood(bindings, scale, "pass robust=True")
     model = bindings.model
-    if bindings.density.noise == "normal" and isinstance(model, BoundCustom):
+    if bindings.likelihood.noise == "normal" and isinstance(model, BoundCustom):
         arrays = range(len(model.functions.start.shape.free))
         if any(map(model.functions.penalty.reads, arrays)):
             raise ValueError(
@@ -190,13 +196,13 @@ def _require(soundness: Soundness, fit: Fit) -> None:
 
 def _has_likelihood(bindings: Bindings, scale: Any, known: Any) -> Any:
     """Whether the weighted losses give a log-likelihood, constants included."""
-    density = bindings.density
-    if density.noise == "none" or density.weight_kind == "sampling":
+    likelihood = bindings.likelihood
+    if likelihood.noise == "none" or likelihood.weight_kind == "sampling":
         return False
-    if density.weight_kind == "precision" and not density.takes_precisions:
+    if likelihood.weight_kind == "precision" and not likelihood.takes_precisions:
         return False
-    if density.noise in ("normal", "gamma"):
+    if likelihood.noise in ("normal", "gamma"):
         return True
     if scale is None:
-        return density.noise == "fixed"
+        return likelihood.noise == "fixed"
     return not isinstance(scale, str) and known == 1

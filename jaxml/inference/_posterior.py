@@ -23,15 +23,21 @@ from jaxml._runtime.copies import copied
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import recalled, snapshot
-from jaxml._runtime.staging import Staged, stage
+from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.fitting import _training
-from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
+from jaxml.inference._bindings import (
+    Bindings,
+    bound_to,
+    density_of,
+    given_scale,
+    require_likelihood,
+)
 from jaxml.inference._density import Theta, fitted, refilled
-from jaxml.inference._linear_density import density_of
 from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor
 from jaxml.models._groups import all_in_float32
+from jaxml.models._linear.bound import BoundLinear
 
 
 class Scaled(NamedTuple):
@@ -77,7 +83,7 @@ class Posterior(Tabular):
                 )
             known = given_scale(1.0 if given is None or callable(given) else given, bindings)
             arrays = bindings.model, bindings.data, theta, log_scale, known, prior
-            kind = bindings.density.weight_kind
+            kind = bindings.likelihood.weight_kind
             return bindings.inputs.deliver(_logdensity(*to_device(arrays), weight_kind=kind))
 
     def constrain(self, position: Any) -> Any:
@@ -98,7 +104,7 @@ class Posterior(Tabular):
         with self._bound(copied(params)) as bindings:
             scale = None if scale is None else given_scale(scale, bindings)
             arrays = to_device((bindings.model, bindings.data, scale))
-            found = _unconstrain(*arrays, weight_kind=bindings.density.weight_kind)
+            found = _unconstrain(*arrays, weight_kind=bindings.likelihood.weight_kind)
             theta, log_scale = bindings.inputs.deliver(found)
         position = _structured(theta, bindings.predictor)
         return Scaled(position, log_scale) if self.samples_scale else position
@@ -125,8 +131,8 @@ class Posterior(Tabular):
         return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
 
     def _shapes(self, bindings: Bindings) -> list[tuple[int, ...]]:
-        theta = _template.eval_shape(bindings.density)
-        return [a.shape for a in theta] + [bindings.density.scale_shape] * self.samples_scale
+        theta = _template.eval_shape(*abstract((bindings.model, bindings.data)))
+        return [a.shape for a in theta] + [bindings.likelihood.scale_shape] * self.samples_scale
 
     def _table(self) -> Table:
         with self._bound() as bindings:
@@ -150,12 +156,9 @@ def _structured(theta: list[Any], predictor: Predictor) -> Any:
 
 
 @jit
-def _template(density: Any) -> Theta:
-    model, x = density.model, density.data.x
-    if isinstance(model, BoundCustom):
-        return density.coordinates(density.start)
-    shapes = (x.shape[1], *model.family.shape), model.family.shape
-    return density.coordinates(Coefficients(*(jnp.zeros(shape, x.dtype) for shape in shapes)))
+def _template(model: Bound, data: Data) -> Theta:
+    density = density_of(model, data, "frequency")
+    return density.coordinates(density.initial())
 
 
 @jit(static="weight_kind")
@@ -171,8 +174,7 @@ def _logdensity(
 ) -> jax.Array:
     density = density_of(model, data, weight_kind)
     scale = known if log_scale is None else jnp.exp(log_scale)
-    losses = density.losses(theta, density.data)
-    value = density.log_likelihood(theta, scale, losses) + density.log_prior(theta, scale)
+    value = density.log_likelihood(density.losses(theta), scale) + density.log_prior(theta, scale)
     if prior is not None:
         value += prior(scale) + log_scale.sum()
     # A coordinate with no effect gets a density of its own, or a sampler would drift along it.
@@ -185,7 +187,7 @@ def _logdensity(
 @exact_matmul
 def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
     density = density_of(model, data, "frequency")
-    first = _template(density)
+    first = density.coordinates(density.initial())
     draw: Any = lambda theta: fitted(density.params(theta))  # noqa: E731
     axes = range(theta[0].ndim - first[0].ndim)
     arrays = functools.reduce(lambda inner, _: jax.vmap(inner), axes, draw)(theta)
@@ -196,15 +198,23 @@ def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
 @exact_matmul
 def _unconstrain(model: Bound, data: Data, scale: Any, weight_kind: str) -> tuple[Theta, Any]:
     density = density_of(model, data, weight_kind)
-    theta = density.coordinates(model.initial(data, fixed_key()))
-    if scale is None and density.noise in ("normal", "gamma"):
-        scale = jnp.sqrt(jnp.tensordot(data.weight / density.n, density.pearson(theta), 1))
+    theta = density.coordinates(density.initial())
+    if scale is None and density.likelihood.noise in ("normal", "gamma"):
+        scale = jnp.sqrt((data.weight / density.n) @ density.pearson(theta, density.losses(theta)))
     return theta, jax.tree.map(jnp.log, scale)
 
 
 @jit
 def _start(start: Staged) -> Any:
     return start(fixed_key())
+
+
+def _require_prior(model: Bound) -> None:
+    if isinstance(model, BoundLinear) and not model.shrinkage.has_log_prior:
+        raise ValueError(
+            "The model's penalty has no log_prior, so there is no posterior. Give its class that "
+            "method."
+        )
 
 
 def log_posterior(
@@ -251,13 +261,14 @@ def log_posterior(
     with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
         bindings = bound_to(model, inputs, init, read_kind(weight_kind, inputs))
         require_likelihood(bindings, scale, "use jm.laplace with robust=True")
-        noise = bindings.density.noise
+        _require_prior(bindings.model)
+        noise = bindings.likelihood.noise
         if noise == "fixed" and scale is not None:
             raise ValueError("scale was given, but this model's likelihood has no noise scale.")
         if scale is not None and not callable(scale):
             given_scale(scale := tables.numbers("scale", scale), bindings)
         elif callable(scale):
-            shape = jax.ShapeDtypeStruct(bindings.density.scale_shape, inputs.precision.dtype)
+            shape = jax.ShapeDtypeStruct(bindings.likelihood.scale_shape, inputs.precision.dtype)
             scale = functools.partial(recalled, snapshot(scale, shape), scale)
         bound, predictor = bindings.model, bindings.predictor
         if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:

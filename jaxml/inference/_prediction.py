@@ -1,33 +1,22 @@
 """Predictions with their uncertainty."""
 
-import copy
 import math
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
 from jaxml import fitting
 from jaxml._core.display import Columns, Table, Tabular, crossed
 from jaxml._core.fit import Fit, positive_class
-from jaxml._data.inputs import Inputs
 from jaxml._input.indexes import require_one_order
 from jaxml._math.arrays import namespace
-from jaxml._math.logits import log_softmax
 from jaxml._math.quantiles import t_critical, tail_of
-from jaxml._programs import jit
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.fitting._api import reading_new
 from jaxml.inference._curvature import Estimates
-from jaxml.inference._density import fitted, refilled
-from jaxml.inference._inverse import square_root
-from jaxml.inference._observation import new_precision, observation_ends
-from jaxml.models._linear.predictor import LinearPredictor
+from jaxml.inference._delta import delta
+from jaxml.inference._observation import new_precision, new_size, observation_ends, observed_family
 
 
 @frozen
@@ -81,6 +70,7 @@ class NewRows(NamedTuple):
     weight: Any
 
 
+@np.errstate(all="ignore")
 def predict(
     fit: Fit,
     found: Estimates,
@@ -99,80 +89,22 @@ def predict(
         # A constant column is known only as well as the narrower of the two widths knows it.
         eps = max(np.finfo(dtype).eps for dtype in (found.n.dtype, inputs.precision.dtype))
         params, found = inputs.precision.cast((fit.solution.params, host(found)))
-        rows = params, inputs.x, inputs.offset
-        stages = _stages(fit.predictor, inputs, rows)
-        numbers = t_critical(level, found.df), inputs.precision.dtype.type(eps)
-        z, spread, se, ends, known = host(_delta(*to_device((*stages, rows, found, *numbers))))
+        critical = t_critical(level, found.df)
+        errors = host(delta(fit.predictor, params, inputs, found, critical, eps))
+        se, ends = errors.se, errors.ends
         if observation and noise == "normal":
             precision = new_precision(new.weight, precise, inputs)
             variance = namespace(found).broadcast_to(found.scale**2, se.shape)
             variance = variance / precision.reshape(-1, *[1] * (se.ndim - 1))
             centre = inputs.precision.cast(host(mean))
-            ends = [centre + sign * numbers[0] * (se**2 + variance) ** 0.5 for sign in (-1, 1)]
+            ends = [centre + sign * critical * (se**2 + variance) ** 0.5 for sign in (-1, 1)]
         elif observation:
-            given = new.trials, new.weight, precise
-            ends = observation_ends(fit, noise, found, inputs, *given, z, spread, tail)
+            family = observed_family(fit, noise)
+            size = new_size(family, bool(fit.classes), new.trials, new.weight, precise, inputs)
+            ends = observation_ends(inputs.precision.cast(family), size, found, errors, tail)
         xp = namespace(ends)
         arrays = inputs.precision.cast((se, xp.minimum(*ends), xp.maximum(*ends)))
-        se, lower, upper = inputs.deliver([blanked(known, a) for a in arrays])
+        se, lower, upper = inputs.deliver([blanked(errors.known, a) for a in arrays])
     classes = fit.classes if fit.predictor.kind == "logits" else None
     described = float(level), observation, classes, mean.ndim, positive_class(fit)
     return Prediction(mean, se, lower, upper, *described)
-
-
-def _stages(predictor: Any, inputs: Inputs, rows: tuple[Any, ...]) -> tuple[Staged, Staged]:
-    """A function of the parameters that is near linear, and a monotone one from it to the mean.
-
-    The first takes `rows`, and also gives a linear model's columns.
-    """
-    linear = isinstance(predictor, LinearPredictor)
-    logits = linear and predictor.kind == "logits"
-
-    def inner(params: Any, x: Any, offset: Any) -> tuple[Any, Any]:
-        traced = copy.copy(inputs)
-        traced.x, traced.offset = x, offset
-        if not linear:
-            return predictor.predict(params, traced), None
-        z = predictor.linear(params, traced)
-        return _against_rest(z) if logits else z, predictor.features(traced)
-
-    def outer(z: jax.Array) -> jax.Array:
-        if logits:
-            return jax.nn.sigmoid(z)
-        return predictor.present(predictor.output(z)) if linear else z
-
-    first = stage(inner, *rows)
-    return first, stage(outer, first.shape[0])
-
-
-def _against_rest(logits: jax.Array) -> jax.Array:
-    logs = log_softmax(logits)
-    own = np.eye(logits.shape[1], dtype=bool)[None]
-    return logs - jax.nn.logsumexp(jnp.where(own, -jnp.inf, logs[:, None]), axis=2)
-
-
-@jit
-@exact_matmul
-def _delta(
-    inner: Staged, outer: Staged, rows: Any, found: Estimates, critical: Any, eps: Any
-) -> tuple[Any, ...]:
-    """The delta method.
-
-    Returns:
-        The inner stage and its error, the mean's error and interval, and where the data determine
-        them.
-    """
-    params, *features = rows
-    point, unravel = ravel_pytree(fitted(params))
-    z, push, columns = jax.linearize(
-        lambda point: inner(refilled(params, unravel(point)), *features), point, has_aux=True
-    )
-    slopes = jax.vmap(push)(found.jacobian.T)
-    spread = square_root(jnp.sum(slopes * jnp.tensordot(found.working_cov, slopes, 1), axis=0))
-    known = ~found.null_space.moves(slopes) & jnp.isfinite(z)
-    if columns is not None:
-        constants = found.constants[None]
-        unseen = (jnp.abs(columns - constants) > 8 * eps * jnp.abs(constants)).any(axis=1)
-        known &= ~unseen.reshape(-1, *[1] * (z.ndim - 1))
-    se = jnp.abs(jax.jvp(outer, (z,), (spread,))[1])
-    return z, spread, se, [outer(z + sign * critical * spread) for sign in (-1, 1)], known

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import jax
+import chex
 import numpy as np
 
 from jaxml._data.inputs import numbered
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import host
 from jaxml.inference._bindings import Bindings
-from jaxml.inference._curvature import Estimates
+from jaxml.inference._curvature import Estimates, Expansion
 from jaxml.inference._weights import observations
 
 # A variance this far below what the Hessian suggests is the rounding of influences that cancel.
@@ -37,35 +37,28 @@ def cluster_codes(labels: Any, bindings: Bindings) -> Any:
     return codes
 
 
-def _by_cluster(rows: Any, clusters: Any) -> Any:
-    if is_traced(rows, clusters):
-        return jax.ops.segment_sum(rows, clusters, len(rows))
-    totals = np.zeros((clusters.max() + 1, *rows.shape[1:]), rows.dtype)
-    np.add.at(totals, clusters, rows)
-    return totals
+def _by_cluster(rows: Array, clusters: Array) -> Array:
+    count = len(rows) if is_traced(clusters) else int(clusters.max()) + 1
+    return segment_sum(rows, clusters, count)
 
 
 @exact_matmul
+@np.errstate(all="ignore")
 def with_sandwich(
-    found: Estimates,
-    inverse: Any,
-    scores: Any,
-    weight: Any,
-    weight_kind: str,
-    sandwich: str,
-    clusters: Any,
+    expansion: Expansion, weight: Array, weight_kind: str, sandwich: str, clusters: Array | None
 ) -> Estimates:
     """The estimates with a sandwich covariance, and the degrees of freedom that go with it.
 
     Args:
-        found: The estimates from the Hessian alone.
-        inverse: The inverse Hessian.
-        scores: The gradient of each row's loss, shape `(coordinates, n)`.
+        expansion: With the rows' scores.
         weight: The rows' weights.
         weight_kind: What they mean.
         sandwich: From `sandwich_kind`.
         clusters: From `cluster_codes`, or None.
     """
+    found, inverse, scores = expansion.estimates, expansion.inverse, expansion.scores
+    assert scores is not None
+    chex.assert_shape(scores, (len(inverse), len(weight)))
     xp, spare = namespace(found, scores, weight, clusters), found.df / found.n
     influence = inverse @ scores
     weighted = influence * weight[None]

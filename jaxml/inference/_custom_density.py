@@ -1,0 +1,147 @@
+"""The density of a model that the user wrote, which JAX differentiates."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxml._data.rows import Data
+from jaxml._math.arrays import Array
+from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.params import Parts
+from jaxml._runtime.trees import frozen, static
+from jaxml.families._custom import NOISES
+from jaxml.inference._density import (
+    Density,
+    Derivatives,
+    Idle,
+    Likelihood,
+    Theta,
+    fitted,
+    raveled,
+    refilled,
+    unknown_mean,
+    unraveled,
+)
+from jaxml.models._custom.staged import BoundCustom
+
+# How many directions are differentiated together, which bounds the memory that it takes.
+_AXES_AT_ONCE = 16
+
+
+def _partials(function: Callable[[Theta], Array], theta: Theta) -> Array:
+    """A vector function's derivative in each coordinate, shape `(coordinates, values)`."""
+    point = raveled(theta)
+    product = jax.linearize(lambda point: function(unraveled(point, theta)), point)[1]
+    batches = -(-point.size // _AXES_AT_ONCE)
+    width = -(-point.size // batches)
+    axes = jnp.eye(batches * width, point.size, dtype=point.dtype).reshape(batches, width, -1)
+    return jax.lax.map(jax.vmap(product), axes).reshape(batches * width, -1)[: point.size]
+
+
+def _gradient(function: Callable[[Theta], Array]) -> Callable[[Theta], Array]:
+    return lambda theta: raveled(jax.grad(function)(theta))
+
+
+@frozen
+class CustomDensity(Density):
+    """A loss that the user wrote is a negative log-likelihood, as `models.custom` says."""
+
+    model: BoundCustom
+    data: Data
+    start: Parts
+    likelihood: Likelihood = static()
+
+    @staticmethod
+    def likelihood_of(model: BoundCustom, data: Data, weight_kind: str) -> Likelihood:
+        """What the model's losses mean."""
+        output = model.functions.predict.shape
+        if model.meaning == "squares":
+            per_row = math.prod(output.shape)
+            return Likelihood("normal", weight_kind, per_row / 2, per_row=per_row)
+        # A second output may be a fitted spread, which would take up the weights' units.
+        single = sum(a.size for a in jax.tree.leaves(output)) == 1 or model.kind == "logits"
+        precisions = model.meaning == "likelihood" or (data.y is not None and single)
+        noise = "fixed" if model.meaning == "unknown" else NOISES[model.meaning]
+        return Likelihood(noise, weight_kind, 1.0, takes_precisions=precisions)
+
+    @staticmethod
+    def of(model: BoundCustom, data: Data, likelihood: Likelihood) -> "CustomDensity":
+        """The density, given traced arguments."""
+        return CustomDensity(model, data.masked(), model.initial(data, fixed_key()), likelihood)
+
+    def initial(self) -> Parts:
+        return self.start
+
+    def params(self, theta: Theta) -> Parts:
+        return refilled(self.start, self.model.space.constrain(theta))
+
+    def coordinates(self, params: Parts) -> Theta:
+        return self.model.space.unconstrain(params.free)
+
+    def jacobian(self, theta: Theta) -> Array:
+        return _partials(lambda theta: raveled(fitted(self.params(theta))), theta).T
+
+    def log_jacobian(self, theta: Theta) -> Array:
+        return self.model.space.log_jacobian(theta)
+
+    def losses(self, theta: Theta) -> Array:
+        return self.likelihood.factor * self.model.losses(self._outputs(theta), self.data)
+
+    def loss_derivatives(self, theta: Theta, expected: bool) -> Derivatives:
+        curved = self._at_mean(theta) if expected else self
+        return Derivatives(_gradient(self._loss)(theta), _partials(_gradient(curved._loss), theta))
+
+    def scores(self, theta: Theta) -> Array:
+        return _partials(self.losses, theta)
+
+    def penalty(self, theta: Theta) -> Array:
+        return self.likelihood.factor * self.model.penalty(self.params(theta), self.data)
+
+    def penalty_derivatives(self, theta: Theta) -> Derivatives:
+        gradient = _gradient(self.penalty)
+        return Derivatives(gradient(theta), _partials(gradient, theta))
+
+    def log_prior(self, theta: Theta, scale: Array) -> Array:
+        return -self.model.penalty(self.params(theta), self.data)
+
+    def constrained(self, theta: Theta) -> Theta:
+        return [rule.bounded(a) for rule, a in zip(self.model.space.each, theta, strict=True)]
+
+    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> Idle:
+        """A parameter that the model ignores is flat far away too."""
+        point, constrained = raveled(theta), raveled(self.constrained(theta))
+        flat = (objective.gradient == 0) & (objective.hessian == 0).all(axis=0)
+        shift = jnp.sqrt(jnp.arange(2, point.size + 2, dtype=point.dtype)) % 1 + 0.3
+        far = jnp.where(constrained, 0, point * (1 + shift)) + shift
+        moved = unraveled(jnp.where(flat, far, point), theta)
+        change = self.data.weight @ abs(self.losses(moved) - self.losses(theta))
+        change += abs(self.penalty(moved) - self.penalty(theta))
+        return Idle(flat, ~flat.any() | (change <= 10 * jnp.finfo(point.dtype).eps * magnitude))
+
+    def has_kink(self, theta: Theta) -> Array:
+        """Whether the slope jumps at 0: halving a gap there would halve a smooth change."""
+        point, free = raveled(theta), ~raveled(self.constrained(theta))
+
+        def slope_at(gap: Array) -> Array:
+            return _gradient(self.penalty)(unraveled(jnp.where(free, gap, point), theta))
+
+        slopes = jax.lax.map(slope_at, jnp.array([1e-12, -1e-12, 2e-12, -2e-12], point.dtype))
+        narrow, wide = slopes[0] - slopes[1], slopes[2] - slopes[3]
+        visible = narrow > 100 * jnp.finfo(point.dtype).eps * jnp.abs(slopes[0])
+        return jnp.any(free & visible & (narrow > 0.9 * wide))
+
+    def _outputs(self, theta: Theta) -> Array:
+        return self.model.outputs(self.params(theta), self.data)
+
+    def _loss(self, theta: Theta) -> Array:
+        return self.data.weight @ self.losses(theta)
+
+    def _at_mean(self, theta: Theta) -> "CustomDensity":
+        """The density with each target at its fitted mean, where the Hessian is Fisher's."""
+        if self.likelihood.noise != "normal":
+            raise unknown_mean()
+        data = dataclasses.replace(self.data, y=self._outputs(theta))
+        return dataclasses.replace(self, data=data)

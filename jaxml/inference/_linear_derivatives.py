@@ -1,0 +1,62 @@
+"""A family's derivatives in closed form, in shapes that can be differentiated further.
+
+A family's `slope` and `curvature` may overflow inside on the way to a right value, and a design's
+`gram` takes the root of each weight. Either would turn a further derivative into NaN.
+"""
+
+import chex
+import jax
+import numpy as np
+
+from jaxml._data.designs import Design
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import Array, Block, namespace, stop_gradient, sum_blocks
+from jaxml._math.special import with_slope_of
+from jaxml.families import Family
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+
+
+def _loss_gradient(family: Family, z: Array, y: Array) -> Array:
+    return jax.grad(lambda z: family.loss(z, y).sum())(z)
+
+
+def slope_of(family: Family, z: Array, y: Array) -> Array:
+    """`family.slope`, whose own derivatives are taken from the loss."""
+    value = stop_gradient(family).slope(*stop_gradient((z, y)))
+    return with_slope_of(value, _loss_gradient(family, z, y)) if is_traced(z) else value
+
+
+def curvature_of(family: Family, z: Array, y: Array) -> Array:
+    """`family.curvature`, likewise unless the outputs interact."""
+    if not is_traced(z) or family.coupling(z, y) is not None:
+        return family.curvature(z, y)
+    ones = np.ones(z.shape, z.dtype)
+    twin = jax.jvp(lambda z: _loss_gradient(family, z, y), (z,), (ones,))[1]
+    return with_slope_of(stop_gradient(family).curvature(*stop_gradient((z, y))), twin)
+
+
+def hessian_of(design: Design, weight: Array, curvature: Array, coupling: Array | None) -> Array:
+    """The weighted loss's Hessian in the coefficients, shape `(outputs, p, outputs, p)`.
+
+    Args:
+        design: Of shape `(n, p)`.
+        weight: Shape `(n,)`.
+        curvature: Shape `(outputs, n)`, and of either sign.
+        coupling: As `Family.coupling` gives it.
+    """
+    (n, p), outputs = design.shape, len(curvature)
+    chex.assert_shape(curvature, (outputs, n))
+
+    def of_block(block: Block) -> tuple[Array, Array | None]:
+        columns, weights = design.rows(block.take).dense(), block.weigh(weight)[None]
+        weighted = (block.take(curvature, -1) * weights)[:, :, None] * columns[None]
+        own = weighted.swapaxes(1, 2) @ columns[None]
+        if coupling is None:
+            return own, None
+        coupled = (block.take(coupling, -1)[:, None] * columns.T[None]).reshape(outputs * p, -1)
+        return own, (coupled * weights) @ coupled.T
+
+    own, mixed = sum_blocks(of_block, n, max(outputs * p, 2 * BLOCK_FLOATS // (outputs * p)))
+    others = 0 if mixed is None else -mixed.reshape(outputs, p, outputs, p)
+    same = np.eye(outputs, dtype=bool)[:, None, :, None]
+    return namespace(own).where(same, own[:, :, None], others)
