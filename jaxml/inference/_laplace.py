@@ -1,5 +1,6 @@
 """Standard errors and evidence from the curvature at a fit."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -12,6 +13,7 @@ from jaxml._core.status import Status, usable
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
+from jaxml._math import threads
 from jaxml._math.arrays import namespace, on_host
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
@@ -29,6 +31,8 @@ from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom
 
 _MOST_PARAMETERS = 5000
+# With more parameters, factorising the Hessian repays BLAS's own threads.
+_MOST_ON_ONE_THREAD = 1000
 _KINKED = (
     "The fit has an L1 penalty or a Laplace prior, so its posterior is not near a normal one. "
     "Sample jm.log_posterior instead."
@@ -111,7 +115,11 @@ def laplace(
     model, sandwich = _model_of(fit), sandwich_kind(robust, clusters, weight_kind)
     x = encoded(model, tables.with_columns(x, fit.columns))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
-    with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
+    small = _size(fit) <= _MOST_ON_ONE_THREAD
+    with (
+        threads.one_blas_thread() if small else contextlib.nullcontext(),
+        _training.reading(x, y, weight, offset, labelled, float32) as inputs,
+    ):
         kind = read_kind(weight_kind, inputs, sandwich=True)
         try:
             bindings = bound_to(model, inputs, fit.params, kind)
@@ -168,10 +176,13 @@ def _model_of(fit: Fit) -> Any:
     worst = Status.CLASS_ABSENT if fit.predictor.kind == "logits" else Status.RANK_DEFICIENT
     if not is_traced(fit.status) and fit.status > worst:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
-    size = sum(np.size(a) for a in fitted(fit.solution.params))
-    if size > _MOST_PARAMETERS:
+    if (size := _size(fit)) > _MOST_PARAMETERS:
         raise ValueError(f"The fit has {size} parameters, and the limit is {_MOST_PARAMETERS}.")
     return model
+
+
+def _size(fit: Fit) -> int:
+    return sum(np.size(a) for a in fitted(fit.solution.params))
 
 
 def _require_posterior(bindings: Bindings, scale: Any) -> None:
