@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from datasets import N, simulate
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
@@ -103,6 +104,13 @@ def test_numpy_and_jax_agree(name, dtype):
     for ours, theirs in zip(*map(jax.tree.leaves, (numbers, wanted)), strict=True):
         size = np.max(abs(theirs), where=np.isfinite(theirs), initial=0)
         assert_allclose(ours, theirs, tolerance, tolerance * size / 10)
+
+
+def test_the_expected_information_of_a_probit_on_labels():
+    found = jm.laplace(jm.fit(models.glm("probit"), X, LABELS), X, LABELS, information="expected")
+    family = sm.families.Binomial(sm.families.links.Probit())
+    wanted = sm.GLM(LABELS, sm.add_constant(X, prepend=False), family).fit(tol=1e-13)
+    assert_allclose(found.cov, wanted.cov_params(), 1e-5)
 
 
 def test_blocks_of_rows_add_up(monkeypatch):
