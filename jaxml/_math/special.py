@@ -18,6 +18,9 @@ HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
 # B(2k) / (2k (2k - 1)), where B are the Bernoulli numbers.
 _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 
+# (-1)**k (2k - 1)!!
+_ERFCX = (1, -1, 3, -15, 105, -945, 10395, -135135)
+
 # The series below serve ratios within this distance of 1, on the log scale.
 NEAR = 1 / 3
 
@@ -75,6 +78,14 @@ def high_bits(x: jax.Array) -> jax.Array:
 def log_gamma(x: Array) -> Array:
     """`log(abs(gamma(x)))`."""
     return special_functions(x).gammaln(x)
+
+
+def erfcx(x: Array) -> Array:
+    """`exp(x**2) * erfc(x)`. JAX's is 0 in a narrow band, where `erfc` underflows."""
+    xp, large = namespace(x), x > (25 if _is_double(x) else 9)
+    far = xp.where(large, x, 100)
+    series = _polynomial(0.5 / far / far, _ERFCX) / (math.sqrt(math.pi) * far)
+    return xp.where(large, series, special_functions(x).erfcx(xp.where(large, 0, x)))
 
 
 def _series_start(x: jax.Array) -> int:

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, special_functions
+from jaxml._math.arrays import Array, namespace
+from jaxml._math.special import erfcx
 from jaxml._runtime.trees import frozen
 from jaxml.penalties._penalty import Face, Penalty, by_column
 
@@ -73,7 +74,7 @@ class L1(Penalty):
         return Face(strength * sign, low, high)
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
-        xp, erfcx = namespace(self, coef, precision), special_functions(self, precision).erfcx
+        xp = namespace(self, coef, precision)
         lasso, ridge = by_column(self.strength) * precision, ridge * precision
         safe = xp.where(ridge > 0, ridge, 1)
         both = xp.log(2 * math.pi / safe) / 2 + xp.log(erfcx(lasso / xp.sqrt(2 * safe)))

@@ -29,8 +29,8 @@ def test_too_many_results_are_refused_before_compiling(compilations):
     assert not any("lambda" in name for name in compilations)
 
 
-def test_data_that_cannot_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(memory, "on_device", lambda: 5000)
+def test_data_that_cannot_fit_are_refused(monkeypatch, namespace):
+    monkeypatch.setattr(memory, "on_device" if namespace == "jax" else "on_host", lambda: 5000)
     with pytest.raises(MemoryError, match="Fitting 120 x 4 features needs about"):
         jm.fit(models.linear(), *simulate("linear"))
 

@@ -205,3 +205,9 @@ def test_the_routes_take_another_kind_of_design(family, penalty, folds, monkeypa
     expected = coef()
     monkeypatch.setattr(exact, "Dense", in_blocks)
     assert_allclose(coef(), expected, 1e-6, 1e-9)
+
+
+def test_a_probits_slope_in_its_far_tail(run):
+    z = np.linspace(-40, 40, 2001)[None]
+    hazard = np.exp(stats.norm.logpdf(z) - stats.norm.logsf(z))
+    run(lambda z: [Probit().slope(z, 0 * z)], (z,), [hazard])

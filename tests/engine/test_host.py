@@ -56,8 +56,12 @@ def test_a_whole_analysis_compiles_nothing(name, dtype, compilations):
     assert jm.predict(fit, x).dtype == cv.mean["loss"].dtype == cv.predictions.dtype == dtype
     if fit.classes:
         assert set(jm.classify(fit, x)) <= set(y)
-        jm.plot.boundary(fit, x, y)
-    jm.plot.path(path), jm.plot.coefficients(errors), [jm.plot.curve(curve) for curve in curves]
+        jm.plot.decision_boundary(fit, x, y)
+    (
+        jm.plot.coefficient_path(path),
+        jm.plot.coefficients(errors),
+        [jm.plot.curve(curve) for curve in curves],
+    )
     plt.close("all")
     assert compilations == []
 

@@ -109,3 +109,16 @@ def test_no_held_out_value_moves_a_fit(family, options, folds, dtype, huge):
     for size in 1e3, huge:
         assert_allclose(coef(x, y + size * first), coef(x, y), tolerance)
         assert_allclose(coef(x + size * np.outer(first, [0, 1, 0, 0]), y), coef(x, y), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "outlier"), [("f4", 1e4), ("f8", 1e6), ("f8", 1e10)])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_an_outlier_is_not_taken_for_separation(dtype, outlier, sign):
+    """On the side of its own class it has no effect. On the other, it holds its column near 0."""
+    x, y = simulate("logistic")
+    others = jm.fit(models.logistic(), x[1:], y[1:])
+    x[0, 1] = sign * outlier * np.sign(others.params.coef[1]) * (2 * y[0] - 1)
+    expected = others if sign > 0 else jm.fit(models.logistic(), x[1:, [0, 2, 3]], y[1:])
+    fit = jm.fit(models.logistic(), x.astype(dtype), y)
+    assert fit.status == Status.CONVERGED
+    assert_allclose(fit.objective, expected.objective, 1e-3 if dtype == "f4" else 1e-5)

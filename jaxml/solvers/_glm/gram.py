@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
 from jaxml.solvers._glm import quadratic
@@ -53,7 +54,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         def shrinkage_of(index: Array) -> Shrinkage:
             return Shrinkage.of(models[index], training.unit)
 
-        first = xp.zeros_like(cross)
+        first = with_first(cross[..., :1] / training.total, xp.zeros_like(cross[..., 1:])) * free
         theta, optimal, ridges = along_path(
             problems, strengths, shrinkage_of, of_model, first, None
         )

@@ -19,11 +19,14 @@ from jaxml.solvers._glm.single import Fold
 from jaxml.solvers._glm.whiten import whitener
 
 _MAX_STEPS = 60
+# Steps are cheap, so a few more are taken to get this much nearer than the check asks.
+_STRICTNESS = 100
 
 
 class _Fits(NamedTuple):
     c: Array
     optimal: Array
+    exact: Array
     steps: Array
 
 
@@ -56,6 +59,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         common = (residual.T @ weighted + c @ basis.ridge)[None]
         squares = (share @ residual**2)[None] - share[:, None] * residual**2
         allowance = scales.allowance(c[None], squares[..., None])
+        strict = scales.allowance(c[None], squares[..., None], _STRICTNESS)
         regular = resolved & (slack > least)
 
         def times(vectors: Array, matrix: Array) -> Array:
@@ -71,13 +75,22 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             along = xp.vecdot(gradient, design[:, None]) / slack[:, None]
             # A row of high leverage magnifies what is left of the gradient.
             violation = abs(gradient) / slack[:, None, None] ** 0.5
-            optimal = check_optimality(violation, allowance, basis.live[None, None])
+            optimal, exact = (
+                check_optimality(violation, a, basis.live[None, None]) for a in (allowance, strict)
+            )
             step = gradient + along[..., None] * weighted[:, None]
-            return _Fits(fits.c - step, optimal, fits.steps + 1)
+            return _Fits(
+                fits.c - step,
+                optimal,
+                exact | (optimal & fits.optimal & (fits.steps > 8)),
+                fits.steps + 1,
+            )
 
-        start = _Fits(xp.broadcast_to(c[None], (len(share), *c.shape)), ~regular, xp.int32(0))
+        start = _Fits(
+            xp.broadcast_to(c[None], (len(share), *c.shape)), ~regular, ~regular, xp.int32(0)
+        )
         last = while_loop(
-            lambda f: (regular & ~f.optimal).any() & (f.steps < _MAX_STEPS), advance, start
+            lambda f: (regular & ~f.exact).any() & (f.steps < _MAX_STEPS), advance, start
         )
         ones = xp.ones(len(share), "int32")
         found = whole.found(first, times(last.c, to_theta.T), 0 * ones, ones, basis.deficiency)

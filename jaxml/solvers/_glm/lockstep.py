@@ -27,7 +27,7 @@ _MAX_PASSES = 200
 _MAX_PASSES_BY_OUTPUT = 2000
 _MAX_PROXIMAL_PASSES = 40
 # The most that one coefficient's last step may move a linear predictor, even a rare level's.
-_LAST_STEP = 0.05
+_LAST_STEP = {4: 0.05, 8: 1e-4}
 # The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
 _HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
@@ -120,7 +120,7 @@ class _Batch:
                 )
                 # Taking the floor from the diagonal fails the solve if the Hessian is below it.
                 step = hessian.solve(-floor * hessian.diagonal(free.shape), gradient, free)
-                return ((abs(rows.times(step)) < _LAST_STEP) | (weight == 0)[None, None]).all()
+                return ((abs(rows.times(step)) < _LAST_STEP[4]) | (weight == 0)[None, None]).all()
 
             def of_fit(fit: tuple[Array, ...]) -> Array:
                 return cond(fit[0], lambda: test(*fit[1:]), lambda: fit[0])
@@ -164,14 +164,20 @@ class _Batch:
         gradient, squares = sum_blocks(of_block, n, size, devices.row_shards())
         return (gradient + fixed.ridge * theta) * self.free, squares
 
-    def _examine(self, theta: Array, fixed: _Models) -> Examined:
+    def _examine(self, theta: Array, fixed: _Models, passes: Array = None) -> Examined:
         gradient, squares = self._pass(theta, fixed)
-        allowance = self.scales.allowance(theta, squares)
+        strictness = 1
+        if passes is not None and theta.dtype == np.float32:
+            # A last step gains little where convergence is slow, and float32 needs the digit.
+            strictness = self.xp.clip(passes - 3, 1, 10).astype(theta.dtype)[..., None, None]
+        allowance = self.scales.allowance(theta, squares, strictness)
         return Examined(gradient, check_optimality(abs(gradient), allowance, self.free))
 
     def _is_last(self, theta: Array, step: Array) -> Array:
         # No row of a column exceeds its root mean square by more than the root of their number.
-        limit = _LAST_STEP / self.weights.shape[1] ** 0.5 + 30 * self.scales.rounding(theta)
+        limit = _LAST_STEP[theta.dtype.itemsize] / self.weights.shape[
+            1
+        ] ** 0.5 + 30 * self.scales.rounding(theta)
         return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
 
     def _inverse(self, model: _Models) -> Array:

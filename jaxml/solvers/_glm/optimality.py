@@ -39,7 +39,7 @@ class Scales(NamedTuple):
         size = xp.sqrt(xp.square(theta * self.column).sum(axis=-1, keepdims=True))
         return _ROUNDINGS * float(np.finfo(theta.dtype).eps) * (self.level + size)
 
-    def allowance(self, theta: Array, squares: Array, strictness: float = 1) -> Array:
+    def allowance(self, theta: Array, squares: Array, strictness: Array = 1) -> Array:
         """The largest violations that count as none, given the weighted sums of squared slopes."""
         residual = namespace(self, squares).sqrt(abs(squares) / self.total)
         tolerance = _TOLERANCE[theta.dtype.itemsize] / strictness

@@ -34,7 +34,7 @@ def along_path(
     # Least squares with an L1 penalty is piecewise linear in it. A ridge acts on a log scale.
     gaps = xp.diff(xp.log(strengths[order]) if smooth else strengths[order])
     ratios = xp.concatenate([xp.zeros(2, first.dtype), gaps[1:] / gaps[:-1]])[: len(order)]
-    ratios = xp.where(ratios < 2, ratios, 0)
+    ratios = xp.where((ratios > 0) & (ratios < 2), ratios, 0)
 
     def advance(carry: tuple[Array, Array, Any], item: tuple[Array, Array]) -> Any:
         (last, before, memory), (index, ratio) = carry, item

@@ -39,7 +39,7 @@ class _State(NamedTuple):
 
 
 def descend(
-    examine: Callable[[Array, Any], Examined],
+    examine: Callable[[Array, Any, Array], Examined],
     precondition: Callable[[Array, Any], Array],
     is_last: Callable[[Array, Array], Array],
     start: Array,
@@ -52,8 +52,9 @@ def descend(
     """Runs until every wanted problem is solved or has failed.
 
     Args:
-        examine: Takes the points of any subset of the models, and their part of `fixed`.
-        precondition: Likewise, and applies an estimate of each inverse Hessian.
+        examine: Takes the points of any subset of the models, their part of `fixed`, and the
+            passes so far.
+        precondition: Takes the first two, and applies an estimate of each inverse Hessian.
         is_last: Given points and their next steps, which steps are too short to need another.
         start: The first points, shape `(models, folds, outputs, p)`.
         first: What `examine` gives for them.
@@ -106,7 +107,7 @@ def descend(
     def advance(state: _State, fixed: Any) -> _State:
         (theta, steps, solved), old = state.progress, state.gradient
         step = state.length * state.direction
-        found = examine(shaped(theta + step), fixed)
+        found = examine(shaped(theta + step), fixed, steps)
         new = flat(found.gradient)
         before, after = dot(old, step), dot(new, step)
         # If the slope has not reversed by as much as it was, the step did not overshoot.

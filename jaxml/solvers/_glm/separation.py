@@ -17,22 +17,21 @@ from jaxml.solvers._glm.newton import Objective
 
 _MAX_STEPS = 16
 _LONGEST_STEP = 4
-# The share of a typical row's move that counts as none, by bytes per number.
-_TIE = {4: 4e-6, 8: 1e-8}
 # This far along a guess, the rows that it separates have no curvature, and the others keep some.
 _FAR = 100
 # Curvatures that count as flat, as powers of the rounding. A narrow search is the least distracted.
 _FLAT = (1.1, 0.95, 0.8, 0.65, 0.5)
 
 
-def falls_for_ever(objective: Objective, move: Array) -> Array:
-    """Whether the loss falls without end as `z` goes along `move`."""
+def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:
+    """Whether the loss falls without end as `z` goes along `move`.
+
+    `tie` is the share of a typical row's move that counts as none.
+    """
     family, rows = objective.family, objective.rows
     xp, y, move = namespace(move), rows.y[None], _normalised(objective, move)
     z, design = xp.broadcast_to(rows.offset[None], move.shape), rows.design.dense()
-    tie = _TIE[move.dtype.itemsize] * xp.sqrt(
-        (move[0] ** 2 @ rows.weight).sum() / rows.weight.sum()
-    )
+    tie = tie * xp.sqrt((move[0] ** 2 @ rows.weight).sum() / rows.weight.sum())
 
     def slope(distance: Array) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)
@@ -53,7 +52,7 @@ def _jitter(hessian: Hessians) -> Array:
     return 30 * float(np.finfo(hessian.matrices.dtype).eps) * hessian.matrices.max(keepdims=True)
 
 
-def _leads_to_proof(objective: Objective, guess: Array) -> Array:
+def _leads_to_proof(objective: Objective, guess: Array, tie: Array) -> Array:
     """Tries a direction, and then its part that leaves alone the rows that it barely moves."""
     family, rows = objective.family, objective.rows
     move = rows.times(guess)
@@ -66,7 +65,7 @@ def _leads_to_proof(objective: Objective, guess: Array) -> Array:
         return guess - hessian.solve(_jitter(hessian), product(guess), objective.free)
 
     projected = rows.times(fori_loop(0, 3, project, guess))
-    return falls_for_ever(objective, move) | falls_for_ever(objective, projected)
+    return falls_for_ever(objective, move, tie) | falls_for_ever(objective, projected, tie)
 
 
 class _Search(NamedTuple):
@@ -79,7 +78,7 @@ class _Search(NamedTuple):
     moving: Array
 
 
-def is_separated(objective: Objective, theta: Array, hessian: Hessians) -> Array:
+def is_separated(objective: Objective, theta: Array, hessian: Hessians, tie: Array) -> Array:
     """Whether the loss has no minimum, given where Newton's method ended in a `Basis`."""
     family, rows, xp = objective.family, objective.rows, namespace(theta)
     free = objective.free.ravel()
@@ -94,7 +93,7 @@ def is_separated(objective: Objective, theta: Array, hessian: Hessians) -> Array
         step = -(axes @ step.ravel()).reshape(theta.shape)
         size = abs(rows.times(step)).max()
         ahead = state.theta + step * xp.minimum(1, _LONGEST_STEP / size)
-        found = _leads_to_proof(objective, state.guess)
+        found = _leads_to_proof(objective, state.guess, tie)
         return _Search(ahead, step, state.steps + 1, found, size > 0.01)
 
     def search(found: Array, limit: Array) -> tuple[Array, None]:

@@ -28,7 +28,7 @@ class Shrinkage(NamedTuple):
         """For a loss that is divided by `total`, given the `(fits, columns)` penalised units."""
         xp, unit, gain = namespace(model, unit), unit[:, None] * model.stretch, model.gain / total
         ridge = xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1)
-        ridge = xp.where(ridge > 0, (gain * ridge) * unit**2, 0)
+        ridge = xp.where(ridge == 0, 0, (gain * ridge) * unit**2)
         return Shrinkage(model.penalty, unit, gain, with_first(0, ridge))
 
     @property

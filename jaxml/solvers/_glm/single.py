@@ -122,6 +122,7 @@ def smooth(problems: Problems, fold: Array, wanted: Array) -> Found:
         if family.least_squares and dtype == np.float64 and d <= len(rows.weight):
             ill = abs(basis.to_theta).max() > 100
             theta = cond(ill, lambda: _refined(data, own, basis, last.theta[0]), lambda: theta)
+        theta = xp.where(xp.isnan(ridge).any(), np.nan, theta)
         found = own.found(model, theta, last.status, last.steps, basis.deficiency)
         return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
 

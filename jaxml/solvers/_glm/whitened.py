@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._data.designs import Dense
+from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, while_loop
 from jaxml.families._family import Family
 from jaxml.solvers._glm import newton, separation
@@ -22,6 +23,11 @@ _MAX_PRODUCTS = 1000
 _LARGEST_SEARCH = 2048
 # The `reach` of a step whose own error, about its square, is rounding. By bytes per number.
 _LAST_STEP = {4: 1e-3, 8: 1e-7}
+# The share of a typical row's move that rounding may be, in a well-conditioned basis. Likewise.
+_TIE = {4: 4e-6, 8: 1e-12}
+# Newton's steps alone come no nearer than this to a separating direction.
+_TIE_WITHOUT_SEARCH = 1e-8
+_MOST_RESTARTS = 2
 
 
 class _Ridge(NamedTuple):
@@ -35,8 +41,20 @@ class _Ridge(NamedTuple):
         return 0
 
 
+class _Run(NamedTuple):
+    """Newton's method so far, in coordinates that `axes`, shape `(r, r)`, takes to the basis's."""
+
+    axes: Array
+    last: State
+    count: Array
+    again: Array
+
+
 def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> State:
     """Minimises over the coordinates of a basis, in which the first Hessian is about the identity.
+
+    The last Hessian may be far from that, as when an outlier has stopped mattering. If rounding
+    then hides some direction's curvature, the method goes on in coordinates that show it.
 
     Args:
         family: The loss.
@@ -44,57 +62,109 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
         basis: The coordinates.
         unpenalised: Whether there is no ridge at all, so that the classes may be separated.
     """
-    xp, rows = namespace(basis), rows._replace(design=Dense(basis.design))
-    outputs, r, eps = family.outputs, len(basis.live), float(np.finfo(rows.weight.dtype).eps)
-    free = (basis.live[None] & xp.isfinite(rows.offset).all(axis=1, keepdims=True))[None]
-    free, ones = xp.broadcast_to(free, (1, outputs, r)), xp.ones((1, 1, r), rows.weight.dtype)
-    objective = Objective(family, rows, _Ridge(basis.ridge), free, ones)
+    xp, dtype = namespace(basis), rows.weight.dtype
+    outputs, r, eps = family.outputs, len(basis.live), float(np.finfo(dtype).eps)
+    searched = outputs * r <= _LARGEST_SEARCH
+    tie = _TIE[dtype.itemsize] * xp.maximum(1, abs(basis.to_theta).max() / 30)
+    tie = tie if searched else xp.maximum(tie, _TIE_WITHOUT_SEARCH)
 
-    def hessian_of(curvature: Curvature) -> Hessians:
-        if family.least_squares:
-            return Hessians((rows.design.gram(rows.weight) + basis.ridge)[None])
-        matrices = anchored(curvature.hessian(rows), family, objective.live).matrices
-        repeats = np.eye(matrices.shape[-1] // r, dtype=matrices.dtype)
-        return Hessians(matrices + xp.kron(repeats, basis.ridge)[None])
+    def objective_in(design: Array, ridge: Array) -> Objective:
+        present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
+        free = xp.broadcast_to((basis.live[None] & present)[None], (1, outputs, r))
+        ones = xp.ones((1, 1, r), dtype)
+        return Objective(family, rows._replace(design=Dense(design)), _Ridge(ridge), free, ones)
+
+    if family.least_squares:
+        return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
+
+    def run(state: _Run) -> _Run:
+        axes, first = state.axes, state.count == 0
+        design, ridge = cond(
+            first,
+            lambda: (basis.design, basis.ridge),
+            lambda: (basis.design @ axes, axes.T @ basis.ridge @ axes),
+        )
+        objective = objective_in(design, ridge)
+        last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
+        curvature = Curvature.at(family, objective.rows, last.z)
+        ended = last.status == int(Status.NO_OPTIMUM)
+        if searched:
+            ended = cond(
+                unpenalised & first & ~ended,
+                lambda: separation.is_separated(
+                    objective, last.theta, _hessian(objective, curvature), tie
+                ),
+                lambda: ended,
+            )
+        status = xp.where(ended, np.int32(Status.NO_OPTIMUM), last.status)
+        last = last._replace(status=status, steps=last.steps + state.last.steps)
+        weight = rows.weight * curvature.diagonal.mean(axis=0)
+        gram = objective.rows.design.gram(weight) + ridge + xp.diag(~basis.live)
+        hidden = ~linalg.is_positive_definite(gram - 100 * eps * xp.eye(r, dtype=dtype))
+        again = hidden & (status <= int(Status.STALLED)) & (state.count < _MOST_RESTARTS)
+
+        def turned() -> _Run:
+            # Coordinates that are not live must stay apart from the others.
+            apart = xp.diag(xp.where(basis.live, 0, 10 * gram.trace()))
+            vectors = linalg.eigh(gram + apart)[1][
+                :, xp.argsort(xp.argsort(~basis.live, stable=True))
+            ]
+            sizes = weight @ (design @ vectors) ** 2 + xp.vecdot(vectors.T, vectors.T @ ridge)
+            scale = xp.where(basis.live, xp.maximum(sizes, 100 * eps) ** -0.5, 1)[None]
+            theta = last.theta @ vectors / scale[None]
+            return _Run(axes @ vectors * scale, last._replace(theta=theta), state.count + 1, again)
+
+        return cond(again, turned, lambda: _Run(axes, last, state.count + 1, again))
+
+    zeros, count = xp.zeros((1, outputs, r), dtype), xp.int32(0)
+    z = xp.zeros((1, outputs, len(rows.weight)), dtype)
+    start = State(zeros, z, count, count, xp.zeros((), dtype))
+    first = _Run(xp.eye(r, dtype=dtype), start, count, xp.asarray(True))
+    axes, last, _, _ = while_loop(lambda state: state.again, run, first)
+    return last._replace(theta=last.theta @ axes.T)
+
+
+def _hessian(objective: Objective, curvature: Curvature) -> Hessians:
+    family, rows, ridge = objective.family, objective.rows, objective.penalty.matrix  # type: ignore[attr-defined]
+    if family.least_squares:
+        return Hessians((rows.design.gram(rows.weight) + ridge)[None])
+    matrices = anchored(curvature.hessian(rows), family, objective.live).matrices
+    repeats = np.eye(matrices.shape[-1] // len(ridge), dtype=matrices.dtype)
+    return Hessians(matrices + namespace(ridge).kron(repeats, ridge)[None])
+
+
+def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
+    """It stops at a step that proves separation, unless `tie` is None or NaN."""
+    xp, family, (_, outputs, r) = namespace(start), objective.family, start.shape
+    eps = float(np.finfo(start.dtype).eps)
 
     def direction(point: Point) -> Array:
         if is_by_output(outputs, r) and not family.least_squares:
-            return _conjugate_gradients(objective, point, basis.ridge, eps)
-        hessian = hessian_of(point.curvature)
-        jitter = 4 * r**0.5 * eps * hessian.matrices.max()
-        return hessian.solve(jitter[None, None, None], point.gradient, free)
+            return _conjugate_gradients(objective, point, objective.penalty.matrix, eps)  # type: ignore[attr-defined]
+        hessian = _hessian(objective, point.curvature)
+        jitter = 4 * r**0.5 * eps * hessian.matrices.max(keepdims=True)
+        return hessian.solve(jitter, point.gradient, objective.free)
 
     def propose(point: Point, last_reach: Array) -> Step:
         optimal = point.is_optimal(objective, abs(point.gradient))
         # The factors gave least squares more digits than a step with its gradient could.
         exact = optimal & family.least_squares
         step = -cond(exact, lambda: xp.zeros_like(point.theta), lambda: direction(point))
-        move = rows.times(step)
+        move = objective.rows.times(step)
         reach = newton.reach(objective, move, point.z)
         at_floor = (reach < 0.01) & (reach > last_reach / 2)
-        converged = optimal & ((reach <= _LAST_STEP[step.dtype.itemsize]) | at_floor)
-        decrement = -(point.gradient * step).sum()
-        flat = decrement < eps**0.5 * (step**2).sum()
-        endless = cond(
-            flat & unpenalised,
-            lambda: separation.falls_for_ever(objective, move),
-            lambda: flat & False,
-        )
-        status = newton.status_of((endless, Status.NO_OPTIMUM), (converged, Status.CONVERGED))
-        return Step(point.theta + step, move, status, reach)
+        outcomes = [
+            (optimal & ((reach <= _LAST_STEP[step.dtype.itemsize]) | at_floor), Status.CONVERGED)
+        ]
+        if tie is not None:
+            flat = (-(point.gradient * step).sum() < eps**0.5 * (step**2).sum()) & (tie > 0)
+            endless = cond(
+                flat, lambda: separation.falls_for_ever(objective, move, tie), lambda: flat
+            )
+            outcomes.insert(0, (endless, Status.NO_OPTIMUM))
+        return Step(point.theta + step, move, newton.status_of(*outcomes), reach)
 
-    start = basis.least_squares[None] if family.least_squares else xp.zeros(free.shape, ones.dtype)
-    last = newton.minimize(objective, propose, start, xp.full((), np.inf, ones.dtype), _MAX_STEPS)
-    if family.least_squares or outputs * r > _LARGEST_SEARCH:
-        return last
-
-    def separated() -> Array:
-        hessian = hessian_of(Curvature.at(family, rows, last.z))
-        return separation.is_separated(objective, last.theta, hessian)
-
-    doubtful = unpenalised & (last.status != int(Status.NO_OPTIMUM))
-    found = cond(doubtful, separated, lambda: doubtful)
-    return last._replace(status=xp.where(found, np.int32(Status.NO_OPTIMUM), last.status))
+    return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)
 
 
 def _conjugate_gradients(objective: Objective, point: Point, ridge: Array, eps: float) -> Array:
