@@ -4,6 +4,7 @@ import abc
 from collections.abc import Callable
 
 from jaxml._data.scaling import Scaling
+from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import frozen
 
@@ -64,10 +65,10 @@ class Dense(Design):
 
     # Solvers keep the rows last, so these transposes cancel theirs.
     def times(self, coef: Array) -> Array:
-        return (coef.T @ self.x.T).T
+        return linalg.product(coef.T, self.x.T).T
 
     def transpose_times(self, residual: Array) -> Array:
-        return (residual.T @ self.x).T
+        return linalg.product(residual.T, self.x).T
 
     def gram(self, weight: Array) -> Array:
         root = self.x * namespace(weight).sqrt(weight)[:, None]

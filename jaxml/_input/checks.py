@@ -9,10 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
+# Testing for these first is several times as quick.
+_CONCRETE = {np.ndarray, np.float32, np.float64, np.bool_, bool, float, int, type(None)}
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a tracer."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    for tree in trees:
+        if type(tree) not in _CONCRETE:
+            for leaf in jax.tree_util.tree_leaves(tree):
+                if type(leaf) not in _CONCRETE and isinstance(leaf, jax.core.Tracer):
+                    return True
+    return False
 
 
 def require(ok: Any, name: str, values: Any, rule: str) -> Any:

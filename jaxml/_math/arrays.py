@@ -4,6 +4,7 @@ XLA takes seconds to compile what NumPy runs in milliseconds. A `portable` funct
 operations from `namespace`, and its loops from here. All that differs is here and in `linalg`.
 """
 
+import contextvars
 import functools
 import operator
 from collections.abc import Callable
@@ -23,13 +24,13 @@ Array: TypeAlias = Any
 
 T = TypeVar("T")
 
+# Inside a `portable` function on NumPy nothing can be traced, which saves looking.
+_eager = contextvars.ContextVar("eager", default=False)
+
 
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` if anything is traced, else NumPy, whose operations need no compiling."""
-    for tree in trees:
-        if type(tree) is not np.ndarray and is_traced(tree):
-            return jnp
-    return np
+    return np if _eager.get() or not is_traced(*trees) else jnp
 
 
 def special_functions(*trees: Any) -> Any:
@@ -54,15 +55,25 @@ def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Any:
+        if _eager.get():
+            return function(*args, **options)
         if on_host(args, options):
-            with np.errstate(all="ignore"):
-                return function(*args, **options)
+            token = _eager.set(True)
+            try:
+                with np.errstate(all="ignore"):
+                    return function(*args, **options)
+            finally:
+                _eager.reset(token)
         # JAX remembers how it converted each array object, whichever float width was in force.
         args, options = jax.tree.map(_fresh, (args, options))
         return compiled(*args, **options)
 
     run.compiled = compiled  # type: ignore[attr-defined]
     return run
+
+
+def _compiling() -> bool:
+    return not _eager.get() and transforming()
 
 
 def _fresh(leaf: Any) -> Any:
@@ -76,7 +87,7 @@ def stop_gradient(tree: T) -> T:
 
 def widest(dtype: Any) -> np.dtype:
     """The float dtype in which to do delicate work on data of this one."""
-    return np.dtype(dtype if transforming() else np.float64)
+    return np.dtype(dtype if _compiling() else np.float64)
 
 
 def put(array: Array, index: Any, values: Array) -> Array:
@@ -100,19 +111,14 @@ def segment_sum(values: Array, segments: Array, count: int) -> Array:
 
 def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """Runs one of two functions."""
-    if is_traced(condition):
+    if not _eager.get() and is_traced(condition):
         return jax.lax.cond(condition, yes, no)
     return yes() if condition else no()
 
 
-def switch(index: Array, branches: list[Callable[[], T]]) -> T:
-    """Runs one of several functions."""
-    return jax.lax.switch(index, branches) if is_traced(index) else branches[index]()
-
-
 def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
     """Advances a state for as long as it is going."""
-    if transforming():
+    if _compiling():
         return jax.lax.while_loop(going, advance, state)
     while going(state):
         state = advance(state)
@@ -121,7 +127,7 @@ def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T)
 
 def fori_loop(start: Any, stop: Any, advance: Callable[[Any, T], T], state: T) -> T:
     """Advances a state once for each index."""
-    if transforming():
+    if _compiling():
         return jax.lax.fori_loop(start, stop, advance, state)
     for index in range(start, stop):
         state = advance(index, state)
@@ -139,7 +145,7 @@ def _stacked(results: list[Any]) -> Any:
 
 def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple[T, Any]:
     """Advances a state over the first axis of the items, and stacks each step's second result."""
-    if transforming():
+    if _compiling():
         return jax.lax.scan(advance, state, items)
     results = []
     for item in _split(items):
@@ -150,7 +156,7 @@ def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tu
 
 def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False) -> Any:
     """Maps over the first axis, an item at a time. The host gives `heavy` items to its cores."""
-    if transforming():
+    if _compiling():
         return jax.lax.map(function, items)
     each = _split(items)
     return _stacked(threads.parallel(function, each) if heavy else list(map(function, each)))
@@ -158,7 +164,7 @@ def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False)
 
 def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) -> Any:
     """Maps over the first axis: in a loop on the host, and in JAX on at `most` so many at once."""
-    if not transforming():
+    if not _compiling():
         return loop_map(function, items)
     if most is None or len(jax.tree.leaves(items)[0]) <= most:
         return jax.vmap(function)(items)
@@ -177,7 +183,7 @@ def while_any(
         fixed: Likewise, for what does not change.
     """
     # Each size of batch is another loop to compile, so JAX shrinks it once.
-    sizes = [len(going(state)) // 3, 0] if transforming() else None
+    sizes = [len(going(state)) // 3, 0] if _compiling() else None
 
     def run(state: T, fixed: Any) -> T:
         fewer = sizes.pop(0) if sizes else len(going(state)) * 4 // 5
@@ -198,7 +204,7 @@ def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: 
 
     Its results' shapes must not depend on how many there are, which is never above `most`.
     """
-    if not transforming():
+    if not _compiling():
         return function(np.sort(np.argpartition(-keys, count - 1)[:count]))
     sizes = padded_sizes(most, 96)
     ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
@@ -264,7 +270,7 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
     size = -(-n // count)
     if count == 1:
         return function(Block(lambda array, axis=0: array, lambda weight: weight))
-    if transforming():
+    if _compiling():
         return _compiled_sum(function, n, size, count, shards)
 
     def of_block(begin: int) -> T:

@@ -1,15 +1,20 @@
 """Factorisations on either namespace. One that fails gives NaN, and never raises."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 
+from jaxml._math import threads
 from jaxml._math.arrays import Array, namespace, padded_sizes
+
+# The size of a system that takes longer to solve than to hand to another thread.
+_WORTH_A_THREAD = 120
 
 
 @functools.cache
@@ -54,23 +59,11 @@ def solve_subsets(
         free: Shape `(N, m)`.
         sparse: Whether few unknowns may be free, so that gathering them is worth compiling.
     """
+    if namespace(matrices, ridge, vectors, free) is np:
+        return _solve_on_host(matrices, ridge, vectors, free)
+
     count, _, m = vectors.shape
     share = count // len(matrices)
-    if namespace(matrices, ridge, vectors, free) is np:
-        found, solve = np.zeros_like(vectors), _lapack("posv", vectors.dtype)
-        for place, size in enumerate(free.sum(axis=1).tolist()):
-            if not size:
-                continue
-            matrix, index = matrices[place // share], slice(None)
-            if size < m:
-                index = free[place].nonzero()[0]  # type: ignore[assignment]
-                matrix = matrix.take(index, 0).take(index, 1)
-            else:
-                matrix = matrix.copy()
-            matrix.ravel()[:: size + 1] += ridge[place][index]
-            _, solved, failed = solve(matrix.T, vectors[place].T[index], 1, 1)
-            found[place].T[index] = np.nan if failed else solved
-        return found
 
     def masked(matrix: Array, ridge: Array, vectors: Array, free: Array) -> Array:
         matrix = jnp.where(free[:, None] & free[None], matrix, 0)
@@ -97,6 +90,50 @@ def solve_subsets(
         return jax.lax.switch(jnp.sum(free.sum() > np.array([0, *sizes])), branches)
 
     return jax.lax.map(one, (jnp.arange(count), ridge, vectors, free))
+
+
+def _solve_on_host(matrices: Array, ridge: Array, vectors: Array, free: Array) -> Array:
+    found, posv = np.zeros(vectors.shape, vectors.dtype), _lapack("posv", vectors.dtype)
+    sizes, share = free.sum(axis=1).tolist(), len(vectors) // len(matrices)
+
+    def solve(place: int) -> None:
+        matrix, size = matrices[place // share], sizes[place]
+        index = slice(None) if size == len(matrix) else free[place].nonzero()[0]
+        matrix = matrix.copy() if size == len(matrix) else matrix.take(index, 0).take(index, 1)
+        matrix.ravel()[:: size + 1] += ridge[place][index]
+        _, solved, failed = posv(matrix.T, vectors[place].T[index], 1, 1)
+        found[place].T[index] = np.nan if failed else solved
+
+    places = [place for place, size in enumerate(sizes) if size]
+    if max(sizes) > _WORTH_A_THREAD:
+        threads.parallel(solve, places)
+    else:
+        for place in places:
+            solve(place)
+    return found
+
+
+def symmetric_products(vectors: Array, matrices: Array) -> Array:
+    """`vectors @ matrices`, of shapes `(G, r, m)` and `(G, m, m)`. The host skips zero vectors."""
+    if namespace(vectors, matrices) is jnp or vectors.shape[1] > 4 or matrices.size < 2**17:
+        return vectors @ matrices
+    found, symv = np.zeros(vectors.shape, vectors.dtype), blas.get_blas_funcs("symv", [matrices])
+    # Such matrices do not all fit in cache, and this reads half of each.
+    for place, row in zip(*np.nonzero(vectors.any(axis=2)), strict=True):
+        found[place, row] = symv(1, matrices[place].T, vectors[place, row])
+    return found
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b`, where `b` may be large. The host's cores each take a part of its longer axis."""
+    if namespace(a, b) is jnp or b.size < 2**20 or not threads.are_idle():
+        return a @ b
+    axis = int(b.shape[1] > b.shape[0])
+    ends = np.linspace(0, b.shape[axis], threads.cores() + 1, dtype=int)
+    parts = [slice(*pair) for pair in itertools.pairwise(ends)]
+    if axis:
+        return np.hstack(threads.parallel(lambda part: np.dot(a, b[:, part]), parts))
+    return sum(threads.parallel(lambda part: np.dot(a[:, part], b[part]), parts))
 
 
 def _of_finite(name: str, matrix: Array, **options: Any) -> Any:

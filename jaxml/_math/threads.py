@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import os
 import sys
 import threading
@@ -40,9 +41,14 @@ def one_blas_thread() -> Iterator[None]:
                 first.restore_original_limits()
 
 
+def are_idle() -> bool:
+    """Whether the caller is not itself one of the threads of `parallel`."""
+    return not _in_worker.get()
+
+
 def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Maps over the items with a thread per core. An error or an interrupt drops those left."""
-    workers = 1 if _in_worker.get() else min(cores(), len(items))
+    workers = min(cores(), len(items)) if are_idle() else 1
     if workers <= 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
@@ -61,9 +67,22 @@ def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             with _lock:
                 waiting.clear()
 
-    with one_blas_thread(), ThreadPoolExecutor(workers - 1) as pool:
-        others = [pool.submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
-        contextvars.copy_context().run(work)
-        for other in others:
-            other.result()
+    with one_blas_thread():
+        others = [_pool().submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
+        try:
+            contextvars.copy_context().run(work)
+        finally:
+            # One that has not started has nothing left to do, and may be queued behind long work.
+            errors = [other.exception() for other in others if not other.cancel()]
+    for error in filter(None, errors):
+        raise error
     return results
+
+
+def _pool() -> ThreadPoolExecutor:
+    return _pool_of(os.getpid())  # A forked process has none of its parent's threads.
+
+
+@functools.cache
+def _pool_of(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(cores(), "jaxml")

@@ -42,7 +42,7 @@ class L2(Penalty):
 class L1(Penalty):
     """`strength * sum(abs(coef))`: a Laplace prior."""
 
-    portable = separable = True
+    portable = separable = piecewise_linear = True
     strength: Array
 
     def value(self, coef: Array) -> Array:

@@ -34,11 +34,14 @@ class Penalty(abc.ABC):
         portable: Whether the methods use `namespace`, and so can run on NumPy.
         smooth: Whether the quadratic part is all of it.
         separable: Whether it is a sum over single coefficients.
+        piecewise_linear: Whether the rest is separable and linear between kinks. With its `face`,
+            solvers take Newton steps in place of proximal gradient steps.
     """
 
     portable: ClassVar[bool] = False
     smooth: ClassVar[bool] = False
     separable: ClassVar[bool] = False
+    piecewise_linear: ClassVar[bool] = False
 
     @abc.abstractmethod
     def value(self, coef: Array) -> Array:
@@ -76,12 +79,9 @@ class Penalty(abc.ABC):
         """
         return abs(coef - self.prox(coef - step * gradient, step)) / step
 
-    def face(self, coef: Array, gradient: Array) -> Face | None:
-        """For a piecewise linear rest, the piece into which going down `gradient` leads.
-
-        It lets solvers take Newton steps. Without it, they take proximal gradient steps.
-        """
-        return None
+    def face(self, coef: Array, gradient: Array) -> Face:
+        """If `piecewise_linear`, the piece into which going down `gradient` leads from `coef`."""
+        raise NotImplementedError(f"{type(self).__name__} is piecewise_linear, so it needs a face.")
 
     def columns(self, index: Array, d: int) -> "Penalty":
         """A `separable` penalty on some of its `d` columns."""
@@ -136,6 +136,10 @@ class Sum(Penalty):
         return self.other.separable
 
     @property
+    def piecewise_linear(self) -> bool:  # type: ignore[override]
+        return self.other.piecewise_linear
+
+    @property
     def has_log_prior(self) -> bool:
         return self.other.has_log_prior
 
@@ -157,7 +161,7 @@ class Sum(Penalty):
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
         return self.other.violation(coef, gradient, step)
 
-    def face(self, coef: Array, gradient: Array) -> Face | None:
+    def face(self, coef: Array, gradient: Array) -> Face:
         return self.other.face(coef, gradient)
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:

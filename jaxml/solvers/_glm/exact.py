@@ -14,7 +14,7 @@ from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, frozen
+from jaxml._runtime.trees import Batch, frozen, host
 from jaxml.solvers._glm import derivative, routes
 from jaxml.solvers._glm.problem import Found, Linear, Problems
 
@@ -28,7 +28,12 @@ class Exact(Solver):
     def solve(self, work: Work) -> Solution:
         seeds, folds, bound = work.shape[2], work.folds.exclusions(), work.models.stacked
         one = np.ones(1, work.data.weight.dtype)
-        models = Linear(bound.family, bound.shrinkage, one, one, bound.standardize, bound.intercept)
+        penalties = host(Batch(bound.shrinkage, work.models.size))
+        confined = not is_traced(penalties) and all(
+            np.all(penalties[index].confines()) for index in range(penalties.size)
+        )
+        options = bound.standardize, bound.intercept, confined
+        models = Linear(bound.family, bound.shrinkage, one, one, *options)
         data = dataclasses.replace(work.data, x=Dense(work.data.x))
         problems = stop_gradient(Problems(Batch(models, work.models.size), data, folds))
         problems = problems if on_host(problems) else to_device(problems)

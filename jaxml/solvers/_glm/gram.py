@@ -7,15 +7,12 @@ from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
 from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
-from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.pool import GRAM_FLOOR, Pool, Training
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
-
-# The next model's residuals are smaller than those at its start, from which its allowance comes.
-_STRICTNESS = 30
 
 
 def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
@@ -39,7 +36,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             if shrinkage.smooth:
                 start, gradient, allowance = xp.zeros_like(start), -cross, None
             else:
-                gradient, allowance = examine(start, shrinkage, _STRICTNESS)
+                gradient, allowance = examine(start, shrinkage, STRICTNESS[cross.dtype.itemsize])
             problem = Quadratic(gram.times, diagonal, gram, start, gradient, free)
             theta = quadratic.minimize(problem, shrinkage, allowance)
             gradient, allowance = examine(theta, shrinkage, 1)

@@ -19,8 +19,8 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 LARGEST_HESSIAN = 768
 _MAX_STEPS = 20
 # Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
-_MAX_STEPS_BY_OUTPUT = 4
-# The `reach` of the last step. The folds' optima are about as far away.
+_MAX_STEPS_BY_OUTPUT = 1
+# How far the last step may move a typical row's `z`. The folds' optima are about as far away.
 _NEAR = 0.1
 # A Hessian serves until the rows' shares of the curvature have changed by this much in all.
 _STALE = 0.15
@@ -75,17 +75,18 @@ def solve(pool: Pool, typical: Training) -> Guide:
 
         def propose(point: Point, cache: _Cache) -> Step:
             cache = refreshed(cache, point.curvature, objective)
-            problem = Quadratic.of(
-                Hessians(cache.mass * cache.matrices), point.theta, point.gradient, free
-            )
+            hessian = Hessians(cache.mass * cache.matrices)
+            problem = Quadratic.of(hessian, point.theta, point.gradient, free)
             allowance = None
             if not shrinkage.smooth:
                 allowance = point.scales(objective).allowance(point.theta, point.squares)
             theta = without_shift(
                 quadratic.minimize(problem, shrinkage, allowance), objective.family
             )
-            move = rows.times(theta - point.theta)
-            near = newton.reach(objective, move, point.z) < _NEAR
+            step = theta - point.theta
+            near = (step * hessian.times(step)).sum() < _NEAR**2 * cache.mass
+            # The last step's `z` is never needed.
+            move = cond(near, lambda: xp.zeros_like(point.z), lambda: rows.times(step))
             return Step(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
 
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS

@@ -1,5 +1,6 @@
 """The Hessian of a loss in the working coefficients: as matrices, or as a product."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,12 +27,14 @@ class Hessians(NamedTuple):
 
     def times(self, vectors: Array) -> Array:
         count, m, _ = self.matrices.shape
-        return (vectors.reshape(count, -1, m) @ self.matrices).reshape(vectors.shape)
+        return linalg.symmetric_products(vectors.reshape(count, -1, m), self.matrices).reshape(
+            vectors.shape
+        )
 
     def diagonal(self, shape: tuple[int, ...]) -> Array:
         xp, (count, m, _) = namespace(self), self.matrices.shape
         diagonals = xp.diagonal(self.matrices, axis1=1, axis2=2)[:, None]
-        return xp.broadcast_to(diagonals, (count, int(np.prod(shape)) // (count * m), m)).reshape(
+        return xp.broadcast_to(diagonals, (count, math.prod(shape) // (count * m), m)).reshape(
             shape
         )
 
@@ -40,7 +43,10 @@ class Hessians(NamedTuple):
         xp, (count, m, _) = namespace(self, vectors), self.matrices.shape
         systems = vectors.size // m if sparse else max(count, len(vectors))
         ridge, free = (
-            xp.broadcast_to(a, vectors.shape).reshape(systems, -1, m)[:, 0] for a in (ridge, free)
+            (a if a.shape == vectors.shape else xp.broadcast_to(a, vectors.shape)).reshape(
+                systems, -1, m
+            )[:, 0]
+            for a in (ridge, free)
         )
         known = vectors.reshape(systems, -1, m)
         return linalg.solve_subsets(self.matrices, ridge, known, free, sparse).reshape(

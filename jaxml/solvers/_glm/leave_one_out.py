@@ -13,14 +13,12 @@ import numpy as np
 from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, loop_map, namespace, while_loop
-from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.single import Fold
 from jaxml.solvers._glm.whiten import whitener
 
 _MAX_STEPS = 60
-# Steps are cheap, so a few more are taken to get this much nearer than the check asks.
-_STRICTNESS = 100
 
 
 class _Fits(NamedTuple):
@@ -59,7 +57,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         common = (residual.T @ weighted + c @ basis.ridge)[None]
         squares = (share @ residual**2)[None] - share[:, None] * residual**2
         allowance = scales.allowance(c[None], squares[..., None])
-        strict = scales.allowance(c[None], squares[..., None], _STRICTNESS)
+        strict = scales.allowance(c[None], squares[..., None], STRICTNESS[share.dtype.itemsize])
         regular = resolved & (slack > least)
 
         def times(vectors: Array, matrix: Array) -> Array:

@@ -16,7 +16,7 @@ from jaxml._math.arrays import Array, Block, cond, loop_map, namespace, sum_bloc
 from jaxml._runtime import devices
 from jaxml.solvers._glm import guide, quadratic, quasi_newton
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS, Curvature, Hessians, anchored, without_shift
-from jaxml.solvers._glm.optimality import Scales, check_optimality
+from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.pool import GRAM_FLOOR, Pool, Training
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.quadratic import Quadratic
@@ -27,7 +27,8 @@ _MAX_PASSES = 200
 _MAX_PASSES_BY_OUTPUT = 2000
 _MAX_PROXIMAL_PASSES = 40
 # The most that one coefficient's last step may move a linear predictor, even a rare level's.
-_LAST_STEP = {4: 0.05, 8: 1e-4}
+_LAST_STEP = {4: 0.05, 8: 1e-3}
+_MOST_STRICTNESS = 10
 # The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
 _HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
@@ -51,7 +52,9 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         weights = pool.rows.weight[None] * (folds.ids[layer][None] != members[:, None])
         batch = _Batch(pool, training, weights)
         theta, steps, solved = batch.solve(guide.solve(pool, _typical(training, xp)))
-        return pool.found(theta, training, steps), batch.finite(theta, solved)
+        return pool.found(theta, training, steps), solved if pool.model.confined else batch.finite(
+            theta, solved
+        )
 
     return pool.by_chunks(of_chunk, max(n, 8 * models.size * outputs * p))
 
@@ -88,11 +91,8 @@ class _Batch:
         rough = guides.matrices.shape[1] > 1
         heavy = guides.matrices.shape[-1] > 200
         fixed = fixed._replace(matrices=loop_map(self._inverse, fixed, heavy=heavy))
-        # The folds share their first linear predictors, unless one lacks a column.
-        shared = (self.free == self.free[:, :1]).all()
-        first = cond(
-            shared, lambda: self._examine(start[:, :1], fixed), lambda: self._examine(start, fixed)
-        )
+        # A column that a fold lacks is 0 in its rows, so the folds share their first `z`.
+        first = self._examine(guides.theta, fixed, xp.zeros(wanted.shape, "int32"))
         limit = _MAX_PASSES_BY_OUTPUT if rough else _MAX_PASSES
         steps = self._examine, self._precondition, self._is_last
         return quasi_newton.descend(*steps, start, first, wanted, fixed, limit, rough)
@@ -164,14 +164,17 @@ class _Batch:
         gradient, squares = sum_blocks(of_block, n, size, devices.row_shards())
         return (gradient + fixed.ridge * theta) * self.free, squares
 
-    def _examine(self, theta: Array, fixed: _Models, passes: Array = None) -> Examined:
+    def _examine(self, theta: Array, fixed: _Models, passes: Array) -> Examined:
         gradient, squares = self._pass(theta, fixed)
-        strictness = 1
-        if passes is not None and theta.dtype == np.float32:
-            # A last step gains little where convergence is slow, and float32 needs the digit.
-            strictness = self.xp.clip(passes - 3, 1, 10).astype(theta.dtype)[..., None, None]
-        allowance = self.scales.allowance(theta, squares, strictness)
+        allowance = self._allowance(theta, squares, passes)
         return Examined(gradient, check_optimality(abs(gradient), allowance, self.free))
+
+    def _allowance(self, theta: Array, squares: Array, passes: Array) -> Array:
+        """The last step gains little where convergence is slow, so those fits go on for longer."""
+        strictness = self.xp.minimum(self.xp.maximum(passes - 3, 1), _MOST_STRICTNESS)
+        return self.scales.allowance(
+            theta, squares, strictness.astype(theta.dtype)[..., None, None]
+        )
 
     def _is_last(self, theta: Array, step: Array) -> Array:
         # No row of a column exceeds its root mean square by more than the root of their number.
@@ -220,7 +223,9 @@ class _Batch:
             violation = shrinkage.violation(theta, gradient, shrinkage.rates(problem.diagonal))
             optimal = check_optimality(violation, scales.allowance(theta, squares), free)
             return quadratic.minimize(
-                problem, shrinkage, scales.allowance(theta, squares, 10)
+                problem,
+                shrinkage,
+                scales.allowance(theta, squares, STRICTNESS[theta.dtype.itemsize]),
             ), optimal
 
         def advance(state: tuple[Progress, Array], fixed: _Models) -> tuple[Progress, Array]:

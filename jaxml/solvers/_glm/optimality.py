@@ -13,7 +13,9 @@ import numpy as np
 from jaxml._math.arrays import Array, namespace
 
 # The cosines that count as 0, by bytes per number. Routes take a last step after passing.
-_TOLERANCE = {4: 2e-5, 8: 1e-8}
+_TOLERANCE = {4: 2e-5, 8: 2e-7}
+# How much nearer than that a method goes if its steps are cheap, or it takes no last one.
+STRICTNESS = {4: 10, 8: 2000}
 # How many roundings of the linear predictor a gradient may be out by.
 _ROUNDINGS = 4
 
@@ -36,7 +38,8 @@ class Scales(NamedTuple):
     def rounding(self, theta: Array) -> Array:
         """The error in a typical row's linear predictor."""
         xp = namespace(self, theta)
-        size = xp.sqrt(xp.square(theta * self.column).sum(axis=-1, keepdims=True))
+        terms = theta * self.column
+        size = xp.sqrt(xp.vecdot(terms, terms))[..., None]
         return _ROUNDINGS * float(np.finfo(theta.dtype).eps) * (self.level + size)
 
     def allowance(self, theta: Array, squares: Array, strictness: Array = 1) -> Array:

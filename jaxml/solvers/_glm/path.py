@@ -39,9 +39,9 @@ def along_path(
     def advance(carry: tuple[Array, Array, Any], item: tuple[Array, Array]) -> Any:
         (last, before, memory), (index, ratio) = carry, item
         shrinkage, start = shrinkage_of(index), last + ratio * (last - before)
-        if not smooth:
+        if shrinkage.penalty.piecewise_linear:
             face = shrinkage.face(last, xp.zeros_like(last))
-            start = last if face is None else xp.minimum(xp.maximum(start, face.low), face.high)
+            start = xp.minimum(xp.maximum(start, face.low), face.high)
         theta, memory, result = solve(index, shrinkage, start, memory)
         return (theta, last, memory), result
 

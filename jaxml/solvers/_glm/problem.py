@@ -1,8 +1,7 @@
 """Linear models and their rows, as the routes take them."""
 
+import math
 from typing import NamedTuple
-
-import numpy as np
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._data.designs import Design
@@ -16,7 +15,11 @@ from jaxml.penalties._penalty import Penalty
 
 @frozen
 class Linear:
-    """A model, whose objective is `loss + gain * penalty(stretch * coef)`."""
+    """A model, whose objective is `loss + gain * penalty(stretch * coef)`.
+
+    Attributes:
+        confined: Whether no model of its batch can have an `unconfined` column.
+    """
 
     family: Family
     penalty: Penalty
@@ -24,6 +27,7 @@ class Linear:
     gain: Array
     standardize: bool = static()
     intercept: bool = static()
+    confined: bool = static()
 
     def unconfined(self, d: int) -> Array:
         """The columns whose coefficients nothing but the data keeps finite."""
@@ -116,7 +120,7 @@ class Rows(NamedTuple):
 
     def times(self, theta: Array) -> Array:
         """The change in `z` that these coefficients make."""
-        flat = theta.reshape(int(np.prod(theta.shape[:-1])), theta.shape[-1])
+        flat = theta.reshape(math.prod(theta.shape[:-1]), theta.shape[-1])
         return self.design.times(flat.T).T.reshape(*theta.shape[:-1], -1)
 
     def transpose_times(self, slope: Array) -> Array:

@@ -62,7 +62,7 @@ def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Arra
         step = problem.hessian.solve(shrinkage.ridge, problem.gradient, problem.free)
         return problem.origin - step
     xp, solver = namespace(problem.origin), _Solver(problem, shrinkage, allowance)
-    has_faces = shrinkage.face(problem.origin[:, :1], problem.gradient[:, :1]) is not None
+    has_faces = shrinkage.penalty.piecewise_linear
 
     def one_round(carry: tuple[_Point, Array]) -> tuple[_Point, Array]:
         point, rounds = carry
@@ -105,7 +105,7 @@ class _Solver:
         """A Newton step in the coefficients that are off their kinks, or leaving them."""
         xp, theta, hessian = self.xp, point.theta, self.problem.hessian
         face = self.shrinkage.face(theta, point.gradient * point.entering)
-        assert face is not None and hessian is not None
+        assert hessian is not None
         moving = self.free & (face.low < face.high) & point.unsolved
         gradient = point.gradient + face.slope
         step = -hessian.solve(self.ridge, gradient, moving, sparse=True)

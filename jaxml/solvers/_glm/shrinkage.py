@@ -15,12 +15,14 @@ class Shrinkage(NamedTuple):
 
     Attributes:
         unit: Shape `(fits, 1, columns)`.
+        slope_unit: `gain * unit`.
         ridge: The second derivatives of the quadratic part, shape `(fits, 1, p)`.
     """
 
     penalty: Penalty
     unit: Array
     gain: Array
+    slope_unit: Array
     ridge: Array
 
     @staticmethod
@@ -29,7 +31,7 @@ class Shrinkage(NamedTuple):
         xp, unit, gain = namespace(model, unit), unit[:, None] * model.stretch, model.gain / total
         ridge = xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1)
         ridge = xp.where(ridge == 0, 0, (gain * ridge) * unit**2)
-        return Shrinkage(model.penalty, unit, gain, with_first(0, ridge))
+        return Shrinkage(model.penalty, unit, gain, gain * unit, with_first(0, ridge))
 
     @property
     def smooth(self) -> bool:
@@ -65,15 +67,13 @@ class Shrinkage(NamedTuple):
         if self.smooth:
             return abs(gradient)
         found = self.penalty.violation(self._coef(theta), self._slope(gradient), self._step(rates))
-        parts = [abs(gradient[..., :1]), found.T * (self.gain * self.unit)]
+        parts = [abs(gradient[..., :1]), found.T * self.slope_unit]
         return namespace(parts).concatenate(parts, axis=-1)
 
-    def face(self, theta: Array, gradient: Array) -> Face | None:
+    def face(self, theta: Array, gradient: Array) -> Face:
         """As for a `Penalty`."""
         face = self.penalty.face(self._coef(theta), self._slope(gradient))
-        if face is None:
-            return None
-        slope = with_first(0, face.slope.T * (self.gain * self.unit))
+        slope = with_first(0, face.slope.T * self.slope_unit)
         low, high = face.low.T / self.unit, face.high.T / self.unit
         return Face(slope, with_first(-np.inf, low), with_first(np.inf, high))
 
@@ -81,14 +81,15 @@ class Shrinkage(NamedTuple):
         """On some of the `p` coefficients, of which the intercept must be the first."""
         own = index[1:] - 1
         penalty = self.penalty.columns(own, self.unit.shape[-1])
-        return Shrinkage(penalty, self.unit[..., own], self.gain, self.ridge[..., index])
+        unit = self.unit[..., own]
+        return Shrinkage(penalty, unit, self.gain, self.gain * unit, self.ridge[..., index])
 
     def _coef(self, theta: Array) -> Array:
         return (theta[..., 1:] * self.unit).T
 
     def _slope(self, gradient: Array) -> Array:
-        return (gradient[..., 1:] / (self.gain * self.unit)).T
+        return (gradient[..., 1:] / self.slope_unit).T
 
     def _step(self, rates: Array) -> Array:
-        steps = (rates[..., 1:] * (self.gain * self.unit**2)).T
+        steps = (rates[..., 1:] * self.slope_unit * self.unit).T
         return steps if self.penalty.separable else steps[:1, :1]

@@ -11,14 +11,12 @@ from jaxml._math.arrays import Array, cond, namespace, on_largest, put
 from jaxml.solvers._glm import newton, quadratic
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
-from jaxml.solvers._glm.optimality import check_optimality
+from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
 LARGEST_HESSIAN = 2048
 _MAX_STEPS = 100
-# Steps go on until a fit is this much nearer to optimal than the check asks, if they still gain.
-_STRICTNESS = {4: 4, 8: 1000}
 _LEAST_ENTERING = 32
 
 
@@ -26,7 +24,7 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
     """Minimises over the coefficients of standardised columns."""
     family, rows, _, free, _ = objective
     xp, (n, p), outputs = namespace(start), rows.design.shape, family.outputs
-    strictness = _STRICTNESS[start.dtype.itemsize]
+    strictness = STRICTNESS[start.dtype.itemsize]
     most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
     most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if shrinkage.penalty.separable else p)
 
