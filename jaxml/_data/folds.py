@@ -131,11 +131,11 @@ class Folds:
         """How many flagged rows each fold trains on."""
         return flags.sum() - self.exclusions().totals(flags.astype("int32"))
 
-    def blocks(self) -> Blocks:
-        """Lays the held-out rows out for compiled code."""
+    def blocks(self, most: int = _BLOCK) -> Blocks:
+        """Lays the held-out rows out in blocks of at `most` so many."""
         xp, n, k = namespace(self), self.n, self.k
         even = -(-n // k)
-        size = -(-even // -(-even // _BLOCK))
+        size = -(-even // -(-even // most))
         per_layer = (n + k * (size - 1)) // size
         sizes = self.totals(xp.ones(n, "int32")).astype("int32")
         keys = xp.where(self.ids < 0, k, self.ids).astype(np.min_scalar_type(k))

@@ -59,7 +59,7 @@ def column(name: str, array: Any) -> Any:
     if not hasattr(array, "shape") or array.shape[1:] not in ((), (1,)) or not array.shape:
         found = jax.tree.map(np.shape, array)
         raise ValueError(f"{name} must be a single column, but it has shape {found}.")
-    return array.reshape(-1)
+    return array if array.ndim == 1 else array.reshape(-1)
 
 
 def numbered(name: str, labels: Any, n: int, categories: Categories | None = None) -> Any:
@@ -194,6 +194,8 @@ class Inputs:
     def floats(self, tree: Any) -> Any:
         """Every leaf as floats of the call's width."""
         dtype = self.precision.dtype
+        if type(tree) is np.ndarray and tree.dtype == dtype:
+            return tree
         return self.precision.cast(
             jax.tree.map(lambda a: a if is_float(a) else a.astype(dtype), tree)
         )

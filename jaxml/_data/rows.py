@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxml._math.arrays import Array, namespace, overwritten, with_weight
+from jaxml._math.arrays import Array, namespace, overwritten, take_rows, with_weight
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen
 
@@ -41,11 +41,11 @@ class Data:
         If `masked`, a row of weight 0 gives way to another along the last axis of the index.
         """
         xp = namespace(self, index)
-        weight = xp.where(keep, xp.take(self.weight, index, mode="clip"), 0)
+        weight = xp.where(keep, take_rows(self.weight, index), 0)
         if masked:
             first = xp.take_along_axis(index, xp.argmax(weight > 0, axis=-1)[..., None], -1)
             index = xp.where(weight > 0, index, first)
-        return jax.tree.map(lambda a: xp.take(a, index, 0, mode="clip"), self).weighted(weight)
+        return jax.tree.map(lambda a: take_rows(a, index), self).weighted(weight)
 
     def counted(self) -> "Data":
         """The data without the rows of weight 0 or, where shapes cannot change, `masked`."""

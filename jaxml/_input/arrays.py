@@ -9,10 +9,12 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 
+_PLAIN = np.ndarray, float, list, tuple, dict, jax.Array
+
 
 def wrap(name: str, value: Any) -> Any:
     """A table or a series as Narwhals', and anything else as it is."""
-    if np.isscalar(value) or isinstance(value, np.ndarray | jax.Array | list | tuple | dict):
+    if value is None or isinstance(value, _PLAIN) or np.isscalar(value):
         return value
     table = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(table, nw.LazyFrame):

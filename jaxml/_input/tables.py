@@ -111,8 +111,10 @@ def read(name: str, value: Any) -> Any:
     if isinstance(table, nw.Series):
         return _series(name, table)
     if isinstance(table, nw.DataFrame):
+        if (whole := _in_one_piece(value)) is not None:
+            return whole
         columns = [_series(f"{name} (column {s.name!r})", s) for s in table.iter_columns()]
-        return np.stack(columns, axis=1) if columns else np.empty((len(table), 0))
+        return np.stack(columns).swapaxes(0, 1) if columns else np.empty((len(table), 0))
     if hasattr(value, "toarray"):
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     value = unmasked(name, value)
@@ -132,6 +134,8 @@ def numbers(name: str, value: Any) -> Any:
     table = wrap(name, value)
     if isinstance(table, nw.DataFrame):
         require_whole_cells(name, table.columns, index_of(value))
+        if (whole := _in_one_piece(value)) is not None:
+            return whole
         _require_numbers(name, table)
     array = read(name, value)
     if array.dtype == object and all(isinstance(item, Number) for item in array.flat):
@@ -151,6 +155,15 @@ def numbers(name: str, value: Any) -> Any:
             f"{name} must hold real numbers, but it holds {array.dtype}{example}.{hint}"
         )
     return array
+
+
+def _in_one_piece(table: Any) -> np.ndarray | None:
+    """A pandas table of finite NumPy numbers as an array, without a visit to each column."""
+    dtypes = set(getattr(table, "dtypes", ()))
+    if not dtypes or not all(isinstance(each, np.dtype) and each.kind in "biuf" for each in dtypes):
+        return None
+    array = table.to_numpy(np.result_type(*dtypes))
+    return array if np.isfinite(array).all() else None
 
 
 def keys_of(value: Any) -> list[Any] | None:

@@ -58,6 +58,7 @@ def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any
         if _eager.get():
             return function(*args, **options)
         if on_host(args, options):
+            _keep_freed_memory()
             token = _eager.set(True)
             try:
                 with np.errstate(all="ignore"):
@@ -70,6 +71,14 @@ def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any
 
     run.compiled = compiled  # type: ignore[attr-defined]
     return run
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc hands temporaries back to the system, and faults them in again, until it has freed one
+    block of their size. Freeing the largest that counts can halve the time of a first call.
+    """
+    np.empty(31 * 2**20, np.uint8)
 
 
 def _compiling() -> bool:
@@ -240,8 +249,23 @@ def overwritten(rows: T, kept: Array, counts: Array) -> T:
 
 def first_row(array: Array, flags: Array) -> Array:
     """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
-    xp = namespace(array, flags)
-    return xp.take(array, xp.argmax(flags)[None], axis=0, mode="clip")
+    return take_rows(array, namespace(flags).argmax(flags)[None])
+
+
+def take_rows(array: Array, index: Array) -> Array:
+    """Some rows. An index out of range gives the nearest."""
+    if namespace(array, index) is jnp:
+        return jnp.take(array, index, axis=0, mode="clip")
+    # `np.take` would first copy the whole of an array that is stored by columns.
+    return array[np.minimum(np.maximum(index, 0), len(array) - 1)]
+
+
+def weighted_sum(values: Array, weight: Array) -> Array:
+    """The sum along the last axis, to which a weight of 0 adds 0 even if its value is infinite."""
+    xp = namespace(values, weight)
+    if xp is np and not np.isnan(found := np.vecdot(values, weight)).any():
+        return found
+    return (xp.where(weight > 0, values, 0) * weight).sum(axis=-1)
 
 
 class Block(NamedTuple):

@@ -13,6 +13,8 @@ from jaxml._runtime.trees import host
 
 def hyperparameter(name: str, value: Any, domain: Domain, rank: int | None = 0) -> Any:
     """An option as floats, with `rank` axes or with any. A bad one that is traced becomes NaN."""
+    if type(value) is float and not rank and domain.contains(value):  # A grid has thousands.
+        return np.float64(value)
     value = host(tables.numbers(name, value)) * 1.0
     if rank not in (None, value.ndim):
         wanted = "a vector" if rank else "one number"

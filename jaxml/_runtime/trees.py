@@ -94,7 +94,7 @@ def host(tree: T) -> T:
         # Unlike the conversion, this wait lets an interrupt through.
         return np.asarray(leaf.block_until_ready())
 
-    return jax.tree.map(fetch, tree)
+    return tree if type(tree) is np.ndarray else jax.tree.map(fetch, tree)
 
 
 def take(tree: T, index: Any) -> T:

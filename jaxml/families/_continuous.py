@@ -18,7 +18,7 @@ class Gaussian(Family):
     shape: tuple[int, ...] = static(default=())
 
     def loss(self, z: Array, y: Array) -> Array:
-        return namespace(z, y).square(z - y) / 2
+        return namespace(z, y).square(z - y) * 0.5
 
     def slope(self, z: Array, y: Array) -> Array:
         return z - y

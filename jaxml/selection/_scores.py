@@ -15,7 +15,15 @@ from jaxml._core.contracts import Predictor, Work
 from jaxml._data.folds import Blocks
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, segment_sum
+from jaxml._math.arrays import (
+    Array,
+    loop_map,
+    namespace,
+    on_host,
+    portable,
+    segment_sum,
+    weighted_sum,
+)
 from jaxml._programs import jit
 from jaxml._runtime import memory
 from jaxml._runtime.failures import differentiable_where
@@ -219,8 +227,7 @@ def _evaluate(
             used.any(), (models, which, of_folds(folds[source]), rows)
         )
         outputs, losses = first.evaluate_blocks(*safe)
-        weight = rows.weight[:, None]
-        totals = (xp.where(weight > 0, losses, 0) * weight).sum(axis=2)
+        totals = weighted_sum(losses, rows.weight[:, None])
         outputs = outputs if keep_outputs else None
         if every_row:
             own = of_folds(folds)

@@ -84,7 +84,9 @@ class BoundLinear(Bound):
             raw, losses = (a.swapaxes(0, 1) for a in vmap(of_fit, (which, z.swapaxes(0, 1))))
         else:
             raw, losses = self.family.output(z), self.family.loss(z, y[:, None])
-        return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses.sum(axis=2)
+        return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses[
+            :, :, 0
+        ] if losses.shape[2] == 1 else losses.sum(axis=2)
 
     @exact_matmul
     def objectives(

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+import jax
+
 from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
+from jaxml._math.subsets import Factors
 from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
@@ -24,40 +27,45 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         training = pool.training(layer, members)
         gram, free = Hessians(training.sums.gram), training.free
         cross, squares = training.sums.cross[:, 1:], training.sums.squares[:, 1:, None]
-        scales = Scales(training.total, training.column, 1, xp.sqrt(squares / training.total))
-        diagonal = gram.diagonal(cross.shape)
+        scales = Scales(
+            training.total,
+            training.column,
+            xp.ones_like(squares),
+            xp.sqrt(squares / training.total),
+        )
+        diagonal, factors = gram.diagonal(cross.shape), Factors()
 
-        def examine(theta: Array, shrinkage: Shrinkage, strictness: float) -> tuple[Array, Array]:
-            slope = gram.times(theta) - cross
-            residual = squares + xp.vecdot(theta, slope - cross)[..., None]
-            return slope + shrinkage.gradient(theta), scales.allowance(theta, residual, strictness)
+        # The steps are cheap, so they aim at what a fit with small residuals would be allowed.
+        first = with_first(cross[..., :1] / training.total, xp.zeros_like(cross[..., 1:])) * free
+        aim = scales.allowance(first, squares / 100, STRICTNESS[cross.dtype.itemsize])
 
         def of_model(_: Array, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
             if shrinkage.smooth:
-                start, gradient, allowance = xp.zeros_like(start), -cross, None
+                start, gradient = xp.zeros_like(start), -cross
             else:
-                gradient, allowance = examine(start, shrinkage, STRICTNESS[cross.dtype.itemsize])
-            problem = Quadratic(gram.times, diagonal, gram, start, gradient, free)
-            theta = quadratic.minimize(problem, shrinkage, allowance)
-            gradient, allowance = examine(theta, shrinkage, 1)
-            violation = shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
-            optimal = check_optimality(violation, allowance, free)
-            return (
-                xp.where(optimal[:, None, None], theta, 0),
-                memory,
-                (theta, optimal, shrinkage.ridge),
-            )
+                gradient = gram.times(start) - cross + shrinkage.gradient(start)
+            problem = Quadratic(gram.times, diagonal, gram, start, gradient, free, factors)
+            theta = quadratic.minimize(problem, shrinkage, aim)
+            return xp.where(xp.isfinite(theta), theta, 0), memory, (theta, shrinkage)
 
         def shrinkage_of(index: Array) -> Shrinkage:
             return Shrinkage.of(models[index], training.unit)
 
-        first = with_first(cross[..., :1] / training.total, xp.zeros_like(cross[..., 1:])) * free
-        theta, optimal, ridges = along_path(
-            problems, strengths, shrinkage_of, of_model, first, None
+        def violation(fit: tuple[Array, Array, Shrinkage]) -> Array:
+            theta, slope, shrinkage = fit
+            gradient = slope + shrinkage.gradient(theta)
+            return shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
+
+        theta, shrinkages = along_path(problems, strengths, shrinkage_of, of_model, first, None)
+        slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
+        residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
+        allowance = jax.tree.map(lambda a: a[None], scales).allowance(theta, residual)
+        optimal = check_optimality(
+            vmap(violation, (theta, slope, shrinkages)), allowance, free[None]
         )
         # An active-set method needs no unique optimum, but only the single route reports a rank.
-        smooth = vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
-        regular = _regular(pool, training, ridges[:, :, 0], smooth)
+        smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), shrinkages.penalty)
+        regular = _regular(pool, training, shrinkages.ridge[:, :, 0], smooth)
         accepted = optimal & regular & training.resolved[None]
         return pool.found(theta, training, xp.ones_like(optimal)), accepted
 

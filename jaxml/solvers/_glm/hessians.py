@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, Block, loop_map, namespace, sum_blocks
+from jaxml._math.subsets import Factors, solve_subsets
 from jaxml._runtime import devices
 from jaxml.families._family import Family
 from jaxml.solvers._glm.problem import Rows
@@ -38,10 +39,12 @@ class Hessians(NamedTuple):
             shape
         )
 
-    def solve(self, ridge: Array, vectors: Array, free: Array, sparse: bool = False) -> Array:
-        """Solves with a further diagonal. Outputs share a factor unless the system is `sparse`."""
+    def solve(
+        self, ridge: Array, vectors: Array, free: Array, factors: Factors | None = None
+    ) -> Array:
+        """Solves with a further diagonal. Outputs share their `free` set unless given `factors`."""
         xp, (count, m, _) = namespace(self, vectors), self.matrices.shape
-        systems = vectors.size // m if sparse else max(count, len(vectors))
+        systems = max(count, len(vectors)) if factors is None else vectors.size // m
         ridge, free = (
             (a if a.shape == vectors.shape else xp.broadcast_to(a, vectors.shape)).reshape(
                 systems, -1, m
@@ -49,9 +52,7 @@ class Hessians(NamedTuple):
             for a in (ridge, free)
         )
         known = vectors.reshape(systems, -1, m)
-        return linalg.solve_subsets(self.matrices, ridge, known, free, sparse).reshape(
-            vectors.shape
-        )
+        return solve_subsets(self.matrices, ridge, known, free, factors).reshape(vectors.shape)
 
 
 class Curvature(NamedTuple):

@@ -13,7 +13,16 @@ import numpy as np
 from jaxml._data.designs import Standardized, with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, Block, cond, fori_loop, loop_map, namespace, sum_blocks
+from jaxml._math.arrays import (
+    Array,
+    Block,
+    cond,
+    fori_loop,
+    loop_map,
+    namespace,
+    sum_blocks,
+    take_rows,
+)
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
@@ -198,7 +207,7 @@ class Pool:
             # Padding repeats a row of the same fold, since any other might overflow.
             index = xp.where(index >= 0, index, index[0])
             part = self._sums(
-                lambda a: xp.take(a, index, 0, mode="clip"), weight, self.targets[:, index]
+                lambda a: take_rows(a, index), weight, self.targets.take(index, axis=1)
             )
             return Sums(*(a + b for a, b in zip(sums, part, strict=True)))
 

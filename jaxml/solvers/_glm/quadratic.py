@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math.arrays import Array, cond, fori_loop, namespace, while_loop
+from jaxml._math.subsets import Factors
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
@@ -18,7 +19,7 @@ _ROUNDS = 50
 _FACES_AT_FIRST = 12
 _BURST = 40
 # The shares of a step that are tried, with all the coefficients that would cross a kink held on it.
-_LENGTHS = (1.0, 0.4, 0.0)
+_LENGTHS = (1.0, 0.0)
 # Curvature that keeps collinear columns solvable. Less would let rounding move them apart.
 _LEAST_JITTER = 1e-10
 
@@ -39,11 +40,12 @@ class Quadratic(NamedTuple):
     origin: Array
     gradient: Array
     free: Array
+    factors: Factors | None = None
 
     @staticmethod
     def of(hessian: Hessians, origin: Array, gradient: Array, free: Array) -> "Quadratic":
         diagonal = hessian.diagonal(origin.shape)
-        return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free)
+        return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free, Factors())
 
 
 class _Point(NamedTuple):
@@ -108,7 +110,7 @@ class _Solver:
         assert hessian is not None
         moving = self.free & (face.low < face.high) & point.unsolved
         gradient = point.gradient + face.slope
-        step = -hessian.solve(self.ridge, gradient, moving, sparse=True)
+        step = -hessian.solve(self.ridge, gradient, moving, self.problem.factors)
         # Where rounding has left no Cholesky factor, a step down the gradient still gains.
         step = cond(
             xp.isnan(step).any(),

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._math.arrays import Array, fori_loop, namespace, put, while_any
+from jaxml._math.arrays import Array, namespace, put, while_any
 
-_MEMORY = 8
+_MEMORY = 12
 _SHORTEST = 1e-6
 
 
@@ -27,14 +27,21 @@ class Progress(NamedTuple):
 
 
 class _State(NamedTuple):
-    """`pairs` holds the last steps and changes in gradient, scaled to a product of 1."""
+    """The last `moves` and their `changes` in gradient are scaled to products of 1.
+
+    Attributes:
+        inverse: That of the triangle of each move's products with the later changes. With it,
+            the two loops of L-BFGS are a few matrix products.
+    """
 
     progress: Progress
     going: Array
     gradient: Array
     direction: Array
     length: Array
-    pairs: Array
+    moves: Array
+    changes: Array
+    inverse: Array
     scale: Array
 
 
@@ -75,23 +82,12 @@ def descend(
         return xp.vecdot(a, b)[..., None]
 
     def direction_from(state: _State, fixed: Any) -> Array:
-        pairs, newest = state.pairs, state.progress.steps.max() - 1
-        known = xp.minimum(newest, _MEMORY)
-
-        def unwind(age: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            q, alphas = carry
-            pair = pairs[:, (newest - age) % _MEMORY]
-            alpha = dot(pair[:, 0], q)
-            return q - alpha * pair[:, 1], put(alphas, age, alpha)
-
-        def rewind(turn: Array, q: Array) -> Array:
-            age = known - 1 - turn
-            pair = pairs[:, (newest - age) % _MEMORY]
-            return q + (alphas[age] - dot(pair[:, 1], q)) * pair[:, 0]
-
-        blank = xp.zeros((_MEMORY, *state.length.shape), start.dtype)
-        q, alphas = fori_loop(0, known, unwind, (-state.gradient, blank))
-        return fori_loop(0, known, rewind, state.scale * flat(precondition(shaped(q), fixed)))
+        moves, changes, inverse = state.moves, state.changes, state.inverse
+        alphas = (inverse @ (moves @ state.gradient[..., None])).mT
+        rest = (alphas @ changes)[..., 0, :] - state.gradient
+        direction = state.scale * flat(precondition(shaped(rest), fixed))
+        betas = (alphas + (changes @ direction[..., None]).mT) @ inverse
+        return direction - (betas @ moves)[..., 0, :]
 
     def conclude(state: _State, optimal: Array, fixed: Any) -> _State:
         theta, steps, solved = state.progress
@@ -113,28 +109,36 @@ def descend(
         # If the slope has not reversed by as much as it was, the step did not overshoot.
         accept = (after <= -0.8 * before) & state.going[..., None]
         bends = accept & (after > before)
-        # A pair of zeros has no effect.
-        pair = xp.stack([step, new - old], axis=1) / xp.sqrt(after - before)[:, None]
-        pair = xp.where(bends[:, None], pair, 0)
+        # A pair of zeros has no effect. The new one takes the place of the oldest.
+        size, slot = xp.sqrt(after - before), steps.max() % _MEMORY
+        move, change = xp.where(bends, step / size, 0), xp.where(bends, (new - old) / size, 0)
+        own = xp.arange(_MEMORY)[None, None, :, None] == slot
+        inverse = state.inverse * ~(own | own.mT)
+        inverse += (own - inverse @ (state.moves @ change[..., None])) * own.mT
         scale = state.scale
         if rough:
-            size = dot(pair[:, 1], flat(precondition(shaped(pair[:, 1]), fixed)))
-            scale = xp.where(bends, 1 / size, scale)
+            scale = xp.where(
+                bends, 1 / dot(change, flat(precondition(shaped(change), fixed))), scale
+            )
         state = _State(
             Progress(xp.where(accept, theta + step, theta), steps + state.going, solved),
             state.going,
             xp.where(accept, new, old),
             state.direction,
             xp.where(accept, 1, state.length / 4),
-            put(state.pairs, np.s_[:, steps.max() % _MEMORY], pair),
+            put(state.moves, np.s_[:, :, slot], move),
+            put(state.changes, np.s_[:, :, slot], change),
+            inverse,
             scale,
         )
         return conclude(state, found.optimal & accept[..., 0], fixed)
 
     theta, ones = flat(start), xp.ones((*wanted.shape, 1), start.dtype)
     progress = Progress(theta, xp.ones(wanted.shape, "int32"), xp.zeros_like(wanted))
-    pairs = xp.zeros((len(theta), _MEMORY, 2, *theta.shape[1:]), theta.dtype)
-    state = _State(progress, wanted, flat(first.gradient), theta, ones, pairs, ones)
+    pairs, inverse = (
+        xp.zeros((*wanted.shape, _MEMORY, m), theta.dtype) for m in (theta.shape[2], _MEMORY)
+    )
+    state = _State(progress, wanted, flat(first.gradient), theta, ones, pairs, pairs, inverse, ones)
     state = conclude(state, first.optimal, fixed)
     last = while_any(lambda state: state.going.any(axis=1), advance, state, fixed).progress
     return last._replace(theta=shaped(last.theta))

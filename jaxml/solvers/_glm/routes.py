@@ -26,6 +26,7 @@ SingleRoute = Callable[[Problems, Array, Array], Found]
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
 SMALL = 1e7
 _HESSIAN_FLOATS = 2**26
+_BLOCK = 1300
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
 
@@ -57,7 +58,7 @@ def optima(problems: Problems, folds: Folds) -> Found:
     if route is None:
         return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
-        found, accepted = host(_shared(route, problems, folds.blocks()))
+        found, accepted = host(_shared(route, problems, folds.blocks(_BLOCK)))
     if not is_traced(accepted) and accepted.all():
         return found
     return solve_rejected(problems, found, ~accepted)

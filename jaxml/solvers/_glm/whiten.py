@@ -15,6 +15,7 @@ from jaxml._data.designs import with_first
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, put
+from jaxml._math.subsets import solve_subsets
 from jaxml._runtime import devices
 from jaxml.solvers._glm.problem import Linear
 
@@ -117,7 +118,7 @@ def _least_norm(to_theta: Array, null: Array, live: Array, metric: Array) -> Arr
     weighted = xp.where(null != 0, metric[:, None] * null, 0)
     gram, slopes = null.T @ weighted, weighted.T @ to_theta
     ridge, free = 4 * len(gram) ** 0.5 * eps * gram.diagonal(), ~live & (gram.diagonal() > 0)
-    solved = linalg.solve_subsets(gram[None], ridge[None], slopes.T[None], free[None], False)
+    solved = solve_subsets(gram[None], ridge[None], slopes.T[None], free[None])
     return to_theta - null @ solved[0].T
 
 
