@@ -149,7 +149,9 @@ def _split(items: Any) -> list[Any]:
 
 
 def _stacked(results: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.array(leaves), *results)
+    structure = jax.tree.structure(results[0])
+    leaves = zip(*map(jax.tree_util.tree_leaves, results), strict=True)
+    return structure.unflatten(map(np.array, leaves))
 
 
 def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple[T, Any]:
@@ -209,15 +211,15 @@ def while_any(
 
 
 def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: int) -> T:
-    """A function of the sorted places of the `count` largest keys, and in JAX maybe of more.
+    """A function of the places of the `count` largest keys, in order, and in JAX maybe of more.
 
     Its results' shapes must not depend on how many there are, which is never above `most`.
     """
     if not _compiling():
-        return function(np.sort(np.argpartition(-keys, count - 1)[:count]))
+        return function((top := np.argpartition(-keys, count - 1)[:count])[np.argsort(-keys[top])])
     sizes = padded_sizes(most, 96)
     ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
-    branches = [lambda size=size: function(jnp.sort(ranked[:size])) for size in sizes]
+    branches = [lambda size=size: function(ranked[:size]) for size in sizes]
     return jax.lax.switch(jnp.sum(count > np.array(sizes)), branches)
 
 

@@ -20,7 +20,7 @@ _KEPT_FLOATS = 2**24
 
 
 class _Factor(NamedTuple):
-    """The leading corner of `lower` is the factor for the unknowns in `order`, with that `ridge`."""
+    """The leading corner of `lower` factorises the unknowns in `order`, with that `ridge`."""
 
     order: np.ndarray
     ridge: np.ndarray
@@ -90,10 +90,11 @@ def _updated(
             beside = _trtrs(lower[:kept].T, rows.take(head, 1).T, 1)
             lower[kept : len(order), :kept] = beside.T
             corner -= beside.T @ beside
-        upper, failed = routine("potrf", matrix.dtype)(corner.T, 0, 0, 1)
+        # Unlike `potrf`, this lets other threads run.
+        factor, _, failed = routine("posv", matrix.dtype)(corner.T, ridge[tail], 1, 1)
         if failed:
             return None
-        lower[kept : len(order), kept : len(order)] = upper.T
+        lower[kept : len(order), kept : len(order)] = factor
     return _Factor(order, ridge, lower)
 
 

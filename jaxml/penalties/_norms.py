@@ -66,12 +66,9 @@ class L1(Penalty):
     def face(self, coef: Array, gradient: Array) -> Face:
         xp, strength = namespace(self, coef), by_column(self.strength)
         sign = xp.sign(coef - gradient * ((coef == 0) & (abs(gradient) > strength)))
-        far, kinkless = coef.dtype.type(np.inf), strength == 0
-        low, high = (
-            xp.where((sign < 0) | kinkless, -far, 0),
-            xp.where((sign > 0) | kinkless, far, 0),
-        )
-        return Face(strength * sign, low, high)
+        # A sign of 0 gives a NaN side, which `fmin` and `fmax` pass over.
+        side, kinkless = sign * np.inf, xp.where(strength == 0, coef.dtype.type(np.inf), 0)
+        return Face(strength * sign, xp.fmin(side, -kinkless), xp.fmax(side, kinkless))
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
         xp = namespace(self, coef, precision)

@@ -63,7 +63,7 @@ def constant_unless(flag: jax.Array, tree: Any) -> Any:
             else leaf
         )
 
-    return jax.tree.map(gated, tree)
+    return jax.tree.map(gated, tree) if is_traced(flag) else tree
 
 
 def first_for_others(flags: jax.Array) -> jax.Array:

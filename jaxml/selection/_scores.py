@@ -37,8 +37,8 @@ from jaxml.selection._influence import first_for_others
 from jaxml.selection._metric_scores import built_in_scores, call_declared, flattened, fold_outputs
 from jaxml.selection._read_metrics import Metrics
 
-# Blocks of few rows are scored together, up to about this many outputs at once.
-_OUTPUTS_AT_ONCE = 2**16
+# A linear model's blocks are scored together, up to about this many numbers at once.
+_FLOATS_AT_ONCE = 2**20
 
 
 class HeldOut:
@@ -209,7 +209,9 @@ def _evaluate(
     which, (count, width) = models.indices.repeat(shape[1]), blocks.rows.shape
     at_once = 256 // width if width < 16 else 1
     if first.portable:
-        at_once = _OUTPUTS_AT_ONCE // (width * max(len(which), 16))
+        per_row = len(which) + sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
+        per_fold = sum(leaf.size for leaf in jax.tree.leaves(params)) // len(blocks.sizes)
+        at_once = _FLOATS_AT_ONCE // (width * per_row + per_fold)
     runs = -(-count // max(1, at_once))
     at_once = -(-count // runs)
 

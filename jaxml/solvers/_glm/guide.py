@@ -15,15 +15,15 @@ from jaxml.solvers._glm.pool import Pool, Training
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
-# Above this many coefficients, each output has a Hessian of its own.
-LARGEST_HESSIAN = 768
+# Above this many coefficients, a Hessian for each output costs less than the passes that it adds.
+_LARGEST_WHOLE = 400
 _MAX_STEPS = 20
 # Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
-_MAX_STEPS_BY_OUTPUT = 1
+_MAX_STEPS_BY_OUTPUT = 2
 # How far the last step may move a typical row's `z`. The folds' optima are about as far away.
 _NEAR = 0.1
 # A Hessian serves until the rows' shares of the curvature have changed by this much in all.
-_STALE = 0.15
+_STALE = 0.25
 
 
 class Guide(NamedTuple):
@@ -43,7 +43,7 @@ class _Cache(NamedTuple):
 
 def is_by_output(outputs: int, p: int) -> bool:
     """Whether the outputs' coupling is left out of the Hessian."""
-    return outputs > 1 and outputs * p > LARGEST_HESSIAN
+    return outputs > 1 and outputs * p > _LARGEST_WHOLE
 
 
 def solve(pool: Pool, typical: Training) -> Guide:

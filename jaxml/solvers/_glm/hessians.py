@@ -15,6 +15,8 @@ from jaxml.solvers._glm.problem import Rows
 
 # The numbers in a block of rows, for it to stay in cache and yet outweigh Python's overhead.
 BLOCK_FLOATS = 2**17
+# Beyond this many coefficients, the Hessian of outputs that interact is never formed in a loop.
+LARGEST_COUPLED = 768
 
 
 class Hessians(NamedTuple):

@@ -15,7 +15,14 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, Block, cond, loop_map, namespace, sum_blocks, vmap, while_any
 from jaxml._runtime import devices
 from jaxml.solvers._glm import guide, quadratic, quasi_newton
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS, Curvature, Hessians, anchored, without_shift
+from jaxml.solvers._glm.hessians import (
+    BLOCK_FLOATS,
+    LARGEST_COUPLED,
+    Curvature,
+    Hessians,
+    anchored,
+    without_shift,
+)
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.pool import GRAM_FLOOR, Pool, Training
 from jaxml.solvers._glm.problem import Found, Problems
@@ -126,7 +133,7 @@ class _Batch:
                 return cond(fit[0], lambda: test(*fit[1:]), lambda: fit[0])
 
             fits = item[2], item[1], self.weights, self.training.free
-            if guide.is_by_output(outputs, p):
+            if outputs > 1 and outputs * p > LARGEST_COUPLED:
                 return item[2] & ~unconfined.any()
             return cond(unconfined.any(), lambda: loop_map(of_fit, fits), lambda: item[2])
 

@@ -106,7 +106,9 @@ class Pool:
             others = 1 - np.eye(len(members), dtype=weight.dtype)
 
             def add(rest: Array, parts: Array) -> Array:
-                return rest + (others @ parts.reshape(len(parts), -1)).reshape(parts.shape)
+                total = (others @ parts.reshape(len(parts), -1)).reshape(parts.shape)
+                total += rest
+                return total
 
             sums = jax.tree.map(add, sums, parts)
         return self._described(sums, xp)

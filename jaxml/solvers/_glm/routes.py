@@ -17,6 +17,7 @@ from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.solvers._glm import gram, guide, leave_one_out, lockstep, single
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
@@ -26,7 +27,6 @@ SingleRoute = Callable[[Problems, Array, Array], Found]
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
 SMALL = 1e7
 _HESSIAN_FLOATS = 2**26
-_BLOCK = 1300
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
 
@@ -57,8 +57,9 @@ def optima(problems: Problems, folds: Folds) -> Found:
     route, shape = shared_route(problems), (problems.models.size, len(folds))
     if route is None:
         return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
+    blocks = folds.blocks(max(256, 4 * BLOCK_FLOATS // (1 + problems.design.shape[1])))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
-        found, accepted = host(_shared(route, problems, folds.blocks(_BLOCK)))
+        found, accepted = host(_shared(route, problems, blocks))
     if not is_traced(accepted) and accepted.all():
         return found
     return solve_rejected(problems, found, ~accepted)

@@ -11,8 +11,13 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, while_loop
 from jaxml.families._family import Family
 from jaxml.solvers._glm import newton, separation
-from jaxml.solvers._glm.guide import is_by_output
-from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
+from jaxml.solvers._glm.hessians import (
+    LARGEST_COUPLED,
+    Curvature,
+    Hessians,
+    anchored,
+    without_shift,
+)
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.whiten import Basis
@@ -139,7 +144,7 @@ def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
     eps = float(np.finfo(start.dtype).eps)
 
     def direction(point: Point) -> Array:
-        if is_by_output(outputs, r) and not family.least_squares:
+        if outputs > 1 and outputs * r > LARGEST_COUPLED and not family.least_squares:
             return _conjugate_gradients(objective, point, objective.penalty.matrix, eps)  # type: ignore[attr-defined]
         hessian = _hessian(objective, point.curvature)
         jitter = 4 * r**0.5 * eps * hessian.matrices.max(keepdims=True)

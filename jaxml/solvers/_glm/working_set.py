@@ -36,7 +36,7 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
             hessian = point.curvature.hessian(some)
         arrays = (a[..., index] for a in (point.theta, point.gradient, free))
         problem = Quadratic.of(hessian, *arrays)
-        penalty = shrinkage if len(index) == p else shrinkage.columns(index)
+        penalty = shrinkage.columns(index) if shrinkage.penalty.separable else shrinkage
         theta = quadratic.minimize(problem, penalty, allowance[..., index])
         return put(point.theta, np.s_[..., index], theta), some.times(theta - problem.origin)
 
@@ -69,8 +69,12 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
             count = used.sum() + xp.minimum(entering, xp.maximum(_LEAST_ENTERING, used.sum() // 2))
             # Of the columns that do not violate, those with the most slope are likeliest to.
             steepness = abs(point.gradient[0]).max(axis=0) / shrinkage_unit
-            keys = xp.where(urgency > 1, urgency, -1 / steepness)
-            keys = put(xp.where(used, np.finfo("f4").max / 2, xp.minimum(keys, 1e37)), 0, np.inf)
+            # The largest coefficients are least likely to leave, so their factor comes first.
+            size = abs(point.theta[0]).max(axis=0)
+            keys = xp.where(
+                urgency > 1, 2 - 1 / urgency, steepness / xp.maximum(steepness.max(), 1e-30)
+            )
+            keys = put(xp.where(used, 3 + size / xp.maximum(size.max(), 1e-30), keys), 0, 5)
 
             def on_some() -> tuple[Array, Array]:
                 size = xp.minimum(count + _LEAST_ENTERING // 2, most)
