@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math.arrays import Array, Block, namespace, stop_gradient, sum_blocks, with_weight
+from jaxml._runtime import devices
 from jaxml._runtime.trees import frozen
+
+_BLOCK = 2**17
 
 
 def differ(a: Array, b: Array) -> Array:
@@ -27,19 +30,25 @@ class Scaling:
     def of(x: Array, weight: Array, intercept: bool) -> "Scaling":
         """The weighted mean and standard deviation, or 0 and the root mean square."""
         xp = namespace(x, weight)
-        counts, share = (weight > 0)[:, None], weight / weight.sum()
-        fixed = stop_gradient(x)
-        low = xp.min(fixed, axis=0, where=counts, initial=np.inf)
-        high = xp.max(fixed, axis=0, where=counts, initial=-np.inf)
+        share, fixed = weight / weight.sum(), with_weight(stop_gradient(x), weight)[0]
+        low, high = fixed.min(axis=0), fixed.max(axis=0)
         if intercept:
             varies, center = differ(low, high), xp.clip(share @ x, low, high)
         else:
             varies, center = (low != 0) | (high != 0), xp.zeros_like(low)
         reach = stop_gradient(xp.where(varies, xp.maximum(high - center, center - low), 1))
-        # A row of weight 0 stays, for the derivative in its weight, unless it would overflow.
-        apart = x - center[None]
-        unit = xp.where(xp.isfinite((apart / reach[None]) ** 2), apart, 0) / reach[None]
-        variance = share @ unit**2 - intercept * (share @ unit) ** 2
+        far = reach * float(np.finfo(x.dtype).max) ** 0.4
+
+        def moments(block: Block) -> tuple[Array, Array]:
+            apart, share_of = block.take(x) - center[None], block.weigh(share)
+            # A row of weight 0 stays, for the derivative in its weight, unless it would overflow.
+            unit = xp.where(abs(apart) < far[None], apart, 0) / reach[None]
+            return share_of @ unit, share_of @ unit**2
+
+        mean, square = sum_blocks(
+            moments, len(x), max(64, _BLOCK // max(1, x.shape[1])), devices.row_shards()
+        )
+        variance = square - intercept * mean**2
         return Scaling(center, reach * xp.sqrt(xp.where(varies, variance, 1)), varies)
 
     @property

@@ -16,7 +16,7 @@ from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
 # Above this many coefficients, a Hessian for each output costs less than the passes that it adds.
-_LARGEST_WHOLE = 400
+LARGEST_WHOLE = 400
 _MAX_STEPS = 20
 # Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
 _MAX_STEPS_BY_OUTPUT = 2
@@ -41,19 +41,27 @@ class _Cache(NamedTuple):
     mass: Array
 
 
-def is_by_output(outputs: int, p: int) -> bool:
-    """Whether the outputs' coupling is left out of the Hessian."""
-    return outputs > 1 and outputs * p > _LARGEST_WHOLE
+def _typical(training: Training) -> Training:
+    """The mean of some folds, in which every column varies that does so in any."""
+    xp, varies = namespace(training), training.free[:, 0, 1:]
+    count = varies.sum(axis=0, keepdims=True, dtype=training.unit.dtype)
+    unit = xp.where(count > 0, (training.unit * varies).sum(axis=0, keepdims=True) / count, 1)
+    total, column = (a.mean(axis=0, keepdims=True) for a in (training.total, training.column))
+    free = training.free.any(axis=0, keepdims=True)
+    return training._replace(total=total, free=free, column=column, unit=unit)
 
 
-def solve(pool: Pool, typical: Training) -> Guide:
+def solve(pool: Pool, training: Training) -> Guide:
     """Newton's method along the path, with the total weight and the columns of a typical fold."""
-    problems, model = pool.problems, pool.model
+    problems, model, typical = pool.problems, pool.model, _typical(training)
     xp, outputs, (n, p) = namespace(problems), model.family.outputs, pool.rows.design.shape
     rows = pool.rows._replace(
         weight=pool.rows.weight * (typical.total[0, 0, 0] / pool.rows.weight.sum())
     )
-    free, by_output = xp.broadcast_to(typical.free, (1, outputs, p)), is_by_output(outputs, p)
+    free, by_output = (
+        xp.broadcast_to(typical.free, (1, outputs, p)),
+        outputs > 1 and outputs * p > LARGEST_WHOLE,
+    )
     baseline = with_first(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
     baseline = baseline * rows.start(model, rows.weight)[None, :, None]
 

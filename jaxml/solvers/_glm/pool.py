@@ -56,7 +56,8 @@ class Training(NamedTuple):
     Attributes:
         free: Which of the intercept and the coefficients are fitted, shape `(folds, 1, p)`.
         column: Each column's root mean square about the pool's centre, likewise.
-        unit: The penalised size of a unit coefficient, shape `(folds, columns)`.
+        spread: Each column's standard deviation, or 1 if it is constant, shape `(folds, columns)`.
+        unit: The penalised size of a unit coefficient, likewise.
         resolved: Whether the sums show each column's spread accurately.
     """
 
@@ -64,6 +65,7 @@ class Training(NamedTuple):
     total: Array
     free: Array
     column: Array
+    spread: Array
     unit: Array
     resolved: Array
 
@@ -180,9 +182,12 @@ class Pool:
         resolved = (resolved | ~varies).all(axis=1) & (spread >= _LEAST_SPREAD * targets).all(
             axis=1
         )
-        unit = xp.sqrt(xp.where(varies & self.model.standardize, variance, 1))
+        spread = xp.sqrt(xp.where(varies, variance, 1))
+        unit = spread if self.model.standardize else xp.ones_like(spread)
         free, column = with_first(intercept, varies), with_first(1, xp.sqrt(squares))
-        return Training(sums, total[:, None], free[:, None], column[:, None], unit, resolved)
+        return Training(
+            sums, total[:, None], free[:, None], column[:, None], spread, unit, resolved
+        )
 
     def _sums(self, take: Callable[[Array], Array], weight: Array, targets: Array) -> Sums:
         design, weighted = self.rows.design.rows(take), targets * weight[None]

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import chex
+
 from jaxml._core.coefficients import Coefficients
 from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
@@ -89,6 +91,7 @@ def in_user_units(
     theta: Array, center: Array, factor: Array, shape: tuple[int, ...]
 ) -> Coefficients:
     """Converts the coefficients, `(..., outputs, p)`, of columns `(x - center) * factor`."""
+    chex.assert_axis_dimension(theta, -1, 1 + len(center))
     lead, slopes = theta.shape[:-2], theta[..., 1:]
     if factor is not None:
         slopes = slopes * factor.reshape(*[1] * (theta.ndim - 1), -1)

@@ -26,6 +26,24 @@ class Progress(NamedTuple):
     solved: Array
 
 
+class Method(NamedTuple):
+    """What the steps need. The functions take any subset of the models, with its part of `fixed`.
+
+    Attributes:
+        examine: Makes a pass at some points, given how many each has had.
+        precondition: Applies an estimate of each inverse Hessian.
+        is_last: Given points and their next steps, which steps are too short to need another.
+        limit: The most passes to make.
+        rough: Whether the preconditioner's overall size is in doubt.
+    """
+
+    examine: Callable[[Array, Any, Array], Examined]
+    precondition: Callable[[Array, Any], Array]
+    is_last: Callable[[Array, Array], Array]
+    limit: int
+    rough: bool
+
+
 class _State(NamedTuple):
     """The last `moves` and their `changes` in gradient are scaled to products of 1.
 
@@ -45,31 +63,17 @@ class _State(NamedTuple):
     scale: Array
 
 
-def descend(
-    examine: Callable[[Array, Any, Array], Examined],
-    precondition: Callable[[Array, Any], Array],
-    is_last: Callable[[Array, Array], Array],
-    start: Array,
-    first: Examined,
-    wanted: Array,
-    fixed: Any,
-    limit: int,
-    rough: bool,
-) -> Progress:
+def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed: Any) -> Progress:
     """Runs until every wanted problem is solved or has failed.
 
     Args:
-        examine: Takes the points of any subset of the models, their part of `fixed`, and the
-            passes so far.
-        precondition: Takes the first two, and applies an estimate of each inverse Hessian.
-        is_last: Given points and their next steps, which steps are too short to need another.
+        method: The problems.
         start: The first points, shape `(models, folds, outputs, p)`.
         first: What `examine` gives for them.
         wanted: Which problems to solve.
         fixed: A pytree that leads with the models.
-        limit: The most passes to make.
-        rough: Whether the preconditioner's overall size is in doubt.
     """
+    examine, precondition, is_last, limit, rough = method
     xp = namespace(start)
 
     def flat(array: Array) -> Array:

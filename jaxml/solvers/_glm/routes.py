@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 
+import chex
 import jax
 import numpy as np
 
@@ -45,7 +46,7 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if family.least_squares:
         return gram.solve
-    floats = outputs * p**2 * (1 if guide.is_by_output(outputs, p) else outputs)
+    floats = outputs * p**2 * (1 if outputs * p > guide.LARGEST_WHOLE else outputs)
     # With kinks, the guide is as much work as one fold, and a softmax may have many optima.
     if models * floats > _HESSIAN_FLOATS or (not smooth and (outputs > 1 or len(folds) == 1)):
         return None
@@ -60,6 +61,7 @@ def optima(problems: Problems, folds: Folds) -> Found:
     blocks = folds.blocks(max(256, 4 * BLOCK_FLOATS // (1 + problems.design.shape[1])))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
+    chex.assert_shape([accepted, found.status], shape)
     if not is_traced(accepted) and accepted.all():
         return found
     return solve_rejected(problems, found, ~accepted)

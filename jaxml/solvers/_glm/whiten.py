@@ -130,11 +130,12 @@ def _wide(model: Linear, columns: Columns) -> Whitener:
     drift = model.intercept * (share @ values)
     values = values - drift[None]
 
+    alike = model.standardize and not np.ndim(model.penalty.confines())
+
     def decompose(relative: Array, kept: Array) -> tuple[Array, ...]:
         stretch = xp.where(kept, relative**-0.5, 0)
-        directions = stretch[:, None] * _row_space(
-            xp.sqrt(share)[:, None] * values * stretch[None], stretch
-        )
+        weighted = xp.sqrt(share)[:, None] * values * stretch[None]
+        directions = stretch[:, None] * _row_space(weighted, None if alike else stretch)
         projected = values @ directions
         singular = xp.sqrt(share @ projected**2)
         # Each direction has its own level of rounding, which a far larger one does not raise.
@@ -164,13 +165,15 @@ def _wide(model: Linear, columns: Columns) -> Whitener:
     return basis
 
 
-def _row_space(matrix: Array, sizes: Array) -> Array:
-    """The right singular vectors of a wide matrix whose columns have very different sizes.
+def _row_space(matrix: Array, sizes: Array | None) -> Array:
+    """The right singular vectors of a wide matrix, given its columns' `sizes` if they differ.
 
     An SVD would spread the rounding of the largest column over all. With the columns sorted, QR
     first confines each to the leading rows, and from there its rounding stays with it.
     """
     xp = namespace(matrix)
+    if sizes is None:
+        return linalg.svd(matrix.T)[0]
     order = xp.argsort(-sizes)
     span, triangle = linalg.qr(linalg.qr(matrix[:, order], mode="r").T)
     return (span @ linalg.svd(triangle)[0])[xp.argsort(order)]

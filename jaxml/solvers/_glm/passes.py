@@ -1,0 +1,84 @@
+"""Passes over the rows that serve all the models on some folds at once."""
+
+from typing import NamedTuple
+
+import jax
+
+from jaxml._math.arrays import Array, Block, loop_map, namespace, sum_blocks, vmap
+from jaxml._runtime import devices
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+from jaxml.solvers._glm.optimality import Scales
+from jaxml.solvers._glm.pool import Pool, Training
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+# The most that one coefficient's last step may move a linear predictor, even a rare level's. By
+# bytes per number.
+LAST_STEP = {4: 0.05, 8: 1e-3}
+
+
+class Models(NamedTuple):
+    """Some of the models. Each has its ridge on each fold, and its guide's Hessian or inverse."""
+
+    index: Array
+    ridge: Array
+    matrices: Array
+
+
+class Passes:
+    """Coefficients have shape `(models, folds, outputs, p)`, for any subset of the models.
+
+    Attributes:
+        weights: Each fold's training weights, shape `(folds, n)`.
+        solvable: The folds whose sums are accurate, and whose best intercepts are finite.
+    """
+
+    def __init__(self, pool: Pool, training: Training, weights: Array) -> None:
+        self.pool, self.training, self.weights = pool, training, weights
+        self.models, self.rows, self.free = pool.problems.models, pool.rows, training.free[None]
+        levels, curvature, offset = loop_map(self._without_columns, weights)
+        sizes = training.total, training.column, curvature[..., None], 1 + offset[..., None]
+        self.scales = Scales(*(size[None] for size in sizes))
+        self.solvable = training.resolved & namespace(levels).isfinite(levels).all(axis=1)
+
+    def shrinkage(self, index: Array) -> Shrinkage:
+        """One model's penalty on each fold."""
+        return Shrinkage.of(self.models[index], self.training.unit)
+
+    def gradients(self, theta: Array, models: Models) -> tuple[Array, Array]:
+        """One pass: the smooth terms' gradients, and the weighted sums of squared slopes."""
+        xp, family = namespace(self.weights), self.pool.model.family
+
+        def of_block(block: Block) -> tuple[Array, Array]:
+            rows = self.rows.block(block)
+
+            def of_model(item: tuple[Array, Array]) -> Array:
+                return self.models[item[0]].family.slope(item[1], rows.y[None])
+
+            z = rows.times(theta)
+            if self.pool.problems.data.offset is not None:
+                z = z + rows.offset[None, None]
+            if jax.tree.leaves(family):
+                slope = vmap(of_model, (models.index, z))
+            else:
+                slope = family.slope(z, rows.y[None, None])
+            weighted = slope * block.weigh(self.weights)[None, :, None]
+            return rows.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
+
+        n, p = self.rows.design.shape
+        size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
+        gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
+        return (gradient + models.ridge * theta) * self.free, squares
+
+    def is_last(self, theta: Array, step: Array) -> Array:
+        """Which steps are too short to need another."""
+        # No row of a column exceeds its root mean square by more than the root of their number.
+        limit = LAST_STEP[theta.dtype.itemsize] / self.weights.shape[1] ** 0.5
+        limit = limit + 30 * self.scales.rounding(theta)
+        return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
+
+    def _without_columns(self, weight: Array) -> tuple[Array, Array, Array]:
+        """A fold's first intercepts, its mean curvature there, and the size of its offsets."""
+        rows, share, model = self.rows, weight / weight.sum(), self.pool.model
+        level = rows.start(model, weight)
+        curvature = model.family.curvature(level[:, None] + rows.offset, rows.y) @ share
+        return level, curvature, namespace(weight).sqrt(rows.offset**2 @ share)
