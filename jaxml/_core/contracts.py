@@ -114,6 +114,10 @@ class Bound(abc.ABC):
     def evaluate(self, params: Any, data: Data) -> tuple[Any, Array]:
         """The raw output of each row, and its loss, shape `(n,)`."""
 
+    def outputs(self, params: Any, data: Data) -> Any:
+        """The raw output of each row."""
+        return self.evaluate(params, data)[0]
+
     def evaluate_blocks(
         self, models: Batch[Any], which: Array, params: Any, rows: Data
     ) -> tuple[Any, Array]:

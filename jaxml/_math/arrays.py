@@ -145,13 +145,13 @@ def fori_loop(start: Any, stop: Any, advance: Callable[[Any, T], T], state: T) -
 
 def _split(items: Any) -> list[Any]:
     leaves, structure = jax.tree.flatten(items)
-    return [structure.unflatten(each) for each in zip(*leaves, strict=True)]
+    return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)]
 
 
 def _stacked(results: list[Any]) -> Any:
     structure = jax.tree.structure(results[0])
     leaves = zip(*map(jax.tree_util.tree_leaves, results), strict=True)
-    return structure.unflatten(map(np.array, leaves))
+    return jax.tree.unflatten(structure, map(np.array, leaves))
 
 
 def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple[T, Any]:

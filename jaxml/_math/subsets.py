@@ -5,6 +5,7 @@ other unknowns, after a gather that is padded to one of a few sizes.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -120,7 +121,7 @@ def _compiled(matrices: Array, ridge: Array, vectors: Array, free: Array, sparse
             return jnp.zeros_like(vectors).at[:, index].set(solved, unique_indices=True)
 
         sizes = padded_sizes(m, 48) if sparse else [m]
-        branches = [
+        branches: list[Callable[[], Array]] = [
             lambda: jnp.zeros_like(vectors),
             *(functools.partial(gathered, s) for s in sizes),
         ]

@@ -14,7 +14,7 @@ from sklearn.linear_model import Ridge
 
 import jaxml as jm
 from jaxml import models
-from jaxml.solvers._glm import gram, leave_one_out, lockstep, routes
+from jaxml.solvers._glm import gram, leave_one_out, lockstep, routes, single
 
 pytestmark = pytest.mark.usefixtures("namespace")
 
@@ -95,6 +95,15 @@ def test_every_fold_is_optimal(family, penalty, route, dtype, tolerance, only, n
         offset = None if family == "softmax" else rng.normal(size=200) / 3
         grid = {penalty: rng.permutation([0.0 if penalty == "l2" else 0.1, 1.0, 3.0, 10.0, 300.0])}
         check(family, x.astype(dtype), y, np.arange(200) % 4, grid, tolerance, weight, offset)
+
+
+@pytest.mark.parametrize("family", ["linear", "softmax"])
+def test_a_ridge_on_the_single_route_needs_no_factors_of_its_rows(family, only, monkeypatch):
+    only(None)
+    monkeypatch.setattr(single, "factorised", lambda *_: pytest.fail("factorised"))
+    x, y = simulate(family, 0, 200, 6)
+    x[:, 4], x[:, 5] = x[:, 0] + x[:, 1], np.arange(200) < 2
+    check(family, x, y, np.arange(200) % 4, {"l2": [0.01, 100.0, 1.0]}, 1e-10)
 
 
 @pytest.mark.parametrize(("family", "route"), [("linear", gram), ("logistic", lockstep)])
@@ -187,4 +196,4 @@ def test_with_the_optimiser_of_xla_on(namespace):
     done = subprocess.run(
         command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True
     )
-    assert "3 passed" in done.stdout, done.stdout
+    assert "5 passed" in done.stdout, done.stdout

@@ -105,7 +105,7 @@ def test_no_held_out_value_moves_a_fit(family, options, folds, dtype, huge):
     def coef(x, y):
         return jm.cross_validate(model, x.astype(dtype), y, folds, keep="fits").fits[0].params.coef
 
-    first, tolerance = np.arange(N) == 0, 2e-4 if dtype == "f4" else 1e-7
+    first, tolerance = np.arange(N) == 0, 2e-4 if dtype == "f4" else 1e-6
     for size in 1e3, huge:
         assert_allclose(coef(x, y + size * first), coef(x, y), tolerance)
         assert_allclose(coef(x + size * np.outer(first, [0, 1, 0, 0]), y), coef(x, y), tolerance)

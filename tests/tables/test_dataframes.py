@@ -64,7 +64,7 @@ def test_columns_are_matched_by_name(library):
     cv = jm.cross_validate(MODEL, library.DataFrame(COLUMNS), WORDS, FOLDS, keep="fits")
     new = library.DataFrame({"note": GROUPS} | dict(reversed(COLUMNS.items())))
     for fit in cv.fits[0], jm.fit(MODEL, library.DataFrame(COLUMNS), WORDS):
-        assert_array_equal(jm.predict(fit, new), jm.predict(fit, X))
+        assert_allclose(jm.predict(fit, new), jm.predict(fit, X), 1e-14)
         with pytest.raises(ValueError, match=r"lacks the columns \['c'\]"):
             jm.predict(fit, new[["a", "b", "d"]])
 

@@ -21,7 +21,7 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     pool, models = Pool(problems, blocks), problems.models
-    xp, strengths = namespace(problems), problems.strengths()
+    xp = namespace(problems)
 
     def of_chunk(layer: Array, members: Array) -> tuple[Found, Array]:
         training = pool.training(layer, members)
@@ -56,7 +56,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             gradient = slope + shrinkage.gradient(theta)
             return shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
 
-        theta, shrinkages = along_path(problems, strengths, shrinkage_of, of_model, first, None)
+        theta, shrinkages = along_path(problems, shrinkage_of, of_model, first, None)
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         allowance = jax.tree.map(lambda a: a[None], scales).allowance(theta, residual)

@@ -8,20 +8,20 @@ from jaxml._core.status import Status
 from jaxml._data.designs import with_first
 from jaxml._math.arrays import Array, cond, namespace
 from jaxml.solvers._glm import newton, quadratic
-from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, Curvature, Hessians, anchored, without_shift
 from jaxml.solvers._glm.newton import Objective, Point, Step
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.pool import Pool, Training
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
-# Above this many coefficients, a Hessian for each output costs less than the passes that it adds.
-LARGEST_WHOLE = 400
 _MAX_STEPS = 20
 # Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
 _MAX_STEPS_BY_OUTPUT = 2
 # How far the last step may move a typical row's `z`. The folds' optima are about as far away.
 _NEAR = 0.1
+# The most `reach` of that step. A rare level's rows may still be far off when the others are near.
+_NEAREST = 0.3
 # A Hessian serves until the rows' shares of the curvature have changed by this much in all.
 _STALE = 0.25
 
@@ -92,9 +92,9 @@ def solve(pool: Pool, training: Training) -> Guide:
                 quadratic.minimize(problem, shrinkage, allowance), objective.family
             )
             step = theta - point.theta
+            move = rows.times(step)
             near = (step * hessian.times(step)).sum() < _NEAR**2 * cache.mass
-            # The last step's `z` is never needed.
-            move = cond(near, lambda: xp.zeros_like(point.z), lambda: rows.times(step))
+            near &= newton.reach(objective, move, point.z) < _NEAREST
             return Step(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
 
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
@@ -107,4 +107,4 @@ def solve(pool: Pool, training: Training) -> Guide:
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
-    return along_path(problems, problems.strengths(), shrinkage_of, of_model, baseline, blank)
+    return along_path(problems, shrinkage_of, of_model, baseline, blank)

@@ -17,6 +17,8 @@ from jaxml.solvers._glm.problem import Rows
 BLOCK_FLOATS = 2**17
 # Beyond this many coefficients, the Hessian of outputs that interact is never formed in a loop.
 LARGEST_COUPLED = 768
+# Beyond this many, a preconditioner for each output costs less than the passes that it adds.
+LARGEST_WHOLE = 400
 
 
 class Hessians(NamedTuple):

@@ -80,7 +80,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             return _Fits(
                 fits.c - step,
                 optimal,
-                exact | (optimal & fits.optimal & (fits.steps > 8)),
+                exact | (optimal & fits.optimal & (fits.steps > 20)),
                 fits.steps + 1,
             )
 

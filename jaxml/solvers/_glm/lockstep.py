@@ -21,9 +21,9 @@ from jaxml.solvers._glm.pool import Pool
 from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows
 from jaxml.solvers._glm.quasi_newton import Examined, Progress
 
-_MAX_PASSES = 200
+# By then the single route, with its own Hessians, would be as quick.
+_MAX_PASSES = 60
 _MAX_PASSES_BY_OUTPUT = 2000
-_MOST_STRICTNESS = 10
 # The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
 _HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
@@ -49,7 +49,9 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
         return pool.found(theta, training, steps), solved
 
-    return pool.by_chunks(of_chunk, max(n, 8 * count * outputs * p))
+    return pool.by_chunks(
+        of_chunk, max(n, count * p * (8 * outputs if pool.model.penalty.smooth else p))
+    )
 
 
 def _quasi_newton(passes: Passes, guides: Array, models: Models) -> Progress:
@@ -58,9 +60,7 @@ def _quasi_newton(passes: Passes, guides: Array, models: Models) -> Progress:
 
     def examine(theta: Array, models: Models, steps: Array) -> Examined:
         gradient, squares = passes.gradients(theta, models)
-        # The last step gains little where convergence is slow, so those fits go on for longer.
-        strictness = xp.minimum(xp.maximum(steps - 3, 1), _MOST_STRICTNESS).astype(theta.dtype)
-        allowance = passes.scales.allowance(theta, squares, strictness[..., None, None])
+        allowance = passes.allowance(theta, squares, steps)
         return Examined(gradient, check_optimality(abs(gradient), allowance, free))
 
     def precondition(gradient: Array, models: Models) -> Array:

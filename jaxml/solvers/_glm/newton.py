@@ -15,6 +15,8 @@ from jaxml.solvers._glm.problem import Rows
 # A step that moves no linear predictor by more than this changes no curvature by much.
 _SHORT = 0.25
 _SHORTEST = 1e-20
+# The `reach` of a step whose own error, about its square, is rounding. By bytes per number.
+_LAST_STEP = {4: 1e-3, 8: 1e-7}
 
 
 class Regulariser(Protocol):
@@ -113,6 +115,11 @@ def status_of(*outcomes: tuple[Array, Status]) -> Array:
 def reach(objective: Objective, move: Array, z: Array) -> Array:
     """The most that a move changes a linear predictor, relative to 1 plus its size."""
     return (abs(without_shift(move, objective.family, objective.live)) / (1 + abs(z))).max()
+
+
+def is_last(reach: Array, last_reach: Array) -> Array:
+    """Whether a step is too short to need another, or rounding has stopped them shrinking."""
+    return (reach <= _LAST_STEP[reach.dtype.itemsize]) | ((reach < 0.01) & (reach > last_reach / 2))
 
 
 def minimize(

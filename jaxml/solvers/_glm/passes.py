@@ -14,6 +14,7 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 # The most that one coefficient's last step may move a linear predictor, even a rare level's. By
 # bytes per number.
 LAST_STEP = {4: 0.05, 8: 1e-3}
+_MOST_STRICTNESS = {4: 10, 8: 1000}
 
 
 class Models(NamedTuple):
@@ -68,6 +69,15 @@ class Passes:
         size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
         gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
         return (gradient + models.ridge * theta) * self.free, squares
+
+    def allowance(self, theta: Array, squares: Array, steps: Array) -> Array:
+        """As for `Scales`. The last step gains little where fits are slow, so those get less."""
+        xp, scales = namespace(theta), self.scales
+        slowness = xp.maximum(steps - 3, 0).astype(theta.dtype)[..., None, None]
+        strictness = xp.minimum(2 ** (slowness / 2), _MOST_STRICTNESS[theta.dtype.itemsize])
+        # Theirs are the losses that have flattened out, and so feel less of the rounding.
+        scales = scales._replace(curvature=scales.curvature / xp.clip(slowness / 5, 1, 8))
+        return scales.allowance(theta, squares, strictness)
 
     def is_last(self, theta: Array, step: Array) -> Array:
         """Which steps are too short to need another."""

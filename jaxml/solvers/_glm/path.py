@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxml._math.arrays import Array, namespace, scan
 from jaxml.solvers._glm.problem import Problems
@@ -12,25 +13,26 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 
 def along_path(
     problems: Problems,
-    strengths: Array,
     shrinkage_of: Callable[[Array], Shrinkage],
     solve: Callable[[Array, Shrinkage, Array, Any], tuple[Array, Any, Any]],
     first: Array,
     memory: Any,
+    wanted: Array = True,
 ) -> Any:
     """Solves every model, and returns their results in the models' own order.
 
     Args:
         problems: The models.
-        strengths: From `Problems.strengths`.
         shrinkage_of: The penalty of the model at an index.
         solve: Takes that index and penalty, a start and the memory. Gives the coefficients from
             which to go on, the new memory and a result.
         first: The first start.
         memory: The first memory.
+        wanted: The models that `solve` does not skip. The others come last.
     """
     xp, smooth = namespace(first), problems.models.stacked.penalty.smooth
-    order = xp.argsort(-strengths, stable=True)
+    strengths = problems.strengths()
+    order = xp.argsort(xp.where(wanted, -strengths, np.inf), stable=True)
     # Least squares with an L1 penalty is piecewise linear in it. A ridge acts on a log scale.
     gaps = xp.diff(xp.log(strengths[order]) if smooth else strengths[order])
     ratios = xp.concatenate([xp.zeros(2, first.dtype), gaps[1:] / gaps[:-1]])[: len(order)]

@@ -1,4 +1,4 @@
-"""The lockstep route's steps for a penalty with kinks: proximal Newton, for one output."""
+"""The lockstep route's steps for a penalty with kinks: proximal BFGS, for one output."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from jaxml._math.arrays import Array, cond, fori_loop, loop_map, namespace, whil
 from jaxml._math.subsets import Factors
 from jaxml._runtime.trees import take
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.hessians import Curvature, Hessians
+from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.pool import GRAM_FLOOR
@@ -17,65 +17,75 @@ from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.quasi_newton import Progress
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
-_OWN_HESSIANS = 10
+# From this many coefficients, a step is mostly factorisations, and the single route soon pays.
+_MANY = 150
+_MAX_PASSES = {False: 20, True: 8}
 # The least eigenvalue of a Gram matrix with a unit diagonal that is not 0, by bytes per number.
 _SINGULAR = {4: 1e-4, 8: 1e-8}
 
 
 class _State(NamedTuple):
-    """`gradient` is that of the smooth terms at the coefficients, as their last step foresaw it."""
+    """Some models' fits.
+
+    Attributes:
+        gradient: Of the smooth terms at the coefficients, as their last step foresaw it.
+        step: That step.
+        matrices: Each fit's estimate of its loss's Hessian.
+    """
 
     progress: Progress
     gradient: Array
     going: Array
+    step: Array
+    matrices: Array
+
+
+def _corrected(state: _State, gradient: Array) -> Array:
+    """The BFGS update of one model's matrices, given the gradients that their last steps led to."""
+    xp, step = namespace(gradient), state.step
+    foreseen = step @ state.matrices
+    change = foreseen + gradient - state.gradient
+    pair = xp.concatenate([change, foreseen], axis=1)
+    bends = xp.vecdot(pair, step)[..., None]
+    # Any other ratio is rounding, or a step along which the rows show nothing.
+    sound = (bends[:, :1] > bends[:, 1:] / 30) & (bends[:, :1] < 30 * bends[:, 1:])
+    signs = np.array([[[1], [-1]]], step.dtype)
+    return state.matrices + pair.mT @ xp.where(sound, signs * pair / bends, 0)
 
 
 def descend(passes: Passes, start: Array, models: Models) -> Progress:
-    """Steps with the guides' Hessians, and then with their own for the fits that are slow."""
+    """Starts with the guides' Hessians, and gives up on the fits that are slow."""
     xp, training, scales = namespace(start), passes.training, take(passes.scales, 0)
-    (folds, _, p), strictness = start.shape[1:], STRICTNESS[start.dtype.itemsize]
-    # A fit's own Hessian costs about as much as this many steps.
-    shared_steps = int(np.clip(p // 8, 4, 30))
+    strictness, heavy = STRICTNESS[start.dtype.itemsize], start.shape[-1] >= _MANY
 
-    def own_hessians(index: Array, theta: Array, going: Array, shared: Array) -> Array:
-        def of_fold(fit: tuple[Array, Array, Array]) -> Array:
-            rows, family = passes.rows._replace(weight=fit[1]), passes.models[index].family
-
-            def own() -> Array:
-                z = rows.times(fit[0][None]) + rows.offset[None]
-                return Curvature.at(family, rows, z).hessian(rows).matrices[0]
-
-            return cond(fit[2], own, lambda: shared)
-
-        return loop_map(of_fold, (theta, passes.weights, going))
-
-    def step_of(item: tuple[Models, _State, Array]) -> _State:
-        model, ((theta, steps, solved), gradient, going), squares = item
-        shrinkage, free = passes.shrinkage(model.index), training.free
-        matrices = cond(
-            steps.max() >= shared_steps,
-            lambda: own_hessians(model.index, theta, going, model.matrices[0]),
-            lambda: xp.broadcast_to(model.matrices, (folds, p, p)),
-        )
+    def step_of(item: tuple[Array, _State, Array, Array]) -> _State:
+        index, state, gradient, squares = item
+        (theta, steps, solved), going = state.progress, state.going
+        shrinkage, free = passes.shrinkage(index), training.free
+        matrices = _corrected(state, gradient)
         problem = Quadratic.of(Hessians(matrices), theta, gradient, free & going[:, None, None])
         violation = shrinkage.violation(theta, gradient, shrinkage.rates(problem.diagonal))
-        optimal = check_optimality(violation, scales.allowance(theta, squares), free)
+        allowance = passes.allowance(theta[None], squares[None], steps[None] + 3)[0]
+        optimal = check_optimality(violation, allowance, free)
         new = quadratic.minimize(problem, shrinkage, scales.allowance(theta, squares, strictness))
-        solved = solved | (going & optimal & passes.is_last(theta[None], (new - theta)[None])[0])
-        sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < shared_steps + _OWN_HESSIANS)
-        gradient = gradient + problem.times(new - theta) + shrinkage.gradient(new - theta)
-        return _State(Progress(new, steps + going, solved), gradient, going & ~solved & sound)
+        step = new - theta
+        solved = solved | (going & optimal & passes.is_last(theta[None], step[None])[0])
+        sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < _MAX_PASSES[heavy])
+        gradient = gradient + problem.times(step) + shrinkage.gradient(step)
+        progress = Progress(new, steps + going, solved)
+        return _State(progress, gradient, going & ~solved & sound, step, matrices)
 
     def advance(state: _State, models: Models) -> _State:
         gradient, squares = passes.gradients(state.progress.theta, models)
-        return loop_map(step_of, (models, state._replace(gradient=gradient), squares))
+        return loop_map(step_of, (models.index, state, gradient, squares), heavy=heavy)
 
     unique = _strictly_convex(passes, models.ridge)
     ties = passes.pool.model.penalty.piecewise_linear
     wanted = xp.broadcast_to((passes.solvable & (unique | ties))[None], start.shape[:2])
     progress = Progress(start, xp.zeros(wanted.shape, "int32"), xp.zeros_like(wanted))
-    first = _State(progress, xp.zeros_like(start), wanted)
-    progress, gradient, _ = while_any(lambda s: s.going.any(axis=1), advance, first, models)
+    matrices = xp.broadcast_to(models.matrices, (*wanted.shape, *models.matrices.shape[2:]))
+    first = _State(progress, xp.zeros_like(start), wanted, xp.zeros_like(start), matrices)
+    progress, gradient, *_ = while_any(lambda s: s.going.any(axis=1), advance, first, models)
     if not ties:
         return progress
 
@@ -95,7 +105,7 @@ def _strictly_convex(passes: Passes, ridge: Array) -> Array:
     training, floor = passes.training, GRAM_FLOOR[ridge.dtype.itemsize] / 10
     weakest = ridge.min(axis=0)[:, 0] / passes.scales.curvature[0, :, 0]
     items = training.sums.gram, training.free[:, 0], weakest
-    return loop_map(lambda item: passes.pool.is_regular(*item, floor), items)
+    return loop_map(lambda item: passes.pool.is_regular(item[0], item[1], item[2], floor), items)
 
 
 def _least_norm(

@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxml._core.status import Status
+from jaxml._core.status import Status, usable
 from jaxml._data.folds import Blocks, Folds
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
@@ -17,8 +17,8 @@ from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
-from jaxml.solvers._glm import gram, guide, leave_one_out, lockstep, single
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+from jaxml.solvers._glm import gram, leave_one_out, lockstep, single
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
@@ -30,6 +30,8 @@ SMALL = 1e7
 _HESSIAN_FLOATS = 2**26
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
+# Nor do those of BLAS on a Hessian of fewer multiplications.
+_WORTH_BLAS_THREADS = 1e9
 
 
 def shared_route(problems: Problems) -> SharedRoute | None:
@@ -46,7 +48,7 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if family.least_squares:
         return gram.solve
-    floats = outputs * p**2 * (1 if outputs * p > guide.LARGEST_WHOLE else outputs)
+    floats = outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
     # With kinks, the guide is as much work as one fold, and a softmax may have many optima.
     if models * floats > _HESSIAN_FLOATS or (not smooth and (outputs > 1 or len(folds) == 1)):
         return None
@@ -69,10 +71,14 @@ def optima(problems: Problems, folds: Folds) -> Found:
 
 def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
     """Replaces the rejected fits by those of the single route."""
-    if problems.models.stacked.penalty.smooth:
-        return _replaced(found, single.smooth, problems, rejected)
+    (n, d), model = problems.design.shape, problems.models.stacked
+    if model.penalty.smooth:
+        if model.confined and d <= n:
+            found = _replaced(found, single.ridged, problems, rejected)
+            rejected = rejected & ~usable(found.status)
+        return _replaced(found, single.factorised, problems, rejected)
     smooth, unconfined = (flags[:, None] for flags in host(_kinds(problems)))
-    found = _replaced(found, single.smooth, problems, rejected & (smooth | unconfined))
+    found = _replaced(found, single.factorised, problems, rejected & (smooth | unconfined))
     separated = rejected & (found.status == int(Status.NO_OPTIMUM))
     found = _replaced(found, single.kinked, problems, rejected & ~smooth)
     status = namespace(separated, found).where(separated, np.int32(Status.NO_OPTIMUM), found.status)
@@ -89,7 +95,13 @@ def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Arra
         order, count = order[np.argsort(~needed, stable=True)], int(needed.sum())
     shared, folds = _Rejected(problems, wanted, order, route), order[:count]
     if on_host(problems):
-        new = _singly(shared, np.arange(count))
+        n, d = problems.design.shape
+        with (
+            threads.one_blas_thread()
+            if n * d * min(n, d) < _WORTH_BLAS_THREADS
+            else contextlib.nullcontext()
+        ):
+            new = _singly(shared, np.arange(count))
     else:
         new = in_chunks(_singly.compiled, to_device(shared), count, 1)
 

@@ -4,6 +4,7 @@ This is the accurate route. It takes small single fits, and whatever another rou
 It alone declares rank deficiency, separation or an absent class.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +15,10 @@ from jaxml._data.designs import Dense, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
-from jaxml.solvers._glm import whitened, working_set
+from jaxml.solvers._glm import newton_cg, whitened, working_set
 from jaxml.solvers._glm.hessians import without_shift
 from jaxml.solvers._glm.newton import Objective
+from jaxml.solvers._glm.newton_cg import Preconditioner
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows, in_user_units
 from jaxml.solvers._glm.refine import descent_direction
@@ -97,7 +99,7 @@ def widened(data: Data) -> Data:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a, data)
 
 
-def smooth(problems: Problems, fold: Array, wanted: Array) -> Found:
+def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models to a fold, by QR and SVD factors and Newton's method.
 
     Only a penalty's unconfined columns can separate the classes. So where it confines some others,
@@ -154,27 +156,56 @@ def _refined(data: Data, own: Fold, basis: Basis, c: Array) -> Array:
     return theta + (downhill @ basis.to_theta - c @ basis.ridge) @ basis.to_theta.T
 
 
-def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
-    """Fits the `wanted` models to a fold along their path, by proximal Newton steps."""
+def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
-    own = Fold.of(first, problems.training(fold))
+    own = Fold.of(first, widened(problems.training(fold)))
+
+    def solve(
+        objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
+    ) -> Any:
+        def fit() -> Any:
+            last, memory = newton_cg.minimize(objective, shrinkage, start, kept)
+            return last.theta, last.status, last.steps, memory
+
+        unsuited = start, xp.int32(Status.STALLED), xp.int32(0), kept
+        return cond(newton_cg.suits(objective, shrinkage), fit, lambda: unsuited)
+
+    return _walk(problems, own, wanted, solve, Preconditioner.blank(first.family, own.rows))
+
+
+def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models along their path, by proximal Newton steps."""
+
+    def solve(objective: Objective, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
+        last = working_set.minimize(objective, shrinkage, start)
+        return last.theta, last.status, last.steps, memory
+
+    own = Fold.of(problems.models[0], problems.training(fold))
+    return _walk(problems, own, wanted, solve, None)
+
+
+def _walk(
+    problems: Problems, own: Fold, wanted: Array, solve: Callable[..., Any], memory: Any
+) -> Found:
+    """`solve` gives the coefficients, the status, the steps and its next memory."""
+    xp, first = namespace(problems), problems.models[0]
     free = with_first(first.intercept, own.scaling.varies)[None] & xp.isfinite(own.level)[:, None]
     zeros = xp.zeros((1, *free.shape), own.total.dtype)
 
-    def of_model(index: Array, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
+    def of_model(index: Array, shrinkage: Shrinkage, start: Array, memory: Any) -> Any:
         family = problems.models[index].family
         objective = Objective(family, own.rows, shrinkage, free[None], zeros[:, :1] + 1)
-
-        def fit() -> tuple[Array, Array, Array]:
-            last = working_set.minimize(objective, shrinkage, start)
-            return last.theta, last.status, last.steps
-
-        run = wanted[index] & ~own.is_settled(first)
-        theta, status, steps = cond(run, fit, lambda: (start, xp.int32(0), xp.int32(0)))
+        theta, status, steps, memory = cond(
+            wanted[index] & ~own.is_settled(first),
+            lambda: solve(objective, shrinkage, start, memory),
+            lambda: (zeros, xp.int32(0), xp.int32(0), memory),
+        )
         return xp.where(status == 0, theta, 0), memory, (theta[0], status, steps)
 
     def shrinkage_of(index: Array) -> Shrinkage:
         return own.shrinkage(problems.models[index])
 
-    fits = along_path(problems, problems.strengths(), shrinkage_of, of_model, zeros, None)
-    return own.found(first, *fits, 0)
+    fits = along_path(problems, shrinkage_of, of_model, zeros, memory, wanted)
+    found = own.found(first, fits[0], fits[1], fits[2], 0)
+    return jax.tree.map(lambda new, like: new.astype(like.dtype), found, Found.blank(problems, ()))

@@ -10,7 +10,7 @@ from jaxml._data.designs import Dense
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, while_loop
 from jaxml.families._family import Family
-from jaxml.solvers._glm import newton, separation
+from jaxml.solvers._glm import conjugate_gradients, newton, separation
 from jaxml.solvers._glm.hessians import (
     LARGEST_COUPLED,
     Curvature,
@@ -23,12 +23,9 @@ from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.whiten import Basis
 
 _MAX_STEPS = 100
-_MAX_PRODUCTS = 1000
 # Up to this many coefficients, one Hessian and its eigenvectors are worth a sure verdict.
 _LARGEST_SEARCH = 2048
-# The `reach` of a step whose own error, about its square, is rounding. By bytes per number.
-_LAST_STEP = {4: 1e-3, 8: 1e-7}
-# The share of a typical row's move that rounding may be, in a well-conditioned basis. Likewise.
+# The share of a typical row's move that rounding may be, in a well-conditioned basis. By bytes.
 _TIE = {4: 4e-6, 8: 1e-12}
 # Newton's steps alone come no nearer than this to a separating direction.
 _TIE_WITHOUT_SEARCH = 1e-8
@@ -76,8 +73,8 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
     def objective_in(design: Array, ridge: Array) -> Objective:
         present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
         free = xp.broadcast_to((basis.live[None] & present)[None], (1, outputs, r))
-        ones = xp.ones((1, 1, r), dtype)
-        return Objective(family, rows._replace(design=Dense(design)), _Ridge(ridge), free, ones)
+        column = xp.sqrt(xp.maximum(rows.weight @ design**2 / rows.weight.sum(), 1))[None, None]
+        return Objective(family, rows._replace(design=Dense(design)), _Ridge(ridge), free, column)
 
     if family.least_squares:
         return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
@@ -157,10 +154,7 @@ def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
         step = -cond(exact, lambda: xp.zeros_like(point.theta), lambda: direction(point))
         move = objective.rows.times(step)
         reach = newton.reach(objective, move, point.z)
-        at_floor = (reach < 0.01) & (reach > last_reach / 2)
-        outcomes = [
-            (optimal & ((reach <= _LAST_STEP[step.dtype.itemsize]) | at_floor), Status.CONVERGED)
-        ]
+        outcomes = [(optimal & newton.is_last(reach, last_reach), Status.CONVERGED)]
         if tie is not None:
             flat = (-(point.gradient * step).sum() < eps**0.5 * (step**2).sum()) & (tie > 0)
             endless = cond(
@@ -174,7 +168,7 @@ def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
 
 def _conjugate_gradients(objective: Objective, point: Point, ridge: Array, eps: float) -> Array:
     """Newton's step for many outputs, preconditioned by the Hessian's diagonal."""
-    xp, rows, free = namespace(point.z), objective.rows, objective.free
+    rows, free = objective.rows, objective.free
     product: Callable[[Array], Array] = point.curvature.product(rows)
     diagonal = (point.curvature.diagonal * rows.weight[None]) @ rows.design.dense() ** 2
     diagonal = (diagonal + ridge.diagonal()[None] + eps)[None]
@@ -182,29 +176,9 @@ def _conjugate_gradients(objective: Objective, point: Point, ridge: Array, eps: 
     def precondition(residual: Array) -> Array:
         return without_shift(residual / diagonal, objective.family, objective.live) * free
 
-    class Iterate(NamedTuple):
-        step: Array
-        residual: Array
-        direction: Array
-        size: Array
-        products: Array
-
-    def advance(state: Iterate) -> Iterate:
-        direction = state.direction
-        change = product(direction) + direction @ ridge + eps * direction
-        length = state.size / (direction * change).sum()
-        residual = state.residual - length * change
-        scaled = precondition(residual)
-        size = (residual * scaled).sum()
-        direction = scaled + size / state.size * direction
-        return Iterate(
-            state.step + length * state.direction, residual, direction, size, state.products + 1
-        )
-
-    gradient = without_shift(point.gradient, objective.family, objective.live)
-    scaled = precondition(gradient)
-    size = (gradient * scaled).sum()
-    first = Iterate(xp.zeros_like(scaled), gradient, scaled, size, xp.int32(0))
-    return while_loop(
-        lambda s: (s.size > 1e-6 * size) & (s.products < _MAX_PRODUCTS), advance, first
+    return conjugate_gradients.solve(
+        lambda vectors: product(vectors) + vectors @ ridge + eps * vectors,
+        precondition,
+        without_shift(point.gradient, objective.family, objective.live),
+        1e-3,
     ).step

@@ -1,0 +1,108 @@
+"""Newton's method for one fit with a ridge on every column, by conjugate gradients.
+
+The last Hessian preconditions them, for later models of the path too, until they grow slow.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, cond, loop_map, namespace
+from jaxml.families._family import Family
+from jaxml.solvers._glm import conjugate_gradients, newton
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
+from jaxml.solvers._glm.newton import Objective, Point, State, Step
+from jaxml.solvers._glm.problem import Rows
+from jaxml.solvers._glm.shrinkage import Shrinkage
+
+_MAX_STEPS = 50
+# The least ridge, beside the mean curvature, that rounding leaves its effect. By bytes per number.
+_LEAST_RIDGE = {4: 1e-4, 8: 1e-8}
+# A Hessian of this many coefficients costs about as much as one more product.
+_PER_PRODUCT = 40
+
+
+class Preconditioner(NamedTuple):
+    """The matrices of the loss's last `Hessians`, and how many products they took when used."""
+
+    matrices: Array
+    products: Array
+
+    @staticmethod
+    def blank(family: Family, rows: Rows) -> "Preconditioner":
+        xp, p, outputs = namespace(rows), rows.design.shape[1], family.outputs
+        shape = (outputs, p, p) if _by_output(family, p) else (1, outputs * p, outputs * p)
+        return Preconditioner(xp.zeros(shape, rows.weight.dtype), xp.int32(2**30))
+
+
+class _Memory(NamedTuple):
+    kept: Preconditioner
+    inverses: Array
+    reach: Array
+
+
+def _by_output(family: Family, p: int) -> bool:
+    return family.outputs > 1 and (not family.shift_invariant or family.outputs * p > LARGEST_WHOLE)
+
+
+def suits(objective: Objective, shrinkage: Shrinkage) -> Array:
+    """Whether the ridge alone makes the optimum unique, and the Hessian fit to invert."""
+    family, rows, _, free, _ = objective
+    curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).max()
+    least = _LEAST_RIDGE[rows.weight.dtype.itemsize] * curvature
+    return ((shrinkage.ridge > least) | ~free)[..., 1:].all()
+
+
+def minimize(
+    objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
+) -> tuple[State, Preconditioner]:
+    """Minimises over the coefficients of standardised columns."""
+    family, rows, _, free, _ = objective
+    xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
+    by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
+    ridge = xp.broadcast_to(shrinkage.ridge, free.shape).reshape(blocks, m)
+
+    def inverses(matrices: Array) -> Array:
+        def inverse(item: tuple[Array, Array, Array]) -> Array:
+            matrix, ridge, free = item
+            diagonal = xp.where(free, ridge + m**0.5 * eps * matrix.diagonal(), 1)
+            return linalg.inverse(matrix * xp.outer(free, free) + xp.diag(diagonal))
+
+        return loop_map(inverse, (matrices, ridge, free.reshape(blocks, m)))
+
+    def propose(point: Point, memory: _Memory) -> Step:
+        stale = memory.kept.products > 2 + m // _PER_PRODUCT + 30 * by_output
+        matrices = cond(
+            stale,
+            lambda: anchored(point.curvature.hessian(rows, by_output), family, live).matrices,
+            lambda: memory.kept.matrices,
+        )
+        first = memory.reach == np.inf
+        inverse = cond(stale | first, lambda: inverses(matrices), lambda: memory.inverses)
+        times = point.curvature.product(rows)
+
+        def precondition(residual: Array) -> Array:
+            scaled = (residual.reshape(blocks, 1, m) @ inverse).reshape(residual.shape)
+            return without_shift(scaled, family, live) * free
+
+        share = 1e-8 if family.least_squares else xp.clip(memory.reach, 1e-3, 0.1)
+        solved = conjugate_gradients.solve(
+            lambda vectors: (times(vectors) + shrinkage.gradient(vectors)) * free,
+            precondition,
+            -without_shift(point.gradient, family, live) * free,
+            xp.maximum(share, eps**0.5),
+        )
+        move = rows.times(solved.step)
+        reach = newton.reach(objective, move, point.z)
+        done = point.is_optimal(objective, abs(point.gradient)) & newton.is_last(
+            reach, memory.reach
+        )
+        memory = _Memory(Preconditioner(matrices, solved.products), inverse, reach)
+        status = newton.status_of((done, Status.CONVERGED))
+        return Step(point.theta + solved.step, move, status, memory)
+
+    memory = _Memory(kept, kept.matrices, xp.full((), np.inf, start.dtype))
+    last = newton.minimize(objective, propose, start, memory, _MAX_STEPS)
+    return last, last.memory.kept
