@@ -14,10 +14,10 @@ from bench.workloads import KNOWN, WORKLOADS
 def run(name, peers, machine):
     workload, results = KNOWN[name], {}
     report.heading(name)
-    for path in PATHS:
+    for path in PATHS[: workload.paths]:
         results[path] = in_a_process("bench.measure", name, path)
         report.own(path, results[path], machine)
-    reference, _ = (results[path].pop("reference") for path in PATHS)
+    reference, *_ = [result.pop("reference") for result in results.values()]
     for peer in (peer for peer in workload.peers if peer in peers):
         if not PEERS[peer].installed():
             print(f"  {peer}: not installed, skipped")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench import networks
+from bench import networks, tables
 from bench.tasks import CollinearLasso, SoftmaxFit, Timed, timed
 
 # jaxml is a contender twice: with `x` as a NumPy array, and as a JAX array.
@@ -177,6 +177,13 @@ PEERS = {
         )
         for solver in ("lbfgs", "newton-cg", "newton-cholesky")
     },
+    **{
+        f"scikit-learn pipeline, {solver}": Peer(
+            partial(tables.sklearn_pipeline, solver=solver), _LADDER, partial(find_spec, "sklearn")
+        )
+        for solver in ("lbfgs", "newton-cg", "newton-cholesky", "sparse_cg", "lsqr")
+    },
+    "glum on a table": Peer(tables.glum, _LADDER, partial(find_spec, "glum")),
     "scikit-learn LassoCV": Peer(sklearn_lasso, _LADDER, partial(find_spec, "sklearn")),
     "scikit-learn MLP": Peer(networks.sklearn, (0,), partial(find_spec, "sklearn")),
     "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, one_thread=False),

@@ -52,8 +52,8 @@ def speed_ups(workload, results):
         ("on JAX, first call", ON_JAX, "first", None),
         ("on JAX, later calls", ON_JAX, "later", None),
     ):
-        ours = results[path]
-        if peers and ours["accurate"] and (text := _speed_up(ours[call], peers, target)):
+        ours = results.get(path)
+        if peers and ours and ours["accurate"] and (text := _speed_up(ours[call], peers, target)):
             print(f"  {label}: {text}")
 
 

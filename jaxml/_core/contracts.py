@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxml._core.display import Columns, entries, entry_names, path_name
 from jaxml._data.folds import Folds
@@ -12,6 +13,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace, portable, vmap
 from jaxml._math.output import Kind, Output
+from jaxml._math.rows import by_rows
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float, take
@@ -38,6 +40,16 @@ class Model(abc.ABC):
     def has_float32_params(self, init: Any = None) -> bool:
         """Whether the user chose that width. It then holds for an `x` of integers too."""
         return False
+
+    def learns(self, inputs: Inputs) -> bool:
+        """Whether `bind` learns from the training rows, so that each fold needs its own."""
+        return False
+
+    def class_codes(self, inputs: Inputs) -> Array | None:
+        """For a classifier, each row's place among the classes. It must learn nothing."""
+        _, data, predictor = self.bind(inputs)
+        labels = predictor.classes and predictor.kind != "clusters" and np.ndim(data.y) == 1
+        return data.y.astype("int32") if labels else None
 
 
 class Predictor(abc.ABC):
@@ -70,6 +82,14 @@ class Predictor(abc.ABC):
     def preprocessing(self, params: Any) -> Any:
         """What preprocessing learnt from the training rows."""
         return None
+
+    def seen(self, data: Data) -> Any:
+        """What it must know of a fold's training rows, if it was bound for several folds."""
+        return None
+
+    def having_seen(self, seen: Any) -> "Predictor":
+        """The predictor of the fold whose rows were `seen`."""
+        return self
 
     def chosen(self, params: Any) -> tuple["Predictor", Any]:
         """The predictor and the parameters that a single, concrete fit came down to."""
@@ -133,13 +153,13 @@ class Bound(abc.ABC):
             Outputs and losses that lead with `(blocks, fits, rows)`.
         """
 
-        def of_block(block: tuple[Any, Data]) -> Any:
-            fits = which, block[0]
-            return vmap(lambda fit: models[fit[0]].evaluate(fit[1], block[1]), fits, _FITS_AT_ONCE)
+        def of_block(block: tuple[Array, Any]) -> Any:
+            own, fits = by_rows(lambda leaf: leaf[block[0]], rows), (which, block[1])
+            return vmap(lambda fit: models[fit[0]].evaluate(fit[1], own), fits, _FITS_AT_ONCE)
 
         if len(rows.weight) == 1:
-            return take(of_block(take((params, rows), 0)), None)
-        return vmap(of_block, (params, rows))
+            return take(of_block((0, take(params, 0))), None)
+        return vmap(of_block, (np.arange(len(rows.weight), dtype=np.int32), params))
 
     def objectives(self, models: Batch[Any], params: Any, data: Data, absent: Any) -> Array:
         """The `objective` of parameters that lead with `(models, seeds)`, given `Work.absent`."""
@@ -151,6 +171,10 @@ class Bound(abc.ABC):
             )
 
         return vmap(of_model, (models.indices, params), 32)
+
+    def for_scoring(self) -> "Bound":
+        """The model without what only training takes, such as the classes' weights."""
+        return self
 
     def problem(self, data: Data, key: jax.Array) -> "Problem":
         """One fit, to the rows that have weight, for a solver that knows nothing of the model."""
@@ -300,6 +324,7 @@ class Solution:
     """What a solver found. For a `Work`, every leaf leads with `Work.shape`.
 
     `objective` may be None, if the solver had no need of it. It is then computed on demand.
+    `selection` is the `CrossValidation` by which a tuned model chose.
     """
 
     params: Any
@@ -309,6 +334,7 @@ class Solution:
     history: Any = None
     rank: Any = None
     validation: Any = None
+    selection: Any = None
 
 
 class Solver(abc.ABC):

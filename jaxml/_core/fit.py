@@ -100,7 +100,7 @@ class Fit(Tabular):
 
     @property
     def preprocessing(self) -> Any:
-        """What a custom model's `preprocess` learnt from the training rows."""
+        """What `preprocess` learnt from the training rows: for several steps, a list."""
         return self.predictor.preprocessing(self.solution.params)
 
     @property
@@ -110,13 +110,19 @@ class Fit(Tabular):
             return dict(self.choice.value.items)
         return self.predictor.hyper(self.solution.params)
 
+    @property
+    def cv(self) -> Any:
+        """The `CrossValidation` by which `jm.tune` chose, or None."""
+        return self.solution.selection
+
     def _table(self) -> Table:
         title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"
         if self.status == Status.RANK_DEFICIENT and self.rank is not None:
             title += f"; rank {self.rank}"
         title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
+        note = "" if self.cv is None else self.cv.axes.edge_note(self.hyper)
         columns = self.predictor.describe(self.solution.params, self.columns)
-        return Table("; ".join(filter(None, [title, positive_class(self)])), columns)
+        return Table("; ".join(filter(None, [title, positive_class(self)])), columns, note)
 
     def _tidy(self) -> Columns:
         return self.predictor.tidy(self.solution.params, self.columns)

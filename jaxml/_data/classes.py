@@ -11,7 +11,7 @@ from jaxml._input.labels import categories_of, in_order, require_one_spelling
 
 Classes = tuple[Any, ...]
 
-_MOST_CLASSES = 10_000
+MOST_CLASSES = 10_000
 
 
 def declared(classes: Any) -> Classes | None:
@@ -42,6 +42,6 @@ def resolve(classes: Classes | None, inputs: Inputs) -> Classes:
     if len(found) > 2 and inputs.labels.dtype.kind == "f":
         whole = inputs.labels % 1 == 0
         inputs.require_of_y(whole, inputs.labels, "hold class labels, not measurements")
-    if len(found) > _MOST_CLASSES:
-        raise ValueError(f"y holds {len(found)} classes, and the limit is {_MOST_CLASSES}.")
+    if len(found) > MOST_CLASSES:
+        raise ValueError(f"y holds {len(found)} classes, and the limit is {MOST_CLASSES}.")
     return found

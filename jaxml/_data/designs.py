@@ -3,22 +3,44 @@
 import abc
 from collections.abc import Callable
 
+import numpy as np
+
+from jaxml._data.factors import Factors
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, loop_map, namespace
+from jaxml._math.rows import HasRows
 from jaxml._runtime.trees import frozen
 
+_SMALL = 2**21
 
-class Design(abc.ABC):
+
+class Design(HasRows):
     """A matrix of `n` rows and `d` columns, however it is stored. It is a `frozen` class.
 
     Products take many fits at once, as columns.
+
+    Attributes:
+        factors: Its categorical columns.
     """
+
+    factors: Factors = ()
 
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, int]:
         """`(n, d)`."""
+
+    @property
+    def per_row(self) -> int:
+        """How many numbers a typical row stores."""
+        return self.shape[1]
+
+    @property
+    def can_be_dense(self) -> bool:
+        """Whether `dense` would be small, or not much larger than what is stored."""
+        n, d = self.shape
+        return n * d <= max(_SMALL, 3 * n * self.per_row)
 
     @abc.abstractmethod
     def times(self, coef: Array) -> Array:
@@ -33,12 +55,16 @@ class Design(abc.ABC):
         """`x.T @ diag(weight) @ x`, for weights that are not negative."""
 
     @abc.abstractmethod
+    def squares(self, weight: Array) -> Array:
+        """`(x**2).T @ weight`, from `(n, fits)` to `(d, fits)`."""
+
+    @abc.abstractmethod
     def rows(self, take: Callable[[Array], Array]) -> "Design":
         """Some rows, which `take` cuts from any array that has the rows first."""
 
     @abc.abstractmethod
     def columns(self, index: Array) -> "Design":
-        """The indexed columns."""
+        """The indexed columns, of which none may repeat."""
 
     @abc.abstractmethod
     def moments(self, weight: Array, intercept: bool) -> Scaling:
@@ -51,6 +77,39 @@ class Design(abc.ABC):
     def standardized(self, center: Array, factor: Array | None) -> "Standardized":
         """The view of that name, for a design that is about to be used several times."""
         return Standardized(self, center, factor)
+
+    def transformed(self, matrix: Array) -> "Design":
+        """`x @ matrix`."""
+        return Transformed(self, matrix)
+
+    def working_times(self, scaling: Scaling, coef: Array) -> Array:
+        """The product with the working columns of a `scaling`."""
+        return self.standardized(scaling.center, scaling.factor).times(with_first(0, coef.T).T)
+
+    def times_by_block(self, coef: Array) -> Array:
+        """For rows that lead with blocks, from `(blocks, fits, d)` to `(blocks, fits, rows)`."""
+
+        def of_block(block: tuple[Array, Array]) -> Array:
+            return self.rows(lambda array: array[block[0]]).times(block[1].T).T
+
+        return loop_map(of_block, (np.arange(len(coef), dtype=np.int32), coef))
+
+    def medians(self, sample: Array) -> Array:
+        """Centres that no outlier can move, from an odd sample of rows. A sparse column's is 0."""
+        return namespace(self, sample).zeros(self.shape[1], "float32")
+
+    def row_norms(self, dtype: np.dtype) -> Array:
+        """The length of each row, roughly."""
+        probes = np.random.default_rng(0).normal(size=(self.shape[1], 8)).astype(dtype)
+        return (self.times(probes) ** 2).mean(axis=1) ** 0.5
+
+    def shares(self, weight: Array) -> Array:
+        """For each level of the `factors`, its rows' share of the weight."""
+        return self.transpose_times((weight / weight.sum())[:, None])[:, 0]
+
+    def with_factors(self, factors: Factors) -> "Design":
+        """The same matrix, with other rules for its factors' levels."""
+        return self
 
 
 @frozen
@@ -74,6 +133,9 @@ class Dense(Design):
         root = self.x * namespace(weight).sqrt(weight)[:, None]
         return root.T @ root
 
+    def squares(self, weight: Array) -> Array:
+        return (weight.T @ self.x**2).T
+
     def rows(self, take: Callable[[Array], Array]) -> "Dense":
         return Dense(take(self.x))
 
@@ -90,6 +152,22 @@ class Dense(Design):
         """Subtracts the centre now, since doing so after a product cancels."""
         return Standardized(Dense(_mapped(self.x, center, factor)), None, None)
 
+    def transformed(self, matrix: Array) -> "Dense":
+        return Dense(self.x @ matrix)
+
+    def working_times(self, scaling: Scaling, coef: Array) -> Array:
+        return scaling.columns(self.x) @ coef
+
+    def times_by_block(self, coef: Array) -> Array:
+        return (coef[0] @ self.x[0].T)[None] if len(coef) == 1 else coef @ self.x.swapaxes(1, 2)
+
+    def medians(self, sample: Array) -> Array:
+        return namespace(self, sample).sort(self.x[sample], axis=0)[len(sample) // 2]
+
+    def row_norms(self, dtype: np.dtype) -> Array:
+        xp = namespace(self)
+        return xp.sqrt(xp.vecdot(self.x, self.x))
+
 
 @frozen
 class Standardized(Design):
@@ -103,6 +181,10 @@ class Standardized(Design):
     def shape(self) -> tuple[int, int]:
         n, d = self.base.shape
         return n, 1 + d
+
+    @property
+    def per_row(self) -> int:
+        return 1 + self.base.per_row
 
     def times(self, coef: Array) -> Array:
         level, slopes = coef[:1], coef[1:]
@@ -122,18 +204,30 @@ class Standardized(Design):
         rest = self._stacked(sums.T, self.base.gram(weight))
         return self._stacked(first.T, rest.T)
 
+    def squares(self, weight: Array) -> Array:
+        xp, total, found = (
+            namespace(self, weight),
+            weight.sum(axis=0)[None],
+            self.base.squares(weight),
+        )
+        if self.center is not None:
+            center = self.center[:, None]
+            found = abs(found + center * (center * total - 2 * self.base.transpose_times(weight)))
+        return xp.concatenate(
+            [total, found if self.factor is None else found * self.factor[:, None] ** 2]
+        )
+
     def rows(self, take: Callable[[Array], Array]) -> "Standardized":
         some = self.base.rows(take)
         if self.center is None:
             return Standardized(some, None, self.factor)
         return some.standardized(self.center, self.factor)
 
-    def columns(self, index: Array) -> Dense:
-        xp = namespace(self, index)
-        own = xp.maximum(index - 1, 0)
+    def columns(self, index: Array) -> "Standardized":
+        """The column of ones must be the first."""
+        own = index[1:] - 1
         center, factor = (None if a is None else a[own] for a in (self.center, self.factor))
-        columns = _mapped(self.base.columns(own).dense(), center, factor)
-        return Dense(xp.where(index[None] == 0, 1, columns))
+        return Standardized(self.base.columns(own), center, factor)
 
     def moments(self, weight: Array, intercept: bool) -> Scaling:
         return Scaling.of(self.dense(), weight, intercept)
@@ -148,6 +242,49 @@ class Standardized(Design):
         if self.factor is not None:
             sums = sums * self.factor[:, None]
         return namespace(total, sums).concatenate([total, sums])
+
+
+@frozen
+class Transformed(Design):
+    """A view of `base @ matrix`."""
+
+    base: Design
+    matrix: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.base.shape[0], self.matrix.shape[1]
+
+    @property
+    def per_row(self) -> int:
+        return 1  # Each block of rows would pay for the products with the matrix again.
+
+    def times(self, coef: Array) -> Array:
+        return self.base.times(self.matrix @ coef)
+
+    def transpose_times(self, residual: Array) -> Array:
+        return self.matrix.T @ self.base.transpose_times(residual)
+
+    def gram(self, weight: Array) -> Array:
+        return self.matrix.T @ self.base.gram(weight) @ self.matrix
+
+    def squares(self, weight: Array) -> Array:
+        return loop_map(lambda column: self.gram(column).diagonal(), weight.T).T
+
+    def rows(self, take: Callable[[Array], Array]) -> "Transformed":
+        return Transformed(self.base.rows(take), self.matrix)
+
+    def columns(self, index: Array) -> "Transformed":
+        return Transformed(self.base, self.matrix[:, index])
+
+    def moments(self, weight: Array, intercept: bool) -> Scaling:
+        return Scaling.of(self.dense(), weight, intercept)
+
+    def dense(self) -> Array:
+        return self.base.times(self.matrix)
+
+    def transformed(self, matrix: Array) -> "Transformed":
+        return Transformed(self.base, self.matrix @ matrix)
 
 
 def _mapped(x: Array, center: Array | None, factor: Array | None) -> Array:

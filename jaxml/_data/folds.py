@@ -32,6 +32,11 @@ class Blocks:
     first: Any
     sizes: Any
 
+    def trimmed(self) -> "Blocks":
+        """Without the last blocks, if they are all padding."""
+        used = max(1, np.count_nonzero(self.rows[:, 0] >= 0))
+        return Blocks(self.rows[:used], self.owner[:used], self.first, self.sizes)
+
 
 @frozen
 class Folds:
@@ -86,6 +91,11 @@ class Folds:
     def trains(self, fold: Any) -> Any:
         """Which rows a fold trains on."""
         return ~self.tests(fold) if self.train is None else self.train[fold]
+
+    def only(self, fold: int) -> "Folds":
+        """One of the folds."""
+        train = None if self.train is None else self.train[fold][None]
+        return Folds(self.tests(fold).astype("int32")[None] - 1, 1, train, self.groups)
 
     def exclusions(self) -> "Folds":
         """Folds with the same training rows, that hold out all the others."""

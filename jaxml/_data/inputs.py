@@ -1,6 +1,8 @@
 """Checks the user's data, and turns it into the arrays that solvers take."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +14,7 @@ from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
 from jaxml._input.columns import header
 from jaxml._input.domains import FLAG, as_array
+from jaxml._input.frames import Columns, Frame, is_raw
 from jaxml._input.indexes import RowLabels, require_one_order
 from jaxml._input.labels import (
     Categories,
@@ -22,13 +25,12 @@ from jaxml._input.labels import (
     require_own_order,
 )
 from jaxml._input.separators import require_split
-from jaxml._math.arrays import namespace, on_host
+from jaxml._math.arrays import namespace
 from jaxml._programs import jit
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, nan_if_invalid
-from jaxml._runtime.precision import Precision, exact_matmul, to_device
-from jaxml._runtime.snapshots import Snapshot, recall, snapshot
-from jaxml._runtime.staging import abstract, map_rows
+from jaxml._runtime.precision import Precision
+from jaxml._runtime.snapshots import Snapshot, snapshot
 from jaxml._runtime.trees import host, is_float
 
 T = TypeVar("T")
@@ -52,6 +54,18 @@ def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
         return array
 
     return jax.tree.map_with_path(leaf, value, is_leaf=tables.is_array)
+
+
+def read_features(x: Any, name: str = "x") -> Any:
+    """`read_tree`, unless `x` holds more than complete numbers. Then it waits for a model."""
+    return Frame(x) if is_raw(x) else read_tree(name, x)
+
+
+def count_rows(features: Any) -> int:
+    """The rows in a result of `read_features`."""
+    if not jax.tree.leaves(features):
+        raise ValueError("x holds no arrays.")
+    return len(jax.tree.leaves(features)[0])
 
 
 def column(name: str, array: Any) -> Any:
@@ -85,6 +99,8 @@ def numbered(name: str, labels: Any, n: int, categories: Categories | None = Non
 class Inputs:
     """One call's data while models read it. Each conversion is done once for the whole grid.
 
+    `x` comes from `read_features`, and `source` is what the user gave for it.
+
     Attributes:
         columns: The names of the columns of `x`, if it has any. `targets` has those of `y`, and
             `offset_columns` those of the offset.
@@ -94,6 +110,8 @@ class Inputs:
         all_weight: The weights of labelled and unlabelled rows.
         labelled: Which rows have a real `y`, or None if all do.
         lasting: Whether fits outlive the call, and so need snapshots of the user's functions.
+        training: If models are being bound for one fold, its training rows.
+        key: The call's random key, if it has one, and `groups` its rows' groups.
         valid: False if a traced value broke a rule. Concrete values raise instead.
     """
 
@@ -106,6 +124,7 @@ class Inputs:
         offset: Any = None,
         columns: tuple[Any, ...] | None = None,
         labelled: Any = None,
+        source: Any = None,
     ) -> None:
         self.precision, self.columns = precision, columns
         self.targets, self.categories = tables.column_names(y, "y"), categories_of("y", y)
@@ -113,10 +132,10 @@ class Inputs:
         self.indexes: dict[str, RowLabels] = {}
         self.lasting = True
         self.valid: Any = True
-        if not jax.tree.leaves(x):
-            raise ValueError("x holds no arrays.")
-        self.n = len(jax.tree.leaves(x)[0])
-        self._given_x = self._checked("x", x)
+        self.n, self._features, self._source = count_rows(x), x, source
+        self.key: Any = None
+        self.groups: Any = None
+        self.training: Any = None
         self.labelled = None
         if labelled is not None:
             flags = self._aligned(
@@ -130,6 +149,13 @@ class Inputs:
         if getattr(x, "shape", ())[1:] == (0,):
             require_split(self.targets, y, weighted=weight is not None)
         self.raw_y = self._aligned("y", y)
+        self.offset_is_scalar = (
+            offset is not None
+            and not isinstance(offset, dict)
+            and getattr(offset, "ndim", 1 - np.isscalar(offset)) == 0
+        )
+        if self.offset_is_scalar:
+            offset = host(tables.numbers("offset", offset)) * np.ones(self.n, precision.dtype)
         self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
         self.weight: Any = np.ones(self.n, precision.dtype)
         if weight is not None:
@@ -142,17 +168,54 @@ class Inputs:
         if self.labelled is not None:
             self.weight = namespace(self.weight, self.labelled).where(self.labelled, self.weight, 0)
         self._codes: dict[tuple[Any, ...], Any] = {}
-        self._matrices: dict[Any, Any] = {}
+        self._shared: dict[Hashable, Any] = {}
         self.layout: Layout | None = None
 
     def spread(self, mesh: Any) -> None:
         """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
         layout = self.layout = Layout.of(mesh, self.n)
-        self.x = self._given_x = layout.features(self.x)
+        if layout.moves_features:
+            if isinstance(self._features, Frame):
+                raise ValueError(
+                    "Rows that are spread over devices or processes must be dense numbers with no "
+                    "gaps. Encode and fill x first, or spread the fits over one process's devices."
+                )
+            self.x = self._given_x = self._features = layout.features(self.x)
+            self._source = None
         self.n = len(layout.real)
         columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
         self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
         self.weight, self.all_weight = (weight * layout.real for weight in weights)
+
+    @contextlib.contextmanager
+    def within(self, rows: Any) -> Iterator[None]:
+        """Lets the models that are bound meanwhile learn from these rows alone."""
+        before = self.training, self._shared
+        self.training, self._shared = rows, {}
+        try:
+            yield
+        finally:
+            self.training, self._shared = before
+
+    @property
+    def training_weight(self) -> Any:
+        """`weight`, with 0 outside the rows that models may learn from."""
+        if self.training is None:
+            return self.weight
+        return namespace(self.training, self.weight).where(self.training, self.weight, 0)
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Makes something once, for all the candidates that are bound to the same training rows."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def is_finite(self, array: Any) -> bool:
+        """False if a concrete array holds NaN or an infinity. A traced one is recorded."""
+        finite = _all_finite(array) if isinstance(array, jax.Array) else np.isfinite(array).all()
+        if is_traced(finite):
+            self.valid = self.valid & finite
+        return is_traced(finite) or bool(finite)
 
     def without_influence_at_zero(self) -> None:
         """Makes the derivative in a weight of 0 NaN, for a caller that never evaluates that row."""
@@ -205,6 +268,33 @@ class Inputs:
         return self.floats(jax.tree.map(lambda leaf: host(as_array(leaf)), part))
 
     @functools.cached_property
+    def frame(self) -> Frame:
+        """The features as the steps and the encoding of a built-in model take them."""
+        x = self._features
+        if isinstance(x, Frame):
+            return x
+        if not hasattr(x, "shape") or x.ndim > 2:
+            found = jax.tree.map(np.shape, x)
+            raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
+        numbers = Columns(x[:, None] if x.ndim == 1 else x, {})
+        return Frame(
+            x if self.columns is None or self._source is None else self._source,
+            self.columns,
+            numbers,
+        )
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether some column of `x` holds anything but numbers."""
+        x = self._features
+        return isinstance(x, Frame) and not x.is_sparse and bool(x.columns.labels)
+
+    @functools.cached_property
+    def _given_x(self) -> Any:
+        x = self._features
+        return self._checked("x", tables.numbers("x", x.source) if isinstance(x, Frame) else x)
+
+    @functools.cached_property
     def x(self) -> Any:
         """The features as a user's function takes them."""
         return self._widened("x", self._given_x)
@@ -213,35 +303,11 @@ class Inputs:
     def matrix(self) -> Any:
         """`x` as an `(n, d)` array of floats. A vector is one column."""
         x = self._given_x
-        if not hasattr(x, "shape") or x.ndim > 2:
-            found = jax.tree.map(np.shape, x)
-            raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
-        return self.floats(x[:, None] if x.ndim == 1 else x)
+        return self.floats(x.reshape(len(x), self.frame.width))
 
     def snapshot(self, function: Any, *args: Any) -> Snapshot:
         """The traces of a user's function that the fits of this call need."""
         return snapshot(function, *args) if self.lasting else ()
-
-    @exact_matmul
-    def transformed(self, function: Any, traces: Snapshot = ()) -> tuple[Any, Snapshot]:
-        """`matrix` with a function of one row applied to each, if there is one, and its traces.
-
-        Given `traces`, the function does what it did then. A `portable` one takes NumPy matrices.
-        """
-        if function is None:
-            return self.matrix, ()
-        if function not in self._matrices:
-            if getattr(function, "portable", False) and on_host(self.matrix):
-                with np.errstate(all="ignore"):
-                    rows = function(self.matrix)
-            else:
-                row = abstract(self.matrix, 1)
-                flat = lambda row: jnp.ravel(function(row))  # noqa: E731
-                traces = traces or self.snapshot(flat, row)
-                rows = map_rows(*to_device((recall(traces, flat, row), self.matrix)))
-            rows = self.floats(host(rows) if on_host(self.matrix) else rows)
-            self._matrices[function] = self._checked("x, once preprocessed,", rows), traces
-        return self._matrices[function]
 
     @functools.cached_property
     def y(self) -> Any:
@@ -320,10 +386,9 @@ class Inputs:
         tree = self.precision.cast(self._aligned(name, tree))
         for path, leaf in jax.tree.leaves_with_path(tree):
             if is_float(leaf):
-                finite = _all_finite(leaf) if isinstance(leaf, jax.Array) else False
-                if not is_traced(finite) and not finite:
-                    finite = np.isfinite(leaf := host(leaf))
-                self.require(finite, name + jax.tree_util.keystr(path), leaf, "be finite")
+                if not self.is_finite(leaf):
+                    leaf = host(leaf)
+                    require(np.isfinite(leaf), name + jax.tree_util.keystr(path), leaf, "be finite")
             elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
                 held = leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
                 self.require(held == leaf, name, leaf, f"fit in {held.dtype}, or be floats")

@@ -28,6 +28,10 @@ def shaped_offset(
     """The offset for a raw output whose rows have this shape, and stand for classes or targets."""
     if inputs.offset is None:
         return None
+    if inputs.offset_is_scalar:
+        return inputs.offset.reshape(-1, *[1] * len(shape)) * np.ones(
+            (1, *shape), inputs.offset.dtype
+        )
     found, wanted = jax.tree.map(np.shape, inputs.offset), (inputs.n, *shape)
     if found != wanted and not (found == (inputs.n, 1) and not shape):
         raise ValueError(f"offset must have shape {wanted}, but it has shape {found}.")

@@ -5,14 +5,15 @@ from typing import Any
 
 import jax
 
-from jaxml._math.arrays import Array, namespace, overwritten, take_rows, with_weight
+from jaxml._math.arrays import Array, namespace
+from jaxml._math.rows import by_rows, overwritten, take_rows, with_weight
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen
 
 
 @frozen
 class Data:
-    """Rows of a data set. Every leaf has the rows as its leading axis.
+    """Rows of a data set. Each part is a `Design`, or has the rows as its leading axis.
 
     Attributes:
         labelled: For a model that learns from unlabelled rows too, which rows have a real `y`.
@@ -45,7 +46,7 @@ class Data:
         if masked:
             first = xp.take_along_axis(index, xp.argmax(weight > 0, axis=-1)[..., None], -1)
             index = xp.where(weight > 0, index, first)
-        return jax.tree.map(lambda a: take_rows(a, index), self).weighted(weight)
+        return by_rows(lambda a: take_rows(a, index), self).weighted(weight)
 
     def counted(self) -> "Data":
         """The data without the rows of weight 0 or, where shapes cannot change, `masked`."""

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxml._math.arrays import Array, Block, namespace, stop_gradient, sum_blocks, with_weight
+from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math.rows import Block, sum_blocks, with_weight
 from jaxml._runtime import devices
 from jaxml._runtime.trees import frozen
 
@@ -19,12 +20,17 @@ class Scaling:
     """Maps the user's columns to working ones, `(x - center) / scale`.
 
     Attributes:
-        varies: False for a column that the training rows cannot tell from the intercept.
+        varies: False for a column that the training rows cannot tell from the intercept, or
+            that is `held`.
+        levels: Which columns are levels of a factor. A penalty takes those as they are.
+        held: Which levels are references, whose coefficients stay 0.
     """
 
     center: Array
     scale: Array
     varies: Array
+    levels: Array = np.False_
+    held: Array = np.False_
 
     @staticmethod
     def of(x: Array, weight: Array, intercept: bool) -> "Scaling":
@@ -61,7 +67,10 @@ class Scaling:
         xp = namespace(self, x)
         return xp.where(self.varies[None], (x - self.center[None]) / self.scale[None], 0)
 
+    def unit(self, standardize: bool) -> Array:
+        """The penalised size of each column's unit coefficient."""
+        return namespace(self).where(~self.levels & standardize, self.scale, 1)
+
     def metric(self, standardize: bool) -> Array:
         """What each squared working coefficient adds to the squared norm that is penalised."""
-        xp = namespace(self)
-        return xp.where(self.varies, 1 if standardize else self.scale**-2, xp.ones_like(self.scale))
+        return namespace(self).where(self.varies, self.unit(standardize) / self.scale, 1) ** 2

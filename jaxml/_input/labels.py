@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -93,7 +93,11 @@ def _folded(text: str) -> str:
 
 
 def require_one_spelling(
-    name: str, labels: Sequence[Any], categories: Iterable[Categories], listable: bool = False
+    name: str,
+    labels: Sequence[Any],
+    categories: Iterable[Categories],
+    listable: bool = False,
+    row_of: Callable[[str], str] | None = None,
 ) -> None:
     """Raises if two labels differ only in case, spacing or Unicode form.
 
@@ -102,6 +106,7 @@ def require_one_spelling(
         labels: Each label once.
         categories: Two levels of one categorical are meant to differ.
         listable: Whether the caller takes `classes=`, which says so too.
+        row_of: Describes a cell that holds a label.
     """
     if not labels or not isinstance(labels[0], str):
         return
@@ -116,8 +121,10 @@ def require_one_spelling(
         if len(twins) > 1 and not any(levels.issuperset(twins) for levels in meant):
             alike = len({unicodedata.normalize("NFC", twin) for twin in twins}) < len(twins)
             shown = " and ".join(map(ascii if alike else repr, twins[:4]))
+            where = "" if row_of is None else f" One is {row_of(twins[0])}."
             listing = "list them in classes= or " * listable
             raise ValueError(
-                f"The labels {shown} of {name} differ only in case, spacing or Unicode form. Spell "
-                f"them one way. If they are meant to differ, {listing}use a categorical dtype."
+                f"The labels {shown} of {name} differ only in case, spacing or Unicode form."
+                f"{where} Spell them one way. If they are meant to differ, {listing}use a "
+                "categorical dtype."
             )

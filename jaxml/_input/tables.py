@@ -111,12 +111,13 @@ def read(name: str, value: Any) -> Any:
     if isinstance(table, nw.Series):
         return _series(name, table)
     if isinstance(table, nw.DataFrame):
-        if (whole := _in_one_piece(value)) is not None:
+        if (whole := in_one_piece(value)) is not None:
             return whole
         columns = [_series(f"{name} (column {s.name!r})", s) for s in table.iter_columns()]
         return np.stack(columns).swapaxes(0, 1) if columns else np.empty((len(table), 0))
-    if hasattr(value, "toarray"):
-        raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+    if hasattr(value, "todense"):
+        others = " Only linear models and models.mlp take one." * (name == "x")
+        raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().{others}")
     value = unmasked(name, value)
     if isinstance(value, list | tuple) and any(isinstance(v, jax.core.Tracer) for v in value):
         return jax.numpy.asarray(value)
@@ -134,7 +135,7 @@ def numbers(name: str, value: Any) -> Any:
     table = wrap(name, value)
     if isinstance(table, nw.DataFrame):
         require_whole_cells(name, table.columns, index_of(value))
-        if (whole := _in_one_piece(value)) is not None:
+        if (whole := in_one_piece(value)) is not None:
             return whole
         _require_numbers(name, table)
     array = read(name, value)
@@ -157,7 +158,7 @@ def numbers(name: str, value: Any) -> Any:
     return array
 
 
-def _in_one_piece(table: Any) -> np.ndarray | None:
+def in_one_piece(table: Any) -> np.ndarray | None:
     """A pandas table of finite NumPy numbers as an array, without a visit to each column."""
     dtypes = set(getattr(table, "dtypes", ()))
     if not dtypes or not all(isinstance(each, np.dtype) and each.kind in "biuf" for each in dtypes):
@@ -210,6 +211,7 @@ def _require_numbers(name: str, table: nw.DataFrame) -> None:
         (column, fault), *rest = found.items()
         hint = separator_hint((column,), table.get_column(column)[:_SAMPLED].to_list())
         more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
+        more += " Only linear models and models.mlp encode categories." * (name == "x")
         raise ValueError(
             f"{name} (column {column!r}) holds {fault}, not numbers. Drop the column, or encode it "
             "with pandas.get_dummies, Polars' to_dummies or formulaic.model_matrix. If it is meant "

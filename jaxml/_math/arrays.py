@@ -1,14 +1,13 @@
 """Lets one function run eagerly on NumPy arrays, or compiled on JAX's.
 
 XLA takes seconds to compile what NumPy runs in milliseconds. A `portable` function takes its
-operations from `namespace`, and its loops from here. All that differs is here and in `linalg`.
+operations from `namespace`, and its loops from here. All that differs is in this package.
 """
 
 import contextvars
 import functools
-import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -81,7 +80,8 @@ def _keep_freed_memory() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def _compiling() -> bool:
+def compiling() -> bool:
+    """Whether a loop here would be traced."""
     return not _eager.get() and transforming()
 
 
@@ -96,7 +96,7 @@ def stop_gradient(tree: T) -> T:
 
 def widest(dtype: Any) -> np.dtype:
     """The float dtype in which to do delicate work on data of this one."""
-    return np.dtype(dtype if _compiling() else np.float64)
+    return np.dtype(dtype if compiling() else np.float64)
 
 
 def put(array: Array, index: Any, values: Array) -> Array:
@@ -105,6 +105,15 @@ def put(array: Array, index: Any, values: Array) -> Array:
         return jnp.asarray(array).at[index].set(values)
     array = array.copy()
     array[index] = values
+    return array
+
+
+def added(array: Array, index: Any, values: Array) -> Array:
+    """A copy of an array with values added at an index, which may repeat."""
+    if namespace(array, index, values) is jnp:
+        return jnp.asarray(array).at[index].add(values)
+    array = np.array(array)
+    np.add.at(array, index, values)
     return array
 
 
@@ -127,7 +136,7 @@ def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
 
 def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
     """Advances a state for as long as it is going."""
-    if _compiling():
+    if compiling():
         return jax.lax.while_loop(going, advance, state)
     while going(state):
         state = advance(state)
@@ -136,7 +145,7 @@ def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T)
 
 def fori_loop(start: Any, stop: Any, advance: Callable[[Any, T], T], state: T) -> T:
     """Advances a state once for each index."""
-    if _compiling():
+    if compiling():
         return jax.lax.fori_loop(start, stop, advance, state)
     for index in range(start, stop):
         state = advance(index, state)
@@ -156,7 +165,7 @@ def _stacked(results: list[Any]) -> Any:
 
 def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tuple[T, Any]:
     """Advances a state over the first axis of the items, and stacks each step's second result."""
-    if _compiling():
+    if compiling():
         return jax.lax.scan(advance, state, items)
     results = []
     for item in _split(items):
@@ -167,7 +176,7 @@ def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tu
 
 def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False) -> Any:
     """Maps over the first axis, an item at a time. The host gives `heavy` items to its cores."""
-    if _compiling():
+    if compiling():
         return jax.lax.map(function, items)
     each = _split(items)
     return _stacked(threads.parallel(function, each) if heavy else list(map(function, each)))
@@ -175,7 +184,7 @@ def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False)
 
 def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) -> Any:
     """Maps over the first axis: in a loop on the host, and in JAX on at `most` so many at once."""
-    if not _compiling():
+    if not compiling():
         return loop_map(function, items)
     if most is None or len(jax.tree.leaves(items)[0]) <= most:
         return jax.vmap(function)(items)
@@ -194,7 +203,7 @@ def while_any(
         fixed: Likewise, for what does not change.
     """
     # Each size of batch is another loop to compile, so JAX shrinks it once.
-    sizes = [len(going(state)) // 3, 0] if _compiling() else None
+    sizes = [len(going(state)) // 3, 0] if compiling() else None
 
     def run(state: T, fixed: Any) -> T:
         fewer = sizes.pop(0) if sizes else len(going(state)) * 4 // 5
@@ -215,7 +224,7 @@ def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: 
 
     Its results' shapes must not depend on how many there are, which is never above `most`.
     """
-    if not _compiling():
+    if not compiling():
         return function((top := np.argpartition(-keys, count - 1)[:count])[np.argsort(-keys[top])])
     sizes = padded_sizes(most, 96)
     ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
@@ -228,115 +237,12 @@ def padded_sizes(most: int, least: int) -> list[int]:
     return [size for size in (least, 8 * least // 3) if 3 * size < 2 * most] + [most]
 
 
-def with_weight(rows: T, weight: Array) -> tuple[T, Array]:
-    """A pytree and its weights without the rows of weight 0, which may hold anything.
-
-    The host drops them. JAX overwrites them with a row that has weight.
-    """
-    counts = weight > 0
-    if is_traced(counts, rows):
-        return overwritten(rows, counts, counts), weight
-    return (rows, weight) if counts.all() else jax.tree.map(lambda a: a[counts], (rows, weight))
-
-
-def overwritten(rows: T, kept: Array, counts: Array) -> T:
-    """A pytree with the first row that `counts` in place of each that is not `kept`."""
-
-    def fill(leaf: Array) -> Array:
-        flags = kept.reshape(-1, *[1] * (leaf.ndim - 1))
-        return namespace(leaf, kept).where(flags, leaf, first_row(leaf, counts))
-
-    return jax.tree.map(fill, rows)
-
-
-def first_row(array: Array, flags: Array) -> Array:
-    """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
-    return take_rows(array, namespace(flags).argmax(flags)[None])
-
-
-def take_rows(array: Array, index: Array) -> Array:
-    """Some rows. An index out of range gives the nearest."""
-    if namespace(array, index) is jnp:
-        return jnp.take(array, index, axis=0, mode="clip")
-    # `np.take` would first copy the whole of an array that is stored by columns.
-    return array[np.minimum(np.maximum(index, 0), len(array) - 1)]
-
-
 def weighted_sum(values: Array, weight: Array) -> Array:
     """The sum along the last axis, to which a weight of 0 adds 0 even if its value is infinite."""
     xp = namespace(values, weight)
     if xp is np and not np.isnan(found := np.vecdot(values, weight)).any():
         return found
     return (xp.where(weight > 0, values, 0) * weight).sum(axis=-1)
-
-
-class Block(NamedTuple):
-    """Some consecutive rows.
-
-    Attributes:
-        take: Cuts them from an array, on its first axis or on the axis given.
-        weigh: Cuts them from the last axis of weights, with 0 for any row that another block has.
-    """
-
-    take: Callable[..., Array]
-    weigh: Callable[[Array], Array]
-
-
-def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
-    """Adds up a function over blocks of rows, so that its temporaries stay in cache.
-
-    Args:
-        function: Gives a pytree of arrays.
-        n: The number of rows.
-        most: The most rows that a block takes from one device.
-        shards: Over how many devices the rows are split.
-    """
-    n //= shards
-    count = max(1, -(-n // most))
-    size = -(-n // count)
-    if count == 1:
-        return function(Block(lambda array, axis=0: array, lambda weight: weight))
-    if _compiling():
-        return _compiled_sum(function, n, size, count, shards)
-
-    def of_block(begin: int) -> T:
-        def take(array: Array, axis: int = 0) -> Array:
-            return array[..., begin : begin + size] if axis else array[begin : begin + size]
-
-        return function(Block(take, functools.partial(take, axis=-1)))
-
-    def total(parts: Any) -> T:
-        return functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
-
-    # A few runs of blocks for each core even out the cores' speeds, and fix the order of the sum.
-    begins = np.arange(0, n, size)
-    runs = np.array_split(begins, min(len(begins), 4 * threads.cores()))
-    return total(threads.parallel(lambda run: total(map(of_block, run)), runs))
-
-
-def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int, shards: int) -> T:
-    def of_block(index: Any) -> T:
-        # Blocks have one size, so the last may overlap the one before.
-        begin = jnp.minimum(index * size, n - size)
-        fresh = jnp.tile(begin + jnp.arange(size) >= index * size, shards)
-
-        def take(array: Array, axis: int = 0) -> Array:
-            axis %= array.ndim
-            before, after = array.shape[:axis], array.shape[axis + 1 :]
-            by_device = array.reshape(*before, shards, n, *after)
-            rows = jax.lax.dynamic_slice_in_dim(by_device, begin, size, axis + 1)
-            return rows.reshape(*before, shards * size, *after)
-
-        def weigh(weight: Array) -> Array:
-            rows = take(weight, -1)
-            return jnp.where(jnp.broadcast_to(fresh, rows.shape), rows, 0)
-
-        return function(Block(take, weigh))
-
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
-    return jax.lax.fori_loop(
-        0, count, lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
-    )
 
 
 def reverse_cummin(values: Array) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
+from scipy.sparse import issparse
 
 from jaxml._runtime.precision import to_device
 
@@ -26,7 +27,7 @@ def own_copy(value: Any) -> Any:
     if is_into_dataframe(value) or is_into_series(value):
         # A table's own copy may still point at the NumPy array that it was made from.
         return pickle.loads(pickle.dumps(value))
-    mutable = hasattr(value, "__array__") and not isinstance(value, jax.Array)
+    mutable = issparse(value) or (hasattr(value, "__array__") and not isinstance(value, jax.Array))
     return copy.deepcopy(value) if mutable else value
 
 

@@ -103,10 +103,15 @@ class Layout(NamedTuple):
         parts = _from_every_process(own) if self.mesh.is_multi_process else [own]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
+    @property
+    def moves_features(self) -> bool:
+        """Whether `features` is needed."""
+        return ROWS in self.mesh.axis_names or self.mesh.is_multi_process
+
     def features(self, tree: Any) -> Any:
         """The features of all processes: split over the devices, or else whole on each."""
         if ROWS not in self.mesh.axis_names:
-            return self.gathered(tree) if self.mesh.is_multi_process else tree
+            return self.gathered(tree)
 
         def split(leaf: np.ndarray) -> jax.Array:
             def piece(index: Any) -> np.ndarray:

@@ -67,6 +67,19 @@ class Opaque:
     value: Any = static()
 
 
+class Identical:
+    """Holds any object as a key or as structure. It is equal only where that object is the same."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identical) and self.value is other.value
+
+
 class Values:
     """A user's values, made hashable so that `Opaque` can carry even arrays and lists."""
 

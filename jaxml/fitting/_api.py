@@ -81,6 +81,7 @@ def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) 
     folds = inputs.padded(
         Folds.everything(n, None if groups is None else numbered("groups", groups, n))
     )
+    inputs.key, inputs.groups = key, folds.groups
     batch = bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
     found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))

@@ -12,10 +12,11 @@ import numpy as np
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import Inputs, read_tree
+from jaxml._data.inputs import Inputs, read_features
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced
+from jaxml._input.frames import Frame
 from jaxml._input.indexes import indexes_in, require_one_order
 from jaxml._math.arrays import Array, loop_map, on_host, portable
 from jaxml._math.special import with_slope_of
@@ -47,11 +48,15 @@ def reading(
     `float32` is as for `following`. `others` are the call's further arguments with one entry per
     row, of which only the order is checked.
     """
-    features = read_tree("x", x)
+    features = read_features(x)
     indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
     require_one_order(**indexes)
-    with following(features, float32) as precision:
-        inputs = Inputs(precision, features, y, weight, offset, tables.feature_names(x), labelled)
+    with following(
+        features.floats() if isinstance(features, Frame) else features, float32
+    ) as precision:
+        inputs = Inputs(
+            precision, features, y, weight, offset, tables.feature_names(x), labelled, x
+        )
         inputs.indexes = indexes
         if (mesh := devices.current()) is not None:
             inputs.spread(mesh)
@@ -77,11 +82,17 @@ def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
 
 def placed(group: Group, folds: Folds) -> Data:
     """The group's data: as they are if they are to run on NumPy, and otherwise as JAX arrays."""
-    if group.models[0].portable and devices.current() is None and on_host(group.models, group.data):
-        numbers = sum(leaf.size for leaf in jax.tree.leaves(group.data))
-        if numbers * group.models.size * len(folds) < _REPAYS_COMPILING or on_cpu():
-            return group.data
-    return to_device(group.data)
+    return group.data if stays_on_host(group, folds) else to_device(group.data)
+
+
+def stays_on_host(group: Group, folds: Folds) -> bool:
+    """Whether a group is to run on NumPy."""
+    if not (
+        group.models[0].portable and devices.current() is None and on_host(group.models, group.data)
+    ):
+        return False
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(group.data))
+    return numbers * group.models.size * len(folds) < _REPAYS_COMPILING or on_cpu()
 
 
 def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:

@@ -115,7 +115,7 @@ class Laplace(Tabular):
         """A name for each row of `cov`."""
         predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
         if isinstance(predictor, LinearPredictor):
-            terms = [*predictor.terms(self.fit.columns, len(arrays[0])), "intercept"]
+            terms = [*predictor.terms, "intercept"]
             for _, outputs in predictor.outputs(np.shape(arrays[1])):
                 return [f"{term}[{output}]" for term in terms for output in outputs]
             return terms
@@ -219,7 +219,7 @@ class Laplace(Tabular):
         header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
         numbers = list(zip(header, map(np.asarray, columns), strict=True))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
-            names, order = predictor.layout(self.params, self.fit.columns)
+            names, order = predictor.layout(self.params, estimated=True)
             numbers = picked(numbers, order)
         else:
             names = [("term", self.names)]

@@ -10,6 +10,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._runtime.trees import host
+from jaxml.families._weighted import ClassWeighted
 from jaxml.inference._custom_density import CustomDensity
 from jaxml.inference._density import Density, Likelihood
 from jaxml.inference._linear_density import LinearDensity
@@ -67,6 +68,10 @@ def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
         sandwich: How to get sandwich errors instead, for the message.
     """
     likelihood = bindings.likelihood
+    if isinstance(getattr(bindings.model, "family", None), ClassWeighted):
+        raise ValueError(
+            f"With class_weight the loss is not a likelihood. Leave it out, or {sandwich}."
+        )
     if likelihood.noise == "none":
         raise ValueError(
             "The model's loss is not a negative log-likelihood, so only sandwich errors hold. "

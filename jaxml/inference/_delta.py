@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxml._core.contracts import Predictor
+from jaxml._data.designs import Design
 from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import Array, namespace, portable, special_functions
 from jaxml._math.logits import log_softmax
@@ -58,26 +59,29 @@ class _LinearRows:
     """A linear predictor or, for `logits`, each class's log-odds against the rest.
 
     Attributes:
+        unknown: As for `NewRows`.
         eps: The relative precision to which a constant column is known.
     """
 
     z: Array
-    x: Array
+    x: Design
+    unknown: Array
     eps: Array
     logits: bool = static()
 
     def linearized(self, found: Estimates) -> _Linearized:
-        xp, z, (n, d) = namespace(self, found), self.z, self.x.shape
+        xp, z, x, (n, d) = namespace(self, found), self.z, self.x.dense(), self.x.shape
         assert found.constants is not None
         jacobian = found.jacobian.reshape(d + 1, *z.shape[1:], -1)
-        slopes = xp.tensordot(self.x, jacobian[:d], 1) + jacobian[d:]
+        slopes = xp.tensordot(x, jacobian[:d], 1) + jacobian[d:]
         if self.logits:
             logs = log_softmax(z)
             others = xp.where(np.eye(z.shape[1], dtype=bool)[None], -np.inf, logs[:, None])
             rest = special_functions(others).logsumexp(others, axis=2)
             z, slopes = logs - rest, slopes - xp.exp(others - rest[..., None]) @ slopes
         constants = found.constants[None]
-        unseen = (abs(self.x - constants) > 8 * self.eps * abs(constants)).any(axis=1)
+        unseen = (abs(x - constants) > 8 * self.eps * abs(constants)).any(axis=1)
+        unseen |= self.unknown.any(axis=1)
         return _Linearized(z, xp.moveaxis(slopes, -1, 0), unseen.reshape(n, *[1] * (z.ndim - 1)))
 
 
@@ -139,7 +143,8 @@ def delta(
         custom = _CustomRows(stage(predict, *arrays), *arrays)
         return _propagate(*to_device((custom, _FamilyLink(gaussian()), found, critical)))
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
-    rows = _LinearRows(z, predictor.features(inputs), inputs.precision.dtype.type(eps), logits)
+    x, unknown, _ = predictor.features.read(inputs)
+    rows = _LinearRows(z, x, unknown, inputs.precision.dtype.type(eps), logits)
     family = binomial() if logits else predictor.model.family
     if family.portable and family.has_mean_slope:
         return _propagate(rows, _FamilyLink(inputs.precision.cast(host(family))), found, critical)

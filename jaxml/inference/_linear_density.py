@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxml._core.coefficients import Coefficients
-from jaxml._data.designs import Dense, Design
+from jaxml._data.designs import Design
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
@@ -65,15 +65,15 @@ class LinearDensity(Density):
     @staticmethod
     def of(model: BoundLinear, data: Data, likelihood: Likelihood) -> "LinearDensity":
         """The density, on either namespace."""
-        scaling = Dense(data.x).moments(data.weight, model.intercept)
+        scaling = data.x.moments(data.weight, model.intercept)
         data = data.masked() if is_traced(data) or not data.weight.all() else data
-        design = Dense(data.x).standardized(scaling.center, scaling.factor)
+        design = data.x.standardized(scaling.center, scaling.factor)
         present = np.ones(model.family.outputs, bool)
         return LinearDensity(model, data, scaling, design, present, likelihood)
 
     def initial(self) -> Coefficients:
         x, shape = self.data.x, self.model.family.shape
-        zeros = (np.zeros(each, x.dtype) for each in ((x.shape[1], *shape), shape))
+        zeros = (np.zeros(each, self.data.weight.dtype) for each in ((x.shape[1], *shape), shape))
         return self.model.init or Coefficients(*zeros)
 
     def params(self, theta: Theta) -> Coefficients:
@@ -90,7 +90,7 @@ class LinearDensity(Density):
         return [a @ basis.T for a, basis in zip(theta, self._bases(), strict=False)]
 
     def jacobian(self, theta: Theta) -> Array:
-        xp, factor, dtype = namespace(theta), self.scaling.factor, self.data.x.dtype
+        xp, factor, dtype = namespace(theta), self.scaling.factor, self.data.weight.dtype
         coef = np.eye(len(factor), len(self._order), dtype=dtype) * factor[:, None]
         level = np.eye(1, len(self._order), len(factor), dtype=dtype)
         by_column = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
@@ -142,7 +142,7 @@ class LinearDensity(Density):
         precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape)
         logs = penalty.log_prior(coef[..., None], precision[..., None])[..., 0]
         if self.model.standardize:
-            logs = logs + (penalty.confines() * xp.log(self.scaling.scale)[None]).T
+            logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
         return xp.where(self.live(theta)[0], logs, 0).sum()
 
     def log_likelihood(self, losses: Array, scale: Array) -> Array:
@@ -182,13 +182,13 @@ class LinearDensity(Density):
 
     def undetermined(self) -> Array:
         outputs = self._bases()[1].any(axis=0)
-        coef = self.scaling.varies[:, None] & outputs[None]
+        coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
         return ~raveled([coef, outputs | (not self.model.intercept)])
 
     @property
     def constants(self) -> Array:
         scaling = stop_gradient(self.scaling)
-        return namespace(scaling).where(scaling.varies, np.nan, scaling.center)
+        return namespace(scaling).where(scaling.varies | scaling.held, np.nan, scaling.center)
 
     @property
     def _y(self) -> Array:
@@ -202,7 +202,7 @@ class LinearDensity(Density):
 
     def _bases(self) -> list[Array]:
         """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
-        family, dtype = self.model.family, self.data.x.dtype
+        family, dtype = self.model.family, self.data.weight.dtype
         identity = np.eye(family.outputs, dtype=dtype)
         if not family.shift_invariant:
             return [identity, identity]
@@ -220,7 +220,7 @@ class LinearDensity(Density):
     def _penalised(self, coef: Array) -> Array:
         """Working coefficients on the scale that is penalised."""
         coef = namespace(self.scaling, coef).where(self.scaling.varies[:, None], coef, 0)
-        return coef if self.model.standardize else coef / self.scaling.scale[:, None]
+        return coef * (self.scaling.unit(self.model.standardize) / self.scaling.scale)[:, None]
 
     def _predictor(self, theta: Theta) -> Array:
         """The linear predictor, shape `(outputs, n)`."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from jaxml._data.designs import Design
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, Block, namespace, stop_gradient, sum_blocks
+from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math.rows import Block, sum_blocks
 from jaxml._math.special import with_slope_of
 from jaxml.families import Family
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
@@ -46,6 +47,12 @@ def hessian_of(design: Design, weight: Array, curvature: Array, coupling: Array 
     """
     (n, p), outputs = design.shape, len(curvature)
     chex.assert_shape(curvature, (outputs, n))
+
+    if not (design.can_be_dense or is_traced(design, weight, curvature)) and coupling is None:
+        # A Gram matrix takes no negative weight.
+        parts = [[design.gram(weight * np.maximum(s * c, 0)) for s in (1, -1)] for c in curvature]
+        own = np.array([rising - falling for rising, falling in parts])
+        return np.eye(outputs, dtype=own.dtype)[:, None, :, None] * own[:, :, None]
 
     def of_block(block: Block) -> tuple[Array, Array | None]:
         columns, weights = design.rows(block.take).dense(), block.weigh(weight)[None]

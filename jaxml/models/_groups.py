@@ -51,6 +51,11 @@ def all_in_float32(models: Sequence[Model | Candidate], init: Any = None) -> boo
     return all(made(model).has_float32_params(init) for model in models)
 
 
+def any_learns(models: Sequence[Model | Candidate], inputs: Inputs) -> bool:
+    """Whether the models must be bound afresh for each fold."""
+    return any(made(model).learns(inputs) for model in models)
+
+
 def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) -> list[Group]:
     """Checks each model against the data, and groups those that can be batched."""
 

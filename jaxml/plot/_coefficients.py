@@ -124,10 +124,10 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
         terms = names_or_positions(fit.columns, width)
         labels: list[Any] = [None]
     else:
-        terms = fit.predictor.terms(fit.columns, width)
+        terms = fit.predictor.terms
         labels = list(outputs(fit.predictor, shape).values())
     table = np.stack([np.reshape(tree.coef, (width, len(labels))) for tree in trees], axis=-1)
-    table = table * spreads(x, terms)[:, None, None]
+    table = table * spreads(x, terms, fit)[:, None, None]
     if intercept:
         first = np.stack([np.reshape(tree.intercept, (1, -1)) for tree in trees], axis=-1)
         terms, table = ["intercept", *terms], np.concatenate([first, table])

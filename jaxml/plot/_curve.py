@@ -1,11 +1,12 @@
 """Cross-validated scores along a grid."""
 
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxml._core.fit import Fit
 from jaxml._core.status import usable
 from jaxml._input.checks import one_of
 from jaxml.plot import _scales
@@ -28,7 +29,7 @@ _BAND = " (mean ± 1 se)"
 
 
 def curve(
-    cv: CrossValidation,
+    cv: CrossValidation | Fit,
     metric: str = "loss",
     *,
     along: str | None = None,
@@ -43,7 +44,8 @@ def curve(
     scores can be ranked, and a cross on the x-axis marks each one that has no score.
 
     Args:
-        cv: From `jm.cross_validate` with a grid, `jm.validation_curve` or `jm.learning_curve`.
+        cv: From `jm.cross_validate` with a grid, `jm.validation_curve` or `jm.learning_curve`;
+            or the `Fit` of a model from `jm.tune`.
         metric: The name of one of its scores.
         along: The keyword on the x-axis: by default the longest that holds numbers. Each value of
             the other keywords gets its own line.
@@ -52,7 +54,12 @@ def curve(
         label: Names this result in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.
     """
-    cv = concrete("cv", cv, CrossValidation, "jm.cross_validate")
+    if isinstance(cv, Fit) and cv.cv is not None:
+        cv = cv.cv
+    cv = cast(
+        CrossValidation,
+        concrete("cv", cv, CrossValidation, "jm.cross_validate, or jm.fit of a tuned model"),
+    )
     one_of("metric", metric, tuple(cv.scores))
     if not cv.grid:
         raise ValueError("cv has no grid, so there is no curve. Give cross_validate a grid.")

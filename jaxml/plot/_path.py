@@ -65,7 +65,7 @@ def coefficient_path(
     index = tuple(slice(None) if k == along else _position(k, v, at) for k, v in path.grid.items())
     values, ok = path.grid[along], usable(path.status[index])
     coef = path.coef[index].reshape(len(values), len(path.terms), -1)
-    coef = np.where(ok[:, None, None], coef, np.nan) * spreads(x, path.terms)[None, :, None]
+    coef = np.where(ok[:, None, None], coef, np.nan) * spreads(x, path.terms, path)[None, :, None]
     shape = path.intercept.shape[len(path.grid) :]
     coef, names, what = _lines(coef, outputs(path.predictor, shape), output, quantity(x))
     sizes = np.nan_to_num(abs(coef)).sum(axis=2)

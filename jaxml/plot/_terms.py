@@ -7,14 +7,25 @@ import numpy as np
 
 from jaxml._input import tables
 from jaxml._input.checks import require
+from jaxml._input.frames import is_raw
+from jaxml._runtime.trees import host
+from jaxml.fitting._training import reading
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.plot._text import short
 
 
-def spreads(x: Any, terms: Sequence[str]) -> np.ndarray:
-    """The standard deviation of each term's column in `x`, or ones without `x`."""
+def spreads(x: Any, terms: Sequence[str], result: Any) -> np.ndarray:
+    """The standard deviation of each term's column in `x`. It is 1 for a level, or without `x`.
+
+    `x` holds the rows that a fit or a path takes, or a column for each term.
+    """
     if x is None:
         return np.ones(len(terms))
+    features = getattr(getattr(result, "predictor", None), "features", None)
+    if features and (is_raw(x) or features.encoding.levels or features.state is not None):
+        with reading(tables.with_columns(x, result.columns)) as inputs:
+            scaling = host(features.read(inputs).design).moments(inputs.weight, True)
+        return scaling.unit(standardize=True) * (scaling.varies | scaling.levels)
     if (columns := tables.column_names(x)) is not None:
         named = dict(zip(tables.names_or_positions(columns, 0), columns, strict=True))
         if missing := [term for term in terms if term not in named]:

@@ -16,11 +16,12 @@ from jaxml._runtime import progress as bars
 from jaxml._runtime.trees import host
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
-from jaxml.models._groups import Candidate, all_in_float32, bind
+from jaxml.models._groups import Candidate, Group, all_in_float32, any_learns, bind
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
-from jaxml.selection._read_folds import read_folds, read_groups
+from jaxml.selection._penalty_grids import resolved
+from jaxml.selection._read_folds import folds_for, read_groups
 from jaxml.selection._read_metrics import named_metrics
 from jaxml.selection._result import CrossValidation
 
@@ -49,15 +50,17 @@ def cross_validate(
         model: A model or, with `grid`, a function of the grid's keywords that returns one.
         x: Features, as for `jm.fit`.
         y: Targets or class labels.
-        folds: A `Folds`, an array of fold ids, or `(train, test)` index pairs.
-        grid: The values of each keyword. Candidates that differ only in numbers are batched.
-        metrics: Functions by name, or a list of them. Built-in metrics get what they need. Your
-            own get `(prediction, target)` as `jm.predict` gives them, with classes as positions,
-            and `weight=` if they take it.
+        folds: A `Folds`, an array of fold ids, `(train, test)` index pairs, or their number. Those
+            are shuffled by `key`, keep `groups` together, and stratify a classifier.
+        grid: The values of each keyword, or `"auto"` for a linear model's `l1` or `l2`. Candidates
+            that differ only in numbers are batched.
+        metrics: A list or a dict of functions, or of names in `jm.metrics`. Built-in metrics get
+            what they need. Your own get `(prediction, target)` as `jm.predict` gives them, with
+            classes as positions, and `weight=` if they take it.
         weight: One per row, used both to fit and to score.
-        offset: Added to each row's raw output.
+        offset: Added to each row's raw output: one number, or one per row.
         seeds: How many times to repeat each random fit. Scores are averaged over seeds.
-        key: A random key, if the fits are random.
+        key: A random key, if the folds or the fits are random.
         keep: Any of `"fits"`, `"predictions"` and `"train"`, the scores on the training rows.
         mesh: Devices over which to spread the fits, or the rows if its axis is named `"rows"`.
         groups: Labels of rows that belong together. Early stopping keeps them so, and folds that
@@ -83,16 +86,35 @@ def cross_validate(
         ) as inputs,
         bars.bar(progress),
     ):
-        given = read_folds(folds, inputs.real_n)
+        n, inputs.key, inputs.lasting = inputs.real_n, key, "fits" in keep
+        labels = inputs.groups = inputs.padded(Folds.everything(n, read_groups(groups, n))).groups
+        given = folds_for(folds, models[0], inputs)
         splits = inputs.padded(given)
-        labels = inputs.padded(Folds.everything(given.n, read_groups(groups, given.n))).groups
+        inputs.groups = splits.groups if labels is None else labels
         check_folds(splits, inputs)
-        inputs.lasting = "fits" in keep
-        batches = bind(models, inputs)
+        learns = any_learns(models, inputs)
+        with inputs.within(splits.trains(0) if learns else None):
+            axes = resolved(axes, model, inputs)  # type: ignore[arg-type]
+            models = candidates(model, axes)
+            batches = bind(models, inputs)
+
+        def rebind(fold: int) -> list[Group]:
+            with inputs.within(splits.trains(fold)):
+                return bind(models, inputs) if fold else batches
+
         splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
         inputs.valid = inputs.valid & whole
         keys = _training.seed_keys(key, seeds, batches)
-        result = evaluate(batches, splits, keys, axes, functions, keep, inputs.valid)
+        result = evaluate(
+            batches,
+            splits,
+            keys,
+            axes,
+            functions,
+            keep,
+            inputs.valid,
+            rebind=rebind if learns else None,
+        )
         warn_of_failures(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
         if result.fits is not None:
             fits = dataclasses.replace(

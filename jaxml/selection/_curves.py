@@ -9,17 +9,18 @@ import numpy as np
 
 from jaxml._core.contracts import Model
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import column, read_tree
+from jaxml._data.inputs import column, count_rows, read_features
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
 from jaxml._input.indexes import require_one_order
 from jaxml._runtime import progress
 from jaxml._runtime.copies import like
 from jaxml._runtime.trees import host, stack
+from jaxml.fitting._training import reading
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
-from jaxml.selection._read_folds import read_folds, read_groups
+from jaxml.selection._read_folds import folds_for, is_whole, read_folds, read_groups
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._splits import draws
 
@@ -71,12 +72,16 @@ def learning_curve(
             f"learning_curve takes no {unfit.pop()}. To choose a candidate, use jm.tune."
         )
     require_one_order(x=x, y=y, folds=folds, groups=options.get("groups"))
-    n = len(jax.tree.leaves(read_tree("x", x))[0])
+    n = count_rows(read_features(x))
     if is_traced(options.get("weight")):
         raise ValueError("learning_curve counts the rows with weight, so weight must be concrete.")
     weighted, labelled = (_nonzero(name, options.get(name), n) for name in ("weight", "labelled"))
     counted = Counted(weighted & labelled, weighted & labelled)
     groups = read_groups(options.pop("groups", None), n)
+    if is_whole(folds):
+        with reading(x, y, options.get("weight"), labelled=options.get("labelled")) as inputs:
+            inputs.key, inputs.groups = key, groups
+            folds = folds_for(folds, model, inputs)
     splits = grouped("folds", read_folds(folds, n), groups, counted)[0]
     trains, tests = splits.masks()
     trains = trains & weighted[None]

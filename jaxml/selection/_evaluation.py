@@ -6,28 +6,23 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.contracts import LOG_LOSS, Work
+from jaxml._core.contracts import LOG_LOSS
 from jaxml._core.status import usable
 from jaxml._data.folds import Folds
-from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
-from jaxml._runtime import progress
-from jaxml._runtime.failures import blanked, failures_zeroed
-from jaxml._runtime.trees import Batch, host, identical, is_float, signature
-from jaxml.fitting import _training
+from jaxml._runtime.failures import blanked
+from jaxml._runtime.trees import Batch, identical, signature
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.models._groups import Group, places
-from jaxml.models._same_data import same_arrays
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 from jaxml.selection._read_metrics import Metrics
 from jaxml.selection._result import CrossValidation
-from jaxml.selection._scores import HeldOut
+from jaxml.selection._rounds import Plan, Rebind, in_grid_order, run, scored_weights
 
 
 def evaluate(
@@ -39,40 +34,17 @@ def evaluate(
     keep: Sequence[str] = (),
     valid: Any = True,
     influence: bool = True,
+    rebind: Rebind | None = None,
 ) -> CrossValidation:
     """Cross-validates. A fold with no weight on either side is left out of the means.
 
-    Without `influence`, the scores must not be differentiated in a weight of 0.
+    Without `influence`, the scores must not be differentiated in a weight of 0. With `rebind`,
+    each fold has its own candidates, and `groups` only describe them.
     """
-    sides = {"test": folds} | ({"train": folds.inverted()} if "train" in keep else {})
-    weights = _scored_weights(groups)
+    weights = scored_weights(groups)
     limited = influence and is_traced(weights) and folds.k == folds.n
-    parts, solutions = [], []
-    for number, (group, weight) in enumerate(zip(groups, weights, strict=True)):
-        with progress.part(number, len(groups)):
-            work, found = _training.train(group, folds, keys, valid)
-        params, predictor = found.params, group.predictors[0]
-        if is_traced(params):
-            ok = usable(found.status)
-            params = jax.tree.map(
-                lambda a, ok=ok: failures_zeroed(ok, a) if is_float(a) else a, params
-            )
-        part = {"status": host(found.status)}
-        for side, rows in sides.items():
-            predicting = "predictions" in keep and side == "test"
-            scored = Work(work.models, work.data.weighted(weight), rows, work.keys)
-            if limited and side == "test":
-                scored, part["evaluated"] = _with_empty_folds(scored, params)
-            every_row = influence if is_traced(weight) else predicting and not weight.all()
-            held = HeldOut(scored, params, bool(metrics) or predicting, every_row)
-            part[side] = held.scores(metrics, predictor, weight.dtype)
-            if predicting:
-                part["predictions"] = held.predictions(predictor)
-        if "fits" in keep:
-            solutions.append(host(_training.with_objective(work, found)))
-        parts.append(part)
-
-    joined = in_grid_order(groups, parts)
+    plan = Plan(keys, metrics, keep, valid, influence, limited)
+    (joined, kept), sides = run(groups, folds, plan, rebind), plan.sides(folds)
     coverage = _coverage(groups, weights, sides)
     filled, worst = coverage["filled"], joined["status"].max(axis=2)
     status = worst * (filled if valid is True else filled | ~valid)
@@ -112,23 +84,8 @@ def evaluate(
     if "predictions" in keep:
         extras["predictions"] = _arrange(joined["predictions"], joined["status"], folds, grid)
     if "fits" in keep:
-        extras["fits"] = _fits(solutions, groups, grid)
+        extras["fits"] = Fits(tuple(kept), grid.shape, None, False)
     return dataclasses.replace(result("test"), **extras)
-
-
-def _scored_weights(groups: Sequence[Group]) -> list[Any]:
-    """The weights by which each group is scored. Equal ones are one object."""
-    seen: list[tuple[Any, Any]] = []
-
-    def of(data: Data) -> Any:
-        parts = data.weight, data.labelled
-        for earlier, weight in seen:
-            if same_arrays(earlier, parts):
-                return weight
-        seen.append((parts, host(Data(None, None, parts[0], None, parts[1])).scored.weight))
-        return seen[-1][1]
-
-    return [of(group.data) for group in groups]
 
 
 def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Folds]) -> Any:
@@ -155,30 +112,6 @@ def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Fold
         return repeated(of(weights[0]), 1)
     pairs = zip(groups, weights, strict=True)
     return in_grid_order(groups, [repeated(of(w), len(group.members)) for group, w in pairs])
-
-
-def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
-    """Gives weight to leave-one-out's finite rows of weight 0, whose scores the mean's slope needs.
-
-    Returns:
-        The work, and which folds it scores, shape `(models, folds)`.
-    """
-    data, folds = work.data, work.folds
-    whole = dataclasses.replace(work, data=data.weighted(jnp.ones_like(data.weight)))
-    loss = HeldOut(*jax.lax.stop_gradient((whole, params)), False, False).loss
-    by_layer = jnp.isfinite(loss).all(axis=(0, 2)).reshape(-1, folds.k)
-    finite = jnp.take_along_axis(by_layer, folds.ids, axis=1).all(axis=0)
-    weight = jnp.where(data.weight > 0, data.weight, finite)
-    evaluated = jnp.broadcast_to(folds.totals(weight) > 0, loss.shape[:2])
-    return dataclasses.replace(work, data=data.weighted(weight)), evaluated
-
-
-def in_grid_order(groups: Sequence[Group], parts: Sequence[Any]) -> Any:
-    """Joins pytrees that lead with each group's members into one that leads with all candidates."""
-    if len(parts) == 1:
-        return parts[0]
-    order = np.argsort(np.concatenate([group.members for group in groups]))
-    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves)[order], *parts)
 
 
 def loss_name(groups: Sequence[Group]) -> str | None:
@@ -226,9 +159,3 @@ def _arrange(predictions: Any, status: Any, folds: Folds, grid: Grid) -> Any:
         return leaf.reshape(*grid.shape, *lead, *leaf.shape[3:])
 
     return jax.tree.map(arrange, predictions)
-
-
-def _fits(solutions: list[Any], groups: Sequence[Group], grid: Grid) -> Fits:
-    found = places(groups)
-    predictors = tuple(groups[group].predictors[position] for group, position in found)
-    return Fits(tuple(solutions), predictors, found, grid.shape, None, False)

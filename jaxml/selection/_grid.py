@@ -21,19 +21,35 @@ _MOST_CANDIDATES = 100_000
 
 @frozen
 class Grid:
-    """Named axes. An axis is an array if it is traced, and otherwise the user's own values."""
+    """Named axes. An axis is an array if it is traced, and otherwise the user's own values.
+
+    Attributes:
+        auto: The axes that the data are to decide. Until then, each holds the one value 1.
+    """
 
     names: tuple[str, ...] = static()
     axes: tuple[Any, ...]
+    auto: tuple[str, ...] = static(default=())
 
     @staticmethod
     def of(grid: Mapping[str, Any] | None) -> "Grid":
         if grid is not None and not isinstance(grid, Mapping):
             raise ValueError(f"grid must map keywords to their values, but it is {grid!r:.60}.")
-        result = Grid(tuple(grid or ()), tuple(_axis(*item) for item in (grid or {}).items()))
-        if len(result) > _MOST_CANDIDATES:
-            raise ValueError(f"grid has {len(result)} candidates; the limit is {_MOST_CANDIDATES}.")
-        return result
+        grid = grid or {}
+        auto = tuple(name for name, v in grid.items() if isinstance(v, str) and v == "auto")
+        axes = tuple(_axis(name, [1.0] if name in auto else v) for name, v in grid.items())
+        return Grid(tuple(grid), axes, auto)._checked()
+
+    def with_axis(self, name: str, values: Any) -> "Grid":
+        """With these values for one of its axes."""
+        pairs = zip(self.names, self.axes, strict=True)
+        axes = tuple(_axis(name, values) if each == name else axis for each, axis in pairs)
+        return Grid(self.names, axes, tuple(each for each in self.auto if each != name))._checked()
+
+    def _checked(self) -> "Grid":
+        if len(self) > _MOST_CANDIDATES:
+            raise ValueError(f"grid has {len(self)} candidates; the limit is {_MOST_CANDIDATES}.")
+        return self
 
     @property
     def values(self) -> dict[str, Any]:
@@ -77,6 +93,16 @@ class Grid:
             raise ValueError(f"one_se must name an axis of numbers, but {name!r} holds others.")
         return namespace(values).asarray(values) * (1.0 if name == axis else -1.0)
 
+    def edge_note(self, keywords: dict[str, Any]) -> str:
+        """Says which of a candidate's numbers are the last on their axes. Nothing is beyond 0."""
+        ends = []
+        for name, values in self.values.items():
+            plain = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
+            if plain and min(values) < max(values) and keywords[name] != 0:
+                sides = {min(values): "smallest", max(values): "largest"}
+                ends += [f"the {sides[keywords[name]]} {name}"] if keywords[name] in sides else []
+        return f"The best is at the edge of the grid, with {' and '.join(ends)}." if ends else ""
+
     def columns(self) -> Columns:
         """Each keyword's value for each candidate."""
         candidates = self.candidates()
@@ -97,7 +123,9 @@ def _gathered(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
 def _axis(name: str, values: Any) -> Any:
     scalar = isinstance(values, str | set | Mapping) or getattr(values, "shape", None) == ()
     if scalar or not hasattr(values, "__iter__"):
-        raise ValueError(f"grid[{name!r}] must be a list of values, but it is {values!r:.60}.")
+        raise ValueError(
+            f"grid[{name!r}] must be a list of values or 'auto', but it is {values!r:.60}."
+        )
     if is_traced(values):
         return jnp.asarray(own_copy(values))
     if isinstance(values, np.ndarray | jax.Array):

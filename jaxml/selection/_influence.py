@@ -19,6 +19,7 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind, Output
+from jaxml._math.rows import by_rows
 from jaxml._math.special import with_slope_of
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import Batch, is_float
@@ -77,12 +78,11 @@ def loss_twins(
 ) -> tuple[jax.Array, Any]:
     """The twin of each fit on each block, for the arguments of `Bound.evaluate_blocks`."""
 
-    def of_block(params: Any, rows: Data) -> Any:
-        return jax.vmap(lambda i, own: _loss_twin(keep_outputs, models[i], own, rows))(
-            which, params
-        )
+    def of_block(params: Any, block: jax.Array) -> Any:
+        own = by_rows(lambda leaf: leaf[block], rows)
+        return jax.vmap(lambda i, fit: _loss_twin(keep_outputs, models[i], fit, own))(which, params)
 
-    return jax.vmap(of_block)(params, rows)
+    return jax.vmap(of_block)(params, jnp.arange(len(rows.weight)))
 
 
 def _loss_twin(keep_outputs: bool, model: Bound, params: Any, rows: Data) -> tuple[jax.Array, Any]:

@@ -6,17 +6,45 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxml._core.contracts import Model
+from jaxml._data.classes import MOST_CLASSES
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import numbered
+from jaxml._data.inputs import Inputs, numbered
 from jaxml._input import tables
-from jaxml._input.checks import require
+from jaxml._input.checks import count, require
+from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import copied
 from jaxml._runtime.trees import host
+from jaxml.models._groups import Candidate, made
+from jaxml.selection._splits import kfold
 
 
 def read_groups(groups: Any, n: int) -> Any:
     """Each row's group as an integer from 0, or None."""
     return None if groups is None else numbered("groups", groups, n)
+
+
+def folds_for(folds: Any, model: Model | Candidate, inputs: Inputs) -> Folds:
+    """`read_folds` or, given their number, folds that share the training rows out at random."""
+    if not is_whole(folds):
+        return read_folds(folds, inputs.real_n)
+    if inputs.key is None:
+        raise ValueError(
+            f"key is missing, and {folds} folds are drawn at random. Pass key=jax.random.key(0) "
+            f"or, to keep the rows in order, the folds jm.kfold(None, {inputs.real_n}, {folds})."
+        )
+    real = slice(None) if inputs.layout is None else inputs.layout.real
+    codes, counts = host(made(model).class_codes(inputs)), host(inputs.training_weight) > 0
+    # The other rows are a stratum of their own, so that their labels move no training row.
+    strata = namespace(codes, counts).where(counts, 0 if codes is None else codes, MOST_CLASSES)
+    groups = None if inputs.groups is None else inputs.groups[real]
+    k = count("folds", folds, 2)
+    return kfold(inputs.key, inputs.real_n, k, stratify=strata[real], groups=groups)
+
+
+def is_whole(folds: Any) -> bool:
+    """Whether `folds` is their number."""
+    return isinstance(folds, int | np.integer)
 
 
 def read_folds(folds: Any, n: int) -> Folds:
@@ -30,8 +58,8 @@ def read_folds(folds: Any, n: int) -> Folds:
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):
         raise ValueError(
-            f"folds is {folds!r:.60}. Pass jm.kfold(key, n, k), an array of fold ids, or "
-            "(train, test) index pairs such as splitter.split(x, y)."
+            f"folds is {folds!r:.60}. Pass their number, jm.kfold(key, n, k), an array of fold "
+            "ids, or (train, test) index pairs such as splitter.split(x, y)."
         )
     items = folds if hasattr(folds, "shape") else list(folds)
     first = items[0] if isinstance(items, list) and items else None

@@ -13,7 +13,7 @@ from jaxml._core.contracts import Model, Work
 from jaxml._core.display import Table, Tabular, entries, entry_names
 from jaxml._core.status import FitWarning, Status, usable
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import Inputs, read_tree
+from jaxml._data.inputs import Inputs, read_features, read_tree
 from jaxml._input import tables
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order
@@ -29,7 +29,7 @@ from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml.fitting import _training
-from jaxml.models._groups import bind
+from jaxml.models._groups import bind, checked_model
 from jaxml.selection._classes import Classes, classes_of, positive_of, titled
 from jaxml.selection._scores import presented
 from jaxml.selection._selecting import with_fresh_metrics
@@ -270,6 +270,11 @@ def _of_model(
         raise ValueError("A model's sample must be a pair, (x, y).")
     repeats = len(keys)
     with _training.reading(*(take(drawn, 0) if simulated else drawn)) as inputs:
+        if checked_model(model).learns(inputs):
+            raise ValueError(
+                "The model learns before it fits, by a step, balanced classes or folds of its own, "
+                "and all the samples are fitted at once. Call jm.fit on each sample instead."
+            )
         (group,) = bind([model], inputs)
         n, precision, predictor = inputs.n, inputs.precision, group.predictors[0]
         samples, valid = None, inputs.valid
@@ -285,7 +290,7 @@ def _of_model(
         models = with_fresh_metrics(group.models)
         work = Work(models, group.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
         params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
-        new = Inputs(precision, read_tree("at", tables.with_columns(at, inputs.columns)))
+        new = Inputs(precision, read_features(tables.with_columns(at, inputs.columns), "at"))
 
         def predict(params: Any, status: Any) -> Any:
             raw = jax.vmap(lambda params: predictor.predict(params, new))(to_device(params))

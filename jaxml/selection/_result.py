@@ -192,6 +192,7 @@ class CrossValidation(Tabular):
         choice = self.axes.names and not self.is_learning_curve
         if choice and self.loss_name and (plain.mean["loss"] < np.inf).any():
             note = f"lowest loss: {plain.axes.labels()[plain.winner()]}"
+            note = ". ".join(filter(None, [note, plain.axes.edge_note(plain.best)]))
         title = f"CrossValidation: {len(self.folds)} folds of {self.folds.n} rows"
         return Table(titled(title, self.classes), columns, note)
 

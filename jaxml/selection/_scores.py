@@ -39,6 +39,7 @@ from jaxml.selection._read_metrics import Metrics
 
 # A linear model's blocks are scored together, up to about this many numbers at once.
 _FLOATS_AT_ONCE = 2**20
+_HOST_BLOCK = 2048
 
 
 class HeldOut:
@@ -53,8 +54,10 @@ class HeldOut:
 
     def __init__(self, work: Work, params: Any, keep_outputs: bool, every_row: bool) -> None:
         self.work, self.params, self.every_row = work, params, every_row
-        self.blocks = work.folds.blocks()
         arrays = work.models, work.data, params
+        self.blocks = (
+            work.folds.blocks(_HOST_BLOCK).trimmed() if on_host(arrays) else work.folds.blocks()
+        )
         if keep_outputs:
             if on_host(arrays):
                 first = Blocks(self.blocks.rows[:1], self.blocks.owner[:1], None, self.blocks.sizes)
@@ -209,7 +212,7 @@ def _evaluate(
     which, (count, width) = models.indices.repeat(shape[1]), blocks.rows.shape
     at_once = 256 // width if width < 16 else 1
     if first.portable:
-        per_row = len(which) + sum(leaf.size // len(leaf) for leaf in jax.tree.leaves(data))
+        per_row = len(which) + sum(leaf.size for leaf in jax.tree.leaves(data)) // len(data.weight)
         per_fold = sum(leaf.size for leaf in jax.tree.leaves(params)) // len(blocks.sizes)
         at_once = _FLOATS_AT_ONCE // (width * per_row + per_fold)
     runs = -(-count // max(1, at_once))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -109,6 +110,10 @@ class BoundTuned(Choosing):
         families = {batch[0].deviance for batch in self.batches}
         return families.pop() if len(families) == 1 else None
 
+    def for_scoring(self) -> "BoundTuned":
+        batches = tuple(Batch(each.stacked.for_scoring(), each.size) for each in self.batches)
+        return dataclasses.replace(self, batches=batches, solver=None)  # type: ignore[arg-type]
+
     def data_of(self, group: int, data: Data) -> Data:
         own = data.x[self.sources[group]]
         weight, share = host((data.weight, own.weight))
@@ -131,12 +136,19 @@ class BoundTuned(Choosing):
 
 @frozen
 class Selecting(Solver):
-    """Cross-validates within each fold's training rows, then refits the winner to them."""
+    """Cross-validates within each fold's training rows, then refits the winner to them.
+
+    Attributes:
+        rebind: If the candidates learn, it binds them to some of those rows.
+        keeps_scores: Whether the solution is to hold the cross-validation.
+    """
 
     folds: Folds
     grid: Grid
     rule: Rule
     predictors: tuple[Predictor, ...]
+    rebind: Callable[[Any], list[Group]] | None = static()
+    keeps_scores: bool = static()
 
     def solve(self, work: Work) -> Solution:
         fits = list(itertools.product(*map(range, work.shape)))
@@ -176,7 +188,8 @@ class Selecting(Solver):
         folds, whole = grouped("tune's folds", self.folds, labels, counted)
         valid = valid & whole
         metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
-        inner = evaluate(groups, folds, keys, self.grid, metrics, valid=valid, influence=False)
+        rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
+        inner = evaluate(groups, folds, keys, self.grid, metrics, (), valid, False, rebind)
         name, worst = (
             next(iter(metrics), "loss"),
             inner.status.reshape(len(self.grid), -1).max(axis=1),
@@ -216,7 +229,21 @@ class Selecting(Solver):
             if is_traced(worst)
             else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
         )
-        return dataclasses.replace(report, params=params, status=status), failed
+        # Each outer fold has other targets, and their solutions are stacked.
+        scores = dataclasses.replace(inner, targets=None) if self.keeps_scores else None
+        return dataclasses.replace(report, params=params, status=status, selection=scores), failed
+
+    def _within(self, folds: Folds, outer: Array, fold: int) -> list[Group]:
+        """The candidates for one of its folds, among the `outer` training rows."""
+        assert self.rebind is not None
+        rows, found = host(folds.trains(fold)), []
+        # Such a fold is dropped, but its steps must still have something to learn from.
+        xp, outer = namespace(rows, outer), host(outer)
+        for group in self.rebind(xp.where((rows & outer).any(), rows, True)):
+            weight = host(group.data.weight)
+            weight = namespace(outer, weight).where(outer, weight, 0)
+            found.append(group._replace(data=group.data.weighted(weight)))
+        return found
 
 
 def _informative(result: Any, name: str) -> Any:

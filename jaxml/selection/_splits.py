@@ -93,7 +93,7 @@ def _by_row(draw: Any, strata: Any, k: int, turned: Any) -> Any:
     xp, n = namespace(draw, strata), len(draw)
     order = xp.lexsort((draw, strata))
     dealt = xp.arange(n) % k
-    ids = dealt[xp.lexsort((dealt, strata[order]))][xp.argsort(order)]
+    ids = dealt[xp.lexsort((dealt, xp.asarray(strata)[order]))][xp.argsort(order)]
     return (ids + turned * (draw % k).astype("int32").sum()) % k
 
 

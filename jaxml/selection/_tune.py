@@ -6,12 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxml import metrics as built_in
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
-from jaxml._input.checks import one_of
 from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
@@ -21,7 +19,9 @@ from jaxml.models._same_data import same_arrays
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_folds import read_folds
+from jaxml.selection._penalty_grids import resolved
+from jaxml.selection._read_folds import folds_for, is_whole
+from jaxml.selection._read_metrics import by_name
 from jaxml.selection._selecting import BoundTuned, Choice, Places, Rule, Selecting, picked
 
 
@@ -37,10 +37,29 @@ class Tuned(Model):
     def has_float32_params(self, init: Any = None) -> bool:
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
+    def learns(self, inputs: Inputs) -> bool:
+        drawn = bool(self.grid.auto) or is_whole(self._folds)
+        # A fit that is kept must know which levels its own training rows had.
+        kept = inputs.lasting and inputs.has_labels
+        return drawn or kept or _groups.any_learns(candidates(self.make, self.grid), inputs)
+
+    def class_codes(self, inputs: Inputs) -> Any:
+        return _groups.made(candidates(self.make, self.grid)[0]).class_codes(inputs)
+
+    @property
+    def _folds(self) -> Any:
+        return self.folds.value.items[0] if isinstance(self.folds, Opaque) else self.folds
+
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        folds = self.folds.value.items[0] if isinstance(self.folds, Opaque) else self.folds
-        inputs.require_in_order(inner_folds=folds)
-        groups = _groups.bind(candidates(self.make, self.grid), inputs, init)
+        inputs.require_in_order(inner_folds=self._folds)
+        grid, outer = resolved(self.grid, self.make, inputs), inputs.training
+        models = candidates(self.make, grid)
+        groups = _groups.bind(models, inputs, init)
+
+        def rebind(rows: Any) -> list[_groups.Group]:
+            with inputs.within(rows if outer is None else rows & outer):
+                return _groups.bind(models, inputs, init)
+
         places = _groups.places(groups)
         predictors = tuple(groups[group].predictors[position] for group, position in places)
         first = max(predictors, key=lambda predictor: len(predictor.classes or ()))
@@ -55,17 +74,19 @@ class Tuned(Model):
             for group in groups
         )
         solver = Selecting(
-            inputs.padded(read_folds(folds, inputs.real_n)),
-            self.grid,
+            inputs.padded(folds_for(self._folds, models[0], inputs)),
+            grid,
             self.rule,
             tuple(g.predictors[0] for g in groups),
+            rebind if _groups.any_learns(models, inputs) else None,
+            inputs.lasting,
         )
         batches, name = tuple(group.models for group in groups), loss_name(groups)
         bound = BoundTuned(batches, solver, places, sources, targets, first.kind, name)
         return (
             bound,
             data,
-            _TunedPredictor(predictors, self.grid, places, first.kind, first.classes),
+            _TunedPredictor(predictors, grid, places, first.kind, first.classes),
         )
 
 
@@ -126,13 +147,15 @@ def tune(
 ) -> Model:
     """A model that cross-validates a grid on its training rows, then refits the winner to them.
 
-    `Fit.hyper` holds the winner's keywords. Cross-validating this model is nested cross-validation.
+    `Fit.hyper` holds the winner's keywords, and `Fit.cv` the scores. Cross-validating this model is
+    nested cross-validation.
 
     Args:
         make_model: A function of the grid's keywords that returns a model.
-        folds: Splits of all the rows that `fit` or `cross_validate` will be given. Each is cut
-            down to the training rows at hand, and dropped if that empties it.
-        grid: The values of each keyword.
+        folds: Their number, to draw them from the training rows by the `key` of `fit` or
+            `cross_validate`. Or splits of all the rows that those will be given: each is cut down
+            to the training rows at hand, and dropped if that empties it.
+        grid: The values of each keyword, or `"auto"` for a range that suits the training rows.
         metric: `"loss"`, or a metric or its name in `jm.metrics`.
         higher_is_better: Needed for a metric that declares no direction.
         one_se: Chooses the simplest candidate within one standard error of the best. It names the
@@ -149,9 +172,7 @@ def tune(
         raise ValueError("grid is empty, so there is nothing to tune.")
     if one_se is not None:
         axes.simplicity(one_se)
-    if isinstance(metric, str) and metric != "loss":
-        one_of("metric", metric, ("loss", *built_in.__all__))
-        metric = getattr(built_in, metric)
+    metric = metric if metric == "loss" else by_name(metric)
     if isinstance(metric, functools.partial):
         metric = functools.partial(metric.func, *own_copy(metric.args), **own_copy(metric.keywords))
     once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")

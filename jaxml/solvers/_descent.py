@@ -12,6 +12,7 @@ from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
 from jaxml._input.checks import count, require
+from jaxml._math.rows import by_rows
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, select, static
@@ -51,13 +52,12 @@ class _Cost:
             raise ValueError("It needs one gradient per row, but this model's loss couples rows.")
         problem, share = self.problem, 1 if self.share is None else self.share
 
-        def loss(theta: list[jax.Array], row: Data, key: jax.Array) -> jax.Array:
-            return (
-                problem.losses(theta, jax.tree.map(lambda a: a[None], row), key)[0] / problem.unit
-            )
+        def loss(theta: list[jax.Array], row: jax.Array, key: jax.Array) -> jax.Array:
+            own = by_rows(lambda leaf: leaf[row][None], self.rows)
+            return problem.losses(theta, own, key)[0] / problem.unit
 
         keys = jax.random.split(self.key, len(self.rows.weight))
-        rows = jax.vmap(jax.grad(loss), (None, 0, 0))(theta, self.rows, keys)
+        rows = jax.vmap(jax.grad(loss), (None, 0, 0))(theta, jnp.arange(len(keys)), keys)
         prior = jax.grad(lambda theta: problem.penalty(theta) / (self.total * problem.unit))(theta)
         return RowGradients(rows, self.rows.weight * share, self.total * share, prior)
 

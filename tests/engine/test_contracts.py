@@ -3,21 +3,22 @@
 import jax
 import numpy as np
 import pytest
-from datasets import FOLDS, N, simulate
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
+from scipy.sparse import csr_array
 
-import jaxml as jm
 from jaxml._data.designs import Dense, Standardized
+from jaxml._data.factors import Factor
+from jaxml._data.sparse_designs import Categorical as CategoricalDesign
+from jaxml._data.sparse_designs import SideBySide, Sparse
 from jaxml._math.arrays import namespace as namespace_of
 from jaxml._math.arrays import portable
-from jaxml.extend import Design, frozen
+from jaxml._math.sparse import Entries
 from jaxml.families._binary import Binomial, Probit
 from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gamma, Gaussian
 from jaxml.families._counts import NegativeBinomial, Poisson
 from jaxml.penalties._norms import L1, L2
-from jaxml.solvers._glm import exact
 
 RNG = np.random.default_rng(0)
 COUNTS, FLAGS = RNG.poisson(2, (2, 9)) * 1.0, RNG.integers(0, 2, (1, 9))
@@ -124,57 +125,42 @@ def test_a_penaltys_parts_follow_from_its_value(penalty, run):
     run(parts, (penalty, coef), expected, floor=1e-4)
 
 
-@frozen
-class Blocks(Design):
-    """Two arrays side by side: a kind that keeps the default, lazy way to standardise."""
-
-    left: Dense
-    right: Dense
-
-    @property
-    def shape(self):
-        return self.left.shape[0], self.left.shape[1] + self.right.shape[1]
-
-    def times(self, coef):
-        return self.left.times(coef[: self.left.shape[1]]) + self.right.times(
-            coef[self.left.shape[1] :]
-        )
-
-    def transpose_times(self, residual):
-        parts = [part.transpose_times(residual) for part in (self.left, self.right)]
-        return namespace_of(parts).concatenate(parts)
-
-    def gram(self, weight):
-        return self.transpose_times(weight[:, None] * self.dense())
-
-    def rows(self, take):
-        return Blocks(self.left.rows(take), self.right.rows(take))
-
-    def columns(self, index):
-        return Dense(self.dense()[:, index])
-
-    def moments(self, weight, intercept):
-        return Dense(self.dense()).moments(weight, intercept)
-
-    def dense(self):
-        return namespace_of(self).hstack([self.left.x, self.right.x])
+X = RNG.normal(size=(9, 5)) * (RNG.random((9, 5)) < [0.4, 1, 0.3, 0, 0.4])
+CENTER, FACTOR, MATRIX = RNG.normal(size=5), RNG.random(5), RNG.normal(size=(5, 3))
+CODES = np.array([[0, 1, 1, 0, 0, 1, 1, 1, 0], [3, 3, 4, 4, 3, 3, 4, 3, 3]], np.int32).T
+DUMMIES = np.eye(5)[CODES].sum(axis=1)
 
 
-def in_blocks(x):
-    return Blocks(Dense(x[:, :1]), Dense(x[:, 1:]))
+def compressed(x):
+    return Sparse(Entries.of(csr_array(x)), None, x.shape[1], x.shape[1])
 
 
-X, CENTER, FACTOR = RNG.normal(size=(9, 3)), RNG.normal(size=3), RNG.random(3)
-VIEW = np.c_[np.ones(9), (X - CENTER) * FACTOR]
+def view(x):
+    return np.c_[np.ones(9), (x - CENTER) * FACTOR]
+
+
+CATEGORICAL = CategoricalDesign(CODES, np.ones(()), 5, (Factor(0, 2), Factor(3, 5)))
+MIXED = SideBySide(Dense(X[:, 1:2] + 50), np.array([2]), CATEGORICAL)
+TABLE = DUMMIES + np.outer(X[:, 1] + 50, np.arange(5) == 2)
 
 
 @pytest.mark.parametrize(
     ("design", "matrix"),
     [
         (Dense(X), X),
-        (Dense(X).standardized(CENTER, FACTOR), VIEW),
-        (Standardized(Dense(X), CENTER, FACTOR), VIEW),
-        (in_blocks(X).standardized(CENTER, FACTOR), VIEW),
+        (compressed(X), X),
+        (compressed(np.r_[X, X][::-1]).rows(lambda a: a[:8:-1]), X),
+        (CATEGORICAL, DUMMIES),
+        (MIXED, TABLE),
+        (Dense(X).standardized(CENTER, FACTOR), view(X)),
+        (Standardized(Dense(X), CENTER, FACTOR), view(X)),
+        (compressed(X).standardized(CENTER, FACTOR), view(X)),
+        (MIXED.standardized(CENTER, FACTOR), view(TABLE)),
+        (
+            MIXED.columns(np.array([4, 0, 1])).standardized(CENTER[:3], FACTOR[:3]),
+            view(TABLE[:, [4, 0, 1, 1, 1]])[:, :4],
+        ),
+        (compressed(X).transformed(MATRIX), X @ MATRIX),
     ],
 )
 def test_a_design_acts_as_its_matrix(design, matrix, run):
@@ -182,29 +168,22 @@ def test_a_design_acts_as_its_matrix(design, matrix, run):
 
     def answers(design, coef, weight, index):
         z, some = design.times(coef), design.rows(lambda a: a[2:5]).columns(index).dense()
-        center = design.moments(weight, True).center
-        return z, design.transpose_times(z), design.gram(weight), some, center
+        scaling, squares = design.moments(weight, True), design.squares(weight[:, None])[:, 0]
+        spread = scaling.scale * scaling.varies
+        return (
+            z,
+            design.transpose_times(z),
+            design.gram(weight),
+            squares,
+            some,
+            scaling.center,
+            spread,
+        )
 
-    z, gram = matrix @ coef, matrix.T * weight @ matrix
-    expected = z, matrix.T @ z, gram, matrix[2:5, index], np.average(matrix, 0, weight)
+    z, gram, mean = matrix @ coef, matrix.T * weight @ matrix, np.average(matrix, 0, weight)
+    spread = np.sqrt(np.average((matrix - mean) ** 2, 0, weight)) * (np.ptp(matrix[1:], 0) > 0)
+    expected = z, matrix.T @ z, gram, gram.diagonal(), matrix[2:5, index], mean, spread
     run(answers, (design, coef, weight, index), expected)
-
-
-@pytest.mark.parametrize("family", ["linear", "logistic"])
-@pytest.mark.parametrize("penalty", ["l1", "l2"])
-@pytest.mark.parametrize("folds", [FOLDS, np.arange(N)[::-1], None])
-def test_the_routes_take_another_kind_of_design(family, penalty, folds, monkeypatch):
-    x, y = simulate(family)
-    model = getattr(jm.models, family)(**{penalty: 2.0})
-
-    def coef():
-        if folds is None:
-            return jm.fit(model, x, y).params.coef
-        return jm.cross_validate(model, x, y, folds, keep="fits").fits.params.coef
-
-    expected = coef()
-    monkeypatch.setattr(exact, "Dense", in_blocks)
-    assert_allclose(coef(), expected, 1e-6, 1e-9)
 
 
 def test_a_probits_slope_in_its_far_tail(run):

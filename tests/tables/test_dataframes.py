@@ -16,6 +16,7 @@ from jaxml import models
 
 X, Y = simulate("logistic")
 COLUMNS = dict(zip("abcd", X.T, strict=True))
+NUMBERS_ONLY = models.naive_bayes()
 MODEL = models.logistic(l2=1)
 WORDS = np.where(Y, "yes", "no").tolist()
 GROUPS = [f"site {row % 7}" for row in range(N)]
@@ -93,14 +94,14 @@ def test_a_series_keeps_its_name(library):
 )
 def test_a_bad_column_is_named_with_the_remedy(library, values, message):
     with pytest.raises(ValueError, match=rf"x \(column 'b'\).*({message})"):
-        jm.fit(MODEL, library.DataFrame(COLUMNS | {"b": values}), Y)
+        jm.fit(NUMBERS_ONLY, library.DataFrame(COLUMNS | {"b": values}), Y)
 
 
 def test_numbers_mixed_with_text_and_further_text_columns_are_named():
     with pytest.raises(ValueError, match=r"column 'b'.* such as 'n/a' in row 2, not numbers"):
-        jm.fit(MODEL, pd.DataFrame(COLUMNS | {"b": [1.5, 2, "n/a"] * (N // 3)}), Y)
-    with pytest.raises(ValueError, match=r"column 'e'.* same goes for \['f'\]"):
-        jm.fit(MODEL, pl.DataFrame(COLUMNS | {"e": GROUPS, "f": WORDS}), Y)
+        jm.fit(NUMBERS_ONLY, pd.DataFrame(COLUMNS | {"b": [1.5, 2, "n/a"] * (N // 3)}), Y)
+    with pytest.raises(ValueError, match=r"column 'e'.* same goes for \['f'\]. Only linear"):
+        jm.fit(NUMBERS_ONLY, pl.DataFrame(COLUMNS | {"e": GROUPS, "f": WORDS}), Y)
 
 
 def test_a_table_sorted_apart_from_its_labels_is_refused():

@@ -23,7 +23,7 @@ from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.models._custom.padding import require_weights_used
 from jaxml.models._custom.staged import BoundFunctions, Forward, Functions
-from jaxml.preprocessing import Preprocessor, as_preprocessor, is_built_in
+from jaxml.preprocessing._traced import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent

@@ -13,7 +13,7 @@ import optax
 from jaxml._core.contracts import Bound, Model, Predictor, Problem, RowWise, Solver, checked_solver
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
-from jaxml._data.reading import matrix_of_width, shaped_offset
+from jaxml._data.reading import shaped_offset
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import count, one_of
@@ -27,7 +27,8 @@ from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gaussian
-from jaxml.families._family import Family, measurements
+from jaxml.families._family import Family, Targets, measurements
+from jaxml.preprocessing._features import Features, Steps, steps_of
 from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
 
@@ -55,15 +56,25 @@ class _Network:
 
     @jit
     def __call__(
-        self, layers: list[Layer], x: jax.Array, offset: Any, dropout: Any = None, key: Any = None
+        self,
+        layers: list[Layer],
+        data: Data,
+        scaling: Scaling | None = None,
+        dropout: Any = None,
+        key: Any = None,
     ) -> jax.Array:
-        for depth, (weight, bias) in enumerate(layers[:-1]):
-            x = jax.vmap(self.activations[depth])(x @ weight + bias[None])
+        """Given a `scaling`, the first layer takes its working columns."""
+        first = layers[0].weight
+        z = data.x.times(first) if scaling is None else data.x.working_times(scaling, first)
+        z = z + layers[0].bias[None]
+        for depth, (weight, bias) in enumerate(layers[1:]):
+            x = jax.vmap(self.activations[depth])(z)
             if dropout is not None and key is not None:
                 draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, jnp.float32)
                 x = jnp.where(draws >= dropout, x / (1 - dropout), 0)
-        z = (x @ layers[-1].weight + layers[-1].bias[None]).reshape(len(x), *self.shape)
-        return z if offset is None else z + offset
+            z = x @ weight + bias[None]
+        z = z.reshape(len(z), *self.shape)
+        return z if data.offset is None else z + data.offset
 
 
 @frozen
@@ -71,6 +82,7 @@ class _NetworkPredictor(Predictor):
     """`traces` holds the activation as it was at the fit, for each hidden layer."""
 
     traces: list[Snapshot]
+    features: Features
     activation: Callable[[jax.Array], jax.Array] = static()
     hidden: tuple[int, ...] = static()
     shape: tuple[int, ...] = static()
@@ -83,12 +95,20 @@ class _NetworkPredictor(Predictor):
         return _Network([recall(traces, self.activation, h) for traces, h in layers], self.shape)
 
     def predict(self, params: list[Layer], inputs: Inputs) -> jax.Array:
-        x, offset = (
-            matrix_of_width(inputs, len(params[0].weight)),
-            shaped_offset(inputs, self.shape),
-        )
-        network, *arrays = to_device((self.network(x.dtype), params, x, offset))
+        rows = self.features.read(inputs)
+        rows.warn()
+        data = Data(rows.design, None, None, shaped_offset(inputs, self.shape))
+        network, *arrays = to_device((self.network(inputs.precision.dtype), params, data))
         return network(*arrays)
+
+    def preprocessing(self, params: list[Layer]) -> Any:
+        return self.features.state
+
+    def seen(self, data: Data) -> Any:
+        return self.features.seen(data)
+
+    def having_seen(self, seen: Any) -> "_NetworkPredictor":
+        return dataclasses.replace(self, features=self.features.having_seen(seen))
 
 
 def _units(hidden: tuple[int, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
@@ -119,7 +139,7 @@ class _BoundMLP(RowWise):
         return self.init is None or self.dropout is not None or self.solver.random
 
     def outputs(self, params: list[Layer], data: Data) -> jax.Array:
-        return self.network(params, data.x, data.offset)
+        return self.network(params, data)
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         return self.family.row_losses(outputs, data.y)
@@ -133,7 +153,7 @@ class _BoundMLP(RowWise):
         return problem.penalty(problem.working(params))
 
     def problem(self, data: Data, key: jax.Array) -> "_MLPProblem":
-        problem, dtype = self._unstarted(data), data.x.dtype
+        problem, dtype = self._unstarted(data), data.weight.dtype
         if self.init is not None:
             return dataclasses.replace(problem, start=problem.working(self.init))
         shapes = list(itertools.pairwise([data.x.shape[1], *self.hidden, self.family.outputs]))
@@ -151,7 +171,10 @@ class _BoundMLP(RowWise):
             mass = jax.ops.segment_sum(data.weight, data.y, self.family.outputs)
             gain, level = jnp.ones_like(mass), jnp.where(mass > 0, 0, -jnp.inf).astype(mass.dtype)
         model = dataclasses.replace(self, solver=None)
-        return _MLPProblem([], model, Scaling.of(data.x, data.weight, True), gain, level)
+        scaling = data.x.moments(data.weight, True)
+        center = jnp.where(scaling.levels, 0, scaling.center)
+        scaling = Scaling(center, scaling.unit(standardize=True), scaling.varies)
+        return _MLPProblem([], model, scaling, gain, level)
 
 
 @frozen
@@ -165,8 +188,8 @@ class _MLPProblem(Problem):
     level: jax.Array
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        model, x = self.model, self.scaling.columns(data.x)
-        outputs = model.network(self._to_targets(theta), x, data.offset, model.dropout, key)
+        model = self.model
+        outputs = model.network(self._to_targets(theta), data, self.scaling, model.dropout, key)
         return model.losses(outputs, data)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
@@ -208,27 +231,36 @@ class MLP(Model):
     activation: Callable[[jax.Array], jax.Array] = static()
     task: str | None = static()
     classes: _classes.Classes | None = static()
+    steps: Steps = static()
 
-    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        x, classes = inputs.matrix, None
-        family: Family
+    def learns(self, inputs: Inputs) -> bool:
+        return any(step.learns for step in self.steps)
+
+    def class_codes(self, inputs: Inputs) -> Any:
+        _, y, classes = self._targets(inputs)
+        return None if classes is None else y
+
+    def _targets(self, inputs: Inputs) -> Targets:
         if (self.task or _guess_task(inputs)) == "classification":
             classes = _classes.resolve(self.classes, inputs)
-            family, y = Categorical((len(classes),)), inputs.codes(classes)
-        else:
-            y = measurements(inputs)
-            family = Gaussian(y.shape[1:])
+            return Targets(Categorical((len(classes),)), inputs.codes(classes), classes)
+        y = measurements(inputs)
+        return Targets(Gaussian(y.shape[1:]), y)
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        (features, x), dtype = Features.learn(self.steps, inputs), inputs.precision.dtype
+        family, y, classes = self._targets(inputs)
         data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
-        traces = [inputs.snapshot(self.activation, h) for h in _units(self.hidden, x.dtype)]
+        traces = [inputs.snapshot(self.activation, h) for h in _units(self.hidden, dtype)]
         predictor = _NetworkPredictor(
-            traces, self.activation, self.hidden, family.shape, family.kind, classes
+            traces, features, self.activation, self.hidden, family.shape, family.kind, classes
         )
-        network = predictor.network(x.dtype)
+        network = predictor.network(dtype)
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
         numbers = self.l2, self.dropout, self.learning_rate, layers
         l2, dropout, rate, start = inputs.floats(numbers)
         bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
-        solver = (self.solver or _fading_adam(rate, len(x))).bind(bound, data, _layers)
+        solver = (self.solver or _fading_adam(rate, inputs.n)).bind(bound, data, _layers)
         return dataclasses.replace(bound, solver=solver), data, predictor
 
 
@@ -262,12 +294,13 @@ def mlp(
     learning_rate: jax.typing.ArrayLike | None = None,
     solver: Solver | None = None,
     classes: Any = None,
+    preprocess: Any = None,
 ) -> Model:
     """A fully connected network, with the loss of `linear` or of `softmax`.
 
     Features, and a regression's targets, are standardised on the training rows, and the
     solver and `l2` work on that scale. The parameters are a list of `(weight, bias)` layers in
-    the user's units.
+    the user's units. A categorical column has an input for each level, which is not standardised.
 
     Args:
         hidden: The width of the hidden layer, or of each.
@@ -280,6 +313,7 @@ def mlp(
         solver: By default Adam on batches of 64, with a rate that fades to 0 over 2,000 steps or
             about 20 epochs, whichever is more.
         classes: A classifier's labels or their number, required when `y` is traced.
+        preprocess: As for `models.linear`.
     """
     one_of("task", task, (None, "regression", "classification"))
     widths = tuple(count("hidden", width) for width in np.atleast_1d(hidden).tolist())
@@ -297,4 +331,5 @@ def mlp(
         activation,
         task if classes is None else "classification",
         _classes.declared(classes),
+        steps_of(preprocess),
     )

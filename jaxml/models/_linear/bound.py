@@ -8,14 +8,17 @@ import jax.numpy as jnp
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Problem, Solver
+from jaxml._data.factors import Factors, with_unseen_effects
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._math.arrays import Array, Block, namespace, sum_blocks, vmap
+from jaxml._math.arrays import Array, namespace, vmap
 from jaxml._math.output import Kind
+from jaxml._math.rows import Block, by_rows, sum_blocks
 from jaxml._runtime import devices
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, frozen, static, take
 from jaxml.families import Family
+from jaxml.families._weighted import ClassWeighted
 from jaxml.models._linear.predictor import linear_predictor
 from jaxml.penalties import Penalty
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
@@ -66,10 +69,11 @@ class BoundLinear(Bound):
         self, models: Batch["BoundLinear"], which: Array, params: Coefficients, rows: Data
     ) -> tuple[Array, Array]:
         """One matrix product serves all the fits of a block."""
-        (blocks, n, d), fits, outputs = rows.x.shape, len(which), self.family.outputs
+        (blocks, n), fits, outputs = rows.weight.shape, len(which), self.family.outputs
+        d = params.coef.shape[2]
         coef = params.coef.reshape(blocks, fits, d, outputs).swapaxes(2, 3)
-        coef, x = coef.reshape(blocks, fits * outputs, d), rows.x.swapaxes(1, 2)
-        z = (coef[0] @ x[0] if blocks == 1 else coef @ x).reshape(blocks, fits, outputs, n)
+        z = rows.x.times_by_block(coef.reshape(blocks, fits * outputs, d))
+        z = z.reshape(blocks, fits, outputs, n)
         z = z + params.intercept.reshape(blocks, fits, outputs, 1)
         y, offset = jax.tree.map(
             lambda a: a.reshape(blocks, n, -1).swapaxes(1, 2), (rows.y, rows.offset)
@@ -84,9 +88,12 @@ class BoundLinear(Bound):
             raw, losses = (a.swapaxes(0, 1) for a in vmap(of_fit, (which, z.swapaxes(0, 1))))
         else:
             raw, losses = self.family.output(z), self.family.loss(z, y[:, None])
-        return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses[
-            :, :, 0
-        ] if losses.shape[2] == 1 else losses.sum(axis=2)
+        losses = losses[:, :, 0] if losses.shape[2] == 1 else losses.sum(axis=2)
+        return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses
+
+    def for_scoring(self) -> "BoundLinear":
+        weighted = isinstance(self.family, ClassWeighted)
+        return dataclasses.replace(self, family=self.family.family) if weighted else self  # type: ignore[attr-defined]
 
     @exact_matmul
     def objectives(
@@ -99,7 +106,7 @@ class BoundLinear(Bound):
         fits = jax.tree.map(lambda leaf: leaf.reshape(len(which), *leaf.shape[2:]), params)
 
         def of_block(block: Block) -> Array:
-            rows = jax.tree.map(lambda leaf: block.take(leaf)[None], data)
+            rows = by_rows(lambda leaf: block.take(leaf)[None], data)
             losses = self.evaluate_blocks(models, which, take(fits, None), rows)[1][0]
             return (losses * block.weigh(data.weight)[None]).sum(axis=1)
 
@@ -119,8 +126,8 @@ class BoundLinear(Bound):
     def penalised_unit(self, data: Data) -> Array:
         """The penalised size of each column's unit coefficient."""
         if self.standardize:
-            return Scaling.of(data.x, data.weight, self.intercept).scale
-        return namespace(data).ones(data.x.shape[1], data.x.dtype)
+            return data.x.moments(data.weight, self.intercept).unit(True)
+        return namespace(data).ones(data.x.shape[1], data.weight.dtype)
 
     def shrinkage_of(self, coef: Array) -> Array:
         """The penalty on coefficients that are already on the penalised scale."""
@@ -128,22 +135,22 @@ class BoundLinear(Bound):
 
     @exact_matmul
     def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
-        scaling, shape = self._scaling(data), self.family.shape
+        scaling, shape, dtype = self._scaling(data), self.family.shape, data.weight.dtype
         coef, intercept = self.init or Coefficients(
-            jnp.zeros((data.x.shape[1], *shape), data.x.dtype), jnp.zeros(shape, data.x.dtype)
+            jnp.zeros((data.x.shape[1], *shape), dtype), jnp.zeros(shape, dtype)
         )
         if self.init is None and not self.family.convex:
             coef, intercept = first_coefficients(self.family, data, self.intercept)
         stretch = jnp.where(scaling.varies, scaling.scale, 0)
         start = [coef * _per_column(stretch, coef), intercept + scaling.center @ coef]
-        return _LinearProblem(start, dataclasses.replace(self, solver=None), scaling)  # type: ignore[arg-type]
+        model, factors = dataclasses.replace(self, solver=None), data.x.factors  # type: ignore[arg-type]
+        shares = data.x.shares(data.weight) if factors else None
+        return _LinearProblem(start, model, scaling, shares, factors)
 
     def _scaling(self, data: Data) -> Scaling:
-        scaling = Scaling.of(data.x, data.weight, self.intercept)
-        if self.standardize:
-            return scaling
-        center = jnp.where(scaling.varies, 0, scaling.center)
-        return Scaling(center, jnp.ones_like(center), scaling.varies)
+        scaling = data.x.moments(data.weight, self.intercept)
+        center = jnp.where(scaling.varies & (not self.standardize), 0, scaling.center)
+        return Scaling(center, scaling.unit(self.standardize), scaling.varies)
 
 
 @frozen
@@ -153,11 +160,14 @@ class _LinearProblem(Problem):
     start: list[jax.Array]
     model: BoundLinear
     scaling: Scaling
+    shares: jax.Array | None
+    factors: Factors = static()
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        working = Coefficients(theta[0], self.model.intercept * theta[1])
-        z = linear_predictor(working, self.scaling.columns(data.x), data.offset)
-        return self.model.family.row_losses(z, data.y)
+        family = self.model.family
+        z = data.x.working_times(self.scaling, theta[0].reshape(len(theta[0]), family.outputs))
+        z = z.reshape(len(z), *family.shape) + self.model.intercept * theta[1][None]
+        return family.row_losses(z if data.offset is None else z + data.offset, data.y)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.model.shrinkage_of(theta[0])
@@ -165,4 +175,5 @@ class _LinearProblem(Problem):
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:
         coef = theta[0] / _per_column(self.scaling.scale, theta[0])
-        return Coefficients(coef, self.model.intercept * theta[1] - self.scaling.center @ coef)
+        intercept = self.model.intercept * theta[1] - self.scaling.center @ coef
+        return Coefficients(with_unseen_effects(self.factors, self.shares, coef), intercept)

@@ -13,8 +13,10 @@ from jaxml._input.domains import NONNEGATIVE
 from jaxml._runtime.options import hyperparameter
 from jaxml.families._binary import Bernoulli
 from jaxml.families._categorical import Categorical
+from jaxml.families._weighted import ClassWeight
 from jaxml.models._linear.model import GLM
 from jaxml.penalties import Penalty
+from jaxml.preprocessing._features import steps_of
 
 _NAMES = ("gaussian", "binomial", "probit", "poisson", "gamma")
 
@@ -33,6 +35,7 @@ def _glm(
     preprocess: Any,
     penalty: Penalty | None,
     classes: Any = None,
+    class_weight: Any = None,
 ) -> GLM:
     one_of("standardize", standardize, (True, False))
     one_of("intercept", intercept, (True, False))
@@ -43,14 +46,11 @@ def _glm(
         raise ValueError(
             f"{name} needs the proximal solver, which gives exact zeros. Leave solver out."
         )
-    if preprocess is not None and not callable(preprocess):
-        raise ValueError(
-            "preprocess must be a function of one row, such as preprocessing.polynomial(2). "
-            "It is then standardised. To learn anything else from a fold, use models.custom."
-        )
     l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
-    options = bool(standardize), bool(intercept), declared(classes), preprocess
-    return GLM(l2, l1, penalty, checked_solver(solver), family, *options)
+    options = bool(standardize), bool(intercept), declared(classes), steps_of(preprocess)
+    return GLM(
+        l2, l1, penalty, checked_solver(solver), family, ClassWeight.of(class_weight), *options
+    )
 
 
 def linear(
@@ -74,7 +74,8 @@ def linear(
             deviation. Coefficients are reported in the user's units either way.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
-        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
+            one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one of your own, as `jaxml.extend` describes.
 
     Examples:
@@ -96,6 +97,7 @@ def logistic(
     preprocess: Any = None,
     penalty: Penalty | None = None,
     classes: Any = None,
+    class_weight: Any = None,
 ) -> Model:
     """Logistic regression. It predicts the probability of the last of the two classes.
 
@@ -107,9 +109,12 @@ def logistic(
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
-        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
+            one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The two labels. A traced `y` without them must hold 0 and 1.
+        class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
+            to give the classes of the training rows equal weight. Scores do not use it.
 
     Examples:
         >>> import jaxml as jm
@@ -117,7 +122,18 @@ def logistic(
         >>> jm.classify(fit, [-3, 3]).tolist()
         ['no', 'yes']
     """
-    return _glm(Bernoulli(), l2, l1, standardize, intercept, solver, preprocess, penalty, classes)
+    return _glm(
+        Bernoulli(),
+        l2,
+        l1,
+        standardize,
+        intercept,
+        solver,
+        preprocess,
+        penalty,
+        classes,
+        class_weight,
+    )
 
 
 def softmax(
@@ -130,6 +146,7 @@ def softmax(
     preprocess: Any = None,
     penalty: Penalty | None = None,
     classes: Any = None,
+    class_weight: Any = None,
 ) -> Model:
     """Multinomial logistic regression. Without `l1`, coefficients sum to 0 over the classes.
 
@@ -139,11 +156,25 @@ def softmax(
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
-        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
+            one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The labels or their number, required when `y` is traced.
+        class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
+            to give the classes of the training rows equal weight. Scores do not use it.
     """
-    return _glm(Categorical(), l2, l1, standardize, intercept, solver, preprocess, penalty, classes)
+    return _glm(
+        Categorical(),
+        l2,
+        l1,
+        standardize,
+        intercept,
+        solver,
+        preprocess,
+        penalty,
+        classes,
+        class_weight,
+    )
 
 
 def poisson(
@@ -166,7 +197,8 @@ def poisson(
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
-        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
+            one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one of your own, as `jaxml.extend` describes.
     """
     return _glm(families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty)
@@ -183,6 +215,7 @@ def glm(
     preprocess: Any = None,
     penalty: Penalty | None = None,
     classes: Any = None,
+    class_weight: Any = None,
 ) -> Model:
     """A generalised linear model of any family.
 
@@ -193,9 +226,12 @@ def glm(
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
-        preprocess: A function from a row to its features, such as `preprocessing.polynomial(2)`.
+        preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
+            one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one of your own, as `jaxml.extend` describes.
         classes: The two labels, for a family that takes one column of them.
+        class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
+            to give the classes of the training rows equal weight. Scores do not use it.
 
     Examples:
         >>> import jaxml as jm
@@ -210,4 +246,6 @@ def glm(
             f"{family!r:.60}.{hint}"
         )
     made: Any = getattr(families, family)() if isinstance(family, str) else family
-    return _glm(made, l2, l1, standardize, intercept, solver, preprocess, penalty, classes)
+    return _glm(
+        made, l2, l1, standardize, intercept, solver, preprocess, penalty, classes, class_weight
+    )

@@ -3,23 +3,29 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor, Solver
 from jaxml._data.classes import Classes
+from jaxml._data.designs import Design
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped, shaped_offset
 from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
+from jaxml._input.checks import is_traced
 from jaxml._input.labels import Categories
 from jaxml._math.arrays import Array
 from jaxml._runtime.copies import copied
 from jaxml._runtime.snapshots import Snapshots
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.families import Family
+from jaxml.families._weighted import ClassWeight, ClassWeighted
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
 from jaxml.penalties._norms import L1, L2
+from jaxml.preprocessing._features import Features, Steps
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
 
@@ -29,8 +35,9 @@ class GLM(Model):
     """Its hyperparameters are its leaves.
 
     Attributes:
-        fitted: Whether a fit keeps it. Its classes then have their order, whatever holds `y`.
-        snapshots: If so, the user's functions as they were at the fit.
+        features: If a fit keeps it, what its steps and its encoding learnt. Its classes then have
+            their order, whatever holds `y`.
+        snapshots: Likewise, the user's functions as they were at the fit.
     """
 
     l2: Array
@@ -38,52 +45,91 @@ class GLM(Model):
     penalty: Penalty | None
     solver: Solver | None
     family: Family
+    class_weight: ClassWeight | None
     standardize: bool = static()
     intercept: bool = static()
     classes: Classes | None = static()
-    preprocess: Any = static()
-    fitted: bool = static(default=False)
+    steps: Steps = static()
+    features: Features | None = None
     snapshots: Snapshots = dataclasses.field(default_factory=dict, repr=False)
 
+    def learns(self, inputs: Inputs) -> bool:
+        balanced = self.class_weight is not None and self.class_weight.weights is None
+        return balanced or any(step.learns for step in self.steps)
+
+    def class_codes(self, inputs: Inputs) -> Array | None:
+        _, y, classes = self.family.bind(inputs, self.classes, Stager(inputs, self.snapshots))
+        return None if classes is None else y.astype("int32")
+
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
-        x, features = inputs.transformed(self.preprocess, self.snapshots.get("preprocess", ()))
-        if self.fitted and self.classes is not None:
+        features, x = self._design(inputs)
+        if self.features is not None and self.classes is not None:
             inputs.categories = Categories(self.classes, ordered=True)
         stage = Stager(inputs, self.snapshots)
         family, y, classes = self.family.bind(inputs, self.classes, stage)
-        data = Data(
-            x, y, inputs.weight, shaped_offset(inputs, family.shape, classes, inputs.targets)
-        )
-        l2 = _strength("l2", self.l2, inputs, x)
-        l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, x)
+        offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
+        class_weight = self.class_weight and self.class_weight.resolved(y, classes, inputs)
+        if class_weight is not None:
+            family = ClassWeighted(family, class_weight.weights)
+        l2 = _strength("l2", self.l2, inputs, features)
+        l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
         own = None if self.penalty is None else copied(inputs.numbers_of(self.penalty))
-        shrinkage = L2(l2) if l1 is None else L2(l2) + L1(l1)
+        if x.factors and own is None and not is_traced(l2, l1):
+            features, x = _coded(features, x, l2 if l1 is None else l2 + l1, self.intercept, inputs)
+        options = self.standardize, self.intercept, classes, ()
+        kept = GLM(
+            l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
+        )
+        shrinkage: Penalty = L2(kept.per_term(l2))
+        shrinkage = shrinkage if l1 is None else shrinkage + L1(kept.per_term(l1))
         shrinkage = shrinkage if own is None else shrinkage + own
         start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
         solver: Solver = Exact() if family.convex else Rescaled()
         bound = BoundLinear(family, shrinkage, solver, start, self.standardize, self.intercept)
+        data = Data(x, y, inputs.weight, offset)
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
-        options = self.standardize, self.intercept, classes, self.preprocess
-        snapshots = stage.snapshots | {"preprocess": features}
-        kept = GLM(l2, l1, own, None, self.family, *options, True, snapshots)
-        width = inputs.matrix.shape[1]
-        return (
-            bound,
-            data,
-            LinearPredictor(family.kind, classes, self.preprocess, width, kept, inputs.targets),
-        )
+        return bound, data, LinearPredictor(family.kind, classes, kept, inputs.targets)
+
+    def per_term(self, strength: Array) -> Array:
+        """One number, or one for each column of a fit, as one for each of its terms."""
+        assert self.features is not None
+        encoding = self.features.encoding
+        if not (strength.ndim and encoding.levels):
+            return strength
+        return strength[np.arange(encoding.width).repeat(encoding.sizes)]
+
+    def _design(self, inputs: Inputs) -> tuple[Features, Design]:
+        if self.features is None:
+            return Features.learn(self.steps, inputs)
+        rows = self.features.read(inputs)
+        if (rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)).any():
+            raise ValueError(f"These are not the fit's rows, which had no {rows.unseen[0]}.")
+        return self.features, rows.design
 
 
-def _strength(name: str, value: Array, inputs: Inputs, x: Array) -> Array:
-    value, columns = inputs.floats(value), x.shape[1:]
+def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Array:
+    value, columns = inputs.floats(value), (features.encoding.width,)
     if value.shape not in ((), columns):
         raise ValueError(
             f"{name} must be a number or one per column, {columns}, but it has shape "
             f"{value.shape}. To try several values, pass them to cross_validate as a grid."
         )
     return value
+
+
+def _coded(
+    features: Features, x: Design, strength: Array, intercept: bool, inputs: Inputs
+) -> tuple[Features, Design]:
+    """With reference levels where there is no penalty. Candidates that agree share one design."""
+    unpenalised = np.broadcast_to(strength == 0, (features.encoding.width,))
+
+    def make() -> tuple[Features, Design]:
+        encoding = features.encoding.coded(unpenalised, intercept)
+        return dataclasses.replace(features, encoding=encoding), x.with_factors(encoding.factors)
+
+    return inputs.shared((Identical(x), unpenalised.tobytes(), intercept), make)
 
 
 def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:

@@ -1,5 +1,7 @@
 """What a fit keeps of a generalised linear model."""
 
+import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -7,22 +9,35 @@ import numpy as np
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Predictor
 from jaxml._core.display import Columns, crossed, entries
+from jaxml._data.designs import Design
+from jaxml._data.encoding import Encoding
+from jaxml._data.factors import unseen_effects
 from jaxml._data.inputs import Inputs
-from jaxml._data.reading import matrix_of_width, shaped_offset
-from jaxml._input.tables import names_or_positions
+from jaxml._data.reading import shaped_offset
+from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
 from jaxml._math.output import Kind
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
-from jaxml.preprocessing import Polynomial
+from jaxml.preprocessing._features import Features
 
 
 @portable
 @exact_matmul
-def linear_predictor(params: Coefficients, x: Array, offset: Array | None) -> Array:
+def linear_predictor(params: Coefficients, x: Design, offset: Array | None) -> Array:
     """`x @ coef + intercept + offset`."""
-    z = x @ params.coef + params.intercept[None]
+    (n, d), shape = x.shape, params.intercept.shape
+    z = (
+        x.times(params.coef.reshape(d, math.prod(shape))).reshape(n, *shape)
+        + params.intercept[None]
+    )
     return z if offset is None else z + offset
+
+
+@portable
+@exact_matmul
+def _unknown_levels(encoding: Encoding, coef: Array, unknown: Array) -> Array:
+    return unknown.astype(coef.dtype) @ unseen_effects(encoding.factors, encoding.shares, coef)
 
 
 @frozen
@@ -36,35 +51,47 @@ class LinearPredictor(Predictor):
 
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
-    preprocess: Any = static()
-    width: int = static()
     model: Any
     targets: tuple[Any, ...] | None = static(default=None)
 
     def predict(self, params: Coefficients, inputs: Inputs) -> Array:
+        self.features.read(inputs).warn()
         return self.output(self.linear(params, inputs))
 
     def output(self, z: Array) -> Array:
         """The raw output, given the linear predictor."""
         return self.model.family.fitted_output(z, self.model.snapshots)
 
-    def features(self, inputs: Inputs) -> Any:
-        """The columns that the coefficients multiply."""
-        matrix_of_width(inputs, self.width)
-        return inputs.transformed(self.preprocess, self.model.snapshots["preprocess"])[0]
+    @property
+    def features(self) -> Features:
+        """What turns rows into the columns that the coefficients multiply."""
+        return self.model.features
 
     def linear(self, params: Coefficients, inputs: Inputs) -> Array:
         """The linear predictor of new rows."""
-        x = self.features(inputs)
+        (x, unknown, _), params = self.features.read(inputs), host(params)
         offset = shaped_offset(inputs, params.coef.shape[1:], self.classes, self.targets)
-        return linear_predictor(host(params), x, offset)
+        z = linear_predictor(params, x, offset)
+        if not unknown.any():
+            return z
+        return z + _unknown_levels(
+            inputs.precision.cast(self.features.encoding), params.coef, unknown
+        )
 
-    def terms(self, columns: tuple[Any, ...] | None, count: int) -> list[str]:
-        """The names of the `count` coefficients."""
-        names = names_or_positions(columns, self.width)
-        if isinstance(self.preprocess, Polynomial):
-            return self.preprocess.names(names)
-        return names if self.preprocess is None else [f"feature {j}" for j in range(count)]
+    def preprocessing(self, params: Coefficients) -> Any:
+        return self.features.state
+
+    def seen(self, data: Data) -> Any:
+        return self.features.seen(data)
+
+    def having_seen(self, seen: Any) -> "LinearPredictor":
+        model = dataclasses.replace(self.model, features=self.features.having_seen(seen))
+        return dataclasses.replace(self, model=model)
+
+    @property
+    def terms(self) -> list[str]:
+        """The names of the coefficients."""
+        return self.features.encoding.terms()
 
     def outputs(self, shape: tuple[int, ...]) -> Columns:
         """A column that names the classes or targets, given the intercept's shape. None for one."""
@@ -74,24 +101,21 @@ class LinearPredictor(Predictor):
             ("class" if self.classes else "target", self.classes or self.targets or range(*shape))
         ]
 
-    def layout(
-        self, params: Coefficients, columns: tuple[Any, ...] | None
-    ) -> tuple[Columns, np.ndarray]:
+    def layout(self, params: Coefficients, estimated: bool = False) -> tuple[Columns, np.ndarray]:
         """The columns that name each row of a table, and those rows' places in the flat `params`.
 
-        The intercept comes first, if it was fitted.
+        The intercept comes first, if it was fitted. `estimated` leaves out levels that were not.
         """
-        fitted = ["intercept"] * self.model.intercept
-        names = self.terms(columns, len(params.coef))
-        if columns and not fitted and self.preprocess is None:
-            names = list(map(str, columns))  # A column may be the only intercept here.
-        terms = [("term", fitted + names)]
-        slopes, levels = np.size(params.coef), np.size(params.intercept) * len(fitted)
-        order = np.roll(np.arange(slopes + levels), levels)
+        encoding, intercept = self.features.encoding, self.model.intercept
+        names = [*encoding.terms(beside_intercept=intercept), "intercept"]
+        shown = np.flatnonzero(encoding.estimated()) if estimated else np.arange(len(params.coef))
+        shown = np.append([len(params.coef)] * intercept, shown).astype(int)
+        outputs, terms = np.size(params.intercept), [("term", [names[j] for j in shown])]
+        order = (outputs * shown[:, None] + np.arange(outputs)[None]).ravel()
         return crossed(terms, self.outputs(np.shape(params.intercept))), order
 
     def tidy(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:
-        names, order = self.layout(params, columns)
+        names, order = self.layout(params)
         return [*names, ("coef", entries(params)[order])]
 
     def describe(self, params: Coefficients, columns: tuple[Any, ...] | None) -> Columns:

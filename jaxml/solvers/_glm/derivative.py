@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
-from jaxml._data.designs import with_first
+from jaxml._data.designs import Design, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling, differ
 from jaxml._math.special import with_slope_of
@@ -30,12 +30,12 @@ def attach(work: Work, found: Solution) -> Coefficients:
     def one(index: jax.Array) -> Coefficients:
         place = jnp.unravel_index(index, shape)
         model, data, solution = work.models[place[0]], work.training(place[1]), take(found, place)
-        family = model.family
+        family, fixed = model.family, jax.lax.stop_gradient(data)
         params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
-        scaling = Scaling.of(*jax.lax.stop_gradient((data.x, data.weight)), model.intercept)
+        scaling = fixed.x.moments(fixed.weight, model.intercept)
         data = model.revealing(params, data, work.absent)
         if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
-            same = (scaling.varies[None] | ~differ(data.x, scaling.center[None])).all(axis=1)
+            same = _adds_no_term(fixed.x, scaling)
             data = data.revealing(work.absent, data.revealed & same)
         params, held = _on_kinks(model, params, data)
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
@@ -52,6 +52,8 @@ def attach(work: Work, found: Solution) -> Coefficients:
         zero = jnp.zeros(free.shape, params.coef.dtype)
         collinear = solution.status == int(Status.RANK_DEFICIENT)
         best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero, collinear))
+        if not data.x.can_be_dense:
+            return jax.tree.map(lambda a: undefined_unless(~collinear, a), best)
         return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
@@ -59,6 +61,14 @@ def attach(work: Work, found: Solution) -> Coefficients:
     if not (penalty.smooth or penalty.piecewise_linear):  # Its kinks are unknown.
         params = jax.tree.map(lambda a: undefined_unless(jnp.array(False), a), params)
     return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)
+
+
+def _adds_no_term(design: Design, scaling: Scaling) -> jax.Array:
+    """Which rows have the value of each column that does not vary. The probe cannot cancel."""
+    constant = (~scaling.varies & ~scaling.held).astype(scaling.center.dtype)
+    probe = jnp.sqrt(jnp.arange(2, 2 + len(constant), dtype=constant.dtype)) * constant
+    apart = design.standardized(scaling.center, constant).times(with_first(0, probe)[:, None])
+    return ~differ(apart[:, 0] + abs(scaling.center) @ probe, abs(scaling.center) @ probe)
 
 
 def _change(scaling: Scaling, step: jax.Array, shape: tuple[int, ...]) -> Coefficients:
@@ -88,8 +98,8 @@ def _least_norm(params: Coefficients, model: Any, data: Data) -> Coefficients:
     The optimum is there already, so this changes its derivatives alone.
     """
     data = data.masked()
-    scaling = Scaling.of(data.x, data.weight, model.intercept)
-    columns, metric = scaling.columns(data.x), scaling.metric(model.standardize)
+    scaling = data.x.moments(data.weight, model.intercept)
+    columns, metric = scaling.columns(data.x.dense()), scaling.metric(model.standardize)
     gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.shrinkage.ridge() * metric)
     identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
     null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram

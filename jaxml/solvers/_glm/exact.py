@@ -5,17 +5,19 @@ import dataclasses
 import jax
 import numpy as np
 
+from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Solver, Work
-from jaxml._data.designs import Dense
+from jaxml._data.factors import with_unseen_effects
 from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace, on_host, stop_gradient
+from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient
 from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, frozen, host
-from jaxml.solvers._glm import derivative, routes
+from jaxml.solvers._glm import derivative, routes, single
 from jaxml.solvers._glm.problem import Found, Linear, Problems
 
 
@@ -34,7 +36,13 @@ class Exact(Solver):
         )
         options = bound.standardize, bound.intercept, confined
         models = Linear(bound.family, bound.shrinkage, one, one, *options)
-        data = dataclasses.replace(work.data, x=Dense(work.data.x))
+        data = work.data
+        if not (confined or is_traced(penalties) or single.is_factorable(data.x)):
+            raise ValueError(
+                f"x has {data.x.shape[1]:,} terms, and the limit for a sparse or categorical x "
+                f"without a penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a "
+                "value above 0."
+            )
         problems = stop_gradient(Problems(Batch(models, work.models.size), data, folds))
         problems = problems if on_host(problems) else to_device(problems)
         routes.require_room(problems)
@@ -43,6 +51,8 @@ class Exact(Solver):
         if is_traced(work):
             work = dataclasses.replace(work, folds=folds, keys=work.keys[:0])
             found = dataclasses.replace(found, params=derivative.attach(*to_device((work, found))))
+        if any(factor.unpenalised for factor in data.x.factors):
+            found = dataclasses.replace(found, params=_with_unseen(found.params, data, folds))
         return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), found)
 
     def optima(self, problems: Problems, folds: Folds) -> Found:
@@ -57,6 +67,20 @@ class Exact(Solver):
         return _transposed(
             in_chunks(_some_folds, problems, len(folds), -(-len(folds) // mesh.size))
         )
+
+
+@portable
+def _with_unseen(params: Coefficients, data: Data, folds: Folds) -> Coefficients:
+    """Gives the levels that a fold never trained on their effects."""
+    xp = namespace(params, data)
+
+    def of_fold(fold: Array) -> Array:
+        shares = data.x.shares(data.weight * folds.trains(fold))
+        coef = xp.asarray(params.coef)[:, fold].swapaxes(0, 1)
+        return with_unseen_effects(data.x.factors, shares, coef).swapaxes(0, 1)
+
+    coef = loop_map(of_fold, np.arange(len(folds), dtype=np.int32))
+    return params._replace(coef=coef.swapaxes(0, 1))
 
 
 def _transposed(found: Found) -> Found:

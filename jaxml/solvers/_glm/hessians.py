@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxml._data.designs import Design
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, Block, loop_map, namespace, sum_blocks
+from jaxml._math.arrays import Array, loop_map, namespace
+from jaxml._math.rows import Block, sum_blocks
 from jaxml._math.subsets import Factors, solve_subsets
 from jaxml._runtime import devices
 from jaxml.families._family import Family
@@ -19,6 +21,14 @@ BLOCK_FLOATS = 2**17
 LARGEST_COUPLED = 768
 # Beyond this many, a preconditioner for each output costs less than the passes that it adds.
 LARGEST_WHOLE = 400
+# About a hundred of them, each some thirty times as slow for a stored number as BLAS is.
+_PRODUCTS_SAVED = 3000
+
+
+def repays_a_hessian(design: Design) -> bool:
+    """Whether factorising one costs less than the products with the design that it saves."""
+    n, d = design.shape
+    return design.can_be_dense or d**3 <= _PRODUCTS_SAVED * n * design.per_row
 
 
 class Hessians(NamedTuple):
@@ -99,7 +109,9 @@ class Curvature(NamedTuple):
             root = (root.T[:, :, None] * design.dense()[:, None]).reshape(len(weight), -1)
             return own, root.T @ root
 
-        size = max(2 * p, 4 * BLOCK_FLOATS // (p * (1 if coupling is None else outputs)))
+        size = max(
+            2 * p, 4 * BLOCK_FLOATS // (rows.design.per_row if coupling is None else p * outputs)
+        )
         own, mixed = sum_blocks(of_block, n, size, devices.row_shards())
         if mixed is None:
             return Hessians(own)

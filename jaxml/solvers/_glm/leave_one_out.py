@@ -41,7 +41,10 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         """For columns of variance 1."""
         return odds * (1 - values**2 * (1 + first.intercept * odds))
 
-    change = xp.where(whole.scaling.varies[None], variance_change(columns.values), 0)
+    values = whole.rows.design.dense()[:, 1:]
+    change = xp.where(
+        (whole.scaling.varies & ~whole.scaling.levels)[None], variance_change(values), 0
+    )
     spread = xp.sqrt(share @ targets**2)[None]
     left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))
     resolved = (change > -0.9).all(axis=1) & (left > least).all(axis=1)
@@ -50,7 +53,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     def of_model(index: Array) -> tuple[Found, Array]:
         ridge = whole.shrinkage(problems.models[index]).ridge[0, 0]
         basis = basis_for(ridge[1:], None)
-        design, to_theta, c = basis.design, basis.to_theta, basis.least_squares
+        design, to_theta, c = basis.design.dense(), basis.to_theta, basis.least_squares
         weighted = share[:, None] * design
         slack = 1 - xp.vecdot(weighted, design)
         hessian, residual = weighted.T @ design + basis.ridge, design @ c.T - targets
@@ -94,4 +97,4 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         found = whole.found(first, times(last.c, to_theta.T), 0 * ones, ones, basis.deficiency)
         return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], (found, regular & last.optimal))
 
-    return loop_map(of_model, problems.models.indices, heavy=columns.values.size > 10**4)
+    return loop_map(of_model, problems.models.indices, heavy=values.size > 10**4)

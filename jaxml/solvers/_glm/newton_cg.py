@@ -1,6 +1,7 @@
 """Newton's method for one fit with a ridge on every column, by conjugate gradients.
 
-The last Hessian preconditions them, for later models of the path too, until they grow slow.
+The last Hessian preconditions them, for later models of the path too, until they grow slow. Where
+a Hessian would cost more than it saves, its diagonal does, so a sparse design needs only products.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, namespace
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, repays_a_hessian, without_shift
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.shrinkage import Shrinkage
@@ -34,6 +35,7 @@ class Preconditioner(NamedTuple):
     def blank(family: Family, rows: Rows) -> "Preconditioner":
         xp, p, outputs = namespace(rows), rows.design.shape[1], family.outputs
         shape = (outputs, p, p) if _by_output(family, p) else (1, outputs * p, outputs * p)
+        shape = shape if repays_a_hessian(rows.design) else (0, 0, 0)
         return Preconditioner(xp.zeros(shape, rows.weight.dtype), xp.int32(2**30))
 
 
@@ -59,6 +61,8 @@ def minimize(
     objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
 ) -> tuple[State, Preconditioner]:
     """Minimises over the coefficients of standardised columns."""
+    if not kept.matrices.size:
+        return _without_matrices(objective, shrinkage, start), kept
     family, rows, _, free, _ = objective
     xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
@@ -106,3 +110,40 @@ def minimize(
     memory = _Memory(kept, kept.matrices, xp.full((), np.inf, start.dtype))
     last = newton.minimize(objective, propose, start, memory, _MAX_STEPS)
     return last, last.memory.kept
+
+
+def _without_matrices(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
+    family, rows, _, free, _ = objective
+    xp, live, (n, p) = namespace(start), objective.live, rows.design.shape
+
+    def propose(point: Point, memory: None) -> Step:
+        allowance = point.scales(objective).allowance(point.theta, point.squares)
+        optimal = check_optimality(abs(point.gradient), allowance, free)[0]
+
+        def solved() -> tuple[Array, Array]:
+            weights = point.curvature.diagonal * rows.weight[None]
+            diagonal = weights.sum(axis=1)[None, :, None]
+            if MODE[0]=='jacobi':
+                diagonal = rows.design.squares(weights.T).T[None] + shrinkage.ridge
+            elif MODE[0]=='ridge':
+                diagonal = xp.concatenate([diagonal, shrinkage.ridge[...,1:]/shrinkage.ridge.mean()*diagonal+shrinkage.ridge[...,1:]],-1)
+            scale, times = free / diagonal, point.curvature.product(rows)
+            excess = (abs(point.gradient) * free / allowance).max()
+            share = xp.maximum(MODE[1] / excess, 0 if family.least_squares else MODE[2])
+            found = conjugate_gradients.solve(
+                lambda vectors: (times(vectors) + shrinkage.gradient(vectors)) * free,
+                lambda residual: without_shift(residual * scale, family, live),
+                -without_shift(point.gradient, family, live) * free,
+                share,
+            )
+            LOG.append(int(found.products))
+            return found.step, rows.times(found.step)
+
+        step, move = cond(optimal, lambda: (xp.zeros_like(start), xp.zeros_like(point.z)), solved)
+        return Step(point.theta + step, move, newton.status_of((optimal, Status.CONVERGED)), None)
+
+    r= newton.minimize(objective, propose, start, None, _MAX_STEPS)
+    LOG.append('|')
+    return r
+MODE=['jacobi',.3,.03]; LOG=[]
+from jaxml.solvers._glm.optimality import check_optimality

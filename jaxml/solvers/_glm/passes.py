@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxml._math.arrays import Array, Block, loop_map, namespace, sum_blocks, vmap
+from jaxml._math.arrays import Array, loop_map, namespace, vmap
+from jaxml._math.rows import Block, sum_blocks
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.optimality import Scales
@@ -65,7 +66,7 @@ class Passes:
             weighted = slope * block.weigh(self.weights)[None, :, None]
             return rows.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
 
-        n, p = self.rows.design.shape
+        n, p = self.rows.design.shape[0], self.rows.design.per_row
         size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
         gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
         return (gradient + models.ridge * theta) * self.free, squares

@@ -10,19 +10,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxml._data.designs import Standardized, with_first
+from jaxml._data import factors
+from jaxml._data.designs import Dense, Standardized, with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import (
-    Array,
-    Block,
-    cond,
-    fori_loop,
-    loop_map,
-    namespace,
-    sum_blocks,
-    take_rows,
-)
+from jaxml._math.arrays import Array, cond, fori_loop, loop_map, namespace
+from jaxml._math.rows import Block, sum_blocks, take_rows
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
@@ -84,16 +77,18 @@ class Pool:
         xp, counts = namespace(data), (data.weight > 0).cumsum()
         sample = xp.searchsorted(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
 
-        def median(values: Array) -> Array:
-            return xp.sort(values, axis=0)[_SAMPLE // 2] * intercept
-
-        self.center = median(problems.design.rows(lambda a: a[sample]).dense())
+        design, dtype = problems.design, data.weight.dtype
+        self.center = design.medians(sample).astype(dtype) * intercept
+        self.levels = self.references = np.zeros(design.shape[1], bool)
+        if design.factors:
+            self.levels = factors.levels(design.factors, design.shape[1])
+            self.references = factors.references(design.factors, design.shares(data.weight) > 0)
         self.rows = rows = Rows.of(Standardized(problems.design, self.center, None), data)
         # Unlike a column's square, its product with these can neither underflow nor cancel.
         self.targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=data.weight.dtype))[None]
         self.level = xp.zeros(self.model.family.outputs, data.weight.dtype)
         if self.model.family.least_squares:
-            self.level = median((rows.y - rows.offset)[:, sample].T)
+            self.level = Dense((rows.y - rows.offset).T).medians(sample) * intercept
             self.targets = xp.vstack([self.targets, rows.y - rows.offset - self.level[:, None]])
 
     def training(self, layer: Array, members: Array) -> Training:
@@ -163,13 +158,15 @@ class Pool:
 
     @property
     def _is_large(self) -> bool:
-        n, p = self.rows.design.shape
-        return n * p > 2 * BLOCK_FLOATS
+        design = self.rows.design
+        return design.shape[0] * design.per_row > 2 * BLOCK_FLOATS
 
     def _described(self, sums: Sums, xp: Any) -> Training:
         total, intercept = sums.gram[:, :1, 0], self.model.intercept
         squares = xp.diagonal(sums.gram, axis1=1, axis2=2)[:, 1:] / total
         variance = squares - intercept * (sums.gram[:, 0, 1:] / total) ** 2
+        # A level's spread is not in its penalty, so it need not be known.
+        variance = xp.where(self.levels[None], squares, variance)
         varies = (squares != 0) | (sums.cross[:, 0, 1:] != 0)
         info = np.finfo(total.dtype)
         # Only the single route tells a column whose values differ by rounding from a constant.
@@ -179,11 +176,12 @@ class Pool:
         resolved = (variance > _LEAST_SPREAD * squares) & (squares > least)
         targets = sums.squares[:, 1:] / total
         spread = targets - intercept * (sums.cross[:, 1:, 0] / total) ** 2
-        resolved = (resolved | ~varies).all(axis=1) & (spread >= _LEAST_SPREAD * targets).all(
-            axis=1
-        )
+        # A fold that lacks a reference has another of its own.
+        resolved = xp.where(varies, resolved, ~self.references[None]).all(axis=1)
+        resolved &= (spread >= _LEAST_SPREAD * targets).all(axis=1)
+        varies &= ~self.references[None]
         spread = xp.sqrt(xp.where(varies, variance, 1))
-        unit = spread if self.model.standardize else xp.ones_like(spread)
+        unit = xp.where(~self.levels[None] & self.model.standardize, spread, 1)
         free, column = with_first(intercept, varies), with_first(1, xp.sqrt(squares))
         return Training(
             sums, total[:, None], free[:, None], column[:, None], spread, unit, resolved
@@ -203,7 +201,9 @@ class Pool:
             return self._sums(block.take, block.weigh(weight), block.take(self.targets, -1))
 
         n, p = self.rows.design.shape
-        return sum_blocks(of_block, n, max(2 * p, BLOCK_FLOATS // p), devices.row_shards())
+        return sum_blocks(
+            of_block, n, max(2 * p, BLOCK_FLOATS // self.rows.design.per_row), devices.row_shards()
+        )
 
     def _held_out(self, fold: Array) -> Sums:
         xp, blocks = namespace(self.rows), self.blocks

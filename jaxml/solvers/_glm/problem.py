@@ -9,7 +9,8 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, Block, first_row, namespace, vmap
+from jaxml._math.arrays import Array, namespace, vmap
+from jaxml._math.rows import Block, first_row
 from jaxml._runtime.trees import Batch, frozen, static
 from jaxml.families._family import Family, rows_last
 from jaxml.penalties._penalty import Penalty

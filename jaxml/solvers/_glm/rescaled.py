@@ -15,10 +15,9 @@ from jax.scipy.sparse.linalg import cg
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
-from jaxml._data.designs import Dense, with_first
+from jaxml._data.designs import with_first
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
-from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
 from jaxml._programs import jit
@@ -124,7 +123,7 @@ def _survey(work: Work) -> tuple[Units, Array]:
     models, data = jax.lax.stop_gradient((work.models, work.data))
     first, share = models[0], data.weight / data.weight.sum()
     family, counts = first.family, data.weight > 0
-    _, y, offset, _ = Rows.of(Dense(data.x), data)
+    _, y, offset, _ = Rows.of(data.x, data)
     level = first.intercept * family.start(y, share, offset)[0]
     z = level + offset
 
@@ -155,16 +154,23 @@ def _one_by_one(work: Work) -> Solution:
 def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficients:
     """The best constant or, if its loss is less, least squares on the first column of `y`."""
     family, data = jax.lax.stop_gradient((family, data))
-    share, scaling = data.weight / data.weight.sum(), Scaling.of(data.x, data.weight, intercept)
-    _, y, offset, _ = Rows.of(Dense(data.x), data)
-    columns = jnp.where(share[:, None] > 0, scaling.columns(data.x), 0)
+    share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, intercept)
+    rows = Rows.of(data.masked().x.standardized(scaling.center, scaling.factor), data)
+    y, offset = rows.y, rows.offset
+
+    def times(slopes: Array) -> Array:
+        return rows.times(with_first(0, slopes))
+
+    def sums(values: Array) -> Array:
+        return rows.transpose_times(share * values)[1:]
+
     target = jnp.where(share > 0, y[0] - offset[0], 0)
     mean = intercept * (target @ share)
     unit = jnp.abs(target - mean).max()
-    moments = (share * (target - mean) / unit) @ columns
-    slopes = unit * cg(lambda v: (share * (columns @ v)) @ columns, moments, maxiter=100)[0]
+    moments = sums((target - mean) / unit)
+    slopes = unit * cg(lambda v: sums(times(v)), moments, maxiter=100)[0]
     level = intercept * family.start(y, share, offset)
-    line, constant = (columns @ slopes + mean)[None], level[None]
+    line, constant = (times(slopes) + mean)[None], level[None]
     better = total_loss(family, line + offset, y, share) < total_loss(
         family, constant + offset, y, share
     )

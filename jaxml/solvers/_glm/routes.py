@@ -18,7 +18,7 @@ from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.solvers._glm import gram, leave_one_out, lockstep, single
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE, repays_a_hessian
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
@@ -38,13 +38,15 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     """The route on which the fits can share their work, if there is one."""
     (n, d), model, folds = problems.design.shape, problems.models.stacked, problems.folds
     family, smooth, models = model.family, model.penalty.smooth, problems.models.size
-    one_out = folds.k == n == len(folds) > 2
+    one_out = folds.k == n == len(folds) > 2 and problems.design.can_be_dense
     if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
         return leave_one_out.solve
     outputs, p = 1 if family.least_squares else family.outputs, d + 1
     if models * len(folds) == 1 and n * (outputs * p) ** 2 <= SMALL:
         return None
-    if d > n or (p > LARGEST_HESSIAN and not smooth):
+    if d > n or (p > LARGEST_HESSIAN and not smooth) or not single.is_factorable(problems.design):
+        return None
+    if model.confined and not repays_a_hessian(problems.design):
         return None
     if family.least_squares:
         return gram.solve
@@ -60,7 +62,7 @@ def optima(problems: Problems, folds: Folds) -> Found:
     route, shape = shared_route(problems), (problems.models.size, len(folds))
     if route is None:
         return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
-    blocks = folds.blocks(max(256, 4 * BLOCK_FLOATS // (1 + problems.design.shape[1])))
+    blocks = folds.blocks(max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row)))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, found.status], shape)
@@ -71,9 +73,12 @@ def optima(problems: Problems, folds: Folds) -> Found:
 
 def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
     """Replaces the rejected fits by those of the single route."""
-    (n, d), model = problems.design.shape, problems.models.stacked
+    design, model = problems.design, problems.models.stacked
+    if not single.is_factorable(design):
+        route = single.ridged if model.penalty.smooth else single.kinked
+        return _replaced(found, route, problems, rejected)
     if model.penalty.smooth:
-        if model.confined and d <= n:
+        if model.confined and (design.shape[1] <= design.shape[0] or not design.can_be_dense):
             found = _replaced(found, single.ridged, problems, rejected)
             rejected = rejected & ~usable(found.status)
         return _replaced(found, single.factorised, problems, rejected)
@@ -140,8 +145,8 @@ def _singly(rejected: _Rejected, places: Array) -> Found:
             blank = Found.blank(problems, wanted.shape)
             return cond(wanted.any(), lambda: rejected.route(problems, fold, wanted), lambda: blank)
 
-        n, d = problems.design.shape
-        return loop_map(of_fold, rejected.order[places], heavy=n * d > _WORTH_A_THREAD)
+        stored = problems.design.shape[0] * problems.design.per_row
+        return loop_map(of_fold, rejected.order[places], heavy=stored > _WORTH_A_THREAD)
 
     return looped(solve)(rejected, places)
 
@@ -166,7 +171,10 @@ def require_room(problems: Problems) -> None:
     available = memory.on_host() if on_host(problems) else memory.on_device()
     results = 3 * fits * (d + 1) * model.family.outputs * size
     memory.require_room(results, available, f"Holding {fits:,} fits", memory.FEWER_FITS)
-    square = min(n, d, d if model.penalty.smooth else LARGEST_HESSIAN) ** 2
-    working = (3 * n * (d + 2 * model.family.outputs) / devices.row_shards() + 6 * square) * size
+    whole = model.penalty.smooth and single.is_factorable(problems.design)
+    square, stored = min(n, d, d if whole else LARGEST_HESSIAN) ** 2, problems.design.per_row
+    working = (
+        3 * n * (stored + 2 * model.family.outputs) / devices.row_shards() + 6 * square
+    ) * size
     remedy = "Use float32, or a mesh with a 'rows' axis."
     memory.require_room(working, available, f"Fitting {n:,} x {d:,} features", remedy)

@@ -30,14 +30,14 @@ def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:
     """
     family, rows = objective.family, objective.rows
     xp, y, move = namespace(move), rows.y[None], _normalised(objective, move)
-    z, design = xp.broadcast_to(rows.offset[None], move.shape), rows.design.dense()
+    z = xp.broadcast_to(rows.offset[None], move.shape)
     tie = tie * xp.sqrt((move[0] ** 2 @ rows.weight).sum() / rows.weight.sum())
 
     def slope(distance: Array) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)
 
     size = (abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
-    rounding = tie * xp.sqrt(xp.vecdot(design, design))[None]
+    rounding = tie * rows.design.row_norms(z.dtype)[None]
     # A loss that reaches its least value, as a squared hinge does, has an optimum.
     still_falling = (slope(8) < 0) & (abs(move).max(axis=1) > 0.5)
     return (slope(10 / tie) <= rounding * size).all() & still_falling.any()

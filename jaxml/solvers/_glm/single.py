@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import Dense, with_first
+from jaxml._data.designs import Dense, Design, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
@@ -24,6 +24,9 @@ from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows, in_user_un
 from jaxml.solvers._glm.refine import descent_direction
 from jaxml.solvers._glm.shrinkage import Shrinkage
 from jaxml.solvers._glm.whiten import Basis, Columns, whitener
+
+# The most columns of a sparse design whose Gram matrix is decomposed.
+MOST_FACTORISED = 5000
 
 
 class Fold(NamedTuple):
@@ -56,12 +59,14 @@ class Fold(NamedTuple):
 
     def columns(self, model: Linear, eps: float) -> Columns:
         targets = self.rows.y.T if model.family.least_squares else self.rows.y.T[:, :0]
-        values = self.rows.design.dense()[:, 1:]
-        return Columns(values, self.scaling, self.rows.weight, targets.astype(values.dtype), eps)
+        design, _, _, share = self.rows
+        return Columns(design, self.scaling, share, targets.astype(share.dtype), eps)
 
     def shrinkage(self, model: Linear, curvature: Array = 1) -> Shrinkage:
-        xp = namespace(self)
-        unit = xp.where(self.scaling.varies & (not model.standardize), 1 / self.scaling.scale, 1)
+        scaling = self.scaling
+        unit = namespace(self).where(
+            scaling.varies, scaling.unit(model.standardize) / scaling.scale, 1
+        )
         return Shrinkage.of(model, unit[None], self.total * curvature)
 
     def is_settled(self, model: Linear) -> Array:
@@ -93,6 +98,11 @@ class Fold(NamedTuple):
         return Found(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
 
 
+def is_factorable(design: Design) -> bool:
+    """Whether `factorised` can take it."""
+    return design.can_be_dense or design.shape[1] <= MOST_FACTORISED
+
+
 def widened(data: Data) -> Data:
     """The data in the widest floats that the namespace has."""
     dtype = widest(data.weight.dtype)
@@ -121,7 +131,12 @@ def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
         rows = rows._replace(weight=rows.weight / curvature)
         last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
         theta = last.theta[0] @ basis.to_theta.T
-        if family.least_squares and dtype == np.float64 and d <= len(rows.weight):
+        if (
+            family.least_squares
+            and dtype == np.float64
+            and d <= len(rows.weight)
+            and data.x.can_be_dense
+        ):
             ill = abs(basis.to_theta).max() > 100
             theta = cond(ill, lambda: _refined(data, own, basis, last.theta[0]), lambda: theta)
         theta = xp.where(xp.isnan(ridge).any(), np.nan, theta)
@@ -160,6 +175,7 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     own = Fold.of(first, widened(problems.training(fold)))
+    kept = Preconditioner.blank(first.family, own.rows)
 
     def solve(
         objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
@@ -169,9 +185,10 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
             return last.theta, last.status, last.steps, memory
 
         unsuited = start, xp.int32(Status.STALLED), xp.int32(0), kept
-        return cond(newton_cg.suits(objective, shrinkage), fit, lambda: unsuited)
+        suits = newton_cg.suits(objective, shrinkage) if is_factorable(problems.design) else True
+        return cond(suits, fit, lambda: unsuited)
 
-    return _walk(problems, own, wanted, solve, Preconditioner.blank(first.family, own.rows))
+    return _walk(problems, own, wanted, solve, kept)
 
 
 def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:

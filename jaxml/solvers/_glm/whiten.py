@@ -1,7 +1,7 @@
 """Coordinates in which one fit's design and ridge together are perfectly conditioned.
 
-They come from QR and SVD factors of the training rows, never from a Gram matrix, which would
-square the condition number.
+They come from QR and SVD factors of the training rows, since a Gram matrix squares the condition
+number. Only a design that is too large to be dense makes do with one.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxml._data.designs import with_first
+from jaxml._data.designs import Dense, Design, with_first
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, put
@@ -32,7 +32,7 @@ class Basis(NamedTuple):
         least_squares: The coordinates that best fit the targets.
     """
 
-    design: Array
+    design: Design
     to_theta: Array
     ridge: Array
     live: Array
@@ -44,13 +44,13 @@ class Columns(NamedTuple):
     """One fit's rows.
 
     Attributes:
-        values: The standardised columns, without the intercept's.
+        design: A column of ones, then the standardised columns.
         share: Row weights that sum to 1.
         targets: Shape `(n, t)`, where `t` may be 0.
         eps: The relative rounding of the data as they were given.
     """
 
-    values: Array
+    design: Design
     scaling: Scaling
     share: Array
     targets: Array
@@ -63,22 +63,49 @@ Whitener = Callable[[Array, Array | None], Basis]
 
 def whitener(model: Linear, columns: Columns) -> Whitener:
     """Does the work that all the models share on these rows."""
-    n, d = columns.values.shape
-    return (_wide if d > n else _tall)(model, columns)
+    n, p = columns.design.shape
+    if not columns.design.can_be_dense:
+        return _from_gram(model, columns)
+    return (_wide if p - 1 > n else _tall)(model, columns)
+
+
+def _free(model: Linear, scaling: Scaling, kept: Array | None) -> Array:
+    return with_first(model.intercept, scaling.varies if kept is None else scaling.varies & kept)
+
+
+def _from_gram(model: Linear, columns: Columns) -> Whitener:
+    """It tells a combination of columns from 0 with half the digits that QR would."""
+    design, scaling, share, targets, eps = columns
+    xp, gram = namespace(share), design.gram(share)
+    cross = design.transpose_times(share[:, None] * targets).T
+    floor = max(100 * len(gram) ** 0.5 * float(np.finfo(share.dtype).eps), (10 * eps) ** 2)
+
+    def basis(ridge: Array, kept: Array | None) -> Basis:
+        free, ridge = _free(model, scaling, kept), with_first(0, ridge)
+        matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
+        norm = xp.sqrt(matrix.diagonal())
+        values, vectors = linalg.eigh(matrix / xp.outer(norm, norm))
+        live = values > floor * values[-1]
+        directions = xp.where(free[:, None], vectors / norm[:, None], 0)
+        to_theta = directions * xp.where(live, values**-0.5, 0)[None]
+        root = xp.where(free[:, None], xp.sqrt(ridge)[:, None] * to_theta, vectors)
+        whitened, fitted = design.transformed(to_theta), cross @ to_theta
+        to_theta = _least_norm(model, scaling, to_theta, directions, live)
+        return Basis(whitened, to_theta, root.T @ root, live, (~live).sum(), fitted)
+
+    return basis
 
 
 def _tall(model: Linear, columns: Columns) -> Whitener:
-    values, scaling, share, targets, eps = columns
-    xp, design = namespace(values), with_first(float(model.intercept), values)
+    _, scaling, share, targets, eps = columns
+    xp, design = namespace(share), columns.design.dense()
     p = design.shape[1]
     factor = _triangle(xp.sqrt(share)[:, None] * xp.hstack([design, targets]))
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
     rounding = with_first(0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0))
 
     def basis(ridge: Array, kept: Array | None) -> Basis:
-        free = with_first(
-            model.intercept, scaling.varies if kept is None else scaling.varies & kept
-        )
+        free = _free(model, scaling, kept)
         root = xp.sqrt(with_first(0, ridge))
         stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
         norm = xp.linalg.norm(stacked, axis=0)
@@ -88,10 +115,8 @@ def _tall(model: Linear, columns: Columns) -> Whitener:
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], right.T / norm[:, None], 0)
         to_theta = directions * xp.where(live, 1 / singular, 0)[None]
-        whitened, root = design @ to_theta, root[:, None] * to_theta
-        if not model.standardize:
-            metric = with_first(0, scaling.metric(False))
-            to_theta = _least_norm(to_theta, xp.where(live[None], 0, directions), live, metric)
+        whitened, root = Dense(design @ to_theta), root[:, None] * to_theta
+        to_theta = _least_norm(model, scaling, to_theta, directions, live)
         fitted = xp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
         # Columns that are held at 0 have coordinates too, which need some curvature.
         held = xp.where(free[:, None], 0, right.T)
@@ -111,10 +136,15 @@ def _triangle(matrix: Array) -> Array:
     return factorise(matrix)
 
 
-def _least_norm(to_theta: Array, null: Array, live: Array, metric: Array) -> Array:
+def _least_norm(
+    model: Linear, scaling: Scaling, to_theta: Array, directions: Array, live: Array
+) -> Array:
     """Slides along the null directions to the solution with the least penalised norm."""
-    xp, eps = namespace(null), float(np.finfo(null.dtype).eps)
-    null = xp.where(abs(null) > 100 * eps, null, 0)
+    if _are_alike(model, scaling):
+        return to_theta
+    xp, eps = namespace(directions), float(np.finfo(directions.dtype).eps)
+    null = xp.where(~live[None] & (abs(directions) > 100 * eps), directions, 0)
+    metric = with_first(0, scaling.metric(model.standardize))
     weighted = xp.where(null != 0, metric[:, None] * null, 0)
     gram, slopes = null.T @ weighted, weighted.T @ to_theta
     ridge, free = 4 * len(gram) ** 0.5 * eps * gram.diagonal(), ~live & (gram.diagonal() > 0)
@@ -122,15 +152,21 @@ def _least_norm(to_theta: Array, null: Array, live: Array, metric: Array) -> Arr
     return to_theta - null @ solved[0].T
 
 
+def _are_alike(model: Linear, scaling: Scaling) -> bool:
+    """Whether every working coefficient is penalised in the same units."""
+    return model.standardize and not np.ndim(scaling.levels)
+
+
 def _wide(model: Linear, columns: Columns) -> Whitener:
     """The solution lies in the span of the rows, so `n` coordinates do in place of `d`."""
-    values, scaling, share, targets, eps = columns
+    _, scaling, share, targets, eps = columns
+    values = columns.design.dense()[:, 1:]
     xp, (n, d) = namespace(values), values.shape
     metric = scaling.metric(model.standardize)
     drift = model.intercept * (share @ values)
     values = values - drift[None]
 
-    alike = model.standardize and not np.ndim(model.penalty.confines())
+    alike = _are_alike(model, scaling) and not np.ndim(model.penalty.confines())
 
     def decompose(relative: Array, kept: Array) -> tuple[Array, ...]:
         stretch = xp.where(kept, relative**-0.5, 0)
@@ -159,7 +195,7 @@ def _wide(model: Linear, columns: Columns) -> Whitener:
         deficiency = (level == 0) * (kept.sum() - live.sum())
         fitted = (share[:, None] * targets).T @ design
         return Basis(
-            design, to_theta, penalty, with_first(model.intercept, live), deficiency, fitted
+            Dense(design), to_theta, penalty, with_first(model.intercept, live), deficiency, fitted
         )
 
     return basis

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import Dense
+from jaxml._data.designs import Design
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, while_loop
 from jaxml.families._family import Family
@@ -70,11 +70,14 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
     tie = _TIE[dtype.itemsize] * xp.maximum(1, abs(basis.to_theta).max() / 30)
     tie = tie if searched else xp.maximum(tie, _TIE_WITHOUT_SEARCH)
 
-    def objective_in(design: Array, ridge: Array) -> Objective:
+    def objective_in(design: Design, ridge: Array) -> Objective:
         present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
         free = xp.broadcast_to((basis.live[None] & present)[None], (1, outputs, r))
-        column = xp.sqrt(xp.maximum(rows.weight @ design**2 / rows.weight.sum(), 1))[None, None]
-        return Objective(family, rows._replace(design=Dense(design)), _Ridge(ridge), free, column)
+        column = xp.ones((1, 1, r), dtype)
+        if not family.least_squares:
+            squares = design.squares(rows.weight[:, None] / rows.weight.sum())
+            column = xp.sqrt(xp.maximum(squares.T[None], 1))
+        return Objective(family, rows._replace(design=design), _Ridge(ridge), free, column)
 
     if family.least_squares:
         return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
@@ -84,7 +87,7 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
         design, ridge = cond(
             first,
             lambda: (basis.design, basis.ridge),
-            lambda: (basis.design @ axes, axes.T @ basis.ridge @ axes),
+            lambda: (basis.design.transformed(axes), axes.T @ basis.ridge @ axes),
         )
         objective = objective_in(design, ridge)
         last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
@@ -111,7 +114,8 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
             vectors = linalg.eigh(gram + apart)[1][
                 :, xp.argsort(xp.argsort(~basis.live, stable=True))
             ]
-            sizes = weight @ (design @ vectors) ** 2 + xp.vecdot(vectors.T, vectors.T @ ridge)
+            sizes = design.transformed(vectors).squares(weight[:, None])[:, 0]
+            sizes = sizes + xp.vecdot(vectors.T, vectors.T @ ridge)
             scale = xp.where(basis.live, xp.maximum(sizes, 100 * eps) ** -0.5, 1)[None]
             theta = last.theta @ vectors / scale[None]
             return _Run(axes @ vectors * scale, last._replace(theta=theta), state.count + 1, again)
@@ -170,7 +174,7 @@ def _conjugate_gradients(objective: Objective, point: Point, ridge: Array, eps: 
     """Newton's step for many outputs, preconditioned by the Hessian's diagonal."""
     rows, free = objective.rows, objective.free
     product: Callable[[Array], Array] = point.curvature.product(rows)
-    diagonal = (point.curvature.diagonal * rows.weight[None]) @ rows.design.dense() ** 2
+    diagonal = rows.design.squares((point.curvature.diagonal * rows.weight[None]).T).T
     diagonal = (diagonal + ridge.diagonal()[None] + eps)[None]
 
     def precondition(residual: Array) -> Array:

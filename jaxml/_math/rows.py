@@ -1,0 +1,137 @@
+"""Subsets and blocks of rows, on either namespace."""
+
+import abc
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._input.checks import is_traced
+from jaxml._math import threads
+from jaxml._math.arrays import Array, compiling, namespace
+
+T = TypeVar("T")
+
+
+class HasRows(abc.ABC):
+    """A pytree that stands for an array with the rows first, though not all its leaves do."""
+
+    @abc.abstractmethod
+    def rows(self, take: Callable[[Array], Array]) -> "HasRows":
+        """Some rows, which `take` cuts from any array that has the rows first."""
+
+
+def by_rows(take: Callable[[Array], Array], tree: T) -> T:
+    """Cuts the same rows from every part of a pytree."""
+
+    def cut(part: Any) -> Any:
+        return part.rows(take) if isinstance(part, HasRows) else take(part)
+
+    return jax.tree.map(cut, tree, is_leaf=lambda part: isinstance(part, HasRows))
+
+
+def with_weight(rows: T, weight: Array) -> tuple[T, Array]:
+    """A pytree and its weights without the rows of weight 0, which may hold anything.
+
+    The host drops them. JAX overwrites them with a row that has weight.
+    """
+    counts = weight > 0
+    if is_traced(counts, rows):
+        return overwritten(rows, counts, counts), weight
+    return (rows, weight) if counts.all() else by_rows(lambda a: a[counts], (rows, weight))
+
+
+def overwritten(rows: T, kept: Array, counts: Array) -> T:
+    """A pytree with the first row that `counts` in place of each that is not `kept`."""
+
+    def fill(leaf: Array) -> Array:
+        flags = kept.reshape(-1, *[1] * (leaf.ndim - 1))
+        return namespace(leaf, kept).where(flags, leaf, first_row(leaf, counts))
+
+    return by_rows(fill, rows)
+
+
+def first_row(array: Array, flags: Array) -> Array:
+    """The first flagged row, with its leading axis. Slicing would copy split rows to one device."""
+    return take_rows(array, namespace(flags).argmax(flags)[None])
+
+
+def take_rows(array: Array, index: Array) -> Array:
+    """Some rows. An index out of range gives the nearest."""
+    if namespace(array, index) is jnp:
+        return jnp.take(array, index, axis=0, mode="clip")
+    # `np.take` would first copy the whole of an array that is stored by columns.
+    return array[np.minimum(np.maximum(index, 0), len(array) - 1)]
+
+
+class Block(NamedTuple):
+    """Some consecutive rows.
+
+    Attributes:
+        take: Cuts them from an array, on its first axis or on the axis given.
+        weigh: Cuts them from the last axis of weights, with 0 for any row that another block has.
+    """
+
+    take: Callable[..., Array]
+    weigh: Callable[[Array], Array]
+
+
+def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
+    """Adds up a function over blocks of rows, so that its temporaries stay in cache.
+
+    Args:
+        function: Gives a pytree of arrays.
+        n: The number of rows.
+        most: The most rows that a block takes from one device.
+        shards: Over how many devices the rows are split.
+    """
+    n //= shards
+    count = max(1, -(-n // most))
+    size = -(-n // count)
+    if count == 1:
+        return function(Block(lambda array, axis=0: array, lambda weight: weight))
+    if compiling():
+        return _compiled_sum(function, n, size, count, shards)
+
+    def of_block(begin: int) -> T:
+        def take(array: Array, axis: int = 0) -> Array:
+            return array[..., begin : begin + size] if axis else array[begin : begin + size]
+
+        return function(Block(take, functools.partial(take, axis=-1)))
+
+    def total(parts: Any) -> T:
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
+
+    # A few runs of blocks for each core even out the cores' speeds, and fix the order of the sum.
+    begins = np.arange(0, n, size)
+    runs = np.array_split(begins, min(len(begins), 4 * threads.cores()))
+    return total(threads.parallel(lambda run: total(map(of_block, run)), runs))
+
+
+def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int, shards: int) -> T:
+    def of_block(index: Any) -> T:
+        # Blocks have one size, so the last may overlap the one before.
+        begin = jnp.minimum(index * size, n - size)
+        fresh = jnp.tile(begin + jnp.arange(size) >= index * size, shards)
+
+        def take(array: Array, axis: int = 0) -> Array:
+            axis %= array.ndim
+            before, after = array.shape[:axis], array.shape[axis + 1 :]
+            by_device = array.reshape(*before, shards, n, *after)
+            rows = jax.lax.dynamic_slice_in_dim(by_device, begin, size, axis + 1)
+            return rows.reshape(*before, shards * size, *after)
+
+        def weigh(weight: Array) -> Array:
+            rows = take(weight, -1)
+            return jnp.where(jnp.broadcast_to(fresh, rows.shape), rows, 0)
+
+        return function(Block(take, weigh))
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
+    return jax.lax.fori_loop(
+        0, count, lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
+    )

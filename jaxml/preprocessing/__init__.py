@@ -1,0 +1,12 @@
+"""Transformations of the features that learn from training rows only.
+
+A linear model or `models.mlp` takes any of these as `preprocess=`, or a list of them. It also takes
+a function of one row, and any scikit-learn transformer.
+"""
+
+from jaxml.preprocessing._formula import formula
+from jaxml.preprocessing._impute import impute
+from jaxml.preprocessing._polynomial import Polynomial, polynomial
+from jaxml.preprocessing._traced import Preprocessor, standardize
+
+__all__ = ["Polynomial", "Preprocessor", "formula", "impute", "polynomial", "standardize"]

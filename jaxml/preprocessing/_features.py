@@ -1,0 +1,137 @@
+"""The way from a call's `x` to a built-in model's `Design`: its steps, and then the encoding."""
+
+import dataclasses
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxml._core.status import FitWarning
+from jaxml._data.designs import Design
+from jaxml._data.encoding import Encoding
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._input.frames import Frame
+from jaxml._math.arrays import Array, portable
+from jaxml._runtime.trees import Identical, frozen, host, static
+from jaxml.preprocessing._formula import formula
+from jaxml.preprocessing._impute import impute
+from jaxml.preprocessing._polynomial import polynomial
+from jaxml.preprocessing._rows import RowFunction, RowPreprocessor
+from jaxml.preprocessing._step import Learnt, Step
+from jaxml.preprocessing._traced import Preprocessor, standardize
+from jaxml.preprocessing._transformer import Transformer, is_transformer
+
+Steps = tuple[Step, ...]
+
+
+def steps_of(preprocess: Any) -> Steps:
+    """Reads the `preprocess=` option of a built-in model."""
+    if preprocess is None:
+        return ()
+    if isinstance(preprocess, list | tuple) and not isinstance(preprocess, Preprocessor):
+        return tuple(step for each in preprocess for step in steps_of(each))
+    if isinstance(preprocess, Step):
+        return (preprocess,)
+    if isinstance(preprocess, Preprocessor):
+        return (RowPreprocessor(preprocess),)
+    if is_transformer(preprocess):
+        return (Transformer(preprocess),)
+    uncalled = isinstance(preprocess, type) or any(
+        preprocess is maker for maker in (formula, impute, polynomial, standardize)
+    )
+    if callable(preprocess) and not uncalled:
+        return (RowFunction(preprocess),)
+    raise ValueError(
+        f"preprocess holds {preprocess!r:.60}. It takes a step from jaxml.preprocessing, a "
+        "scikit-learn transformer, a function of one row, or a list." + " Call it." * uncalled
+    )
+
+
+class NewRows(NamedTuple):
+    """The design of new rows.
+
+    Attributes:
+        unknown: Which rows have a level that has no term, shape `(n, factors)`.
+        unseen: Names the levels that no training row had.
+    """
+
+    design: Design
+    unknown: Array
+    unseen: list[str]
+
+    def warn(self) -> None:
+        """Tells the caller of `jm.predict` of such levels."""
+        if self.unseen:
+            message = f"No training row had {'; '.join(self.unseen)}."
+            warnings.warn(f"{message} The fit has no estimate of such a level.", FitWarning, 5)
+
+
+@frozen
+class Features:
+    """What a fit keeps in order to make the design of new rows.
+
+    Attributes:
+        width: The number of columns of `x`.
+    """
+
+    steps: tuple[Learnt, ...]
+    encoding: Encoding
+    width: int = static()
+
+    @staticmethod
+    def learn(steps: Steps, inputs: Inputs) -> tuple["Features", Design]:
+        """Runs the steps on the training rows, once for all the candidates that share them."""
+
+        def run() -> tuple[Features, Design]:
+            frame, learnt = inputs.frame, []
+            for step in steps:
+                kept, frame = step.learn(frame, inputs)
+                learnt.append(kept)
+            encoding = Encoding.of(frame, inputs)
+            features = Features(tuple(learnt), encoding, inputs.frame.width)
+            design = encoding.design(frame, inputs)
+            seen = features.seen(Data(design, None, inputs.training_weight))
+            return features.having_seen(seen), design
+
+        return inputs.shared(tuple(step.identity() for step in steps), run)
+
+    def read(self, inputs: Inputs) -> NewRows:
+        """Applies the steps and the encoding to new rows."""
+
+        def run() -> NewRows:
+            frame: Frame = inputs.frame
+            if frame.width != self.width:
+                raise ValueError(
+                    f"x has {frame.width} columns, but the fit was given {self.width}."
+                )
+            unseen = []
+            for step in self.steps:
+                unseen += step.unseen(frame)
+                frame = step.apply(frame, inputs)
+            design = self.encoding.design(frame, inputs)
+            if not self.encoding.levels:
+                return NewRows(design, np.zeros((len(frame), 0), bool), unseen)
+            unknown, levels = self.encoding.unseen(frame)
+            return NewRows(design, unknown, unseen + levels)
+
+        return inputs.shared(Identical(self), run)
+
+    def seen(self, data: Data) -> Array | None:
+        """The levels' shares of some training rows, or None if there are no levels."""
+        return host(_shares(data.x, data.weight)) if self.encoding.levels else None
+
+    def having_seen(self, shares: Array | None) -> "Features":
+        """The same features, for a fit to the rows that were `seen`."""
+        return dataclasses.replace(self, encoding=dataclasses.replace(self.encoding, shares=shares))
+
+    @property
+    def state(self) -> Any:
+        """What the one step learnt, or a list of that for several."""
+        states = [step.state for step in self.steps]
+        return states[0] if len(states) == 1 else states or None
+
+
+@portable
+def _shares(design: Design, weight: Array) -> Array:
+    return design.shares(weight)

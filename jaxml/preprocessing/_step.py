@@ -1,0 +1,63 @@
+"""The contract of a step that comes before a built-in model."""
+
+import abc
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxml._data.inputs import Inputs
+from jaxml._input.checks import is_traced
+from jaxml._input.frames import Frame
+from jaxml._runtime.trees import host
+
+
+class Learnt(abc.ABC):
+    """A step as a fit keeps it. It is a `frozen` class."""
+
+    @abc.abstractmethod
+    def apply(self, frame: Frame, inputs: Inputs) -> Frame:
+        """The features of new rows."""
+
+    def unseen(self, frame: Frame) -> list[str]:
+        """Names the levels of new rows that it encodes, and that no training row had."""
+        return []
+
+    @property
+    def state(self) -> Any:
+        """What it learnt, for `Fit.preprocessing`."""
+        return None
+
+
+class Step(abc.ABC):
+    """A step as the user gives it.
+
+    Attributes:
+        learns: Whether it depends on the training rows, and so must run again for each fold.
+    """
+
+    learns: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
+        """Learns from the rows that have `training_weight`, and gives the features of all."""
+
+    def identity(self) -> Hashable:
+        """Equal for steps that do the same, so that the candidates of a grid can share one run."""
+        return self
+
+
+def training_rows(what: str, frame: Frame, inputs: Inputs) -> np.ndarray:
+    """Which rows to learn from, for a step of another library's."""
+    require_concrete(what, frame.native, inputs.training_weight, inputs.raw_y)
+    return host(inputs.training_weight) > 0
+
+
+def require_concrete(what: str, *arguments: Any) -> None:
+    """Raises if a step of another library's would get a tracer."""
+    if is_traced(arguments):
+        raise ValueError(
+            f"{what} cannot be traced, so under jit, grad or vmap the data, the weights and the "
+            "folds must all be concrete. Call it outside, or use preprocessing.impute or a "
+            "Preprocessor."
+        )

@@ -1,0 +1,215 @@
+"""Grids of penalties that suit the data."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxml._core.coefficients import Coefficients
+from jaxml._core.contracts import Model
+from jaxml._core.status import Status, usable
+from jaxml._data.designs import Dense, Design
+from jaxml._data.folds import Folds
+from jaxml._data.inputs import Inputs
+from jaxml._data.rows import Data
+from jaxml._input.checks import count, is_traced, require
+from jaxml._math.arrays import Array, namespace, portable
+from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import Batch, host, take
+from jaxml.families._family import rows_last
+from jaxml.fitting import _training
+from jaxml.models._groups import Candidate, Group, bind
+from jaxml.models._linear.bound import BoundLinear
+from jaxml.models._linear.model import GLM
+from jaxml.models._linear.predictor import LinearPredictor, linear_predictor
+from jaxml.penalties._norms import L2
+from jaxml.selection._grid import Grid
+from jaxml.solvers._glm.exact import Exact
+from jaxml.solvers._glm.problem import Rows
+
+_SIZES = {"l1": 50, "l2": 20}
+
+
+def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group, GLM]:
+    """The model on the training rows, and as a fit would keep it."""
+    (group,) = bind([model], inputs)
+    if not isinstance(predictor := group.predictors[0], LinearPredictor):
+        raise ValueError(f"{caller} needs generalised linear models. Give the grid yourself.")
+    if predictor.model.penalty is not None:
+        raise ValueError(f"{caller} takes no penalty but l1 and l2. Give the grid yourself.")
+    return group._replace(data=group.data.weighted(inputs.training_weight)), predictor.model
+
+
+def _per_unit(
+    make: Callable[..., Model], keyword: str, kinds: tuple[str, ...], inputs: Inputs, caller: str
+) -> tuple[Group, str, Array]:
+    """The bound model, which of the `kinds` of penalty a keyword sets, and each term's factor."""
+    (group, once), (_, twice) = (
+        _bound(Candidate(make, {keyword: value}), inputs, caller) for value in (1.0, 2.0)
+    )
+    pairs = {kind: host((getattr(once, kind), getattr(twice, kind))) for kind in kinds}
+    pairs = {kind: pair for kind, pair in pairs.items() if pair[0] is not None}
+    moved = [
+        k for k, (a, b) in pairs.items() if (k == keyword if is_traced(a, b) else (a != b).any())
+    ]
+    if len(kinds) > 1 and not moved:
+        raise ValueError(f"{caller} needs a keyword that sets l1 or l2. Give the grid yourself.")
+    kind = moved[0] if moved else kinds[0]
+    a, b = pairs.get(kind, (np.ones(()), 2))
+    proportional = namespace(a, b).allclose(b, 2 * a, atol=0)
+    inputs.require(proportional, "model's penalties", "not so", f"be proportional to its {keyword}")
+    return group, kind, once.per_term(inputs.floats(a))
+
+
+def _least_zeroing(group: Group, factors: Array, inputs: Inputs) -> tuple[Array, Array]:
+    """The least `l1` that zeroes all that it penalises, and whether that is known."""
+    bound, data = group.models[0], _training.placed(group, Folds.everything(inputs.n))
+    assert isinstance(bound, BoundLinear)
+    n, d = data.x.shape
+    factors = namespace(factors).broadcast_to(factors, (d,))
+    free = host(factors == 0)
+    inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
+    index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
+    l2 = host(bound.shrinkage).ridge()
+    l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
+    null = dataclasses.replace(bound, shrinkage=L2(l2), solver=Exact(), init=None)
+    kept = Dense(np.empty((n, 0), data.weight.dtype))
+    if len(index):
+        kept = _columns(data.x, index, free[index])
+    alone = group._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
+    keys = np.zeros((1, 2), np.uint32)
+    found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
+    ok = usable(found.status) | ~free.any()
+    if not is_traced(ok) and not ok:
+        raise ValueError(
+            f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
+            "Give them an l2, or an l1 above 0."
+        )
+    top = host(_largest_slope(null, data, found.params, kept, factors))
+    require(top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column")
+    # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
+    # the first value.
+    eps = float(np.finfo(top.dtype).eps)
+    return top * (1 + namespace(free).where(free.any(), eps**0.5, 64 * eps)).astype(top.dtype), ok
+
+
+def _default_ratio(design: Design) -> float:
+    return 1e-2 if design.shape[1] > design.shape[0] else 1e-3
+
+
+@portable
+def _columns(x: Design, index: Array, kept: Array) -> Dense:
+    return Dense(namespace(x).where(kept[None], x.columns(index).dense(), 0))
+
+
+@portable
+@exact_matmul
+def _largest_slope(
+    model: BoundLinear, data: Data, params: Coefficients, kept: Design, factors: Array
+) -> Array:
+    """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
+    xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).counted()
+    scaling = data.x[0].moments(data.weight, model.intercept)
+    rows = Rows.of(data.x[0].standardized(scaling.center, scaling.factor), data)
+    z = rows_last(linear_predictor(params, data.x[1], None)) + rows.offset
+    gradient = rows.transpose_times(data.weight[None] * model.family.slope(z, rows.y))[:, 1:]
+    steepest = abs(gradient).max(axis=0) * scaling.metric(model.standardize) ** -0.5
+    return xp.max(xp.where(factors == 0, 0, steepest / xp.where(factors == 0, 1, factors)))
+
+
+@portable
+@exact_matmul
+def _ridge_range(model: BoundLinear, data: Data, factors: Array) -> tuple[Array, Array]:
+    """From ten times the curvature of all the rows, down to a small share of one row's."""
+    xp, n, data = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype), data.counted()
+    rows, d = Rows.of(data.x, data), data.x.shape[1]
+    share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, model.intercept)
+    level = model.intercept * model.family.start(rows.y, share, rows.offset)
+    z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
+    curvature = (abs(model.family.curvature(z, rows.y)) @ data.weight).mean() / n
+    used = scaling.varies & (factors > 0)
+    sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
+    sizes = curvature * sizes / xp.where(used, factors, 1)
+    largest, least = xp.max(sizes, where=used, initial=0), xp.min(sizes, where=used, initial=np.inf)
+    return 10 * largest * xp.maximum(n, d), least * max(d, 100) / 3000
+
+
+def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
+    """The grid with values for its `"auto"` axes, from the training rows.
+
+    Each range covers those of all the settings of the other axes.
+    """
+    for name in grid.auto:
+        ends, caller = [], f"grid[{name!r}] = 'auto'"
+        for keywords in grid.with_axis(name, [1.0]).candidates():
+            others = functools.partial(make, **keywords)
+            group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
+            if kind == "l1":
+                top, ok = _least_zeroing(group, factors, inputs)
+                inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
+                ends.append((top, top * _default_ratio(group.data.x)))
+            else:
+                data = _training.placed(group, Folds.everything(inputs.n))
+                ends.append(host(_ridge_range(group.models[0], data, factors)))
+        xp = namespace(ends)
+        top, bottom = xp.asarray(ends)[:, 0].max(), xp.asarray(ends)[:, 1].min()
+        if not is_traced(top) and not top > 0:
+            raise ValueError(f"{caller} needs a penalised column that varies.")
+        steps = np.linspace(0, 1, _SIZES[kind], dtype=top.dtype)
+        grid = grid.with_axis(name, top * (bottom / top) ** steps)
+    return grid
+
+
+def l1_grid(
+    model: Model | Callable[..., Model],
+    x: Any,
+    y: Any,
+    size: int = 50,
+    *,
+    ratio: float | None = None,
+    weight: Any = None,
+    offset: Any = None,
+    labelled: Any = None,
+) -> Any:
+    """Values of `l1` that fall geometrically from the least that zeroes all that it penalises.
+
+    Args:
+        model: A generalised linear model, or a function of `l1` that returns one, and that may
+            multiply `l1` by a factor per column. A model's own `l1` per column is taken for such
+            factors. Columns whose factor is 0 are fitted first.
+        x: Features.
+        y: Targets.
+        size: How many values.
+        ratio: The last over the first. By default 1e-3, or 1e-2 with more columns than rows.
+        weight: As for `jm.fit`.
+        offset: As for `jm.fit`.
+        labelled: As for `jm.fit`.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> l1_grid(jm.models.linear, [-1, 1], [0, 4], 3, ratio=0.25).round(6).tolist()
+        [4.0, 2.0, 1.0]
+    """
+    with _training.reading(x, y, weight, offset, labelled) as inputs:
+        inputs.without_influence_at_zero()
+        parameters = inspect.signature(model).parameters.values() if callable(model) else ()
+        if callable(model) and any(p.name == "l1" or p.kind == p.VAR_KEYWORD for p in parameters):
+            group, _, factors = _per_unit(model, "l1", ("l1",), inputs, "l1_grid")
+        else:
+            group, kept = _bound(
+                Candidate(model, {}) if callable(model) else model, inputs, "l1_grid"
+            )
+            own: Array = (
+                host(kept.l1)
+                if getattr(kept.l1, "ndim", 0)
+                else np.ones((), inputs.precision.dtype)
+            )
+            factors = kept.per_term(own)
+        ratio = _default_ratio(group.data.x) if ratio is None else ratio
+        require(0 < ratio < 1, "ratio", ratio, "lie between 0 and 1")
+        top, ok = _least_zeroing(group, factors, inputs)
+        steps = np.geomspace(1, ratio, count("size", size))
+        return inputs.deliver(top * steps.astype(top.dtype), ok)

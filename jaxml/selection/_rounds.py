@@ -1,0 +1,182 @@
+"""Trains and scores the candidates: on all folds at once or, if they learn, a fold at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._core.contracts import Solution, Work
+from jaxml._core.status import usable
+from jaxml._data.folds import Folds
+from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
+from jaxml._math import threads
+from jaxml._math.arrays import namespace
+from jaxml._runtime import progress
+from jaxml._runtime.failures import failures_zeroed
+from jaxml._runtime.trees import Batch, host, is_float, stack
+from jaxml.fitting import _training
+from jaxml.models._groups import Group, places
+from jaxml.models._same_data import same_arrays
+from jaxml.selection._choosing import Choosing
+from jaxml.selection._fits import Kept
+from jaxml.selection._read_metrics import Metrics
+from jaxml.selection._scores import HeldOut
+
+# The candidates, as they bind to one fold's training rows.
+Rebind = Callable[[int], Sequence[Group]]
+Trained = tuple[Work, Solution]
+
+# Two folds of fewer rows than this only contend for the interpreter.
+_WORTH_A_THREAD = 5000
+
+
+class Plan(NamedTuple):
+    """What to do with the folds: see `evaluate`.
+
+    Attributes:
+        limited: Whether leave-one-out's folds of weight 0 need scores.
+    """
+
+    keys: Any
+    metrics: Metrics
+    keep: Sequence[str]
+    valid: Any
+    influence: bool
+    limited: bool
+
+    def sides(self, folds: Folds) -> dict[str, Folds]:
+        """The rows to score."""
+        return {"test": folds} | ({"train": folds.inverted()} if "train" in self.keep else {})
+
+
+def run(
+    groups: Sequence[Group], folds: Folds, plan: Plan, rebind: Rebind | None
+) -> tuple[dict[str, Any], list[Kept]]:
+    """The results, which lead with `(candidates, folds)`, and the fits if they are to be kept."""
+    if rebind is None:
+        return _scored(groups, _trained(groups, folds, plan), folds, plan)
+    parts, kept, layers = [], [], [None] * len(folds.ids)
+    together = threads.cores() if _share_cores(groups, folds) else 1
+    for first in range(0, len(folds), together):
+        members = range(first, min(first + together, len(folds)))
+        rounds = [(rebind(fold), folds.only(fold)) for fold in members]
+        with progress.part(first // together, -(-len(folds) // together)):
+            solved = threads.parallel(lambda each: list(_trained(*each, plan)), rounds)
+        for fold, (own, only), trained in zip(members, rounds, solved, strict=True):
+            part, fits = _scored(own, iter(trained), only, plan)
+            if "predictions" in part:
+                layer, new = fold // folds.k, part.pop("predictions")
+                overlay = functools.partial(_overlaid, only.tests(0))
+                layers[layer] = jax.tree.map(overlay, layers[layer], new) if fold % folds.k else new
+            parts.append(part)
+            kept += fits
+    return _joined(parts) | (
+        {"predictions": _joined(layers)} if "predictions" in plan.keep else {}
+    ), kept
+
+
+def _share_cores(groups: Sequence[Group], folds: Folds) -> bool:
+    """Whether folds can train side by side. JAX's settings, and so binding, keep to one thread."""
+    plain = (
+        _training.stays_on_host(g, folds) and not isinstance(g.models.stacked, Choosing)
+        for g in groups
+    )
+    return folds.n >= _WORTH_A_THREAD and all(plain)
+
+
+def _overlaid(rows: Any, old: Any, new: Any) -> Any:
+    return namespace(rows, old, new).where(
+        rows.reshape(1, 1, 1, -1, *[1] * (new.ndim - 4)), new, old
+    )
+
+
+def _joined(parts: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves, axis=1), *parts)
+
+
+def _trained(groups: Sequence[Group], folds: Folds, plan: Plan) -> Iterator[Trained]:
+    for number, group in enumerate(groups):
+        with progress.part(number, len(groups)):
+            trained = _training.train(group, folds, plan.keys, plan.valid)
+        yield trained
+
+
+def _scored(
+    groups: Sequence[Group], trained: Iterator[Trained], folds: Folds, plan: Plan
+) -> tuple[dict[str, Any], list[Kept]]:
+    parts, solutions, seen = [], [], []
+    for group, weight, (work, found) in zip(groups, scored_weights(groups), trained, strict=True):
+        params, predictor = found.params, group.predictors[0]
+        if is_traced(params):
+            ok = usable(found.status)
+            params = jax.tree.map(
+                lambda a, ok=ok: failures_zeroed(ok, a) if is_float(a) else a, params
+            )
+        part = {"status": host(found.status)}
+        models = Batch(work.models.stacked.for_scoring(), work.models.size)
+        for side, rows in plan.sides(folds).items():
+            predicting = "predictions" in plan.keep and side == "test"
+            scored = Work(models, work.data.weighted(weight), rows, work.keys)
+            if plan.limited and side == "test":
+                scored, part["evaluated"] = _with_empty_folds(scored, params)
+            every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
+            held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
+            part[side] = held.scores(plan.metrics, predictor, weight.dtype)
+            if predicting:
+                part["predictions"] = held.predictions(predictor)
+        if "fits" in plan.keep:
+            solutions.append(host(_training.with_objective(work, found)))
+            first = predictor.seen(work.training(0))
+            rest = (predictor.seen(work.training(fold)) for fold in range(1, len(folds)))
+            seen.append(None if first is None else stack([first, *rest]))
+        parts.append(part)
+    if not solutions:
+        return in_grid_order(groups, parts), []
+    where = places(groups)
+    predictors = tuple(groups[group].predictors[position] for group, position in where)
+    kept = [Kept(tuple(solutions), tuple(seen), predictors, where)]
+    return in_grid_order(groups, parts), kept
+
+
+def scored_weights(groups: Sequence[Group]) -> list[Any]:
+    """The weights by which each group is scored. Equal ones are one object."""
+    seen: list[tuple[Any, Any]] = []
+
+    def of(data: Data) -> Any:
+        parts = data.weight, data.labelled
+        for earlier, weight in seen:
+            if same_arrays(earlier, parts):
+                return weight
+        seen.append((parts, host(Data(None, None, parts[0], None, parts[1])).scored.weight))
+        return seen[-1][1]
+
+    return [of(group.data) for group in groups]
+
+
+def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
+    """Gives weight to leave-one-out's finite rows of weight 0, whose scores the mean's slope needs.
+
+    Returns:
+        The work, and which folds it scores, shape `(models, folds)`.
+    """
+    data, folds = work.data, work.folds
+    whole = dataclasses.replace(work, data=data.weighted(jnp.ones_like(data.weight)))
+    loss = HeldOut(*jax.lax.stop_gradient((whole, params)), False, False).loss
+    by_layer = jnp.isfinite(loss).all(axis=(0, 2)).reshape(-1, folds.k)
+    finite = jnp.take_along_axis(by_layer, folds.ids, axis=1).all(axis=0)
+    weight = jnp.where(data.weight > 0, data.weight, finite)
+    evaluated = jnp.broadcast_to(folds.totals(weight) > 0, loss.shape[:2])
+    return dataclasses.replace(work, data=data.weighted(weight)), evaluated
+
+
+def in_grid_order(groups: Sequence[Group], parts: Sequence[Any]) -> Any:
+    """Joins pytrees that lead with each group's members into one that leads with all candidates."""
+    if len(parts) == 1:
+        return parts[0]
+    order = np.argsort(np.concatenate([group.members for group in groups]))
+    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves)[order], *parts)
