@@ -7,8 +7,8 @@ import tempfile
 
 import numpy as np
 
-from bench import networks, workloads
-from bench.contenders import ON_JAX, PATHS, PEERS
+from bench import networks, tables, workloads
+from bench.contenders import ON_JAX, ON_NUMPY, PATHS, PEERS
 from bench.measure import in_a_process, peak_gb, peer_in_a_process, prepare
 from bench.tasks import timed
 from bench.workloads import WORKLOADS
@@ -18,6 +18,17 @@ def rows(n, path):
     task = prepare(workloads.synthetic("logistic", int(n)).astype("float32"), path)
     seconds = min(timed(task.run).seconds for _ in range(3))
     return {"seconds": seconds, "data": task.x.nbytes / 1e9, "peak": peak_gb()}
+
+
+def table(name, times):
+    make = {
+        "flights": lambda times: tables.flights(n=100_000 * times),
+        "imputed": lambda times: tables.flights(0.1, 100_000 * times),
+        "ratings": tables.ratings,
+        "text": lambda times: tables.text(20_000 * times),
+    }
+    task = prepare(make[name](int(times)), ON_NUMPY)
+    return {"seconds": timed(task.run).seconds, "data": task.bytes / 1e9, "peak": peak_gb()}
 
 
 def many_networks():
@@ -52,6 +63,14 @@ def show_rows(path, few=50_000, many=500_000):
     )
 
 
+def show_table(name):
+    small, large = (in_a_process("bench.scale", "table", name, times) for times in ("1", "10"))
+    print(f"{name}, ten times the rows: {large['seconds'] / small['seconds']:.1f}x the time")
+    for result in small, large:
+        limit = 0.5 + 5 * result["data"]
+        print(f"  peak {result['peak']:.2f} GB for {result['data']:.3f} GB; target {limit:.2f} GB")
+
+
 def show_cache():
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (in_a_process("bench.scale", "cached_call", cache) for _ in range(2))
@@ -68,6 +87,8 @@ def main():
     show_import()
     for path in PATHS:
         show_rows(path)
+    for name in "flights", "imputed", "ratings", "text":
+        show_table(name)
     peak = in_a_process("bench.scale", "many_networks")
     print(f"10,000 networks, one epoch each: peak memory {peak:.2f} GB")
     show_cache()

@@ -78,6 +78,10 @@ class Design(HasRows):
         """The view of that name, for a design that is about to be used several times."""
         return Standardized(self, center, factor)
 
+    def gram_product(self, weight: Array) -> Callable[[Array], Array]:
+        """Multiplies `(d, fits)` by the `gram` matrix, for a caller that will do so very often."""
+        return lambda coef: self.transpose_times(weight[:, None] * self.times(coef))
+
     def transformed(self, matrix: Array) -> "Design":
         """`x @ matrix`."""
         return Transformed(self, matrix)
@@ -106,6 +110,10 @@ class Design(HasRows):
     def shares(self, weight: Array) -> Array:
         """For each level of the `factors`, its rows' share of the weight."""
         return self.transpose_times((weight / weight.sum())[:, None])[:, 0]
+
+    def keys(self) -> list[Array] | None:
+        """Arrays with the rows first that tell rows apart, if rows are likely to repeat."""
+        return None
 
     def with_factors(self, factors: Factors) -> "Design":
         """The same matrix, with other rules for its factors' levels."""
@@ -187,12 +195,18 @@ class Standardized(Design):
         return 1 + self.base.per_row
 
     def times(self, coef: Array) -> Array:
-        level, slopes = coef[:1], coef[1:]
-        if self.factor is not None:
-            slopes = slopes * self.factor[:, None]
-        if self.center is not None:
-            level = level - self.center[None] @ slopes
+        level, slopes = self._of_base(coef)
         return (self.base.times(slopes).T + level.T).T
+
+    def gram_product(self, weight: Array) -> Callable[[Array], Array]:
+        product, sums = self.base.gram_product(weight), self.base.transpose_times(weight[:, None])
+        total = weight.sum()
+
+        def times(coef: Array) -> Array:
+            level, slopes = self._of_base(coef)
+            return self._stacked(total * level + sums.T @ slopes, product(slopes) + sums * level)
+
+        return times
 
     def transpose_times(self, residual: Array) -> Array:
         total = residual.T.sum(axis=1)[None]
@@ -234,6 +248,13 @@ class Standardized(Design):
 
     def dense(self) -> Array:
         return with_first(1, _mapped(self.base.dense(), self.center, self.factor))
+
+    def _of_base(self, coef: Array) -> tuple[Array, Array]:
+        """The same linear function, as an intercept and the base's coefficients."""
+        level, slopes = coef[:1], coef[1:]
+        if self.factor is not None:
+            slopes = slopes * self.factor[:, None]
+        return level if self.center is None else level - self.center[None] @ slopes, slopes
 
     def _stacked(self, total: Array, sums: Array) -> Array:
         """The view's product with something, given those of the ones and of the base."""

@@ -245,7 +245,7 @@ def _sparse(x: Any, inputs: Inputs) -> Design:
     values = inputs.floats(jnp.where(rows < n, x.data, 0))
     inputs.is_finite(values)
     starts = jnp.searchsorted(rows, jnp.arange(n + 1))
-    return Sparse(Entries(values, rows, jnp.minimum(columns, d - 1), starts), None, d, d)
+    return Sparse(Entries(values, jnp.minimum(columns, d - 1), starts), None, d, 1 + x.nse)
 
 
 def _compressed(x: Any, inputs: Inputs) -> Design:

@@ -17,7 +17,13 @@ from jaxml._runtime.trees import frozen, static
 
 
 class Scattered(Design):
-    """A design whose products visit its stored entries alone."""
+    """A design whose products visit its stored entries alone.
+
+    Attributes:
+        longest: No row stores more entries.
+    """
+
+    longest: int
 
     @abc.abstractmethod
     def stored(self) -> "Sparse":
@@ -32,12 +38,15 @@ class Scattered(Design):
     def gram(self, weight: Array) -> Array:
         return self._matrix(weight).gram(weight)
 
+    def gram_product(self, weight: Array) -> Callable[[Array], Array]:
+        return self._matrix(weight).gram_product(weight) or super().gram_product(weight)
+
     def squares(self, weight: Array) -> Array:
         return self._mapped(lambda values, _: values**2).transpose_times(weight)
 
     def columns(self, index: Array) -> "Sparse":
         entries, which = self._matrix(index).columns(index)
-        return Sparse(entries, which, len(index), self.stored().longest)
+        return Sparse(entries, which, len(index), self.longest)
 
     def dense(self) -> Array:
         return self._matrix(None).dense()
@@ -69,9 +78,9 @@ class Scattered(Design):
 
     def _mapped(self, function: Callable[[Array, Array], Array]) -> "Sparse":
         """With a function of each stored value and its column in place of the value."""
-        own = self.stored()
-        values = function(own.entries.values, own.entries.columns)
-        return dataclasses.replace(own, entries=own.entries._replace(values=values))
+        entries, which = self._matrix(None).stored()
+        values = function(entries.values, entries.columns)
+        return Sparse(entries._replace(values=values), which, self.shape[1], self.longest)
 
     def _matrix(self, operand: Array | None) -> OnHost | Compiled:
         if namespace(self, operand) is np:
@@ -87,7 +96,7 @@ class Scattered(Design):
 
 @frozen
 class Sparse(Scattered):
-    """The rows `which` of a sparse matrix, or all. No row stores more than `longest` entries."""
+    """The rows `which` of a sparse matrix, or all."""
 
     entries: Entries
     which: Array | None
@@ -132,6 +141,8 @@ class Categorical(Scattered):
     def per_row(self) -> int:
         return len(self.factors)
 
+    longest = per_row  # type: ignore[assignment]
+
     def stored(self) -> Sparse:
         values = (self.codes >= 0).astype(self.one.dtype)
         entries = sparse.evenly(values, namespace(self).maximum(self.codes, 0))
@@ -139,6 +150,9 @@ class Categorical(Scattered):
 
     def rows(self, take: Callable[[Array], Array]) -> "Categorical":
         return dataclasses.replace(self, codes=take(self.codes))
+
+    def keys(self) -> list[Array]:
+        return [self.codes]
 
     def with_factors(self, factors: Factors) -> "Categorical":
         return dataclasses.replace(self, factors=factors)
@@ -151,10 +165,11 @@ class Categorical(Scattered):
         xp, d, codes = namespace(self, weight), self.width, self.codes.T
         if sparse.is_dense_enough(len(codes), 1, d) and len(codes) > 8:
             return super().gram(weight)
+        codes, weights = xp.stack(list(codes), dtype=int), xp.tile(weight, len(codes))
         strips, done = [], 0
         for place, (start, stop, _, _) in enumerate(self.factors):
             cells = ((codes[place] - start) * d)[None] + codes[place:]
-            counts = segment_sum(xp.tile(weight, len(cells)), cells.ravel(), (stop - start) * d)
+            counts = segment_sum(weights[: cells.size], cells.ravel(), (stop - start) * d)
             strips += [xp.zeros((start - done, d), weight.dtype), counts.reshape(-1, d)]
             done = stop
         upper = xp.concatenate([*strips, xp.zeros((d - done, d), weight.dtype)])
@@ -184,6 +199,10 @@ class SideBySide(Design):
     def factors(self) -> Factors:  # type: ignore[override]
         return self.rest.factors
 
+    def keys(self) -> list[Array] | None:
+        keys = self.rest.keys()
+        return keys and [*keys, self.numbers.x]
+
     def with_factors(self, factors: Factors) -> "SideBySide":
         return dataclasses.replace(self, rest=self.rest.with_factors(factors))
 
@@ -201,6 +220,16 @@ class SideBySide(Design):
         cross = self.rest.transpose_times(self.numbers.x * weight[:, None])
         gram = added(self.rest.gram(weight), np.s_[:, self.places], cross)
         return added(gram, self.places, added(cross, self.places, self.numbers.gram(weight)).T)
+
+    def gram_product(self, weight: Array) -> Callable[[Array], Array]:
+        product, own = self.rest.gram_product(weight), self.numbers.gram(weight)
+        cross = self.rest.transpose_times(self.numbers.x * weight[:, None])
+
+        def times(coef: Array) -> Array:
+            dense = coef[self.places]
+            return added(product(coef) + cross @ dense, self.places, cross.T @ coef + own @ dense)
+
+        return times
 
     def rows(self, take: Callable[[Array], Array]) -> "SideBySide":
         return SideBySide(self.numbers.rows(take), self.places, self.rest.rows(take))

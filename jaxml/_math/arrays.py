@@ -121,10 +121,10 @@ def segment_sum(values: Array, segments: Array, count: int) -> Array:
     """Adds up the entries of the first axis that share a segment, from 0 to `count - 1`."""
     if namespace(values, segments) is jnp:
         return jax.ops.segment_sum(values, segments, count)
-    width = int(np.prod(values.shape[1:]))
-    bins = segments.astype(np.intp)[:, None] * width + np.arange(width)
+    width, bins = int(np.prod(values.shape[1:])), segments.astype(np.intp, copy=False)
+    bins = bins if width == 1 else bins[:, None] * width + np.arange(width)
     sums = np.bincount(bins.ravel(), values.ravel(), count * width)
-    return sums.astype(values.dtype).reshape(count, *values.shape[1:])
+    return sums.astype(values.dtype, copy=False).reshape(count, *values.shape[1:])
 
 
 def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:

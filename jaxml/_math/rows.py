@@ -45,6 +45,30 @@ def with_weight(rows: T, weight: Array) -> tuple[T, Array]:
     return (rows, weight) if counts.all() else by_rows(lambda a: a[counts], (rows, weight))
 
 
+def merged(rows: T, weight: Array, keys: list[Array]) -> tuple[T, Array]:
+    """A pytree with one of each set of rows that have the same `keys`, and their total weights.
+
+    JAX, where shapes cannot change, keeps them all. So does the host if few rows repeat.
+    The weights have the rows last.
+    """
+    if is_traced(rows, weight):
+        return rows, weight
+    columns = [column for key in keys for column in key.reshape(len(key), -1).T]
+    hashes = np.zeros(weight.shape[-1], np.uint64)
+    for column in columns:
+        hashes += column.view(f"u{column.itemsize}")
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(29)
+    order = np.argsort(hashes)
+    new = np.concatenate([[True], np.diff(hashes[order]) != 0])
+    if new.mean() > 0.8:
+        return rows, weight
+    for column in columns:  # Two rows may share a hash.
+        new[1:] |= (ordered := column[order])[1:] != ordered[:-1]
+    first = np.flatnonzero(new)
+    return by_rows(lambda a: a[order[first]], rows), np.add.reduceat(weight[..., order], first, -1)
+
+
 def overwritten(rows: T, kept: Array, counts: Array) -> T:
     """A pytree with the first row that `counts` in place of each that is not `kept`."""
 

@@ -48,7 +48,9 @@ def are_idle() -> bool:
 
 def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Maps over the items with a thread per core. An error or an interrupt drops those left."""
-    workers = min(cores(), len(items)) if are_idle() else 1
+    # The cores share the odd items of a few, so that none is idle at the end.
+    odd = len(items) % cores() if len(items) < 3 * cores() else 0
+    workers = min(cores() + odd, len(items)) if are_idle() else 1
     if workers <= 1:
         return [function(item) for item in items]
     results: list[Any] = [None] * len(items)
@@ -85,4 +87,4 @@ def _pool() -> ThreadPoolExecutor:
 
 @functools.cache
 def _pool_of(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cores(), "jaxml")
+    return ThreadPoolExecutor(2 * cores(), "jaxml")

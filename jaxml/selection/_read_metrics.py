@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxml import metrics as built_in
 from jaxml._input.checks import one_of
-from jaxml.metrics._scoring import scoring_of
 
 Metrics = dict[str, Callable[..., Any]]
 

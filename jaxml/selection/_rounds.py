@@ -62,10 +62,10 @@ def run(
         return _scored(groups, _trained(groups, folds, plan), folds, plan)
     parts, kept, layers = [], [], [None] * len(folds.ids)
     together = threads.cores() if _share_cores(groups, folds) else 1
-    for first in range(0, len(folds), together):
-        members = range(first, min(first + together, len(folds)))
+    batches = np.array_split(np.arange(len(folds)), max(1, len(folds) // together))
+    for number, members in enumerate(batch.tolist() for batch in batches):
         rounds = [(rebind(fold), folds.only(fold)) for fold in members]
-        with progress.part(first // together, -(-len(folds) // together)):
+        with progress.part(number, len(batches)):
             solved = threads.parallel(lambda each: list(_trained(*each, plan)), rounds)
         for fold, (own, only), trained in zip(members, rounds, solved, strict=True):
             part, fits = _scored(own, iter(trained), only, plan)

@@ -12,6 +12,7 @@ from jaxml.solvers._glm.hessians import LARGEST_WHOLE, Curvature, Hessians, anch
 from jaxml.solvers._glm.newton import Objective, Point, Step
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.pool import Pool, Training
+from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
@@ -24,6 +25,8 @@ _NEAR = 0.1
 _NEAREST = 0.3
 # A Hessian serves until the rows' shares of the curvature have changed by this much in all.
 _STALE = 0.25
+# With no more numbers in a row, a new one costs less than the passes that a stale one adds.
+_SHORT_ROW = 40
 
 
 class Guide(NamedTuple):
@@ -51,17 +54,13 @@ def _typical(training: Training) -> Training:
     return training._replace(total=total, free=free, column=column, unit=unit)
 
 
-def solve(pool: Pool, training: Training) -> Guide:
+def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
     """Newton's method along the path, with the total weight and the columns of a typical fold."""
     problems, model, typical = pool.problems, pool.model, _typical(training)
-    xp, outputs, (n, p) = namespace(problems), model.family.outputs, pool.rows.design.shape
-    rows = pool.rows._replace(
-        weight=pool.rows.weight * (typical.total[0, 0, 0] / pool.rows.weight.sum())
-    )
-    free, by_output = (
-        xp.broadcast_to(typical.free, (1, outputs, p)),
-        outputs > 1 and outputs * p > LARGEST_WHOLE,
-    )
+    xp, outputs, (n, p) = namespace(problems), model.family.outputs, rows.design.shape
+    rows = rows._replace(weight=rows.weight * (typical.total[0, 0, 0] / rows.weight.sum()))
+    free = xp.broadcast_to(typical.free, (1, outputs, p))
+    by_output = outputs > 1 and outputs * p > LARGEST_WHOLE
     baseline = with_first(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
     baseline = baseline * rows.start(model, rows.weight)[None, :, None]
 
@@ -75,7 +74,7 @@ def solve(pool: Pool, training: Training) -> Guide:
             hessian = anchored(hessian, objective.family, objective.live)
             return _Cache(profile, hessian.matrices / mass, mass)
 
-        fresh = abs(profile - cache.profile).sum() < _STALE
+        fresh = abs(profile - cache.profile).sum() < _STALE * (rows.design.per_row > _SHORT_ROW)
         return cond(fresh, lambda: cache._replace(mass=mass), anew)
 
     def of_model(index: Array, shrinkage: Shrinkage, start: Array, cache: _Cache) -> Any:

@@ -23,12 +23,15 @@ LARGEST_COUPLED = 768
 LARGEST_WHOLE = 400
 # About a hundred of them, each some thirty times as slow for a stored number as BLAS is.
 _PRODUCTS_SAVED = 3000
+_LARGEST_SPARSE = 2048
 
 
 def repays_a_hessian(design: Design) -> bool:
     """Whether factorising one costs less than the products with the design that it saves."""
     n, d = design.shape
-    return design.can_be_dense or d**3 <= _PRODUCTS_SAVED * n * design.per_row
+    return design.can_be_dense or (
+        d <= _LARGEST_SPARSE and d**3 <= _PRODUCTS_SAVED * n * design.per_row
+    )
 
 
 class Hessians(NamedTuple):

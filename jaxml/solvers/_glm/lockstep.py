@@ -36,8 +36,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
 
     def of_chunk(layer: Array, members: Array) -> tuple[Found, Array]:
         training = pool.training(layer, members)
-        weights = pool.rows.weight[None] * (problems.folds.ids[layer][None] != members[:, None])
-        passes, guides = Passes(pool, training, weights), guide.solve(pool, training)
+        rows, weights = pool.distinct(layer, members)
+        passes, guides = Passes(pool, training, rows, weights), guide.solve(pool, training, rows)
         chex.assert_shape(guides.theta, (count, 1, outputs, p))
         ridge = vmap(lambda index: passes.shrinkage(index).ridge, indices)
         models = Models(xp.asarray(indices), ridge, guides.matrices)

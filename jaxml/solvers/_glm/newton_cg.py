@@ -1,7 +1,6 @@
 """Newton's method for one fit with a ridge on every column, by conjugate gradients.
 
-The last Hessian preconditions them, for later models of the path too, until they grow slow. Where
-a Hessian would cost more than it saves, its diagonal does, so a sparse design needs only products.
+The last Hessian preconditions them, for later models of the path too, until they grow slow.
 """
 
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, namespace
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, repays_a_hessian, without_shift
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.shrinkage import Shrinkage
@@ -21,7 +20,9 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 _MAX_STEPS = 50
 # The least ridge, beside the mean curvature, that rounding leaves its effect. By bytes per number.
 _LEAST_RIDGE = {4: 1e-4, 8: 1e-8}
-# A Hessian of this many coefficients costs about as much as one more product.
+# The `reach` of a step that may be the last. It leaves an error of about a thousandth of that.
+_LAST_STEP = 1e-4
+# A Hessian of this many stored numbers a row costs about as much as one more product.
 _PER_PRODUCT = 40
 
 
@@ -35,7 +36,6 @@ class Preconditioner(NamedTuple):
     def blank(family: Family, rows: Rows) -> "Preconditioner":
         xp, p, outputs = namespace(rows), rows.design.shape[1], family.outputs
         shape = (outputs, p, p) if _by_output(family, p) else (1, outputs * p, outputs * p)
-        shape = shape if repays_a_hessian(rows.design) else (0, 0, 0)
         return Preconditioner(xp.zeros(shape, rows.weight.dtype), xp.int32(2**30))
 
 
@@ -61,11 +61,10 @@ def minimize(
     objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
 ) -> tuple[State, Preconditioner]:
     """Minimises over the coefficients of standardised columns."""
-    if not kept.matrices.size:
-        return _without_matrices(objective, shrinkage, start), kept
     family, rows, _, free, _ = objective
     xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
+    patience = 2 + (rows.design.per_row * m // start.shape[-1]) // _PER_PRODUCT + 30 * by_output
     ridge = xp.broadcast_to(shrinkage.ridge, free.shape).reshape(blocks, m)
 
     def inverses(matrices: Array) -> Array:
@@ -77,7 +76,7 @@ def minimize(
         return loop_map(inverse, (matrices, ridge, free.reshape(blocks, m)))
 
     def propose(point: Point, memory: _Memory) -> Step:
-        stale = memory.kept.products > 2 + m // _PER_PRODUCT + 30 * by_output
+        stale = memory.kept.products > patience
         matrices = cond(
             stale,
             lambda: anchored(point.curvature.hessian(rows, by_output), family, live).matrices,
@@ -100,9 +99,8 @@ def minimize(
         )
         move = rows.times(solved.step)
         reach = newton.reach(objective, move, point.z)
-        done = point.is_optimal(objective, abs(point.gradient)) & newton.is_last(
-            reach, memory.reach
-        )
+        last = (reach < _LAST_STEP) | newton.is_last(reach, memory.reach)
+        done = cond(last, lambda: point.is_optimal(objective, abs(point.gradient)), lambda: last)
         memory = _Memory(Preconditioner(matrices, solved.products), inverse, reach)
         status = newton.status_of((done, Status.CONVERGED))
         return Step(point.theta + solved.step, move, status, memory)
@@ -110,40 +108,3 @@ def minimize(
     memory = _Memory(kept, kept.matrices, xp.full((), np.inf, start.dtype))
     last = newton.minimize(objective, propose, start, memory, _MAX_STEPS)
     return last, last.memory.kept
-
-
-def _without_matrices(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
-    family, rows, _, free, _ = objective
-    xp, live, (n, p) = namespace(start), objective.live, rows.design.shape
-
-    def propose(point: Point, memory: None) -> Step:
-        allowance = point.scales(objective).allowance(point.theta, point.squares)
-        optimal = check_optimality(abs(point.gradient), allowance, free)[0]
-
-        def solved() -> tuple[Array, Array]:
-            weights = point.curvature.diagonal * rows.weight[None]
-            diagonal = weights.sum(axis=1)[None, :, None]
-            if MODE[0]=='jacobi':
-                diagonal = rows.design.squares(weights.T).T[None] + shrinkage.ridge
-            elif MODE[0]=='ridge':
-                diagonal = xp.concatenate([diagonal, shrinkage.ridge[...,1:]/shrinkage.ridge.mean()*diagonal+shrinkage.ridge[...,1:]],-1)
-            scale, times = free / diagonal, point.curvature.product(rows)
-            excess = (abs(point.gradient) * free / allowance).max()
-            share = xp.maximum(MODE[1] / excess, 0 if family.least_squares else MODE[2])
-            found = conjugate_gradients.solve(
-                lambda vectors: (times(vectors) + shrinkage.gradient(vectors)) * free,
-                lambda residual: without_shift(residual * scale, family, live),
-                -without_shift(point.gradient, family, live) * free,
-                share,
-            )
-            LOG.append(int(found.products))
-            return found.step, rows.times(found.step)
-
-        step, move = cond(optimal, lambda: (xp.zeros_like(start), xp.zeros_like(point.z)), solved)
-        return Step(point.theta + step, move, newton.status_of((optimal, Status.CONVERGED)), None)
-
-    r= newton.minimize(objective, propose, start, None, _MAX_STEPS)
-    LOG.append('|')
-    return r
-MODE=['jacobi',.3,.03]; LOG=[]
-from jaxml.solvers._glm.optimality import check_optimality

@@ -10,6 +10,7 @@ from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.pool import Pool, Training
+from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
 # The most that one coefficient's last step may move a linear predictor, even a rare level's. By
@@ -34,9 +35,9 @@ class Passes:
         solvable: The folds whose sums are accurate, and whose best intercepts are finite.
     """
 
-    def __init__(self, pool: Pool, training: Training, weights: Array) -> None:
+    def __init__(self, pool: Pool, training: Training, rows: Rows, weights: Array) -> None:
         self.pool, self.training, self.weights = pool, training, weights
-        self.models, self.rows, self.free = pool.problems.models, pool.rows, training.free[None]
+        self.models, self.rows, self.free = pool.problems.models, rows, training.free[None]
         levels, curvature, offset = loop_map(self._without_columns, weights)
         sizes = training.total, training.column, curvature[..., None], 1 + offset[..., None]
         self.scales = Scales(*(size[None] for size in sizes))
@@ -77,13 +78,13 @@ class Passes:
         slowness = xp.maximum(steps - 3, 0).astype(theta.dtype)[..., None, None]
         strictness = xp.minimum(2 ** (slowness / 2), _MOST_STRICTNESS[theta.dtype.itemsize])
         # Theirs are the losses that have flattened out, and so feel less of the rounding.
-        scales = scales._replace(curvature=scales.curvature / xp.clip(slowness / 5, 1, 8))
+        scales = scales._replace(curvature=scales.curvature / xp.clip(slowness, 1, 24))
         return scales.allowance(theta, squares, strictness)
 
     def is_last(self, theta: Array, step: Array) -> Array:
         """Which steps are too short to need another."""
         # No row of a column exceeds its root mean square by more than the root of their number.
-        limit = LAST_STEP[theta.dtype.itemsize] / self.weights.shape[1] ** 0.5
+        limit = LAST_STEP[theta.dtype.itemsize] / self.pool.problems.folds.n**0.5
         limit = limit + 30 * self.scales.rounding(theta)
         return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
 

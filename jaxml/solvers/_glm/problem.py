@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import chex
+import jax
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace, vmap
-from jaxml._math.rows import Block, first_row
+from jaxml._math.rows import Block, first_row, merged
 from jaxml._runtime.trees import Batch, frozen, static
 from jaxml.families._family import Family, rows_last
 from jaxml.penalties._penalty import Penalty
@@ -57,8 +58,9 @@ class Problems:
 
     def training(self, fold: Array) -> Data:
         """One fold's training rows."""
-        weight = self.data.weight
-        return self.data.weighted(weight * self.folds.trains(fold)).counted()
+        data = self.data.weighted(self.data.weight * self.folds.trains(fold)).counted()
+        rows, weight = without_repeats(data, data.weight)
+        return rows.weighted(weight)
 
     def strengths(self) -> Array:
         """The size of each model's penalty, but for its quadratic part if it has another."""
@@ -70,6 +72,13 @@ class Problems:
             return penalty.value(ones)[0] - quadratic
 
         return vmap(lambda index: strength(self.models[index].penalty), self.models.indices)
+
+
+def without_repeats(data: Data, weights: Array) -> tuple[Data, Array]:
+    """Merges equal rows, of which a table of categories may have many, and adds their `weights`."""
+    if not (keys := data.x.keys()):
+        return data, weights
+    return merged(data, weights, [*keys, *jax.tree.leaves((data.y, data.offset))])
 
 
 class Found(NamedTuple):

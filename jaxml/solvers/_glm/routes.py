@@ -100,7 +100,7 @@ def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Arra
         order, count = order[np.argsort(~needed, stable=True)], int(needed.sum())
     shared, folds = _Rejected(problems, wanted, order, route), order[:count]
     if on_host(problems):
-        n, d = problems.design.shape
+        n, d = problems.design.shape[0], problems.design.per_row
         with (
             threads.one_blas_thread()
             if n * d * min(n, d) < _WORTH_BLAS_THREADS

@@ -15,8 +15,8 @@ from jaxml._data.designs import Dense, Design, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
-from jaxml.solvers._glm import newton_cg, whitened, working_set
-from jaxml.solvers._glm.hessians import without_shift
+from jaxml.solvers._glm import newton_cg, truncated, whitened, working_set
+from jaxml.solvers._glm.hessians import repays_a_hessian, without_shift
 from jaxml.solvers._glm.newton import Objective
 from jaxml.solvers._glm.newton_cg import Preconditioner
 from jaxml.solvers._glm.path import along_path
@@ -175,7 +175,15 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     own = Fold.of(first, widened(problems.training(fold)))
-    kept = Preconditioner.blank(first.family, own.rows)
+    design, share = own.rows.design, own.rows.weight
+    if not repays_a_hessian(problems.design):
+        gram = design.gram_product(share) if first.family.least_squares else None
+
+        def by_products(objective: Objective, shrinkage: Shrinkage, start: Array, _: None) -> Any:
+            last = truncated.minimize(objective, shrinkage, start, gram)
+            return last.theta, last.status, last.steps, None
+
+        return _walk(problems, own, wanted, by_products, None)
 
     def solve(
         objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
@@ -185,10 +193,9 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
             return last.theta, last.status, last.steps, memory
 
         unsuited = start, xp.int32(Status.STALLED), xp.int32(0), kept
-        suits = newton_cg.suits(objective, shrinkage) if is_factorable(problems.design) else True
-        return cond(suits, fit, lambda: unsuited)
+        return cond(newton_cg.suits(objective, shrinkage), fit, lambda: unsuited)
 
-    return _walk(problems, own, wanted, solve, kept)
+    return _walk(problems, own, wanted, solve, Preconditioner.blank(first.family, own.rows))
 
 
 def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
