@@ -39,6 +39,7 @@ nav:
   - Start:
       - index.md
       - tables.md
+      - features.md
       - plots.md
       - migrating.md
   - Guide:

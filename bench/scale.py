@@ -66,9 +66,8 @@ def show_rows(path, few=50_000, many=500_000):
 def show_table(name):
     small, large = (in_a_process("bench.scale", "table", name, times) for times in ("1", "10"))
     print(f"{name}, ten times the rows: {large['seconds'] / small['seconds']:.1f}x the time")
-    for result in small, large:
-        limit = 0.5 + 5 * result["data"]
-        print(f"  peak {result['peak']:.2f} GB for {result['data']:.3f} GB; target {limit:.2f} GB")
+    peaks = (f"{each['peak']:.2f} GB for {each['data']:.3f} GB of data" for each in (small, large))
+    print(f"  peak memory {' and then '.join(peaks)}")
 
 
 def show_cache():

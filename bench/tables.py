@@ -88,7 +88,8 @@ def text(n=20_000, words=50_000, length=100):
     x = scipy.sparse.csr_array(TfidfTransformer().fit_transform(counts))
     z = x @ rng.normal(size=words)
     y = rng.random(n) < expit(3 * (z - z.mean()) / z.std())
-    return _task(x, y.astype(int), "logistic", (5, 0))
+    # The penalties keep pace with the rows, as the loss does.
+    return _task(x, y.astype(int), "logistic", np.log10([5 * n, 5e-5 * n]))
 
 
 def _over_folds(task, of_fold, *options):

@@ -218,14 +218,15 @@ def finite(numbers: Array, frame: Frame, places: np.ndarray, inputs: Inputs) -> 
     """Returns a frame's columns of numbers at those `places`, or says which cell is not finite."""
     if not inputs.is_finite(numbers):
         row, place = np.argwhere(~np.isfinite(numbers))[0]
-        _refuse(frame.called(places[place]), row, numbers[row, place])
+        value, place = numbers[row, place], int(places[place])
+        remedy = _IMPUTE if np.isnan(value) else "Drop or fill such rows."
+        fault = f"x must be finite, but row {row} holds {value} in column {place}"
+        if frame.names:
+            fault = f"must be finite, but row {row} holds {value}"
+            fault = f"has a missing value in row {row}" if np.isnan(value) else fault
+            fault = f"{frame.called(place)} {fault}"
+        raise ValueError(f"{fault}. {remedy}")
     return numbers
-
-
-def _refuse(name: str, row: int, value: float) -> None:
-    if np.isnan(value):
-        raise ValueError(f"{name} has a missing value in row {row}. {_IMPUTE}")
-    raise ValueError(f"{name} must be finite, but row {row} holds {value}. Drop or fill such rows.")
 
 
 def _sparse(x: Any, inputs: Inputs) -> Design:

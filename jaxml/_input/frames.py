@@ -134,7 +134,7 @@ class Frame:
 
     def called(self, place: int) -> str:
         """A column, for a message."""
-        return f"x (column {self.names[place] if self.names else place!r})"
+        return f"x (column {self.names[place] if self.names else int(place)!r})"
 
     @functools.cached_property
     def columns(self) -> Columns:

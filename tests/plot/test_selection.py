@@ -181,7 +181,10 @@ def test_bad_input_is_named(cv, path):
     fit = jm.fit(ridge(), X, Y)
     failed = dataclasses.replace(fit.solution, status=np.int32(jm.Status.NO_OPTIMUM))
     for call, message in [
-        (lambda: plot.curve(fit), "must come from jm.cross_validate, but it is a Fit"),
+        (
+            lambda: plot.curve(fit),
+            "must come from jm.cross_validate, or .* tuned model, but it is a Fit",
+        ),
         (lambda: plot.curve(cv, "auc"), "metric must be one of"),
         (lambda: plot.curve(cv, along="l1"), "along must be one of"),
         (lambda: plot.curve(cv, ax=[1, 2]), "one Matplotlib Axes"),

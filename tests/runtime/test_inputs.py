@@ -44,7 +44,7 @@ def spoil(array, value, index=3):
     [
         ({"x": spoil(X, np.nan, (3, 2))}, "x must be finite, but row 3 holds nan in column 2"),
         ({"x": spoil(X, np.inf)}, "x must be finite, but row 3"),
-        ({"x": spoil(X, None)}, "x must have no missing values, but row 3"),
+        ({"x": spoil(X, None)}, "row 3 holds nan.*preprocessing.impute"),
         ({"x": X[:, :, None]}, r"x must have shape \(rows, columns\)"),
         ({"x": [[1, 2], [3]]}, "x must be rectangular"),
         ({"x": X * 1j}, "x must hold real numbers"),
@@ -71,7 +71,7 @@ def spoil(array, value, index=3):
         ({"folds": jm.kfold(None, 50, 2)}, "splits 50 rows"),
         ({"folds": [([0, 1], [1, 2])]}, "trains and tests on row 1"),
         ({"folds": [([0, 1], [N])]}, r"lie in 0\.\.119"),
-        ({"metrics": ["accuracy"]}, "must be a function"),
+        ({"metrics": [0.5]}, "must be a function"),
         ({"metrics": [lambda y_true, y_pred: 0]}, "takes the target first"),
     ],
 )
