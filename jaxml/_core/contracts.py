@@ -83,6 +83,10 @@ class Predictor(abc.ABC):
         """What preprocessing learnt from the training rows."""
         return None
 
+    def unused(self, columns: tuple[Any, ...]) -> set[Any]:
+        """Which of the columns of the fit's table new rows need not have."""
+        return set()
+
     def seen(self, data: Data) -> Any:
         """What it must know of a fold's training rows, if it was bound for several folds."""
         return None

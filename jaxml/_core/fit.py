@@ -9,6 +9,7 @@ from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
+from jaxml._input.tables import with_columns
 from jaxml._runtime.trees import Opaque, Values, frozen, static
 
 __all__ = ["Fit"]
@@ -114,6 +115,11 @@ class Fit(Tabular):
     def cv(self) -> Any:
         """The `CrossValidation` by which `jm.tune` chose, or None."""
         return self.solution.selection
+
+    def columns_of(self, x: Any) -> Any:
+        """The columns of new rows that the fit takes."""
+        unused = self.predictor.unused(self.columns) if self.columns else ()
+        return with_columns(x, self.columns, unused=unused)
 
     def _table(self) -> Table:
         title = f"Fit: {self.status}; {self.steps} steps; objective {self.objective:.6g}"

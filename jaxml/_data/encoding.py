@@ -100,15 +100,24 @@ class Encoding:
             for term in ([f"{name}[{v}]" for v in levels[place]] if place in levels else [name])
         ]
 
-    def coded(self, unpenalised: np.ndarray, intercept: bool) -> "Encoding":
+    def coded(self, unpenalised: np.ndarray, lasso: np.ndarray, intercept: bool) -> "Encoding":
         """With a reference level in each factor that no penalty makes unique.
 
         Without an intercept, the first such factor keeps all its levels, and stands in for one.
+        `lasso` flags the columns that have an `l1` and no `l2`.
         """
         flags = [bool(unpenalised[each.place]) for each in self.levels]
         factors = tuple(
-            Factor(start, stop, flags[j], flags[j] and (intercept or any(flags[:j])))
-            for j, (start, stop, _, _) in enumerate(self.factors)
+            Factor(
+                start,
+                stop,
+                flags[j],
+                flags[j] and (intercept or any(flags[:j])),
+                intercept and bool(lasso[own.place]),
+            )
+            for j, (own, (start, stop, *_)) in enumerate(
+                zip(self.levels, self.factors, strict=True)
+            )
         )
         return dataclasses.replace(self, factors=factors)
 
@@ -147,13 +156,9 @@ class Encoding:
         flags, columns = (codes < 0) | absent[codes], frame.columns.each()
         for own, rows in zip(self.levels, flags.T, strict=True):
             if rows.any():
-                column = _as_labels(columns[own.place])
-                values = [(*column.levels, None)[code] for code in np.unique(column.codes[rows])]
-                shown = ", ".join(
-                    "a missing value" if v is None else f"{v!r:.40}" for v in values[:8]
+                notes.append(
+                    named_levels(as_labels(columns[own.place]), rows, frame.called(own.place))
                 )
-                more = f" and {len(values) - 8:,} more" * (len(values) > 8)
-                notes.append(f"{shown}{more} in {frame.called(own.place)}")
         return codes < 0, notes
 
     def _split(self, frame: Frame) -> tuple[Array, np.ndarray]:
@@ -161,7 +166,7 @@ class Encoding:
         columns, known = frame.columns, {each.place for each in self.levels}
         for place in columns.labels.keys() - known:
             raise ValueError(
-                f"{frame.called(place)} holds {_first(columns.labels[place])}, but the fit was "
+                f"{frame.called(place)} holds {first_cell(columns.labels[place])}, but the fit was "
                 "given numbers there. Convert the column."
             )
         if not known:
@@ -172,15 +177,22 @@ class Encoding:
         for j, (own, factor) in enumerate(zip(self.levels, self.factors, strict=True)):
             column = columns.labels.get(own.place)
             if column is None:
-                column = _as_labels(columns.numbers[:, np.searchsorted(columns.numeric, own.place)])
-            codes[:, j] = _terms_of(column, own, factor.start, frame.called(own.place))[
-                column.codes
-            ]
+                column = as_labels(columns.numbers[:, np.searchsorted(columns.numeric, own.place)])
+            codes[:, j] = terms_of(column, own, factor.start, frame.called(own.place))[column.codes]
         kept = ~np.isin(columns.numeric, list(known))
         return columns.numbers if kept.all() else columns.numbers[:, kept], codes
 
 
-def _first(column: Labels) -> str:
+def named_levels(column: Labels, rows: np.ndarray, name: str) -> str:
+    """The first few levels that some rows have in a column."""
+    values = [(*column.levels, None)[code] for code in np.unique(column.codes[rows])]
+    shown = ", ".join("a missing value" if v is None else f"{v!r:.40}" for v in values[:8])
+    return shown + f" and {len(values) - 8:,} more" * (len(values) > 8) + f" in {name}"
+
+
+def first_cell(column: Labels) -> str:
+    """The first cell that is not a number, and its row."""
+
     def is_number(level: Any) -> bool:
         return isinstance(level, str) and level.replace(".", "").lstrip("-").isdigit()
 
@@ -189,7 +201,8 @@ def _first(column: Labels) -> str:
     return f"{(*column.levels, None)[column.codes[row]]!r:.60} in row {row}"
 
 
-def _as_labels(column: Any) -> Labels:
+def as_labels(column: Any) -> Labels:
+    """A column in which numbers are levels too."""
     if isinstance(column, Labels):
         return column
     values, codes = np.unique(column := np.asarray(column), return_inverse=True)
@@ -198,7 +211,7 @@ def _as_labels(column: Any) -> Labels:
     )
 
 
-def _terms_of(column: Labels, own: Levels, start: int, name: str) -> np.ndarray:
+def terms_of(column: Labels, own: Levels, start: int, name: str) -> np.ndarray:
     """The term of each of a column's levels and then of a missing value, or -1."""
     terms = {value: start + place for place, value in enumerate(own.values)}
     if new := [level for level in column.levels if level not in terms]:
@@ -263,6 +276,8 @@ def _compressed(x: Any, inputs: Inputs) -> Design:
             "Drop such rows, or give the model scikit-learn's SimpleImputer as its preprocess."
         )
     n, d = matrix.shape
+    if not n * d:
+        return Dense(matrix.toarray())
     full = np.bincount(matrix.indices, minlength=d) > n / 2
     numbers = Dense(matrix[:, full].toarray()) if full.any() else None
     if numbers is not None:

@@ -13,12 +13,14 @@ class Factor(NamedTuple):
     Attributes:
         unpenalised: If so, a level that no training row has takes the rows' mean effect.
         referenced: Whether the first level that one has is held at 0.
+        tied: Whether a lasso alone penalises it, beside an intercept.
     """
 
     start: int
     stop: int
     unpenalised: bool = False
     referenced: bool = False
+    tied: bool = False
 
 
 Factors = tuple[Factor, ...]
@@ -68,3 +70,23 @@ def with_unseen_effects(factors: Factors, shares: Array, coef: Array) -> Array:
     unseen = ((shares == 0) & (owner < len(factors))).reshape(-1, *[1] * (coef.ndim - 1))
     effects = unseen_effects(factors, shares, coef)[np.minimum(owner, len(factors) - 1)]
     return namespace(shares, coef).where(unseen, effects, coef)
+
+
+def untied(factors: Factors, shares: Array, coef: Array) -> tuple[Array, Array]:
+    """Shifts each `tied` factor's levels so that the earlier of its two middle ones is 0.
+
+    With an even number of levels, any shift between those two fits as well and costs as much.
+
+    Returns:
+        The coefficients, which have the terms first, and what to add to the intercept.
+    """
+    xp, owner = namespace(shares, coef), owners(factors, len(coef))
+    present = (shares > 0).reshape(-1, *[1] * (coef.ndim - 1))
+    shifts = [xp.zeros_like(coef[0])] * (len(factors) + 1)
+    for place, (start, stop, *_, tied) in enumerate(factors):
+        if tied:
+            own, count = coef[start:stop], present[start:stop].sum()
+            order = xp.argsort(xp.where(present[start:stop], own, np.inf), axis=0, stable=True)
+            middle = xp.minimum(order[(count - 1) // 2], order[count // 2])
+            shifts[place] = xp.take_along_axis(own, middle[None], axis=0)[0]
+    return coef - xp.where(present, xp.stack(shifts)[owner], 0), sum(shifts)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
@@ -58,11 +59,15 @@ def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
 
 def read_features(x: Any, name: str = "x") -> Any:
     """`read_tree`, unless `x` holds more than complete numbers. Then it waits for a model."""
+    if isinstance(x, Design):
+        return x
     return Frame(x) if is_raw(x) else read_tree(name, x)
 
 
 def count_rows(features: Any) -> int:
     """The rows in a result of `read_features`."""
+    if isinstance(features, Design):
+        return features.shape[0]
     if not jax.tree.leaves(features):
         raise ValueError("x holds no arrays.")
     return len(jax.tree.leaves(features)[0])
@@ -282,6 +287,11 @@ class Inputs:
             self.columns,
             numbers,
         )
+
+    @functools.cached_property
+    def design(self) -> Design | None:
+        """`x`, if it is one already."""
+        return self.precision.cast(self._features) if isinstance(self._features, Design) else None
 
     @property
     def has_labels(self) -> bool:

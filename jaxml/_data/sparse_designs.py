@@ -10,9 +10,11 @@ import numpy as np
 from jaxml._data.designs import Dense, Design, Standardized
 from jaxml._data.factors import Factors, levels, references
 from jaxml._data.scaling import Scaling
+from jaxml._input.checks import is_traced
 from jaxml._math import sparse
 from jaxml._math.arrays import Array, added, namespace, put, segment_sum, stop_gradient
 from jaxml._math.sparse import Compiled, Entries, OnHost
+from jaxml._math.special import with_slope_of
 from jaxml._runtime.trees import frozen, static
 
 
@@ -61,8 +63,10 @@ class Scattered(Design):
         sizes = self._mapped(lambda values, _: abs(values)).transpose_times(share[:, None])[:, 0]
         reach = stop_gradient(xp.where(sizes > 0, sizes / xp.where(sizes > 0, filled, 1), 1))
 
+        far = float(info.max) ** 0.4
+
         def squared(values: Array, columns: Array) -> Array:
-            apart, far = (values - center[columns]) / reach[columns], float(info.max) ** 0.4
+            apart = (values - center[columns]) / reach[columns]
             # A row of weight 0 may hold what would overflow.
             return xp.where(values != 0, xp.clip(apart, -far, far), 0) ** 2
 
@@ -70,6 +74,12 @@ class Scattered(Design):
         variance = self._mapped(squared).transpose_times(share[:, None])[:, 0]
         variance = variance + zeros * (center / reach) ** 2
         varies = (present > 0) & (~full | (variance > len(weight) * (4 * info.eps) ** 2))
+        if is_traced(self, weight):
+            # Which entries are 0 must not enter the derivatives.
+            mean = intercept * self.transpose_times(share[:, None])[:, 0]
+            units = self._mapped(lambda values, j: xp.clip(values / reach[j], -far, far))
+            twin = units.squares(share[:, None])[:, 0] - (mean / reach) ** 2
+            center, variance = with_slope_of(center, mean), with_slope_of(variance, twin)
         scale = reach * xp.sqrt(xp.where(varies, variance, reach**-2))
         held = references(self.factors, present > 0)
         if not self.factors:
@@ -167,7 +177,7 @@ class Categorical(Scattered):
             return super().gram(weight)
         codes, weights = xp.stack(list(codes), dtype=int), xp.tile(weight, len(codes))
         strips, done = [], 0
-        for place, (start, stop, _, _) in enumerate(self.factors):
+        for place, (start, stop, *_) in enumerate(self.factors):
             cells = ((codes[place] - start) * d)[None] + codes[place:]
             counts = segment_sum(weights[: cells.size], cells.ravel(), (stop - start) * d)
             strips += [xp.zeros((start - done, d), weight.dtype), counts.reshape(-1, d)]

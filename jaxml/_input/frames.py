@@ -129,7 +129,9 @@ class Frame:
             return [
                 self.source.data if is_jax_sparse(self.source) else np.empty(0, self.source.dtype)
             ]
-        numbers = self.columns.numbers if hasattr(self.source, "columns") else None
+        numbers = (
+            None if isinstance(self.source, np.ndarray | list | tuple) else self.columns.numbers
+        )
         return [np.empty(0, int if numbers is None or not numbers.size else numbers.dtype)]
 
     def called(self, place: int) -> str:
@@ -218,8 +220,12 @@ def _of_series(series: Any) -> np.ndarray | Labels:
 
 def _factorised(cells: list[Any]) -> tuple[np.ndarray, list[Any]]:
     places: dict[Any, int] = {}
+    absent = getattr(sys.modules.get("pandas"), "NA", None)
     try:
-        codes = [-1 if c is None or c != c else places.setdefault(c, len(places)) for c in cells]
+        codes = [
+            -1 if c is None or c is absent or c != c else places.setdefault(c, len(places))
+            for c in cells
+        ]
     except (TypeError, ValueError) as error:
         raise ValueError(
             "x must be rectangular, with one number or one label in each cell."

@@ -23,6 +23,7 @@ _DATE = re.compile(
     rf"|\d\d?[-. ]+{_MONTH}[-, ]+(\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}})($|[\sT:,].*)",
     re.I,
 )
+_TOTAL = re.compile(r"\s*((grand |sub)?totals?|sum)\W*", re.I)
 # Fewer distinct values than this are not taken for ids, or for measurements with a unit.
 _FEW = 12
 _SAMPLED = 500
@@ -84,6 +85,16 @@ def require_categories(name: str, title: Any, labels: Labels, counts: Any = True
             f"{name} holds text that is nearly all distinct, as ids are: {len(levels):,} values in "
             f"{sizes.sum():,} rows, such as {cell(bool)}. Drop the column or, if it is prose, give "
             f"the model a text vectorizer as its preprocess. {_IF_MEANT}{hint}"
+        )
+    if codes[-1] >= 0 and sizes[codes[-1]] == 1 and _TOTAL.fullmatch(labels.levels[codes[-1]]):
+        raise ValueError(
+            f"{name} ends with {cell(_TOTAL.fullmatch)}, which looks like a row of totals. Drop "
+            f"that row. {_IF_MEANT}"
+        )
+    if marked := set(levels) & {v.rstrip(".\0") for v in levels if v.endswith((".", "\0"))}:
+        twin = cell(lambda v: v not in marked and v.rstrip(".\0") == min(marked))
+        raise ValueError(
+            f"{name} holds {min(marked)!r:.60}, and also {twin}. Spell them one way. {_IF_MEANT}"
         )
     require_one_spelling(name, levels, [], row_of=lambda level: cell(lambda v: v == level))
 

@@ -1,6 +1,7 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
 import re
+from collections.abc import Collection
 from numbers import Number
 from typing import Any
 
@@ -65,8 +66,13 @@ def names_or_positions(names: tuple[Any, ...] | None, width: int) -> list[str]:
     return shown
 
 
-def with_columns(x: Any, names: tuple[Any, ...] | None, name: str = "x") -> Any:
-    """The named columns of a table, in that order. Arrays are matched by position."""
+def with_columns(
+    x: Any, names: tuple[Any, ...] | None, name: str = "x", unused: Collection[Any] = ()
+) -> Any:
+    """The named columns of a table, in that order. Arrays are matched by position.
+
+    An `unused` column that is not there comes as one of NaN.
+    """
     if isinstance(names, _NestedNames):
         known = dict(names)
 
@@ -81,6 +87,11 @@ def with_columns(x: Any, names: tuple[Any, ...] | None, name: str = "x") -> Any:
     if isinstance(table, nw.Series):
         _require_series_of(name, x, names)
         return x
+    if absent := [column for column in unused if column not in table.columns]:
+        blank = np.full(len(table), np.nan, np.float32)
+        table = table.with_columns(
+            nw.new_series(c, blank, backend=table.implementation) for c in absent
+        )
     present = {column: position for position, column in enumerate(table.columns)}
     if missing := [column for column in names if column not in present]:
         raise ValueError(f"{name} lacks the columns {missing}, which the fit was given.")
@@ -150,7 +161,9 @@ def numbers(name: str, value: Any) -> Any:
     if array.dtype.kind not in "biufV":
         if not array.size:
             raise ValueError(f"{name} has no rows.")
-        example = f", such as {array.item(0)!r}"
+        cells = array.ravel().tolist()
+        row = next((j for j, cell in enumerate(cells) if not _NUMBER.fullmatch(str(cell))), 0)
+        example = f", such as {cells[row]!r} in row {row * len(array) // len(cells)}"
         hint = separator_hint(column_names(value, name), array.ravel()[:_SAMPLED].tolist())
         raise ValueError(
             f"{name} must hold real numbers, but it holds {array.dtype}{example}.{hint}"

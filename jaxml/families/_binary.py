@@ -36,7 +36,7 @@ class Binomial(Family):
 
     name, kind, loss_name, deviance, portable = "binomial", "logit", LOG_LOSS, "bernoulli", True
     comparable = True
-    outcome = "successes"
+    outcome, noise = "successes", "fixed"
     trials: Array = None
     index: RowLabels | None = static(default=None, repr=False)
 

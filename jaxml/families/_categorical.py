@@ -20,6 +20,7 @@ class Categorical(Family):
 
     name, kind, loss_name = "categorical", "logits", LOG_LOSS
     portable = comparable = shift_invariant = True
+    noise = "fixed"
     shape: tuple[int, ...] = static(default=())
 
     def loss(self, z: Array, y: Array) -> Array:

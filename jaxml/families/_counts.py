@@ -14,7 +14,7 @@ class _Counts(Family):
     # The losses are whole negative log-likelihoods, so they are all on one scale.
     kind, loss_name, support, portable = "log_mean", "log loss of counts", NOT_NEGATIVE, True
     comparable = True
-    outcome = "count"
+    outcome, noise = "count", "fixed"
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return namespace(y, weight).log(y @ weight) - log_mean_exp(offset, weight)

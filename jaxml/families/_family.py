@@ -42,7 +42,7 @@ class Family(abc.ABC):
         portable: Whether the methods use `namespace`, and so can run on NumPy.
         deviance: The `family=` of `metrics.deviance` that matches the loss, if one does.
         noise: `"fixed"` for a negative log-likelihood, or `"normal"` or `"gamma"` for one with a
-            dispersion.
+            dispersion. If it is `"unknown"`, `jm.laplace` asks for a scale or sandwich errors.
         comparable: Whether the loss is on one scale whatever the family's own numbers are.
         convex: Whether the loss is known to be convex, and `z` to be on the scale of a logit or a
             logarithm. Otherwise both are probed.
@@ -57,7 +57,7 @@ class Family(abc.ABC):
     support: ClassVar[Domain | None] = None
     portable: ClassVar[bool] = False
     deviance: ClassVar[str | None] = None
-    noise: ClassVar[str] = "fixed"
+    noise: ClassVar[str] = "unknown"
     comparable: ClassVar[bool] = False
     convex: ClassVar[bool] = True
     least_squares: ClassVar[bool] = False

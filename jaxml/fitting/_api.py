@@ -15,7 +15,6 @@ from jaxml._core.fit import Fit, check_fit
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
 from jaxml._data.rows import Data
-from jaxml._input import tables
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
@@ -178,7 +177,7 @@ def _codes(kind: Kind, raw: Array) -> Array:
 def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]:
     """Reads rows to predict."""
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
-    return _training.reading(tables.with_columns(x, fit.columns), offset=offset, float32=float32)
+    return _training.reading(fit.columns_of(x), offset=offset, float32=float32)
 
 
 def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:

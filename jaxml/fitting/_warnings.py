@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxml._core.status import FitWarning, Status, usable
+from jaxml._data.factors import levels
 from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
@@ -41,6 +42,9 @@ def warn_of_failures(
         )
         detail = f" ({listed(places, '; ')})" if any(places) else ""
         lines.append(f"{subject} failed: {Status(code)}{detail}. {_ADVICE.get(code, '')}".strip())
+    for group in groups:
+        if (status[group.members] == Status.NO_OPTIMUM).any():
+            lines += [line for line in _pure_levels(group) if line not in lines]
     lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
     if lines:
         warnings.warn("\n".join(lines), FitWarning, stacklevel=stacklevel)
@@ -52,6 +56,20 @@ _ADVICE = {
     Status.STEP_LIMIT: "Allow the solver more steps.",
     Status.STALLED: "If the objective is not smooth, use solvers.descent.",
 }
+
+
+def _pure_levels(group: Group) -> Iterator[str]:
+    """Names the unpenalised levels that lack a class, each of which separates it."""
+    data, predictor = host(group.data), group.predictors[0]
+    factors = tuple(factor for factor in getattr(data.x, "factors", ()) if factor.unpenalised)
+    if not (factors and predictor.classes) or is_traced(data):
+        return
+    present = (data.y[:, None] == np.arange(len(predictor.classes))[None]) * data.weight[:, None]
+    counts = data.x.transpose_times(present[:, present.any(axis=0)])
+    pure = levels(factors, len(counts)) & counts.any(axis=1) & ~counts.all(axis=1)
+    if pure.any():
+        terms = np.array(predictor.terms)[pure]  # type: ignore[attr-defined]
+        yield f"Some class has no row in {listed(terms)}."
 
 
 def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:

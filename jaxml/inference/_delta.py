@@ -59,13 +59,13 @@ class _LinearRows:
     """A linear predictor or, for `logits`, each class's log-odds against the rest.
 
     Attributes:
-        unknown: As for `NewRows`.
+        unseen: As for `NewRows`.
         eps: The relative precision to which a constant column is known.
     """
 
     z: Array
     x: Design
-    unknown: Array
+    unseen: Array
     eps: Array
     logits: bool = static()
 
@@ -81,7 +81,7 @@ class _LinearRows:
             z, slopes = logs - rest, slopes - xp.exp(others - rest[..., None]) @ slopes
         constants = found.constants[None]
         unseen = (abs(x - constants) > 8 * self.eps * abs(constants)).any(axis=1)
-        unseen |= self.unknown.any(axis=1)
+        unseen |= self.unseen
         return _Linearized(z, xp.moveaxis(slopes, -1, 0), unseen.reshape(n, *[1] * (z.ndim - 1)))
 
 
@@ -143,8 +143,8 @@ def delta(
         custom = _CustomRows(stage(predict, *arrays), *arrays)
         return _propagate(*to_device((custom, _FamilyLink(gaussian()), found, critical)))
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
-    x, unknown, _ = predictor.features.read(inputs)
-    rows = _LinearRows(z, x, unknown, inputs.precision.dtype.type(eps), logits)
+    x, _, unseen, _ = predictor.features.read(inputs)
+    rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), logits)
     family = binomial() if logits else predictor.model.family
     if family.portable and family.has_mean_slope:
         return _propagate(rows, _FamilyLink(inputs.precision.cast(host(family))), found, critical)

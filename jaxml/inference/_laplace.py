@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxml._core.fit import Fit, check_fit
 from jaxml._core.status import Status, usable
-from jaxml._input import tables
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
 from jaxml._math import threads
@@ -43,7 +42,7 @@ _NOT_SMOOTH = (
 )
 _REFUSALS = Soundness(
     same_data="The objective here is not the fit's. Pass the same x, y, weight and offset as to "
-    "jm.fit.",
+    "jm.fit. A step such as TargetEncoder, which treats its training rows apart, has no errors.",
     smooth=_KINKED,
     interior="The fit is on the edge of a constraint, where a normal approximation does not hold. "
     "Add a prior, or sample jm.log_posterior.",
@@ -113,7 +112,7 @@ def laplace(
     check_fit(fit, offset)
     fit = dataclasses.replace(fit, solution=copied(fit.solution))
     model, sandwich = _model_of(fit), sandwich_kind(robust, clusters, weight_kind)
-    x = encoded(model, tables.with_columns(x, fit.columns))
+    x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
     small = _size(fit) <= _MOST_ON_ONE_THREAD
     with (

@@ -17,6 +17,7 @@ from jaxml._core.user_losses import returned_scalar
 from jaxml._data.inputs import read_tree
 from jaxml._data.rows import Data
 from jaxml._input import tables
+from jaxml._input.frames import is_raw
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
 from jaxml._runtime.copies import copied
@@ -38,6 +39,7 @@ from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor
 from jaxml.models._groups import all_in_float32
 from jaxml.models._linear.bound import BoundLinear
+from jaxml.models._linear.predictor import LinearPredictor
 
 
 class Scaled(NamedTuple):
@@ -275,7 +277,14 @@ def log_posterior(
             # The model that a predictor keeps has no `init` of its own.
             init = predictor.unpack(host(_start(to_device(bound.functions.start))))
         weight = None if weight is None else inputs.all_weight
-        rows = read_tree("x", x), y, weight, inputs.offset, inputs.labelled
+        encoded = isinstance(predictor, LinearPredictor) and (is_raw(x) or predictor.features.steps)
+        rows = (
+            bindings.data.x if encoded else read_tree("x", x),
+            y,
+            weight,
+            inputs.offset,
+            inputs.labelled,
+        )
     sampled = noise != "fixed" and (scale is None or callable(scale))
     arguments = copied((predictor.model, rows, init, scale))  # type: ignore[attr-defined]
     return Posterior(_Arguments(*arguments, weight_kind), sampled)

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from jaxml._core.fit import Fit
 from jaxml._input import tables
 from jaxml._input.checks import count, require
+from jaxml._input.frames import is_raw
 from jaxml._input.indexes import require_one_order
 from jaxml._input.labels import Categories, categories_of, in_order, require_one_spelling
 from jaxml.fitting._api import from_output
@@ -54,6 +55,10 @@ def decision_boundary(
         raise ValueError("The fit had an offset, so its boundary differs from row to row.")
     require_one_order(x=x, y=y, labelled=labelled)
     x = tables.with_columns(x, fit.columns)
+    if is_raw(x):
+        raise ValueError(
+            "x must hold dense numbers with no gaps, for a boundary to run through them."
+        )
     rows = np.asarray(tables.numbers("x", x))
     if rows.ndim != 2 or rows.shape[1] < 2 or not len(rows):
         raise ValueError(f"x must have rows of two columns or more, but its shape is {rows.shape}.")

@@ -23,7 +23,9 @@ def spreads(x: Any, terms: Sequence[str], result: Any) -> np.ndarray:
         return np.ones(len(terms))
     features = getattr(getattr(result, "predictor", None), "features", None)
     if features and (is_raw(x) or features.encoding.levels or features.state is not None):
-        with reading(tables.with_columns(x, result.columns)) as inputs:
+        with reading(
+            tables.with_columns(x, result.columns, unused=features.unused(result.columns or ()))
+        ) as inputs:
             scaling = host(features.read(inputs).design).moments(inputs.weight, True)
         return scaling.unit(standardize=True) * (scaling.varies | scaling.levels)
     if (columns := tables.column_names(x)) is not None:

@@ -11,7 +11,6 @@ from jaxml._data.designs import Design
 from jaxml._data.encoding import Encoding
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
-from jaxml._input.frames import Frame
 from jaxml._math.arrays import Array, portable
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.preprocessing._formula import formula
@@ -36,7 +35,7 @@ def steps_of(preprocess: Any) -> Steps:
     if isinstance(preprocess, Preprocessor):
         return (RowPreprocessor(preprocess),)
     if is_transformer(preprocess):
-        return (Transformer(preprocess),)
+        return (Transformer.of(preprocess),)
     uncalled = isinstance(preprocess, type) or any(
         preprocess is maker for maker in (formula, impute, polynomial, standardize)
     )
@@ -53,17 +52,18 @@ class NewRows(NamedTuple):
 
     Attributes:
         unknown: Which rows have a level that has no term, shape `(n, factors)`.
-        unseen: Names the levels that no training row had.
+        unseen: Which rows have a level that no training row had, and `notes` names those.
     """
 
     design: Design
     unknown: Array
-    unseen: list[str]
+    unseen: Array
+    notes: list[str]
 
     def warn(self) -> None:
         """Tells the caller of `jm.predict` of such levels."""
-        if self.unseen:
-            message = f"No training row had {'; '.join(self.unseen)}."
+        if self.notes:
+            message = f"No training row had {'; '.join(self.notes)}."
             warnings.warn(f"{message} The fit has no estimate of such a level.", FitWarning, 5)
 
 
@@ -84,6 +84,9 @@ class Features:
         """Runs the steps on the training rows, once for all the candidates that share them."""
 
         def run() -> tuple[Features, Design]:
+            if inputs.design is not None and not steps:
+                width = inputs.design.shape[1]
+                return Features((), Encoding(None, width), width), inputs.design
             frame, learnt = inputs.frame, []
             for step in steps:
                 kept, frame = step.learn(frame, inputs)
@@ -100,22 +103,29 @@ class Features:
         """Applies the steps and the encoding to new rows."""
 
         def run() -> NewRows:
-            frame: Frame = inputs.frame
-            if frame.width != self.width:
+            unknown, unseen = np.zeros((inputs.n, 0), bool), np.zeros(inputs.n, bool)
+            notes: list[str] = []
+            if inputs.design is not None:
+                return NewRows(inputs.design, unknown, unseen, notes)
+            if (frame := inputs.frame).width != self.width:
                 raise ValueError(
                     f"x has {frame.width} columns, but the fit was given {self.width}."
                 )
-            unseen = []
             for step in self.steps:
-                unseen += step.unseen(frame)
-                frame = step.apply(frame, inputs)
+                rows, own = step.unseen(frame)
+                frame, unseen, notes = step.apply(frame, inputs), unseen | rows, notes + own
             design = self.encoding.design(frame, inputs)
-            if not self.encoding.levels:
-                return NewRows(design, np.zeros((len(frame), 0), bool), unseen)
-            unknown, levels = self.encoding.unseen(frame)
-            return NewRows(design, unknown, unseen + levels)
+            if self.encoding.levels:
+                unknown, own = self.encoding.unseen(frame)
+                unseen, notes = unseen | unknown.any(axis=1), notes + own
+            return NewRows(design, unknown, unseen, notes)
 
         return inputs.shared(Identical(self), run)
+
+    def unused(self, names: tuple[Any, ...]) -> set[Any]:
+        """The columns of a table that new rows need not have."""
+        found = (step.unused(names) for step in self.steps)
+        return next((each for each in found if each is not None), set())
 
     def seen(self, data: Data) -> Array | None:
         """The levels' shares of some training rows, or None if there are no levels."""

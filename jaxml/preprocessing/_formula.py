@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import re
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from jaxml._data.encoding import Levels, as_labels, first_cell, named_levels, terms_of
 from jaxml._data.inputs import Inputs
 from jaxml._input.frames import Frame, Labels
 from jaxml._input.levels import require_categories
 from jaxml._input.tables import names_or_positions
-from jaxml._runtime.trees import Identical, frozen, static
+from jaxml._math.arrays import Array
+from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.preprocessing._step import Learnt, Step, require_concrete, training_rows
 
 _MISSING = "(missing)"
@@ -34,20 +38,26 @@ def _names(frame: Frame) -> list[str]:
     return list(map(str, frame.names or names_or_positions(None, frame.width)))
 
 
-def _table(frame: Frame) -> Any:
-    """The frame in pandas, where a missing category is a level."""
+def _table(frame: Frame, names: Collection[str], categorical: Collection[str]) -> Any:
+    """Some columns in pandas. In a `categorical` one, a missing value is a level."""
     import pandas as pd
 
-    def series(column: Any) -> Any:
-        if not isinstance(column, Labels):
-            return np.asarray(column, float)
-        if not (column.declared or column.is_text):
+    def series(name: str, column: Any) -> Any:
+        if name in categorical:
+            column = as_labels(column)
+            whole = (
+                int(v) if isinstance(v, float) and v.is_integer() else v for v in column.levels
+            )
+            levels = list(dict.fromkeys([*whole, _MISSING]))
+            codes = np.where(column.codes < 0, levels.index(_MISSING), column.codes)
+            return pd.Categorical.from_codes(codes, pd.Index(levels, dtype=object))
+        if isinstance(column, Labels):
             return pd.Series(column.cells()).infer_objects()
-        levels = list(dict.fromkeys([*column.levels, _MISSING]))
-        codes = np.where(column.codes < 0, levels.index(_MISSING), column.codes)
-        return pd.Categorical.from_codes(codes, pd.Index(levels, dtype=object))
+        return np.asarray(column, float)
 
-    return pd.DataFrame(dict(zip(_names(frame), map(series, frame.columns.each()), strict=True)))
+    columns = zip(_names(frame), frame.columns.each(), strict=True)
+    used = {name: series(name, column) for name, column in columns if name in names}
+    return pd.DataFrame(used, index=range(len(frame)))
 
 
 def _evaluated(spec: Any, table: Any, **options: Any) -> Any:
@@ -64,45 +74,82 @@ def _evaluated(spec: Any, table: Any, **options: Any) -> Any:
 
 @frozen
 class Evaluated(Learnt):
-    """It holds formulaic's `ModelSpec`."""
+    """It holds formulaic's `ModelSpec`.
+
+    Attributes:
+        levels: Those of each categorical column among the training rows, by its name.
+        numeric: The names of the columns of numbers that it reads.
+        means: The features' means over the training rows.
+    """
 
     spec: Identical = static()
+    levels: tuple[tuple[str, Levels], ...] = static()
+    numeric: tuple[str, ...] = static()
+    means: Array = None
 
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
         require_concrete("preprocessing.formula", frame.native)
-        spec = self.spec.value
-        for place, (name, column) in enumerate(
-            zip(_names(frame), frame.columns.each(), strict=True)
-        ):
-            gaps = not isinstance(column, Labels) and np.isnan(np.asarray(column, float))
-            if name in spec.required_variables and np.any(gaps) and not self._levels(name):
+        spec, columns, places = self.state, frame.columns.each(), _names(frame)
+        for place in map(places.index, self.numeric):
+            if isinstance(column := columns[place], Labels):
+                raise ValueError(
+                    f"{frame.called(place)} holds {first_cell(column)}, but the fit was given "
+                    "numbers there. Convert the column."
+                )
+            if (gaps := np.isnan(np.asarray(column, float))).any():
                 raise ValueError(
                     f"{frame.called(place)} has a missing value in row {np.argmax(gaps)}. Drop "
                     "such rows, or put jm.preprocessing.impute() before the formula."
                 )
-        table = _table(frame)
-        for name in table:
-            if self._levels(name) and table[name].dtype.kind == "f":
-                table[name] = table[name].astype(object).fillna(_MISSING).astype("category")
-        kept = [j for j, name in enumerate(spec.column_names) if name != "Intercept"]
-        matrix = scipy.sparse.csc_array(_evaluated(spec, table).__wrapped__)[:, kept]
-        names = [spec.column_names[j] for j in kept]
+        matrix = _matrix(spec, _table(frame, spec.required_variables, dict(self.levels)))
+        for name, rows in self._unseen(frame).items():
+            terms = np.isin(np.arange(matrix.shape[1]), spec.variable_indices[name])
+            means = scipy.sparse.csr_array((host(self.means) * terms)[None])
+            matrix = matrix + scipy.sparse.csr_array(rows[:, None]) @ means
+        kept = [j for term, own in spec.term_indices.items() if term.degree for j in own]
+        matrix, names = matrix[:, kept], [spec.column_names[j] for j in kept]
         return Frame(matrix if matrix.nnz < np.prod(matrix.shape) / 3 else matrix.toarray(), names)
 
-    def unseen(self, frame: Frame) -> list[str]:
-        table, notes = _table(frame), []
-        for place, name in enumerate(table):
-            known = self._levels(name) or self._levels(f"C({name})")
-            if known and (new := [v for v in table[name].unique().tolist() if v not in known]):
-                notes.append(f"{', '.join(map(repr, new[:8]))} in {frame.called(place)}")
-        return notes
+    def unseen(self, frame: Frame) -> tuple[Any, list[str]]:
+        found, columns, notes = self._unseen(frame), frame.columns.each(), []
+        for name, rows in found.items():
+            place = _names(frame).index(name)
+            notes.append(named_levels(as_labels(columns[place]), rows, frame.called(place)))
+        return np.any(list(found.values()), axis=0), notes
+
+    def unused(self, names: tuple[Any, ...]) -> set[Any]:
+        return {name for name in names if str(name) not in self.state.required_variables}
 
     @property
     def state(self) -> Any:
         return self.spec.value
 
-    def _levels(self, factor: str) -> set[Any]:
-        return set(self.spec.value.encoder_state.get(factor, (None, {}))[1].get("categories", ()))
+    def _unseen(self, frame: Frame) -> dict[str, np.ndarray]:
+        """The rows with a level that is not known, for each column that has any."""
+        columns, found = frame.columns.each(), {}
+        for name, own in self.levels:
+            column = as_labels(columns[own.place])
+            found[name] = terms_of(column, own, 0, frame.called(own.place))[column.codes] < 0
+        return {name: rows for name, rows in found.items() if rows.any()}
+
+
+def _matrix(spec: Any, table: Any) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array(_evaluated(spec, table).__wrapped__)
+
+
+def _require_rowwise(spec: Any, table: Any, matrix: scipy.sparse.csr_array) -> None:
+    """Raises unless a term's least and greatest rows, each alone, give what they did together."""
+    computed = [t for t in spec.terms if any(f.eval_method.name == "PYTHON" for f in t.factors)]
+    firsts = [own[0] for own in map(spec.term_indices.get, computed) if own]
+    values = matrix[:, firsts].toarray()
+    for row in {*values.argmin(axis=0), *values.argmax(axis=0)}:
+        alone, among = _matrix(spec, table.iloc[[row]]).toarray(), matrix[[row]].toarray()
+        for place in np.flatnonzero(~np.isclose(alone, among, 1e-6, 0, equal_nan=True))[:1]:
+            raise ValueError(
+                f"The formula's term {spec.column_names[place]} depends on the other rows, so it "
+                "would see held-out ones. Use center() or scale(), which learn from the training "
+                "rows, or write the number in."
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,6 +157,14 @@ class Formula(Step):
     """See `formula`."""
 
     text: str
+    intercept: bool
+
+    def require_intercept(self, intercept: bool) -> None:
+        if intercept != self.intercept:
+            raise ValueError(
+                "The formula and the model disagree on whether there is an intercept. For none, "
+                "write '0 +' in the formula and give the model intercept=False."
+            )
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         import formulaic
@@ -118,21 +173,53 @@ class Formula(Step):
             training_rows("preprocessing.formula", frame, inputs),
             formulaic.Formula(self.text),
         )
-        bare = {factor.expr for term in parsed for factor in term.factors}
-        for place, column in frame.columns.labels.items():
-            if (name := _names(frame)[place]) in bare:
-                require_categories(frame.called(place), name, column, rows)
-        table = _table(frame)[rows].reset_index(drop=True)
-        for name in table.select_dtypes("category"):
+        # formulaic finds a stateful function's variables only by calling it.
+        names = [
+            name
+            for name in _names(frame)
+            if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self.text)
+        ]
+        levels, numeric = self._kinds(frame, names, rows)
+        whole = _table(frame, names, levels)
+        # A gap is refused later, by name, and must not meet formulaic's own error first.
+        known = rows & whole.notna().all(axis=1).to_numpy()
+        table = whole[known if known.any() else rows].reset_index(drop=True)
+        for name in levels:
             table[name] = table[name].cat.remove_unused_categories()
-        # A row with a gap is refused below, by name, and must not get formulaic's own error first.
-        known = (
-            table[[name for name in table if name in parsed.required_variables]].notna().all(axis=1)
-        )
-        table = table[known] if known.any() else table
         matrix = _evaluated(parsed, table, na_action="ignore", output="sparse")
-        learnt = Evaluated(Identical(matrix.model_spec))
+        spec, matrix = matrix.model_spec, scipy.sparse.csr_array(matrix.__wrapped__)
+        _require_rowwise(spec, table, matrix)
+        weight = host(inputs.training_weight)[known if known.any() else rows]
+        learnt = Evaluated(
+            Identical(spec),
+            tuple(pair for pair in levels.items() if pair[0] in spec.required_variables),
+            tuple(name for name in numeric if name in spec.required_variables),
+            weight @ matrix / weight.sum(),
+        )
         return learnt, learnt.apply(frame, inputs)
+
+    def _kinds(
+        self, frame: Frame, names: list[str], rows: np.ndarray
+    ) -> tuple[dict[str, Levels], list[str]]:
+        """The training rows' levels in the categorical columns, and the columns of numbers."""
+        levels, numeric = {}, []
+        for place, (name, column) in enumerate(
+            zip(_names(frame), frame.columns.each(), strict=True)
+        ):
+            if name not in names:
+                continue
+            meant = bool(re.search(rf"\bC\(\s*`?{re.escape(name)}`?\s*[,)]", self.text))
+            if not (meant or isinstance(column, Labels)):
+                numeric.append(name)
+            elif meant or column.declared or column.is_text:
+                column = as_labels(column)
+                if not meant:
+                    require_categories(frame.called(place), name, column, rows)
+                values = tuple(
+                    (*column.levels, None)[code] for code in np.unique(column.codes[rows])
+                )
+                levels[name] = Levels(place, values, column.declared)
+        return levels, numeric
 
 
 def formula(text: str) -> Step:
@@ -163,4 +250,4 @@ def formula(text: str) -> Step:
             f"formula takes the text of a right-hand side alone, but it got {text!r:.99}. Pass the "
             "target as y."
         )
-    return Formula(text)
+    return Formula(text, any(not term.degree for term in parsed))

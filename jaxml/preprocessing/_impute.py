@@ -78,6 +78,9 @@ class Imputed(Learnt):
         filled = _filled(inputs.floats(numbers), fills, flagged.astype(np.int32))
         return frame.with_numbers(filled, [f"{names[j]}[missing]" for j in self.flagged])
 
+    def unused(self, names: tuple[Any, ...]) -> set[Any] | None:
+        return set() if self.flagged else None
+
     @property
     def state(self) -> Array:
         return self.fills
@@ -106,6 +109,8 @@ class Impute(Step):
         elif (needed := np.flatnonzero(gaps | inputs.lasting)).size:
             statistic = _means if self.strategy == "mean" else _medians
             fills = put(fills, needed, host(statistic(numbers[:, needed], inputs.training_weight)))
+        if self.indicator and not is_traced(weight := inputs.training_weight):
+            gaps = np.isnan(numbers)[host(weight) > 0].any(axis=0)
         flagged = places[gaps & self.indicator]
         learnt = Imputed(fills, tuple(places.tolist()), tuple(flagged.tolist()))
         return learnt, learnt.apply(frame, inputs)
@@ -119,7 +124,8 @@ def impute(strategy: Any = "mean", *, indicator: bool = False) -> Step:
 
     Args:
         strategy: `"mean"` or `"median"`, both weighted, or a number to fill with.
-        indicator: Adds a column `name[missing]`, of 0 and 1, for each column that has a gap.
+        indicator: Adds a column `name[missing]`, of 0 and 1, for each column that has a gap
+            in the training rows.
 
     Examples:
         >>> import jaxml as jm

@@ -19,9 +19,13 @@ class Learnt(abc.ABC):
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
         """The features of new rows."""
 
-    def unseen(self, frame: Frame) -> list[str]:
-        """Names the levels of new rows that it encodes, and that no training row had."""
-        return []
+    def unseen(self, frame: Frame) -> tuple[Any, list[str]]:
+        """Which new rows have a level that it never saw, and words for those levels."""
+        return False, []
+
+    def unused(self, names: tuple[Any, ...]) -> set[Any] | None:
+        """Which of the columns it never reads, or None if it hands each on to the next step."""
+        return set()
 
     @property
     def state(self) -> Any:
@@ -41,6 +45,10 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         """Learns from the rows that have `training_weight`, and gives the features of all."""
+
+    def require_intercept(self, intercept: bool) -> None:
+        """Raises if its features are made for a model with the other setting of `intercept`."""
+        return None
 
     def identity(self) -> Hashable:
         """Equal for steps that do the same, so that the candidates of a grid can share one run."""

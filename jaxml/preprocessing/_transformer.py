@@ -82,6 +82,14 @@ class Transformed(Learnt):
             frame.names = self.names if named else tuple(f"feature {j}" for j in range(frame.width))
         return frame
 
+    def unused(self, names: tuple[Any, ...]) -> set[Any]:
+        """Those that a `ColumnTransformer` drops."""
+        dropped = [
+            c for _, part, c in getattr(self.state, "transformers_", ())[-1:] if part == "drop"
+        ]
+        rest = self.state.transformers_[-1][0] == "remainder" if dropped else False
+        return {c if c in names else names[c] for c in dropped[0]} if rest else set()
+
     @property
     def state(self) -> Any:
         return self.clone.value
@@ -89,15 +97,27 @@ class Transformed(Learnt):
 
 @dataclasses.dataclass(frozen=True)
 class Transformer(Step):
-    """A clone is fitted as a `Pipeline` would fit it, with the weights if it takes any."""
+    """A clone is fitted as a `Pipeline` would fit it, with the weights if it takes any.
 
-    transformer: Any
+    Attributes:
+        description: Equal for transformers that are alike.
+    """
+
+    transformer: Identical = dataclasses.field(compare=False)
+    description: Hashable
+
+    @staticmethod
+    def of(transformer: Any) -> "Transformer":
+        """The step as the transformer is now, whatever its parameters become."""
+        from sklearn.base import clone
+
+        return Transformer(Identical(clone(transformer)), _described(transformer))
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         from sklearn.base import clone
         from sklearn.utils.validation import has_fit_parameter
 
-        own = clone(self.transformer)
+        own = clone(self.transformer.value)
         trains, x = training_rows(type(own).__name__, frame, inputs), _given(frame, own)
         train, others = np.flatnonzero(trains), np.flatnonzero(~trains)
         weight, y = host(inputs.training_weight)[train], inputs.raw_y
@@ -116,9 +136,6 @@ class Transformer(Step):
             features = _stacked(features, own.transform(_rows(x, others)))
             features = _rows(features, np.argsort(np.concatenate([train, others])))
         return learnt, learnt.framed(features, len(frame))
-
-    def identity(self) -> Hashable:
-        return _described(self.transformer)
 
 
 def _names(transformer: Any, given: tuple[Any, ...] | None) -> tuple[str, ...] | None:

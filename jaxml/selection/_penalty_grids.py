@@ -12,6 +12,7 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Model
 from jaxml._core.status import Status, usable
 from jaxml._data.designs import Dense, Design
+from jaxml._data.factors import levels
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
@@ -76,9 +77,9 @@ def _least_zeroing(group: Group, factors: Array, inputs: Inputs) -> tuple[Array,
     l2 = host(bound.shrinkage).ridge()
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
     null = dataclasses.replace(bound, shrinkage=L2(l2), solver=Exact(), init=None)
-    kept = Dense(np.empty((n, 0), data.weight.dtype))
+    kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
     if len(index):
-        kept = _columns(data.x, index, free[index])
+        kept = _columns(data.x, index, free if is_traced(free) else None)
     alone = group._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
     keys = np.zeros((1, 2), np.uint32)
     found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
@@ -96,13 +97,22 @@ def _least_zeroing(group: Group, factors: Array, inputs: Inputs) -> tuple[Array,
     return top * (1 + namespace(free).where(free.any(), eps**0.5, 64 * eps)).astype(top.dtype), ok
 
 
-def _default_ratio(design: Design) -> float:
-    return 1e-2 if design.shape[1] > design.shape[0] else 1e-3
+def _default_ratio(data: Data) -> float:
+    """Neither a row of weight 0 nor a level that only such rows have counts."""
+    (n, d), weight = data.x.shape, host(data.weight)
+    if not is_traced(data):
+        n, absent = (
+            np.count_nonzero(weight),
+            host(data.x).shares(weight) == 0 if data.x.factors else False,
+        )
+        d -= np.count_nonzero(absent & levels(data.x.factors, d))
+    return 1e-2 if d > n else 1e-3
 
 
 @portable
-def _columns(x: Design, index: Array, kept: Array) -> Dense:
-    return Dense(namespace(x).where(kept[None], x.columns(index).dense(), 0))
+def _columns(x: Design, index: Array, kept: Array | None) -> Design:
+    some = x.columns(index)
+    return some if kept is None else Dense(namespace(x).where(kept[None], some.dense(), 0))
 
 
 @portable
@@ -125,7 +135,7 @@ def _largest_slope(
 def _ridge_range(model: BoundLinear, data: Data, factors: Array) -> tuple[Array, Array]:
     """From ten times the curvature of all the rows, down to a small share of one row's."""
     xp, n, data = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype), data.counted()
-    rows, d = Rows.of(data.x, data), data.x.shape[1]
+    rows = Rows.of(data.x, data)
     share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, model.intercept)
     level = model.intercept * model.family.start(rows.y, share, rows.offset)
     z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
@@ -134,7 +144,8 @@ def _ridge_range(model: BoundLinear, data: Data, factors: Array) -> tuple[Array,
     sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
     sizes = curvature * sizes / xp.where(used, factors, 1)
     largest, least = xp.max(sizes, where=used, initial=0), xp.min(sizes, where=used, initial=np.inf)
-    return 10 * largest * xp.maximum(n, d), least * max(d, 100) / 3000
+    d = scaling.varies.sum(dtype=n.dtype)
+    return 10 * largest * xp.maximum(n, d), least * xp.maximum(d, 100) / 3000
 
 
 def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
@@ -150,7 +161,7 @@ def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
             if kind == "l1":
                 top, ok = _least_zeroing(group, factors, inputs)
                 inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
-                ends.append((top, top * _default_ratio(group.data.x)))
+                ends.append((top, top * _default_ratio(group.data)))
             else:
                 data = _training.placed(group, Folds.everything(inputs.n))
                 ends.append(host(_ridge_range(group.models[0], data, factors)))
@@ -208,7 +219,7 @@ def l1_grid(
                 else np.ones((), inputs.precision.dtype)
             )
             factors = kept.per_term(own)
-        ratio = _default_ratio(group.data.x) if ratio is None else ratio
+        ratio = _default_ratio(group.data) if ratio is None else ratio
         require(0 < ratio < 1, "ratio", ratio, "lie between 0 and 1")
         top, ok = _least_zeroing(group, factors, inputs)
         steps = np.geomspace(1, ratio, count("size", size))

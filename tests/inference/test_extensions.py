@@ -15,7 +15,7 @@ X, COUNTS = simulate("poisson")
 
 @frozen
 class Counts(Family):
-    name, kind, portable = "counts", "log_mean", True
+    name, kind, portable, noise = "counts", "log_mean", True, "fixed"
 
     def loss(self, z, y):
         return namespace(z).exp(z) - y * z

@@ -6,6 +6,7 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -228,6 +229,8 @@ def test_nothing_is_compiled(compilations):
         ([f"{j} kg" for j in range(24)], "numbers as text, with cells such as '0 kg' in row 0"),
         ([f"id{j}" for j in range(24)], "nearly all distinct.*'id0' in row 0. Drop the column"),
         (["Tea", "tea ", "milk"] * 8, "only in case, spacing or Unicode form.*'Tea' in row 0"),
+        (["Tea", "Tea."] * 12, "holds 'Tea', and also 'Tea.' in row 1"),
+        (["a"] * 23 + ["Grand total"], "'Grand total' in row 23, which looks like a row of totals"),
         (["caf\u00e9", "cafe\u0301"] * 12, "only in case, spacing or Unicode form"),
         (["2020-01-31", "2020-02-01 10:00"] * 12, "dates or times, such as '2020-01-31' in row 0"),
         (["31/1/20", "1.2.2020", "3-Feb-20", "Feb 4, 2020"] * 6, "dates or times"),
@@ -288,3 +291,43 @@ def test_there_is_a_limit_on_levels(monkeypatch):
     monkeypatch.setattr("jaxml._data.encoding.MOST_LEVELS", 5)
     with pytest.raises(ValueError, match=r"'Records'\) has 2 levels, and the limit"):
         jm.fit(models.linear(1.0), SMALL, GOOD)
+
+
+@pytest.mark.parametrize("family", ["linear", "poisson"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_lasso_breaks_its_ties_alike_on_every_route(family, nested):
+    if nested and family == "linear":
+        pytest.skip("Its routes never start from held-out rows.")
+    for seed in range(8):
+        rng, folds = np.random.default_rng(seed), np.arange(90) % 3
+        codes = rng.integers((4, 2), size=(90, 2))
+        x = pd.DataFrame(np.c_[codes, codes[:, :nested] // 2]).astype("category")
+        y, model = rng.poisson(np.exp(codes.sum(axis=1) / 2)), getattr(models, family)(l1=0.5)
+        expected = jm.fit(model, x[folds > 0], y[folds > 0]).params.coef
+        for held in y, y + 10**5 * (folds == 0):
+            cv = jm.cross_validate(model, x, held, folds, keep="fits")
+            assert_allclose(cv.fits[0].params.coef, expected, atol=1e-5)
+        assert np.count_nonzero(expected[:4]) < 4
+
+
+def test_a_held_out_level_moves_no_network():
+    x, y = SMALL[:90], RAW["Price"][:90] / 1e3
+    model = models.mlp(4, solver=solvers.descent(optax.adam(0.01), steps=20))
+    first, second = (
+        jm.cross_validate(model, table, y, FOLDS[:90], key=jax.random.key(0), keep="predictions")
+        for table in (x, x.assign(Job=x["Job"].where(np.arange(90) != 4, "a new one")))
+    )
+    assert_allclose(first.predictions[0], second.predictions[0], 1e-9)
+
+
+def test_the_posterior_of_a_table_peaks_at_the_fit():
+    model = models.logistic(1.0, preprocess=jm.preprocessing.impute())
+    posterior, fit = jm.log_posterior(model, RAW, STATUS), jm.fit(model, RAW, STATUS)
+    with jax.enable_x64(True):
+        slope = jax.grad(posterior.logdensity)(posterior.unconstrain(fit.params))
+    assert slope.coef.size == fit.params.coef.size and abs(np.asarray(slope.coef)).max() < 1e-6
+
+
+def test_levels_that_separate_the_classes_are_named():
+    with pytest.warns(jm.FitWarning, match=r"no finite optimum(?s:.*)no row in Job\[rare\]\."):
+        jm.fit(models.logistic(), SMALL.assign(Job=SMALL["Job"].where(X.index > 0, "rare")), GOOD)

@@ -82,6 +82,16 @@ def test_every_format(form):
     assert_allclose(jm.laplace(fit, matrix, y).se.coef, jm.laplace(expected, x.round(), y).se.coef)
 
 
+def test_a_matrix_may_be_empty_or_have_a_ridge_too_weak_to_count(never_dense, monkeypatch):
+    monkeypatch.setattr("jaxml.solvers._glm.hessians._LARGEST_SPARSE", 0)
+    x, y, _ = simulate("linear")
+    x[:, 4] = x[:, 3] * (1 + 1e-9 * y)
+    matrix = scipy.sparse.csr_array(x)
+    fit = jm.fit(models.linear(1e-14), matrix, y)
+    assert fit.status == jm.Status.RANK_DEFICIENT and jm.predict(fit, matrix[:0]).shape == (0,)
+    assert_allclose(jm.fit(models.linear(), matrix[:, :0], y).params.intercept, y.mean())
+
+
 def test_repeated_entries_add_up_and_the_matrix_is_left_alone():
     matrix = scipy.sparse.csr_array(([1.0, 2, 0, 5], [1, 1, 0, 0], [0, 2, 3, 4, 4, 4]), (5, 2))
     fit, dense = (jm.fit(models.linear(1.0), x, np.arange(5)) for x in (matrix, matrix.toarray()))
@@ -110,10 +120,12 @@ def test_a_traced_sparse_array_has_derivatives():
         return jm.fit(models.linear(1.0), x, y).params.coef[4]
 
     with jax.enable_x64(True):
-        matrix = BCOO.fromdense(x, nse=np.count_nonzero(x) + 3)
+        matrix, stored = BCOO.fromdense(x, nse=np.count_nonzero(x) + 3), x != 0
+        zero = np.argmax(stored[:, 4])
+        matrix.data, x[zero, 4] = jax.numpy.where(matrix.data == x[zero, 4], 0, matrix.data), 0
         found = jax.jit(jax.grad(lambda data: slope(BCOO((data, matrix.indices), shape=x.shape))))
         found, expected = found(matrix.data), jax.grad(slope)(x)
-    assert_allclose(found[:-3], np.asarray(expected)[x != 0], 1e-6, 1e-10)
+    assert_allclose(found[:-3], np.asarray(expected)[stored], 1e-6, 1e-10)
 
 
 @pytest.mark.parametrize("options", [{"l2": 1.0}, {"l1": 1.0}])

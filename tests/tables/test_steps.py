@@ -238,3 +238,66 @@ def test_a_mistake_is_named(step, message):
     x = X.assign(stray=pd.Series(["1", "2", "n/a"] * 200))
     with pytest.raises(ValueError, match=message):
         jm.fit(models.logistic(1.0, preprocess=step()), x, Y)
+
+
+def test_a_formula_and_its_model_must_agree_on_the_intercept():
+    for text, intercept in ("0 + Age", True), ("Records", False):
+        with pytest.raises(ValueError, match="disagree"):
+            models.linear(intercept=intercept, preprocess=formula(text))
+    x = X[["Records", "Age"]].rename(columns={"Age": "Intercept"})
+    fit = jm.fit(
+        models.linear(intercept=False, preprocess=formula("0 + Records + Intercept")), x, X["Price"]
+    )
+    assert_allclose(fit.params.coef, smf.ols("Price ~ 0 + Records + Age", X).fit().params)
+
+
+@pytest.mark.parametrize(
+    "term", ["I(Age - Age.mean())", "I(Age > np.median(Age))", "Time:Age.rank()"]
+)
+def test_a_term_that_reads_other_rows_is_refused(term):
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        jm.fit(models.logistic(1.0, preprocess=formula(f"center(Price) + {term}")), X, Y)
+
+
+@pytest.mark.parametrize("text", ["Job", "C(Job, contr.sum)"])
+def test_a_level_that_a_formula_never_saw_has_the_mean_effect_and_no_error(text):
+    fit = jm.fit(models.linear(preprocess=formula(text)), X, X["Price"])
+    with pytest.warns(jm.FitWarning, match="'pilot'"):
+        found = jm.laplace(fit, X, X["Price"]).predict(pd.DataFrame({"Job": ["pilot", "fixed"]}))
+    assert_allclose(found.mean, [X["Price"].mean(), X["Price"][X["Job"] == "fixed"].mean()])
+    assert_array_equal(np.isnan(found.se), [True, False])
+    with pytest.raises(ValueError, match="only in case"):
+        jm.predict(fit, pd.DataFrame({"Job": ["Fixed"]}))
+
+
+def test_numbers_in_a_formula_may_be_levels_but_not_text():
+    x = pd.DataFrame({"year": [2007, 2008, None] * 4, "a": np.arange(12)})
+    fit = jm.fit(models.linear(preprocess=formula("C(year) + a")), x, np.arange(12) ** 2)
+    assert list(fit.to_frame()["term"][1:3]) == ["C(year)[T.2008]", "C(year)[T.(missing)]"]
+    with pytest.raises(ValueError, match="holds 'n/a' in row 1, but the fit was given numbers"):
+        jm.predict(fit, x[:2].assign(a=["1", "n/a"]))
+
+
+@pytest.mark.parametrize("step", [[impute(), formula("Income + Job")], COLUMNS])
+@pytest.mark.parametrize("convert", [lambda x: x, pl.from_pandas])
+def test_new_rows_need_only_the_columns_that_are_read(step, convert):
+    fit = jm.fit(models.logistic(1.0, preprocess=step), convert(X.assign(y=Y)), Y)
+    new = X[:5].drop(columns=["Marital", "Records"])
+    assert_array_equal(jm.predict(fit, convert(new)), jm.predict(fit, convert(X.assign(y=Y)[:5])))
+    with pytest.raises(ValueError, match=r"lacks the columns \['Job'\]"):
+        jm.predict(fit, convert(new.drop(columns="Job")))
+
+
+def test_a_held_out_gap_adds_no_indicator():
+    x = X[["Age", "Time"]].mask((FOLDS == 0)[:, None] & np.eye(600, 2, dtype=bool))
+    cv = jm.cross_validate(
+        models.logistic(1.0, preprocess=impute(indicator=True)), x, Y, FOLDS, keep="fits"
+    )
+    assert [len(cv.fits[fold].params.coef) for fold in range(3)] == [2, 3, 3]
+
+
+def test_a_model_keeps_its_transformer_as_it_was():
+    step = SelectKBest(k=1)
+    model = models.logistic(preprocess=step)
+    step.set_params(k=2)
+    assert len(jm.fit(model, X[["Age", "Time"]], Y).params.coef) == 1

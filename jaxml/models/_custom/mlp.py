@@ -104,11 +104,25 @@ class _NetworkPredictor(Predictor):
     def preprocessing(self, params: list[Layer]) -> Any:
         return self.features.state
 
+    def unused(self, columns: tuple[Any, ...]) -> set[Any]:
+        return self.features.unused(columns)
+
     def seen(self, data: Data) -> Any:
         return self.features.seen(data)
 
     def having_seen(self, seen: Any) -> "_NetworkPredictor":
         return dataclasses.replace(self, features=self.features.having_seen(seen))
+
+
+def _first_weights(key: jax.Array, varies: jax.Array, like: jax.Array) -> jax.Array:
+    """Glorot's, drawn by rank among the terms that vary, so that no held-out level shifts them."""
+    width = like.shape[1]
+
+    def draw(rank: jax.Array) -> jax.Array:
+        return jax.random.uniform(jax.random.fold_in(key, rank), (width,), jnp.float32, -1, 1)
+
+    limit = jnp.sqrt(6 / (varies.sum(dtype=jnp.float32) + width))
+    return (jax.vmap(draw)(varies.cumsum()) * limit * varies[:, None]).astype(like.dtype)
 
 
 def _units(hidden: tuple[int, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
@@ -160,6 +174,8 @@ class _BoundMLP(RowWise):
         draw, start = jax.nn.initializers.glorot_uniform(), []
         for layer_key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True):
             start += [draw(layer_key, shape, jnp.float32).astype(dtype), jnp.zeros(shape[1], dtype)]
+        if data.x.factors:
+            start[0] = _first_weights(jax.random.fold_in(key, 1), problem.scaling.varies, start[0])
         return dataclasses.replace(problem, start=start)
 
     def _unstarted(self, data: Data) -> "_MLPProblem":

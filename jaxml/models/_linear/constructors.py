@@ -47,7 +47,10 @@ def _glm(
             f"{name} needs the proximal solver, which gives exact zeros. Leave solver out."
         )
     l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
-    options = bool(standardize), bool(intercept), declared(classes), steps_of(preprocess)
+    steps = steps_of(preprocess)
+    for step in steps[-1:]:
+        step.require_intercept(bool(intercept))
+    options = bool(standardize), bool(intercept), declared(classes), steps
     return GLM(
         l2, l1, penalty, checked_solver(solver), family, ClassWeight.of(class_weight), *options
     )

@@ -74,8 +74,8 @@ class GLM(Model):
         l2 = _strength("l2", self.l2, inputs, features)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
         own = None if self.penalty is None else copied(inputs.numbers_of(self.penalty))
-        if x.factors and own is None and not is_traced(l2, l1):
-            features, x = _coded(features, x, l2 if l1 is None else l2 + l1, self.intercept, inputs)
+        if x.factors and own is None and not is_traced(l2):
+            features, x = _coded(features, x, l2, l1, self.intercept, inputs)
         options = self.standardize, self.intercept, classes, ()
         kept = GLM(
             l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
@@ -105,7 +105,7 @@ class GLM(Model):
             return Features.learn(self.steps, inputs)
         rows = self.features.read(inputs)
         if (rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)).any():
-            raise ValueError(f"These are not the fit's rows, which had no {rows.unseen[0]}.")
+            raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
 
 
@@ -120,16 +120,18 @@ def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Ar
 
 
 def _coded(
-    features: Features, x: Design, strength: Array, intercept: bool, inputs: Inputs
+    features: Features, x: Design, l2: Array, l1: Array | None, intercept: bool, inputs: Inputs
 ) -> tuple[Features, Design]:
     """With reference levels where there is no penalty. Candidates that agree share one design."""
-    unpenalised = np.broadcast_to(strength == 0, (features.encoding.width,))
+    unridged = np.broadcast_to(l2 == 0, (features.encoding.width,))
+    lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
+    unpenalised = unridged & ~lasso
 
     def make() -> tuple[Features, Design]:
-        encoding = features.encoding.coded(unpenalised, intercept)
+        encoding = features.encoding.coded(unpenalised, lasso, intercept)
         return dataclasses.replace(features, encoding=encoding), x.with_factors(encoding.factors)
 
-    return inputs.shared((Identical(x), unpenalised.tobytes(), intercept), make)
+    return inputs.shared((Identical(x), unpenalised.tobytes(), lasso.tobytes(), intercept), make)
 
 
 def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:

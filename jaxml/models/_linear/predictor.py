@@ -69,7 +69,7 @@ class LinearPredictor(Predictor):
 
     def linear(self, params: Coefficients, inputs: Inputs) -> Array:
         """The linear predictor of new rows."""
-        (x, unknown, _), params = self.features.read(inputs), host(params)
+        (x, unknown, *_), params = self.features.read(inputs), host(params)
         offset = shaped_offset(inputs, params.coef.shape[1:], self.classes, self.targets)
         z = linear_predictor(params, x, offset)
         if not unknown.any():
@@ -80,6 +80,9 @@ class LinearPredictor(Predictor):
 
     def preprocessing(self, params: Coefficients) -> Any:
         return self.features.state
+
+    def unused(self, columns: tuple[Any, ...]) -> set[Any]:
+        return self.features.unused(columns)
 
     def seen(self, data: Data) -> Any:
         return self.features.seen(data)

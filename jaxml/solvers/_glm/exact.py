@@ -1,13 +1,14 @@
 """The default solver of linear models, on the host, on one device or over a mesh."""
 
 import dataclasses
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Solver, Work
-from jaxml._data.factors import with_unseen_effects
+from jaxml._data.factors import untied, with_unseen_effects
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
@@ -19,6 +20,8 @@ from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, frozen, host
 from jaxml.solvers._glm import derivative, routes, single
 from jaxml.solvers._glm.problem import Found, Linear, Problems
+
+T = TypeVar("T")
 
 
 @frozen
@@ -51,8 +54,8 @@ class Exact(Solver):
         if is_traced(work):
             work = dataclasses.replace(work, folds=folds, keys=work.keys[:0])
             found = dataclasses.replace(found, params=derivative.attach(*to_device((work, found))))
-        if any(factor.unpenalised for factor in data.x.factors):
-            found = dataclasses.replace(found, params=_with_unseen(found.params, data, folds))
+        if any(factor.unpenalised or factor.tied for factor in data.x.factors):
+            found = dataclasses.replace(found, params=_levels_settled(found.params, data, folds))
         return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), found)
 
     def optima(self, problems: Problems, folds: Folds) -> Found:
@@ -70,20 +73,21 @@ class Exact(Solver):
 
 
 @portable
-def _with_unseen(params: Coefficients, data: Data, folds: Folds) -> Coefficients:
-    """Gives the levels that a fold never trained on their effects."""
+def _levels_settled(params: Coefficients, data: Data, folds: Folds) -> Coefficients:
+    """Gives the factors' levels the values that a fold's objective leaves open."""
     xp = namespace(params, data)
 
-    def of_fold(fold: Array) -> Array:
+    def of_fold(fold: Array) -> Coefficients:
         shares = data.x.shares(data.weight * folds.trains(fold))
         coef = xp.asarray(params.coef)[:, fold].swapaxes(0, 1)
-        return with_unseen_effects(data.x.factors, shares, coef).swapaxes(0, 1)
+        coef, shift = untied(data.x.factors, shares, coef)
+        coef = with_unseen_effects(data.x.factors, shares, coef).swapaxes(0, 1)
+        return Coefficients(coef, xp.asarray(params.intercept)[:, fold] + shift)
 
-    coef = loop_map(of_fold, np.arange(len(folds), dtype=np.int32))
-    return params._replace(coef=coef.swapaxes(0, 1))
+    return _transposed(loop_map(of_fold, np.arange(len(folds), dtype=np.int32)))
 
 
-def _transposed(found: Found) -> Found:
+def _transposed(found: T) -> T:
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
 
 

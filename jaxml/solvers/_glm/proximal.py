@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._data.designs import with_first
-from jaxml._math.arrays import Array, cond, fori_loop, loop_map, namespace, while_any
-from jaxml._math.subsets import Factors
+from jaxml._math.arrays import Array, cond, loop_map, namespace, while_any
 from jaxml._runtime.trees import take
 from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
@@ -15,13 +13,11 @@ from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.pool import GRAM_FLOOR
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.quasi_newton import Progress
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.ties import Geometry, least_norm
 
 # From this many coefficients, a step is mostly factorisations, and the single route soon pays.
 _MANY = 150
 _MAX_PASSES = {False: 20, True: 8}
-# The least eigenvalue of a Gram matrix with a unit diagonal that is not 0, by bytes per number.
-_SINGULAR = {4: 1e-4, 8: 1e-8}
 
 
 class _State(NamedTuple):
@@ -92,8 +88,13 @@ def descend(passes: Passes, start: Array, models: Models) -> Progress:
     def untied(item: tuple[Array, Progress, Array]) -> Progress:
         index, fits, gradient = item
         tied = fits.solved & ~unique
-        theta, found = _least_norm(passes, passes.shrinkage(index), fits.theta, gradient, tied)
-        return fits._replace(theta=theta, solved=fits.solved & found)
+        free, norm = (
+            training.free & tied[:, None, None],
+            training.total * training.spread[:, None] ** 2,
+        )
+        geometry = Geometry(Hessians(training.sums.gram), free, norm, scales.curvature)
+        theta, found = least_norm(geometry, passes.shrinkage(index), fits.theta, gradient)
+        return fits._replace(theta=theta, solved=fits.solved & (found | ~tied))
 
     return cond(
         unique.all(), lambda: progress, lambda: loop_map(untied, (models.index, progress, gradient))
@@ -106,40 +107,3 @@ def _strictly_convex(passes: Passes, ridge: Array) -> Array:
     weakest = ridge.min(axis=0)[:, 0] / passes.scales.curvature[0, :, 0]
     items = training.sums.gram, training.free[:, 0], weakest
     return loop_map(lambda item: passes.pool.is_regular(item[0], item[1], item[2], floor), items)
-
-
-def _least_norm(
-    passes: Passes, shrinkage: Shrinkage, theta: Array, gradient: Array, tied: Array
-) -> tuple[Array, Array]:
-    """Of the optima that collinear columns allow, the one of least norm, which no start changes.
-
-    Returns:
-        The coefficients, and false where a kink stands in the way of the nearest such point.
-    """
-    xp, training, small = namespace(theta), passes.training, _SINGULAR[theta.dtype.itemsize]
-    gram, factors = Hessians(training.sums.gram), Factors()
-    # A coefficient on a kink is part of a tie if its slope is about to lift it off.
-    face = shrinkage.face(theta, gradient * (1 + small**0.5 / 10))
-    free = training.free & (face.low < face.high) & tied[:, None, None]
-    norm = small * training.total * with_first(0, training.spread[:, None] ** 2)
-    ridge = shrinkage.ridge / passes.scales.curvature[0]
-
-    def toward_null(_: Array, part: Array) -> Array:
-        return gram.solve(norm + ridge, norm * part, free, factors)
-
-    def size(vectors: Array) -> Array:
-        return xp.sqrt((vectors**2 * norm).sum(axis=(1, 2), keepdims=True) / small)
-
-    # Each solve shrinks all but the part of the coefficients that the rows cannot see.
-    null = fori_loop(0, 3, toward_null, theta)
-    noise = 30 * small * size(theta)
-    null = xp.where(
-        abs(null) * xp.sqrt(norm / small) > noise,
-        null,
-        with_first(1, xp.zeros_like(null[..., 1:])) * null,
-    )
-    seen = (null * (gram.times(null) + ridge * null)).sum(axis=(1, 2), keepdims=True)
-    new = theta - null
-    inside = ((new >= face.low) & (new <= face.high)).all(axis=(1, 2))
-    found = inside & (seen <= noise**2 / 900)[:, 0, 0]
-    return new, found | ~tied

@@ -52,7 +52,9 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return gram.solve
     floats = outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
     # With kinks, the guide is as much work as one fold, and a softmax may have many optima.
-    if models * floats > _HESSIAN_FLOATS or (not smooth and (outputs > 1 or len(folds) == 1)):
+    if models * floats > _HESSIAN_FLOATS or (
+        not smooth and (len(folds) == 1 or not single.has_guide(problems))
+    ):
         return None
     return lockstep.solve
 

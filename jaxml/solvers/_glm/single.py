@@ -15,9 +15,9 @@ from jaxml._data.designs import Dense, Design, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
-from jaxml.solvers._glm import newton_cg, truncated, whitened, working_set
-from jaxml.solvers._glm.hessians import repays_a_hessian, without_shift
-from jaxml.solvers._glm.newton import Objective
+from jaxml.solvers._glm import newton_cg, ties, truncated, whitened, working_set
+from jaxml.solvers._glm.hessians import Hessians, repays_a_hessian, without_shift
+from jaxml.solvers._glm.newton import Objective, State
 from jaxml.solvers._glm.newton_cg import Preconditioner
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows, in_user_units
@@ -175,38 +175,62 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     own = Fold.of(first, widened(problems.training(fold)))
-    design, share = own.rows.design, own.rows.weight
-    if not repays_a_hessian(problems.design):
-        gram = design.gram_product(share) if first.family.least_squares else None
+    design, small = own.rows.design, repays_a_hessian(problems.design)
+    linear = first.family.least_squares and not small
+    gram = design.gram_product(own.rows.weight) if linear else None
 
-        def by_products(objective: Objective, shrinkage: Shrinkage, start: Array, _: None) -> Any:
-            last = truncated.minimize(objective, shrinkage, start, gram)
-            return last.theta, last.status, last.steps, None
-
-        return _walk(problems, own, wanted, by_products, None)
-
-    def solve(
-        objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
-    ) -> Any:
+    def solve(objective: Objective, shrinkage: Shrinkage, start: Array, kept: Any) -> Any:
         def fit() -> Any:
-            last, memory = newton_cg.minimize(objective, shrinkage, start, kept)
+            if small:
+                last, memory = newton_cg.minimize(objective, shrinkage, start, kept)
+            else:
+                last, memory = truncated.minimize(objective, shrinkage, start, gram), None
             return last.theta, last.status, last.steps, memory
 
-        unsuited = start, xp.int32(Status.STALLED), xp.int32(0), kept
-        return cond(newton_cg.suits(objective, shrinkage), fit, lambda: unsuited)
+        suits = newton_cg.suits(objective, shrinkage) if is_factorable(problems.design) else True
+        return cond(suits, fit, lambda: (start, xp.int32(Status.STALLED), xp.int32(0), kept))
 
-    return _walk(problems, own, wanted, solve, Preconditioner.blank(first.family, own.rows))
+    kept = Preconditioner.blank(first.family, own.rows) if small else None
+    return _walk(problems, own, wanted, solve, kept)
 
 
 def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path, by proximal Newton steps."""
+    own = Fold.of(problems.models[0], problems.training(fold))
+    untied = _tie_breaker(problems, own)
 
     def solve(objective: Objective, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
         last = working_set.minimize(objective, shrinkage, start)
-        return last.theta, last.status, last.steps, memory
+        return untied(objective, shrinkage, last), last.status, last.steps, memory
 
-    own = Fold.of(problems.models[0], problems.training(fold))
     return _walk(problems, own, wanted, solve, None)
+
+
+def has_guide(problems: Problems) -> bool:
+    """Whether fits with kinks may go in lockstep, and so start from one that saw held-out rows."""
+    (n, d), family = problems.design.shape, problems.models.stacked.family
+    small = d <= n and d < working_set.LARGEST_HESSIAN and repays_a_hessian(problems.design)
+    return small and family.outputs == 1 and not family.least_squares
+
+
+def _tie_breaker(problems: Problems, own: Fold) -> Callable[[Objective, Shrinkage, State], Array]:
+    """Ties end as they do in lockstep, since held-out rows may decide a fit's route."""
+    if not (has_guide(problems) and problems.models.stacked.penalty.piecewise_linear):
+        return lambda objective, shrinkage, last: last.theta
+    xp, rows, scaling = namespace(own), own.rows, own.scaling
+    gram = Hessians(rows.design.gram(rows.weight)[None])
+    norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
+
+    def untied(objective: Objective, shrinkage: Shrinkage, last: State) -> Array:
+        family, y = objective.family, rows.y[None]
+        gradient = rows.transpose_times(rows.weight[None, None] * family.slope(last.z, y))
+        curvature = (family.curvature(rows.offset, rows.y) @ rows.weight)[0]
+        geometry = ties.Geometry(gram, objective.free, norm, curvature)
+        gradient = gradient + shrinkage.gradient(last.theta)
+        theta, found = ties.least_norm(geometry, shrinkage, last.theta, gradient)
+        return xp.where(found[0], theta, last.theta)
+
+    return untied
 
 
 def _walk(
