@@ -4,6 +4,7 @@ The contender is "jaxml", "jaxml on JAX", or a peer, which reads the reference f
 """
 
 import argparse
+import gc
 import json
 import os
 import resource
@@ -58,6 +59,7 @@ def prepare(task, path, cache=None):
         jax.config.update("jax_compilation_cache_dir", cache)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.devices()
+    gc.collect()  # The imports have left a full collection due, which takes as long as a small fit.
     return task.on_jax() if path == ON_JAX else task
 
 

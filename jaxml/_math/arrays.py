@@ -23,6 +23,9 @@ Array: TypeAlias = Any
 
 T = TypeVar("T")
 
+# An accelerator pays for each operation that it launches, so its blocks are this many times larger.
+_DEVICE_BLOCK = 512
+
 # Inside a `portable` function on NumPy nothing can be traced, which saves looking.
 _eager = contextvars.ContextVar("eager", default=False)
 
@@ -83,6 +86,16 @@ def _keep_freed_memory() -> None:
 def compiling() -> bool:
     """Whether a loop here would be traced."""
     return not _eager.get() and transforming()
+
+
+def on_cpu() -> bool:
+    """Whether JAX computes on a CPU."""
+    return jax.default_backend() == "cpu"
+
+
+def block_size(in_cache: int, in_jax: bool) -> int:
+    """The size of a block of work, given the one that suits a CPU's cache."""
+    return in_cache * _DEVICE_BLOCK if in_jax and not on_cpu() else in_cache
 
 
 def _fresh(leaf: Any) -> Any:
@@ -189,6 +202,11 @@ def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) ->
     if most is None or len(jax.tree.leaves(items)[0]) <= most:
         return jax.vmap(function)(items)
     return jax.lax.map(function, items, batch_size=most)
+
+
+def map_small(function: Callable[[Any], Any], items: Any) -> Any:
+    """Maps a short function with no branches: in a loop on a CPU, and else on all items at once."""
+    return loop_map(function, items) if on_cpu() else vmap(function, items)
 
 
 def while_any(

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import Array, compiling, namespace
+from jaxml._math.arrays import Array, block_size, compiling, namespace
 
 T = TypeVar("T")
 
@@ -110,11 +110,11 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
     Args:
         function: Gives a pytree of arrays.
         n: The number of rows.
-        most: The most rows that a block takes from one device.
+        most: The most rows that suit a CPU's cache. A block takes so many from each device.
         shards: Over how many devices the rows are split.
     """
     n //= shards
-    count = max(1, -(-n // most))
+    count = max(1, -(-n // block_size(most, compiling())))
     size = -(-n // count)
     if count == 1:
         return function(Block(lambda array, axis=0: array, lambda weight: weight))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxml._math import threads
+from jaxml._math.arrays import on_cpu
 from jaxml._programs import Jitted, jit, transforming
 from jaxml._runtime import devices, memory, progress
 from jaxml._runtime.trees import host
@@ -16,11 +17,6 @@ from jaxml._runtime.trees import host
 AT_ONCE = 1024
 
 _SMALLER_FITS = "Use minibatches, float32, or a mesh with a 'rows' axis."
-
-
-def on_cpu() -> bool:
-    """Whether JAX computes on a CPU."""
-    return jax.default_backend() == "cpu"
 
 
 def looped(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,11 +18,10 @@ from jaxml._input import tables
 from jaxml._input.checks import is_traced
 from jaxml._input.frames import Frame
 from jaxml._input.indexes import indexes_in, require_one_order
-from jaxml._math.arrays import Array, loop_map, on_host, portable
+from jaxml._math.arrays import Array, loop_map, on_cpu, on_host, portable
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime import devices
-from jaxml._runtime.batching import on_cpu
 from jaxml._runtime.failures import replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device

@@ -17,6 +17,8 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import (
     Array,
+    block_size,
+    compiling,
     loop_map,
     namespace,
     on_host,
@@ -214,7 +216,7 @@ def _evaluate(
     if first.portable:
         per_row = len(which) + sum(leaf.size for leaf in jax.tree.leaves(data)) // len(data.weight)
         per_fold = sum(leaf.size for leaf in jax.tree.leaves(params)) // len(blocks.sizes)
-        at_once = _FLOATS_AT_ONCE // (width * per_row + per_fold)
+        at_once = block_size(_FLOATS_AT_ONCE, compiling()) // (width * per_row + per_fold)
     runs = -(-count // max(1, at_once))
     at_once = -(-count // runs)
 

@@ -12,9 +12,10 @@ import numpy as np
 from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
 from jaxml._core.status import usable
 from jaxml._data.rows import Data
+from jaxml._math.arrays import on_cpu
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit, transforming
-from jaxml._runtime.batching import AT_ONCE, in_chunks, on_cpu
+from jaxml._runtime.batching import AT_ONCE, in_chunks
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import is_float, select
@@ -118,8 +119,7 @@ def _fits(work: Work, indices: jax.Array) -> Solution:
         model, *rest = _one_fit(work, index)
         return model.solver.fit(model, *rest)
 
-    at_once = (16 if work.models[0].solver.tiny else None) if on_cpu() else AT_ONCE
-    return jax.lax.map(one, indices, batch_size=at_once)
+    return jax.lax.map(one, indices, batch_size=_at_once(indices, work.models[0].solver.tiny))
 
 
 @jit
@@ -129,4 +129,11 @@ def _differentiable_fits(work: Work, indices: jax.Array) -> Solution:
         model, *rest = _one_fit(work, index)
         return model.solver.differentiable_fit(model, *rest, work.absent)
 
-    return jax.lax.map(one, indices, batch_size=None if on_cpu() else AT_ONCE)
+    return jax.lax.map(one, indices, batch_size=_at_once(indices))
+
+
+def _at_once(indices: jax.Array, tiny: bool = False) -> int | None:
+    """How many fits to vectorise. A vectorised fit runs both sides of every branch."""
+    if on_cpu():
+        return 16 if tiny else None
+    return AT_ONCE if len(indices) > 1 else None

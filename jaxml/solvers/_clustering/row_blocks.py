@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.batching import on_cpu
+from jaxml._math.arrays import on_cpu
 
 
 def block_size(n: int, width: int) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
+from jaxml._math.arrays import Array, cond, loop_map, map_small, namespace, vmap
 from jaxml.solvers._glm import guide, proximal, quasi_newton
 from jaxml.solvers._glm.hessians import LARGEST_COUPLED, Curvature, anchored, without_shift
 from jaxml.solvers._glm.optimality import check_optimality
@@ -77,9 +77,9 @@ def _quasi_newton(passes: Passes, guides: Array, models: Models) -> Progress:
             diagonal = xp.where(fitted, ridge + jitter * matrix.diagonal(), 1)
             return linalg.inverse(matrix * xp.outer(fitted, fitted) + xp.diag(diagonal))
 
-        return loop_map(inverse, model.matrices)
+        return map_small(inverse, model.matrices)
 
-    models = models._replace(matrices=loop_map(inverses, models))
+    models = models._replace(matrices=map_small(inverses, models))
     wanted = xp.broadcast_to(passes.solvable[None], models.ridge.shape[:2])
     # A column that a fold lacks is 0 in its rows, so the folds share their first `z`.
     first = examine(guides, models, xp.zeros(wanted.shape, "int32"))

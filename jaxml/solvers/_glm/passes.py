@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxml._math.arrays import Array, loop_map, namespace, vmap
+from jaxml._math.arrays import Array, map_small, namespace, vmap
 from jaxml._math.rows import Block, sum_blocks
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
@@ -38,7 +38,7 @@ class Passes:
     def __init__(self, pool: Pool, training: Training, rows: Rows, weights: Array) -> None:
         self.pool, self.training, self.weights = pool, training, weights
         self.models, self.rows, self.free = pool.problems.models, rows, training.free[None]
-        levels, curvature, offset = loop_map(self._without_columns, weights)
+        levels, curvature, offset = map_small(self._without_columns, weights)
         sizes = training.total, training.column, curvature[..., None], 1 + offset[..., None]
         self.scales = Scales(*(size[None] for size in sizes))
         self.solvable = training.resolved & namespace(levels).isfinite(levels).all(axis=1)

@@ -11,7 +11,17 @@ from jaxml._core.status import Status, usable
 from jaxml._data.folds import Blocks, Folds
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import Array, cond, loop_map, namespace, on_host, portable, put, vmap
+from jaxml._math.arrays import (
+    Array,
+    block_size,
+    cond,
+    loop_map,
+    namespace,
+    on_host,
+    portable,
+    put,
+    vmap,
+)
 from jaxml._programs import transforming
 from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import in_chunks, looped
@@ -64,7 +74,8 @@ def optima(problems: Problems, folds: Folds) -> Found:
     route, shape = shared_route(problems), (problems.models.size, len(folds))
     if route is None:
         return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
-    blocks = folds.blocks(max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row)))
+    in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
+    blocks = folds.blocks(block_size(in_cache, not on_host(problems)))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, found.status], shape)
