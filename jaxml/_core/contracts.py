@@ -1,6 +1,7 @@
 """The contracts between models, solvers and the functions that use them."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -16,7 +17,7 @@ from jaxml._math.output import Kind, Output
 from jaxml._math.rows import by_rows
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.staging import Staged
-from jaxml._runtime.trees import Batch, frozen, is_float, take
+from jaxml._runtime.trees import Batch, frozen, is_float, static, take
 
 LOG_LOSS = "log loss"
 _FITS_AT_ONCE = 256
@@ -78,6 +79,19 @@ class Predictor(abc.ABC):
     def unpack(self, params: Any) -> Any:
         """A solver's parameters as the user should see them."""
         return params
+
+    def state(self, params: Any) -> Any:
+        """What the model carries beside its parameters."""
+        return None
+
+    def as_init(self, params: Any) -> Any:
+        """What `Model.bind` takes in order to start from a solver's parameters."""
+        return self.unpack(params)
+
+    @property
+    def terms(self) -> list[str] | None:
+        """The names of the features that the model made of `x`, if it has made any."""
+        return None
 
     def preprocessing(self, params: Any) -> Any:
         """What preprocessing learnt from the training rows."""
@@ -221,6 +235,16 @@ class Bound(abc.ABC):
         return None
 
     @property
+    def couples_rows(self) -> bool:
+        """Whether a row's loss in training depends on the other rows of its batch."""
+        return False
+
+    @property
+    def full_batches(self) -> bool:
+        """Whether a training batch must have no padding."""
+        return False
+
+    @property
     def random(self) -> bool:
         """Whether a fit depends on a key."""
         return self.solver.random
@@ -282,6 +306,21 @@ class Problem(abc.ABC):
         """The natural size of a row's loss, by which `descent` divides its gradients."""
         return 1
 
+    @property
+    def state(self) -> list[jax.Array]:
+        """The arrays that training steps carry, and that no gradient changes."""
+        return []
+
+    def with_state(self, state: list[jax.Array]) -> "Problem":
+        """The problem at another state."""
+        return self
+
+    def step(
+        self, theta: list[jax.Array], data: Data, key: jax.Array
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """The `losses` of a training batch, and the state after it."""
+        return self.losses(theta, data, key), []
+
     def loss(self, theta: list[jax.Array], data: Data, key: jax.Array | None = None) -> jax.Array:
         """The weighted sum of the losses, given `masked` data."""
         return jnp.sum(data.weight * self.losses(theta, data, key))
@@ -299,6 +338,8 @@ class Work:
         keys: The raw data of one random key per seed.
         absent: If the weights are traced, the rows whose own weight is 0. No value depends on
             them, but the derivatives in their weights do.
+        checkpoint: That of the `Solution` from which to go on, if any.
+        lasting: Whether the fits outlive the call, so that a later one may go on from them.
     """
 
     models: Batch[Any]
@@ -306,6 +347,8 @@ class Work:
     folds: Folds
     keys: Any
     absent: Any = None
+    checkpoint: Any = None
+    lasting: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -328,7 +371,8 @@ class Solution:
     """What a solver found. For a `Work`, every leaf leads with `Work.shape`.
 
     `objective` may be None, if the solver had no need of it. It is then computed on demand.
-    `selection` is the `CrossValidation` by which a tuned model chose.
+    `selection` is the `CrossValidation` by which a tuned model chose, `checkpoint` what the solver
+    needs in order to go on, and `curves` what was watched after each epoch.
     """
 
     params: Any
@@ -339,6 +383,8 @@ class Solution:
     rank: Any = None
     validation: Any = None
     selection: Any = None
+    checkpoint: Any = None
+    curves: Any = None
 
 
 class Solver(abc.ABC):
@@ -353,6 +399,13 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def solve(self, work: Work) -> Solution:
         """Fits everything. Options that are arrays must be read from `work.models`."""
+
+    def solve_by_epoch(self, work: Work, watch: Callable[[Solution], Any]) -> Solution:
+        """`solve`, with `curves` of what `watch` gives for the solution after each epoch."""
+        raise ValueError(
+            "keep has 'curves', but this model is not trained in epochs. Give it "
+            "solver=solvers.descent(...), and do not tune it."
+        )
 
     def bind(self, model: Bound, data: Data, structure: Any) -> "Solver":
         """The solver as a pytree of arrays.

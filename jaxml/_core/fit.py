@@ -1,8 +1,11 @@
 """A fitted model."""
 
+import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxml._core.contracts import Predictor, Solution
@@ -10,14 +13,15 @@ from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
 from jaxml._input.tables import with_columns
-from jaxml._runtime.trees import Opaque, Values, frozen, static
+from jaxml._runtime.copies import like
+from jaxml._runtime.trees import Opaque, Values, frozen, host, stack, static, take
 
 __all__ = ["Fit"]
 
 
 @frozen
 class Fit(Tabular):
-    """The result of `jm.fit` or `jm.minimize`. It holds no data and no optimiser.
+    """The result of `jm.fit` or `jm.minimize`. It holds no data.
 
     Attributes:
         columns: The names of the columns of `x`, if it was a table or held any.
@@ -46,6 +50,11 @@ class Fit(Tabular):
         return self.predictor.unpack(self.solution.params)
 
     @property
+    def state(self) -> Any:
+        """The state of a model from `models.stateful`, such as its running statistics."""
+        return self.predictor.state(self.solution.params)
+
+    @property
     def status(self) -> Any:
         """A `Status`, or an array of its codes if the fit is traced or batched."""
         code = self.solution.status
@@ -63,7 +72,7 @@ class Fit(Tabular):
 
     @property
     def steps(self) -> Any:
-        """How many steps the solver took."""
+        """How many steps the solver took, with those of any fit from which it went on."""
         return self.solution.steps
 
     @property
@@ -147,11 +156,46 @@ def positive_class(result: Any) -> str:
     return f"positive class {cell(predictor.classes[-1])}" * (predictor.kind == "logit" or coin)
 
 
-def check_fit(fit: Any, offset: Any) -> None:
-    """Raises unless `fit` is a single `Fit`, with an offset just if it was fitted with one."""
+class Batched(abc.ABC):
+    """An array of fits, which need not share one structure."""
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Its axes."""
+
+    @abc.abstractmethod
+    def __getitem__(self, index: Any) -> Any:
+        """With a whole index, one `Fit`."""
+
+
+def for_each(fit: Any, function: Callable[[Fit], Any]) -> Any:
+    """A function of a fit or, for a batch, its results with the batch's axes leading."""
+    if isinstance(fit, Batched):
+        shape, member = fit.shape, fit.__getitem__
+    elif _checked(fit)._batched:
+        shape, batch = np.shape(fit.solution.status), host(fit)
+        member = lambda index: take(batch, index).settled()  # noqa: E731
+    else:
+        return function(fit)
+    results = [function(member(index)) for index in np.ndindex(shape)]
+    if len({str(jax.tree.map(np.shape, result)) for result in results}) != 1:
+        raise ValueError(
+            "The fits' predictions differ in shape, or there are none. Index the fits."
+        )
+    stacked = jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), stack(host(results)))
+    return like(results[0], stacked)
+
+
+def _checked(fit: Any) -> Fit:
     if not isinstance(fit, Fit):
         raise ValueError(f"fit must be a result of jm.fit, but it is a {type(fit).__name__}.")
-    if fit._batched:
+    return fit
+
+
+def check_fit(fit: Any, offset: Any) -> None:
+    """Raises unless `fit` is a single `Fit`, with an offset just if it was fitted with one."""
+    if isinstance(fit, Batched) or _checked(fit)._batched:
         raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
     if fit.has_offset != (offset is not None):
         had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"

@@ -17,7 +17,7 @@ from jaxml._input.labels import categories_of
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Where one of these arguments is 0, the others may hold anything.
-_SELECTORS = ("weight", "mask", "hidden")
+_SELECTORS = ("weight", "mask", "hidden", "where")
 # These arguments list labels, so they have neither rows nor columns.
 _LISTINGS = ("classes", "values")
 

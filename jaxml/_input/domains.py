@@ -124,6 +124,7 @@ POSITIVE = Domain("be positive and finite", lambda v: (v > 0) & (v < np.inf))
 NONNEGATIVE = Domain("be finite and not negative", lambda v: (v >= 0) & (v < np.inf))
 PROBABILITY = Domain("be between 0 and 1", lambda v: (v >= 0) & (v <= 1))
 FRACTION = Domain("lie strictly between 0 and 1", lambda v: (v > 0) & (v < 1))
+BELOW_ONE = Domain("be at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
 BELOW_INFINITY = Domain("be below infinity and not NaN", lambda v: v < np.inf)
 FLAG = Domain("be true or false", lambda v: (v == 0) | (v == 1))
 

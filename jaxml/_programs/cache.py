@@ -26,6 +26,9 @@ MOST_OPERATIONS = 60_000
 # What a program holds however little it does, in operations.
 _OVERHEAD = 150
 
+# LLVM's further passes take up to a third of the time to compile, and programs run no faster.
+_CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+
 _nested = contextvars.ContextVar("nested", default=False)
 
 
@@ -107,18 +110,19 @@ class Jitted:
                 return original(*[values.pop(place) for place in range(count)], **values)
 
         function.__name__ = original.__name__
-        entry = _entry(jax.jit(function), arrays, final)
+        entry = _entry(function, arrays, final)
         _keep(key, entry)
         return entry.function, arrays
 
 
 def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
-    eqns = [eqn for jaxpr in jaxprs.walk(function.trace(arrays).jaxpr) for eqn in jaxpr.eqns]
+    traced = jax.jit(function)
+    eqns = [eqn for jaxpr in jaxprs.walk(traced.trace(arrays).jaxpr) for eqn in jaxpr.eqns]
     if any(needs_guard(eqn, final) for eqn in eqns):
-        safe = guarded(function, final)
-        safe.__name__ = function.__name__
-        function = jax.jit(safe)
-    return _Entry(function, len(eqns) + _OVERHEAD)
+        function = guarded(traced, final)
+        function.__name__ = traced.__name__
+    options = _CPU_OPTIONS if final and jax.default_backend() == "cpu" else None
+    return _Entry(jax.jit(function, compiler_options=options), len(eqns) + _OVERHEAD)
 
 
 def _keep(key: Hashable, entry: _Entry) -> None:

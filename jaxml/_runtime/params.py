@@ -1,6 +1,7 @@
 """Splits a user's parameters into the arrays to fit, the arrays to keep, and everything else."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,6 +23,21 @@ class Parts:
     free: list[Any]
     fixed: list[Any]
     state: Any = None
+
+
+@frozen
+class Carried:
+    """Marks a model's state, none of which is fitted."""
+
+    value: Any
+
+
+def carried(state: Any) -> Carried:
+    """A model's state, in which a Python integer is a counter."""
+    counters = jax.tree.map(
+        lambda a: np.array(a) if type(a) in (int, bool) else a, state, is_leaf=_is_module
+    )
+    return Carried(counters)
 
 
 @frozen
@@ -98,6 +114,32 @@ def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
     return Parts(pools["free"], pools["fixed"]), skeleton
 
 
+@contextlib.contextmanager
+def unchanging(params: Any) -> Iterator[None]:
+    """Refuses code that changes the parameters in place, or tries to, since that would be lost."""
+
+    def leaves() -> list[Any]:
+        return jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Carried))
+
+    refusal = ValueError(
+        "The network changes its own state as it runs, as BatchNorm and a dropout layer's random "
+        "stream do, and that change would be lost. Use models.stateful, with the state apart from "
+        "the parameters."
+    )
+    before, again = leaves(), leaves()  # Some pytrees make new leaves whenever they are flattened.
+    try:
+        yield
+    except Exception as error:
+        if "flax.ModifyScopeVariableError" in _ancestry(error):
+            raise refusal from error
+        raise
+    after = leaves()
+    if len(after) != len(before) or any(
+        old is same and old is not new for old, same, new in zip(before, again, after, strict=True)
+    ):
+        raise refusal
+
+
 def all_float32(init: Callable[[jax.Array], Any]) -> bool:
     """Whether `init(key)` asks for float32, and for nothing wider, even where float64 is on."""
     widths: set[int] = set()
@@ -137,7 +179,7 @@ def _is_state(node: Any) -> bool:
     """Whether a node holds running statistics or the like, which no gradient should change."""
     kinds = _ancestry(node)
     of_flax = "flax.Variable" in kinds and "flax.Param" not in kinds
-    return of_flax or not kinds.isdisjoint({"equinox.State", "equinox.StateIndex"})
+    return of_flax or not kinds.isdisjoint({"equinox.State", "equinox.StateIndex", "jaxml.Carried"})
 
 
 def _fresh(leaf: Any) -> Any:

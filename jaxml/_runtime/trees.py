@@ -60,6 +60,12 @@ def frozen(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(made)
 
 
+def recast(instance: Any, subclass: type[T], **fields: Any) -> T:
+    """A `frozen` instance as one of a subclass, with further or other fields."""
+    own = {name: value for name, value in vars(instance).items() if name != "node_type"}
+    return subclass(**own | fields)
+
+
 @frozen
 class Opaque:
     """Carries any hashable value through JAX's transformations untouched."""
@@ -160,11 +166,17 @@ class Batch(Generic[T]):
         return Batch(jax.tree.map(gather, *members), len(members))
 
     def __getitem__(self, index: Any) -> T:
-        xp = namespace(index)
-        return jax.tree.map(
-            lambda a: a[0] if len(a) == 1 else (a if xp is np else jnp.asarray(a))[index],
-            self.stacked,
-        )
+        if is_traced(index):
+            return jax.tree.map(functools.partial(_member, index), self.stacked)
+        return jax.tree.map(lambda a: a[0 if len(a) == 1 else index], self.stacked)
+
+    def compact(self) -> "Batch[T]":
+        """With small arrays stored once too. Taking each member's own is a kernel to compile."""
+
+        def once(leaf: Any) -> Any:
+            return leaf[:1] if isinstance(leaf, np.ndarray) and (leaf == leaf[:1]).all() else leaf
+
+        return Batch(jax.tree.map(once, self.stacked), self.size)
 
     @property
     def indices(self) -> np.ndarray:
@@ -176,6 +188,13 @@ class Batch(Generic[T]):
         return jax.vmap(lambda index: function(self[index]))(jnp.arange(self.size))
 
 
+def _member(index: jax.Array, leaf: Any) -> Any:
+    """Indexing would take several times as long to trace."""
+    if len(leaf) == 1:
+        return jax.lax.squeeze(leaf, [0]) if is_traced(leaf) else leaf[0]
+    return jax.lax.dynamic_index_in_dim(leaf, index, 0, False, allow_negative_indices=False)
+
+
 def identical(a: Any, b: Any) -> bool:
     """Whether two pytrees are known to hold the same values."""
 
@@ -183,6 +202,18 @@ def identical(a: Any, b: Any) -> bool:
         return p is q or (not is_traced(p, q) and is_plain(p) and np.array_equal(p, q, True))
 
     return signature(a) == signature(b) and all(map(same, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+
+def agree(a: Any, b: Any, tolerance: float) -> jax.Array:
+    """Whether two pytrees' arrays differ by at most this share of each one's largest number."""
+
+    def close(p: Any, q: Any) -> jax.Array:
+        p, q = (jnp.asarray(leaf, jnp.result_type(float, p, q)) for leaf in (p, q))
+        scale = jnp.max(jnp.abs(p), where=jnp.isfinite(p), initial=0)
+        return jnp.allclose(p, q, 0, tolerance * scale, equal_nan=True)
+
+    ours, theirs = (filter(is_plain, jax.tree.leaves(tree)) for tree in (a, b))
+    return jnp.array([*map(close, ours, theirs), True]).all()
 
 
 def is_plain(leaf: Any) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxml import models
 from jaxml._core.contracts import Bound, Model, Solver
-from jaxml._core.fit import Fit, check_fit
+from jaxml._core.fit import Batched, Fit, check_fit, for_each
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
 from jaxml._data.rows import Data
@@ -26,7 +26,7 @@ from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import with_floats_for_integers
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host, is_float, take
-from jaxml.fitting import _training
+from jaxml.fitting import _going_on, _training
 from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import all_in_float32, bind
 
@@ -54,7 +54,8 @@ def fit(
         y: Targets or class labels.
         weight: One per row. An integer equals repeating the row, and 0 equals deleting it.
         offset: Added to each row's raw output, such as the log of an exposure.
-        init: The first parameters, for an iterative solver.
+        init: The first parameters, for an iterative solver. Or an earlier `Fit`, from which
+            `solvers.descent` goes on with its optimiser's state and its count of steps.
         key: A random key, if the fit is random.
         mesh: Devices over which to spread the rows. Each process passes only its own.
         groups: Labels of rows that early stopping must keep together.
@@ -65,15 +66,24 @@ def fit(
         >>> predict(line, [10]).round(6)
         array([21.])
     """
+    earlier = init if isinstance(init, Fit) else None
+    init = _going_on.start_of(init)
     float32 = functools.partial(all_in_float32, [model], init)
     with (
         devices.using(mesh, devices.ROWS),
         _training.reading(x, y, weight, offset, labelled, float32, groups=groups) as inputs,
     ):
-        return _fit(model, inputs, init, key, groups)
+        return _fit(model, inputs, init, key, groups, earlier)
 
 
-def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) -> Fit:
+def _fit(
+    model: Model,
+    inputs: Inputs,
+    init: Any,
+    key: Any,
+    groups: Any = None,
+    earlier: Fit | None = None,
+) -> Fit:
     if not inputs.n:
         raise ValueError("x has no rows.")
     n = inputs.real_n
@@ -83,12 +93,17 @@ def _fit(model: Model, inputs: Inputs, init: Any, key: Any, groups: Any = None) 
     inputs.key, inputs.groups = key, folds.groups
     batch = bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
-    found = host(_training.with_objective(*_training.train(batch[0], folds, keys, inputs.valid)))
+    predictor = batch[0].predictors[0]
+    checkpoint = earlier and _going_on.checkpoint_of(earlier, predictor, inputs)
+    trained = _training.train(
+        batch[0], folds, keys, inputs.valid, lasting=True, checkpoint=checkpoint
+    )
+    found = host(_training.with_objective(*trained))
     warn_of_failures(found.status[0], [""], batch, folds, stacklevel=4)
-    solution = inputs.precision.deliver(take(found, (0, 0, 0)))
-    return Fit(
-        solution, batch[0].predictors[0], inputs.columns, inputs.offset is not None
-    ).settled()
+    solution = take(found, (0, 0, 0))
+    solution = solution if earlier is None else _going_on.joined(earlier, solution, inputs)
+    solution = inputs.precision.deliver(solution)
+    return Fit(solution, predictor, inputs.columns, inputs.offset is not None).settled()
 
 
 def minimize(
@@ -102,7 +117,8 @@ def minimize(
 
     Args:
         fun: A JAX function from the parameters to a scalar.
-        params: The first parameters. Their floats and Python integers are fitted.
+        params: The first parameters, whose floats and Python integers are fitted. Or an earlier
+            `Fit` from which to go on.
         solver: By default, that of `models.custom`.
         key: A random key, if the solver is random.
 
@@ -111,10 +127,11 @@ def minimize(
         3.0
     """
     model = models.custom(_given, _Ignoring(fun), _output, solver=solver)
-    params = with_floats_for_integers(params)
+    earlier = params if isinstance(params, Fit) else None
+    params = with_floats_for_integers(params) if earlier is None else _going_on.start_of(earlier)
     numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
     with following(numbers) as precision:
-        return _fit(model, Inputs(precision, np.zeros(1)), params, key)
+        return _fit(model, Inputs(precision, np.zeros(1)), params, key, None, earlier)
 
 
 def _given(key: jax.Array) -> None:
@@ -137,21 +154,27 @@ class _Ignoring:
         return self.fun(params)
 
 
-def predict(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+def predict(fit: Fit | Batched, x: Any, *, offset: Any = None) -> Any:
     """The mean or the class probabilities of new rows, or a custom model's own output.
 
     `logistic` gives the probability of the last class, shape `(n,)`. Other classifiers give
     `(n, classes)`. If the fit was given a table, a table's columns are matched by name.
+
+    A batch of fits, such as `cv.fits[i]` or what `jax.vmap` returns, predicts with its own axes
+    leading.
     """
-    return from_output(fit, x, offset, lambda raw: fit.predictor.present(raw))
+    return for_each(fit, lambda one: from_output(one, x, offset, one.predictor.present))
 
 
-def classify(fit: Fit, x: Any, *, offset: Any = None) -> Any:
+def classify(fit: Fit | Batched, x: Any, *, offset: Any = None) -> Any:
     """The most probable class of each new row, as a label like those that the fit was given.
 
     When traced, labels must be numbers, and come back as floats, so that a bad row can be NaN.
     """
+    return for_each(fit, lambda one: _labels(one, x, offset))
 
+
+def _labels(fit: Fit, x: Any, offset: Any) -> Any:
     found = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
     if fit.classes is None:
         raise ValueError("The fit was not given one class label per row. Use predict.")

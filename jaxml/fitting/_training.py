@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -94,12 +95,28 @@ def stays_on_host(group: Group, folds: Folds) -> bool:
     return numbers * group.models.size * len(folds) < _REPAYS_COMPILING or on_cpu()
 
 
-def train(group: Group, folds: Folds, keys: Any, valid: Any = True) -> tuple[Work, Solution]:
-    """Solves a group on every fold and seed. Where `valid` is false, the result is NaN."""
-    weight = group.data.weight
+def train(
+    group: Group,
+    folds: Folds,
+    keys: Any,
+    valid: Any = True,
+    *,
+    lasting: bool = False,
+    checkpoint: Any = None,
+    watch: Callable[[Work, Solution], Any] | None = None,
+) -> tuple[Work, Solution]:
+    """Solves a group on every fold and seed. Where `valid` is false, the result is NaN.
+
+    `lasting` and `checkpoint` are as for `Work`. What `watch` gives after each epoch becomes the
+    solution's `curves`.
+    """
+    weight, solver = group.data.weight, group.models[0].solver
     absent = weight == 0 if is_traced(weight) else None
-    work = Work(group.models, placed(group, folds), folds, keys, absent)
-    found = group.models[0].solver.solve(work)
+    work = Work(group.models, placed(group, folds), folds, keys, absent, checkpoint, lasting)
+    if watch is None:
+        found = solver.solve(work)
+    else:
+        found = solver.solve_by_epoch(work, functools.partial(watch, work))
     if is_traced(valid, folds, weight):
         valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
 

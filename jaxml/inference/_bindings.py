@@ -47,7 +47,7 @@ def density_of(model: Bound, data: Data, weight_kind: str) -> Density:
 def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindings:
     """Binds a model that has a likelihood of its parameters, and drops its solver."""
     bound, data, predictor = checked_model(model).bind(inputs, params)
-    if not isinstance(bound, BoundLinear | BoundCustom):
+    if not isinstance(bound, BoundLinear | BoundCustom) or bound.couples_rows:
         raise ValueError(
             "model must be a generalised linear model, a custom model or a distribution, but it "
             f"is a {type(model).__name__}."

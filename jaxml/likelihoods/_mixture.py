@@ -1,6 +1,7 @@
 """Finite mixtures of any log-likelihoods."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,19 +14,63 @@ from jaxml._input import domains
 from jaxml._input.arguments import matched
 from jaxml._input.checks import is_traced, same_shape
 from jaxml._input.domains import as_array, nan_unless, shape_of
-from jaxml._math.logits import safe_log
+from jaxml._math.arrays import namespace
+from jaxml._math.logits import log_softmax, safe_log
 from jaxml._programs import jit
 
 
-def _stacked(family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: int) -> jax.Array:
+def _row_axes(
+    family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: int, per_row: Any
+) -> dict[str, int]:
+    """How many axes of rows come before that of the components, for each parameter with axes."""
+    shapes = {name: shape_of(value) for name, value in parameters.items() if shape_of(value)}
+    rows = shape_of(y)
+
+    def reading(depth: int) -> dict[str, int] | None:
+        """With `depth` axes of rows wherever that fits, if a single row then has a single value."""
+        fitting = [n for n, shape in shapes.items() if shape[: depth + 1] == (*rows[:depth], k)]
+        names = fitting if per_row is None else per_row
+        axes = {name: depth * (name in names) for name in shapes}
+        if not names or not set(names) <= set(fitting):
+            return None
+        one = {
+            name: jax.ShapeDtypeStruct(shapes[name][axes[name] + 1 :], "float32") for name in shapes
+        }
+        observation = jax.ShapeDtypeStruct(rows[depth:], as_array(y).dtype)
+        try:
+            value = jax.eval_shape(lambda y, own: family(y, **parameters | own), observation, one)
+        except (TypeError, ValueError):
+            return None
+        return None if value.shape else axes
+
+    by_row = next(filter(None, map(reading, range(1, len(rows) + 1))), None)
+    if per_row and by_row is None:
+        raise ValueError(
+            f"per_row names {list(per_row)}, so each must lead with the rows of y, whose shape is "
+            f"{rows}, and then the {k} components. But the shapes are {shapes}."
+        )
+    if by_row is not None and per_row is None and rows[0] == k:
+        names = tuple(name for name, depth in by_row.items() if depth)
+        raise ValueError(
+            f"There are {k} rows and {k} components, so the first axis of {' and '.join(names)} "
+            f"could be either. Pass per_row={names} for the rows, or per_row=() for the components."
+        )
+    return by_row or dict.fromkeys(shapes, 0)
+
+
+def _stacked(
+    family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: int, per_row: Any
+) -> jax.Array:
     """One family's log-likelihoods under `k` sets of parameters, shape `(..., k)`."""
-    varying = {name: as_array(value) for name, value in parameters.items() if shape_of(value)}
-    for name, value in varying.items():
-        if len(value) != k:
+    varying = {}
+    for name, axis in _row_axes(family, y, parameters, k, per_row).items():
+        value = as_array(parameters[name])
+        if value.shape[axis] != k:
             raise ValueError(
-                f"{name} has shape {value.shape} but weights has {k} components; "
-                "its first axis must run over them."
+                f"{name} has shape {value.shape} but there are {k} components; its first axis must "
+                "run over them, or the one after the axes of the rows."
             )
+        varying[name] = namespace(value).moveaxis(value, axis, 0)
 
     def component(own: dict[str, Any]) -> jax.Array:
         return family(y, **(parameters | own))
@@ -38,6 +83,14 @@ def _stacked(family: Callable[..., Any], y: Any, parameters: dict[str, Any], k: 
             except ValueError as error:
                 raise ValueError(f"In component {i}, {error}") from None
     return jax.vmap(component, out_axes=-1, axis_size=k)(varying)
+
+
+@jit
+def _combine_logits(logs: jax.Array, logits: jax.Array) -> jax.Array:
+    terms = jnp.where(logits == -jnp.inf, -jnp.inf, logs + log_softmax(logits))
+    shift = jax.lax.stop_gradient(terms).max(axis=-1, keepdims=True)
+    shift = jnp.where(jnp.isinf(shift), 0, shift)
+    return safe_log(jnp.exp(terms - shift).sum(axis=-1)) + shift[..., 0]
 
 
 @jit
@@ -55,8 +108,10 @@ def _combine(logs: jax.Array, weights: jax.Array) -> jax.Array:
 @matched
 def mixture(
     y: ArrayLike,
-    weights: ArrayLike,
-    components: Callable[..., jax.Array] | Sequence[Callable[[Any], jax.Array]],
+    weights: ArrayLike | None = None,
+    components: Callable[..., jax.Array] | Sequence[Callable[[Any], jax.Array]] | None = None,
+    *,
+    per_row: str | Sequence[str] | None = None,
     **parameters: ArrayLike,
 ) -> jax.Array:
     """`log(sum_k weights_k exp(component_k(y)))`.
@@ -64,10 +119,12 @@ def mixture(
     Args:
         y: Observations, as the components take them.
         weights: Shape `(k,)`, or `(..., k)` for one set per observation. They are normalised, and
-            may hold zeros.
+            may hold zeros. In their place, `logits=` gives their logarithms.
         components: One family, such as `normal`; or `k` functions of `y` alone.
-        **parameters: That family's parameters, each with a first axis of length `k`, or a scalar
-            that the components share.
+        per_row: The parameters that lead with the rows. It is needed only if there are `k` rows.
+        **parameters: That family's. Each is a scalar that the components share, or leads with the
+            `k` components, or leads with the rows of `y` and then the components. Beside
+            `weights`, `logits` is one of these.
 
     Returns:
         One value per observation.
@@ -79,20 +136,39 @@ def mixture(
         >>> parts = [lambda y: normal(y, 0, 1), lambda y: laplace(y, 0, 10)]
         >>> round(float(mixture(20.0, [0.9, 0.1], parts)), 4)
         -7.2983
+        >>> logits, loc = jnp.zeros((3, 2)), jnp.ones((3, 2))  # As a network gives them
+        >>> mixture(jnp.ones(3), logits=logits, components=normal, loc=loc, scale=1).shape
+        (3,)
     """
-    shape = shape_of(weights)
-    if not shape:
-        raise ValueError("weights must have a last axis of components, but it is a scalar.")
-    ok = domains.has_mass("weights", weights)
+    name, shares = (
+        ("logits", parameters.pop("logits", None)) if weights is None else ("weights", weights)
+    )
+    if shares is None or components is None:
+        raise ValueError("mixture needs components, and either weights or logits.")
+    if not (shape := shape_of(shares)):
+        raise ValueError(f"{name} must have a last axis of components, but it is a scalar.")
+    if "logits" in parameters and not (callable(components) and _takes_logits(components)):
+        raise ValueError("Give mixture either weights or logits, and not both.")
+    if weights is None:
+        ok = domains.all_along(domains.BELOW_INFINITY(name, shares))
+        ok = ok & domains.FINITE("the largest of logits", as_array(shares).max(axis=-1))
+    else:
+        ok = domains.has_mass(name, shares)
     if callable(components):
-        logs = _stacked(components, y, parameters, shape[-1])
+        per_row = (per_row,) if isinstance(per_row, str) else per_row
+        logs = _stacked(components, y, parameters, shape[-1], per_row)
     elif parameters:
         raise ValueError(f"{sorted(parameters)} need one family as components, not a sequence.")
     elif len(components) != shape[-1]:
-        raise ValueError(f"weights has shape {shape} but there are {len(components)} components.")
+        raise ValueError(f"{name} has shape {shape} but there are {len(components)} components.")
     else:
         each = {f"component {i}": component(y) for i, component in enumerate(components)}
         same_shape(**each)
         logs = jnp.stack(list(each.values()), axis=-1)
-    arrays = domains.aligned(**{"the components' log-likelihood": logs, "weights": weights})
-    return nan_unless(_combine(*arrays), ok)
+    arrays = domains.aligned(**{"the components' log-likelihood": logs, name: shares})
+    return nan_unless((_combine_logits if weights is None else _combine)(*arrays), ok)
+
+
+def _takes_logits(family: Callable[..., Any]) -> bool:
+    taken = inspect.signature(family).parameters
+    return "logits" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())

@@ -1,7 +1,8 @@
 """Losses of `(prediction, target)`, one value per example.
 
 Each works on a batch or on a single example. A bad concrete value raises; a bad traced value makes
-its example's loss and gradient NaN.
+its example's loss and gradient NaN. An entry that `where=` leaves out has loss and gradient 0,
+whatever it holds.
 """
 
 from jaxml.losses._labelled import (

@@ -12,6 +12,7 @@ from jaxml._input.checks import is_traced, same_shape
 from jaxml._input.domains import aligned, as_array, floats, nan_unless, no_nan, shape_of
 from jaxml._math.logits import binary_loss
 from jaxml._math.softmax_losses import label_loss, target_kl, target_loss
+from jaxml.losses._masks import by_class, masked, to_last, zeroed
 
 _SIGN = domains.Domain("be 1, or else 0 or -1", lambda v: (abs(v) == 1) | (v == 0))
 
@@ -45,12 +46,15 @@ def _is_target(name: str, values: ArrayLike) -> Any:
 
 
 @matched
-def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+def squared_error(
+    prediction: ArrayLike, target: ArrayLike, *, where: ArrayLike | None = None
+) -> jax.Array:
     """`(prediction - target)**2`, with no factor of a half.
 
     Args:
         prediction: Any shape.
         target: The same shape.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -59,11 +63,18 @@ def squared_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
         >>> squared_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 4.0]
     """
-    return jnp.square(_error(prediction, target))
+    counts, prediction, target = masked(where, prediction=prediction, target=target)
+    return zeroed(jnp.square(_error(prediction, target)), counts)
 
 
 @matched
-def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+def mse(
+    prediction: ArrayLike,
+    target: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    axis: int | tuple[int, ...] = -1,
+) -> jax.Array:
     """The mean of the squared error over the last axis.
 
     Like `cross_entropy`, it gives a scalar for one vector and one value per row for a matrix.
@@ -71,22 +82,33 @@ def mse(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     Args:
         prediction: Shape `(..., targets)`, or a scalar.
         target: The same shape.
+        where: False for the entries to leave out of the mean, in the shape of `target`. A mean of
+            none is 0.
+        axis: The axis or axes to average over, in place of the last.
 
     Examples:
         >>> float(mse([1.0, 4.0], [2.0, 2.0]))
         2.5
     """
-    squares = squared_error(prediction, target)
-    return squares.mean(axis=-1) if squares.ndim else squares
+    squares = squared_error(prediction, target, where=where)
+    if not squares.ndim:
+        return squares
+    if where is None:
+        return squares.mean(axis)
+    sizes = jnp.broadcast_to(as_array(where) != 0, squares.shape).sum(axis, dtype=squares.dtype)
+    return squares.sum(axis) / jnp.maximum(sizes, 1)
 
 
 @matched
-def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+def absolute_error(
+    prediction: ArrayLike, target: ArrayLike, *, where: ArrayLike | None = None
+) -> jax.Array:
     """`|prediction - target|`, with derivative 0 where they are equal.
 
     Args:
         prediction: Any shape.
         target: The same shape.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -95,12 +117,19 @@ def absolute_error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
         >>> absolute_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 2.0]
     """
+    counts, prediction, target = masked(where, prediction=prediction, target=target)
     error = _error(prediction, target)
-    return ((error > 0).astype(error.dtype) - (error < 0)) * error
+    return zeroed(((error > 0).astype(error.dtype) - (error < 0)) * error, counts)
 
 
 @matched
-def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> jax.Array:
+def huber(
+    prediction: ArrayLike,
+    target: ArrayLike,
+    delta: ArrayLike = 1.0,
+    *,
+    where: ArrayLike | None = None,
+) -> jax.Array:
     """`e**2 / 2` for an error `|e| <= delta`, and `delta * (|e| - delta / 2)` beyond.
 
     Optax's form has a second derivative of 1/4 at `|e| = delta`, which belongs to neither side.
@@ -109,6 +138,7 @@ def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> j
         prediction: Any shape.
         target: The same shape.
         delta: Where the loss turns linear: positive, a scalar or one per element.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -117,15 +147,25 @@ def huber(prediction: ArrayLike, target: ArrayLike, delta: ArrayLike = 1.0) -> j
         >>> huber([0.5, 3.0], [0.0, 0.0]).tolist()
         [0.125, 2.5]
     """
+    counts, prediction, target = masked(where, prediction=prediction, target=target)
     ok = domains.POSITIVE("delta", delta)
     error, delta = aligned(prediction=_error(prediction, target), delta=delta)
     size = jnp.abs(error)
     inner = jnp.where(size > delta, 0, error)
-    return nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok)
+    return zeroed(
+        nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok),
+        counts,
+    )
 
 
 @matched
-def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5) -> jax.Array:
+def pinball(
+    prediction: ArrayLike,
+    target: ArrayLike,
+    quantile: ArrayLike = 0.5,
+    *,
+    where: ArrayLike | None = None,
+) -> jax.Array:
     """`max(quantile * r, (quantile - 1) * r)` for `r = target - prediction`.
 
     Its minimiser is that quantile of the target.
@@ -134,6 +174,7 @@ def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5)
         prediction: Any shape.
         target: The same shape.
         quantile: Between 0 and 1: a scalar, or one per entry of the last axis.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -142,13 +183,14 @@ def pinball(prediction: ArrayLike, target: ArrayLike, quantile: ArrayLike = 0.5)
         >>> pinball([0.0, 2.0], [1.0, 1.0], 0.75).tolist()
         [0.75, 0.25]
     """
+    counts, prediction, target = masked(where, prediction=prediction, target=target)
     ok = domains.PROBABILITY("quantile", quantile)
     error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
-    return nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok)
+    return zeroed(nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok), counts)
 
 
 @matched_positions
-def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
+def hinge(scores: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = None) -> jax.Array:
     """`max(0, 1 - s * scores)`, where `s` is 1 for the positive class and -1 for the other.
 
     Optax's form gives a constant for label 0.
@@ -156,6 +198,7 @@ def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     Args:
         scores: Any shape.
         labels: The same shape: 1 for the positive class, and 0 or -1 for the other.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -164,19 +207,21 @@ def hinge(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
         >>> hinge([2.0, 0.5], [1, 0]).tolist()
         [0.0, 1.5]
     """
+    counts, scores, labels = masked(where, scores=scores, labels=labels)
     ok = _SIGN("labels", labels)
     scores, labels = _pair(scores=scores, labels=labels)
     gap = 1 - nan_unless(jnp.where(labels == 1, 1, -1).astype(scores.dtype), ok) * scores
-    return jnp.where(gap <= 0, 0, gap)
+    return zeroed(jnp.where(gap <= 0, 0, gap), counts)
 
 
 @matched_positions
-def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
+def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike, *, axis: int = -1) -> jax.Array:
     """`(1 - smoothing) * probabilities + smoothing / classes`.
 
     Args:
         probabilities: One-hot labels or probabilities, shape `(..., classes)`.
         smoothing: A scalar between 0 and 1.
+        axis: That of the classes.
 
     Returns:
         Probabilities of the same shape.
@@ -187,10 +232,11 @@ def smooth_labels(probabilities: ArrayLike, smoothing: ArrayLike) -> jax.Array:
     """
     if not shape_of(probabilities):
         raise ValueError("probabilities must have a last axis of classes, but it is a scalar.")
+    probabilities = to_last("probabilities", probabilities, axis)
     rows = domains.on_simplex("probabilities", probabilities)
     target, _ = floats(probabilities, smoothing)
     smoothed = _smoothed(target, smoothing, target.shape[-1])
-    return nan_unless(smoothed, rows if rows is True else rows[..., None])
+    return jnp.moveaxis(nan_unless(smoothed, rows if rows is True else rows[..., None]), -1, axis)
 
 
 def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Array:
@@ -201,7 +247,12 @@ def _smoothed(target: jax.Array, smoothing: ArrayLike, classes: int) -> jax.Arra
 
 @matched_positions
 def cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    smoothing: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis: int = -1,
 ) -> jax.Array:
     """`-sum_c target_c * log(softmax(logits)_c)`.
 
@@ -213,6 +264,8 @@ def cross_entropy(
         labels: Class indices of shape `(...)`, as integers or whole floats; or probabilities in
             the shape of `logits`.
         smoothing: The share of the target to spread evenly over all classes.
+        where: False for the entries to leave out, in the shape of the result.
+        axis: That of the classes.
 
     Returns:
         One value per example, shape `(...)`.
@@ -220,7 +273,11 @@ def cross_entropy(
     Examples:
         >>> f"{cross_entropy([16.75, 0.0, -1.0], 0):.4e}"
         '7.2714e-08'
+        >>> tokens = jnp.array([1, -100])
+        >>> cross_entropy(jnp.zeros((2, 4)), tokens, where=tokens >= 0).round(2)
+        Array([1.39, 0.  ], dtype=float32)
     """
+    counts, logits, labels = by_class(where, axis, logits, labels)
     classes, shape, given = _classes(logits, labels), shape_of(logits), shape_of(labels)
     no_nan(logits=logits)
     if given == shape:
@@ -231,7 +288,7 @@ def cross_entropy(
         ok = domains.labels_below(classes)("labels", labels)
         (logits,), index = floats(logits), jnp.asarray(as_array(labels).astype("int32"))
         if smoothing is None:
-            return nan_unless(label_loss(logits, index), ok)
+            return zeroed(nan_unless(label_loss(logits, index), ok), counts)
         target = jax.nn.one_hot(index, classes, dtype=logits.dtype)
     else:
         raise ValueError(
@@ -240,12 +297,16 @@ def cross_entropy(
         )
     if smoothing is not None:
         target = _smoothed(target, smoothing, classes)
-    return nan_unless(target_loss(logits, target), ok)
+    return zeroed(nan_unless(target_loss(logits, target), ok), counts)
 
 
 @matched_positions
 def binary_cross_entropy(
-    logits: ArrayLike, labels: ArrayLike, *, smoothing: ArrayLike | None = None
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    smoothing: ArrayLike | None = None,
+    where: ArrayLike | None = None,
 ) -> jax.Array:
     """`-y log(p) - (1 - y) log(1 - p)`, where `p = sigmoid(logits)`.
 
@@ -255,6 +316,7 @@ def binary_cross_entropy(
         logits: Log-odds of the positive class, any shape.
         labels: The same shape: 0, 1, or a probability between them.
         smoothing: The share of the target to spread evenly over both classes.
+        where: False for the entries to leave out, in the shape of the result.
 
     Returns:
         One value per element.
@@ -263,16 +325,23 @@ def binary_cross_entropy(
         >>> binary_cross_entropy([jnp.inf, -jnp.inf], [1, 0]).tolist()
         [0.0, 0.0]
     """
+    counts, logits, labels = masked(where, logits=logits, labels=labels)
     ok = domains.PROBABILITY("labels", labels)
     logits, ones = _pair(logits=logits, labels=labels)
     zeros = 1 - ones
     if smoothing is not None:
         ones, zeros = _smoothed(ones, smoothing, 2), _smoothed(zeros, smoothing, 2)
-    return nan_unless(binary_loss(logits, ones, zeros), ok)
+    return zeroed(nan_unless(binary_loss(logits, ones, zeros), ok), counts)
 
 
 @matched
-def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Array:
+def kl_divergence(
+    logits: ArrayLike,
+    target_probabilities: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    axis: int = -1,
+) -> jax.Array:
     """`sum_c t_c log(t_c / softmax(logits)_c)`: the cross-entropy less the target's entropy.
 
     Optax's form is often negative for close distributions. This one never is.
@@ -280,6 +349,8 @@ def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Arr
     Args:
         logits: Shape `(..., classes)`. `-inf` rules a class out.
         target_probabilities: `t`, the same shape, summing to 1 along the last axis.
+        where: False for the entries to leave out, in the shape of the result.
+        axis: That of the classes.
 
     Returns:
         One value per example, shape `(...)`.
@@ -288,7 +359,8 @@ def kl_divergence(logits: ArrayLike, target_probabilities: ArrayLike) -> jax.Arr
         >>> round(float(kl_divergence([0.0, 0.0], [0.25, 0.75])), 5)
         0.13081
     """
+    counts, logits, target_probabilities = by_class(where, axis, logits, target_probabilities)
     _classes(logits, target_probabilities)
     z, target = _pair(logits=logits, target_probabilities=target_probabilities)
     ok = _is_target("target_probabilities", target_probabilities)
-    return nan_unless(target_kl(z, target), ok)
+    return zeroed(nan_unless(target_kl(z, target), ok), counts)

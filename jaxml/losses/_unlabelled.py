@@ -12,6 +12,7 @@ from jaxml._input.arguments import matched
 from jaxml._input.checks import same_shape
 from jaxml._input.domains import as_array, floats, nan_unless, no_nan, shape_of
 from jaxml._math.softmax_losses import label_loss
+from jaxml.losses._masks import by_class, zeroed
 
 
 def _class_logits(logits: ArrayLike) -> jax.Array:
@@ -24,11 +25,13 @@ def _class_logits(logits: ArrayLike) -> jax.Array:
 
 
 @matched
-def entropy(logits: ArrayLike) -> jax.Array:
+def entropy(logits: ArrayLike, *, where: ArrayLike | None = None, axis: int = -1) -> jax.Array:
     """The entropy of `softmax(logits)`. Minimising it moves a boundary away from unlabelled rows.
 
     Args:
         logits: Shape `(..., classes)`. A scalar, or a last axis of 1, is the log-odds of two.
+        where: False for the entries to leave out, in the shape of the result.
+        axis: That of the classes.
 
     Returns:
         One value per example, shape `(...)`.
@@ -37,11 +40,18 @@ def entropy(logits: ArrayLike) -> jax.Array:
         >>> round(float(entropy([0.0, 0.0])), 4)
         0.6931
     """
-    return information.entropy(_class_logits(logits), logits=True)
+    counts, logits, _ = by_class(where, axis, logits)
+    return zeroed(information.entropy(_class_logits(logits), logits=True), counts)
 
 
 @matched
-def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
+def pseudo_label(
+    logits: ArrayLike,
+    threshold: ArrayLike = 0.95,
+    *,
+    where: ArrayLike | None = None,
+    axis: int = -1,
+) -> jax.Array:
     """The cross-entropy against the likeliest class, or 0 if that is below the threshold.
 
     The loss jumps at the threshold, so minimise it with `solvers.descent`.
@@ -49,6 +59,8 @@ def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
     Args:
         logits: Shape `(..., classes)`. A scalar, or a last axis of 1, is the log-odds of two.
         threshold: The probability at which a prediction becomes a label.
+        where: False for the entries to leave out, in the shape of the result.
+        axis: That of the classes.
 
     Returns:
         One value per example, shape `(...)`.
@@ -57,9 +69,12 @@ def pseudo_label(logits: ArrayLike, threshold: ArrayLike = 0.95) -> jax.Array:
         >>> [round(v, 4) for v in pseudo_label([[4.0, 0.0], [1.0, 0.0]]).tolist()]
         [0.0181, 0.0]
     """
+    counts, logits, _ = by_class(where, axis, logits)
     ok, z = domains.PROBABILITY.scalar("threshold", threshold), _class_logits(logits)
     loss = label_loss(z, jnp.argmax(z, axis=-1))
-    return nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok)
+    return zeroed(
+        nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok), counts
+    )
 
 
 def _directions(

@@ -9,6 +9,7 @@ from jaxml.models._custom.constructor import custom
 from jaxml.models._custom.coupled import coupled
 from jaxml.models._custom.distribution import distribution
 from jaxml.models._custom.mlp import mlp
+from jaxml.models._custom.stateful import stateful
 from jaxml.models._few_labels.policy import policy_gradient
 from jaxml.models._few_labels.self_supervised import contrastive, masked_autoencoder
 from jaxml.models._linear.constructors import glm, linear, logistic, poisson, softmax
@@ -35,4 +36,5 @@ __all__ = [
     "poisson",
     "policy_gradient",
     "softmax",
+    "stateful",
 ]

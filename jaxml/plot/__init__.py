@@ -17,6 +17,7 @@ from jaxml.plot._boundary import decision_boundary
 from jaxml.plot._coefficients import coefficients
 from jaxml.plot._confusion import confusion_matrix
 from jaxml.plot._curve import curve
+from jaxml.plot._curves import curves
 from jaxml.plot._descent import descent_path
 from jaxml.plot._history import history
 from jaxml.plot._path import coefficient_path
@@ -29,6 +30,7 @@ __all__ = [
     "coefficients",
     "confusion_matrix",
     "curve",
+    "curves",
     "decision_boundary",
     "descent_path",
     "history",

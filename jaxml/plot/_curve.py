@@ -48,7 +48,7 @@ def curve(
             or the `Fit` of a model from `jm.tune`.
         metric: The name of one of its scores.
         along: The keyword on the x-axis: by default the longest that holds numbers. Each value of
-            the other keywords gets its own line.
+            the other keywords gets its own line, or in a list of candidates its own point.
         higher_is_better: Lets a metric that declares no direction have a best candidate.
         one_se: Also marks the choice of the one-standard-error rule, as in `cv.best_by`.
         label: Names this result in the legend, among others on the same Axes.
@@ -64,27 +64,31 @@ def curve(
     if not cv.grid:
         raise ValueError("cv has no grid, so there is no curve. Give cross_validate a grid.")
     along = _scales.main_axis(cv.grid, along)
-    names, learning = _line_names(cv.grid, along), cv.is_learning_curve
+    # Listed candidates are points of one series, since each may differ in all the keywords.
+    crossed = {along: cv.grid[along]} if cv.axes.listed else cv.grid
+    scattered = any(len(set(map(short, v))) > 1 for k, v in cv.grid.items() if k not in crossed)
+    names, learning = _line_names(crossed, along), cv.is_learning_curve
     ranked = not learning and _can_rank(cv, metric, higher_is_better)
     chosen = {"best": cv.winner(metric, higher_is_better)} if ranked else {}
     if one_se is not None:
         chosen["simplest within 1 se"] = cv.winner(metric, higher_is_better, one_se)
 
     ax = canvas(ax)
-    places, joined = _scales.place(ax, cv.grid[along]), _scales.is_numeric(cv.grid[along])
+    places, numeric = _scales.place(ax, cv.grid[along]), _scales.is_numeric(cv.grid[along])
+    joined = numeric and not scattered
     order = np.argsort(places, kind="stable")
     flat = np.arange(len(cv.axes)).reshape(cv.axes.shape)
-    lines = np.moveaxis(flat, list(cv.grid).index(along), -1).reshape(len(names), -1)[:, order]
+    lines = np.moveaxis(flat, list(crossed).index(along), -1).reshape(len(names), -1)[:, order]
     alone = len(names) == 1 and label is None
     colours = successive(len(names))
     for row, (name, members, colour) in enumerate(zip(names, lines, colours, strict=True)):
-        x = places[order] + (0 if joined else 0.5 * ((row + 0.5) / len(names) - 0.5))
+        x = places[order] + (0 if numeric else 0.5 * ((row + 0.5) / len(names) - 0.5))
         text = "held out" if alone else entry(label, *name)
         mean, colour = _line(ax, x, cv, metric, members, joined, color=colour, label=text)
         if cv.train is not None:
             style: Style = {"ls": "--" if joined else "", "mfc": "white", "zorder": 1.9}
             own = {"label": "training"} if alone else {"color": colour}
-            beside = 0 if joined else 0.15 / len(names)
+            beside = 0 if numeric else 0.15 / len(names)
             _line(ax, x + beside, cv.train, metric, members, joined, **style, **own)
             key(ax, "training", marker="o", ms=3.5, **style)
         failed = ~usable(cv.status).all(axis=-1).ravel()[members]
@@ -92,7 +96,7 @@ def curve(
         crosses(ax, x[np.isnan(mean) & ~failed], colour, "no finite score", row, "+")
         for rule, position in chosen.items():
             if (here := members == position).any():
-                value = short(cv.axes.at(position)[along])
+                value = short(cv.axes.at(position).get(along, "default"))
                 mark: Style = (
                     {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
                 )

@@ -62,11 +62,12 @@ def coefficient_path(
     along, at, top = _scales.main_axis(path.grid, along), dict(at or {}), count("top", top, 0)
     for name in at:
         one_of("A keyword of at", name, tuple(path.grid))
-    index = tuple(slice(None) if k == along else _position(k, v, at) for k, v in path.grid.items())
+    crossed = {along: path.grid[along]} if path.axes.listed else path.grid
+    index = tuple(slice(None) if k == along else _position(k, v, at) for k, v in crossed.items())
     values, ok = path.grid[along], usable(path.status[index])
     coef = path.coef[index].reshape(len(values), len(path.terms), -1)
     coef = np.where(ok[:, None, None], coef, np.nan) * spreads(x, path.terms, path)[None, :, None]
-    shape = path.intercept.shape[len(path.grid) :]
+    shape = path.intercept.shape[len(path.axes.shape) :]
     coef, names, what = _lines(coef, outputs(path.predictor, shape), output, quantity(x))
     sizes = np.nan_to_num(abs(coef)).sum(axis=2)
     shares = (sizes / np.maximum(sizes.sum(axis=1, keepdims=True), 1e-300)).sum(axis=0)

@@ -41,7 +41,7 @@ class Comparison(Tabular):
 
     @property
     def _batched(self) -> bool:
-        return np.ndim(self.difference) != max(len(grid.names) for grid in self.grids)
+        return np.ndim(self.difference) != max(len(grid.shape) for grid in self.grids)
 
     def _table(self) -> Table:
         names = "difference", "se", "low", "high", "p_value"

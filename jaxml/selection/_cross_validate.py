@@ -1,7 +1,7 @@
 """Cross-validation over folds, hyperparameters and seeds."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -32,7 +32,7 @@ def cross_validate(
     y: Any,
     folds: Any,
     *,
-    grid: Mapping[str, Any] | None = None,
+    grid: Any = None,
     metrics: Any = None,
     weight: Any = None,
     offset: Any = None,
@@ -52,8 +52,8 @@ def cross_validate(
         y: Targets or class labels.
         folds: A `Folds`, an array of fold ids, `(train, test)` index pairs, or their number. Those
             are shuffled by `key`, keep `groups` together, and stratify a classifier.
-        grid: The values of each keyword, or `"auto"` for a linear model's `l1` or `l2`. Candidates
-            that differ only in numbers are batched.
+        grid: The values of each keyword, or `"auto"` for a linear model's `l1` or `l2`. Or a list
+            of candidates, each a dict of keywords. Those that differ only in numbers are batched.
         metrics: A list or a dict of functions, or of names in `jm.metrics`. Built-in metrics get
             what they need. Your own get `(prediction, target)` as `jm.predict` gives them, with
             classes as positions, and `weight=` if they take it.
@@ -61,7 +61,8 @@ def cross_validate(
         offset: Added to each row's raw output: one number, or one per row.
         seeds: How many times to repeat each random fit. Scores are averaged over seeds.
         key: A random key, if the folds or the fits are random.
-        keep: Any of `"fits"`, `"predictions"` and `"train"`, the scores on the training rows.
+        keep: Any of `"fits"`, `"predictions"`, `"train"`, the scores on the training rows, and
+            `"curves"`, the scores after each epoch of `solvers.descent`.
         mesh: Devices over which to spread the fits, or the rows if its axis is named `"rows"`.
         groups: Labels of rows that belong together. Early stopping keeps them so, and folds that
             split them are an error.
@@ -77,7 +78,7 @@ def cross_validate(
     axes, functions, seeds = Grid.of(grid), named_metrics(metrics), count("seeds", seeds)
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
-        one_of("keep", name, ("fits", "predictions", "train"))
+        one_of("keep", name, ("fits", "predictions", "train", "curves"))
     models, rows = candidates(model, axes), (x, y, weight, offset, labelled)
     with (
         devices.using(mesh, devices.FITS),

@@ -111,10 +111,12 @@ def learning_curve(
     grid = Grid.of({"size": counts.mean(axis=1).round().astype(int)})
 
     def gather(parts: list[Any]) -> CrossValidation:
-        arrays = [(part.scores, part.status, part.reuse) for part in parts]
-        scores, status, reuse = like(arrays, stack(host(arrays)))
+        arrays = [(part.scores, part.by_seed, part.status, part.reuse) for part in parts]
+        scores, by_seed, status, reuse = like(arrays, stack(host(arrays)))
         whole = dataclasses.replace(parts[-1], folds=splits, axes=grid, is_learning_curve=True)
-        return dataclasses.replace(whole, scores=scores, status=status, reuse=reuse)
+        return dataclasses.replace(
+            whole, scores=scores, by_seed=by_seed, status=status, reuse=reuse
+        )
 
     return dataclasses.replace(gather(results), train=gather([result.train for result in results]))
 

@@ -58,10 +58,21 @@ def evaluate(
             for name, values in scores.items()
         }
 
+    def unaveraged(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
+        return {
+            name: blanked(sound, values).reshape(*grid.shape, *values.shape[1:])
+            for name, values in scores.items()
+        }
+
     def result(side: str) -> CrossValidation:
         weight, reuse = coverage[side]
+        curves = joined.get("curves")
+        if curves is not None:
+            curves = unaveraged(curves[side], usable(curves["status"]) & filled[..., None, None])
         return CrossValidation(
             scores=averaged(joined[side], usable(status) & filled),
+            by_seed=unaveraged(joined[side], usable(joined["status"]) & filled[..., None]),
+            curves=curves,
             status=status.reshape(*grid.shape, -1),
             weight=weight[0] if len(weight) == 1 else weight.reshape(*grid.shape, -1),
             reuse=namespace(reuse).broadcast_to(reuse, (len(grid),)).reshape(grid.shape),

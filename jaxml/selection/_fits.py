@@ -1,17 +1,22 @@
 """The fits that a cross-validation kept."""
 
+import dataclasses
+import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Predictor, Solution
-from jaxml._core.fit import Fit
+from jaxml._core.fit import Batched, Fit
 from jaxml._math.arrays import namespace
-from jaxml._runtime.trees import frozen, stack, static, take
+from jaxml._runtime.trees import frozen, is_plain, static, take
 
 _GATHERED = (
     "params",
+    "state",
     "status",
     "usable",
     "converged",
@@ -47,9 +52,9 @@ class Kept:
             predictor = predictor.having_seen(take(self.seen[group], fold))
         return take(self.solutions[group], (position, fold, seed)), predictor
 
-    def values(self, name: str) -> list[Any]:
-        """An attribute of each candidate's fits, which leads with `(folds, seeds)`."""
-        pairs = zip(self.places, self.predictors, strict=True)
+    def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
+        """An attribute of each of some candidates' fits, which leads with `(folds, seeds)`."""
+        pairs = ((self.places[each], self.predictors[each]) for each in candidates)
         return [
             getattr(Fit(take(self.solutions[group], position), predictor, None, False), name)
             for (group, position), predictor in pairs
@@ -57,48 +62,72 @@ class Kept:
 
 
 @frozen
-class Fits:
+class Fits(Batched):
     """The fits of a cross-validation, with shape `(*grid, fold)`, then `seed` if there are several.
 
-    A full index gives one `Fit`. The attributes of `Fit` give all at once, with those axes leading.
+    A whole index gives one `Fit`. Fewer indices, or slices, give a batch, which `jm.predict` takes
+    too. The attributes of `Fit` give all its fits' at once, with its axes leading.
     """
 
     parts: tuple[Kept, ...]
     grid_shape: tuple[int, ...] = static()
     columns: tuple[Any, ...] | None = static()
     has_offset: bool = static()
+    picks: tuple[int | range, ...] | None = static(default=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        folds, seeds = self.parts[0].solutions[0].status.shape[-2:]
-        return *self.grid_shape, folds * len(self.parts), *[seeds] * (seeds > 1)
+        return tuple(len(pick) for pick in self._picks if isinstance(pick, range))
 
-    def __getitem__(self, index: Any) -> Fit:
+    @property
+    def _picks(self) -> tuple[int | range, ...]:
+        """What is left of each axis of the grid, of the folds and of the seeds."""
+        folds, seeds = self.parts[0].solutions[0].status.shape[-2:]
+        whole = *map(range, self.grid_shape), range(folds * len(self.parts))
+        return self.picks or (*whole, range(seeds) if seeds > 1 else 0)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
-        if len(index) != len(self.shape):
+        if len(index) > len(self.shape):
             raise IndexError(f"fits has shape {self.shape}, so it takes {len(self.shape)} indices.")
-        whole = [range(size)[i] for size, i in zip(self.shape, index, strict=True)]
-        split = len(self.grid_shape)
-        candidate = int(np.ravel_multi_index(whole[:split], self.grid_shape)) if split else 0
-        part, fold = divmod(whole[split], self.shape[split] // len(self.parts))
-        solution, predictor = self.parts[part].one(candidate, fold, (*whole, 0)[split + 1])
+        given = iter(index)
+        picks: Any = tuple(
+            pick[next(given, slice(None))] if isinstance(pick, range) else pick
+            for pick in self._picks
+        )
+        if any(isinstance(pick, range) for pick in picks):
+            return dataclasses.replace(self, picks=picks)
+        *point, fold, seed = picks
+        part, fold = divmod(fold, self.parts[0].solutions[0].status.shape[-2])
+        solution, predictor = self.parts[part].one(self._candidates(point)[0], fold, seed)
         return Fit(solution, predictor, self.columns, self.has_offset).settled()
+
+    def _candidates(self, picks: Iterable[int | range]) -> list[int]:
+        positions = np.arange(math.prod(self.grid_shape)).reshape(self.grid_shape)
+        return np.ravel(
+            positions[np.ix_(*(np.array(pick, int, ndmin=1) for pick in picks))]
+        ).tolist()
 
     def __getattr__(self, name: str) -> Any:
         if name not in _GATHERED:
             raise AttributeError(name)
+        *point, folds, seeds = self._picks
 
         def over_folds(*leaves: Any) -> Any:
-            return (
-                namespace(leaves).concatenate(leaves) if hasattr(leaves[0], "shape") else leaves[0]
-            )
+            if not hasattr(leaves[0], "shape"):
+                return leaves[0]
+            whole = _namespace(leaves).concatenate(leaves)
+            return whole[np.ix_(np.array(folds, int, ndmin=1), np.array(seeds, int, ndmin=1))]
 
         def gather(*leaves: Any) -> Any:
             if not hasattr(leaves[0], "shape"):
                 return leaves[0]
-            return stack(leaves).reshape(self.shape + leaves[0].shape[2:])
+            return _namespace(leaves).stack(leaves).reshape(self.shape + leaves[0].shape[2:])
 
-        values = [part.values(name) for part in self.parts]
+        values = [part.values(name, self._candidates(point)) for part in self.parts]
         try:
             return jax.tree.map(gather, *jax.tree.map(over_folds, *values))
         except (ValueError, TypeError) as error:
@@ -106,3 +135,8 @@ class Fits:
 
     def __repr__(self) -> str:
         return f"Fits(shape={self.shape})"
+
+
+def _namespace(leaves: tuple[Any, ...]) -> Any:
+    """NumPy cannot hold random keys."""
+    return namespace(leaves) if is_plain(leaves[0]) else jnp

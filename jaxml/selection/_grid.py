@@ -1,9 +1,10 @@
 """A grid of hyperparameters."""
 
+import enum
 import itertools
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -19,26 +20,52 @@ from jaxml._runtime.trees import Opaque, Values, frozen, static
 _MOST_CANDIDATES = 100_000
 
 
+class _Unset(enum.Enum):
+    """In a list of candidates, a keyword that one of them leaves out."""
+
+    DEFAULT = "default"
+
+    def __str__(self) -> str:
+        return self.value
+
+
 @frozen
 class Grid:
     """Named axes. An axis is an array if it is traced, and otherwise the user's own values.
 
     Attributes:
         auto: The axes that the data are to decide. Until then, each holds the one value 1.
+        listed: Whether the axes run side by side, as a list of candidates, and are not crossed.
     """
 
     names: tuple[str, ...] = static()
     axes: tuple[Any, ...]
     auto: tuple[str, ...] = static(default=())
+    listed: bool = static(default=False)
 
     @staticmethod
-    def of(grid: Mapping[str, Any] | None) -> "Grid":
+    def of(grid: Any) -> "Grid":
         if grid is not None and not isinstance(grid, Mapping):
-            raise ValueError(f"grid must map keywords to their values, but it is {grid!r:.60}.")
+            return Grid._of_candidates(grid)
         grid = grid or {}
         auto = tuple(name for name, v in grid.items() if isinstance(v, str) and v == "auto")
         axes = tuple(_axis(name, [1.0] if name in auto else v) for name, v in grid.items())
         return Grid(tuple(grid), axes, auto)._checked()
+
+    @staticmethod
+    def _of_candidates(grid: Any) -> "Grid":
+        # An endless sampler is cut off, and then refused for its length.
+        given = (
+            list(itertools.islice(grid, _MOST_CANDIDATES + 1)) if isinstance(grid, Iterable) else []
+        )
+        if not all(isinstance(keywords, Mapping) for keywords in given) or not any(given):
+            raise ValueError(
+                "grid must map keywords to their values, or list candidates as dicts of keywords, "
+                f"but it is {grid!r:.60}."
+            )
+        names = tuple(dict.fromkeys(name for keywords in given for name in keywords))
+        axes = tuple(_axis(name, [k.get(name, _Unset.DEFAULT) for k in given]) for name in names)
+        return Grid(names, axes, listed=True)._checked()
 
     def with_axis(self, name: str, values: Any) -> "Grid":
         """With these values for one of its axes."""
@@ -48,7 +75,10 @@ class Grid:
 
     def _checked(self) -> "Grid":
         if len(self) > _MOST_CANDIDATES:
-            raise ValueError(f"grid has {len(self)} candidates; the limit is {_MOST_CANDIDATES}.")
+            raise ValueError(
+                f"grid has {len(self)} candidates{' or more' * self.listed}; the limit is "
+                f"{_MOST_CANDIDATES}."
+            )
         return self
 
     @property
@@ -59,15 +89,19 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(axis) for axis in self.values.values())
+        sizes = tuple(len(axis) for axis in self.values.values())
+        return sizes[:1] if self.listed else sizes
 
     def __len__(self) -> int:
         return math.prod(self.shape)
 
     def candidates(self) -> list[dict[str, Any]]:
         """The keywords of each candidate, with the last axis changing fastest."""
-        points = itertools.product(*self.values.values())
-        return [dict(zip(self.names, point, strict=True)) for point in points]
+        return [_given(self.names, point) for point in self._points()]
+
+    def _points(self) -> Iterable[tuple[Any, ...]]:
+        axes = self.values.values()
+        return zip(*axes, strict=True) if self.listed else itertools.product(*axes)
 
     def at(self, position: Any) -> dict[str, Any]:
         """The keywords of one candidate. The position may be traced if all axes hold numbers."""
@@ -75,20 +109,19 @@ class Grid:
         if xp is np and np.ndim(position):
             points = [self.at(one) for one in np.ravel(position)]
             return {
-                name: _gathered([p[name] for p in points], np.shape(position))
+                name: _gathered([p.get(name) for p in points], np.shape(position))
                 for name in self.names
             }
         indices = xp.unravel_index(position, self.shape) if self.names else ()
-        return {
-            name: jnp.asarray(axis)[index] if xp is jnp else axis[int(index)]
-            for (name, axis), index in zip(self.values.items(), indices, strict=True)
-        }
+        pairs = zip(self.values.values(), itertools.cycle(indices))
+        point = (jnp.asarray(axis)[i] if xp is jnp else axis[int(i)] for axis, i in pairs)
+        return _given(self.names, point)
 
     def simplicity(self, axis: str) -> Any:
         """Each candidate's value on an axis of numbers, negated if its name starts with `-`."""
         name = axis.removeprefix("-")
         one_of("one_se", name, self.names)
-        values = [candidate[name] for candidate in self.candidates()]
+        values = [candidate.get(name) for candidate in self.candidates()]
         if not is_traced(values) and not all(isinstance(v, numbers.Real) for v in values):
             raise ValueError(f"one_se must name an axis of numbers, but {name!r} holds others.")
         return namespace(values).asarray(values) * (1.0 if name == axis else -1.0)
@@ -98,15 +131,14 @@ class Grid:
         ends = []
         for name, values in self.values.items():
             plain = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
-            if plain and min(values) < max(values) and keywords[name] != 0:
+            if plain and min(values) < max(values) and keywords.get(name, 0) != 0:
                 sides = {min(values): "smallest", max(values): "largest"}
                 ends += [f"the {sides[keywords[name]]} {name}"] if keywords[name] in sides else []
         return f"The best is at the edge of the grid, with {' and '.join(ends)}." if ends else ""
 
     def columns(self) -> Columns:
         """Each keyword's value for each candidate."""
-        candidates = self.candidates()
-        return [(name, [keywords[name] for keywords in candidates]) for name in self.names]
+        return list(zip(self.names, map(list, zip(*self._points(), strict=True)), strict=True))
 
     def labels(self) -> list[str]:
         """A short name for each candidate."""
@@ -115,9 +147,15 @@ class Grid:
         return [", ".join(f"{k}={cell(v)}" for k, v in c.items()) for c in self.candidates()]
 
 
+def _given(names: tuple[str, ...], point: Iterable[Any]) -> dict[str, Any]:
+    return {k: value for k, value in zip(names, point, strict=True) if value is not _Unset.DEFAULT}
+
+
 def _gathered(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
-    plain = all(map(np.isscalar, values))
-    return (np.array(values) if plain else np.fromiter(values, object)).reshape(shape)
+    plain = all(np.isscalar(v) or isinstance(v, np.ndarray) for v in values)
+    if plain and len(set(map(np.shape, values))) == 1:
+        return np.array(values).reshape(shape + np.shape(values[0]))
+    return np.fromiter(values, object).reshape(shape)
 
 
 def _axis(name: str, values: Any) -> Any:

@@ -1,6 +1,6 @@
 """The coefficients of a linear model along a grid of penalties."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -93,7 +93,7 @@ class CoefficientPath(Tabular):
 
     @property
     def _batched(self) -> bool:
-        return np.ndim(self.status) != len(self.axes.names)
+        return np.ndim(self.status) != len(self.axes.shape)
 
 
 def coefficient_path(
@@ -101,7 +101,7 @@ def coefficient_path(
     x: Any,
     y: Any,
     *,
-    grid: Mapping[str, Any] | None = None,
+    grid: Any = None,
     weight: Any = None,
     offset: Any = None,
     labelled: Any = None,
@@ -112,7 +112,7 @@ def coefficient_path(
         make_model: A function of the grid's keywords, such as `models.linear`.
         x: Features.
         y: Targets.
-        grid: The values of each penalty, or `"auto"`. By default, `l1` runs along `l1_grid`.
+        grid: As for `jm.cross_validate`. By default, `l1` runs along `l1_grid`.
         weight: As for `jm.fit`.
         offset: As for `jm.fit`.
         labelled: As for `jm.fit`.

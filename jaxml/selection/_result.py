@@ -28,6 +28,9 @@ class CrossValidation(Tabular):
 
     Attributes:
         scores: By name, shape `(*grid, fold)`, averaged over seeds. NaN where a fit failed.
+        by_seed: The same before that average, shape `(*grid, fold, seed)`.
+        curves: If kept, `by_seed` after each epoch, shape `(*grid, fold, seed, epoch)`. NaN beyond
+            a candidate's last epoch.
         status: Codes of `Status` in that shape, the worst over seeds.
         weight: Each fold's held-out weight, with the grid's axes only if the candidates' differ.
         reuse: How often a scored row is scored, on average over the scores. Shape `grid`.
@@ -45,6 +48,7 @@ class CrossValidation(Tabular):
     """
 
     scores: dict[str, Any]
+    by_seed: dict[str, Any]
     status: Any
     weight: Any
     reuse: Any
@@ -60,6 +64,7 @@ class CrossValidation(Tabular):
     classes: Classes = static(default=None)
     symmetric: tuple[str, ...] = static(default=())
     limits: dict[str, Any] | None = None
+    curves: dict[str, Any] | None = None
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -198,7 +203,7 @@ class CrossValidation(Tabular):
 
     @property
     def _batched(self) -> bool:
-        return np.ndim(self.status) != len(self.axes.names) + 1
+        return np.ndim(self.status) != len(self.axes.shape) + 1
 
 
 def _over_folds(summary: Summary, scores: Any, weight: Any, limits: Any) -> Any:

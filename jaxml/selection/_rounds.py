@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Solution, Work
-from jaxml._core.status import usable
+from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
@@ -44,7 +44,7 @@ class Plan(NamedTuple):
 
     keys: Any
     metrics: Metrics
-    keep: Sequence[str]
+    keep: Collection[str]
     valid: Any
     influence: bool
     limited: bool
@@ -75,9 +75,8 @@ def run(
                 layers[layer] = jax.tree.map(overlay, layers[layer], new) if fold % folds.k else new
             parts.append(part)
             kept += fits
-    return _joined(parts) | (
-        {"predictions": _joined(layers)} if "predictions" in plan.keep else {}
-    ), kept
+    predictions = {"predictions": _joined(layers)} if "predictions" in plan.keep else {}
+    return _joined(_with_even_curves(parts)) | predictions, kept
 
 
 def _share_cores(groups: Sequence[Group], folds: Folds) -> bool:
@@ -99,11 +98,53 @@ def _joined(parts: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves, axis=1), *parts)
 
 
+def _with_even_curves(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Pads the curves to one length, with NaN for scores and a failure for statuses."""
+    if "curves" not in parts[0]:
+        return parts
+    epochs = max(part["curves"]["status"].shape[3] for part in parts)
+
+    def pad(leaf: Any) -> Any:
+        widths = [(0, 0)] * 3 + [(0, epochs - leaf.shape[3])]
+        filler = np.nan if is_float(leaf) else int(Status.STEP_LIMIT)
+        return namespace(leaf).pad(leaf, widths, constant_values=filler)
+
+    return [part | {"curves": jax.tree.map(pad, part["curves"])} for part in parts]
+
+
 def _trained(groups: Sequence[Group], folds: Folds, plan: Plan) -> Iterator[Trained]:
     for number, group in enumerate(groups):
+        watch = None
+        if "curves" in plan.keep:
+            plain = plan._replace(keep=set(plan.keep) - {"predictions"}, limited=False)
+            watch = functools.partial(_scores, group, scored_weights([group])[0], folds, plain)
+        options: Any = {"lasting": "fits" in plan.keep, "watch": watch}
         with progress.part(number, len(groups)):
-            trained = _training.train(group, folds, plan.keys, plan.valid)
+            trained = _training.train(group, folds, plan.keys, plan.valid, **options)
         yield trained
+
+
+def _scores(
+    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, found: Solution
+) -> dict[str, Any]:
+    """One group's statuses, and its scores on each side."""
+    params, predictor = found.params, group.predictors[0]
+    if is_traced(params):
+        ok = usable(found.status)
+        params = jax.tree.map(lambda a: failures_zeroed(ok, a) if is_float(a) else a, params)
+    part = {"status": host(found.status)}
+    models = Batch(work.models.stacked.for_scoring(), work.models.size)
+    for side, rows in plan.sides(folds).items():
+        predicting = "predictions" in plan.keep and side == "test"
+        scored = Work(models, work.data.weighted(weight), rows, work.keys)
+        if plan.limited and side == "test":
+            scored, part["evaluated"] = _with_empty_folds(scored, params)
+        every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
+        held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
+        part[side] = held.scores(plan.metrics, predictor, weight.dtype)
+        if predicting:
+            part["predictions"] = held.predictions(predictor)
+    return part if found.curves is None else part | {"curves": found.curves}
 
 
 def _scored(
@@ -111,36 +152,19 @@ def _scored(
 ) -> tuple[dict[str, Any], list[Kept]]:
     parts, solutions, seen = [], [], []
     for group, weight, (work, found) in zip(groups, scored_weights(groups), trained, strict=True):
-        params, predictor = found.params, group.predictors[0]
-        if is_traced(params):
-            ok = usable(found.status)
-            params = jax.tree.map(
-                lambda a, ok=ok: failures_zeroed(ok, a) if is_float(a) else a, params
-            )
-        part = {"status": host(found.status)}
-        models = Batch(work.models.stacked.for_scoring(), work.models.size)
-        for side, rows in plan.sides(folds).items():
-            predicting = "predictions" in plan.keep and side == "test"
-            scored = Work(models, work.data.weighted(weight), rows, work.keys)
-            if plan.limited and side == "test":
-                scored, part["evaluated"] = _with_empty_folds(scored, params)
-            every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
-            held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
-            part[side] = held.scores(plan.metrics, predictor, weight.dtype)
-            if predicting:
-                part["predictions"] = held.predictions(predictor)
+        parts.append(_scores(group, weight, folds, plan, work, found))
         if "fits" in plan.keep:
+            predictor, found = group.predictors[0], dataclasses.replace(found, curves=None)
             solutions.append(host(_training.with_objective(work, found)))
             first = predictor.seen(work.training(0))
             rest = (predictor.seen(work.training(fold)) for fold in range(1, len(folds)))
             seen.append(None if first is None else stack([first, *rest]))
-        parts.append(part)
+    results = in_grid_order(groups, _with_even_curves(parts))
     if not solutions:
-        return in_grid_order(groups, parts), []
+        return results, []
     where = places(groups)
     predictors = tuple(groups[group].predictors[position] for group, position in where)
-    kept = [Kept(tuple(solutions), tuple(seen), predictors, where)]
-    return in_grid_order(groups, parts), kept
+    return results, [Kept(tuple(solutions), tuple(seen), predictors, where)]
 
 
 def scored_weights(groups: Sequence[Group]) -> list[Any]:

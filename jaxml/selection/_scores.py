@@ -21,12 +21,13 @@ from jaxml._math.arrays import (
     compiling,
     loop_map,
     namespace,
+    on_cpu,
     on_host,
     portable,
     segment_sum,
     weighted_sum,
 )
-from jaxml._programs import jit
+from jaxml._programs import jit, transforming
 from jaxml._runtime import memory
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
@@ -98,7 +99,9 @@ class HeldOut:
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
             y = work.data.x if takes_x else work.data.y
-            place = host if on_host(self.outputs) else to_device
+            # A CPU scores them on NumPy in less time than it would take to compile.
+            compiles = transforming() or not (on_host(self.outputs) or on_cpu())
+            place = to_device if compiles else host
             arrays = place((self.outputs, y, work.data.weight, self.blocks))
             options = model.kind, tuple(some.values()), self._width(), self.every_row
             found = built_in_scores(*arrays, *options)

@@ -140,7 +140,8 @@ class Selecting(Solver):
 
     Attributes:
         rebind: If the candidates learn, it binds them to some of those rows.
-        keeps_scores: Whether the solution is to hold the cross-validation.
+        keeps_scores: Whether the solution is to hold the cross-validation, and a checkpoint.
+        record: The scores to hold in its place, if others have already chosen the candidate.
     """
 
     folds: Folds
@@ -149,6 +150,7 @@ class Selecting(Solver):
     predictors: tuple[Predictor, ...]
     rebind: Callable[[Any], list[Group]] | None = static()
     keeps_scores: bool = static()
+    record: Any = None
 
     def solve(self, work: Work) -> Solution:
         fits = list(itertools.product(*map(range, work.shape)))
@@ -213,7 +215,8 @@ class Selecting(Solver):
         for group in groups:
             one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
             alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
-            refits.append(take(host(_training.with_objective(*_training.train(*alone))), (0, 0, 0)))
+            trained = _training.train(*alone, lasting=self.keeps_scores)
+            refits.append(take(host(_training.with_objective(*trained)), (0, 0, 0)))
         params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
         reports = [dataclasses.replace(refit, params=None) for refit in refits]
         if len({signature(report) for report in reports}) > 1:
@@ -230,7 +233,9 @@ class Selecting(Solver):
             else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
         )
         # Each outer fold has other targets, and their solutions are stacked.
-        scores = dataclasses.replace(inner, targets=None) if self.keeps_scores else None
+        scores = (
+            self.record or dataclasses.replace(inner, targets=None) if self.keeps_scores else None
+        )
         return dataclasses.replace(report, params=params, status=status, selection=scores), failed
 
     def _within(self, folds: Folds, outer: Array, fold: int) -> list[Group]:

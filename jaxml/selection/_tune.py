@@ -19,6 +19,7 @@ from jaxml.models._same_data import same_arrays
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
+from jaxml.selection._hypergradient import Start, descended
 from jaxml.selection._penalty_grids import resolved
 from jaxml.selection._read_folds import folds_for, is_whole
 from jaxml.selection._read_metrics import by_name
@@ -27,9 +28,10 @@ from jaxml.selection._selecting import BoundTuned, Choice, Places, Rule, Selecti
 
 @frozen
 class Tuned(Model):
-    """See `tune`."""
+    """See `tune`. With a `start`, that is the grid's one candidate until the model is bound."""
 
     grid: Grid
+    start: Start | None
     folds: Any
     rule: Rule
     make: Callable[..., Model] = static()
@@ -38,7 +40,7 @@ class Tuned(Model):
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
     def learns(self, inputs: Inputs) -> bool:
-        drawn = bool(self.grid.auto) or is_whole(self._folds)
+        drawn = bool(self.grid.auto) or self.start is not None or is_whole(self._folds)
         # A fit that is kept must know which levels its own training rows had.
         kept = inputs.lasting and inputs.has_labels
         return drawn or kept or _groups.any_learns(candidates(self.make, self.grid), inputs)
@@ -52,7 +54,10 @@ class Tuned(Model):
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         inputs.require_in_order(inner_folds=self._folds)
-        grid, outer = resolved(self.grid, self.make, inputs), inputs.training
+        grid, outer, record = resolved(self.grid, self.make, inputs), inputs.training, None
+        folds = inputs.padded(folds_for(self._folds, candidates(self.make, grid)[0], inputs))
+        if self.start is not None:
+            grid, record = descended(self.start, self.make, folds, inputs, init)
         models = candidates(self.make, grid)
         groups = _groups.bind(models, inputs, init)
 
@@ -74,12 +79,13 @@ class Tuned(Model):
             for group in groups
         )
         solver = Selecting(
-            inputs.padded(folds_for(self._folds, models[0], inputs)),
+            folds,
             grid,
             self.rule,
             tuple(g.predictors[0] for g in groups),
             rebind if _groups.any_learns(models, inputs) else None,
             inputs.lasting,
+            record if inputs.lasting else None,
         )
         batches, name = tuple(group.models for group in groups), loss_name(groups)
         bound = BoundTuned(batches, solver, places, sources, targets, first.kind, name)
@@ -128,6 +134,9 @@ class _TunedPredictor(Predictor):
             )
         return self.predictors[0].unpack(params.params[0])
 
+    def state(self, params: Choice) -> Any:
+        return self.predictors[0].state(params.params[0]) if len(params.params) == 1 else None
+
     def chosen(self, params: Choice) -> tuple[Predictor, Any]:
         index = int(params.index)
         return self.predictors[index].chosen(params.params[self.places[index][0]])
@@ -140,7 +149,9 @@ def tune(
     make_model: Callable[..., Model],
     folds: Any,
     *,
-    grid: Mapping[str, Any],
+    grid: Any = None,
+    start: Mapping[str, Any] | None = None,
+    steps: int = 50,
     metric: Any = "loss",
     higher_is_better: bool | None = None,
     one_se: str | None = None,
@@ -155,7 +166,11 @@ def tune(
         folds: Their number, to draw them from the training rows by the `key` of `fit` or
             `cross_validate`. Or splits of all the rows that those will be given: each is cut down
             to the training rows at hand, and dropped if that empties it.
-        grid: The values of each keyword, or `"auto"` for a range that suits the training rows.
+        grid: As for `cross_validate`. An `"auto"` range suits the training rows.
+        start: In place of a grid, positive numbers or arrays by keyword, from which to descend the
+            held-out loss. It stops at the step that did best on folds that the descent did not
+            see, and `Fit.cv` holds their scores by step.
+        steps: The most steps of that descent.
         metric: `"loss"`, or a metric or its name in `jm.metrics`.
         higher_is_better: Needed for a metric that declares no direction.
         one_se: Chooses the simplest candidate within one standard error of the best. It names the
@@ -167,9 +182,12 @@ def tune(
         >>> jm.fit(tuned, [0, 1, 2, 3, 4, 5], [0.1, 0.9, 2.2, 2.8, 4.1, 5.0]).hyper
         {'l2': 0.01}
     """
-    axes = Grid.of(grid)
+    first = None if start is None else Start.of(start, steps)
+    if first is not None and not (grid is None and metric == "loss" and one_se is None):
+        raise ValueError("start descends the loss, so it takes no grid, metric or one_se.")
+    axes = Grid.of(grid if first is None else [first.values])
     if not axes.names:
-        raise ValueError("grid is empty, so there is nothing to tune.")
+        raise ValueError("grid is empty, so there is nothing to tune. Give a grid or a start.")
     if one_se is not None:
         axes.simplicity(one_se)
     metric = metric if metric == "loss" else by_name(metric)
@@ -180,4 +198,4 @@ def tune(
         folds = copied(folds)
     else:
         folds = Opaque(Values((own_copy(list(folds) if once else folds),)))
-    return Tuned(axes, folds, Rule(metric, higher_is_better, one_se), make_model)
+    return Tuned(axes, first, folds, Rule(metric, higher_is_better, one_se), make_model)

@@ -1,209 +1,184 @@
 """Gradient descent with any Optax optimiser."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
+from jaxml._core.contracts import Bound, Solution, Solver, Work
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
-from jaxml._input.checks import count, require
-from jaxml._math.rows import by_rows
+from jaxml._input.checks import callables, count, is_traced, require
+from jaxml._input.domains import BELOW_ONE
+from jaxml._math.arrays import namespace, scan
+from jaxml._programs import transforming
+from jaxml._runtime import progress as bars
 from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.staging import abstract
-from jaxml._runtime.trees import frozen, select, static
+from jaxml._runtime.trees import Batch, frozen, host, select, static, take
+from jaxml.solvers._checkpoint import Checkpoint, Progress, going_on, judged_again
+from jaxml.solvers._cost import Cost
 from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._holdout import hold_out
-from jaxml.solvers._privacy import RowGradients
-from jaxml.solvers._sampling import Batches
-from jaxml.solvers._stepper import State, Stepper, staged_optimizer
+from jaxml.solvers._loop import Loop
+from jaxml.solvers._stepper import Stepper, staged_optimizer
 
 # A step is tiny below this many parameters times rows.
 _TINY = 5000
 
 
 @frozen
-class _Cost:
-    """The objective over the total weight, as estimated from `rows`.
+class Descent(OneByOne):
+    """See `descent`. Binding replaces the optimiser and its schedule with the `stepper`.
 
     Attributes:
-        share: The fraction of the training rows that `rows` are, or None for all.
-        coupled: Whether a row's loss depends on the other rows.
+        restarts: Whether the schedule counts from the start of the call, not that of training.
+        full_batches: Whether each epoch's short last batch is left out.
+        leg: If the call is run in parts, the steps or epochs in each.
+        earlier: One fit's checkpoint, from an earlier call or the last leg.
+        lasting: Whether that fit is to leave one.
     """
 
-    problem: Problem
-    rows: Data
-    share: jax.Array | None
-    total: jax.Array
-    key: jax.Array
-    coupled: bool = static(default=False)
-
-    def __call__(self, theta: list[jax.Array]) -> jax.Array:
-        loss = self.problem.loss(theta, self.rows, self.key)
-        return (loss + self.problem.penalty(theta)) / (self.total * self.problem.unit)
-
-    def by_row(self, theta: list[jax.Array]) -> RowGradients:
-        """The gradient, in its parts."""
-        if self.coupled:
-            raise ValueError("It needs one gradient per row, but this model's loss couples rows.")
-        problem, share = self.problem, 1 if self.share is None else self.share
-
-        def loss(theta: list[jax.Array], row: jax.Array, key: jax.Array) -> jax.Array:
-            own = by_rows(lambda leaf: leaf[row][None], self.rows)
-            return problem.losses(theta, own, key)[0] / problem.unit
-
-        keys = jax.random.split(self.key, len(self.rows.weight))
-        rows = jax.vmap(jax.grad(loss), (None, 0, 0))(theta, jnp.arange(len(keys)), keys)
-        prior = jax.grad(lambda theta: problem.penalty(theta) / (self.total * problem.unit))(theta)
-        return RowGradients(rows, self.rows.weight * share, self.total * share, prior)
-
-
-class _Progress(NamedTuple):
-    """Early stopping's record: the validation losses are the `lowest` and the `latest`."""
-
-    state: State
-    best: list[jax.Array]
-    lowest: jax.Array
-    latest: jax.Array
-    waited: jax.Array
-    rounds: jax.Array
-
-
-@frozen
-class Descent(OneByOne):
-    """See `descent`. Binding replaces the optimiser with its traced form, the `stepper`."""
-
     optimizer: Any = static()
+    schedule: Callable[[Any], Any] | None = static()
+    average: Any
     length: int = static()
     in_epochs: bool = static()
     batch_size: int | None = static()
     holdout: float = static()
     patience: int | None = static()
+    restarts: bool = static(default=False)
     stepper: Stepper | None = None
     tiny: bool = static(default=False)
+    full_batches: bool = static(default=False)
+    leg: int | None = static(default=None)
+    earlier: Checkpoint | None = None
+    lasting: bool = static(default=False)
 
     @property
     def random(self) -> bool:
         return self.batch_size is not None or self.holdout > 0
 
     def bind(self, model: Bound, data: Data, structure: Any) -> Solver:
-        coupled = hasattr(model, "batch_loss")
-
-        def first_cost(model: Bound, data: Data) -> _Cost:
+        def first_cost(model: Bound, data: Data) -> Cost:
             key = fixed_key()
             size = len(data.weight)
             rows = data.rows(jnp.arange(min(self.batch_size or size, size)))
             total = data.weight.sum()
             share = total if self.batch_size else None
-            return _Cost(model.problem(data, key), rows, share, total, key, coupled)
+            return Cost(model.problem(data, key), rows, share, total, key, model.couples_rows)
 
-        cost = jax.eval_shape(first_cost, *abstract((model, data)))
-        theta = cost.problem.start
-        stepper = staged_optimizer(self.optimizer, structure, theta, cost)
-        tiny = len(cost.rows.weight) * sum(leaf.size for leaf in theta) < _TINY
-        return dataclasses.replace(self, optimizer=None, stepper=stepper, tiny=tiny)
+        cost, dtype = jax.eval_shape(first_cost, *abstract((model, data))), data.weight.dtype
+        theta, time = cost.problem.start, np.zeros((), dtype if self.in_epochs else "int32")
+        return dataclasses.replace(
+            self,
+            optimizer=None,
+            schedule=None,
+            average=None if self.average is None else self.average.astype(dtype),
+            stepper=staged_optimizer(self.optimizer, self.schedule, structure, theta, cost, time),
+            tiny=len(cost.rows.weight) * sum(leaf.size for leaf in theta) < _TINY,
+            full_batches=model.full_batches,
+        )
 
     def solve(self, work: Work) -> Solution:
         assert self.stepper is not None
+        if work.checkpoint is not None and work.checkpoint.layout != self.stepper.layout:
+            raise ValueError(
+                "init is a fit whose optimiser's state does not suit this optimiser. To go on, use "
+                "the same kind. To start this one afresh from the parameters, pass init=fit.params "
+                "or, for a model with state, init=(fit.params, fit.state)."
+            )
+        if self.full_batches and not is_traced(counts := self._training_counts(work)):
+            size, fewest = min(self.batch_size or 0, work.folds.n), counts[counts > 0]
+            if (fewest < size).any():
+                raise ValueError(
+                    f"batch_size is {self.batch_size}, but a fit has {fewest.min()} rows to train "
+                    "on, and a model with state sees full batches only. Lower batch_size."
+                )
         if self.stepper.random and not work.models[0].random:
             # Only the optimiser draws. The first seed gets its own key, and the rest get others.
             keys = np.array([[0, seed] for seed in range(len(work.keys))], np.uint32)
             work = dataclasses.replace(work, keys=keys)
         return super().solve(work)
 
+    def solve_by_epoch(self, work: Work, watch: Callable[[Solution], Any]) -> Solution:
+        leg = 1 if self.in_epochs else min(self._steps_per_epoch(work), self.length)
+        model, legs = work.models.stacked, -(-self.length // leg)
+        model = dataclasses.replace(model, solver=dataclasses.replace(model.solver, leg=leg))
+        parts = dataclasses.replace(work, models=Batch(model, work.models.size), lasting=True)
+
+        def advance(found: Solution, number: Any) -> tuple[Solution, Any]:
+            with bars.part(0 if transforming() else int(number), legs):
+                found = self.solve(dataclasses.replace(parts, checkpoint=found.checkpoint))
+            return found, (watch(found), found.history, found.validation)
+
+        found, by_leg = scan(advance, self.blank(parts), np.arange(legs))
+        curves, *costs = jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, 0, 3), by_leg)
+        history, validation = jax.tree.map(
+            lambda leaf: leaf.reshape(*work.shape, -1)[..., : self.length], costs
+        )
+        checkpoint = found.checkpoint if work.lasting else None
+        return dataclasses.replace(
+            found, history=history, validation=validation, checkpoint=checkpoint, curves=curves
+        )
+
+    def for_fit(self, work: Work, place: tuple[Any, ...]) -> "Descent":
+        return dataclasses.replace(self, earlier=take(work.checkpoint, place), lasting=work.lasting)
+
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
-        init_key, solver_key, split_key = jax.random.split(key, 3)
+        init_key, loop_key, split_key = jax.random.split(key, 3)
         problem, validation_rows = model.problem(data, init_key), None
         if self.holdout:
             data, validation_rows = hold_out(model, problem, data, groups, self.holdout, split_key)
-        found = self.minimize(problem, data, solver_key, validation_rows, key)
-        return dataclasses.replace(found, params=problem.params(found.params))
-
-    def minimize(
-        self,
-        problem: Problem,
-        data: Data,
-        key: jax.Array,
-        validation_rows: Data | None = None,
-        optimizer_key: jax.Array | None = None,
-    ) -> Solution:
-        stepper = self.stepper
-        assert stepper is not None
-        whole, total = data.masked(), data.weight.sum()
-        first = stepper.first(problem.start, key if optimizer_key is None else optimizer_key)
-        shuffle_key, noise_key = jax.random.split(key)
-        batches = Batches(data, self.batch_size, shuffle_key) if self.batch_size else None
-
-        def step(state: State, number: jax.Array, order: Any = None) -> tuple[State, jax.Array]:
-            rows, share = (whole, None) if batches is None else batches.at(number, order)
-            rows = dataclasses.replace(rows, revealed=None)  # As the optimiser was traced.
-            cost = _Cost(problem, rows, share, total, jax.random.fold_in(noise_key, number))
-            value, slope = jax.value_and_grad(cost)(state.theta)
-            return stepper.update(state, value, slope, cost), value * problem.unit
-
-        def epoch(state: State, number: jax.Array) -> tuple[State, jax.Array]:
-            assert batches is not None
-            order = batches.order(number, jnp.arange(batches.most * batches.size))
-
-            def maybe(state: State, place: jax.Array) -> tuple[State, jax.Array]:
-                state, value = jax.lax.cond(
-                    place < batches.per_epoch,
-                    lambda: step(state, number * batches.per_epoch + place, order),
-                    lambda: (state, jnp.zeros_like(total)),
-                )
-                return state, value * batches.share(place)
-
-            state, values = jax.lax.scan(maybe, state, jnp.arange(batches.most, dtype=jnp.int32))
-            return state, values.sum()
-
-        per_round: Any = batches.per_epoch if batches and self.in_epochs else 1
-        round_ = epoch if batches and self.in_epochs else step
-        if validation_rows is None:
-            last, history = jax.lax.scan(round_, first, jnp.arange(self.length, dtype=jnp.int32))
-            rounds: Any = self.length
-            theta, validation = stepper.evaluation(last), None
-        else:
-            end, (history, validation) = self._stop_early(round_, first, problem, validation_rows)
-            theta, rounds = end.best, end.rounds
-        before, after = (problem.objective(point, whole) for point in (first.theta, theta))
-        finite = jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in [after, *theta]]))
-        sound = finite & (after - before <= 10 * jnp.abs(before))
+        loop = Loop(self, problem, data, validation_rows, loop_key)
+        end, (history, validation) = loop.run(self._start(loop, key), self.leg or self.length)
+        last, over = end.result(loop.stepper), end.rounds >= self.length
+        objective, sound = loop.objective(last, end.iterate.first_cost, over)
+        sound &= jnp.stack([jnp.isfinite(leaf).all() for leaf in last.theta]).all()
         status = jnp.where(sound, jnp.int32(Status.FINISHED), jnp.int32(Status.DIVERGED))
         if validation_rows is not None:
             status = jnp.where(validation_rows.weight.any(), status, jnp.int32(Status.BAD_INPUT))
-        steps = jnp.int32(rounds * per_round)
-        return Solution(theta, status, steps, after, history, validation=validation)
+        if self.full_batches and (batches := loop.batches) is not None:
+            status = jnp.where(batches.count < batches.size, jnp.int32(Status.BAD_INPUT), status)
+        return Solution(
+            problem.with_state(last.state).params(last.theta),
+            status,
+            end.iterate.steps,
+            objective,
+            history,
+            validation=validation,
+            checkpoint=Checkpoint.of(end, loop.stepper, self.in_epochs) if self.lasting else None,
+        )
 
-    def _stop_early(
-        self, round_: Any, first: State, problem: Problem, rows: Data
-    ) -> tuple[_Progress, tuple[jax.Array, jax.Array]]:
-        """Keeps the parameters that do best on `rows`, and stops when its patience runs out."""
-        stepper, nan = self.stepper, jnp.full((), jnp.nan, rows.weight.dtype)
-        assert stepper is not None
+    def _start(self, loop: Loop, key: jax.Array) -> Progress:
+        fresh = loop.first(key)
+        if self.earlier is None:
+            return fresh
+        earlier = self.earlier.restored(loop.stepper, loop.problem.start)
+        if self.leg:
+            return select(earlier.rounds == 0, fresh, earlier)
+        start = going_on(earlier, fresh, loop.problem, loop.stepper)
+        if (record := start.record) is None:
+            return start
+        return start._replace(record=judged_again(record, loop.validation_loss(record.best)))
 
-        def train(old: _Progress, number: jax.Array) -> Any:
-            state, value = round_(old.state, number)
-            theta = stepper.evaluation(state)
-            loss = problem.loss(theta, rows) / rows.weight.sum()
-            better = loss < old.lowest
-            best, lowest = select(better, (theta, loss), (old.best, old.lowest))
-            # Parameters that wait for the end of a period have not failed to improve.
-            tried = loss != old.latest if stepper.periodic else 1
-            waited = jnp.where(better, 0, old.waited + tried)
-            return _Progress(state, best, lowest, loss, waited, old.rounds + 1), (value, loss)
+    def _training_counts(self, work: Work) -> Any:
+        """About how many rows each fold takes its batches from."""
+        counts = host(work.folds).training_counts(host(work.data.weight) > 0)
+        return (counts - (self.holdout * counts).round()).astype(int)
 
-        def maybe(old: _Progress, number: jax.Array) -> Any:
-            hopeful = old.waited < (self.patience or self.length)
-            return jax.lax.cond(hopeful, train, lambda old, _: (old, (nan, nan)), old, number)
-
-        nothing = [jnp.full_like(leaf, jnp.nan) for leaf in first.theta]
-        zero = jnp.int32(0)
-        start = _Progress(first, nothing, jnp.full_like(nan, jnp.inf), nan, zero, zero)
-        return jax.lax.scan(maybe, start, jnp.arange(self.length, dtype=jnp.int32))
+    def _steps_per_epoch(self, work: Work) -> int:
+        """Those of the largest fold, or of all the rows if the folds are traced."""
+        counts = self._training_counts(work)
+        rows = work.folds.n if is_traced(counts) else counts.max()
+        whole = math.floor if self.full_batches else math.ceil
+        return max(1, whole(rows / (self.batch_size or work.folds.n)))
 
 
 def descent(
@@ -214,6 +189,8 @@ def descent(
     batch_size: int | None = None,
     holdout: float = 0.0,
     patience: int | None = None,
+    schedule: Callable[[jax.Array], Any] | None = None,
+    average: jax.typing.ArrayLike | None = None,
 ) -> Solver:
     """Takes a fixed number of steps with an Optax optimiser, and returns its last parameters.
 
@@ -232,6 +209,10 @@ def descent(
             class. The fit then returns the parameters that did best on them, checked after each
             step or epoch.
         patience: With `holdout`, stops after this many checks without a new best.
+        schedule: A factor on the optimiser's updates, such as `optax.cosine_decay_schedule(1, 20)`.
+            It is a function of the steps taken or, with `epochs`, of the epochs and their fraction.
+        average: The decay per step, such as 0.99, of a moving average of the parameters and of the
+            model's state. The fit is then scored on that average, and returns it.
 
     Examples:
         >>> import jaxml as jm
@@ -249,4 +230,8 @@ def descent(
     if patience is not None and not holdout:
         raise ValueError("patience needs rows to judge by. Pass holdout, such as 0.1.")
     patience = None if patience is None else count("patience", patience)
-    return Descent(optimizer, length, epochs is not None, size, float(holdout), patience)
+    if schedule is not None:
+        callables(schedule=schedule)
+    decay = None if average is None else hyperparameter("average", average, BELOW_ONE)
+    in_epochs = epochs is not None
+    return Descent(optimizer, schedule, decay, length, in_epochs, size, float(holdout), patience)

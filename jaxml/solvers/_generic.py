@@ -14,7 +14,7 @@ from jaxml._core.status import usable
 from jaxml._data.rows import Data
 from jaxml._math.arrays import on_cpu
 from jaxml._math.special import with_slope_of
-from jaxml._programs import jit, transforming
+from jaxml._programs import Jitted, jit, transforming
 from jaxml._runtime.batching import AT_ONCE, in_chunks
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.precision import to_device
@@ -48,10 +48,18 @@ class OneByOne(Solver):
         twin = self.fit(model, model.revealing(found.params, data, absent), groups, key)
         return with_slopes_of(found, twin)
 
+    def for_fit(self, work: Work, place: tuple[Any, ...]) -> "OneByOne":
+        """The solver with what it needs to know of the fit at one place of `Work.shape`."""
+        return self
+
     def solve(self, work: Work) -> Solution:
-        program = _differentiable_fits if transforming() else _fits
-        found = in_chunks(program, to_device(work), math.prod(work.shape))
+        found = in_chunks(_program(), _placed(work), math.prod(work.shape))
         return jax.tree.map(lambda leaf: leaf.reshape(*work.shape, *leaf.shape[1:]), found)
+
+    def blank(self, work: Work) -> Solution:
+        """Zeros in the form of what `solve` gives."""
+        shapes = _program().eval_shape(_placed(work), np.zeros(1, np.int32))
+        return jax.tree.map(lambda a: np.zeros(work.shape + a.shape[1:], a.dtype), shapes)
 
 
 class Converging(OneByOne):
@@ -108,16 +116,26 @@ def at_convergence(found: Solution, params: Any, objective: jax.Array) -> Soluti
     return with_slopes_of(found, twin)
 
 
-def _one_fit(work: Work, index: jax.Array) -> tuple[Any, Data, Any, jax.Array]:
-    candidate, fold, seed = jnp.unravel_index(index, work.shape)
-    return work.models[candidate], work.training(fold), work.folds.groups, work.key(seed)
+def _program() -> Jitted:
+    return _differentiable_fits if transforming() else _fits
+
+
+def _placed(work: Work) -> Work:
+    return to_device(dataclasses.replace(work, models=work.models.compact()))
+
+
+def _one_fit(work: Work, index: jax.Array) -> tuple[Any, Any, Data, Any, jax.Array]:
+    place = candidate, fold, seed = jnp.unravel_index(index, work.shape)
+    model = work.models[candidate]
+    solver = model.solver.for_fit(work, place)
+    return solver, model, work.training(fold), work.folds.groups, work.key(seed)
 
 
 @jit
 def _fits(work: Work, indices: jax.Array) -> Solution:
     def one(index: jax.Array) -> Solution:
-        model, *rest = _one_fit(work, index)
-        return model.solver.fit(model, *rest)
+        solver, *rest = _one_fit(work, index)
+        return solver.fit(*rest)
 
     return jax.lax.map(one, indices, batch_size=_at_once(indices, work.models[0].solver.tiny))
 
@@ -126,8 +144,8 @@ def _fits(work: Work, indices: jax.Array) -> Solution:
 def _differentiable_fits(work: Work, indices: jax.Array) -> Solution:
     @jax.checkpoint
     def one(index: jax.Array) -> Solution:
-        model, *rest = _one_fit(work, index)
-        return model.solver.differentiable_fit(model, *rest, work.absent)
+        solver, *rest = _one_fit(work, index)
+        return solver.differentiable_fit(*rest, work.absent)
 
     return jax.lax.map(one, indices, batch_size=_at_once(indices))
 

@@ -223,8 +223,11 @@ class Optimizer:
                 self.protocols = [PROTOCOLS[type(part)] for part in _parts(state)]
         return state
 
-    def step(self, params: Any, state: Any, value: jax.Array, grad: Any, cost: Any) -> Any:
-        """The next parameters and state, given the `cost` of the leaves, its value and gradient."""
+    def step(self, params: Any, state: Any, value: Any, grad: Any, cost: Any, factor: Any) -> Any:
+        """The next parameters and state, given the `cost` of the leaves, its value and gradient.
+
+        The update is multiplied by `factor`, unless that is None.
+        """
         with self._refusing():
             change, new = self.adapted.update(
                 grad, state, params, value=value, grad=grad, value_fn=_ValueFn(cost, params)
@@ -232,6 +235,7 @@ class Optimizer:
             if (jax.tree.structure(new),) != (jax.tree.structure(state),):
                 raise ValueError("Its state changes in structure from step to step.")
             change = jax.tree.map(lambda a, like: jnp.reshape(a, like.shape), change, params)
+            change = change if factor is None else optax.tree.scale(factor, change)
             return optax.apply_updates(params, change), new
 
     def evaluation(self, params: Any, state: Any) -> Any:

@@ -37,37 +37,45 @@ def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, size: jax.
 
 
 class Batches:
-    """Minibatches of the rows that have weight, drawn without replacement within an epoch."""
+    """Minibatches of the rows that have weight, drawn without replacement within an epoch.
 
-    def __init__(self, data: Data, size: int, key: jax.Array) -> None:
+    An epoch's last batch may be short, and is then padded or, for `full` batches, left out.
+    """
+
+    def __init__(self, data: Data, size: int, key: jax.Array, full: bool) -> None:
         n = len(data.weight)
         self.data, self.size = data, min(size, n)
         self.rows = jnp.flatnonzero(data.weight > 0, size=n)
         self.count = jnp.sum(data.weight > 0, dtype=jnp.int32)
-        self.per_epoch, self.most = -(-self.count // self.size), -(-n // self.size)
+        spare = 0 if full else self.size - 1
+        self.per_epoch, self.most = (self.count + spare) // self.size, (n + spare) // self.size
         self.seed = jax.random.bits(key, dtype=jnp.uint32)
 
-    def share(self, place: jax.Array) -> jax.Array:
-        """The fraction of the rows in an epoch's batch. The last batch may be short."""
-        held = jnp.clip(self.count - place * self.size, 0, self.size)
-        return held.astype(self.data.weight.dtype) / self.count
+    def share_of_epoch(self, place: jax.Array) -> jax.Array:
+        """The fraction of an epoch's rows that one of its batches has."""
+        return self._held(place) / jnp.minimum(self.count, self.per_epoch * self.size)
 
     def order(self, epoch: jax.Array, positions: jax.Array) -> jax.Array:
         """The rows at some positions of an epoch."""
         return self.rows[shuffled(self.seed, epoch, positions, self.count)]
 
-    def at(self, step: jax.Array, order: jax.Array | None = None) -> tuple[Data, jax.Array]:
-        """A step's rows, weighted so that their loss estimates that of all, and their `share`.
+    def at(
+        self, epoch: jax.Array, place: jax.Array, order: jax.Array | None = None
+    ) -> tuple[Data, jax.Array]:
+        """A batch, weighted so that its loss estimates that of all rows, and its share of those.
 
         Args:
-            step: Counted from the start of training.
+            epoch: Counted from the start of training.
+            place: The batch's, in that epoch.
             order: The epoch's whole `order`, if it is at hand.
         """
-        epoch, place = jax.lax.div(step, self.per_epoch), jax.lax.rem(step, self.per_epoch)
         positions = place * self.size + jnp.arange(self.size)
         if order is None:
             index = self.order(epoch, positions)
         else:
             index = jax.lax.dynamic_slice_in_dim(order, place * self.size, self.size)
-        rows, share = self.data.rows(index, positions < self.count), self.share(place)
+        rows, share = self.data.rows(index, positions < self.count), self._held(place) / self.count
         return rows.weighted(rows.weight / share), share
+
+    def _held(self, place: jax.Array) -> jax.Array:
+        return jnp.clip(self.count - place * self.size, 0, self.size).astype(self.data.weight.dtype)

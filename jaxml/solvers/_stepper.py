@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.user_losses import returned_scalar
 from jaxml._input.checks import is_traced
 from jaxml._programs.draws import with_own_draws
 from jaxml._runtime.staging import Staged, abstract_key, stage
@@ -28,10 +29,12 @@ class Stepper:
 
     Attributes:
         init: From `theta` to the leaves of the first state.
-        update: From a `State`, the cost's value and gradient, and the cost, to the next `State`.
+        update: From a `State`, the cost's value and gradient, the cost, and the schedule's time, to
+            the next `State`.
         reseed: For an optimiser that draws, from its state's leaves and a key to other leaves.
         evaluate: From a `State` to the parameters to predict with, unless those are its `theta`.
         periodic: Whether these move only every few steps.
+        layout: The path and the shape of each leaf of the optimiser's state.
     """
 
     init: Staged
@@ -39,6 +42,7 @@ class Stepper:
     reseed: Staged | None
     evaluate: Staged | None
     periodic: bool = static()
+    layout: tuple[str, ...] = static()
 
     @property
     def random(self) -> bool:
@@ -54,17 +58,48 @@ class Stepper:
         """The parameters to predict with."""
         return state.theta if self.evaluate is None else self.evaluate(state)
 
+    @staticmethod
+    def raw(leaves: list[jax.Array]) -> list[jax.Array]:
+        """The leaves of the optimiser's state, with integers in place of random keys."""
+        return [leaf if is_plain(leaf) else jax.random.key_data(leaf) for leaf in leaves]
+
+    def restored(self, raw: list[jax.Array], theta: list[jax.Array]) -> list[jax.Array]:
+        """Undoes `raw`. What `inject_hyperparams` holds is this optimiser's own."""
+
+        def restore(path: str, old: jax.Array, new: jax.Array) -> jax.Array:
+            if not is_plain(new):
+                return jax.random.wrap_key_data(old, impl=jax.random.key_impl(new))
+            return jnp.asarray(new if ".hyperparams[" in path else old, new.dtype)
+
+        return list(map(restore, self.layout, raw, self.init(theta)))
+
+    def moved_to(self, state: State, theta: list[jax.Array]) -> State:
+        """With other parameters, which any copy of them in the optimiser's state follows."""
+
+        def follow(leaf: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
+            return leaf + jnp.where(new == old, 0, new - old) if is_float(leaf) else leaf
+
+        firsts = self.init(state.theta), self.init(theta)
+        return State(theta, list(map(follow, state.optimizer, *firsts)))
+
 
 def staged_optimizer(
-    given: Any, structure: Callable[[Any], Any], theta: list[Any], cost: Any
+    given: Any,
+    schedule: Callable[[Any], Any] | None,
+    structure: Callable[[Any], Any],
+    theta: list[Any],
+    cost: Any,
+    time: Any,
 ) -> Stepper:
     """Traces an optimiser.
 
     Args:
         given: The Optax optimiser.
+        schedule: A factor on its updates, if any.
         structure: Turns the list `theta` into the pytree that the optimiser should see.
         theta: The shapes of the parameters.
         cost: The shapes of a pytree that is a function from `theta` to a scalar.
+        time: The shape of the schedule's argument.
     """
     optimizer, layouts = Optimizer(given), []
 
@@ -76,9 +111,10 @@ def staged_optimizer(
     def tree(leaves: list[jax.Array]) -> Any:
         return jax.tree.unflatten(layouts[0], leaves)
 
-    def update(state: State, value: jax.Array, slope: list[jax.Array], cost: Any) -> State:
+    def update(state: State, value: Any, slope: list[jax.Array], cost: Any, time: Any) -> State:
         params, grad = structure(state.theta), structure(slope)
-        new = optimizer.step(params, tree(state.optimizer), value, grad, cost)
+        factor = schedule and returned_scalar("schedule", schedule(time), value.dtype)
+        new = optimizer.step(params, tree(state.optimizer), value, grad, cost, factor)
         return jax.tree.map(_carried, State(*map(jax.tree.leaves, new)), state)
 
     def reseed(leaves: list[jax.Array], key: jax.Array) -> list[jax.Array]:
@@ -92,21 +128,27 @@ def staged_optimizer(
     value = jax.ShapeDtypeStruct((), theta[0].dtype)
     start = stage(init, theta)
     state = State(theta, start.shape)
+    if schedule is not None and (apart := [p.name for p in optimizer.protocols if p.evaluation]):
+        raise ValueError(
+            f"schedule cannot scale the updates of {apart[0]}, which also move the parameters "
+            "between its own sequences. Give a schedule to that optimiser's learning rate."
+        )
     draws = is_random(tree(state.optimizer))
     # Its key is its own, so its noise is that of a loop written by hand.
     take_step = with_own_draws(update) if draws else update
-    step = stage(take_step, state, value, theta, cost)
+    step = stage(take_step, state, value, theta, cost, time)
     if (grown := step.shape) != state:
         # A sum may start as the number 0, but a compiled loop carries arrays of one type.
         start = stage(lambda theta: list(map(_grown, init(theta), grown.optimizer)), theta)
-        state, step = grown, stage(take_step, grown, value, theta, cost)
-    protocols = optimizer.protocols
+        state, step = grown, stage(take_step, grown, value, theta, cost, time)
+    protocols, paths = optimizer.protocols, jax.tree.leaves_with_path(tree(state.optimizer))
     return Stepper(
         _with_raw_keys(start, theta),
         step,
         stage(reseed, state.optimizer, abstract_key()) if draws else None,
         stage(evaluate, state) if any(protocol.evaluation for protocol in protocols) else None,
         any(protocol.periodic for protocol in protocols),
+        tuple(f"{jax.tree_util.keystr(path)} {leaf.shape}" for path, leaf in paths),
     )
 
 

@@ -82,8 +82,8 @@ class Custom(FunctionModel):
         kept = dataclasses.replace(
             self, solver=None, init=None, snapshots=snapshots, skeleton=forward.skeleton
         )
-        predictor = CustomPredictor(forward, traces, kind, classes, describe_row(inputs), kept)
-        return bound, data, predictor
+        known = kind, classes, describe_row(inputs)
+        return bound, data, CustomPredictor(forward, traces, *known, kept, functions.at_once)
 
     def _targets(
         self, inputs: Inputs, kind: Kind, shape: tuple[int, ...] | None

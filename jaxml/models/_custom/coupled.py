@@ -67,6 +67,10 @@ class _BatchLoss:
 class _BoundCoupled(BoundFunctions):
     batch_loss: _BatchLoss
 
+    @property
+    def couples_rows(self) -> bool:
+        return True
+
     def outputs(self, params: Parts, data: Data) -> Any:
         return _Scored(super().outputs(params, data), self.batch_loss(params, data, None))
 
@@ -114,7 +118,8 @@ class Coupled(FunctionModel):
         bound = _BoundCoupled(functions, space, identity, None, kind, self.stochastic, batch_loss)
         classes = tuple(range(functions.predict.shape.shape[-1])) if kind == "logits" else None
         traces, row = self._predictions(inputs, traced), describe_row(inputs)
-        return bound, data, _CoupledPredictor(forward, traces, kind, classes, row, None)
+        predictor = _CoupledPredictor(forward, traces, kind, classes, row, None, functions.at_once)
+        return bound, data, predictor
 
     def _batch_loss(self, forward: Forward, parts: Parts, data: Data) -> _BatchLoss:
         n = len(data.weight)

@@ -28,6 +28,9 @@ from jaxml.solvers import default_solver
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent
 
+# A model that trains on minibatches may be too large to take all the rows together.
+_ROWS_AT_ONCE = 2048
+
 
 class Traced(NamedTuple):
     """The functions, with what is needed to trace more: `parts` holds the parameters' shapes."""
@@ -75,7 +78,7 @@ class FunctionModel(Model):
             traced = self._trace(inputs, init)
             bound, data, predictor = self._bind(inputs, init, traced)
             solver = self.solver or self._default_solver(traced.parts)
-            solver = solver.bind(bound, data, traced.forward.skeleton.trainable)
+            solver = solver.bind(bound, data, self._trainable(traced.forward.skeleton))
             return dataclasses.replace(bound, solver=solver), data, predictor
 
         # A solver that runs until rounding stops it must not meet TF32 or bfloat16.
@@ -89,6 +92,10 @@ class FunctionModel(Model):
         self, inputs: Inputs, init: Any, traced: Traced
     ) -> tuple[BoundFunctions, Data, Predictor]:
         """Adds the targets and the loss, and leaves out the solver."""
+
+    def _trainable(self, skeleton: Skeleton) -> Callable[[list[Any]], Any]:
+        """From the fitted arrays to the pytree that an optimiser should see."""
+        return skeleton.trainable
 
     def _of_parts(self, skeleton: Skeleton) -> tuple[Forward, Callable[[Parts], jax.Array]]:
         """The functions that see the parameters: to the output, and to the negative log-prior."""
@@ -129,7 +136,11 @@ class FunctionModel(Model):
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.snapshots.get("predict", ()), forward, parts, *row)
         require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
-        functions = Functions(start, learn, predict, staging("penalty", penalty, parts))
+        batch_size = getattr(self.solver, "batch_size", None)
+        at_once = batch_size and max(batch_size, _ROWS_AT_ONCE)
+        functions = Functions(
+            start, learn, predict, staging("penalty", penalty, parts), None, at_once
+        )
         return Traced(functions, forward, parts, staging)
 
     @exact_matmul

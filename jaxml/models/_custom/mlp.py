@@ -17,7 +17,7 @@ from jaxml._data.reading import shaped_offset
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import count, one_of
-from jaxml._input.domains import NONNEGATIVE, Domain, as_array
+from jaxml._input.domains import BELOW_ONE, NONNEGATIVE, as_array
 from jaxml._math.output import Kind
 from jaxml._programs import jit
 from jaxml._runtime.options import hyperparameter
@@ -33,7 +33,6 @@ from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
 
 _BATCH = 64
-_DROPOUT = Domain("be at least 0 and below 1", lambda v: (v >= 0) & (v < 1))
 
 
 class Layer(NamedTuple):
@@ -103,6 +102,10 @@ class _NetworkPredictor(Predictor):
 
     def preprocessing(self, params: list[Layer]) -> Any:
         return self.features.state
+
+    @property
+    def terms(self) -> list[str]:
+        return self.features.encoding.terms()
 
     def unused(self, columns: tuple[Any, ...]) -> set[Any]:
         return self.features.unused(columns)
@@ -273,6 +276,9 @@ class MLP(Model):
         )
         network = predictor.network(dtype)
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
+        sizes = list(itertools.pairwise([x.shape[1], *self.hidden, family.outputs]))
+        if layers is not None and (found := [layer.weight.shape for layer in layers]) != sizes:
+            raise ValueError(f"init has weights of shapes {found}, but the network has {sizes}.")
         numbers = self.l2, self.dropout, self.learning_rate, layers
         l2, dropout, rate, start = inputs.floats(numbers)
         bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)
@@ -282,8 +288,9 @@ class MLP(Model):
 
 def _fading_adam(rate: Any, n: int) -> Solver:
     steps = max(2000, 20 * n // _BATCH)
-    fading = optax.scale_by_schedule(optax.cosine_decay_schedule(1.0, steps))
-    return descent(optax.chain(optax.adam(rate), fading), steps=steps, batch_size=_BATCH)
+    fading = optax.cosine_decay_schedule(1.0, steps)
+    solver: Any = descent(optax.adam(rate), steps=steps, batch_size=_BATCH, schedule=fading)
+    return dataclasses.replace(solver, restarts=True)
 
 
 def _guess_task(inputs: Inputs) -> str:
@@ -327,7 +334,7 @@ def mlp(
         dropout: The fraction of hidden units dropped in each training step.
         learning_rate: The first rate of the default solver, 0.01 by default.
         solver: By default Adam on batches of 64, with a rate that fades to 0 over 2,000 steps or
-            about 20 epochs, whichever is more.
+            about 20 epochs, whichever is more. Going on from a fit fades it anew.
         classes: A classifier's labels or their number, required when `y` is traced.
         preprocess: As for `models.linear`.
     """
@@ -340,7 +347,7 @@ def mlp(
     rate = 0.01 if learning_rate is None else learning_rate
     return MLP(
         hyperparameter("l2", l2, NONNEGATIVE),
-        None if dropout is None else hyperparameter("dropout", dropout, _DROPOUT),
+        None if dropout is None else hyperparameter("dropout", dropout, BELOW_ONE),
         hyperparameter("learning_rate", rate, NONNEGATIVE),
         checked_solver(solver),
         widths,

@@ -8,7 +8,7 @@ from jaxml._programs import jit
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import Staged
-from jaxml._runtime.trees import host, is_plain, take
+from jaxml._runtime.trees import agree, host, take
 
 # Rows of weight 0 add exact zeros, so only a step that sorts its rows should differ at all.
 _ROUNDING = 1e-4
@@ -33,19 +33,14 @@ def _ignores_padding(learn: Staged, x: jax.Array, weight: jax.Array) -> jax.Arra
     halves = jnp.zeros(n, int).at[order].set(jnp.cumsum(counts[order]) % 2)
     sizes = sum(leaf.reshape(n, -1).sum(axis=1, dtype=weight.dtype) for leaf in jax.tree.leaves(x))
 
-    def agree(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = (leaf.astype(jnp.result_type(leaf, weight)) for leaf in (a, b))
-        scale = jnp.max(jnp.abs(a), where=jnp.isfinite(a), initial=0)
-        return jnp.allclose(a, b, 0, _ROUNDING * scale, equal_nan=True)
-
     def of_half(half: jax.Array) -> jax.Array:
         kept = counts & (halves == half)
         least = jnp.argmin(jnp.where(kept, sizes, jnp.inf))
         varied = jnp.flatnonzero(kept, size=n)[jnp.cumsum(~kept) % jnp.maximum(kept.sum(), 1)]
         one, other = (
-            filter(is_plain, jax.tree.leaves(learn(take(x, rows), jnp.where(kept, weight, 0))))
+            learn(take(x, rows), jnp.where(kept, weight, 0))
             for rows in (jnp.where(kept, jnp.arange(n), padding) for padding in (least, varied))
         )
-        return jnp.all(jnp.array([*map(agree, one, other), True])) | ~kept.any()
+        return agree(one, other, _ROUNDING) | ~kept.any()
 
     return jax.lax.map(of_half, jnp.arange(2)).all()

@@ -18,10 +18,11 @@ from jaxml._core.contracts import (
 )
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._math.arrays import vmap
 from jaxml._math.output import Kind
 from jaxml._programs import jit
 from jaxml._runtime.overflow import require_no_overflow
-from jaxml._runtime.params import Parts, Skeleton
+from jaxml._runtime.params import Parts, Skeleton, unchanging
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
 from jaxml._runtime.staging import Staged, abstract, map_rows
@@ -39,20 +40,31 @@ class Forward:
     stochastic: bool = static()
 
     def __call__(self, parts: Parts, row: Any, offset: Any, key: jax.Array | None = None) -> Any:
-        row = row if self.preprocess is None else self.preprocess(parts.state, row)
-        raw = self.predict(self.skeleton.join(parts), row, *[key] * self.stochastic)
-        raw = jax.tree.map(jnp.asarray, raw)
-        if offset is None:
-            return raw
-        shape = getattr(raw, "shape", None)
-        if shape != offset.shape and {shape, offset.shape} != {(), (1,)}:
-            raise ValueError(f"offset has rows of shape {offset.shape} but the output is {shape}.")
-        return raw + offset.reshape(shape)
+        params, row = self.skeleton.join(parts), self.features(parts, row)
+        with unchanging(params):
+            raw = self.predict(params, row, *[key] * self.stochastic)
+        return shifted(raw, offset)
+
+    def features(self, parts: Parts, row: Any) -> Any:
+        """A row as `predict` takes it."""
+        return row if self.preprocess is None else self.preprocess(parts.state, row)
 
 
-@jit
-def _outputs(predict: Staged, parts: Parts, x: Any, offset: Any, keys: Any = None) -> Any:
-    return jax.vmap(predict, (None, 0, 0, 0))(parts, x, offset, keys)
+def shifted(raw: Any, offset: Any) -> Any:
+    """One row's output as arrays, with its offset if it has one."""
+    raw = jax.tree.map(jnp.asarray, raw)
+    if offset is None:
+        return raw
+    shape = getattr(raw, "shape", None)
+    if shape != offset.shape and {shape, offset.shape} != {(), (1,)}:
+        raise ValueError(f"offset has rows of shape {offset.shape} but the output is {shape}.")
+    return raw + offset.reshape(shape)
+
+
+@jit(static="at_once")
+def _outputs(predict: Staged, parts: Parts, rows: tuple[Any, ...], at_once: int | None) -> Any:
+    """`rows` holds the features, the offsets and the keys."""
+    return vmap(lambda row: predict(parts, *row), rows, at_once)
 
 
 @frozen
@@ -65,6 +77,7 @@ class Functions:
         predict: `Forward`, without a key.
         penalty: The negative log-prior.
         guess: From the training rows and their weights to better fitted arrays than `start`'s.
+        at_once: The most rows to predict together, if all of them might not fit in memory.
     """
 
     start: Staged
@@ -72,6 +85,7 @@ class Functions:
     predict: Staged
     penalty: Staged
     guess: Staged | None = None
+    at_once: int | None = static(default=None)
 
 
 @frozen
@@ -106,7 +120,8 @@ class BoundFunctions(RowWise):
         return self.stochastic or self.functions.start.reads(0) or self.solver.random
 
     def outputs(self, params: Parts, data: Data) -> Any:
-        return _outputs(self.functions.predict, params, data.x, data.offset)
+        functions = self.functions
+        return _outputs(functions.predict, params, (data.x, data.offset, None), functions.at_once)
 
     def initial(self, data: Data, key: jax.Array) -> Parts:
         learn, guess, parts = self.functions.learn, self.functions.guess, self.functions.start(key)
@@ -120,11 +135,13 @@ class BoundFunctions(RowWise):
     def problem(self, data: Data, key: jax.Array) -> Problem:
         parts, model = self.initial(data, key), dataclasses.replace(self, solver=None)
         rest = dataclasses.replace(parts, free=[])
-        return _WrittenProblem(self.space.unconstrain(parts.free), rest, model)
+        return FunctionProblem(self.space.unconstrain(parts.free), rest, model)
 
 
 @frozen
-class _WrittenProblem(Problem):
+class FunctionProblem(Problem):
+    """`rest` holds what is not fitted."""
+
     start: list[jax.Array]
     rest: Parts
     model: BoundFunctions
@@ -166,7 +183,7 @@ class BoundCustom(BoundFunctions):
         if key is None or self.noisy is None:
             return self.evaluate(params, data)[1]
         keys = jax.random.split(key, len(data.weight))
-        return self.losses(_outputs(self.noisy, params, data.x, data.offset, keys), data)
+        return self.losses(_outputs(self.noisy, params, (data.x, data.offset, keys), None), data)
 
 
 @frozen
@@ -176,6 +193,7 @@ class CustomPredictor(Predictor):
     Attributes:
         traces: `forward` as it was at the fit.
         model: Without its solver. It lets `jm.laplace` rebuild the objective.
+        at_once: As in `Functions`.
     """
 
     forward: Forward
@@ -184,6 +202,7 @@ class CustomPredictor(Predictor):
     classes: tuple[Any, ...] | None = static()
     row: str = static()
     model: Model | None
+    at_once: int | None = static(default=None)
 
     @exact_matmul
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
@@ -192,7 +211,9 @@ class CustomPredictor(Predictor):
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.traces, self.forward, params, *row)
         require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
-        return _outputs(*to_device((predict, params, inputs.x, inputs.offset)))
+        return _outputs(
+            *to_device((predict, params, (inputs.x, inputs.offset, None))), self.at_once
+        )
 
     def has_float32_params(self, params: Parts) -> bool:
         return params.free[0].dtype == jnp.float32

@@ -93,7 +93,6 @@ class LinearPredictor(Predictor):
 
     @property
     def terms(self) -> list[str]:
-        """The names of the coefficients."""
         return self.features.encoding.terms()
 
     def outputs(self, shape: tuple[int, ...]) -> Columns:

@@ -1,0 +1,72 @@
+"""Starts a fit where an earlier one ended."""
+
+import dataclasses
+import itertools
+import warnings
+from typing import Any
+
+from jaxml._core.contracts import Predictor, Solution
+from jaxml._core.fit import Batched, Fit
+from jaxml._core.status import FitWarning, usable
+from jaxml._data.inputs import Inputs
+from jaxml._math.arrays import namespace
+from jaxml._runtime.trees import host, identical, take
+
+
+def start_of(init: Any) -> Any:
+    """The first parameters, given those or a fit."""
+    if isinstance(init, Batched) or (isinstance(init, Fit) and init._batched):
+        raise ValueError("init is a batch of fits. Index it, or map over it with jax.vmap.")
+    return init.predictor.as_init(init.solution.params) if isinstance(init, Fit) else init
+
+
+def checkpoint_of(earlier: Fit, predictor: Predictor, inputs: Inputs) -> Any:
+    """The earlier fit's, as a batch of one. Raises if its parameters meant something else."""
+    old = earlier.predictor
+    if old.classes != predictor.classes:
+        raise ValueError(
+            f"init was fitted to the classes {old.classes!r:.200}, but these rows have "
+            f"{predictor.classes!r:.200}. Give both models all the labels as classes=."
+        )
+    if earlier.columns and inputs.columns:
+        _require_same("column", earlier.columns, inputs.columns, "Give x its columns, in order")
+    if bool(earlier.columns) == bool(inputs.columns) and old.terms and predictor.terms:
+        remedy = "Use rows with the same levels, or all the rows with weight= to choose among them"
+        _require_same("term", old.terms, predictor.terms, remedy)
+    return take(inputs.precision.cast(host(earlier.solution.checkpoint)), (None, None, None))
+
+
+def _require_same(kind: str, old: Any, new: Any, remedy: str) -> None:
+    for before, now in itertools.zip_longest(old, new):
+        if before != now:
+            raise ValueError(
+                f"init was fitted with the {kind} {before!r} where these rows have {now!r}. "
+                f"{remedy}."
+            )
+
+
+def joined(earlier: Fit, found: Solution, inputs: Inputs) -> Solution:
+    """The solution with the earlier fit's history before its own, if it went on from that."""
+    before, after = earlier.solution.checkpoint, found.checkpoint
+    if before is None or after is None:
+        return found
+    points = (host(each.progress.iterate.stepped.theta) for each in (before, after))
+    if identical(*points) and usable(found.status):
+        warnings.warn(
+            "Going on from init changed no parameter. Its schedule may have ended at a rate of 0, "
+            "or its patience have run out. Lengthen that, or start afresh from init=fit.params.",
+            FitWarning,
+            stacklevel=4,
+        )
+    if before.in_epochs != after.in_epochs:
+        return found
+
+    def whole(old: Any, new: Any) -> Any:
+        return namespace(old, new).concatenate([inputs.precision.cast(host(old)), new])
+
+    validation = found.validation
+    if validation is not None:
+        old = earlier.validation
+        validation = whole(host(earlier.history) * float("nan") if old is None else old, validation)
+    history = whole(earlier.history, found.history)
+    return dataclasses.replace(found, history=history, validation=validation)
