@@ -44,6 +44,7 @@ nav:
       - migrating.md
   - Guide:
       - fitting.md
+      - training.md
       - solvers.md
       - cross-validation.md
       - selection.md

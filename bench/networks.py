@@ -12,11 +12,11 @@ import numpy as np
 SEEDS, EPOCHS, BATCH, WIDTHS = 3, 30, 64, (64, 64, 10)
 
 
-def _init(key):
+def _init(key, widths=WIDTHS):
     import jax
     import jax.numpy as jnp
 
-    shapes, draw = list(itertools.pairwise(WIDTHS)), jax.nn.initializers.glorot_uniform()
+    shapes, draw = list(itertools.pairwise(widths)), jax.nn.initializers.glorot_uniform()
     keys = jax.random.split(key, len(shapes))
     return [(draw(k, shape), jnp.zeros(shape[1])) for k, shape in zip(keys, shapes, strict=True)]
 
@@ -24,8 +24,9 @@ def _init(key):
 def _apply(layers, x):
     import jax
 
-    (w1, b1), (w2, b2) = layers
-    return jax.nn.relu(x @ w1 + b1) @ w2 + b2
+    for weight, bias in layers[:-1]:
+        x = jax.nn.relu(x @ weight + bias)
+    return x @ layers[-1][0] + layers[-1][1]
 
 
 def jaxml(task, seeds=SEEDS):
@@ -60,6 +61,47 @@ def sklearn(task, _):
     fits = itertools.product(task.grid, task.pairs(), range(SEEDS))
     scores = Parallel(-1)(delayed(_sklearn_fit)(task, *fit) for fit in fits)
     return np.reshape(scores, (len(task.grid), -1)).mean(axis=1)
+
+
+def large_network(rows=8192, epochs=10, batch=128, widths=(784, 768, 512, 10)):
+    """One network of a million parameters: by jaxml, and by a jitted loop. Each gives its loss."""
+    import jax
+    import optax
+
+    import jaxml as jm
+
+    rng, optimizer, key = np.random.default_rng(0), optax.adam(1e-4), jax.random.key(0)
+    x = rng.normal(size=(rows, widths[0])).astype("float32")
+    y, init = x[:, : widths[-1]].argmax(axis=1), functools.partial(_init, widths=widths)
+
+    def by_jaxml(epochs=epochs, **options):
+        solver = jm.solvers.descent(optimizer, epochs=epochs, batch_size=batch)
+        model = jm.models.custom(init, _apply, jm.losses.cross_entropy, solver=solver)
+        if options:
+            return jm.cross_validate(model, x, y, 2, key=key, **options).mean["loss"]
+        return jm.fit(model, x, y, key=key).history[-1]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def epoch(carry, x, y, key):
+        def cost(params, rows):
+            logits = _apply(params, x[rows])
+            return optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
+
+        def step(carry, rows):
+            value, slope = jax.value_and_grad(cost)(carry[0], rows)
+            change, state = optimizer.update(slope, carry[1])
+            return (optax.apply_updates(carry[0], change), state), value
+
+        return jax.lax.scan(step, carry, jax.random.permutation(key, rows).reshape(-1, batch))
+
+    def by_hand():
+        params, data = init(key), jax.device_put((x, y))
+        carry = params, optimizer.init(params)
+        for epoch_key in jax.random.split(key, epochs):
+            carry, values = epoch(carry, *data, epoch_key)
+        return float(values.mean())
+
+    return by_jaxml, by_hand
 
 
 @functools.cache

@@ -37,6 +37,17 @@ def many_networks():
     return peak_gb()
 
 
+def large_network():
+    """The contenders take turns, after a call that compiles."""
+    turns = [[timed(run) for run in runs] for runs in [networks.large_network()] * 6][1:]
+    return np.median(np.array(turns, float), axis=0).tolist()
+
+
+def curves(epochs):
+    networks.large_network(rows=1024)[0](int(epochs), keep="curves")
+    return peak_gb()
+
+
 def cached_call(cache):
     task = WORKLOADS["small"].task()
     seconds = timed(prepare(task, ON_JAX, cache).run).seconds
@@ -82,14 +93,25 @@ def show_cache():
         print(f"  the warm call takes {warm['seconds'] / theirs:.2f}x the time of {peer}")
 
 
+def show_networks():
+    peak = in_a_process("bench.scale", "many_networks")
+    print(f"10,000 networks, one epoch each: peak memory {peak:.2f} GB")
+    (loss, ours), (hand_loss, by_hand) = in_a_process("bench.scale", "large_network")
+    print(
+        f"a million parameters: {ours:.2f} s, {ours / by_hand:.2f}x the time of a jitted loop; "
+        f"last losses {loss:.3f} and {hand_loss:.3f}"
+    )
+    few, many = (in_a_process("bench.scale", "curves", epochs) for epochs in ("10", "200"))
+    print(f"  peak memory with curves: {few:.2f} GB for 10 epochs, {many:.2f} GB for 200")
+
+
 def main():
     show_import()
     for path in PATHS:
         show_rows(path)
     for name in "flights", "imputed", "ratings", "text":
         show_table(name)
-    peak = in_a_process("bench.scale", "many_networks")
-    print(f"10,000 networks, one epoch each: peak memory {peak:.2f} GB")
+    show_networks()
     show_cache()
 
 

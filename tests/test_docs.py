@@ -1,5 +1,6 @@
 """Every Python block in the README and the manual runs, in order within its page."""
 
+import importlib
 import re
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def blocks(page):
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if blocks(page)]
 
 
+def imports(module):
+    try:
+        importlib.import_module(module)
+    except ImportError:
+        return False
+    return True
+
+
 def check_claim(value, claimed):
     assert_allclose(jax.tree.leaves(value)[0], claimed, 5e-3)
 
@@ -32,6 +41,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     names = {"__name__": "__main__", "check_claim": check_claim}
     with jax.numpy_rank_promotion("allow"):
         for number, block in enumerate(blocks(page)):
+            if "import nnx" in block and not imports("flax.nnx"):
+                continue
             code = CLAIM.sub(r"check_claim(\1, \2)", block)
             exec(compile(code, f"{page.name}, block {number}", "exec"), names)
     assert len(names) > 3

@@ -5,6 +5,7 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import polars as pl
 import pytest
@@ -199,3 +200,29 @@ def test_bad_input_is_named(cv, path):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_listed_candidates_are_points_unless_one_keyword_varies(line):
+    listed = [{"l2": 10.0, "l1": 1.0}, {"l2": 1.0, "l1": 2.0}, {"l2": 100.0, "l1": 1.0}]
+    for grid, style in (listed, "None"), (listed[::2], "-"):
+        cv = jm.cross_validate(ridge, X, Y, FOLDS, grid=grid)
+        drawn, order = line(plot.curve(cv), "held out"), np.argsort(cv.grid["l2"])
+        assert drawn.get_linestyle() == style
+        np.testing.assert_allclose(drawn.get_xdata(), np.take(cv.grid["l2"], order))
+        np.testing.assert_allclose(drawn.get_ydata(), cv.mean["loss"][order])
+
+
+def test_curves_show_the_mean_and_spread_over_folds_and_seeds(rendered):
+    def model(name):
+        return models.linear(solver=jm.solvers.descent(optax.sgd(0.1), epochs=3, batch_size=16))
+
+    options = {"seeds": 2, "key": jax.random.key(0), "keep": ("curves", "train")}
+    cv = jm.cross_validate(model, X, Y, np.arange(len(Y)) % 2, grid={"name": ["$a$"]}, **options)
+    ax, scores = plot.curves(cv), cv.curves["loss"].reshape(4, 3)
+    np.testing.assert_allclose(ax.lines[0].get_xydata(), np.c_[1:4, scores.mean(axis=0)])
+    top = ax.collections[0].get_paths()[0].vertices[:, 1].max()
+    np.testing.assert_allclose(top, (scores.mean(axis=0) + scores.std(axis=0)).max())
+    np.testing.assert_allclose(ax.lines[1].get_ydata()[-1], cv.train.mean["loss"][0])
+    assert "name = $a$" in rendered(ax)
+    with pytest.raises(ValueError, match="keep="):
+        plot.curves(dataclasses.replace(cv, curves=None))
