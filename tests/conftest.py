@@ -5,15 +5,12 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxml._programs import cache
-
 # Compiling takes most of the suite's time, and optimising tiny programs is not worth it.
 # Set XLA_FLAGS, even to nothing, to test the code that users get.
 QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ < (0, 11):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
-if os.environ.setdefault("XLA_FLAGS", QUICK) == QUICK:
-    cache._CPU_OPTIONS.clear()
+os.environ.setdefault("XLA_FLAGS", QUICK)
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Tracing is the rest of the time. It would record a traceback for each operation, and its many

@@ -1,6 +1,9 @@
 """How a fit ended."""
 
 import enum
+import sys
+import traceback
+import warnings
 from typing import Any
 
 import numpy as np
@@ -42,6 +45,15 @@ class Status(enum.IntEnum):
 
 class FitWarning(UserWarning):
     """A fit failed, or a class was missing from its training rows."""
+
+
+def warn(message: str) -> None:
+    """Gives a `FitWarning` at the line of the user's call."""
+    modules = [
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
+    depth = next((i for i, name in enumerate(modules) if not name.startswith("jaxml.")), 1)
+    warnings.warn(message, FitWarning, stacklevel=depth + 1)
 
 
 def usable(status: Any) -> Any:

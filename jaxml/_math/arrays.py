@@ -93,7 +93,7 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def block_size(in_cache: int, in_jax: bool) -> int:
+def sized_for_device(in_cache: int, in_jax: bool) -> int:
     """The size of a block of work, given the one that suits a CPU's cache."""
     return in_cache * _DEVICE_BLOCK if in_jax and not on_cpu() else in_cache
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import Array, block_size, compiling, namespace
+from jaxml._math.arrays import Array, compiling, namespace, sized_for_device
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
         shards: Over how many devices the rows are split.
     """
     n //= shards
-    count = max(1, -(-n // block_size(most, compiling())))
+    count = max(1, -(-n // sized_for_device(most, compiling())))
     size = -(-n // count)
     if count == 1:
         return function(Block(lambda array, axis=0: array, lambda weight: weight))

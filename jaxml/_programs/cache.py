@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import os
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
@@ -27,7 +28,8 @@ MOST_OPERATIONS = 60_000
 _OVERHEAD = 150
 
 # LLVM's further passes take up to a third of the time to compile, and programs run no faster.
-_CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+_LEVEL = "xla_backend_optimization_level"
+_CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
 
 _nested = contextvars.ContextVar("nested", default=False)
 
@@ -119,8 +121,8 @@ def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
     traced = jax.jit(function)
     eqns = [eqn for jaxpr in jaxprs.walk(traced.trace(arrays).jaxpr) for eqn in jaxpr.eqns]
     if any(needs_guard(eqn, final) for eqn in eqns):
-        function = guarded(traced, final)
-        function.__name__ = traced.__name__
+        name, function = function.__name__, guarded(traced, final)
+        function.__name__ = name
     options = _CPU_OPTIONS if final and jax.default_backend() == "cpu" else None
     return _Entry(jax.jit(function, compiler_options=options), len(eqns) + _OVERHEAD)
 

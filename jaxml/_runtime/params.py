@@ -12,6 +12,12 @@ from jaxml._programs import nested
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 
+CHANGES_STATE = (
+    "The network changes its own state as it runs, as BatchNorm and a dropout layer's random "
+    "stream do, and that change would be lost. Use models.stateful, with the state apart from the "
+    "parameters."
+)
+
 
 @frozen
 class Parts:
@@ -33,11 +39,13 @@ class Carried:
 
 
 def carried(state: Any) -> Carried:
-    """A model's state, in which a Python integer is a counter."""
+    """A model's state, in which an integer is a counter, unless it is a module's Python setting."""
     counters = jax.tree.map(
         lambda a: np.array(a) if type(a) in (int, bool) else a, state, is_leaf=_is_module
     )
-    return Carried(counters)
+    return Carried(
+        jax.tree.map(lambda a: np.array(a) if isinstance(a, np.generic) else a, counters)
+    )
 
 
 @frozen
@@ -70,6 +78,14 @@ class Skeleton:
         leaves = [next(pool) if role == "free" else None for role in self.roles]
         return jax.tree.unflatten(self.structure, leaves)
 
+    def running_statistics(self) -> list[int]:
+        """The places of Linen's `batch_stats` among the leaves of the `Parts`."""
+        arrays = [r for r in self.roles if r != "static"]
+        places = iter(np.argsort(np.argsort([r != "free" for r in arrays], stable=True)).tolist())
+        leaves = [None if role == "static" else next(places) for role in self.roles]
+        marked = jax.tree.leaves_with_path(jax.tree.unflatten(self.structure, leaves))
+        return [place for path, place in marked if _in_batch_stats(path)]
+
     def paths(self) -> list[Any]:
         """The key path of each array that is fitted."""
         marked = self.trainable([0] * self.roles.count("free"))
@@ -90,7 +106,7 @@ def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
             )
     settings = [callable(n) for n in jax.tree.leaves(params, callable) for _ in jax.tree.leaves(n)]
     states = [
-        _is_state(node) or any(getattr(step, "key", None) == "batch_stats" for step in path)
+        _is_state(node) or _in_batch_stats(path)
         for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_state)
         for _ in jax.tree.leaves(node)
     ]
@@ -121,23 +137,21 @@ def unchanging(params: Any) -> Iterator[None]:
     def leaves() -> list[Any]:
         return jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Carried))
 
-    refusal = ValueError(
-        "The network changes its own state as it runs, as BatchNorm and a dropout layer's random "
-        "stream do, and that change would be lost. Use models.stateful, with the state apart from "
-        "the parameters."
-    )
     before, again = leaves(), leaves()  # Some pytrees make new leaves whenever they are flattened.
+    carries = any(isinstance(leaf, Carried) for leaf in before)
     try:
         yield
     except Exception as error:
-        if "flax.ModifyScopeVariableError" in _ancestry(error):
-            raise refusal from error
+        # Equinox's BatchNorm asks for the name of the batch's axis.
+        unbound = isinstance(error, NameError) and "axis name" in str(error) and not carries
+        if unbound or "flax.ModifyScopeVariableError" in _ancestry(error):
+            raise ValueError(CHANGES_STATE) from error
         raise
     after = leaves()
     if len(after) != len(before) or any(
         old is same and old is not new for old, same, new in zip(before, again, after, strict=True)
     ):
-        raise refusal
+        raise ValueError(CHANGES_STATE)
 
 
 def all_float32(init: Callable[[jax.Array], Any]) -> bool:
@@ -180,6 +194,10 @@ def _is_state(node: Any) -> bool:
     kinds = _ancestry(node)
     of_flax = "flax.Variable" in kinds and "flax.Param" not in kinds
     return of_flax or not kinds.isdisjoint({"equinox.State", "equinox.StateIndex", "jaxml.Carried"})
+
+
+def _in_batch_stats(path: Any) -> bool:
+    return any(getattr(step, "key", None) == "batch_stats" for step in path)
 
 
 def _fresh(leaf: Any) -> Any:

@@ -90,10 +90,13 @@ class Staged:
         return all(is_traced(a, b) or _numbers([a]) == _numbers([b]) for a, b in pairs)
 
     def reads(self, position: int) -> bool:
-        """Whether any operation takes the argument leaf at this position."""
+        """Whether the argument leaf at this position leads to any result."""
         jaxpr = self.program.jaxpr
-        operands = [var for eqn in jaxpr.eqns for var in eqn.invars] + list(jaxpr.outvars)
-        return any(var is jaxpr.invars[len(self.consts) + position] for var in operands)
+        needed = set(map(id, jaxpr.outvars))
+        for eqn in reversed(jaxpr.eqns):
+            if not needed.isdisjoint(map(id, eqn.outvars)):
+                needed.update(map(id, eqn.invars))
+        return id(jaxpr.invars[len(self.consts) + position]) in needed
 
 
 @jit

@@ -99,7 +99,7 @@ def _fit(
         batch[0], folds, keys, inputs.valid, lasting=True, checkpoint=checkpoint
     )
     found = host(_training.with_objective(*trained))
-    warn_of_failures(found.status[0], [""], batch, folds, stacklevel=4)
+    warn_of_failures(found.status[0], [""], batch, folds)
     solution = take(found, (0, 0, 0))
     solution = solution if earlier is None else _going_on.joined(earlier, solution, inputs)
     solution = inputs.precision.deliver(solution)

@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import warnings
 from typing import Any
 
 from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.fit import Batched, Fit
-from jaxml._core.status import FitWarning, usable
+from jaxml._core.status import warn
 from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import host, identical, take
@@ -51,12 +50,10 @@ def joined(earlier: Fit, found: Solution, inputs: Inputs) -> Solution:
     if before is None or after is None:
         return found
     points = (host(each.progress.iterate.stepped.theta) for each in (before, after))
-    if identical(*points) and usable(found.status):
-        warnings.warn(
-            "Going on from init changed no parameter. Its schedule may have ended at a rate of 0, "
-            "or its patience have run out. Lengthen that, or start afresh from init=fit.params.",
-            FitWarning,
-            stacklevel=4,
+    if identical(*points) and found.steps > earlier.steps:
+        warn(
+            "Going on from init changed no parameter. If the schedule has ended at a rate of 0, "
+            "lengthen it, or start it afresh with init=fit.params."
         )
     if before.in_epochs != after.in_epochs:
         return found

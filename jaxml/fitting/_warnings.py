@@ -1,12 +1,11 @@
 """Tells the user which fits failed, and which classes a fold lacked."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxml._core.status import FitWarning, Status, usable
+from jaxml._core.status import Status, usable, warn
 from jaxml._data.factors import levels
 from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
@@ -17,7 +16,7 @@ _MOST_NAMED = 8
 
 
 def warn_of_failures(
-    status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds, stacklevel: int = 3
+    status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds
 ) -> None:
     """Names the failed fits and the absent classes in one warning.
 
@@ -26,7 +25,6 @@ def warn_of_failures(
         names: What to call each candidate.
         groups: The candidates.
         folds: The folds.
-        stacklevel: How far up the stack the user's call is.
     """
     if is_traced(status):
         return
@@ -47,7 +45,7 @@ def warn_of_failures(
             lines += [line for line in _pure_levels(group) if line not in lines]
     lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
     if lines:
-        warnings.warn("\n".join(lines), FitWarning, stacklevel=stacklevel)
+        warn("\n".join(lines))
 
 
 _ADVICE = {

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -28,7 +28,8 @@ def _row_axes(
 
     def reading(depth: int) -> dict[str, int] | None:
         """With `depth` axes of rows wherever that fits, if a single row then has a single value."""
-        fitting = [n for n, shape in shapes.items() if shape[: depth + 1] == (*rows[:depth], k)]
+        leads = (*rows[:depth], k), (*rows[:depth], 1)
+        fitting = [n for n, shape in shapes.items() if shape[: depth + 1] in leads]
         names = fitting if per_row is None else per_row
         axes = {name: depth * (name in names) for name in shapes}
         if not names or not set(names) <= set(fitting):
@@ -47,7 +48,8 @@ def _row_axes(
     if per_row and by_row is None:
         raise ValueError(
             f"per_row names {list(per_row)}, so each must lead with the rows of y, whose shape is "
-            f"{rows}, and then the {k} components. But the shapes are {shapes}."
+            f"{rows}, and then the {k} components. Any other must lead with the components. But "
+            f"the shapes are {shapes}."
         )
     if by_row is not None and per_row is None and rows[0] == k:
         names = tuple(name for name, depth in by_row.items() if depth)
@@ -65,6 +67,8 @@ def _stacked(
     varying = {}
     for name, axis in _row_axes(family, y, parameters, k, per_row).items():
         value = as_array(parameters[name])
+        if axis and value.shape[axis] == 1:
+            value = value.repeat(k, axis)
         if value.shape[axis] != k:
             raise ValueError(
                 f"{name} has shape {value.shape} but there are {k} components; its first axis must "
@@ -123,7 +127,7 @@ def mixture(
         components: One family, such as `normal`; or `k` functions of `y` alone.
         per_row: The parameters that lead with the rows. It is needed only if there are `k` rows.
         **parameters: That family's. Each is a scalar that the components share, or leads with the
-            `k` components, or leads with the rows of `y` and then the components. Beside
+            `k` components, or leads with the rows of `y` and then the components or 1. Beside
             `weights`, `logits` is one of these.
 
     Returns:
@@ -149,6 +153,11 @@ def mixture(
         raise ValueError(f"{name} must have a last axis of components, but it is a scalar.")
     if "logits" in parameters and not (callable(components) and _takes_logits(components)):
         raise ValueError("Give mixture either weights or logits, and not both.")
+    if weights is None and callable(components) and "logits" in _parameters(components):
+        raise ValueError(
+            "logits could be those of the mixture or of its family. Pass the mixture's as "
+            "weights=jax.nn.softmax(...), or give components as a list of functions."
+        )
     if weights is None:
         ok = domains.all_along(domains.BELOW_INFINITY(name, shares))
         ok = ok & domains.FINITE("the largest of logits", as_array(shares).max(axis=-1))
@@ -169,6 +178,10 @@ def mixture(
     return nan_unless((_combine_logits if weights is None else _combine)(*arrays), ok)
 
 
+def _parameters(family: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(family).parameters
+
+
 def _takes_logits(family: Callable[..., Any]) -> bool:
-    taken = inspect.signature(family).parameters
+    taken = _parameters(family)
     return "logits" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())

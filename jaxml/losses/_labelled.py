@@ -63,8 +63,8 @@ def squared_error(
         >>> squared_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 4.0]
     """
-    counts, prediction, target = masked(where, prediction=prediction, target=target)
-    return zeroed(jnp.square(_error(prediction, target)), counts)
+    mask, prediction, target = masked(where, prediction=prediction, target=target)
+    return zeroed(jnp.square(_error(prediction, target)), mask)
 
 
 @matched
@@ -117,9 +117,9 @@ def absolute_error(
         >>> absolute_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 2.0]
     """
-    counts, prediction, target = masked(where, prediction=prediction, target=target)
+    mask, prediction, target = masked(where, prediction=prediction, target=target)
     error = _error(prediction, target)
-    return zeroed(((error > 0).astype(error.dtype) - (error < 0)) * error, counts)
+    return zeroed(((error > 0).astype(error.dtype) - (error < 0)) * error, mask)
 
 
 @matched
@@ -147,14 +147,14 @@ def huber(
         >>> huber([0.5, 3.0], [0.0, 0.0]).tolist()
         [0.125, 2.5]
     """
-    counts, prediction, target = masked(where, prediction=prediction, target=target)
+    mask, prediction, target = masked(where, prediction=prediction, target=target)
     ok = domains.POSITIVE("delta", delta)
     error, delta = aligned(prediction=_error(prediction, target), delta=delta)
     size = jnp.abs(error)
     inner = jnp.where(size > delta, 0, error)
     return zeroed(
         nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok),
-        counts,
+        mask,
     )
 
 
@@ -183,10 +183,10 @@ def pinball(
         >>> pinball([0.0, 2.0], [1.0, 1.0], 0.75).tolist()
         [0.75, 0.25]
     """
-    counts, prediction, target = masked(where, prediction=prediction, target=target)
+    mask, prediction, target = masked(where, prediction=prediction, target=target)
     ok = domains.PROBABILITY("quantile", quantile)
     error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
-    return zeroed(nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok), counts)
+    return zeroed(nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok), mask)
 
 
 @matched_positions
@@ -207,11 +207,11 @@ def hinge(scores: ArrayLike, labels: ArrayLike, *, where: ArrayLike | None = Non
         >>> hinge([2.0, 0.5], [1, 0]).tolist()
         [0.0, 1.5]
     """
-    counts, scores, labels = masked(where, scores=scores, labels=labels)
+    mask, scores, labels = masked(where, scores=scores, labels=labels)
     ok = _SIGN("labels", labels)
     scores, labels = _pair(scores=scores, labels=labels)
     gap = 1 - nan_unless(jnp.where(labels == 1, 1, -1).astype(scores.dtype), ok) * scores
-    return zeroed(jnp.where(gap <= 0, 0, gap), counts)
+    return zeroed(jnp.where(gap <= 0, 0, gap), mask)
 
 
 @matched_positions
@@ -277,7 +277,7 @@ def cross_entropy(
         >>> cross_entropy(jnp.zeros((2, 4)), tokens, where=tokens >= 0).round(2)
         Array([1.39, 0.  ], dtype=float32)
     """
-    counts, logits, labels = by_class(where, axis, logits, labels)
+    mask, logits, labels = by_class(where, axis, logits, labels)
     classes, shape, given = _classes(logits, labels), shape_of(logits), shape_of(labels)
     no_nan(logits=logits)
     if given == shape:
@@ -288,7 +288,7 @@ def cross_entropy(
         ok = domains.labels_below(classes)("labels", labels)
         (logits,), index = floats(logits), jnp.asarray(as_array(labels).astype("int32"))
         if smoothing is None:
-            return zeroed(nan_unless(label_loss(logits, index), ok), counts)
+            return zeroed(nan_unless(label_loss(logits, index), ok), mask)
         target = jax.nn.one_hot(index, classes, dtype=logits.dtype)
     else:
         raise ValueError(
@@ -297,7 +297,7 @@ def cross_entropy(
         )
     if smoothing is not None:
         target = _smoothed(target, smoothing, classes)
-    return zeroed(nan_unless(target_loss(logits, target), ok), counts)
+    return zeroed(nan_unless(target_loss(logits, target), ok), mask)
 
 
 @matched_positions
@@ -325,13 +325,13 @@ def binary_cross_entropy(
         >>> binary_cross_entropy([jnp.inf, -jnp.inf], [1, 0]).tolist()
         [0.0, 0.0]
     """
-    counts, logits, labels = masked(where, logits=logits, labels=labels)
+    mask, logits, labels = masked(where, logits=logits, labels=labels)
     ok = domains.PROBABILITY("labels", labels)
     logits, ones = _pair(logits=logits, labels=labels)
     zeros = 1 - ones
     if smoothing is not None:
         ones, zeros = _smoothed(ones, smoothing, 2), _smoothed(zeros, smoothing, 2)
-    return zeroed(nan_unless(binary_loss(logits, ones, zeros), ok), counts)
+    return zeroed(nan_unless(binary_loss(logits, ones, zeros), ok), mask)
 
 
 @matched
@@ -359,8 +359,8 @@ def kl_divergence(
         >>> round(float(kl_divergence([0.0, 0.0], [0.25, 0.75])), 5)
         0.13081
     """
-    counts, logits, target_probabilities = by_class(where, axis, logits, target_probabilities)
+    mask, logits, target_probabilities = by_class(where, axis, logits, target_probabilities)
     _classes(logits, target_probabilities)
     z, target = _pair(logits=logits, target_probabilities=target_probabilities)
     ok = _is_target("target_probabilities", target_probabilities)
-    return zeroed(nan_unless(target_kl(z, target), ok), counts)
+    return zeroed(nan_unless(target_kl(z, target), ok), mask)

@@ -15,7 +15,7 @@ from jaxml._input.domains import as_array, nan_unless, shape_of
 from jaxml._math.arrays import namespace
 
 
-def _counts(where: Any, shape: tuple[int, ...], hint: str = "") -> Any:
+def _mask(where: Any, shape: tuple[int, ...], hint: str = "") -> Any:
     """`where`, checked against the result's shape. With fewer axes it could be misaligned."""
     flags = as_array(where, "where")
     if flags.ndim not in (0, len(shape)) or not domains.broadcasts_to(flags.shape, shape):
@@ -27,9 +27,9 @@ def _counts(where: Any, shape: tuple[int, ...], hint: str = "") -> Any:
     return flags
 
 
-def _filled(counts: Any, values: Any, filler: Any) -> Any:
+def _filled(mask: Any, values: Any, filler: Any) -> Any:
     values = as_array(values)
-    return namespace(counts, values).where(counts != 0, values, np.asarray(filler, values.dtype))
+    return namespace(mask, values).where(mask != 0, values, np.asarray(filler, values.dtype))
 
 
 def masked(where: Any, **arrays: Any) -> tuple[Any, ...]:
@@ -38,8 +38,8 @@ def masked(where: Any, **arrays: Any) -> tuple[Any, ...]:
         return None, *arrays.values()
     arrays = {name: as_array(array, name) for name, array in arrays.items()}
     same_shape(**arrays)
-    counts = _counts(where, next(iter(arrays.values())).shape)
-    return counts, *(_filled(counts, array, 0) for array in arrays.values())
+    mask = _mask(where, next(iter(arrays.values())).shape)
+    return mask, *(_filled(mask, array, 0) for array in arrays.values())
 
 
 def to_last(name: str, values: Any, axis: int) -> Any:
@@ -62,18 +62,18 @@ def by_class(where: Any, axis: int, logits: Any, target: Any = None) -> tuple[An
     if where is None:
         return None, logits, target
     shape = shape_of(logits)
-    counts = _counts(where, shape[:-1], " To rule a class out, give it a logit of -inf.")
-    by_entry = counts[..., None] if counts.ndim else counts
+    mask = _mask(where, shape[:-1], " To rule a class out, give it a logit of -inf.")
+    by_entry = mask[..., None] if mask.ndim else mask
     if soft:
         first = np.arange(shape[-1]).reshape(*[1] * (len(shape) - 1), -1) == 0
         target = _filled(by_entry, target, first)
     elif target is not None and shape_of(target) == shape[:-1]:
-        target = _filled(counts, target, 0)
-    return counts, _filled(by_entry, logits, 0), target
+        target = _filled(mask, target, 0)
+    return mask, _filled(by_entry, logits, 0), target
 
 
-def zeroed(losses: jax.Array, counts: Any) -> jax.Array:
+def zeroed(losses: jax.Array, mask: Any) -> jax.Array:
     """The losses, with 0 for the entries that were left out."""
-    if counts is None:
+    if mask is None:
         return losses
-    return nan_unless(jnp.where(counts != 0, losses, 0), domains.FLAG("where", counts))
+    return nan_unless(jnp.where(mask != 0, losses, 0), domains.FLAG("where", mask))

@@ -40,8 +40,8 @@ def entropy(logits: ArrayLike, *, where: ArrayLike | None = None, axis: int = -1
         >>> round(float(entropy([0.0, 0.0])), 4)
         0.6931
     """
-    counts, logits, _ = by_class(where, axis, logits)
-    return zeroed(information.entropy(_class_logits(logits), logits=True), counts)
+    mask, logits, _ = by_class(where, axis, logits)
+    return zeroed(information.entropy(_class_logits(logits), logits=True), mask)
 
 
 @matched
@@ -69,11 +69,11 @@ def pseudo_label(
         >>> [round(v, 4) for v in pseudo_label([[4.0, 0.0], [1.0, 0.0]]).tolist()]
         [0.0181, 0.0]
     """
-    counts, logits, _ = by_class(where, axis, logits)
+    mask, logits, _ = by_class(where, axis, logits)
     ok, z = domains.PROBABILITY.scalar("threshold", threshold), _class_logits(logits)
     loss = label_loss(z, jnp.argmax(z, axis=-1))
     return zeroed(
-        nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok), counts
+        nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok), mask
     )
 
 

@@ -49,6 +49,10 @@ def place(ax: Axes, values: Sequence[Any]) -> np.ndarray:
         return places
     if every[0] > 0:
         ax.set_xscale("log")
+        if every[-1] < _WIDE * every[0]:  # Matplotlib would label so many ticks that they overlap.
+            ax.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            ax.xaxis.set_major_formatter("{x:g}")
+            ax.xaxis.set_minor_formatter(ticker.NullFormatter())
     else:
         # 0 sits a little to the left of the logarithmic part.
         first = 10 ** np.floor(np.log10(positive[0]))

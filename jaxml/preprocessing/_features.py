@@ -1,12 +1,11 @@
 """The way from a call's `x` to a built-in model's `Design`: its steps, and then the encoding."""
 
 import dataclasses
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._core.status import FitWarning
+from jaxml._core.status import warn
 from jaxml._data.designs import Design
 from jaxml._data.encoding import Encoding
 from jaxml._data.inputs import Inputs
@@ -64,7 +63,7 @@ class NewRows(NamedTuple):
         """Tells the caller of `jm.predict` of such levels."""
         if self.notes:
             message = f"No training row had {'; '.join(self.notes)}."
-            warnings.warn(f"{message} The fit has no estimate of such a level.", FitWarning, 5)
+            warn(f"{message} The fit has no estimate of such a level.")
 
 
 @frozen

@@ -91,6 +91,9 @@ class Fits(Batched):
 
     def __getitem__(self, index: Any) -> Any:
         index = index if isinstance(index, tuple) else (index,)
+        if ... in index:
+            place, rest = index.index(...), len(self.shape) - len(index) + 1
+            index = *index[:place], *[slice(None)] * rest, *index[place + 1 :]
         if len(index) > len(self.shape):
             raise IndexError(f"fits has shape {self.shape}, so it takes {len(self.shape)} indices.")
         given = iter(index)

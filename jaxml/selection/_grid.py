@@ -63,6 +63,16 @@ class Grid:
                 "grid must map keywords to their values, or list candidates as dicts of keywords, "
                 f"but it is {grid!r:.60}."
             )
+        if all(isinstance(value, list) for keywords in given for value in keywords.values()):
+            raise ValueError(
+                "grid lists dicts whose values are all lists, which could be several grids or each "
+                "one candidate. For grids, pass scikit-learn's ParameterGrid(grid). For a value "
+                "such as a network's widths, write a tuple or an array."
+            )
+        if any(isinstance(v, str) and v == "auto" for keywords in given for v in keywords.values()):
+            raise ValueError(
+                "'auto' is a range of values, so it cannot be one candidate's in grid."
+            )
         names = tuple(dict.fromkeys(name for keywords in given for name in keywords))
         axes = tuple(_axis(name, [k.get(name, _Unset.DEFAULT) for k in given]) for name in names)
         return Grid(names, axes, listed=True)._checked()

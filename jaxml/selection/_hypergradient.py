@@ -14,11 +14,12 @@ import numpy as np
 import optax
 
 from jaxml._core.contracts import Model
-from jaxml._core.status import usable
+from jaxml._core.status import usable, warn
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._input.checks import count, is_traced
 from jaxml._input.domains import POSITIVE
+from jaxml._input.tables import by_position
 from jaxml._math.arrays import namespace
 from jaxml._programs import jit
 from jaxml._runtime.options import hyperparameter
@@ -55,7 +56,10 @@ class Start:
             raise ValueError(
                 f"start must map keywords to positive values, but it is {start!r:.60}."
             )
-        read = {k: hyperparameter(f"start[{k!r}]", v, POSITIVE, None) for k, v in start.items()}
+        read = {}
+        for keyword, value in start.items():
+            name = f"start[{keyword!r}]"
+            read[keyword] = hyperparameter(name, by_position(name, value), POSITIVE, None)
         return Start(read, count("steps", steps))
 
 
@@ -64,28 +68,28 @@ class _Binding:
     """The bound model as a function of the hyperparameters, for all the folds or for each.
 
     Attributes:
-        moving: Gives the leaves that depend on them, and None for the others.
-        still: The reverse.
+        traced: Gives the leaves that depend on them, and None for the others.
+        constant: The reverse.
     """
 
-    moving: Staged
-    still: list[Any]
+    traced: Staged
+    constant: list[Any]
     structure: Any = static()
 
     @staticmethod
     def of(make: Callable[[Values], Any], values: Values) -> "_Binding":
         found = []
 
-        def moving(values: Values) -> list[Any]:
+        def traced(values: Values) -> list[Any]:
             leaves, structure = jax.tree.flatten(make(values))
             found.append(([None if is_traced(a) else a for a in leaves], structure))
             return [leaf if is_traced(leaf) else None for leaf in leaves]
 
-        return _Binding(stage(moving, values), *found[0])
+        return _Binding(stage(traced, values), *found[0])
 
     def __call__(self, values: Values) -> list[Group]:
         leaves = (
-            a if b is None else b for a, b in zip(self.moving(values), self.still, strict=True)
+            a if b is None else b for a, b in zip(self.traced(values), self.constant, strict=True)
         )
         pairs, no_predictor = jax.tree.unflatten(self.structure, leaves), cast(Any, None)
         return [Group([0], models, data, [no_predictor]) for models, data in pairs]
@@ -123,7 +127,7 @@ def descended(
         own, found = copy.copy(inputs), []  # Its caches must not keep this trace's arrays.
         own.lasting = False
         for rows in trains if learns else [inputs.training]:
-            # A fold with no rows is dropped, but its steps must still have some to learn from.
+            # A fold with no rows is dropped, but its steps must constant have some to learn from.
             with own.within(namespace(rows).where(rows.any(), rows, counts) if learns else rows):
                 found += bind([make(**values)], own, init)
         return [(each.models, each.data) for each in found]
@@ -133,9 +137,20 @@ def descended(
         np.arange(len(folds))[-_MOST_SET_ASIDE:],
     )
     arrays = to_device(
-        (_Binding.of(bound, first), first, (trains, tests), np.append(aside, -1), keys)
+        (
+            _Binding.of(bound, first),
+            first,
+            (trains, tests, folds.groups if inputs.groups is None else inputs.groups),
+            np.append(aside, -1),
+            keys,
+        )
     )
-    paths, scores = host(_paths(*arrays, steps=start.steps))
+    paths, scores, sound = host(_paths(*arrays, steps=start.steps))
+    if not is_traced(sound) and not sound[-1].all():
+        warn(
+            f"tune's descent could not go beyond step {np.argmin(sound[-1])}: there a fit "
+            "failed, or the held-out loss is flat or has no slope. Try another start."
+        )
     loss, status, weight = take(scores, np.s_[:-1])
     xp, used = namespace(loss), Folds(tests[aside].astype("int32") - 1, 1, trains[aside])
     record = CrossValidation(
@@ -160,15 +175,19 @@ def descended(
 @jit(static="steps")
 def _paths(
     binding: _Binding, first: Values, masks: Any, aside: jax.Array, keys: Any, steps: int
-) -> tuple[Values, _Scores]:
-    """The values after each step, with each of some folds set aside, or for -1 with none."""
+) -> tuple[Values, _Scores, jax.Array]:
+    """The values at each step, their scores, and whether their slopes are finite.
+
+    It runs with each of some folds set aside, or for -1 with none.
+    """
     means = optax.ema(0.5), optax.ema(0.9)
 
-    def path(fold: jax.Array) -> tuple[Values, _Scores]:
+    def path(fold: jax.Array) -> tuple[Values, _Scores, jax.Array]:
         def advance(carry: Any, step: jax.Array) -> Any:
             values, (slopes, squares) = carry
             slope, scores = jax.grad(_held_out, has_aux=True)(values, binding, masks, fold, keys)
             sound = jnp.stack([jnp.isfinite(a).all() for a in slope.values()]).all()
+            sound &= (step > 0) | jnp.stack([a.any() for a in slope.values()]).any()
             logs = {name: (slope[name] * value) for name, value in values.items()}
             both = {name: (own.sum(), own) for name, own in logs.items()}
             slope, slopes = means[0].update(both, slopes)
@@ -180,7 +199,7 @@ def _paths(
                 * jnp.exp(-_COMMON_RATE * common - own_rate * own * (own.size > 1))
                 for name, (common, own) in unit.items()
             }
-            return select(sound, (moved, (slopes, squares)), carry), (values, scores)
+            return select(sound, (moved, (slopes, squares)), carry), (values, scores, sound)
 
         both = {name: (value.sum(), value) for name, value in first.items()}
         state = means[0].init(both), means[1].init(jax.tree.map(jnp.mean, both))
@@ -197,9 +216,9 @@ def _held_out(
     values: Values, binding: _Binding, masks: Any, aside: jax.Array, keys: Any
 ) -> tuple[jax.Array, _Scores]:
     """The other folds' mean loss, within the training rows of the fold that is set aside."""
-    trains, tests = masks
+    trains, tests, labels = masks
     own, within = jnp.arange(len(trains)) == aside, (trains[aside] | (aside < 0))[None]
-    folds = Folds((tests & (within | own[:, None])).astype("int32") - 1, 1, trains & within)
+    folds = Folds((tests & (within | own[:, None])).astype("int32") - 1, 1, trains & within, labels)
     groups = binding(values)
     rebind = (lambda fold: [groups[fold]]) if len(groups) > 1 else None
     found = run(groups[:1], folds, Plan(keys, {}, (), True, False, False), rebind)[0]

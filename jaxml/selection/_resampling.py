@@ -1,7 +1,6 @@
 """How an estimate varies from one sample to the next."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxml._core.contracts import Model, Work
 from jaxml._core.display import Table, Tabular, entries, entry_names
-from jaxml._core.status import FitWarning, Status, usable
+from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, read_features, read_tree
 from jaxml._input import tables
@@ -186,12 +185,10 @@ def _resample(
         data = None if callable(sample) else read_tree(name, sample)
         result, cause = _of_function(estimator, sample, data, truth, keys), ""
     if not is_traced(result.estimates) and (undefined := result.undefined):
-        warnings.warn(
+        warn(
             f"{undefined} of {repeats} samples gave a NaN or infinite estimate{cause}. Leaving "
             "them out would bias the summaries, so a NaN makes those of its entry NaN. "
-            "See .estimates for the rest.",
-            FitWarning,
-            stacklevel=3,
+            "See .estimates for the rest."
         )
     return result
 

@@ -76,7 +76,7 @@ def run(
             parts.append(part)
             kept += fits
     predictions = {"predictions": _joined(layers)} if "predictions" in plan.keep else {}
-    return _joined(_with_even_curves(parts)) | predictions, kept
+    return _joined(parts) | predictions, kept
 
 
 def _share_cores(groups: Sequence[Group], folds: Folds) -> bool:

@@ -17,7 +17,6 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import (
     Array,
-    block_size,
     compiling,
     loop_map,
     namespace,
@@ -25,6 +24,7 @@ from jaxml._math.arrays import (
     on_host,
     portable,
     segment_sum,
+    sized_for_device,
     weighted_sum,
 )
 from jaxml._programs import jit, transforming
@@ -219,7 +219,7 @@ def _evaluate(
     if first.portable:
         per_row = len(which) + sum(leaf.size for leaf in jax.tree.leaves(data)) // len(data.weight)
         per_fold = sum(leaf.size for leaf in jax.tree.leaves(params)) // len(blocks.sizes)
-        at_once = block_size(_FLOATS_AT_ONCE, compiling()) // (width * per_row + per_fold)
+        at_once = sized_for_device(_FLOATS_AT_ONCE, compiling()) // (width * per_row + per_fold)
     runs = -(-count // max(1, at_once))
     at_once = -(-count // runs)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxml._core.contracts import Bound, Predictor, Solution, Solver, Work
-from jaxml._core.status import FitWarning, Status, usable
+from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
@@ -153,6 +152,11 @@ class Selecting(Solver):
     record: Any = None
 
     def solve(self, work: Work) -> Solution:
+        if work.checkpoint is not None:
+            raise ValueError(
+                "A tuned model cannot go on from a fit, which has seen the rows of its folds. Go "
+                "on with the model that was chosen, make_model(**fit.hyper)."
+            )
         fits = list(itertools.product(*map(range, work.shape)))
         solutions, failed = [], set()
         counted = Counted.of(
@@ -165,17 +169,17 @@ class Selecting(Solver):
                 trains, weight = host((work.folds.trains(fold), data.weight))
                 data = data.weighted(namespace(trains, weight).where(trains, weight, 0))
                 solution, failures = model.solver._select(
-                    model, data, work.keys[seed][None], work.folds.groups, valid
+                    model, data, work.keys[seed][None], work.folds.groups, valid, len(fits) == 1
                 )
             solutions.append(solution)
             failed |= failures
         if failed:
             names = listed(sorted(failed), "; ")
-            warnings.warn(f"tune passed over candidates whose fits failed: {names}.", FitWarning, 2)
+            warn(f"tune passed over candidates whose fits failed: {names}.")
         return jax.tree.map(lambda a: a.reshape(*work.shape, *a.shape[1:]), stack(solutions))
 
     def _select(
-        self, model: BoundTuned, data: Data, keys: Any, labels: Any, valid: Any
+        self, model: BoundTuned, data: Data, keys: Any, labels: Any, valid: Any, lone: bool
     ) -> tuple[Solution, set[str]]:
         groups = [
             Group(
@@ -219,6 +223,8 @@ class Selecting(Solver):
             refits.append(take(host(_training.with_objective(*trained)), (0, 0, 0)))
         params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
         reports = [dataclasses.replace(refit, params=None) for refit in refits]
+        if lone and not is_traced(chosen):  # It will be stacked with no other.
+            reports = [reports[chosen]]
         if len({signature(report) for report in reports}) > 1:
             reports = [Solution(None, r.status, r.steps, r.objective) for r in reports]
         report = picked(reports, chosen)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._core.contracts import Problem
+from jaxml._math.special import with_slope_of
 from jaxml._runtime.trees import agree, frozen, select, static
 from jaxml.solvers._stepper import State, Stepper
 
@@ -26,7 +27,7 @@ class Iterate(NamedTuple):
         average: The moving average, if one is kept.
         steps: How many have been taken since training began.
         epochs: Likewise.
-        first_cost: The cost that the first of those steps saw.
+        ceiling: The cost above which the fit has diverged.
     """
 
     stepped: State
@@ -34,7 +35,7 @@ class Iterate(NamedTuple):
     average: Point | None
     steps: jax.Array
     epochs: jax.Array
-    first_cost: jax.Array
+    ceiling: jax.Array
 
     def latest(self, stepper: Stepper) -> Point:
         """What the optimiser would predict with."""
@@ -55,11 +56,17 @@ class Record(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """`rounds` counts the steps or epochs of this call, those that early stopping skipped too."""
+    """Where a call of the solver is.
+
+    Attributes:
+        rounds: Its steps or epochs, with those that early stopping skipped.
+        last_cost: The objective over the total weight as the last call ended, or NaN.
+    """
 
     iterate: Iterate
     record: Record | None
     rounds: jax.Array
+    last_cost: jax.Array
 
     def result(self, stepper: Stepper) -> Point:
         """What the fit returns."""
@@ -102,9 +109,15 @@ def going_on(earlier: Progress, fresh: Progress, problem: Problem, stepper: Step
     now lie, and so do the copies of it that an optimiser keeps.
     """
     old, result = earlier.iterate, earlier.result(stepper)
-    tolerance = float(jnp.finfo(old.first_cost.dtype).eps) ** 0.5
+    if (old.average and not fresh.iterate.average) or (earlier.record and not fresh.record):
+        # What set the fit's parameters apart from the iterate is no longer kept.
+        gaps = map(jnp.subtract, result.theta, old.latest(stepper).theta)
+        stepped = stepper.moved_to(old.stepped, list(map(jnp.add, old.stepped.theta, gaps)))
+        old = old._replace(stepped=stepped, state=result.state, average=None)
+    tolerance = float(jnp.finfo(old.ceiling.dtype).eps) ** 0.5
     same = agree(problem.params(problem.start), problem.params(result.theta), tolerance)
-    shift = [jnp.where(same, 0, a - b) for a, b in zip(problem.start, result.theta, strict=True)]
+    gaps = map(jnp.subtract, problem.start, result.theta)
+    shift = [with_slope_of(jnp.where(same, 0, gap), gap) for gap in gaps]
 
     def moved(point: Any) -> Any:
         return point._replace(theta=list(map(jnp.add, point.theta, shift)))
@@ -117,10 +130,10 @@ def going_on(earlier: Progress, fresh: Progress, problem: Problem, stepper: Step
     record = fresh.record
     if record is not None:
         record = (earlier.record or record)._replace(best=moved(result))
-    return Progress(iterate, record, fresh.rounds)
+    return Progress(iterate, record, fresh.rounds, earlier.last_cost)
 
 
-def judged_again(record: Record, loss: jax.Array) -> Record:
+def revalidated(record: Record, loss: jax.Array) -> Record:
     """The record, given its best point's loss on validation rows that may be other ones."""
     same = agree(loss, record.lowest, float(jnp.finfo(loss.dtype).eps) ** 0.5)
     return select(same, record, Record(record.best, loss, loss, jnp.zeros_like(record.waited)))

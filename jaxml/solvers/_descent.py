@@ -1,7 +1,6 @@
 """Gradient descent with any Optax optimiser."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +21,7 @@ from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import Batch, frozen, host, select, static, take
-from jaxml.solvers._checkpoint import Checkpoint, Progress, going_on, judged_again
+from jaxml.solvers._checkpoint import Checkpoint, Progress, going_on, revalidated
 from jaxml.solvers._cost import Cost
 from jaxml.solvers._generic import OneByOne
 from jaxml.solvers._holdout import hold_out
@@ -31,6 +30,8 @@ from jaxml.solvers._stepper import Stepper, staged_optimizer
 
 # A step is tiny below this many parameters times rows.
 _TINY = 5000
+# A smaller batch's cost may be too far from the objective for a later call to judge by.
+_TYPICAL_BATCH = 32
 
 
 @frozen
@@ -108,7 +109,8 @@ class Descent(OneByOne):
         return super().solve(work)
 
     def solve_by_epoch(self, work: Work, watch: Callable[[Solution], Any]) -> Solution:
-        leg = 1 if self.in_epochs else min(self._steps_per_epoch(work), self.length)
+        batches = -(-work.folds.n // (self.batch_size or work.folds.n))
+        leg = 1 if self.in_epochs else min(batches, self.length)
         model, legs = work.models.stacked, -(-self.length // leg)
         model = dataclasses.replace(model, solver=dataclasses.replace(model.solver, leg=leg))
         parts = dataclasses.replace(work, models=Batch(model, work.models.size), lasting=True)
@@ -138,8 +140,11 @@ class Descent(OneByOne):
             data, validation_rows = hold_out(model, problem, data, groups, self.holdout, split_key)
         loop = Loop(self, problem, data, validation_rows, loop_key)
         end, (history, validation) = loop.run(self._start(loop, key), self.leg or self.length)
-        last, over = end.result(loop.stepper), end.rounds >= self.length
-        objective, sound = loop.objective(last, end.iterate.first_cost, over)
+        resumed = self.earlier is not None and not self.leg
+        noisy = self.lasting and (self.batch_size or _TYPICAL_BATCH) < _TYPICAL_BATCH
+        end, objective = loop.concluded(end, thorough=resumed or noisy)
+        last, sound = end.result(loop.stepper), end.last_cost <= end.iterate.ceiling
+        sound = (sound & jnp.isfinite(objective)) | (end.rounds < self.length)
         sound &= jnp.stack([jnp.isfinite(leaf).all() for leaf in last.theta]).all()
         status = jnp.where(sound, jnp.int32(Status.FINISHED), jnp.int32(Status.DIVERGED))
         if validation_rows is not None:
@@ -166,19 +171,12 @@ class Descent(OneByOne):
         start = going_on(earlier, fresh, loop.problem, loop.stepper)
         if (record := start.record) is None:
             return start
-        return start._replace(record=judged_again(record, loop.validation_loss(record.best)))
+        return start._replace(record=revalidated(record, loop.validation_loss(record.best)))
 
     def _training_counts(self, work: Work) -> Any:
         """About how many rows each fold takes its batches from."""
         counts = host(work.folds).training_counts(host(work.data.weight) > 0)
         return (counts - (self.holdout * counts).round()).astype(int)
-
-    def _steps_per_epoch(self, work: Work) -> int:
-        """Those of the largest fold, or of all the rows if the folds are traced."""
-        counts = self._training_counts(work)
-        rows = work.folds.n if is_traced(counts) else counts.max()
-        whole = math.floor if self.full_batches else math.ceil
-        return max(1, whole(rows / (self.batch_size or work.folds.n)))
 
 
 def descent(

@@ -152,6 +152,6 @@ def _differentiable_fits(work: Work, indices: jax.Array) -> Solution:
 
 def _at_once(indices: jax.Array, tiny: bool = False) -> int | None:
     """How many fits to vectorise. A vectorised fit runs both sides of every branch."""
-    if on_cpu():
-        return 16 if tiny else None
-    return AT_ONCE if len(indices) > 1 else None
+    if len(indices) == 1 or (on_cpu() and not tiny):
+        return None
+    return 16 if on_cpu() else AT_ONCE

@@ -8,11 +8,15 @@ import jax.numpy as jnp
 
 from jaxml._core.contracts import Problem
 from jaxml._data.rows import Data
-from jaxml._runtime.trees import is_float, select
+from jaxml._runtime.trees import agree, is_float, select
 from jaxml.solvers._checkpoint import Iterate, Point, Progress, Record
 from jaxml.solvers._cost import Cost
 from jaxml.solvers._sampling import Batches
 from jaxml.solvers._stepper import Stepper
+
+
+def _far_above(cost: jax.Array) -> jax.Array:
+    return cost + 10 * jnp.abs(cost)
 
 
 class Loop:
@@ -51,7 +55,7 @@ class Loop:
         if self.validation_rows is not None:
             nothing = point._replace(theta=[jnp.full_like(leaf, jnp.nan) for leaf in point.theta])
             record = Record(nothing, jnp.full_like(nan, jnp.inf), nan, zero)
-        return Progress(Iterate(stepped, state, average, zero, zero, nan), record, zero)
+        return Progress(Iterate(stepped, state, average, zero, zero, nan), record, zero, nan)
 
     def run(self, progress: Progress, rounds: int) -> tuple[Progress, tuple[Any, Any]]:
         """Takes some rounds, and gives each one's cost and validation loss, or NaN if skipped."""
@@ -76,31 +80,32 @@ class Loop:
         assert rows is not None
         return self.problem.with_state(point.state).loss(point.theta, rows) / rows.weight.sum()
 
-    def objective(self, last: Point, first_cost: jax.Array, wanted: Any) -> tuple[Any, Any]:
-        """The objective at the end, and whether it is not far above that at the start.
+    def concluded(self, end: Progress, thorough: bool) -> tuple[Progress, jax.Array]:
+        """The progress with its `last_cost` and `ceiling`, and the objective if it is over.
 
-        The first step's cost nearly always shows as much, which saves a pass over the rows.
+        The first step's cost nearly always shows that the fit has not diverged. The pass over the
+        rows at the start is made only if it does not, or to be `thorough`.
         """
-        start = Point(self.problem.start, self.problem.state)
+        start, last = Point(self.problem.start, self.problem.state), end.result(self.stepper)
+        nan, ceiling = jnp.full_like(self.total, jnp.nan), end.iterate.ceiling
 
-        def is_near(after: jax.Array, before: jax.Array) -> jax.Array:
-            return jnp.isfinite(after) & (after - before <= 10 * jnp.abs(before))
-
-        def of(point: Point) -> jax.Array:
-            return self.problem.with_state(point.state).objective(point.theta, self.whole)
+        def cost(point: Point) -> jax.Array:
+            objective = self.problem.with_state(point.state).objective(point.theta, self.whole)
+            return objective.astype(nan.dtype)
 
         # As turns of one loop, the two passes are compiled once.
-        def visit(known: Any, is_last: jax.Array) -> tuple[Any, None]:
-            after, sound = known
-            value = jax.lax.cond(
-                sound, lambda: after, lambda: of(select(is_last, last, start)).astype(after.dtype)
-            )
-            after = jnp.where(is_last, value, after)
-            before = jnp.where(is_last, first_cost * self.total, value)
-            return (after, sound | is_near(after, before)), None
+        def visit(wanted: jax.Array, is_last: jax.Array) -> tuple[jax.Array, jax.Array]:
+            value = jax.lax.cond(wanted, lambda: cost(select(is_last, last, start)), lambda: nan)
+            return wanted & (thorough | ~(value <= ceiling * self.total)), value
 
-        nothing = jnp.full_like(self.total, jnp.nan), ~jnp.asarray(wanted)
-        return jax.lax.scan(visit, nothing, jnp.array([True, False]))[0]
+        over = end.rounds >= self.options.length
+        after, before = jax.lax.scan(visit, over, jnp.array([True, False]))[1]
+        # Going on with the same objective keeps the ceiling that it had.
+        first = jax.lax.stop_gradient(before / self.total)
+        same = agree(first, end.last_cost, float(jnp.finfo(nan.dtype).eps) ** 0.5)
+        ceiling = jnp.where(same, ceiling, jnp.fmax(ceiling, _far_above(first)))
+        iterate = end.iterate._replace(ceiling=ceiling)
+        return end._replace(iterate=iterate, last_cost=after / self.total), after
 
     def _round(self, old: Progress) -> tuple[Progress, tuple[Any, Any]]:
         by_epoch = self.batches is not None and self.options.in_epochs
@@ -114,7 +119,7 @@ class Loop:
         # Parameters that wait for the end of a period have not failed to improve.
         tried = loss != record.latest if self.stepper.periodic else 1
         record = Record(best, lowest, loss, jnp.where(better, 0, record.waited + tried))
-        return Progress(iterate, record, old.rounds), (cost, loss)
+        return old._replace(iterate=iterate, record=record), (cost, loss)
 
     def _next_step(self, old: Progress) -> tuple[Iterate, jax.Array]:
         batch, epoch = (self.whole, None), old.iterate.steps
@@ -151,8 +156,8 @@ class Loop:
         (value, state), slope = jax.value_and_grad(cost.with_state, has_aux=True)(old.stepped.theta)
         stepped = self.stepper.update(old.stepped, value, slope, cost, time)
         value = (value * self.problem.unit).astype(self.total.dtype)
-        first_cost = jnp.where(old.steps == 0, jax.lax.stop_gradient(value), old.first_cost)
-        new = Iterate(stepped, state, None, old.steps + 1, old.epochs, first_cost)
+        ceiling = jnp.where(old.steps == 0, _far_above(jax.lax.stop_gradient(value)), old.ceiling)
+        new = Iterate(stepped, state, None, old.steps + 1, old.epochs, ceiling)
         return new._replace(average=old.average and self._averaged(old.average, new)), value
 
     def _averaged(self, average: Point, new: Iterate) -> Point:
@@ -161,6 +166,9 @@ class Loop:
         gain = (1 - decay) / (1 - decay**new.steps)
 
         def toward(old: jax.Array, latest: jax.Array) -> jax.Array:
-            return old + gain * (latest - old) if is_float(old) else latest
+            if not is_float(old):
+                return latest
+            old = jnp.where(jnp.isfinite(old), old, latest)
+            return jnp.where(jnp.isfinite(latest), old + gain * (latest - old), latest)
 
         return jax.tree.map(toward, average, new.latest(self.stepper))

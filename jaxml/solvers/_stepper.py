@@ -77,7 +77,7 @@ class Stepper:
         """With other parameters, which any copy of them in the optimiser's state follows."""
 
         def follow(leaf: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
-            return leaf + jnp.where(new == old, 0, new - old) if is_float(leaf) else leaf
+            return leaf + jnp.where(jnp.isfinite(new), new - old, 0) if is_float(leaf) else leaf
 
         firsts = self.init(state.theta), self.init(theta)
         return State(theta, list(map(follow, state.optimizer, *firsts)))

@@ -157,3 +157,39 @@ def test_going_on_under_jit():
     whole = jm.fit(line(solvers.descent(optax.adam(0.1), steps=6)), X, Y)
     assert_allclose(traced.history, whole.history, 1e-4)
     assert_array_equal(traced.steps, 6)
+
+
+def test_a_slow_divergence_is_seen_across_calls():
+    def run(start):
+        return jm.minimize(jnp.square, start, solvers.descent(optax.sgd(1.01), steps=50))
+
+    first = run(1.0)
+    with pytest.warns(jm.FitWarning, match="diverged"):
+        assert first.usable and not run(run(first)).usable
+
+
+def test_the_derivative_in_the_later_rows_weights():
+    model, change = line(solvers.descent(optax.sgd(0.1, 0.5), steps=3)), np.cos(np.arange(50))
+    first = jm.fit(model, X, Y)
+
+    def coef(size):
+        return jm.fit(model, X, Y, weight=1 + size * change, init=first).params.coef
+
+    with jax.enable_x64(True):
+        assert_allclose(jax.jacfwd(coef)(0.0), (coef(1e-4) - coef(-1e-4)) / 2e-4, 1e-4)
+
+
+def test_the_winner_of_a_search_goes_on_but_the_search_does_not():
+    def model(width):
+        return models.mlp(width, solver=solvers.descent(optax.adam(0.01), steps=3))
+
+    tuned = jm.tune(model, 2, grid={"width": [2, 3]})
+    first = jm.fit(tuned, X, Y, key=KEY)
+    assert jm.fit(model(**first.hyper), X, Y, key=KEY, init=first).steps == 6
+    with pytest.raises(ValueError, match="cannot go on"):
+        jm.fit(jm.tune(model, 2, grid={"width": [first.hyper["width"]]}), X, Y, key=KEY, init=first)
+
+
+def test_without_the_average_it_goes_on_from_the_fits_parameters():
+    first = jm.fit(sloping(steps=10, average=0.8), X, Y)
+    assert_allclose(jm.fit(sloping(steps=2), X, Y, init=first).params, first.params + 2)

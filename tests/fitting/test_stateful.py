@@ -130,6 +130,18 @@ def test_cross_validation_with_dropout_learns_the_digits(framework):
     assert all(leaf.shape[0] == 3 for leaf in floats(cv.fits.state))
 
 
+@pytest.mark.parametrize("framework", [linen, flax_nnx, equinox])
+def test_each_framework_goes_on(framework):
+    def fit(epochs, init=None):
+        solver = solvers.descent(optax.adam(0.02), epochs=epochs, batch_size=25)
+        model = models.stateful(*framework(0.2), losses.cross_entropy, solver=solver)
+        return jm.fit(model, IMAGES, LABELS, key=KEY, init=init)
+
+    with jax.numpy_rank_promotion("allow"):
+        halves, whole = (jm.predict(each, IMAGES) for each in (fit(1, fit(1)), fit(2)))
+    assert_allclose(halves, whole, atol=1e-3)
+
+
 N = 23
 X = np.arange(N, dtype="f4")[:, None]
 Y = np.sin(X[:, 0])
@@ -163,10 +175,25 @@ def test_only_training_rows_reach_the_state_and_none_twice_in_an_epoch(length):
         assert seen.sum() == 4 * fit.steps and seen.max() <= -(-fit.steps // per_epoch)
 
 
+def test_a_counter_goes_on_counting():
+    fit = jm.fit(counter(steps=3), X, Y, key=KEY)
+    for init in fit, (fit.params, fit.state | {"steps": np.int32(3)}):
+        assert jm.fit(counter(steps=3), X, Y, key=KEY, init=init).state["steps"] == 6
+
+
 def test_early_stopping_restores_the_state_and_keeps_its_rows_out():
     fit = jm.fit(counter(optax.sgd(1.5), epochs=40, holdout=0.3, patience=5), X, Y, key=KEY)
     assert fit.state["steps"] == 4 * (fit.validation.argmin() + 1) < fit.steps
     assert (fit.state["seen"] == 0).sum() == 7
+
+
+def test_an_average_keeps_a_state_that_starts_infinite():
+    def least(slope, low, x, key, train):
+        return slope * x[:, 0], jnp.minimum(low, x.min())
+
+    solver = solvers.descent(optax.sgd(1e-4), steps=3, batch_size=N, average=0.5)
+    model = models.stateful(lambda key: (0.0, np.inf), least, losses.mse, solver=solver)
+    assert jm.fit(model, X + 2, Y, key=KEY).state == 2
 
 
 def test_a_prediction_does_not_depend_on_the_other_rows():
@@ -219,6 +246,7 @@ def test_it_pickles_and_runs_under_jit_and_grad():
         (first_counts, lambda p, s, x, k, t: x[:, 0], r"must be a pair, \(outputs, state\)"),
         (first_counts, lambda p, s, x, k, t: (x.sum(), s), "lead with the rows"),
         (first_counts, lambda p, s, x, k, t: (x[:, 0], s | {"steps": x}), r"\['steps'\] went from"),
+        (lambda key: (0.0, 0), lambda p, s, x, k, t: (x[:, 0], s + 0.5), "integers .* to floats"),
         (first_counts, lambda p, s, x, k, t: (x if t else x[:, 0], s), "in training, but"),
     ],
 )
@@ -250,6 +278,11 @@ def test_custom_refuses_a_network_that_changes_its_state():
     with pytest.raises(ValueError, match=r"models\.stateful"), jax.numpy_rank_promotion("allow"):
         jm.fit(model, X, Y, key=KEY)
 
+    def discarding(variables, row):
+        return norm.apply(variables, row[None], mutable=["batch_stats"])[0].sum()
+
+    with pytest.raises(ValueError, match=r"models\.stateful"), jax.numpy_rank_promotion("allow"):
+        jm.fit(models.custom(lambda key: norm.init(key, X), discarding, losses.mse), X, Y, key=KEY)
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     for layer in lambda r: nnx.BatchNorm(1, rngs=r), lambda r: nnx.Dropout(0.5, rngs=r):
 

@@ -99,6 +99,8 @@ def test_a_mixture_takes_logits_and_parameters_for_each_row():
     assert_allclose(mixture(logits=logits, loc=loc), expected, 1e-5)
     assert_allclose(jax.jit(mixture)(logits=logits + 50, loc=loc.T), expected, 1e-4)
     assert_allclose(mixture(np.exp(logits), loc=loc), expected, 1e-5)
+    shared = mixture(logits=logits, loc=loc[:, :1], scale=1.0)
+    assert_allclose(shared, stats.norm.logpdf(y, loc[:, 0]), 1e-5)
 
 
 def test_as_many_rows_as_components_must_say_which_is_which():

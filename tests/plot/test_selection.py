@@ -202,11 +202,11 @@ def test_bad_input_is_named(cv, path):
             call()
 
 
-def test_listed_candidates_are_points_unless_one_keyword_varies(line):
+def test_listed_candidates_are_points_unless_one_keyword_varies():
     listed = [{"l2": 10.0, "l1": 1.0}, {"l2": 1.0, "l1": 2.0}, {"l2": 100.0, "l1": 1.0}]
     for grid, style in (listed, "None"), (listed[::2], "-"):
         cv = jm.cross_validate(ridge, X, Y, FOLDS, grid=grid)
-        drawn, order = line(plot.curve(cv), "held out"), np.argsort(cv.grid["l2"])
+        drawn, order = plot.curve(cv).lines[0], np.argsort(cv.grid["l2"])
         assert drawn.get_linestyle() == style
         np.testing.assert_allclose(drawn.get_xdata(), np.take(cv.grid["l2"], order))
         np.testing.assert_allclose(drawn.get_ydata(), cv.mean["loss"][order])

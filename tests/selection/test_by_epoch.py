@@ -67,10 +67,10 @@ def test_a_curve_passes_through_the_scores_of_shorter_fits(cv):
 @pytest.mark.parametrize(
     ("options", "epochs"),
     [
-        ({"steps": 10}, 3),
+        ({"steps": 11}, 3),
         ({"steps": 3, "batch_size": None}, 3),
         ({"epochs": 9, "holdout": 0.2, "patience": 1, "rate": 1.0}, 9),
-        ({"epochs": 2, "preprocess": preprocessing.impute()}, 2),
+        ({"steps": 10, "preprocess": preprocessing.impute()}, 2),
     ],
 )
 def test_keeping_curves_changes_no_fit(options, epochs):
@@ -112,7 +112,9 @@ def test_curves_need_epochs():
 def test_part_of_the_fits_is_a_batch(cv):
     fits = cv.fits
     assert (fits[1].shape, fits[:, 0, 1:].shape, len(fits[0, 0])) == ((2, 3, 2), (2, 2, 2), 3)
-    assert_array_equal(fits[:, -1][1, ::-1].params[0].weight, fits.params[0].weight[1, -1, ::-1])
+    assert_array_equal(
+        fits[..., -1, :, :][1, ::-1].params[0].weight, fits.params[0].weight[1, -1, ::-1]
+    )
     labels = jm.classify(fits[1, 1, 2], X)
     assert_array_equal(labels, [jm.classify(fits[1, 1, 2, seed], X) for seed in range(2)])
     with pytest.raises(ValueError, match="batch of fits"):

@@ -140,3 +140,16 @@ def test_a_table_with_gaps_and_categories():
 def test_bad_starts_are_named(folds, options, message):
     with pytest.raises(ValueError, match=message):
         jm.fit(jm.tune(ridge, folds, **options), X, Y)
+
+
+def test_a_list_of_grids_is_not_taken_for_candidates():
+    with pytest.raises(ValueError, match="ParameterGrid"):
+        jm.cross_validate(ridge, X[:, :3], Y, FOLDS, grid=[{"l2": [0.1, 1, 10]}])
+
+
+def test_a_descent_that_is_stuck_says_so():
+    def kinked(l2):
+        return ridge(1 + (abs(l2 - 1) ** 2) ** 0.5)
+
+    with pytest.warns(jm.FitWarning, match="beyond step 0"):
+        jm.fit(jm.tune(kinked, FOLDS, start={"l2": 1.0}, steps=2), X[:, :2], Y)

@@ -17,7 +17,7 @@ from jaxml._input.checks import one_of
 from jaxml._math.output import Kind
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.overflow import require_no_overflow
-from jaxml._runtime.params import split
+from jaxml._runtime.params import CHANGES_STATE, split
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
@@ -39,11 +39,16 @@ class Custom(FunctionModel):
     constraints: _space.Named
     guess: Callable[..., Any] | None = static(default=None)
 
+    _STATISTICS_UNUSED = CHANGES_STATE
+
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
     ) -> tuple[BoundCustom, Data, Predictor]:
         functions, forward, parts, staging = traced
         dtype, output = inputs.precision.dtype, functions.predict.shape
+        statistics = forward.skeleton.running_statistics()
+        if statistics and not any(map(functions.predict.reads, statistics)):
+            raise ValueError(self._STATISTICS_UNUSED)  # It would be using those of one row.
         space = inputs.precision.cast(_space.Space.of(self.constraints, forward.skeleton))
         if init is None and (first := self.guess) is not None:
             guess = stage(lambda *rows: split(first(*rows), dtype)[0].free, inputs.x, inputs.weight)
@@ -119,7 +124,8 @@ class Custom(FunctionModel):
             numbered = found is None or (len(found) != size and labels.dtype.kind in "biuf")
             classes = positions if numbered else _classes.resolve(None, inputs)
         if len(classes) != size:
-            raise ValueError(f"predict scores {size} classes, but there are {len(classes)}.")
+            hint = " If y lacks some, list them all in classes=." * (len(classes) < size)
+            raise ValueError(f"predict scores {size} classes, but there are {len(classes)}.{hint}")
         return inputs.codes(classes), classes
 
 

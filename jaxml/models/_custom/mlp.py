@@ -278,7 +278,10 @@ class MLP(Model):
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
         sizes = list(itertools.pairwise([x.shape[1], *self.hidden, family.outputs]))
         if layers is not None and (found := [layer.weight.shape for layer in layers]) != sizes:
-            raise ValueError(f"init has weights of shapes {found}, but the network has {sizes}.")
+            hint = " The rows must have the same levels and classes as those that gave it."
+            raise ValueError(
+                f"init has weights of shapes {found}, but the network has {sizes}.{hint}"
+            )
         numbers = self.l2, self.dropout, self.learning_rate, layers
         l2, dropout, rate, start = inputs.floats(numbers)
         bound = _BoundMLP(family, network, l2, dropout, start, None, self.hidden, family.kind)

@@ -15,7 +15,7 @@ from jaxml._input.checks import callables
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Carried, Parts, Skeleton, carried, split, unchanging
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
-from jaxml._runtime.trees import frozen, recast, static, take
+from jaxml._runtime.trees import frozen, is_float, recast, static, take
 from jaxml.models._custom.constructor import Custom, custom
 from jaxml.models._custom.functions import Traced
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor, FunctionProblem, shifted
@@ -64,9 +64,13 @@ def _of_params(log_prior: Callable[[Any], Any], variables: _Variables) -> Any:
     return log_prior(variables.params)
 
 
-def _layout(state: Any) -> dict[str, tuple[int, ...]]:
+def _layout(state: Any) -> dict[str, str]:
+    def form(leaf: Any) -> str:
+        fractional = is_float(leaf) or isinstance(leaf, float)
+        return f"{'floats' if fractional else 'integers'} of shape {np.shape(leaf)}"
+
     leaves = jax.tree.leaves_with_path(state)
-    return {f"state{jax.tree_util.keystr(path)}": np.shape(leaf) for path, leaf in leaves}
+    return {f"state{jax.tree_util.keystr(path)}": form(leaf) for path, leaf in leaves}
 
 
 @frozen
@@ -111,7 +115,9 @@ class _StatefulPredictor(CustomPredictor):
         return super().unpack(params).params
 
     def state(self, params: Parts) -> Any:
-        return super().unpack(params).state.value
+        # NNX counts in place, which a NumPy scalar does not allow.
+        fixed = [np.array(a) if isinstance(a, np.integer) else a for a in params.fixed]
+        return super().unpack(dataclasses.replace(params, fixed=fixed)).state.value
 
     def as_init(self, params: Parts) -> Any:
         return self.unpack(params), self.state(params)
@@ -122,6 +128,11 @@ class Stateful(Custom):
     """See `stateful`. Its other functions are those of a custom model of `_Variables`."""
 
     apply: Any = static(default=None)
+
+    _STATISTICS_UNUSED = (
+        "apply ignores the running statistics when train is False. Give BatchNorm "
+        "use_running_average=not train."
+    )
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         return super().bind(inputs, None if init is None else _variables("init", init))

@@ -13,13 +13,13 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import (
     Array,
-    block_size,
     cond,
     loop_map,
     namespace,
     on_host,
     portable,
     put,
+    sized_for_device,
     vmap,
 )
 from jaxml._programs import transforming
@@ -75,7 +75,7 @@ def optima(problems: Problems, folds: Folds) -> Found:
     if route is None:
         return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
-    blocks = folds.blocks(block_size(in_cache, not on_host(problems)))
+    blocks = folds.blocks(sized_for_device(in_cache, not on_host(problems)))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, found.status], shape)
