@@ -13,6 +13,7 @@ import inspect
 import os
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class _Entry(NamedTuple):
 
 
 _entries: collections.OrderedDict[Hashable, _Entry] = collections.OrderedDict()
+_accounts: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
@@ -89,6 +91,13 @@ class Jitted:
         """As for `jax.jit`, except that the program takes the arguments' leaves as one list."""
         function, arrays = self._specialised(args, {})
         return function.lower(arrays)
+
+    def memory(self, *args: Any) -> Any:
+        """XLA's account of what the compiled program needs, which takes long to draw up."""
+        function, arrays = self._specialised(args, {})
+        if function not in _accounts:
+            _accounts[function] = function.lower(arrays).compile().memory_analysis()
+        return _accounts[function]
 
     def _specialised(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The jitted function of the arguments' leaves, and those leaves."""

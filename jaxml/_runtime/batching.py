@@ -1,6 +1,5 @@
 """How to run a batch on the backend at hand."""
 
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -53,12 +52,11 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         # The last chunk is padded with repeats of the last index.
         padded = np.arange(-(-count // (size * ways)) * size * ways, dtype=np.int32)
         chunks = np.minimum(padded, count - 1).reshape(-1, size * ways)
-        lower = program.lower if mesh is None else functools.partial(_spread.lower, program, mesh)
-        lowered = lower(shared, chunks[0])
+        runner, *fixed = (program,) if mesh is None else (_spread, program, mesh)
+        lowered = runner.lower(*fixed, shared, chunks[0])
         results = 2 * len(chunks) * memory.size_of(lowered.out_info)
         memory.require_room(results, memory.on_host(), f"Holding {count:,} fits", memory.FEWER_FITS)
-        compiled = lowered.compile()
-        needs = compiled.memory_analysis()
+        compiled, needs = lowered.compile(), runner.memory(*fixed, shared, chunks[0])
         working, held = (
             needs.temp_size_in_bytes + needs.output_size_in_bytes,
             needs.argument_size_in_bytes,

@@ -1,5 +1,6 @@
 """Refuses work that cannot fit, before it starts."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,7 @@ def size_of(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+@functools.cache
 def on_host() -> int:
     """The bytes of the machine's memory."""
     return psutil.virtual_memory().total

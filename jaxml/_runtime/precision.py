@@ -46,11 +46,10 @@ def to_device(tree: T) -> T:
     JAX remembers how it converted each array object, whichever float width was in force then, so
     it only ever gets a fresh view.
     """
-
-    def put(leaf: Any) -> Any:
-        return leaf if isinstance(leaf, jax.Array) else jax.device_put(np.asarray(leaf).view())
-
-    return jax.tree.map(put, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    views = [np.asarray(leaf).view() for leaf in leaves if not isinstance(leaf, jax.Array)]
+    moved = iter(jax.device_put(views) if views else ())
+    return structure.unflatten(a if isinstance(a, jax.Array) else next(moved) for a in leaves)
 
 
 @contextlib.contextmanager
