@@ -25,13 +25,16 @@ from jaxml._core.status import FitWarning, Status
 from jaxml.fitting import classify, fit, minimize, objective, predict
 from jaxml.inference import (
     BayesianLinear,
+    Derived,
     Laplace,
     Posterior,
     Prediction,
     Scaled,
+    Test,
     bayesian_linear,
     fit_distribution,
     laplace,
+    likelihood_ratio,
     log_posterior,
 )
 from jaxml.selection import (
@@ -62,6 +65,7 @@ __all__ = [
     "CoefficientPath",
     "Comparison",
     "CrossValidation",
+    "Derived",
     "Fit",
     "FitWarning",
     "Folds",
@@ -71,6 +75,7 @@ __all__ = [
     "Prediction",
     "Scaled",
     "Status",
+    "Test",
     "bayesian_linear",
     "bias_variance",
     "bootstrap",
@@ -90,6 +95,7 @@ __all__ = [
     "laplace",
     "learning_curve",
     "leave_one_out",
+    "likelihood_ratio",
     "likelihoods",
     "log_posterior",
     "losses",

@@ -5,8 +5,8 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxml._input.checks import callables, one_of
-from jaxml._input.domains import NONNEGATIVE, POSITIVE
+from jaxml._input.checks import callables, is_traced, one_of
+from jaxml._input.domains import NONNEGATIVE, POSITIVE, Domain
 from jaxml._input.indexes import row_labels
 from jaxml._runtime.options import hyperparameter
 from jaxml.families._binary import Binomial, Probit
@@ -14,6 +14,7 @@ from jaxml.families._continuous import Gamma, Gaussian
 from jaxml.families._counts import NegativeBinomial, Poisson
 from jaxml.families._custom import Custom
 from jaxml.families._family import Family
+from jaxml.families._tweedie import Tweedie
 
 __all__ = [
     "Family",
@@ -24,6 +25,7 @@ __all__ = [
     "negative_binomial",
     "poisson",
     "probit",
+    "tweedie",
 ]
 
 
@@ -96,6 +98,26 @@ def gamma() -> Family:
         array([2., 6.])
     """
     return Gamma()
+
+
+def tweedie(power: ArrayLike) -> Family:
+    """Amounts of variance `dispersion * mean**power`, with a log link.
+
+    Between 1 and 2, an amount is the sum of a Poisson number of gamma ones, as insurance claims
+    are, and may be 0. A power of 1 is Poisson's, 2 the gamma's and 3 the inverse Gaussian's. A
+    row's loss is half its deviance, and `jm.laplace` estimates the dispersion.
+
+    Args:
+        power: From 1 to 3. Above 2 the loss is not convex, so the folds share no work.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(jm.models.glm(tweedie(1.5)), [0, 0, 1, 1], [0, 3, 4, 8])
+        >>> jm.predict(fit, [0, 1]).round(6)
+        array([1.5, 6. ])
+    """
+    power = hyperparameter("power", power, Domain("be from 1 to 3", lambda p: (p >= 1) & (p <= 3)))
+    return Tweedie(power, not is_traced(power) and bool(power <= 2))
 
 
 def negative_binomial(concentration: ArrayLike) -> Family:

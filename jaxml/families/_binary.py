@@ -60,6 +60,14 @@ class Binomial(Family):
     def information(self, z: Array, y: Array) -> Array:
         return self.curvature(z, y)
 
+    def least_loss(self, y: Array) -> Array:
+        xp = namespace(y)
+        if y.shape[-2] == 1:
+            return xp.zeros_like(y)
+        mixed = (y > 0).all(axis=-2, keepdims=True)
+        successes, failures = _outcomes(xp.where(mixed, y, 1), y)
+        return xp.where(mixed, self.loss(self._link(successes, failures), y), 0)
+
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
         xp, special, left = namespace(y, z, size), special_functions(y, z, size), size - y
         below = special.betainc(xp.where(left > 0, left, 1), y + 1, self._probability(-z))

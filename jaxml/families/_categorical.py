@@ -45,6 +45,9 @@ class Categorical(Family):
     def information(self, z: Array, y: Array) -> Array:
         return self.curvature(z, y)
 
+    def least_loss(self, y: Array) -> Array:
+        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
+
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         xp = namespace(y, weight, offset)
         logs = xp.log(segment_sum(weight, y[0], self.outputs)) - offset @ weight

@@ -29,6 +29,9 @@ class Gaussian(Family):
     def information(self, z: Array, y: Array) -> Array:
         return self.curvature(z, y)
 
+    def least_loss(self, y: Array) -> Array:
+        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
+
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return (y - offset) @ weight
 
@@ -60,6 +63,9 @@ class Gamma(Family):
 
     def information(self, z: Array, y: Array) -> Array:
         return namespace(z).ones_like(z)
+
+    def least_loss(self, y: Array) -> Array:
+        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
 
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
         shape = size / dispersion

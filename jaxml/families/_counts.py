@@ -16,6 +16,10 @@ class _Counts(Family):
     comparable = True
     outcome, noise = "count", "fixed"
 
+    def least_loss(self, y: Array) -> Array:
+        xp = namespace(self, y)
+        return xp.where(y > 0, self.loss(xp.log(xp.where(y > 0, y, 1)), y), 0)
+
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return namespace(y, weight).log(y @ weight) - log_mean_exp(offset, weight)
 

@@ -42,10 +42,13 @@ class Family(abc.ABC):
         portable: Whether the methods use `namespace`, and so can run on NumPy.
         deviance: The `family=` of `metrics.deviance` that matches the loss, if one does.
         noise: `"fixed"` for a negative log-likelihood, or `"normal"` or `"gamma"` for one with a
-            dispersion. If it is `"unknown"`, `jm.laplace` asks for a scale or sandwich errors.
+            dispersion, or `"quasi"` for half a deviance with one. If it is `"unknown"`,
+            `jm.laplace` asks for a scale or sandwich errors.
         comparable: Whether the loss is on one scale whatever the family's own numbers are.
         convex: Whether the loss is known to be convex, and `z` to be on the scale of a logit or a
             logarithm. Otherwise both are probed.
+        log_scale: Whether `z` is known to be on that scale, though the loss may not be convex.
+            Each fit is then solved from its own rows alone, and nothing is probed.
         least_squares: Whether the loss is half the squared error.
         shift_invariant: Whether adding one number to all of a row's outputs changes nothing.
         outcome: What `cdf` is of, if the family has one: `"successes"` out of some trials, a
@@ -60,6 +63,7 @@ class Family(abc.ABC):
     noise: ClassVar[str] = "unknown"
     comparable: ClassVar[bool] = False
     convex: ClassVar[bool] = True
+    log_scale: ClassVar[bool] = False
     least_squares: ClassVar[bool] = False
     shift_invariant: ClassVar[bool] = False
     outcome: ClassVar[Literal["successes", "count", "amount"] | None] = None
@@ -83,6 +87,10 @@ class Family(abc.ABC):
 
     def information(self, z: Array, y: Array) -> Array | None:
         """The mean of `curvature` over the distribution of `y`, if that is known."""
+        return None
+
+    def least_loss(self, y: Array) -> Array | None:
+        """The loss of a perfect prediction, from which deviances count, if that is known."""
         return None
 
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:

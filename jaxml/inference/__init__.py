@@ -2,19 +2,25 @@
 
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bayesian_linear import BayesianLinear, bayesian_linear
+from jaxml.inference._derived import Derived
 from jaxml.inference._laplace import laplace
+from jaxml.inference._likelihood_ratio import likelihood_ratio
 from jaxml.inference._posterior import Posterior, Scaled, log_posterior
 from jaxml.inference._prediction import Prediction
 from jaxml.inference._sample import fit_distribution
+from jaxml.inference._tests import Test
 
 __all__ = [
     "BayesianLinear",
+    "Derived",
     "Laplace",
     "Posterior",
     "Prediction",
     "Scaled",
+    "Test",
     "bayesian_linear",
     "fit_distribution",
     "laplace",
+    "likelihood_ratio",
     "log_posterior",
 ]

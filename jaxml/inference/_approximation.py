@@ -1,5 +1,6 @@
 """A normal approximation of a posterior, or of an estimate's sampling distribution."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +21,10 @@ from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
+from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
+from jaxml.inference._tests import Test, places_of, quadratic_form
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -32,7 +35,7 @@ class Laplace(Tabular):
 
     Attributes:
         valid: False, with NaN results, if a traced call would have raised had it been concrete.
-        sandwich: None, `"HC0"`, `"HC1"` or `"clustered"`.
+        sandwich: None, `"HC0"` to `"HC3"`, `"clustered"` or `"two-way"`.
         weight_kind: What the weights meant, or None if there were none.
     """
 
@@ -111,6 +114,31 @@ class Laplace(Tabular):
         return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
 
     @property
+    def deviance(self) -> Any:
+        """For a built-in family, twice the loss beyond a perfect fit's, at a dispersion of 1.
+
+        For least squares it is the sum of each target's squared residuals.
+        """
+        return like(self.df, self._deviances[0])
+
+    @property
+    def null_deviance(self) -> Any:
+        """That of the intercept and the offset alone."""
+        return like(self.df, self._deviances[1])
+
+    @property
+    @np.errstate(all="ignore")
+    def r_squared(self) -> Any:
+        """The share of the `null_deviance` that the columns explain."""
+        return like(self.df, 1 - self._deviances[0] / self._deviances[1])
+
+    @property
+    def _deviances(self) -> Any:
+        if self.estimates.deviances is None:
+            raise ValueError("Only a generalised linear model of a built-in family has deviances.")
+        return host(self.estimates.deviances)
+
+    @property
     def names(self) -> list[str]:
         """A name for each row of `cov`."""
         predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
@@ -129,6 +157,35 @@ class Laplace(Tabular):
         """
         lower, upper = map(self._blanked, self._ends(level))
         return self._shaped(lower), self._shaped(upper)
+
+    def wald(self, terms: str | Sequence[str] | None = None) -> Test:
+        """Tests that some parameters are all 0, from their covariance.
+
+        The result is NaN if the data do not determine them, or too few clusters their covariance.
+
+        Args:
+            terms: Names as in the printed table. A column's name means all its terms, and an
+                array's all its entries. By default, all but a linear model's intercept.
+        """
+        terms = [terms] if isinstance(terms, str) else terms
+        places = places_of(self.fit, self.names, None if terms is None else list(map(str, terms)))
+        squares = quadratic_form(self._values[places], host(self.cov)[np.ix_(places, places)])
+        return like(self.df, Test.of("Wald test", squares, len(places), host(self.df)))
+
+    def delta(self, function: Callable[[Any], Any]) -> Derived:
+        """A function of the parameters, such as a marginal effect, with its standard error.
+
+        Args:
+            function: A JAX function from `params` to an array, or to any pytree of arrays.
+
+        Examples:
+            >>> import jaxml as jm
+            >>> x, y = [1, 2, 3, 4, 5], [1, 3, 4, 8, 13]
+            >>> errors = jm.laplace(jm.fit(jm.models.linear(), x, y), x, y)
+            >>> float(errors.delta(lambda p: -p.intercept / p.coef[0]).se.round(4))
+            0.3992
+        """
+        return derived(self.fit, self.estimates, function)
 
     def predict(
         self,
@@ -209,6 +266,8 @@ class Laplace(Tabular):
             title += f"; {self.weight_kind} weights"
         if self.sandwich == "clustered":
             title += f"; clustered errors ({float(self.df) + 1:.0f} clusters)"
+        elif self.sandwich == "two-way":
+            title += f"; two-way clustered errors ({float(self.df) + 1:.0f} clusters or more)"
         elif self.sandwich:
             title += f"; sandwich errors ({self.sandwich})"
         if np.any(host(self.scale) != 1):
@@ -224,7 +283,32 @@ class Laplace(Tabular):
         else:
             names = [("term", self.names)]
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
-        return Table(title, names + numbers, "" if np.isnan(self.log_likelihood) else note)
+        notes = [self._overall(), note * (not np.isnan(self.log_likelihood))]
+        return Table(title, names + numbers, "; ".join(filter(None, notes)))
+
+    def _overall(self) -> str:
+        """How much a linear model's columns explain, and the test that they explain nothing."""
+        found, predictor = host(self.estimates), self.fit.predictor
+        if found.deviances is None or not isinstance(predictor, LinearPredictor):
+            return ""
+        (deviance, null), parts = found.deviances, []
+        if self.noise == "normal":
+            parts.append(
+                f"R-squared {', '.join(f'{a:.6g}' for a in np.ravel(host(self.r_squared)))}"
+            )
+        else:
+            parts.append(f"deviance {deviance:.6g}; null deviance {null:.6g}")
+        outputs = np.size(self.params.intercept) - (predictor.kind == "logits")
+        df = np.round(found.size) - predictor.model.intercept * outputs
+        if self.sandwich or found.penalty:
+            test = self.wald() if len(places_of(self.fit, self.names, None)) else None
+        else:
+            with np.errstate(all="ignore"):
+                squares = np.sum((null - deviance) / found.scale**2)
+            test = Test.of("", squares, df, found.df) if df > 0 else None
+        if test is not None and not np.isnan(test.statistic):
+            parts.append(f"all terms: {test.summary()}")
+        return "; ".join(parts)
 
     @property
     def _batched(self) -> bool:

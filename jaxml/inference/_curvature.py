@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import chex
+import jax
 
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.precision import exact_matmul
 from jaxml.inference._bindings import density_of
@@ -28,6 +29,9 @@ class Estimates(NamedTuple):
         working_cov: Finite, but meaningless for anything that `null_space` moves.
         determined: Which of the user's parameters have an error.
         constants: As in `Density`.
+        loss: The weighted sum of the losses, at a dispersion of 1.
+        targets: Sums that tell one set of targets and weights from another.
+        deviances: As in `Density`.
     """
 
     jacobian: Array
@@ -41,6 +45,10 @@ class Estimates(NamedTuple):
     determined: Array
     null_space: NullSpace
     constants: Array | None
+    loss: Array
+    penalty: Array
+    targets: Array
+    deviances: Array | None
 
 
 class Soundness(NamedTuple):
@@ -60,12 +68,14 @@ class Expansion(NamedTuple):
     Attributes:
         inverse: The inverse Hessian.
         scores: As in `Density`, if they were asked for.
+        leverages: Likewise.
     """
 
     estimates: Estimates
     soundness: Soundness
     inverse: Array
     scores: Array | None
+    leverages: Array | None
 
 
 def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
@@ -78,7 +88,7 @@ def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
     return sliding | (xp.finfo(slope.dtype).eps * variance * unit > 1)
 
 
-@portable(static=("weight_kind", "expected", "pearson", "scored"))
+@portable(static=("weight_kind", "expected", "pearson", "sandwich"))
 @exact_matmul
 def expand(
     model: Bound,
@@ -89,7 +99,7 @@ def expand(
     weight_kind: str,
     expected: bool,
     pearson: bool,
-    scored: bool,
+    sandwich: str | None,
 ) -> Expansion:
     """Expands the objective about the parameters that `model` was bound with.
 
@@ -102,7 +112,7 @@ def expand(
         weight_kind: What the weights mean.
         expected: Whether Fisher's information replaces the loss's Hessian.
         pearson: Whether to estimate the scale.
-        scored: Whether to give the rows' scores.
+        sandwich: The kind of sandwich errors, which need the rows' scores, or None.
     """
     density = density_of(model, data, weight_kind)
     density = density.at(density.initial())
@@ -146,6 +156,10 @@ def expand(
         determined=~(inverse.null_space.moves(jacobian.T) | density.undetermined()),
         null_space=inverse.null_space,
         constants=density.constants,
+        loss=(weight @ losses).sum(),
+        penalty=penalty,
+        targets=_moments(data),
+        deviances=density.deviances(losses),
     )
 
     rounding = objective.hessian.diagonal() @ (100 * xp.finfo(point.dtype).eps * point) ** 2
@@ -163,5 +177,15 @@ def expand(
         spare_rows=(df > 1e-3) | (not pearson),
         stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
     )
-    scores = density.scores(theta) if scored else None
-    return Expansion(estimates, soundness, inverse.matrix, scores)
+    scores, leverages = density.scores(theta) if sandwich else None, None
+    if sandwich in ("HC2", "HC3"):
+        leverages = density.leverages(theta, inverse.matrix, expected)
+    return Expansion(estimates, soundness, inverse.matrix, scores, leverages)
+
+
+def _moments(data: Data) -> Array:
+    """The total weight, and the weighted sums of the targets' sizes and of their roots."""
+    xp, (y, weight) = namespace(data), stop_gradient((data.y, data.weight))
+    columns = [abs(a.astype(weight.dtype)).reshape(len(a), -1) for a in jax.tree.leaves(y)]
+    sizes = xp.where(weight > 0, sum(column.sum(axis=1) for column in columns), 0)
+    return xp.stack([weight.sum(), weight @ sizes, weight @ xp.sqrt(sizes)])

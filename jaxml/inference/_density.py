@@ -11,7 +11,7 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.params import Parts
-from jaxml.inference._weights import log_root_precision, observations
+from jaxml.inference._weights import observations, precisions
 
 Theta = list[Array]
 
@@ -44,8 +44,9 @@ class Likelihood(NamedTuple):
     """What a model's weighted losses mean. No value in the data changes it.
 
     Attributes:
-        noise: `"normal"` or `"gamma"` with a scale that can be estimated, `"unknown"` with one that
-            must be given, `"fixed"` with none, and `"none"` for a loss that is no likelihood.
+        noise: `"normal"` or `"gamma"` with a scale that can be estimated, `"quasi"` with such a
+            scale but no constants, `"unknown"` with one that must be given,
+            `"fixed"` with none, and `"none"` for a loss that is no likelihood.
         weight_kind: What the weights mean.
         factor: The objective times this is the negative log-posterior at a dispersion of 1.
         scale_shape: The shape of the noise scale: several linear targets each have their own.
@@ -179,14 +180,37 @@ class Density(abc.ABC):
             )
         return 2 * losses
 
+    def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
+        """The diagonal of the hat matrix for rows of weight 1, given the inverse Hessian."""
+        raise no_leverages()
+
+    def deviances(self, losses: Array) -> Array | None:
+        """Those of the fit and of the intercept alone, shape `(2, *scale_shape)`, if known."""
+        return None
+
     def log_likelihood(self, losses: Array, scale: Array) -> Array:
         """The weighted log-likelihood, constants included, given the `losses`."""
-        likelihood, weight = self.likelihood, self.data.weight
-        loss = weight @ losses / scale**2
+        return self.row_log_likelihoods(losses, scale).sum()
+
+    def row_log_likelihoods(self, losses: Array, scale: Array) -> Array:
+        """Each row's part in that, shape `(n,)`."""
+        likelihood, weight, xp = self.likelihood, self.data.weight, namespace(losses, scale)
+        scale = xp.reshape(scale, (1, -1))
+        values = -weight * (losses.reshape(len(weight), -1) / scale**2).sum(axis=1)
         if likelihood.noise != "normal":
-            return -loss
-        constant = likelihood.per_row * log_root_precision(likelihood.weight_kind, weight)
-        return (constant - loss - self.n * (namespace(scale).log(scale) + HALF_LOG_TWO_PI)).sum()
+            return values
+        kind = likelihood.weight_kind
+        constants = scale.size * (xp.log(precisions(kind, weight)) / 2 - HALF_LOG_TWO_PI)
+        counts = likelihood.per_row * observations(kind, weight)
+        return values + counts * (constants - xp.log(scale).sum())
+
+
+def no_leverages() -> ValueError:
+    """The refusal of HC2 and HC3."""
+    return ValueError(
+        "robust='HC2' and 'HC3' need the leverages of a generalised linear model, other than a "
+        "softmax. Use 'HC1'."
+    )
 
 
 def unknown_mean() -> ValueError:

@@ -32,6 +32,7 @@ from jaxml.models._custom.staged import BoundCustom
 _MOST_PARAMETERS = 5000
 # With more parameters, factorising the Hessian repays BLAS's own threads.
 _MOST_ON_ONE_THREAD = 1000
+_DISPERSED = "normal", "gamma", "quasi"
 _KINKED = (
     "The fit has an L1 penalty or a Laplace prior, so its posterior is not near a normal one. "
     "Sample jm.log_posterior instead."
@@ -88,12 +89,14 @@ def laplace(
             which give HC1 sandwich errors.
         offset: The offsets, likewise.
         robust: True or `"HC0"` for sandwich errors; `"HC1"` scales them by `n / (n - k)`.
+            `"HC2"` and `"HC3"` divide each squared residual by `1 - leverage` and by its square.
         clusters: A label per row. Gives sandwich errors that allow any dependence within each of
             the `G` clusters, scaled by `G / (G - 1) * (n - 1) / (n - k)`. Tests and intervals
-            use Student's t on `G - 1` degrees of freedom.
+            use Student's t on `G - 1` degrees of freedom. With two columns of labels, rows
+            may depend on those that share either, and `G` is the smaller number.
         scale: The square root of the dispersion, or `"pearson"` to estimate it. By default it is
-            estimated for least squares and the gamma family, and is 1 otherwise. For a custom
-            family, `loss / scale**2` must be a negative log-likelihood.
+            estimated for least squares and the gamma and Tweedie families, and is 1 otherwise. For
+            a custom family, `loss / scale**2` must be a negative log-likelihood.
         information: `"observed"` uses the Hessian. `"expected"` uses Fisher's information, which
             differs for a link that is not canonical and for nonlinear least squares.
         labelled: False for the rows whose `y` is unknown.
@@ -104,7 +107,7 @@ def laplace(
         >>> laplace(jm.fit(jm.models.linear(), x, y), x, y).se.coef.round(4)
         array([0.4726])
     """
-    one_of("robust", robust, (False, True, "HC0", "HC1"))
+    one_of("robust", robust, (False, True, "HC0", "HC1", "HC2", "HC3"))
     one_of("information", information, ("observed", "expected"))
     if isinstance(scale, str):
         one_of("scale", scale, ("pearson",))
@@ -127,21 +130,23 @@ def laplace(
         if sandwich is None:
             _require_posterior(bindings, scale)
         noise = bindings.likelihood.noise
-        pearson = isinstance(scale, str) or (scale is None and noise in ("normal", "gamma"))
+        pearson = isinstance(scale, str) or (scale is None and noise in _DISPERSED)
         known = given_scale(1.0 if pearson or scale is None else scale, bindings)
         codes = None if clusters is None else cluster_codes(clusters, bindings)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
         placed = host if bindings.portable and on_host(bindings.data) else to_device
         arrays = placed((bindings.model, bindings.data, inputs.floats(fit.objective), known, rank))
-        options = {"expected": information == "expected", "scored": sandwich is not None}
+        options = {"expected": information == "expected", "sandwich": sandwich}
         expansion = host(expand(*arrays, weight_kind=kind, pearson=pearson, **options))
         found, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=found.df > 1e-3)
         _require(soundness, fit)
         if sandwich:
-            found = with_sandwich(expansion, host(bindings.data.weight), kind, sandwich, codes)
+            found = with_sandwich(
+                expansion, host(bindings.data.weight), kind, sandwich, codes, inputs
+            )
         elif not pearson:
             found = found._replace(df=namespace(found.df).full_like(found.df, np.inf))
         complete = _has_likelihood(bindings, scale, known)
@@ -155,6 +160,7 @@ def laplace(
     if noise == "fixed" and scale is not None and (is_traced(complete) or not complete):
         noise = "none"
     space = getattr(bindings.model, "space", None)
+    sandwich = "two-way" if codes and len(codes) > 1 else sandwich
     return Laplace(fit, found, valid, space, sandwich, noise, None if weight is None else kind)
 
 
@@ -207,7 +213,7 @@ def _require(soundness: Soundness, fit: Fit) -> None:
 def _has_likelihood(bindings: Bindings, scale: Any, known: Any) -> Any:
     """Whether the weighted losses give a log-likelihood, constants included."""
     likelihood = bindings.likelihood
-    if likelihood.noise == "none" or likelihood.weight_kind == "sampling":
+    if likelihood.noise in ("none", "quasi") or likelihood.weight_kind == "sampling":
         return False
     if likelihood.weight_kind == "precision" and not likelihood.takes_precisions:
         return False

@@ -14,8 +14,16 @@ from jaxml._math.output import Output
 from jaxml._math.special import HALF_LOG_TWO_PI, stirling_error
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import rows_last
-from jaxml.inference._density import Density, Derivatives, Likelihood, Theta, raveled, unknown_mean
-from jaxml.inference._linear_derivatives import curvature_of, hessian_of, slope_of
+from jaxml.inference._density import (
+    Density,
+    Derivatives,
+    Likelihood,
+    Theta,
+    no_leverages,
+    raveled,
+    unknown_mean,
+)
+from jaxml.inference._linear_derivatives import curvature_of, hessian_of, null_predictor, slope_of
 from jaxml.inference._weights import observations, precisions
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.penalties._norms import L2
@@ -145,13 +153,37 @@ class LinearDensity(Density):
             logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
         return xp.where(self.live(theta)[0], logs, 0).sum()
 
-    def log_likelihood(self, losses: Array, scale: Array) -> Array:
+    def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
+        family, z = self.model.family, self._predictor(theta)
+        if family.shift_invariant or (family.outputs > 1 and not family.least_squares):
+            raise no_leverages()
+        curvature = family.information(z, self._y) if expected else curvature_of(family, z, self._y)
+        columns, own = self.design.dense()[:, self._order], np.s_[:: family.outputs]
+        reach = ((columns @ inverse[own, own]) * columns).sum(axis=1)
+        return self.likelihood.factor * curvature[0] * reach  # type: ignore[index]
+
+    def deviances(self, losses: Array) -> Array | None:
+        family, weight = self.model.family, self.data.weight
+        if (least := family.least_loss(self._y)) is None:
+            return None
+        null = (
+            family.loss(null_predictor(family, self.data, self.model.intercept), self._y) @ weight
+        )
+        null = (
+            null.reshape(self.likelihood.scale_shape) if self.likelihood.scale_shape else null.sum()
+        )
+        return 2 * (
+            namespace(null, losses).stack([weight @ losses, null])
+            - (weight @ least[0].astype(weight.dtype))
+        )
+
+    def row_log_likelihoods(self, losses: Array, scale: Array) -> Array:
         if self.likelihood.noise != "gamma":
-            return super().log_likelihood(losses, scale)
+            return super().row_log_likelihoods(losses, scale)
         xp, kind, weight = namespace(losses), self.likelihood.weight_kind, self.data.weight
         shape = precisions(kind, weight) / scale**2
         at_mean = xp.log(shape) / 2 - HALF_LOG_TWO_PI - stirling_error(shape) - xp.log(self.data.y)
-        return observations(kind, weight) @ (at_mean - shape * losses)
+        return observations(kind, weight) * (at_mean - shape * losses)
 
     def pearson(self, theta: Theta, losses: Array) -> Array:
         family = self.model.family

@@ -22,6 +22,7 @@ from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
 from jaxml._runtime.copies import copied
 from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.params import split
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.staging import Staged, abstract, stage
@@ -111,6 +112,36 @@ class Posterior(Tabular):
         position = _structured(theta, bindings.predictor)
         return Scaled(position, log_scale) if self.samples_scale else position
 
+    def log_likelihood(self, params: Any) -> Any:
+        """Each row's weighted log-likelihood, shape `(*draws, n)`, as ArviZ takes it.
+
+        Args:
+            params: As `constrain` gives them, which may lead with axes of draws.
+        """
+        if isinstance(params, Scaled) != self.samples_scale:
+            form = "jm.Scaled(params, scale)" if self.samples_scale else "given without a scale"
+            raise ValueError(f"params must be {form}, as constrain gives them.")
+        params, scale = params if self.samples_scale else (params, self.arguments.scale)
+        with self._bound() as bindings:
+            arrays = jax.tree.leaves(params, is_leaf=tables.is_array)
+            if isinstance(bindings.predictor, CustomPredictor):
+                arrays = split(params, bindings.inputs.precision.dtype)[0].free
+            wanted = [
+                a.shape for a in _fitted.eval_shape(*abstract((bindings.model, bindings.data)))
+            ]
+            given = [*arrays, scale] if self.samples_scale else arrays
+            wanted += [bindings.likelihood.scale_shape] * self.samples_scale
+            leaves, lead = _with_shapes("params", given, wanted, bindings, batched=True)
+            known = (
+                None
+                if self.samples_scale
+                else given_scale(1.0 if scale is None else scale, bindings)
+            )
+            draws = [leaf.reshape(-1, *shape) for leaf, shape in zip(leaves, wanted, strict=True)]
+            arrays = to_device((bindings.model, bindings.data, draws, known))
+            found = _by_row(*arrays, weight_kind=bindings.likelihood.weight_kind)
+            return bindings.inputs.deliver(host(found).reshape(*lead, -1))
+
     @contextlib.contextmanager
     def _bound(self, params: Any = None) -> Iterator[Bindings]:
         given = self.arguments
@@ -120,16 +151,8 @@ class Posterior(Tabular):
             yield bound_to(given.model, inputs, given.init if params is None else params, kind)
 
     def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
-        wanted = self._shapes(bindings)
-        leaves = [tables.numbers("position", leaf) for leaf in jax.tree.leaves(position)]
-        found = [leaf.shape for leaf in leaves]
-        lead = found[0][: len(found[0]) - len(wanted[0])] if found and batched else ()
-        if found != [lead + shape for shape in wanted]:
-            raise ValueError(
-                f"position must hold arrays of shapes {wanted}, but it holds {found}. "
-                "Make one with unconstrain."
-            )
-        leaves = bindings.inputs.floats(copied(leaves))
+        given, wanted = jax.tree.leaves(position), self._shapes(bindings)
+        leaves = _with_shapes("position", given, wanted, bindings, batched)[0]
         return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
 
     def _shapes(self, bindings: Bindings) -> list[tuple[int, ...]]:
@@ -149,6 +172,22 @@ class Posterior(Tabular):
         if bindings.predictor.kind == "logit" and bindings.predictor.classes:
             title += f"; positive class {cell(bindings.predictor.classes[-1])}"
         return Table(title, [("part", parts), ("shape", [shapes[i] for _, i in places])])
+
+
+def _with_shapes(
+    name: str, given: list[Any], wanted: list[tuple[int, ...]], bindings: Bindings, batched: bool
+) -> tuple[list[Any], tuple[int, ...]]:
+    """Arrays of the wanted shapes as floats, and the axes of draws with which they all lead."""
+    leaves = [tables.numbers(name, leaf) for leaf in given]
+    found = [leaf.shape for leaf in leaves]
+    lead = found[0][: len(found[0]) - len(wanted[0])] if found and batched else ()
+    if found != [lead + shape for shape in wanted]:
+        source = "unconstrain" if name == "position" else "constrain"
+        raise ValueError(
+            f"{name} must hold arrays of shapes {wanted}, but it holds {found}. Make one with "
+            f"{source}."
+        )
+    return bindings.inputs.floats(copied(leaves)), lead
 
 
 def _structured(theta: list[Any], predictor: Predictor) -> Any:
@@ -183,6 +222,26 @@ def _logdensity(
     for array, live in zip(theta, density.live(theta), strict=True):
         value -= jnp.sum(jnp.where(live, 0, array**2 / 2 + HALF_LOG_TWO_PI))
     return value + density.log_jacobian(theta)
+
+
+@jit
+def _fitted(model: Bound, data: Data) -> list[jax.Array]:
+    return fitted(density_of(model, data, "frequency").initial())
+
+
+@jit(static="weight_kind")
+@exact_matmul
+def _by_row(model: Bound, data: Data, draws: list[jax.Array], known: Any, weight_kind: str) -> Any:
+    """Each draw holds the fitted arrays and then, unless it is `known`, the scale."""
+    density = density_of(model, data, weight_kind)
+
+    def of_draw(arrays: list[jax.Array]) -> jax.Array:
+        *arrays, scale = arrays if known is None else (*arrays, known)
+        params = refilled(density.initial(), arrays)
+        own = density.at(params)
+        return own.row_log_likelihoods(own.losses(own.coordinates(params)), scale)
+
+    return jax.lax.map(of_draw, draws)
 
 
 @jit
@@ -267,6 +326,11 @@ def log_posterior(
         noise = bindings.likelihood.noise
         if noise == "fixed" and scale is not None:
             raise ValueError("scale was given, but this model's likelihood has no noise scale.")
+        if noise == "quasi" and (scale is None or callable(scale)):
+            raise ValueError(
+                "scale must be a number for this family, whose loss lacks the terms in its "
+                "dispersion. jm.laplace estimates one, as .scale."
+            )
         if scale is not None and not callable(scale):
             given_scale(scale := tables.numbers("scale", scale), bindings)
         elif callable(scale):

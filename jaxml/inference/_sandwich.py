@@ -3,9 +3,11 @@
 from typing import Any
 
 import chex
+import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxml._data.inputs import numbered
+from jaxml._data.inputs import Inputs, numbered
+from jaxml._input.arrays import wrap
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._runtime.precision import exact_matmul
@@ -19,22 +21,41 @@ _CANCELLED = 1e-12
 
 
 def sandwich_kind(robust: bool | str, clusters: Any, weight_kind: str | None) -> str | None:
-    """`"HC0"`, `"HC1"`, `"clustered"`, or None for errors from the Hessian alone."""
+    """`"HC0"` to `"HC3"`, `"clustered"`, or None for errors from the Hessian alone."""
     if clusters is not None:
+        if robust in ("HC2", "HC3"):
+            raise ValueError(f"robust={robust!r} is for independent rows, so it takes no clusters.")
         return "clustered"
     if isinstance(robust, str):
         return robust
     return "HC1" if weight_kind == "sampling" else "HC0" if robust else None
 
 
-def cluster_codes(labels: Any, bindings: Bindings) -> Any:
-    """Each row's cluster, as an integer from 0."""
-    inputs = bindings.inputs
-    codes, counts = numbered("clusters", labels, inputs.n), host(bindings.data.weight) > 0
-    xp = namespace(codes, counts)
-    several = (counts & (codes != xp.asarray(codes)[counts.argmax()])).any()
-    inputs.require(several, "The number of clusters", 1, "be at least 2")
-    return codes
+def cluster_codes(labels: Any, bindings: Bindings) -> list[Any]:
+    """Each row's cluster as an integer from 0: in one way, or in two and in both at once."""
+    inputs, counts = bindings.inputs, host(bindings.data.weight) > 0
+    ways = [numbered("clusters", column, inputs.n) for column in _columns(labels)]
+    if len(ways) > 2:
+        raise ValueError(f"clusters must have one column or two, but it has {len(ways)}.")
+    xp = namespace(ways, counts)
+    for codes in ways:
+        several = (counts & (codes != xp.asarray(codes)[counts.argmax()])).any()
+        inputs.require(several, "The number of clusters", 1, "be at least 2")
+    if len(ways) == 1:
+        return ways
+    size = {} if xp is np else {"size": inputs.n}
+    return [*ways, xp.unique(xp.stack(ways, 1), axis=0, return_inverse=True, **size)[1].ravel()]
+
+
+def _columns(labels: Any) -> list[Any]:
+    """Each keeps its own type. A tuple holds columns, and a list rows."""
+    if isinstance(table := wrap("clusters", labels), nw.DataFrame):
+        return [column.to_native() for column in table.iter_columns()]
+    if isinstance(labels, tuple) and all(map(np.ndim, labels)):
+        return list(labels)
+    if isinstance(labels, list) and labels and np.ndim(labels[0]):
+        return list(map(list, zip(*labels, strict=True)))
+    return list(labels.T) if getattr(labels, "ndim", 1) == 2 else [labels]
 
 
 def _by_cluster(rows: Array, clusters: Array) -> Array:
@@ -45,7 +66,12 @@ def _by_cluster(rows: Array, clusters: Array) -> Array:
 @exact_matmul
 @np.errstate(all="ignore")
 def with_sandwich(
-    expansion: Expansion, weight: Array, weight_kind: str, sandwich: str, clusters: Array | None
+    expansion: Expansion,
+    weight: Array,
+    weight_kind: str,
+    sandwich: str,
+    clusters: list[Array] | None,
+    inputs: Inputs,
 ) -> Estimates:
     """The estimates with a sandwich covariance, and the degrees of freedom that go with it.
 
@@ -55,24 +81,36 @@ def with_sandwich(
         weight_kind: What they mean.
         sandwich: From `sandwich_kind`.
         clusters: From `cluster_codes`, or None.
+        inputs: The call's.
     """
     found, inverse, scores = expansion.estimates, expansion.inverse, expansion.scores
     assert scores is not None
     chex.assert_shape(scores, (len(inverse), len(weight)))
     xp, spare = namespace(found, scores, weight, clusters), found.df / found.n
     influence = inverse @ scores
+    if (leverages := expansion.leverages) is not None:
+        rest = 1 - leverages * (weight > 0 if weight_kind == "frequency" else weight)
+        enough = rest > float(np.finfo(weight.dtype).eps) ** 0.5
+        rule = f"be below 1 for {sandwich} (a level's only row has 1, and needs HC1)"
+        inputs.require(enough, "Each row's leverage", 1 - rest, rule)
+        influence = influence / (rest if sandwich == "HC3" else xp.sqrt(rest))[None]
     weighted = influence * weight[None]
     if clusters is None:
         # Repeats of a row vary independently. Any other weight scales one row's influence.
         cov = weighted @ (influence if weight_kind == "frequency" else weighted).T
         cov, df = cov / (spare if sandwich == "HC1" else 1), xp.full_like(found.df, np.inf)
     else:
-        totals, n = _by_cluster(weighted.T, clusters), observations(weight_kind, weight).sum()
-        count = (_by_cluster(weight, clusters) > 0).sum().astype(weight.dtype)
-        cov, df = totals.T @ totals * (count / (count - 1) * (n - 1) / (n * spare)), count - 1
+        n, cov, df = observations(weight_kind, weight).sum(), 0, np.inf
+        # Pairs of rows that share both clusters would otherwise count twice.
+        for codes, sign in zip(clusters, (1, 1, -1), strict=False):
+            totals = _by_cluster(weighted.T, codes)
+            count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
+            cov = cov + totals.T @ totals * (sign * count / (count - 1) * (n - 1) / (n * spare))
+            df = xp.minimum(df, count - 1)
     # No row moves a parameter that only its prior holds, nor does a cluster move its own mean.
+    # Two ways of clustering may even give a negative variance.
     each = weight if weight_kind == "frequency" else weight**2
     dispersion = (influence * scores).sum(axis=0) @ each / len(inverse)
     ours, plain = (((found.jacobian @ a) * found.jacobian).sum(axis=1) for a in (cov, inverse))
-    cancelled = abs(ours) < _CANCELLED * dispersion * plain
+    cancelled = ours < _CANCELLED * dispersion * plain
     return found._replace(working_cov=cov, df=df, determined=found.determined & ~cancelled)

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 from scipy.sparse import csr_array
+from sklearn.metrics import mean_tweedie_deviance
 
 from jaxml._data.designs import Dense, Standardized
 from jaxml._data.factors import Factor
@@ -18,6 +19,7 @@ from jaxml.families._binary import Binomial, Probit
 from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gamma, Gaussian
 from jaxml.families._counts import NegativeBinomial, Poisson
+from jaxml.families._tweedie import Tweedie
 from jaxml.penalties._norms import L1, L2
 
 RNG = np.random.default_rng(0)
@@ -49,6 +51,14 @@ def binomial(cdf):
     return lambda z, y: -stats.binom.logpmf(y[0], y.sum(0) if len(y) == 2 else 1, cdf(z[0]))
 
 
+def tweedie(power):
+    def loss(z, y):
+        rows = zip(y[0], np.exp(z[0]), strict=True)
+        return np.array([mean_tweedie_deviance([a], [b], power=power) / 2 for a, b in rows])
+
+    return loss
+
+
 FAMILIES = [
     (Gaussian((2,)), COUNTS, lambda z, y: ((z - y) ** 2).sum(0) / 2),
     (Gamma(), COUNTS[:1] + 1, lambda z, y: (y / np.exp(z) - np.log(y) + z - 1)[0]),
@@ -58,6 +68,7 @@ FAMILIES = [
         COUNTS[:1],
         lambda z, y: -stats.nbinom.logpmf(y, 3, 3 / (3 + np.exp(z)))[0],
     ),
+    *((Tweedie(p, p <= 2), COUNTS[:1] + (p >= 2), tweedie(p)) for p in (1.0, 1.4, 2.0, 2.2)),
     (Binomial(), FLAGS, binomial(special.expit)),
     (Binomial(), COUNTS, binomial(special.expit)),
     (Probit(), FLAGS, binomial(special.ndtr)),

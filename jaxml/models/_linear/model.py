@@ -84,7 +84,7 @@ class GLM(Model):
         shrinkage = shrinkage if l1 is None else shrinkage + L1(kept.per_term(l1))
         shrinkage = shrinkage if own is None else shrinkage + own
         start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
-        solver: Solver = Exact() if family.convex else Rescaled()
+        solver: Solver = Exact() if family.convex or family.log_scale else Rescaled()
         bound = BoundLinear(family, shrinkage, solver, start, self.standardize, self.intercept)
         data = Data(x, y, inputs.weight, offset)
         if self.solver is not None:

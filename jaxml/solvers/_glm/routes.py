@@ -48,6 +48,8 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     """The route on which the fits can share their work, if there is one."""
     (n, d), model, folds = problems.design.shape, problems.models.stacked, problems.folds
     family, smooth, models = model.family, model.penalty.smooth, problems.models.size
+    if family.log_scale and not family.convex:  # A shared start might decide the optimum.
+        return None
     one_out = folds.k == n == len(folds) > 2 and problems.design.can_be_dense
     if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
         return leave_one_out.solve

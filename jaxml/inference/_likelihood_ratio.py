@@ -1,0 +1,70 @@
+"""The likelihood ratio test of nested models."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
+from jaxml._runtime.copies import like
+from jaxml._runtime.failures import blanked
+from jaxml._runtime.trees import host, identical
+from jaxml.inference._approximation import Laplace
+from jaxml.inference._tests import Test
+
+
+def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
+    """Tests whether the further parameters of the larger of two nested models are all 0.
+
+    The statistic is twice the gain in log-likelihood. With a dispersion, other than that of least
+    squares, it is the fall in deviance over the larger model's. Both are taken as chi-squared.
+
+    Args:
+        smaller: From `jm.laplace`, of a fit with no penalty, and with plain errors.
+        larger: Likewise, of the same rows. Its model must hold the smaller as a special case.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> x, y = np.array([[0, 0], [1, 0], [2, 1], [3, 1], [4, 0]]), [1, 2, 9, 14, 8]
+        >>> models = (jm.laplace(jm.fit(jm.models.poisson(), a, y), a, y) for a in (x[:, :1], x))
+        >>> float(likelihood_ratio(*models).p_value.round(4))
+        0.003
+    """
+    for name, errors in ("smaller", smaller), ("larger", larger):
+        if not isinstance(errors, Laplace):
+            raise ValueError(
+                f"{name} must come from jm.laplace(fit, x, y), but it is a {type(errors).__name__}."
+            )
+        if errors.sandwich:
+            raise ValueError(
+                f"{name} has sandwich errors, under which a likelihood ratio has no known "
+                "distribution. Use larger.wald(terms)."
+            )
+    few, many = host(smaller.estimates), host(larger.estimates)
+    xp, eps = namespace(few, many), float(max(np.finfo(a.n.dtype).eps for a in (few, many)))
+    if larger.noise in ("normal", "fixed"):
+        gain, size = many.log_likelihood - few.log_likelihood, abs(many.log_likelihood)
+        alike = smaller.noise == larger.noise
+    else:
+        gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
+        families = (
+            getattr(errors.fit.predictor.model, "family", None) for errors in (smaller, larger)
+        )  # type: ignore[attr-defined]
+        alike = is_traced(gain) or identical(*families)
+    df = xp.round(many.size - few.size)
+    conditions: dict[str, Any] = {
+        "were fitted to different rows, targets or weights": xp.allclose(
+            few.targets, many.targets, 1e3 * eps, 0
+        ),
+        "have different kinds of likelihood": alike & xp.isfinite(gain),
+        "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
+        "are in the wrong order, or have as many parameters": df > 0,
+        "are not nested, since the smaller fits better": gain >= -100 * eps * (size + many.n),
+    }
+    sound: Any = True
+    for refusal, holds in conditions.items():
+        if not is_traced(holds) and not holds:
+            raise ValueError(f"smaller and larger {refusal}.")
+        sound = sound & holds
+    test = Test.of("Likelihood ratio test", blanked(sound, 2 * gain), df, xp.full_like(df, np.inf))
+    return like(larger.df, test)
