@@ -140,6 +140,15 @@ def segment_sum(values: Array, segments: Array, count: int) -> Array:
     return sums.astype(values.dtype, copy=False).reshape(count, *values.shape[1:])
 
 
+def segment_max(values: Array, segments: Array, count: int) -> Array:
+    """The largest of the entries of the first axis that share a segment, or `-inf` of none."""
+    if namespace(values, segments) is jnp:
+        return jax.ops.segment_max(values, segments, count)
+    found = np.full((count, *values.shape[1:]), -np.inf, values.dtype)
+    np.maximum.at(found, segments, values)
+    return found
+
+
 def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """Runs one of two functions."""
     if not _eager.get() and is_traced(condition):

@@ -49,7 +49,9 @@ def to_device(tree: T) -> T:
     leaves, structure = jax.tree.flatten(tree)
     views = [np.asarray(leaf).view() for leaf in leaves if not isinstance(leaf, jax.Array)]
     moved = iter(jax.device_put(views) if views else ())
-    return structure.unflatten(a if isinstance(a, jax.Array) else next(moved) for a in leaves)
+    return jax.tree.unflatten(
+        structure, [a if isinstance(a, jax.Array) else next(moved) for a in leaves]
+    )
 
 
 @contextlib.contextmanager

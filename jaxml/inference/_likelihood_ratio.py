@@ -47,9 +47,8 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
         alike = smaller.noise == larger.noise
     else:
         gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
-        families = (
-            getattr(errors.fit.predictor.model, "family", None) for errors in (smaller, larger)
-        )  # type: ignore[attr-defined]
+        models: Any = [errors.fit.predictor.model for errors in (smaller, larger)]  # type: ignore[attr-defined]
+        families = (getattr(model, "family", None) for model in models)
         alike = is_traced(gain) or identical(*families)
     df = xp.round(many.size - few.size)
     conditions: dict[str, Any] = {

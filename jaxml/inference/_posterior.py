@@ -138,8 +138,8 @@ class Posterior(Tabular):
                 else given_scale(1.0 if scale is None else scale, bindings)
             )
             draws = [leaf.reshape(-1, *shape) for leaf, shape in zip(leaves, wanted, strict=True)]
-            arrays = to_device((bindings.model, bindings.data, draws, known))
-            found = _by_row(*arrays, weight_kind=bindings.likelihood.weight_kind)
+            placed = to_device((bindings.model, bindings.data, draws, known))
+            found = _by_row(*placed, weight_kind=bindings.likelihood.weight_kind)
             return bindings.inputs.deliver(host(found).reshape(*lead, -1))
 
     @contextlib.contextmanager

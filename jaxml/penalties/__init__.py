@@ -1,5 +1,36 @@
-"""The penalties of linear models."""
+"""The penalties of linear models, beside their own `l1` and `l2`."""
 
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from jaxml._input.domains import NONNEGATIVE
+from jaxml._input.tables import by_position
+from jaxml._runtime.options import hyperparameter
+from jaxml.penalties._group import Group, read_groups
 from jaxml.penalties._penalty import Penalty
 
-__all__ = ["Penalty"]
+__all__ = ["Penalty", "group"]
+
+
+def group(strength: ArrayLike, groups: Any = None) -> Penalty:
+    """The group lasso, `strength * sum(sqrt(size) * norm(coef))`, which drops whole groups.
+
+    A group's size is its number of terms in the training rows. Its norm is over all their outputs,
+    and is that of standardised columns, as for `l1`.
+
+    Args:
+        strength: A number.
+        groups: A label for each column. Or a list of groups, each a list of columns by name or
+            position; a column in none is not penalised. By default each column is a group, so a
+            categorical one keeps or loses all its levels.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> x, y = [[1, 0, 1], [-1, 0, 1], [0, 1, -1], [0, -1, -1]], [3, -3, 4, -4]
+        >>> model = jm.models.linear(penalty=group(2**0.5, [0, 0, 1]), standardize=False)
+        >>> jm.fit(model, x, y).params.coef.round(6)
+        array([2.4, 3.2, 0. ])
+    """
+    strength = hyperparameter("strength", strength, NONNEGATIVE)
+    return Group(strength, read_groups(by_position("groups", groups)))

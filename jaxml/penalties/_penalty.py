@@ -1,10 +1,12 @@
 """The contract of a penalty, and the sum of two."""
 
 import abc
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
 
+from jaxml._data.encoding import Encoding
 from jaxml._math.arrays import Array
 from jaxml._runtime.trees import frozen
 
@@ -36,12 +38,16 @@ class Penalty(abc.ABC):
         separable: Whether it is a sum over single coefficients.
         piecewise_linear: Whether the rest is separable and linear between kinks. With its `face`,
             solvers take Newton steps in place of proximal gradient steps.
+        blockwise: Whether `prox` takes a step for each block of columns, as `steps` gives them.
+        counts_levels: Whether `bind` depends on which levels the training rows have.
     """
 
     portable: ClassVar[bool] = False
     smooth: ClassVar[bool] = False
     separable: ClassVar[bool] = False
     piecewise_linear: ClassVar[bool] = False
+    blockwise: ClassVar[bool] = False
+    counts_levels: ClassVar[bool] = False
 
     @abc.abstractmethod
     def value(self, coef: Array) -> Array:
@@ -51,7 +57,8 @@ class Penalty(abc.ABC):
     def prox(self, coef: Array, step: Array) -> Array:
         """The `c` that minimises `step * rest(c) + sum((c - coef)**2) / 2`.
 
-        `step` broadcasts against `coef`. It is one number for each fit unless `separable`.
+        `step` broadcasts against `coef`. It is one number for each fit unless `separable` or
+        `blockwise`.
         """
 
     @abc.abstractmethod
@@ -60,6 +67,25 @@ class Penalty(abc.ABC):
 
         Only the other columns can separate classes.
         """
+
+    def bind(self, encoding: Encoding, present: Array) -> "Penalty":
+        """The penalty on the terms of some columns, given which terms the training rows have."""
+        return self
+
+    def steps(self, longest: Array) -> Array:
+        """The longest steps that `prox` takes within some limits, which are shaped like `coef`."""
+        return longest.min(axis=(0, 1), keepdims=True, initial=np.inf)
+
+    def kinks(self, coef: Array) -> Array | None:
+        """Unless `piecewise_linear`, which coefficients a small change leaves at 0, if known.
+
+        With them, fits have derivatives. `value` must be smooth in the other coefficients.
+        """
+        return None
+
+    def can_follow(self, other: "Penalty") -> bool:
+        """Whether its `prox` after the other's is that of their sum."""
+        return False
 
     def ridge(self) -> Array:
         """The second derivative of the quadratic part: one number, or one per column."""
@@ -103,17 +129,55 @@ class Penalty(abc.ABC):
         return type(self).log_prior is not Penalty.log_prior
 
     def __add__(self, other: "Penalty") -> "Penalty":
-        if not (self.smooth or other.smooth):
-            raise ValueError(
-                f"{type(self).__name__} and {type(other).__name__} each have a proximal step, and "
-                "that of their sum does not follow. Write the sum as one Penalty."
-            )
-        return Sum(self, other) if self.smooth else Sum(other, self)
+        for first, second in (self, other), (other, self):
+            if first.smooth:
+                return Sum(first, second)
+        for first, second in (self, other), (other, self):
+            if isinstance(first, Sum):
+                return Sum(first.quadratic, first.other + second)
+            if second.can_follow(first):
+                return InTurn(first, second)
+        raise ValueError(
+            f"{type(self).__name__} and {type(other).__name__} each have a proximal step, and "
+            "that of their sum does not follow. Write the sum as one Penalty."
+        )
 
 
 def by_column(values: Array) -> Array:
     """One number or one per column, shaped to broadcast against coefficients."""
     return values.reshape(-1, 1, 1) if getattr(values, "ndim", 0) else values
+
+
+def _of(part: str, name: str) -> Any:
+    return property(lambda self: getattr(getattr(self, part), name))
+
+
+@frozen
+class InTurn(Penalty):
+    """The sum of a `piecewise_linear` penalty and one whose proximal step can follow its own."""
+
+    first: Penalty
+    second: Penalty
+
+    portable, blockwise, steps = (
+        _of("second", name) for name in ("portable", "blockwise", "steps")
+    )
+
+    def value(self, coef: Array) -> Array:
+        return self.first.value(coef) + self.second.value(coef)
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        return self.second.prox(self.first.prox(coef, step), step)
+
+    def confines(self) -> Array:
+        return self.first.confines() | self.second.confines()
+
+    def vanishes(self) -> Array:
+        return self.first.vanishes() & self.second.vanishes()
+
+    def kinks(self, coef: Array) -> Array:
+        face = self.first.face(coef, 0 * coef)
+        return (face.low == face.high) | self.second.kinks(coef)
 
 
 @frozen
@@ -127,21 +191,15 @@ class Sum(Penalty):
     def portable(self) -> bool:  # type: ignore[override]
         return self.quadratic.portable and self.other.portable
 
-    @property
-    def smooth(self) -> bool:  # type: ignore[override]
-        return self.other.smooth
+    smooth, separable, piecewise_linear, has_log_prior = (
+        _of("other", name) for name in ("smooth", "separable", "piecewise_linear", "has_log_prior")
+    )
+    blockwise, counts_levels, steps, kinks = (
+        _of("other", name) for name in ("blockwise", "counts_levels", "steps", "kinks")
+    )
 
-    @property
-    def separable(self) -> bool:  # type: ignore[override]
-        return self.other.separable
-
-    @property
-    def piecewise_linear(self) -> bool:  # type: ignore[override]
-        return self.other.piecewise_linear
-
-    @property
-    def has_log_prior(self) -> bool:
-        return self.other.has_log_prior
+    def bind(self, encoding: Encoding, present: Array) -> Penalty:
+        return Sum(self.quadratic.bind(encoding, present), self.other.bind(encoding, present))
 
     def value(self, coef: Array) -> Array:
         return self.quadratic.value(coef) + self.other.value(coef)

@@ -31,7 +31,7 @@ from jaxml.selection._grid import Grid
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.problem import Rows
 
-_SIZES = {"l1": 50, "l2": 20}
+_SIZES = {"l1": 50, "l2": 20, "group": 30}
 
 
 def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group, GLM]:
@@ -39,8 +39,8 @@ def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group
     (group,) = bind([model], inputs)
     if not isinstance(predictor := group.predictors[0], LinearPredictor):
         raise ValueError(f"{caller} needs generalised linear models. Give the grid yourself.")
-    if predictor.model.penalty is not None:
-        raise ValueError(f"{caller} takes no penalty but l1 and l2. Give the grid yourself.")
+    if predictor.model.penalty is not None and predictor.model.group is None:
+        raise ValueError(f"{caller} takes no penalty of your own. Give the grid yourself.")
     return group._replace(data=group.data.weighted(inputs.training_weight)), predictor.model
 
 
@@ -57,16 +57,22 @@ def _per_unit(
         k for k, (a, b) in pairs.items() if (k == keyword if is_traced(a, b) else (a != b).any())
     ]
     if len(kinds) > 1 and not moved:
-        raise ValueError(f"{caller} needs a keyword that sets l1 or l2. Give the grid yourself.")
+        raise ValueError(f"{caller} needs a keyword that sets a penalty. Give the grid yourself.")
     kind = moved[0] if moved else kinds[0]
     a, b = pairs.get(kind, (np.ones(()), 2))
     proportional = namespace(a, b).allclose(b, 2 * a, atol=0)
     inputs.require(proportional, "model's penalties", "not so", f"be proportional to its {keyword}")
-    return group, kind, once.per_term(inputs.floats(a))
+    factors = once.penalty.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
+    return group, kind, factors
 
 
-def _least_zeroing(group: Group, factors: Array, inputs: Inputs) -> tuple[Array, Array]:
-    """The least `l1` that zeroes all that it penalises, and whether that is known."""
+def _least_zeroing(
+    group: Group, factors: Array, inputs: Inputs, blocks: Any = None
+) -> tuple[Array, Array]:
+    """The least `l1` that zeroes all that it penalises, and whether that is known.
+
+    Given the `blocks` of a group lasso, it is the least strength of that.
+    """
     bound, data = group.models[0], _training.placed(group, Folds.everything(inputs.n))
     assert isinstance(bound, BoundLinear)
     n, d = data.x.shape
@@ -89,7 +95,7 @@ def _least_zeroing(group: Group, factors: Array, inputs: Inputs) -> tuple[Array,
             f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
             "Give them an l2, or an l1 above 0."
         )
-    top = host(_largest_slope(null, data, found.params, kept, factors))
+    top = host(_largest_slope(null, data, found.params, kept, factors, blocks))
     require(top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column")
     # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
     # the first value.
@@ -118,7 +124,7 @@ def _columns(x: Design, index: Array, kept: Array | None) -> Design:
 @portable
 @exact_matmul
 def _largest_slope(
-    model: BoundLinear, data: Data, params: Coefficients, kept: Design, factors: Array
+    model: BoundLinear, data: Data, params: Coefficients, kept: Design, factors: Array, blocks: Any
 ) -> Array:
     """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
     xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).counted()
@@ -126,7 +132,10 @@ def _largest_slope(
     rows = Rows.of(data.x[0].standardized(scaling.center, scaling.factor), data)
     z = rows_last(linear_predictor(params, data.x[1], None)) + rows.offset
     gradient = rows.transpose_times(data.weight[None] * model.family.slope(z, rows.y))[:, 1:]
-    steepest = abs(gradient).max(axis=0) * scaling.metric(model.standardize) ** -0.5
+    slopes = gradient * scaling.metric(model.standardize)[None] ** -0.5
+    steepest = (
+        abs(slopes).max(axis=0) if blocks is None else blocks.norms(slopes.T[..., None]).ravel()
+    )
     return xp.max(xp.where(factors == 0, 0, steepest / xp.where(factors == 0, 1, factors)))
 
 
@@ -158,8 +167,9 @@ def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
         for keywords in grid.with_axis(name, [1.0]).candidates():
             others = functools.partial(make, **keywords)
             group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
-            if kind == "l1":
-                top, ok = _least_zeroing(group, factors, inputs)
+            if kind != "l2":
+                blocks = group.predictors[0].model.penalty if kind == "group" else None  # type: ignore[attr-defined]
+                top, ok = _least_zeroing(group, factors, inputs, blocks)
                 inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
                 ends.append((top, top * _default_ratio(group.data)))
             else:

@@ -40,7 +40,7 @@ def _glm(
     one_of("standardize", standardize, (True, False))
     one_of("intercept", intercept, (True, False))
     if not isinstance(penalty, Penalty | None):
-        raise ValueError(f"penalty must be a jaxml.extend.Penalty, but it is {penalty!r:.60}.")
+        raise ValueError(f"penalty must come from jaxml.penalties, but it is {penalty!r:.60}.")
     if solver is not None and (l1 is not None or not (penalty is None or penalty.smooth)):
         name = "penalty" if l1 is None else "l1"
         raise ValueError(
@@ -79,7 +79,7 @@ def linear(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one of your own, as `jaxml.extend` describes.
+        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
 
     Examples:
         >>> import jaxml as jm
@@ -114,7 +114,7 @@ def logistic(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one of your own, as `jaxml.extend` describes.
+        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
         classes: The two labels. A traced `y` without them must hold 0 and 1.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.
@@ -161,7 +161,7 @@ def softmax(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one of your own, as `jaxml.extend` describes.
+        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
         classes: The labels or their number, required when `y` is traced.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.
@@ -202,7 +202,7 @@ def poisson(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one of your own, as `jaxml.extend` describes.
+        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
     """
     return _glm(families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty)
 
@@ -231,7 +231,7 @@ def glm(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one of your own, as `jaxml.extend` describes.
+        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
         classes: The two labels, for a family that takes one column of them.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.

@@ -9,6 +9,7 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor, Solver
 from jaxml._data.classes import Classes
 from jaxml._data.designs import Design
+from jaxml._data.factors import levels
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped, shaped_offset
 from jaxml._data.rows import Data
@@ -24,6 +25,7 @@ from jaxml.families._weighted import ClassWeight, ClassWeighted
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
+from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.solvers._glm.exact import Exact
@@ -55,7 +57,8 @@ class GLM(Model):
 
     def learns(self, inputs: Inputs) -> bool:
         balanced = self.class_weight is not None and self.class_weight.weights is None
-        return balanced or any(step.learns for step in self.steps)
+        sized = getattr(self.penalty, "counts_levels", False) and inputs.has_labels
+        return balanced or sized or any(step.learns for step in self.steps)
 
     def class_codes(self, inputs: Inputs) -> Array | None:
         _, y, classes = self.family.bind(inputs, self.classes, Stager(inputs, self.snapshots))
@@ -73,7 +76,9 @@ class GLM(Model):
             family = ClassWeighted(family, class_weight.weights)
         l2 = _strength("l2", self.l2, inputs, features)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
-        own = None if self.penalty is None else copied(inputs.numbers_of(self.penalty))
+        own = self.penalty and copied(inputs.numbers_of(self.penalty)).bind(
+            features.encoding, _present(x, inputs)
+        )
         if x.factors and own is None and not is_traced(l2):
             features, x = _coded(features, x, l2, l1, self.intercept, inputs)
         options = self.standardize, self.intercept, classes, ()
@@ -92,6 +97,11 @@ class GLM(Model):
             bound = dataclasses.replace(bound, solver=solver)
         return bound, data, LinearPredictor(family.kind, classes, kept, inputs.targets)
 
+    @property
+    def group(self) -> Array | None:
+        """The strength of its group lasso, if it has one."""
+        return self.penalty.strength if isinstance(self.penalty, Group) else None
+
     def per_term(self, strength: Array) -> Array:
         """One number, or one for each column of a fit, as one for each of its terms."""
         assert self.features is not None
@@ -107,6 +117,13 @@ class GLM(Model):
         if (rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)).any():
             raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
+
+
+def _present(x: Design, inputs: Inputs) -> Array:
+    """Which terms are not levels that the training rows lack."""
+    if not x.factors:
+        return np.ones(x.shape[1], bool)
+    return ~levels(x.factors, x.shape[1]) | (host(x).shares(host(inputs.training_weight)) > 0)
 
 
 def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Array:

@@ -57,8 +57,8 @@ def attach(work: Work, found: Solution) -> Coefficients:
         return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
-    penalty = work.models.stacked.shrinkage
-    if not (penalty.smooth or penalty.piecewise_linear):  # Its kinks are unknown.
+    penalty, zeros = work.models[0].shrinkage, jnp.zeros((work.data.x.shape[1], 1, 1))
+    if not (penalty.smooth or penalty.piecewise_linear) and penalty.kinks(zeros) is None:
         params = jax.tree.map(lambda a: undefined_unless(jnp.array(False), a), params)
     return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)
 
@@ -82,10 +82,13 @@ def _on_kinks(model: Any, params: Coefficients, data: Data) -> tuple[Coefficient
         The parameters, and which coefficients those are, shape `(columns, outputs)`.
     """
     coef = params.coef.reshape(len(params.coef), model.family.outputs)
-    if not model.shrinkage.piecewise_linear:
+    if model.shrinkage.smooth:
         return params, jnp.zeros(coef.shape, bool)
     unit = model.penalised_unit(data)[:, None]
     point = jax.lax.stop_gradient(coef * unit)[..., None]
+    if not model.shrinkage.piecewise_linear:
+        held = model.shrinkage.kinks(point)
+        return params, jnp.zeros(coef.shape, bool) if held is None else held[..., 0]
     face = model.shrinkage.face(point, jnp.zeros_like(point))
     held = (face.low == face.high)[..., 0]
     tied = jnp.where(held, jnp.where(held, face.low[..., 0], 0) / unit, coef)

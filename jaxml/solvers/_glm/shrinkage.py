@@ -53,7 +53,7 @@ class Shrinkage(NamedTuple):
         if self.penalty.separable:
             return rates
         steps = xp.where(diagonal[..., 1:] > 0, rates[..., 1:] * self.unit**2, np.inf)
-        least = steps.min(axis=(1, 2), keepdims=True, initial=np.inf)
+        least = self.penalty.steps(steps.T).T
         least = xp.broadcast_to(xp.where(least < np.inf, least, 1), steps.shape)
         return xp.concatenate([rates[..., :1], least / self.unit**2], axis=-1)
 
@@ -92,4 +92,6 @@ class Shrinkage(NamedTuple):
 
     def _step(self, rates: Array) -> Array:
         steps = (rates[..., 1:] * self.slope_unit * self.unit).T
-        return steps if self.penalty.separable else steps[:1, :1]
+        if self.penalty.separable:
+            return steps
+        return steps[:, :1] if self.penalty.blockwise else steps[:1, :1]

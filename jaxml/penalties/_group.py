@@ -1,0 +1,133 @@
+"""The group lasso."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxml._data.encoding import Encoding
+from jaxml._math.arrays import Array, namespace, segment_max, segment_sum
+from jaxml._runtime.trees import frozen, static
+from jaxml.penalties._norms import L1
+from jaxml.penalties._penalty import Penalty, by_column
+
+# Each column's label, or each group's columns.
+Groups = tuple[Any, ...]
+
+
+@frozen
+class Group(Penalty):
+    """`strength * sum(sqrt(size) * norm(coef))` over groups of terms, each with all its outputs.
+
+    Attributes:
+        ids: Once bound, each term's group. A term in none has a group of its own.
+        roots: The root of the size of each term's group, or 0 for such a term.
+    """
+
+    portable = blockwise = counts_levels = True
+    strength: Array
+    groups: Groups | None = static()
+    ids: Array = None
+    roots: Array = None
+
+    def bind(self, encoding: Encoding, present: Array) -> "Group":
+        by_column = _column_groups(self.groups, encoding)
+        ids = by_column.repeat(encoding.sizes)
+        grouped = ids >= 0
+        ids = np.unique(np.where(grouped, ids, -1 - np.arange(len(ids))), return_inverse=True)[1]
+        sizes = segment_sum(present.astype(self.strength.dtype), ids, len(ids))[ids]
+        roots = namespace(sizes).maximum(sizes, 1) ** 0.5 * grouped
+        return dataclasses.replace(self, ids=ids.astype(np.int32), roots=roots)
+
+    @property
+    def thresholds(self) -> Array:
+        """The factor on the norm of each term's group."""
+        return self.strength * self.roots
+
+    def norms(self, coef: Array) -> Array:
+        """That of each term's group, shape `(terms, 1, fits)`, with a derivative of 0 at 0."""
+        xp, squares = namespace(self, coef), self._totals(coef**2)[self.ids]
+        return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
+
+    def value(self, coef: Array) -> Array:
+        terms = self._totals(namespace(self, coef).ones_like(coef[:, :1, :1]))[self.ids]
+        return (by_column(self.thresholds) / terms * self.norms(coef)).sum(axis=(0, 1))
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        """Shortens each group's vector."""
+        xp, limit, norms = (
+            namespace(self, coef),
+            step * by_column(self.thresholds),
+            self.norms(coef),
+        )
+        return xp.where(norms > limit, coef * (1 - limit / xp.where(norms > 0, norms, 1)), 0)
+
+    def steps(self, longest: Array) -> Array:
+        shortest = -segment_max(-longest.min(axis=1, keepdims=True), self.ids, len(self.ids))
+        return shortest[self.ids]
+
+    def confines(self) -> Array:
+        return self.thresholds > 0
+
+    def vanishes(self) -> Array:
+        return self.strength == 0
+
+    def kinks(self, coef: Array) -> Array:
+        at_zero = (self.norms(coef) == 0) & by_column(self.confines())
+        return namespace(at_zero).broadcast_to(at_zero, coef.shape)
+
+    def can_follow(self, other: Penalty) -> bool:
+        return isinstance(other, L1)
+
+    def _totals(self, values: Array) -> Array:
+        return segment_sum(values.sum(axis=1, keepdims=True), self.ids, len(self.ids))
+
+
+def read_groups(groups: Any) -> Groups | None:
+    """The `groups` option as a tuple of labels, or of tuples."""
+    if groups is None:
+        return None
+    if isinstance(groups, str | dict | set) or not hasattr(groups, "__len__"):
+        raise ValueError(
+            f"groups must list each column's label, or each group's columns, but it is "
+            f"{groups!r:.60}."
+        )
+    items = groups.tolist() if hasattr(groups, "tolist") else list(groups)
+    nested = [hasattr(item, "__len__") and not isinstance(item, str) for item in items]
+    if any(nested) != all(nested) and items:
+        raise ValueError("groups must list each column's label, or each group's columns, not both.")
+    if any(not nested[0] and (item is None or item != item) for item in items):
+        raise ValueError(
+            "groups has a missing label. To leave a column out, list the groups' columns."
+        )
+    return tuple(tuple(np.asarray(a, object).tolist()) if nested[0] else a for a in items)
+
+
+def _column_groups(groups: Groups | None, encoding: Encoding) -> np.ndarray:
+    """Each column's group, numbered from 0, or -1 for none."""
+    width, names = encoding.width, encoding.names or ()
+    if groups is None:
+        return np.arange(width)
+    if not (groups and isinstance(groups[0], tuple)):
+        if len(groups) != width:
+            raise ValueError(f"groups has {len(groups)} labels, but there are {width} columns.")
+        numbers = {label: number for number, label in enumerate(dict.fromkeys(groups))}
+        return np.array([numbers[label] for label in groups], int)
+    # A table's own names come first, even if they are numbers.
+    places = {name: place for place, name in enumerate(names)}
+    places = (
+        places
+        if any(isinstance(name, int) for name in names)
+        else {j: j for j in range(width)} | places
+    )
+    found = np.full(width, -1)
+    for number, columns in enumerate(groups):
+        for column in columns:
+            if column not in places:
+                raise ValueError(
+                    f"groups names {column!r}, which is not one of the {width} columns."
+                )
+            if found[places[column]] >= 0:
+                raise ValueError(f"groups must not overlap, but column {column!r} is there twice.")
+            found[places[column]] = number
+    return found
