@@ -100,11 +100,6 @@ class Encoding:
             for term in ([f"{name}[{v}]" for v in levels[place]] if place in levels else [name])
         ]
 
-    def columns(self) -> list[str]:
-        """The name of each term's column."""
-        names = names_or_positions(self.names, self.width)
-        return [name for name, size in zip(names, self.sizes, strict=True) for _ in range(size)]
-
     def coded(self, unpenalised: np.ndarray, lasso: np.ndarray, intercept: bool) -> "Encoding":
         """With a reference level in each factor that no penalty makes unique.
 

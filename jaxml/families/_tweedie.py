@@ -7,6 +7,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.stager import Stager
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
+from jaxml._math.logits import times
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import NOT_NEGATIVE, Family, Targets, log_mean_exp
 
@@ -70,4 +71,4 @@ class Tweedie(Family):
 
     def _terms(self, z: Array, y: Array) -> tuple[Array, Array]:
         xp = namespace(self, z, y)
-        return xp.exp((2 - self.power) * z), y * xp.exp((1 - self.power) * z)
+        return xp.exp((2 - self.power) * z), times(y, xp.exp((1 - self.power) * z))

@@ -24,7 +24,7 @@ from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
-from jaxml.inference._tests import Test, places_of, quadratic_form
+from jaxml.inference._tests import Test, contrasts_of, quadratic_form
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -167,10 +167,12 @@ class Laplace(Tabular):
             terms: Names as in the printed table. A column's name means all its terms, and an
                 array's all its entries. By default, all but a linear model's intercept.
         """
-        terms = [terms] if isinstance(terms, str) else terms
-        places = places_of(self.fit, self.names, None if terms is None else list(map(str, terms)))
-        squares = quadratic_form(self._values[places], host(self.cov)[np.ix_(places, places)])
-        return like(self.df, Test.of("Wald test", squares, len(places), host(self.df)))
+        given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
+        contrasts = contrasts_of(self.fit, self.names, given)
+        used = np.flatnonzero(contrasts.any(axis=0))
+        cov = host(self.cov)[np.ix_(used, used)]
+        squares = quadratic_form(contrasts[:, used].astype(cov.dtype), self._values[used], cov)
+        return like(self.df, Test.of("Wald test", squares, len(contrasts), host(self.df)))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -301,7 +303,7 @@ class Laplace(Tabular):
         outputs = np.size(self.params.intercept) - (predictor.kind == "logits")
         df = np.round(found.size) - predictor.model.intercept * outputs
         if self.sandwich or found.penalty:
-            test = self.wald() if len(places_of(self.fit, self.names, None)) else None
+            test = self.wald() if len(contrasts_of(self.fit, self.names, None)) else None
         else:
             with np.errstate(all="ignore"):
                 squares = np.sum((null - deviance) / found.scale**2)

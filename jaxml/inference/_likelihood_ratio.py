@@ -9,6 +9,7 @@ from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import host, identical
+from jaxml.families._binary import Binomial, Probit
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._tests import Test
 
@@ -42,20 +43,21 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
             )
     few, many = host(smaller.estimates), host(larger.estimates)
     xp, eps = namespace(few, many), float(max(np.finfo(a.n.dtype).eps for a in (few, many)))
+    alike = smaller.noise == larger.noise and _have_one_family(smaller, larger)
     if larger.noise in ("normal", "fixed"):
         gain, size = many.log_likelihood - few.log_likelihood, abs(many.log_likelihood)
-        alike = smaller.noise == larger.noise
+        estimated = (few.df < np.inf) & (many.df < np.inf)
+        alike &= estimated | ((few.df == many.df) & (few.scale == many.scale).all())
     else:
         gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
-        models: Any = [errors.fit.predictor.model for errors in (smaller, larger)]  # type: ignore[attr-defined]
-        families = (getattr(model, "family", None) for model in models)
-        alike = is_traced(gain) or identical(*families)
     df = xp.round(many.size - few.size)
     conditions: dict[str, Any] = {
         "were fitted to different rows, targets or weights": xp.allclose(
             few.targets, many.targets, 1e3 * eps, 0
         ),
-        "have different kinds of likelihood": alike & xp.isfinite(gain),
+        "have different kinds of likelihood, or different scales": alike & xp.isfinite(gain),
+        "are not nested, since only the larger has an offset": smaller.fit.has_offset
+        or not larger.fit.has_offset,
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
         "are not nested, since the smaller fits better": gain >= -100 * eps * (size + many.n),
@@ -67,3 +69,14 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
         sound = sound & holds
     test = Test.of("Likelihood ratio test", blanked(sound, 2 * gain), df, xp.full_like(df, np.inf))
     return like(larger.df, test)
+
+
+def _have_one_family(*results: Laplace) -> bool:
+    """Whether two linear models do. What a custom model holds cannot be known."""
+    models: Any = [errors.fit.predictor.model for errors in results]  # type: ignore[attr-defined]
+    if not all(hasattr(model, "family") for model in models):
+        return True
+    one, other = (model.family for model in models)
+    if isinstance(one, Binomial):  # Labels are successes in one trial.
+        return isinstance(other, Binomial) and isinstance(one, Probit) == isinstance(other, Probit)
+    return one.name == other.name and (is_traced(one, other) or identical(one, other))

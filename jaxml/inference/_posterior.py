@@ -123,6 +123,8 @@ class Posterior(Tabular):
             raise ValueError(f"params must be {form}, as constrain gives them.")
         params, scale = params if self.samples_scale else (params, self.arguments.scale)
         with self._bound() as bindings:
+            if bindings.likelihood.noise == "quasi":
+                raise ValueError("This family's loss is a deviance, and gives no log-likelihood.")
             arrays = jax.tree.leaves(params, is_leaf=tables.is_array)
             if isinstance(bindings.predictor, CustomPredictor):
                 arrays = split(params, bindings.inputs.precision.dtype)[0].free

@@ -64,41 +64,50 @@ class Test(Tabular):
         return np.ndim(self.statistic) > 0
 
 
-def places_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> np.ndarray:
-    """Where among the `names` some terms lie, or for None all but the intercepts.
+def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> np.ndarray:
+    """The independent combinations of the named numbers that are 0 if some terms have no effect.
 
-    Those that the others fix are left out: a reference level, or a softmax's last class.
+    With None, the terms are all but the intercepts. A reference level and a softmax's last class
+    add nothing. Nor does the mean of a factor's levels, for which the intercept can stand in.
     """
-    predictor, aliases = fit.predictor, [_aliases(name) for name in names]
-    free = np.ones(len(names), bool)
+    predictor, free = fit.predictor, np.ones(len(names), bool)
+    aliases = [{name, re.sub(r"\[[^\]]*\]$", "", name)} for name in names]
+    factors: Any = ()
     if isinstance(predictor, LinearPredictor):
         encoding, outputs = predictor.features.encoding, len(names) // (len(predictor.terms) + 1)
-        for place, column in enumerate(np.repeat([*encoding.columns(), "intercept"], outputs)):
-            aliases[place] |= {column, [*predictor.terms, "intercept"][place // outputs]}
+        sources = [*map(str, predictor.features.sources()), "intercept"]
+        own = [*predictor.terms, "intercept"]
+        # A column that is called "intercept" goes by the name of its term.
+        sources[:-1] = [
+            t if s == "intercept" else s for s, t in zip(sources[:-1], own, strict=False)
+        ]
+        aliases = [{n, sources[j // outputs], own[j // outputs]} for j, n in enumerate(names)]
         by_term = np.append(encoding.estimated(), predictor.model.intercept and terms is not None)
         by_output = np.arange(outputs) < outputs - (predictor.kind == "logits")
         free = np.outer(by_term, by_output).ravel()
-    if terms is None:
-        return np.flatnonzero(free)
-    for term in terms:
+        factors = [
+            np.arange(len(names)).reshape(-1, outputs)[factor.start : factor.stop]
+            for factor in encoding.factors
+            if predictor.model.intercept and not factor.referenced
+        ]
+    for term in terms or ():
         if not any(term in each for each in aliases):
             raise ValueError(f"terms names {term!r}, but the fit's terms are {listed(names)}.")
-    if not (chosen := free & [not each.isdisjoint(terms) for each in aliases]).any():
+    chosen = free & [terms is None or not each.isdisjoint(terms) for each in aliases]
+    if terms is not None and not chosen.any():
         raise ValueError(f"terms is {list(terms)}, of which none was estimated.")
-    return np.flatnonzero(chosen)
-
-
-def _aliases(name: str) -> set[str]:
-    """A name, and what it is without its levels and indices."""
-    bare = re.sub(r"\[[^\]]*\]", "", name)
-    return {name, bare}
+    contrasts = np.eye(len(names), dtype=np.int8)
+    for levels in (levels[free[levels]] for places in factors for levels in places.T):
+        if len(levels) and chosen[levels].all():
+            contrasts[levels, levels[0]], chosen[levels[0]] = -1, False
+    return contrasts[chosen]
 
 
 @exact_matmul
 @np.errstate(all="ignore")
-def quadratic_form(values: Array, cov: Array) -> Array:
-    """`values @ inverse(cov) @ values`, or NaN if the covariance is singular."""
-    xp = namespace(values, cov)
+def quadratic_form(contrasts: Array, values: Array, cov: Array) -> Array:
+    """The contrasts' squared distance from 0 in their covariance, or NaN if that is singular."""
+    xp, values, cov = namespace(values, cov), contrasts @ values, contrasts @ cov @ contrasts.T
     errors = xp.sqrt(cov.diagonal())
     correlation, ratios = cov / errors[:, None] / errors[None], values / errors
     margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * np.eye(len(cov), dtype=cov.dtype)

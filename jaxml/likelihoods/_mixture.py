@@ -37,7 +37,9 @@ def _row_axes(
         one = {
             name: jax.ShapeDtypeStruct(shapes[name][axes[name] + 1 :], "float32") for name in shapes
         }
-        observation = jax.ShapeDtypeStruct(rows[depth:], as_array(y).dtype)
+        observation = jax.ShapeDtypeStruct(
+            rows[depth:], jax.dtypes.canonicalize_dtype(as_array(y).dtype)
+        )
         try:
             value = jax.eval_shape(lambda y, own: family(y, **parameters | own), observation, one)
         except (TypeError, ValueError):

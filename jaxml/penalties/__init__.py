@@ -16,14 +16,15 @@ __all__ = ["Penalty", "group"]
 def group(strength: ArrayLike, groups: Any = None) -> Penalty:
     """The group lasso, `strength * sum(sqrt(size) * norm(coef))`, which drops whole groups.
 
-    A group's size is its number of terms in the training rows. Its norm is over all their outputs,
-    and is that of standardised columns, as for `l1`.
+    A group's size is its number of terms in the training rows. Its norm is over all their outputs.
+    As for `l1`, columns of numbers are standardised, and levels are not.
 
     Args:
         strength: A number.
         groups: A label for each column. Or a list of groups, each a list of columns by name or
             position; a column in none is not penalised. By default each column is a group, so a
             categorical one keeps or loses all its levels.
+            A formula's terms count as columns.
 
     Examples:
         >>> import jaxml as jm

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._data.encoding import Encoding
 from jaxml._math.arrays import Array, namespace, segment_max, segment_sum
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._norms import L1
@@ -30,9 +29,9 @@ class Group(Penalty):
     ids: Array = None
     roots: Array = None
 
-    def bind(self, encoding: Encoding, present: Array) -> "Group":
-        by_column = _column_groups(self.groups, encoding)
-        ids = by_column.repeat(encoding.sizes)
+    def bind(self, columns: list[Any], present: Array) -> "Group":
+        places = {name: place for place, name in enumerate(dict.fromkeys(columns))}
+        ids = _column_groups(self.groups, places)[[places[name] for name in columns]]
         grouped = ids >= 0
         ids = np.unique(np.where(grouped, ids, -1 - np.arange(len(ids))), return_inverse=True)[1]
         sizes = segment_sum(present.astype(self.strength.dtype), ids, len(ids))[ids]
@@ -76,6 +75,12 @@ class Group(Penalty):
         at_zero = (self.norms(coef) == 0) & by_column(self.confines())
         return namespace(at_zero).broadcast_to(at_zero, coef.shape)
 
+    def majorant(self, coef: Array) -> Array:
+        xp, norms = namespace(self, coef), self.norms(coef)
+        return xp.broadcast_to(
+            by_column(self.thresholds) / xp.where(norms > 0, norms, 1), coef.shape
+        )
+
     def can_follow(self, other: Penalty) -> bool:
         return isinstance(other, L1)
 
@@ -103,9 +108,9 @@ def read_groups(groups: Any) -> Groups | None:
     return tuple(tuple(np.asarray(a, object).tolist()) if nested[0] else a for a in items)
 
 
-def _column_groups(groups: Groups | None, encoding: Encoding) -> np.ndarray:
+def _column_groups(groups: Groups | None, places: dict[Any, int]) -> np.ndarray:
     """Each column's group, numbered from 0, or -1 for none."""
-    width, names = encoding.width, encoding.names or ()
+    width, names = len(places), list(places)
     if groups is None:
         return np.arange(width)
     if not (groups and isinstance(groups[0], tuple)):
@@ -114,19 +119,13 @@ def _column_groups(groups: Groups | None, encoding: Encoding) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(groups))}
         return np.array([numbers[label] for label in groups], int)
     # A table's own names come first, even if they are numbers.
-    places = {name: place for place, name in enumerate(names)}
-    places = (
-        places
-        if any(isinstance(name, int) for name in names)
-        else {j: j for j in range(width)} | places
-    )
+    if not any(isinstance(name, int) for name in names):
+        places = {j: j for j in range(width)} | places
     found = np.full(width, -1)
     for number, columns in enumerate(groups):
         for column in columns:
             if column not in places:
-                raise ValueError(
-                    f"groups names {column!r}, which is not one of the {width} columns."
-                )
+                raise ValueError(f"groups names {column!r}, but the columns are {names!r:.200}.")
             if found[places[column]] >= 0:
                 raise ValueError(f"groups must not overlap, but column {column!r} is there twice.")
             found[places[column]] = number

@@ -63,6 +63,9 @@ class L1(Penalty):
         xp, strength = namespace(self, coef), by_column(self.strength)
         return xp.maximum(abs(gradient + strength * xp.sign(coef)) - strength * (coef == 0), 0)
 
+    def majorant(self, coef: Array) -> Array:
+        return by_column(self.strength) / namespace(self, coef).where(coef == 0, 1, abs(coef))
+
     def face(self, coef: Array, gradient: Array) -> Face:
         xp, strength = namespace(self, coef), by_column(self.strength)
         sign = xp.sign(coef - gradient * ((coef == 0) & (abs(gradient) > strength)))

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
-from jaxml._data.encoding import Encoding
 from jaxml._math.arrays import Array
 from jaxml._runtime.trees import frozen
 
@@ -68,8 +67,8 @@ class Penalty(abc.ABC):
         Only the other columns can separate classes.
         """
 
-    def bind(self, encoding: Encoding, present: Array) -> "Penalty":
-        """The penalty on the terms of some columns, given which terms the training rows have."""
+    def bind(self, columns: list[Any], present: Array) -> "Penalty":
+        """The penalty on some terms, given the column of each, and which the training rows have."""
         return self
 
     def steps(self, longest: Array) -> Array:
@@ -80,6 +79,13 @@ class Penalty(abc.ABC):
         """Unless `piecewise_linear`, which coefficients a small change leaves at 0, if known.
 
         With them, fits have derivatives. `value` must be smooth in the other coefficients.
+        """
+        return None
+
+    def majorant(self, coef: Array) -> Array | None:
+        """Off its `kinks`, the curvatures of a ridge that touches the rest there from above.
+
+        With them, solvers take steps that columns of mixed units or collinear ones do not slow.
         """
         return None
 
@@ -175,6 +181,10 @@ class InTurn(Penalty):
     def vanishes(self) -> Array:
         return self.first.vanishes() & self.second.vanishes()
 
+    def majorant(self, coef: Array) -> Array:
+        ridges: Any = self.first.majorant(coef), self.second.majorant(coef)
+        return ridges[0] + ridges[1]
+
     def kinks(self, coef: Array) -> Array:
         face = self.first.face(coef, 0 * coef)
         return (face.low == face.high) | self.second.kinks(coef)
@@ -194,12 +204,12 @@ class Sum(Penalty):
     smooth, separable, piecewise_linear, has_log_prior = (
         _of("other", name) for name in ("smooth", "separable", "piecewise_linear", "has_log_prior")
     )
-    blockwise, counts_levels, steps, kinks = (
-        _of("other", name) for name in ("blockwise", "counts_levels", "steps", "kinks")
+    blockwise, counts_levels, steps, kinks, majorant = (
+        _of("other", name) for name in ("blockwise", "counts_levels", "steps", "kinks", "majorant")
     )
 
-    def bind(self, encoding: Encoding, present: Array) -> Penalty:
-        return Sum(self.quadratic.bind(encoding, present), self.other.bind(encoding, present))
+    def bind(self, columns: list[Any], present: Array) -> Penalty:
+        return Sum(self.quadratic.bind(columns, present), self.other.bind(columns, present))
 
     def value(self, coef: Array) -> Array:
         return self.quadratic.value(coef) + self.other.value(coef)

@@ -126,6 +126,15 @@ class Features:
         found = (step.unused(names) for step in self.steps)
         return next((each for each in found if each is not None), set())
 
+    def sources(self) -> list[Any]:
+        """Each term's column, by name or else position. A formula's terms count as columns."""
+        names = list(self.encoding.names or range(self.encoding.width))
+        for step in reversed(self.steps):
+            names = list(map(step.source, names))
+        return [
+            name for name, size in zip(names, self.encoding.sizes, strict=True) for _ in range(size)
+        ]
+
     def seen(self, data: Data) -> Array | None:
         """The levels' shares of some training rows, or None if there are no levels."""
         return host(_shares(data.x, data.weight)) if self.encoding.levels else None

@@ -117,6 +117,9 @@ class Evaluated(Learnt):
             notes.append(named_levels(as_labels(columns[place]), rows, frame.called(place)))
         return np.any(list(found.values()), axis=0), notes
 
+    def source(self, name: Any) -> Any:
+        return re.sub(r"\[[^\]]*\](?=:|$)", "", name) if isinstance(name, str) else name
+
     def unused(self, names: tuple[Any, ...]) -> set[Any]:
         return {name for name in names if str(name) not in self.state.required_variables}
 

@@ -27,6 +27,10 @@ class Learnt(abc.ABC):
         """Which of the columns it never reads, or None if it hands each on to the next step."""
         return set()
 
+    def source(self, name: Any) -> Any:
+        """The name of what gave one of its columns, and maybe others."""
+        return name
+
     @property
     def state(self) -> Any:
         """What it learnt, for `Fit.preprocessing`."""

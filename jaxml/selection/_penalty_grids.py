@@ -81,6 +81,8 @@ def _least_zeroing(
     inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
     index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
     l2 = host(bound.shrinkage).ridge()
+    if data.x.factors and bound.standardize:  # Apart from their factor, levels get standardised.
+        l2 = l2 * host(_metric(data, bound.intercept))
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
     null = dataclasses.replace(bound, shrinkage=L2(l2), solver=Exact(), init=None)
     kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
@@ -113,6 +115,11 @@ def _default_ratio(data: Data) -> float:
         )
         d -= np.count_nonzero(absent & levels(data.x.factors, d))
     return 1e-2 if d > n else 1e-3
+
+
+@portable(static="intercept")
+def _metric(data: Data, intercept: bool) -> Array:
+    return data.x.moments(data.weight, intercept).metric(True)
 
 
 @portable

@@ -297,3 +297,31 @@ def test_each_rows_log_likelihood_for_each_draw():
     rates = jm.log_posterior(models.distribution(likelihoods.poisson), COUNTS)
     found = rates.log_likelihood({"rate": np.array([2.0, 7.0])})
     assert_allclose(found, stats.poisson.logpmf(COUNTS, [[2], [7]]))
+
+
+@pytest.mark.parametrize("robust", [False, "HC3"])
+def test_a_slight_ridge_leaves_a_factors_test_as_it_was(robust):
+    plain, ridged = (errors(models.linear(l2), X, PRICE, robust=robust) for l2 in (0, 1e-4))
+    for terms in "Job", None:
+        one, other = plain.wald(terms), ridged.wald(terms)
+        assert_allclose([one.df, one.statistic], [other.df, other.statistic], 1e-3)
+
+
+def test_a_columns_name_is_not_taken_for_anothers():
+    ours = errors(models.linear(), pd.DataFrame(NUMBERS, X.index, ["a", "a[1]"]), PRICE)
+    assert_allclose(ours.wald("a").p_value, ours.p_values.coef[0])
+    assert errors(models.linear(), pd.DataFrame(NUMBERS, X.index, [7, 0]), PRICE).wald(7).df == 1
+
+
+def test_likelihoods_that_are_not_nested_are_refused():
+    few = NUMBERS[:, :1]
+    for smaller, larger in [
+        (errors(models.logistic(), few, GOOD), errors(models.glm("probit"), NUMBERS, GOOD)),
+        (errors(models.linear(), few, PRICE, scale=1.0), errors(models.linear(), NUMBERS, PRICE)),
+        (
+            errors(models.poisson(), few, COUNTS),
+            errors(models.poisson(), NUMBERS, COUNTS, offset=OFFSET),
+        ),
+    ]:
+        with pytest.raises(ValueError, match=r"kinds of likelihood|has an offset"):
+            jm.likelihood_ratio(smaller, larger)

@@ -67,3 +67,11 @@ def test_what_is_outside_its_support_is_named():
         jm.fit(model(1.5), X, 0 * CLAIMS)
     with pytest.raises(ValueError, match="changes the loss"):
         _ = jm.cross_validate(model, X, CLAIMS, FOLDS, grid={"power": [1.2, 1.8]}).best
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("power", [1, 1.1, 1.5, 1.95])
+def test_a_level_with_no_claims_has_no_optimum(power, dtype):
+    rare = (CLAIMS == 0) & (np.arange(300) < 20)
+    with pytest.warns(jm.FitWarning, match="no finite optimum"):
+        jm.fit(model(power), np.c_[X, rare].astype(dtype), CLAIMS)

@@ -7,10 +7,10 @@ import pytest
 from datasets import credit, simulate
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.linear_model import MultiTaskLasso
+from sklearn.linear_model import MultiTaskLasso, Ridge
 
 import jaxml as jm
-from jaxml import models, penalties, plot
+from jaxml import models, penalties, plot, preprocessing
 
 TABLE, STATUS = credit(500)
 PRICE, TABLE = TABLE["Price"].to_numpy(float), TABLE[["Job", "Age", "Marital", "Time", "Home"]]
@@ -126,3 +126,25 @@ def test_a_held_out_level_changes_no_fit():
 def test_bad_groups_are_named(groups, message):
     with pytest.raises(ValueError, match=message):
         jm.fit(models.linear(penalty=penalties.group(1.0, groups)), TABLE, PRICE)
+
+
+@pytest.mark.parametrize("l1", [None, 1e-9])
+def test_a_group_of_mixed_units_is_a_ridge_of_its_own_norm(l1, namespace):
+    x = (X + X[:, :1]) * [1e5, 1e3, 1, 0.1]
+    fit = jm.fit(
+        models.linear(l1=l1, penalty=penalties.group(1.0, [0] * 4), standardize=False), x, Y
+    )
+    ridge = Ridge(2 / np.linalg.norm(fit.params.coef), solver="svd").fit(x, Y)
+    assert_allclose(fit.params.coef, ridge.coef_, 1e-5)
+
+
+def test_a_formulas_terms_are_its_groups():
+    steps = preprocessing.formula("bs(Age, df=4) + Job + Time")
+    rows = TABLE["Job"].notna().to_numpy()
+
+    def coef(groups):
+        model = models.linear(penalty=penalties.group(9e3, groups), preprocess=steps)
+        return jm.fit(model, TABLE[rows], PRICE[rows]).params.coef
+
+    assert_allclose(coef(None), coef([["Job"], ["bs(Age, df=4)"], ["Time"]]))
+    assert sorted(np.unique(coef(None)[:4] != 0)) in ([False], [True]) and coef(None).any()

@@ -77,7 +77,7 @@ class GLM(Model):
         l2 = _strength("l2", self.l2, inputs, features)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
         own = self.penalty and copied(inputs.numbers_of(self.penalty)).bind(
-            features.encoding, _present(x, inputs)
+            features.sources(), _present(x, inputs)
         )
         if x.factors and own is None and not is_traced(l2):
             features, x = _coded(features, x, l2, l1, self.intercept, inputs)

@@ -2,7 +2,8 @@
 
 A piecewise linear penalty gets an active-set method, which collinear columns do not slow. It lets
 the violators in, solves with their signs fixed, and steps as far as that gains. If that takes long,
-or the penalty has no faces, accelerated proximal gradient steps take turns with it.
+or the penalty has no faces, accelerated proximal gradient steps take turns with it, or
+with the ridges that majorise such a penalty.
 """
 
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from jaxml.solvers._glm.shrinkage import Shrinkage
 _ROUNDS = 50
 _FACES_AT_FIRST = 12
 _BURST = 40
+_RIDGES = 6
 # The shares of a step that are tried, with all the coefficients that would cross a kink held on it.
 _LENGTHS = (1.0, 0.0)
 # Curvature that keeps collinear columns solvable. Less would let rounding move them apart.
@@ -73,6 +75,13 @@ def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Arra
             first = point._replace(count=xp.zeros_like(point.count))
             point = while_loop(
                 lambda p: p.unsolved.any() & (p.count < limit), solver.on_face, first
+            )
+        elif problem.hessian is not None and shrinkage.majorant(point.theta) is not None:
+            first = point._replace(count=xp.zeros_like(point.count))
+            point = while_loop(
+                lambda p: p.unsolved.any() & (p.count < _RIDGES * (rounds > 1)),
+                solver.ridged,
+                first,
             )
         return cond(point.unsolved.any(), lambda: solver.burst(point), lambda: point), rounds + 1
 
@@ -143,6 +152,16 @@ class _Solver:
             return new._replace(entering=entering)
 
         return cond(crossing.any(), cut_short, whole)
+
+    def ridged(self, point: _Point) -> _Point:
+        """Minimises with the penalty's majorant, which lowers the objective whatever the units."""
+        xp, hessian, majorant = self.xp, self.problem.hessian, self.shrinkage.majorant(point.theta)
+        assert hessian is not None and majorant is not None
+        ridge, moving = majorant[0], self.free & ~majorant[1] & point.unsolved
+        gradient = point.gradient + ridge * point.theta
+        step = -hessian.solve(self.ridge + ridge, gradient, moving, Factors())
+        step = xp.where(xp.isfinite(step), step, 0)
+        return self.examined(point.theta + step, point.gradient + self.times(step), point.count + 1)
 
     def burst(self, point: _Point) -> _Point:
         """Accelerated proximal gradient steps, which restart when the momentum points uphill."""

@@ -77,6 +77,14 @@ class Shrinkage(NamedTuple):
         low, high = face.low.T / self.unit, face.high.T / self.unit
         return Face(slope, with_first(-np.inf, low), with_first(np.inf, high))
 
+    def majorant(self, theta: Array) -> tuple[Array, Array] | None:
+        """As for a `Penalty`, with the coefficients that are on its kinks."""
+        coef = self._coef(theta)
+        if self.penalty.piecewise_linear or (ridge := self.penalty.majorant(coef)) is None:
+            return None
+        held: Array = self.penalty.kinks(coef)
+        return with_first(0, ridge.T * self.slope_unit * self.unit), with_first(False, held.T)
+
     def columns(self, index: Array) -> "Shrinkage":
         """On some of the `p` coefficients, of which the intercept must be the first."""
         own = index[1:] - 1
