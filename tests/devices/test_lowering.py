@@ -70,3 +70,16 @@ def test_lowers_for_cuda_and_tpu(name, monkeypatch):
     assert exported.platforms == ("cuda", "tpu")
     if name not in UNPINNED:
         assert [line for line in products if "HIGHEST" not in line] == []
+
+
+@pytest.mark.parametrize(("family", "penalty"), [("linear", "l1"), ("logistic", "l2")])
+def test_an_accelerators_blocks_and_batches_give_the_hosts_result(family, penalty, monkeypatch):
+    x, y = simulate(family, n=30_011)
+
+    def loss(x):
+        grid = {penalty: [1.0, 300.0]}
+        return jm.cross_validate(getattr(models, family), x, y, np.arange(len(y)) % 3, grid=grid)
+
+    expected = loss(x).scores["loss"]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_allclose(loss(jnp.float32(x)).scores["loss"], expected, 2e-5)
