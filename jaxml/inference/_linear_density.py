@@ -73,7 +73,7 @@ class LinearDensity(Density):
     @staticmethod
     def of(model: BoundLinear, data: Data, likelihood: Likelihood) -> "LinearDensity":
         """The density, on either namespace."""
-        scaling = data.x.moments(data.weight, model.intercept)
+        scaling = model.scaling(data)
         data = data.masked() if is_traced(data) or not data.weight.all() else data
         design = data.x.standardized(scaling.center, scaling.factor)
         present = np.ones(model.family.outputs, bool)
@@ -133,25 +133,46 @@ class LinearDensity(Density):
         return scores.reshape(-1, len(self.data.weight))
 
     def penalty(self, theta: Theta) -> Array:
-        coef = self._penalised(theta[0]) @ self._bases()[0]
-        return self.likelihood.factor * self.model.shrinkage_of(coef)
+        unit = self.scaling.unit(self.model.standardize)
+        return self.likelihood.factor * self.model.shrinkage_of(self.params(theta).coef, unit)
 
     def penalty_derivatives(self, theta: Theta) -> Derivatives:
         xp = namespace(theta)
         ridge = self.likelihood.factor * xp.reshape(self.model.shrinkage.ridge(), (-1, 1))
         ridge = self._penalised(self._penalised(ridge * self.live(theta)[0]))
         diagonal = raveled([ridge.astype(theta[0].dtype), *map(xp.zeros_like, theta[1:])])
-        return Derivatives(diagonal * raveled(theta), xp.diag(diagonal))
+        hessian, factor = xp.diag(diagonal), self.scaling.factor
+        if (form := self.model.shrinkage.form()) is not None:
+            outputs = xp.diag(self._bases()[0].any(axis=1).astype(form.dtype))
+            form = xp.kron(self.likelihood.factor * form * xp.outer(factor, factor), outputs)
+            hessian = hessian + xp.pad(form, (0, len(hessian) - len(form)))
+        return Derivatives(hessian @ raveled(theta), hessian)
 
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The penalty over the dispersion, normalised. At any scale, its mode is the fit's."""
         xp, penalty, coef = namespace(theta, scale), self.model.shrinkage, self._penalised(theta[0])
+        if penalty.form() is not None:
+            return self._normal_log_prior(theta, scale)
         penalty = L2(penalty.ridge()) if penalty.smooth else penalty
         precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape)
         logs = penalty.log_prior(coef[..., None], precision[..., None])[..., 0]
         if self.model.standardize:
             logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
         return xp.where(self.live(theta)[0], logs, 0).sum()
+
+    def _normal_log_prior(self, theta: Theta, scale: Array) -> Array:
+        """That of a quadratic form and a ridge, which is flat in the directions that they miss."""
+        xp, penalty, varies = namespace(theta, scale), self.model.shrinkage, self.scaling.varies
+        ridge = penalty.ridge() * self.scaling.unit(self.model.standardize) ** 2
+        matrix = (penalty.form() + xp.diag(ridge)) * xp.outer(varies, varies)
+        values, coef = xp.linalg.eigvalsh(matrix), theta[0] * self.scaling.factor[:, None]
+        proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]
+        precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape[1:])
+        logs = xp.log(xp.outer(xp.where(proper, values, 1), precision)) / 2 - HALF_LOG_TWO_PI
+        counted = proper[:, None] & self._bases()[0].any(axis=1)[None]
+        return (
+            xp.where(counted, logs, 0).sum() - (coef * (matrix @ coef)).sum(axis=0) @ precision / 2
+        )
 
     def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
         family, z = self.model.family, self._predictor(theta)

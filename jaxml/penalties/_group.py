@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, segment_max, segment_sum
+from jaxml._math.arrays import Array, fori_loop, namespace, segment_max, segment_sum
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._norms import L1
-from jaxml.penalties._penalty import Penalty, by_column
+from jaxml.penalties._penalty import InTurn, Penalty, by_column, places_of
 
 # Each column's label, or each group's columns.
 Groups = tuple[Any, ...]
@@ -30,8 +30,7 @@ class Group(Penalty):
     roots: Array = None
 
     def bind(self, columns: list[Any], present: Array) -> "Group":
-        places = {name: place for place, name in enumerate(dict.fromkeys(columns))}
-        ids = _column_groups(self.groups, places)[[places[name] for name in columns]]
+        ids = _term_groups(self.groups, columns)
         grouped = ids >= 0
         ids = np.unique(np.where(grouped, ids, -1 - np.arange(len(ids))), return_inverse=True)[1]
         sizes = segment_sum(present.astype(self.strength.dtype), ids, len(ids))[ids]
@@ -54,11 +53,8 @@ class Group(Penalty):
 
     def prox(self, coef: Array, step: Array) -> Array:
         """Shortens each group's vector."""
-        xp, limit, norms = (
-            namespace(self, coef),
-            step * by_column(self.thresholds),
-            self.norms(coef),
-        )
+        xp, norms = namespace(self, coef), self.norms(coef)
+        limit = step * by_column(self.thresholds)
         return xp.where(norms > limit, coef * (1 - limit / xp.where(norms > 0, norms, 1)), 0)
 
     def steps(self, longest: Array) -> Array:
@@ -81,11 +77,40 @@ class Group(Penalty):
             by_column(self.thresholds) / xp.where(norms > 0, norms, 1), coef.shape
         )
 
-    def can_follow(self, other: Penalty) -> bool:
-        return isinstance(other, L1)
+    def after(self, other: Penalty) -> Penalty:
+        if not other.separable:
+            return super().after(other)
+        return (InTurn if isinstance(other, L1) else _Bisected)(other, self)
 
     def _totals(self, values: Array) -> Array:
         return segment_sum(values.sum(axis=1, keepdims=True), self.ids, len(self.ids))
+
+
+@frozen
+class _Bisected(InTurn):
+    """The group lasso beside any separable penalty.
+
+    A group's proximal point is the other's `prox(t * coef, t * step)`, for the `t` in `[0, 1]` at
+    which its norm is `t / (1 - t)` times the threshold.
+    """
+
+    second: Group
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        xp, limit = namespace(self, coef, step), step * by_column(self.second.thresholds)
+
+        def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            low, t = state[0], state[0] + state[1]
+            beyond = self.second.norms(self.first.prox(t * coef, t * step)) * (1 - t) < t * limit
+            return xp.where(beyond, low, t), state[1] / 2
+
+        first = xp.zeros_like(coef[:, :1]), xp.full((), 0.5, coef.dtype)
+        t = fori_loop(0, np.finfo(coef.dtype).nmant + 1, halve, first)[0]
+        t = xp.where(limit > 0, t, 1)
+        return self.first.prox(t * coef, t * step)
+
+    def kinks(self, coef: Array) -> None:
+        return None
 
 
 def read_groups(groups: Any) -> Groups | None:
@@ -108,25 +133,24 @@ def read_groups(groups: Any) -> Groups | None:
     return tuple(tuple(np.asarray(a, object).tolist()) if nested[0] else a for a in items)
 
 
-def _column_groups(groups: Groups | None, places: dict[Any, int]) -> np.ndarray:
-    """Each column's group, numbered from 0, or -1 for none."""
-    width, names = len(places), list(places)
-    if groups is None:
-        return np.arange(width)
+def _term_groups(groups: Groups | None, columns: list[Any]) -> np.ndarray:
+    """Each term's group, numbered from 0, or -1 for none."""
+    names = list(dict.fromkeys(columns))
     if not (groups and isinstance(groups[0], tuple)):
-        if len(groups) != width:
-            raise ValueError(f"groups has {len(groups)} labels, but there are {width} columns.")
-        numbers = {label: number for number, label in enumerate(dict.fromkeys(groups))}
-        return np.array([numbers[label] for label in groups], int)
-    # A table's own names come first, even if they are numbers.
-    if not any(isinstance(name, int) for name in names):
-        places = {j: j for j in range(width)} | places
-    found = np.full(width, -1)
-    for number, columns in enumerate(groups):
-        for column in columns:
-            if column not in places:
-                raise ValueError(f"groups names {column!r}, but the columns are {names!r:.200}.")
-            if found[places[column]] >= 0:
-                raise ValueError(f"groups must not overlap, but column {column!r} is there twice.")
-            found[places[column]] = number
+        labels = names if groups is None else groups
+        if len(labels) != len(names):
+            raise ValueError(
+                f"groups has {len(labels)} labels, but there are {len(names)} columns."
+            )
+        numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
+        by_name = {name: numbers[label] for name, label in zip(names, labels, strict=True)}
+        return np.array([by_name[column] for column in columns], int)
+    found, listed = np.full(len(columns), -1), [column for group in groups for column in group]
+    owners = np.arange(len(groups)).repeat(list(map(len, groups)))
+    for column, terms, owner in zip(
+        listed, places_of("groups", listed, columns), owners, strict=True
+    ):
+        if found[terms[0]] >= 0:
+            raise ValueError(f"groups must not overlap, but column {column!r} is there twice.")
+        found[terms] = owner
     return found

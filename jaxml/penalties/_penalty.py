@@ -1,12 +1,14 @@
-"""The contract of a penalty, and the sum of two."""
+"""The contract of a penalty, and sums of them."""
 
 import abc
+import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxml._math.arrays import Array
+from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import frozen
 
 
@@ -38,6 +40,7 @@ class Penalty(abc.ABC):
         piecewise_linear: Whether the rest is separable and linear between kinks. With its `face`,
             solvers take Newton steps in place of proximal gradient steps.
         blockwise: Whether `prox` takes a step for each block of columns, as `steps` gives them.
+        restricts: Whether it is infinite somewhere. A `prox` of step 0 then leads away from there.
         counts_levels: Whether `bind` depends on which levels the training rows have.
     """
 
@@ -46,6 +49,7 @@ class Penalty(abc.ABC):
     separable: ClassVar[bool] = False
     piecewise_linear: ClassVar[bool] = False
     blockwise: ClassVar[bool] = False
+    restricts: ClassVar[bool] = False
     counts_levels: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -71,6 +75,17 @@ class Penalty(abc.ABC):
         """The penalty on some terms, given the column of each, and which the training rows have."""
         return self
 
+    def standardized(self, unit: Array) -> "Penalty":
+        """If it is in the user's units, the same penalty as a function of `unit * coef`.
+
+        `unit` has shape `(columns, 1, fits)`.
+        """
+        return self
+
+    def shrinks(self) -> Array:
+        """Whether it sets the overall level of a factor's terms, which then need no reference."""
+        return self.confines()
+
     def steps(self, longest: Array) -> Array:
         """The longest steps that `prox` takes within some limits, which are shaped like `coef`."""
         return longest.min(axis=(0, 1), keepdims=True, initial=np.inf)
@@ -89,13 +104,20 @@ class Penalty(abc.ABC):
         """
         return None
 
-    def can_follow(self, other: "Penalty") -> bool:
-        """Whether its `prox` after the other's is that of their sum."""
-        return False
+    def after(self, other: "Penalty") -> "Penalty":
+        """Its sum with another that has a proximal step."""
+        raise ValueError(
+            f"{type(other).__name__} and {type(self).__name__} each have a proximal step, and "
+            "that of their sum does not follow. Write the sum as one Penalty."
+        )
 
     def ridge(self) -> Array:
         """The second derivative of the quadratic part: one number, or one per column."""
         return 0.0
+
+    def form(self) -> Array | None:
+        """A further quadratic part, `coef @ form @ coef / 2` in the user's units, if it has one."""
+        return None
 
     def vanishes(self) -> Array:
         """Whether the rest is known to be 0 everywhere."""
@@ -117,7 +139,7 @@ class Penalty(abc.ABC):
 
     def columns(self, index: Array, d: int) -> "Penalty":
         """A `separable` penalty on some of its `d` columns."""
-        return jax.tree.map(lambda leaf: leaf[index] if leaf.shape == (d,) else leaf, self)
+        return jax.tree.map(lambda a: a[index] if a.shape[:2] in ((d,), (d, 1)) else a, self)
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
         """The log-density of each coefficient, which is 0 where it is flat.
@@ -134,19 +156,21 @@ class Penalty(abc.ABC):
         """Whether `log_prior` is given."""
         return type(self).log_prior is not Penalty.log_prior
 
+    @property
+    def parts(self) -> tuple["Penalty", ...]:
+        """The terms of a sum."""
+        return (self,)
+
     def __add__(self, other: "Penalty") -> "Penalty":
-        for first, second in (self, other), (other, self):
-            if first.smooth:
-                return Sum(first, second)
-        for first, second in (self, other), (other, self):
-            if isinstance(first, Sum):
-                return Sum(first.quadratic, first.other + second)
-            if second.can_follow(first):
-                return InTurn(first, second)
-        raise ValueError(
-            f"{type(self).__name__} and {type(other).__name__} each have a proximal step, and "
-            "that of their sum does not follow. Write the sum as one Penalty."
+        if not isinstance(other, Penalty):
+            return NotImplemented
+        # In this order, each proximal step can follow those before it.
+        parts = sorted(
+            self.parts + other.parts, key=lambda p: (not p.smooth, not p.separable, p.restricts)
         )
+        smooth, rest = [p for p in parts if p.smooth], [p for p in parts if not p.smooth]
+        last = functools.reduce(lambda a, b: b.after(a), rest) if rest else smooth.pop()
+        return functools.reduce(lambda total, part: Sum(part, total), smooth[::-1], last)
 
 
 def by_column(values: Array) -> Array:
@@ -158,32 +182,66 @@ def _of(part: str, name: str) -> Any:
     return property(lambda self: getattr(getattr(self, part), name))
 
 
-@frozen
-class InTurn(Penalty):
-    """The sum of a `piecewise_linear` penalty and one whose proximal step can follow its own."""
+def _of_both(name: str, combine: Any) -> Any:
+    return property(lambda self: combine(getattr(part, name) for part in self.parts))
 
+
+class _Pair(Penalty):
     first: Penalty
     second: Penalty
 
-    portable, blockwise, steps = (
-        _of("second", name) for name in ("portable", "blockwise", "steps")
-    )
+    portable, separable = (_of_both(name, all) for name in ("portable", "separable"))
+    restricts, counts_levels = (_of_both(name, any) for name in ("restricts", "counts_levels"))
+    blockwise, steps = (_of("second", name) for name in ("blockwise", "steps"))
+
+    @property
+    def parts(self) -> tuple[Penalty, ...]:
+        return self.first.parts + self.second.parts
+
+    def bind(self, columns: list[Any], present: Array) -> Penalty:
+        return self._map(lambda part: part.bind(columns, present))
+
+    def standardized(self, unit: Array) -> Penalty:
+        return self._map(lambda part: part.standardized(unit))
 
     def value(self, coef: Array) -> Array:
         return self.first.value(coef) + self.second.value(coef)
 
-    def prox(self, coef: Array, step: Array) -> Array:
-        return self.second.prox(self.first.prox(coef, step), step)
-
     def confines(self) -> Array:
         return self.first.confines() | self.second.confines()
+
+    def shrinks(self) -> Array:
+        return self.first.shrinks() | self.second.shrinks()
 
     def vanishes(self) -> Array:
         return self.first.vanishes() & self.second.vanishes()
 
-    def majorant(self, coef: Array) -> Array:
-        ridges: Any = self.first.majorant(coef), self.second.majorant(coef)
-        return ridges[0] + ridges[1]
+    def _map(self, function: Any) -> Penalty:
+        return dataclasses.replace(self, first=function(self.first), second=function(self.second))  # type: ignore[type-var]
+
+
+@frozen
+class InTurn(_Pair):
+    """The sum of two penalties whose proximal step is the second's after the first's."""
+
+    first: Penalty
+    second: Penalty
+
+    piecewise_linear = _of_both("piecewise_linear", all)
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        return self.second.prox(self.first.prox(coef, step), step)
+
+    def face(self, coef: Array, gradient: Array) -> Face:
+        xp, first = namespace(self, coef, gradient), self.first.face(coef, gradient)
+        second = self.second.face(coef, xp.where(first.low < first.high, gradient + first.slope, 0))
+        low, high = (xp.where(a < second.low, second.low, a) for a in first[1:])
+        low, high = (xp.where(a > second.high, second.high, a) for a in (low, high))
+        return Face(first.slope + second.slope, low, high)
+
+    def majorant(self, coef: Array) -> Array | None:
+        one, other = self.first.majorant(coef), self.second.majorant(coef)
+        return None if one is None or other is None else one + other
 
     def kinks(self, coef: Array) -> Array:
         face = self.first.face(coef, 0 * coef)
@@ -191,46 +249,51 @@ class InTurn(Penalty):
 
 
 @frozen
-class Sum(Penalty):
+class Sum(_Pair):
     """A smooth penalty and any other."""
 
-    quadratic: Penalty
-    other: Penalty
+    first: Penalty
+    second: Penalty
+
+    smooth, separable, piecewise_linear, kinks, majorant = (
+        _of("second", name)
+        for name in ("smooth", "separable", "piecewise_linear", "kinks", "majorant")
+    )
 
     @property
-    def portable(self) -> bool:  # type: ignore[override]
-        return self.quadratic.portable and self.other.portable
-
-    smooth, separable, piecewise_linear, has_log_prior = (
-        _of("other", name) for name in ("smooth", "separable", "piecewise_linear", "has_log_prior")
-    )
-    blockwise, counts_levels, steps, kinks, majorant = (
-        _of("other", name) for name in ("blockwise", "counts_levels", "steps", "kinks", "majorant")
-    )
-
-    def bind(self, columns: list[Any], present: Array) -> Penalty:
-        return Sum(self.quadratic.bind(columns, present), self.other.bind(columns, present))
-
-    def value(self, coef: Array) -> Array:
-        return self.quadratic.value(coef) + self.other.value(coef)
+    def has_log_prior(self) -> bool:
+        return self.smooth or (self.second.has_log_prior and self.form() is None)
 
     def prox(self, coef: Array, step: Array) -> Array:
-        return self.other.prox(coef, step)
-
-    def confines(self) -> Array:
-        return self.quadratic.confines() | self.other.confines()
+        return self.second.prox(coef, step)
 
     def ridge(self) -> Array:
-        return self.quadratic.ridge() + self.other.ridge()
+        return self.first.ridge() + self.second.ridge()
 
-    def vanishes(self) -> Array:
-        return self.other.vanishes()
+    def form(self) -> Array | None:
+        forms = [form for part in self.parts if (form := part.form()) is not None]
+        return sum(forms[1:], forms[0]) if forms else None
 
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
-        return self.other.violation(coef, gradient, step)
+        return self.second.violation(coef, gradient, step)
 
     def face(self, coef: Array, gradient: Array) -> Face:
-        return self.other.face(coef, gradient)
+        return self.second.face(coef, gradient)
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
-        return self.other.log_prior(coef, precision, ridge + by_column(self.quadratic.ridge()))
+        return self.second.log_prior(coef, precision, ridge + by_column(self.first.ridge()))
+
+
+def places_of(name: str, wanted: Any, columns: list[Any]) -> list[np.ndarray]:
+    """The terms of each wanted column, by name or position, given the column of each term."""
+    terms: dict[Any, list[int]] = {}
+    for place, column in enumerate(columns):
+        terms.setdefault(column, []).append(place)
+    names = list(terms)
+    # A table's own names come first, even if they are numbers.
+    if not any(isinstance(each, int) for each in names):
+        terms |= enumerate(list(terms.values()))
+    for column in wanted:
+        if column not in terms:
+            raise ValueError(f"{name} names {column!r}, but the columns are {names!r:.200}.")
+    return [np.array(terms[column]) for column in wanted]

@@ -127,24 +127,15 @@ def descended(
         own, found = copy.copy(inputs), []  # Its caches must not keep this trace's arrays.
         own.lasting = False
         for rows in trains if learns else [inputs.training]:
-            # A fold with no rows is dropped, but its steps must constant have some to learn from.
+            # A fold with no rows is dropped, but its steps must still have some to learn from.
             with own.within(namespace(rows).where(rows.any(), rows, counts) if learns else rows):
                 found += bind([make(**values)], own, init)
         return [(each.models, each.data) for each in found]
 
-    keys, aside = (
-        _training.seed_keys(inputs.key, 1, groups),
-        np.arange(len(folds))[-_MOST_SET_ASIDE:],
-    )
-    arrays = to_device(
-        (
-            _Binding.of(bound, first),
-            first,
-            (trains, tests, folds.groups if inputs.groups is None else inputs.groups),
-            np.append(aside, -1),
-            keys,
-        )
-    )
+    keys = _training.seed_keys(inputs.key, 1, groups)
+    aside = np.arange(len(folds))[-_MOST_SET_ASIDE:]
+    masks = trains, tests, folds.groups if inputs.groups is None else inputs.groups
+    arrays = to_device((_Binding.of(bound, first), first, masks, np.append(aside, -1), keys))
     paths, scores, sound = host(_paths(*arrays, steps=start.steps))
     if not is_traced(sound) and not sound[-1].all():
         warn(

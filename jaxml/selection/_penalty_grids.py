@@ -39,7 +39,8 @@ def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group
     (group,) = bind([model], inputs)
     if not isinstance(predictor := group.predictors[0], LinearPredictor):
         raise ValueError(f"{caller} needs generalised linear models. Give the grid yourself.")
-    if predictor.model.penalty is not None and predictor.model.group is None:
+    parts = predictor.model.penalty.parts if predictor.model.penalty else ()
+    if not all(p.smooth or p.restricts or p is predictor.model.blocks for p in parts):
         raise ValueError(f"{caller} takes no penalty of your own. Give the grid yourself.")
     return group._replace(data=group.data.weighted(inputs.training_weight)), predictor.model
 
@@ -62,7 +63,7 @@ def _per_unit(
     a, b = pairs.get(kind, (np.ones(()), 2))
     proportional = namespace(a, b).allclose(b, 2 * a, atol=0)
     inputs.require(proportional, "model's penalties", "not so", f"be proportional to its {keyword}")
-    factors = once.penalty.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
+    factors = once.blocks.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
     return group, kind, factors
 
 
@@ -175,7 +176,7 @@ def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
             others = functools.partial(make, **keywords)
             group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
             if kind != "l2":
-                blocks = group.predictors[0].model.penalty if kind == "group" else None  # type: ignore[attr-defined]
+                blocks = group.predictors[0].model.blocks if kind == "group" else None  # type: ignore[attr-defined]
                 top, ok = _least_zeroing(group, factors, inputs, blocks)
                 inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
                 ends.append((top, top * _default_ratio(group.data)))

@@ -112,8 +112,8 @@ class BoundLinear(Bound):
 
         size = max(128, 2 * BLOCK_FLOATS // (len(which) * self.family.outputs))
         loss = sum_blocks(of_block, len(data.weight), size, devices.row_shards())
-        unit = _per_column(self.penalised_unit(data), fits.coef[0])
-        penalty = vmap(lambda fit: models[fit[0]].shrinkage_of(fit[1] * unit), (which, fits.coef))
+        unit = self.penalised_unit(data)
+        penalty = vmap(lambda fit: models[fit[0]].shrinkage_of(fit[1], unit), (which, fits.coef))
         return (loss + penalty).reshape(shape)
 
     def initial(self, data: Data, key: jax.Array) -> Coefficients | None:
@@ -121,7 +121,7 @@ class BoundLinear(Bound):
 
     @exact_matmul
     def penalty(self, params: Coefficients, data: Data) -> Array:
-        return self.shrinkage_of(params.coef * _per_column(self.penalised_unit(data), params.coef))
+        return self.shrinkage_of(params.coef, self.penalised_unit(data))
 
     def penalised_unit(self, data: Data) -> Array:
         """The penalised size of each column's unit coefficient."""
@@ -129,13 +129,18 @@ class BoundLinear(Bound):
             return data.x.moments(data.weight, self.intercept).unit(True)
         return namespace(data).ones(data.x.shape[1], data.weight.dtype)
 
-    def shrinkage_of(self, coef: Array) -> Array:
-        """The penalty on coefficients that are already on the penalised scale."""
-        return self.shrinkage.value(coef.reshape(len(coef), self.family.outputs, 1))[0]
+    def shrinkage_of(self, coef: Array, unit: Array) -> Array:
+        """The penalty on the user's coefficients, given the `penalised_unit`."""
+        coef, unit = coef.reshape(len(coef), self.family.outputs, 1), unit[:, None, None]
+        return self.shrinkage.standardized(unit).value(coef * unit)[0]
+
+    def scaling(self, data: Data) -> Scaling:
+        """That of the columns which have a coefficient to fit."""
+        return data.x.moments(data.weight, self.intercept).keeping(self.shrinkage.form())
 
     @exact_matmul
     def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
-        scaling, shape, dtype = self._scaling(data), self.family.shape, data.weight.dtype
+        scaling, shape, dtype = self._working(data), self.family.shape, data.weight.dtype
         coef, intercept = self.init or Coefficients(
             jnp.zeros((data.x.shape[1], *shape), dtype), jnp.zeros(shape, dtype)
         )
@@ -147,8 +152,8 @@ class BoundLinear(Bound):
         shares = data.x.shares(data.weight) if factors else None
         return _LinearProblem(start, model, scaling, shares, factors)
 
-    def _scaling(self, data: Data) -> Scaling:
-        scaling = data.x.moments(data.weight, self.intercept)
+    def _working(self, data: Data) -> Scaling:
+        scaling = self.scaling(data)
         center = jnp.where(scaling.varies & (not self.standardize), 0, scaling.center)
         return Scaling(center, scaling.unit(self.standardize), scaling.varies)
 
@@ -170,7 +175,8 @@ class _LinearProblem(Problem):
         return family.row_losses(z if data.offset is None else z + data.offset, data.y)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        return self.model.shrinkage_of(theta[0])
+        unit = self.scaling.scale
+        return self.model.shrinkage_of(theta[0] / _per_column(unit, theta[0]), unit)
 
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:

@@ -79,7 +79,7 @@ def linear(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
+        penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
 
     Examples:
         >>> import jaxml as jm
@@ -114,7 +114,7 @@ def logistic(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
+        penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
         classes: The two labels. A traced `y` without them must hold 0 and 1.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.
@@ -161,7 +161,7 @@ def softmax(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
+        penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
         classes: The labels or their number, required when `y` is traced.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.
@@ -202,7 +202,7 @@ def poisson(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
+        penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
     """
     return _glm(families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty)
 
@@ -231,7 +231,7 @@ def glm(
         solver: By default, one that finds the exact optimum and shares work across fits.
         preprocess: A step from `jaxml.preprocessing`, a scikit-learn transformer, a function of
             one row, or a list of them. Each fold's steps learn from its training rows alone.
-        penalty: A further one: `penalties.group`, or your own, as `jaxml.extend` describes.
+        penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
         classes: The two labels, for a family that takes one column of them.
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.

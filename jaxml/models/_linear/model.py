@@ -79,8 +79,8 @@ class GLM(Model):
         own = self.penalty and copied(inputs.numbers_of(self.penalty)).bind(
             features.sources(), _present(x, inputs)
         )
-        if x.factors and own is None and not is_traced(l2):
-            features, x = _coded(features, x, l2, l1, self.intercept, inputs)
+        if x.factors and not is_traced(l2):
+            features, x = _coded(features, x, l2, l1, own, self.intercept, inputs)
         options = self.standardize, self.intercept, classes, ()
         kept = GLM(
             l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
@@ -98,9 +98,15 @@ class GLM(Model):
         return bound, data, LinearPredictor(family.kind, classes, kept, inputs.targets)
 
     @property
+    def blocks(self) -> Group | None:
+        """Its group lasso, if it has one."""
+        parts = self.penalty.parts if self.penalty else ()
+        return next((part for part in parts if isinstance(part, Group)), None)
+
+    @property
     def group(self) -> Array | None:
-        """The strength of its group lasso, if it has one."""
-        return self.penalty.strength if isinstance(self.penalty, Group) else None
+        """The strength of that."""
+        return self.blocks and self.blocks.strength
 
     def per_term(self, strength: Array) -> Array:
         """One number, or one for each column of a fit, as one for each of its terms."""
@@ -137,12 +143,23 @@ def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Ar
 
 
 def _coded(
-    features: Features, x: Design, l2: Array, l1: Array | None, intercept: bool, inputs: Inputs
+    features: Features,
+    x: Design,
+    l2: Array,
+    l1: Array | None,
+    own: Penalty | None,
+    intercept: bool,
+    inputs: Inputs,
 ) -> tuple[Features, Design]:
     """With reference levels where there is no penalty. Candidates that agree share one design."""
     unridged = np.broadcast_to(l2 == 0, (features.encoding.width,))
     lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
     unpenalised = unridged & ~lasso
+    if own is not None:
+        sizes, shrinks = features.encoding.sizes, host(own).shrinks()
+        shrinks = np.broadcast_to(is_traced(shrinks) or shrinks, x.shape[1])
+        unpenalised &= ~np.logical_or.reduceat(shrinks, sizes.cumsum() - sizes)
+        lasso = np.zeros_like(lasso)
 
     def make() -> tuple[Features, Design]:
         encoding = features.encoding.coded(unpenalised, lasso, intercept)

@@ -32,7 +32,7 @@ def attach(work: Work, found: Solution) -> Coefficients:
         model, data, solution = work.models[place[0]], work.training(place[1]), take(found, place)
         family, fixed = model.family, jax.lax.stop_gradient(data)
         params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
-        scaling = fixed.x.moments(fixed.weight, model.intercept)
+        scaling = jax.lax.stop_gradient(model.scaling(fixed))
         data = model.revealing(params, data, work.absent)
         if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
             same = _adds_no_term(fixed.x, scaling)
@@ -86,10 +86,11 @@ def _on_kinks(model: Any, params: Coefficients, data: Data) -> tuple[Coefficient
         return params, jnp.zeros(coef.shape, bool)
     unit = model.penalised_unit(data)[:, None]
     point = jax.lax.stop_gradient(coef * unit)[..., None]
-    if not model.shrinkage.piecewise_linear:
-        held = model.shrinkage.kinks(point)
+    penalty = model.shrinkage.standardized(unit[..., None])
+    if not penalty.piecewise_linear:
+        held = penalty.kinks(point)
         return params, jnp.zeros(coef.shape, bool) if held is None else held[..., 0]
-    face = model.shrinkage.face(point, jnp.zeros_like(point))
+    face = penalty.face(point, jnp.zeros_like(point))
     held = (face.low == face.high)[..., 0]
     tied = jnp.where(held, jnp.where(held, face.low[..., 0], 0) / unit, coef)
     return params._replace(coef=tied.reshape(params.coef.shape)), held
@@ -101,9 +102,10 @@ def _least_norm(params: Coefficients, model: Any, data: Data) -> Coefficients:
     The optimum is there already, so this changes its derivatives alone.
     """
     data = data.masked()
-    scaling = data.x.moments(data.weight, model.intercept)
+    scaling, form = model.scaling(data), model.shrinkage.form()
     columns, metric = scaling.columns(data.x.dense()), scaling.metric(model.standardize)
     gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.shrinkage.ridge() * metric)
+    gram = gram if form is None else gram + form * jnp.outer(scaling.factor, scaling.factor)
     identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
     null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram
     coef = params.coef.reshape(len(gram), model.family.outputs) * scaling.scale[:, None]

@@ -51,6 +51,8 @@ class Exact(Solver):
         routes.require_room(problems)
         params, status, steps, rank = self.optima(problems, folds)
         found = Solution(params, status, steps, None, rank=rank)
+        if bound.shrinkage.restricts:
+            found = dataclasses.replace(found, params=_feasible(params, problems))
         if is_traced(work):
             work = dataclasses.replace(work, folds=folds, keys=work.keys[:0])
             found = dataclasses.replace(found, params=derivative.attach(*to_device((work, found))))
@@ -70,6 +72,26 @@ class Exact(Solver):
         return _transposed(
             in_chunks(_some_folds, problems, len(folds), -(-len(folds) // mesh.size))
         )
+
+
+@portable
+def _feasible(params: Coefficients, problems: Problems) -> Coefficients:
+    """Moves within their bounds the coefficients of constant columns, and those out by rounding."""
+    xp, (models, folds, d) = namespace(params, problems), params.coef.shape[:3]
+
+    def of_model(fit: tuple[Array, Array]) -> Array:
+        return problems.models[fit[0]].penalty.prox(fit[1].transpose(1, 2, 0), 0).transpose(2, 0, 1)
+
+    def means(fold: Array) -> Array:
+        return problems.design.shares(problems.data.weight * problems.folds.trains(fold))
+
+    old = params.coef.reshape(models, folds, d, -1)
+    new = loop_map(of_model, (problems.models.indices, old))
+    shift = (loop_map(means, np.arange(folds, dtype=np.int32))[None, :, :, None] * (new - old)).sum(
+        2
+    )
+    shift = xp.reshape(shift * problems.models.stacked.intercept, params.intercept.shape)
+    return Coefficients(new.reshape(params.coef.shape), params.intercept - shift)
 
 
 @portable

@@ -65,7 +65,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         )
         # An active-set method needs no unique optimum, but only the single route reports a rank.
         smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), shrinkages.penalty)
-        regular = _regular(pool, training, shrinkages.ridge[:, :, 0], smooth)
+        regular = _regular(pool, training, shrinkages, smooth)
         accepted = optimal & regular & training.resolved[None]
         return pool.found(theta, training, xp.ones_like(optimal)), accepted
 
@@ -73,20 +73,23 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     return pool.by_chunks(of_chunk, models.size * size)
 
 
-def _regular(pool: Pool, training: Training, ridges: Array, asked: Array) -> Array:
+def _regular(pool: Pool, training: Training, shrinkages: Shrinkage, asked: Array) -> Array:
     """Which fits' matrices are far from singular, or true for a model that is not `asked`."""
+    ridges, forms = shrinkages.ridge[:, :, 0], shrinkages.form
     xp, floor = namespace(ridges), GRAM_FLOOR[ridges.dtype.itemsize]
 
     def of_fold(item: tuple[Array, Array, Array]) -> Array:
         gram, free, ridges = item
 
-        def test(model: tuple[Array, Array]) -> Array:
-            return cond(
-                model[0], lambda: pool.is_regular(gram, free, model[1], floor), lambda: ~model[0]
-            )
+        def test(model: tuple[Array, Array, Array | None]) -> Array:
+            asked, ridge, form = model
+            whole = gram if form is None else gram + form
+            return cond(asked, lambda: pool.is_regular(whole, free, ridge, floor), lambda: ~asked)
 
         # What holds for the weakest ridge holds for all.
-        safe = test((asked.any(), ridges.min(axis=0)))
-        return cond(safe, lambda: xp.ones_like(asked), lambda: loop_map(test, (asked, ridges)))
+        safe = test((asked.any(), ridges.min(axis=0), None))
+        return cond(
+            safe, lambda: xp.ones_like(asked), lambda: loop_map(test, (asked, ridges, forms))
+        )
 
     return loop_map(of_fold, (training.sums.gram, training.free[:, 0], ridges.swapaxes(0, 1))).T

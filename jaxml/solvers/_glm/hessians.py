@@ -49,6 +49,13 @@ class Hessians(NamedTuple):
             vectors.shape
         )
 
+    def plus(self, form: Array | None) -> "Hessians":
+        """With a `(p, p)` matrix added for each output."""
+        if form is None:
+            return self
+        repeats = np.eye(self.matrices.shape[-1] // len(form), dtype=self.matrices.dtype)
+        return Hessians(self.matrices + namespace(form).kron(repeats, form)[None])
+
     def diagonal(self, shape: tuple[int, ...]) -> Array:
         xp, (count, m, _) = namespace(self), self.matrices.shape
         diagonals = xp.diagonal(self.matrices, axis1=1, axis2=2)[:, None]

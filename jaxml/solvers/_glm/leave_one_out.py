@@ -31,7 +31,7 @@ class _Fits(NamedTuple):
 def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     xp, first, data = namespace(problems), problems.models[0], problems.data
-    whole, eps = Fold.of(first, data.masked()), float(np.finfo(data.weight.dtype).eps)
+    whole, eps = Fold.of(problems, data.masked()), float(np.finfo(data.weight.dtype).eps)
     columns = whole.columns(first, eps)
     basis_for, share, targets = whitener(first, columns), columns.share, columns.targets
     # A row that holds nearly all of a sum leaves the others' part of it to rounding.
@@ -43,7 +43,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
 
     values = whole.rows.design.dense()[:, 1:]
     change = xp.where(
-        (whole.scaling.varies & ~whole.scaling.levels)[None], variance_change(values), 0
+        (values.any(axis=0) & ~whole.scaling.levels)[None], variance_change(values), 0
     )
     spread = xp.sqrt(share @ targets**2)[None]
     left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))
@@ -51,8 +51,9 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     scales = Scales((1 - share)[:, None, None], 1, 1, spread[..., None])
 
     def of_model(index: Array) -> tuple[Found, Array]:
-        ridge = whole.shrinkage(problems.models[index]).ridge[0, 0]
-        basis = basis_for(ridge[1:], None)
+        shrinkage = whole.shrinkage(problems.models[index])
+        ridge = shrinkage.ridge[0, 0]
+        basis = basis_for(ridge[1:], None, shrinkage.form)
         design, to_theta, c = basis.design.dense(), basis.to_theta, basis.least_squares
         weighted = share[:, None] * design
         slack = 1 - xp.vecdot(weighted, design)

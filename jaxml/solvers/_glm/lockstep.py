@@ -13,12 +13,19 @@ from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, map_small, namespace, vmap
+from jaxml.families._family import Family
 from jaxml.solvers._glm import guide, proximal, quasi_newton
-from jaxml.solvers._glm.hessians import LARGEST_COUPLED, Curvature, anchored, without_shift
+from jaxml.solvers._glm.hessians import (
+    LARGEST_COUPLED,
+    Curvature,
+    Hessians,
+    anchored,
+    without_shift,
+)
 from jaxml.solvers._glm.optimality import check_optimality
 from jaxml.solvers._glm.passes import LAST_STEP, Models, Passes
 from jaxml.solvers._glm.pool import Pool
-from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows
+from jaxml.solvers._glm.problem import Found, Problems, Rows
 from jaxml.solvers._glm.quasi_newton import Examined, Progress
 
 # By then the single route, with its own Hessians, would be as quick.
@@ -39,8 +46,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         rows, weights = pool.distinct(layer, members)
         passes, guides = Passes(pool, training, rows, weights), guide.solve(pool, training, rows)
         chex.assert_shape(guides.theta, (count, 1, outputs, p))
-        ridge = vmap(lambda index: passes.shrinkage(index).ridge, indices)
-        models = Models(xp.asarray(indices), ridge, guides.matrices)
+        penalties = vmap(passes.shrinkage, indices)
+        models = Models(xp.asarray(indices), penalties.ridge, penalties.form, guides.matrices)
         if pool.model.penalty.smooth:
             theta, steps, solved = _quasi_newton(passes, guides.theta, models)
         else:
@@ -77,7 +84,7 @@ def _quasi_newton(passes: Passes, guides: Array, models: Models) -> Progress:
             diagonal = xp.where(fitted, ridge + jitter * matrix.diagonal(), 1)
             return linalg.inverse(matrix * xp.outer(fitted, fitted) + xp.diag(diagonal))
 
-        return map_small(inverse, model.matrices)
+        return map_small(inverse, Hessians(model.matrices).plus(model.form).matrices)
 
     models = models._replace(matrices=map_small(inverses, models))
     wanted = xp.broadcast_to(passes.solvable[None], models.ridge.shape[:2])
@@ -97,28 +104,35 @@ def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:
     """Which of a model's solved fits have one finite optimum in their unconfined coefficients."""
     index, theta, solved = fits
     model, (_, outputs, p) = passes.models[index], theta.shape
-    unconfined = model.unconfined(p - 1)
+    unconfined, form = model.unconfined(p - 1), passes.shrinkage(index).form
     if outputs > 1 and outputs * p > LARGEST_COUPLED:
         return solved & ~unconfined.any()
 
+    free = passes.training.free & with_first(True, unconfined)[None, None]
+    if model.penalty.restricts:
+        free = free & ~passes.shrinkage(index).held(theta)
+
     def of_fold(fit: tuple[Array, Array, Array, Array]) -> Array:
         solved, theta, weight, free = fit
-        rows, free = passes.rows._replace(weight=weight), free & with_first(True, unconfined)[None]
+        rows = passes.rows._replace(weight=weight)
         return cond(
-            solved, lambda: _is_settled(model, rows, theta[None], free[None]), lambda: solved
+            solved,
+            lambda: _is_settled(model.family, form, rows, theta[None], free[None]),
+            lambda: solved,
         )
 
-    by_fold = solved, theta, passes.weights, passes.training.free
+    by_fold = solved, theta, passes.weights, free
     return cond(unconfined.any(), lambda: loop_map(of_fold, by_fold), lambda: solved)
 
 
-def _is_settled(model: Linear, rows: Rows, theta: Array, free: Array) -> Array:
+def _is_settled(family: Family, form: Array | None, rows: Rows, theta: Array, free: Array) -> Array:
     """Under separation the gradient vanishes too, but a step with the fit's own Hessian is long."""
-    xp, family = namespace(theta), model.family
+    xp = namespace(theta)
     z = rows.times(theta) + rows.offset[None]
     gradient = rows.transpose_times(rows.weight[None, None] * family.slope(z, rows.y[None]))
     hessian = Curvature.at(family, rows, z).hessian(rows)
-    hessian = anchored(hessian, family, xp.ones(family.outputs, bool))
+    hessian = anchored(hessian, family, xp.ones(family.outputs, bool)).plus(form)
+    gradient = gradient if form is None else gradient + theta @ form
     # Taking the floor from the diagonal fails the solve if the Hessian is below it.
     floor = _HESSIAN_FLOOR[theta.dtype.itemsize] * hessian.diagonal(theta.shape)
     move = rows.times(hessian.solve(-floor, gradient, free))

@@ -12,7 +12,7 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, namespace
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, Hessians, anchored, without_shift
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.shrinkage import Shrinkage
@@ -73,6 +73,7 @@ def minimize(
             diagonal = xp.where(free, ridge + m**0.5 * eps * matrix.diagonal(), 1)
             return linalg.inverse(matrix * xp.outer(free, free) + xp.diag(diagonal))
 
+        matrices = Hessians(matrices).plus(shrinkage.form).matrices
         return loop_map(inverse, (matrices, ridge, free.reshape(blocks, m)))
 
     def propose(point: Point, memory: _Memory) -> Step:

@@ -20,10 +20,11 @@ _MOST_STRICTNESS = {4: 10, 8: 1000}
 
 
 class Models(NamedTuple):
-    """Some of the models. Each has its ridge on each fold, and its guide's Hessian or inverse."""
+    """Some of the models. Each has its ridge on each fold, its form, and its guide's matrices."""
 
     index: Array
     ridge: Array
+    form: Array | None
     matrices: Array
 
 
@@ -70,6 +71,8 @@ class Passes:
         n, p = self.rows.design.shape[0], self.rows.design.per_row
         size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
         gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
+        if models.form is not None:
+            gradient = gradient + theta @ models.form[:, None]
         return (gradient + models.ridge * theta) * self.free, squares
 
     def allowance(self, theta: Array, squares: Array, steps: Array) -> Array:

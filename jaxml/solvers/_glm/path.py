@@ -44,6 +44,8 @@ def along_path(
         if shrinkage.penalty.piecewise_linear:
             face = shrinkage.face(last, xp.zeros_like(last))
             start = xp.minimum(xp.maximum(start, face.low), face.high)
+        elif shrinkage.penalty.restricts:
+            start = shrinkage.prox(start, xp.zeros_like(start))
         theta, memory, result = solve(index, shrinkage, start, memory)
         return (theta, last, memory), result
 

@@ -189,8 +189,10 @@ class Pool:
         resolved = (variance > _LEAST_SPREAD * squares) & (squares > least)
         targets = sums.squares[:, 1:] / total
         spread = targets - intercept * (sums.cross[:, 1:, 0] / total) ** 2
-        # A fold that lacks a reference has another of its own.
-        resolved = xp.where(varies, resolved, ~self.references[None]).all(axis=1)
+        # A fold that lacks a reference has another of its own, and a form fits even a constant.
+        needed, form = self.references, self.problems.forms()
+        needed = needed if form is None else needed | (form.diagonal() > 0)
+        resolved = xp.where(varies, resolved, ~needed[None]).all(axis=1)
         resolved &= (spread >= _LEAST_SPREAD * targets).all(axis=1)
         varies &= ~self.references[None]
         spread = xp.sqrt(xp.where(varies, variance, 1))

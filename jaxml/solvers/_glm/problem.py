@@ -62,6 +62,11 @@ class Problems:
         rows, weight = without_repeats(data, data.weight)
         return rows.weighted(weight)
 
+    def forms(self) -> Array | None:
+        """The sum of the models' quadratic forms, if they have any."""
+        forms = self.models.stacked.penalty.form()
+        return None if forms is None else forms.sum(axis=0)
+
     def strengths(self) -> Array:
         """The size of each model's penalty, but for its quadratic part if it has another."""
         d, weight = self.design.shape[1], self.data.weight
@@ -69,7 +74,9 @@ class Problems:
 
         def strength(penalty: Penalty) -> Array:
             quadratic = 0 if penalty.smooth else (ones[:, 0, 0] * penalty.ridge()).sum() / 2
-            return penalty.value(ones)[0] - quadratic
+            return (
+                penalty.value(penalty.prox(ones, 0) if penalty.restricts else ones)[0] - quadratic
+            )
 
         return vmap(lambda index: strength(self.models[index].penalty), self.models.indices)
 

@@ -49,6 +49,13 @@ class Quadratic(NamedTuple):
         diagonal = hessian.diagonal(origin.shape)
         return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free, Factors())
 
+    def plus(self, form: Array) -> "Quadratic":
+        """With a penalty's matrix as part of the Hessian."""
+        if self.hessian is not None:
+            return Quadratic.of(self.hessian.plus(form), self.origin, self.gradient, self.free)
+        diagonal = self.diagonal + form.diagonal()[None, None]
+        return self._replace(times=lambda v: self.times(v) + v @ form, diagonal=diagonal)
+
 
 class _Point(NamedTuple):
     """Coefficients with their gradient, and those that may leave a kink in the next step."""
@@ -62,6 +69,8 @@ class _Point(NamedTuple):
 
 def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Array:
     """The coefficients whose violations are within the `allowance`, or else the best found."""
+    if shrinkage.form is not None:
+        problem, shrinkage = problem.plus(shrinkage.form), shrinkage._replace(form=None)
     if shrinkage.smooth and problem.hessian is not None:
         step = problem.hessian.solve(shrinkage.ridge, problem.gradient, problem.free)
         return problem.origin - step
@@ -128,7 +137,7 @@ class _Solver:
         )
         ahead = theta + step
         inside = xp.minimum(xp.maximum(ahead, face.low), face.high)
-        crossing = inside != ahead
+        crossing = (inside != ahead) & moving
 
         def whole() -> _Point:
             return self.examined(ahead, point.gradient + self.times(step), point.count + 1)

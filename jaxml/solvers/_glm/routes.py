@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxml._core.status import Status, usable
+from jaxml._core.status import usable
 from jaxml._data.folds import Blocks, Folds
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
@@ -97,12 +97,9 @@ def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
             found = _replaced(found, single.ridged, problems, rejected)
             rejected = rejected & ~usable(found.status)
         return _replaced(found, single.factorised, problems, rejected)
-    smooth, unconfined = (flags[:, None] for flags in host(_kinds(problems)))
-    found = _replaced(found, single.factorised, problems, rejected & (smooth | unconfined))
-    separated = rejected & (found.status == int(Status.NO_OPTIMUM))
-    found = _replaced(found, single.kinked, problems, rejected & ~smooth)
-    status = namespace(separated, found).where(separated, np.int32(Status.NO_OPTIMUM), found.status)
-    return found._replace(status=status)
+    smooth = host(_without_kinks(problems))[:, None]
+    found = _replaced(found, single.factorised, problems, rejected & smooth)
+    return _replaced(found, single.kinked, problems, rejected & ~smooth)
 
 
 def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Array) -> Found:
@@ -167,16 +164,10 @@ def _singly(rejected: _Rejected, places: Array) -> Found:
 
 
 @portable
-def _kinds(problems: Problems) -> tuple[Array, Array]:
-    """Which models have no kinks after all, and which have columns that may separate classes."""
-
-    def of_model(index: Array) -> tuple[Array, Array]:
-        model = problems.models[index]
-        unconfined = model.unconfined(problems.design.shape[1]).any()
-        smooth = namespace(problems).asarray(model.penalty.vanishes())
-        return smooth, unconfined & (not model.family.least_squares)
-
-    return vmap(of_model, problems.models.indices)
+def _without_kinks(problems: Problems) -> Array:
+    """Which models have none after all."""
+    xp, models = namespace(problems), problems.models
+    return vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
 
 
 def require_room(problems: Problems) -> None:

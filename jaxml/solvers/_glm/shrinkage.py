@@ -17,6 +17,7 @@ class Shrinkage(NamedTuple):
         unit: Shape `(fits, 1, columns)`.
         slope_unit: `gain * unit`.
         ridge: The second derivatives of the quadratic part, shape `(fits, 1, p)`.
+        form: A matrix of further ones, shape `(p, p)`, or None.
     """
 
     penalty: Penalty
@@ -24,14 +25,23 @@ class Shrinkage(NamedTuple):
     gain: Array
     slope_unit: Array
     ridge: Array
+    form: Array | None
 
     @staticmethod
-    def of(model: Linear, unit: Array, total: Array = 1) -> "Shrinkage":
-        """For a loss that is divided by `total`, given the `(fits, columns)` penalised units."""
+    def of(model: Linear, unit: Array, total: Array = 1, scale: Array = 1) -> "Shrinkage":
+        """For a loss that is divided by `total`, given the `(fits, columns)` penalised units.
+
+        `scale` is what the user's columns were divided by, shape `(columns,)`.
+        """
+        penalty, form = model.penalty, model.penalty.form()
+        penalty = penalty.standardized((unit * namespace(scale).reshape(scale, (1, -1))).T[:, None])
         xp, unit, gain = namespace(model, unit), unit[:, None] * model.stretch, model.gain / total
         ridge = xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1)
         ridge = xp.where(ridge == 0, 0, (gain * ridge) * unit**2)
-        return Shrinkage(model.penalty, unit, gain, gain * unit, with_first(0, ridge))
+        if form is not None:
+            own = xp.reshape(model.stretch / scale, (1, -1))
+            form = xp.pad(gain * form * own * own.T, (1, 0)).astype(unit.dtype)
+        return Shrinkage(penalty, unit, gain, gain * unit, with_first(0, ridge), form)
 
     @property
     def smooth(self) -> bool:
@@ -39,11 +49,11 @@ class Shrinkage(NamedTuple):
 
     def gradient(self, theta: Array) -> Array:
         """That of the quadratic part."""
-        return self.ridge * theta
+        return self.ridge * theta if self.form is None else self.ridge * theta + theta @ self.form
 
     def rest(self, theta: Array) -> Array:
         """Each fit's penalty without its quadratic part."""
-        quadratic = (self.ridge * theta**2).sum(axis=(1, 2)) / 2
+        quadratic = (self.gradient(theta) * theta).sum(axis=(1, 2)) / 2
         return self.gain * self.penalty.value(self._coef(theta)) - quadratic
 
     def rates(self, diagonal: Array) -> Array:
@@ -77,6 +87,15 @@ class Shrinkage(NamedTuple):
         low, high = face.low.T / self.unit, face.high.T / self.unit
         return Face(slope, with_first(-np.inf, low), with_first(np.inf, high))
 
+    def held(self, theta: Array) -> Array:
+        """Which coefficients are on a kink of a piecewise linear part, such as a bound."""
+        coef, held = self._coef(theta), namespace(theta).zeros(theta[..., 1:].T.shape, bool)
+        for part in self.penalty.parts:
+            if part.piecewise_linear:
+                face = part.face(coef, 0 * coef)
+                held = held | (face.low == face.high)
+        return with_first(False, held.T)
+
     def majorant(self, theta: Array) -> tuple[Array, Array] | None:
         """As for a `Penalty`, with the coefficients that are on its kinks."""
         coef = self._coef(theta)
@@ -89,8 +108,8 @@ class Shrinkage(NamedTuple):
         """On some of the `p` coefficients, of which the intercept must be the first."""
         own = index[1:] - 1
         penalty = self.penalty.columns(own, self.unit.shape[-1])
-        unit = self.unit[..., own]
-        return Shrinkage(penalty, unit, self.gain, self.gain * unit, self.ridge[..., index])
+        unit, form = self.unit[..., own], None if self.form is None else self.form[index][:, index]
+        return Shrinkage(penalty, unit, self.gain, self.gain * unit, self.ridge[..., index], form)
 
     def _coef(self, theta: Array) -> Array:
         return (theta[..., 1:] * self.unit).T

@@ -44,9 +44,9 @@ class Fold(NamedTuple):
     level: Array
 
     @staticmethod
-    def of(model: Linear, data: Data) -> "Fold":
-        xp, total = namespace(data), data.weight.sum()
-        scaling = data.x.moments(data.weight, model.intercept)
+    def of(problems: Problems, data: Data) -> "Fold":
+        xp, model, total = namespace(data), problems.models[0], data.weight.sum()
+        scaling = data.x.moments(data.weight, model.intercept).keeping(problems.forms())
         design = data.x.standardized(scaling.center, scaling.factor)
         rows = Rows.of(design, data.weighted(data.weight / total))
         level = rows.start(model, rows.weight)
@@ -63,11 +63,9 @@ class Fold(NamedTuple):
         return Columns(design, self.scaling, share, targets.astype(share.dtype), eps)
 
     def shrinkage(self, model: Linear, curvature: Array = 1) -> Shrinkage:
-        scaling = self.scaling
-        unit = namespace(self).where(
-            scaling.varies, scaling.unit(model.standardize) / scaling.scale, 1
-        )
-        return Shrinkage.of(model, unit[None], self.total * curvature)
+        xp, scaling = namespace(self), self.scaling
+        unit = xp.where(scaling.varies, scaling.unit(model.standardize) / scaling.scale, 1)
+        return Shrinkage.of(model, unit[None], self.total * curvature, scaling.scale)
 
     def is_settled(self, model: Linear) -> Array:
         """With one class left, or no count above 0, the intercept alone is the answer."""
@@ -109,15 +107,11 @@ def widened(data: Data) -> Data:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a, data)
 
 
-def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
-    """Fits the `wanted` models to a fold, by QR and SVD factors and Newton's method.
-
-    Only a penalty's unconfined columns can separate the classes. So where it confines some others,
-    those are first left out. If it has kinks, the status of that fit is all that it gets here.
-    """
+def _factorising(problems: Problems, fold: Array) -> Callable[[Linear, Array | None, Array], Found]:
+    """Fits a model's smooth terms on the columns that are kept, with its ridge or without."""
     xp, first, dtype = namespace(problems), problems.models[0], problems.data.weight.dtype
     data = widened(problems.training(fold))
-    own, d = Fold.of(first, data), data.x.shape[1]
+    own, d = Fold.of(problems, data), data.x.shape[1]
     basis_for = whitener(first, own.columns(first, float(np.finfo(dtype).eps)))
     blank = Found.blank(problems, ())
 
@@ -126,8 +120,9 @@ def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
         if not family.least_squares:
             curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).mean()
             curvature = xp.where(own.is_settled(model), 1, curvature)
-        ridge = xp.where(penalised, own.shrinkage(model, curvature).ridge[0, 0, 1:], 0)
-        basis = basis_for(ridge, kept)
+        shrinkage = own.shrinkage(model, curvature)
+        ridge = xp.where(penalised, shrinkage.ridge[0, 0, 1:], 0)
+        basis = basis_for(ridge, kept, shrinkage.form)
         rows = rows._replace(weight=rows.weight / curvature)
         last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
         theta = last.theta[0] @ basis.to_theta.T
@@ -143,6 +138,18 @@ def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
         found = own.found(model, theta, last.status, last.steps, basis.deficiency)
         return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
 
+    return fit
+
+
+def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models to a fold, by QR and SVD factors and Newton's method.
+
+    Only a penalty's unconfined columns can separate the classes. So where it confines some others,
+    those are first left out.
+    """
+    xp, first, d = namespace(problems), problems.models[0], problems.design.shape[1]
+    fit, blank = _factorising(problems, fold), Found.blank(problems, ())
+
     def of_model(item: tuple[Array, Array]) -> Found:
         model, asked = problems.models[item[0]], item[1]
         if first.family.least_squares or not np.ndim(first.penalty.confines()):
@@ -153,9 +160,7 @@ def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
             run, whole = stage
             return cond(asked & run, lambda: fit(model, unconfined | whole, whole), lambda: blank)
 
-        runs = xp.stack(
-            [unconfined.any() & ~unconfined.all(), xp.asarray(model.penalty.vanishes())]
-        )
+        runs = xp.stack([unconfined.any() & ~unconfined.all(), xp.asarray(True)])
         both = loop_map(of_stage, (runs, np.array([False, True])))
         found = jax.tree.map(lambda leaf: leaf[1], both)
         separated = both.status[0] == int(Status.NO_OPTIMUM)
@@ -174,7 +179,7 @@ def _refined(data: Data, own: Fold, basis: Basis, c: Array) -> Array:
 def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
-    own = Fold.of(first, widened(problems.training(fold)))
+    own = Fold.of(problems, widened(problems.training(fold)))
     design, small = own.rows.design, repays_a_hessian(problems.design)
     linear = first.family.least_squares and not small
     gram = design.gram_product(own.rows.weight) if linear else None
@@ -191,19 +196,41 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
         return cond(suits, fit, lambda: (start, xp.int32(Status.STALLED), xp.int32(0), kept))
 
     kept = Preconditioner.blank(first.family, own.rows) if small else None
-    return _walk(problems, own, wanted, solve, kept)
+    return _walk(problems, own, wanted, solve, kept)[0]
 
 
 def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
     """Fits the `wanted` models along their path, by proximal Newton steps."""
-    own = Fold.of(problems.models[0], problems.training(fold))
+    xp, first = namespace(problems), problems.models[0]
+    own = Fold.of(problems, problems.training(fold))
     untied = _tie_breaker(problems, own)
 
     def solve(objective: Objective, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
         last = working_set.minimize(objective, shrinkage, start)
         return untied(objective, shrinkage, last), last.status, last.steps, memory
 
-    return _walk(problems, own, wanted, solve, None)
+    found, theta = _walk(problems, own, wanted, solve, None)
+    if first.confined or first.family.least_squares or not is_factorable(problems.design):
+        return found
+
+    def loose(fit: tuple[Array, Array]) -> Array:
+        """The columns that may separate the classes. A bound that holds one back rules it out."""
+        model = problems.models[fit[0]]
+        held = own.shrinkage(model).held(fit[1][None])[0, :, 1:].any(axis=0)
+        return model.unconfined(len(held)) & ~(held & model.penalty.restricts)
+
+    def statuses() -> Array:
+        fit = _factorising(problems, fold)
+
+        def of_model(item: tuple[Array, Array]) -> Array:
+            model, kept = problems.models[item[0]], item[1]
+            return cond(kept.any(), lambda: fit(model, kept, False).status, lambda: xp.int32(0))
+
+        return loop_map(of_model, (problems.models.indices, kept))
+
+    kept = loop_map(loose, (problems.models.indices, theta)) & wanted[:, None]
+    separated = cond(kept.any(), statuses, lambda: 0 * found.status) == int(Status.NO_OPTIMUM)
+    return found._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), found.status))
 
 
 def has_guide(problems: Problems) -> bool:
@@ -235,8 +262,8 @@ def _tie_breaker(problems: Problems, own: Fold) -> Callable[[Objective, Shrinkag
 
 def _walk(
     problems: Problems, own: Fold, wanted: Array, solve: Callable[..., Any], memory: Any
-) -> Found:
-    """`solve` gives the coefficients, the status, the steps and its next memory."""
+) -> tuple[Found, Array]:
+    """The fits, and their working coefficients. `solve` gives those, a status, steps and memory."""
     xp, first = namespace(problems), problems.models[0]
     free = with_first(first.intercept, own.scaling.varies)[None] & xp.isfinite(own.level)[:, None]
     zeros = xp.zeros((1, *free.shape), own.total.dtype)
@@ -256,4 +283,5 @@ def _walk(
 
     fits = along_path(problems, shrinkage_of, of_model, zeros, memory, wanted)
     found = own.found(first, fits[0], fits[1], fits[2], 0)
-    return jax.tree.map(lambda new, like: new.astype(like.dtype), found, Found.blank(problems, ()))
+    blank = Found.blank(problems, ())
+    return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank), fits[0]

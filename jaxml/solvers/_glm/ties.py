@@ -35,12 +35,9 @@ def least_norm(
     Returns:
         The coefficients, and false where a kink stands in the way of the nearest such point.
     """
-    xp, small, gram, factors = (
-        namespace(theta),
-        _SINGULAR[theta.dtype.itemsize],
-        geometry.gram,
-        Factors(),
-    )
+    xp, small, factors = namespace(theta), _SINGULAR[theta.dtype.itemsize], Factors()
+    form = shrinkage.form
+    gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
     # A coefficient on a kink is part of a tie if its slope is about to lift it off.
     face = shrinkage.face(theta, gradient * (1 + small**0.5 / 10))
     free, norm = geometry.free & (face.low < face.high), small * with_first(0, geometry.norm)

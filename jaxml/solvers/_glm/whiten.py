@@ -57,8 +57,9 @@ class Columns(NamedTuple):
     eps: float
 
 
-# From each coefficient's ridge, on the scale of `share`, and the columns to keep if not all.
-Whitener = Callable[[Array, Array | None], Basis]
+# From each coefficient's ridge, on the scale of `share`, the columns to keep if not all, and the
+# penalty's form if it has one.
+Whitener = Callable[[Array, Array | None, Array | None], Basis]
 
 
 def whitener(model: Linear, columns: Columns) -> Whitener:
@@ -66,11 +67,22 @@ def whitener(model: Linear, columns: Columns) -> Whitener:
     n, p = columns.design.shape
     if not columns.design.can_be_dense:
         return _from_gram(model, columns)
-    return (_wide if p - 1 > n else _tall)(model, columns)
+    return (_wide if p - 1 > n and model.penalty.form() is None else _tall)(model, columns)
 
 
 def _free(model: Linear, scaling: Scaling, kept: Array | None) -> Array:
     return with_first(model.intercept, scaling.varies if kept is None else scaling.varies & kept)
+
+
+def _root(form: Array | None, free: Array, eps: float) -> Array:
+    """Rows whose Gram matrix is the `free` part of a form, with no trace of its null directions."""
+    xp = namespace(form, free)
+    if form is None:
+        return xp.zeros((0, len(free)), "float32")
+    norm = xp.sqrt(form.diagonal()) * free
+    values, vectors = linalg.eigh(form * xp.outer(*[xp.where(norm > 0, 1 / norm, 0)] * 2))
+    roots = xp.sqrt(xp.where(values < 4 * eps * values[-1], 0, values))
+    return roots[:, None] * vectors.T * norm[None]
 
 
 def _from_gram(model: Linear, columns: Columns) -> Whitener:
@@ -80,15 +92,18 @@ def _from_gram(model: Linear, columns: Columns) -> Whitener:
     cross = design.transpose_times(share[:, None] * targets).T
     floor = max(100 * len(gram) ** 0.5 * float(np.finfo(share.dtype).eps), (10 * eps) ** 2)
 
-    def basis(ridge: Array, kept: Array | None) -> Basis:
+    def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free, ridge = _free(model, scaling, kept), with_first(0, ridge)
+        further = _root(form, free, eps)
         matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
-        norm = xp.sqrt(matrix.diagonal())
+        matrix = matrix if form is None else matrix + further.T @ further
+        norm = xp.sqrt(matrix.diagonal() + (matrix.diagonal() == 0))
         values, vectors = linalg.eigh(matrix / xp.outer(norm, norm))
         live = values > floor * values[-1]
         directions = xp.where(free[:, None], vectors / norm[:, None], 0)
         to_theta = directions * xp.where(live, values**-0.5, 0)[None]
         root = xp.where(free[:, None], xp.sqrt(ridge)[:, None] * to_theta, vectors)
+        root = xp.vstack([root, further @ to_theta])
         whitened, fitted = design.transformed(to_theta), cross @ to_theta
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         return Basis(whitened, to_theta, root.T @ root, live, (~live).sum(), fitted)
@@ -104,18 +119,21 @@ def _tall(model: Linear, columns: Columns) -> Whitener:
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
     rounding = with_first(0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0))
 
-    def basis(ridge: Array, kept: Array | None) -> Basis:
+    def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free = _free(model, scaling, kept)
-        root = xp.sqrt(with_first(0, ridge))
-        stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
-        norm = xp.linalg.norm(stacked, axis=0)
+        root, further = xp.sqrt(with_first(0, ridge)), _root(form, free, eps)
+        stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1)), further])
+        norm = xp.linalg.norm(stacked, axis=0) + ~stacked.any(axis=0)
         left, singular, right = linalg.svd(stacked / norm[None])
         noise = xp.minimum(abs(right) @ abs(rounding / norm), 1e-2)
         live = singular > _noise(eps, len(share), p) * singular[0]
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], right.T / norm[:, None], 0)
         to_theta = directions * xp.where(live, 1 / singular, 0)[None]
-        whitened, root = Dense(design @ to_theta), root[:, None] * to_theta
+        whitened, root = (
+            Dense(design @ to_theta),
+            xp.vstack([root[:, None] * to_theta, further @ to_theta]),
+        )
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         fitted = xp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
         # Columns that are held at 0 have coordinates too, which need some curvature.
@@ -182,7 +200,7 @@ def _wide(model: Linear, columns: Columns) -> Whitener:
 
     uniform = None if np.ndim(model.penalty.confines()) else decompose(metric, scaling.varies)
 
-    def basis(ridge: Array, kept: Array | None) -> Basis:
+    def basis(ridge: Array, kept: Array | None, form: None) -> Basis:
         kept = scaling.varies if kept is None else scaling.varies & kept
         level = xp.where(kept, ridge / metric, 0).max()
         floor = float(np.finfo(share.dtype).eps) ** 1.5

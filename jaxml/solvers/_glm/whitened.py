@@ -134,9 +134,7 @@ def _hessian(objective: Objective, curvature: Curvature) -> Hessians:
     family, rows, ridge = objective.family, objective.rows, objective.penalty.matrix  # type: ignore[attr-defined]
     if family.least_squares:
         return Hessians((rows.design.gram(rows.weight) + ridge)[None])
-    matrices = anchored(curvature.hessian(rows), family, objective.live).matrices
-    repeats = np.eye(matrices.shape[-1] // len(ridge), dtype=matrices.dtype)
-    return Hessians(matrices + namespace(ridge).kron(repeats, ridge)[None])
+    return anchored(curvature.hessian(rows), family, objective.live).plus(ridge)
 
 
 def _newton(objective: Objective, start: Array, tie: Array | None) -> State:

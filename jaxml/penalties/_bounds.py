@@ -1,0 +1,121 @@
+"""Bounds on the coefficients."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import NUMBER
+from jaxml._input.tables import by_position
+from jaxml._math.arrays import Array, namespace, put
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static
+from jaxml.penalties._penalty import Face, InTurn, Penalty, by_column, places_of
+
+# A coefficient that is this many roundings from a bound is on it.
+_ROUNDINGS = 8
+
+
+@frozen
+class Bounds(Penalty):
+    """0 from `low` to `high`, and infinite elsewhere. Once bound, they have an entry for each term.
+
+    Attributes:
+        names: Until then, the columns that each is for, if it was a dict.
+    """
+
+    portable = separable = piecewise_linear = restricts = True
+    low: Array
+    high: Array
+    names: tuple[Any, Any] = static(default=(None, None))
+
+    @staticmethod
+    def of(low: Any, high: Any) -> "Bounds":
+        ends, names = [], []
+        for name, end, default in ("low", low, -np.inf), ("high", high, np.inf):
+            names.append(tuple(end) if isinstance(end, Mapping) else None)
+            end = list(end.values()) if isinstance(end, Mapping) else by_position(name, end)
+            if isinstance(end, list | tuple):
+                end = [default if each is None else each for each in end]
+            ends.append(hyperparameter(name, default if end is None else end, NUMBER, None))
+        if not any(names) and (len({end.shape for end in ends} - {()}) < 2):
+            _require_order(ends[0], ends[1], None)
+        return Bounds(ends[0], ends[1], (names[0], names[1]))
+
+    def bind(self, columns: list[Any], present: Array) -> "Bounds":
+        low = _by_term("low", self.low, self.names[0], -np.inf, columns)
+        high = _by_term("high", self.high, self.names[1], np.inf, columns)
+        xp, ordered = namespace(low, high), _require_order(low, high, columns)
+        return Bounds(xp.where(ordered, low, np.nan), xp.where(ordered, high, np.nan))
+
+    def standardized(self, unit: Array) -> "Bounds":
+        xp = namespace(self, unit)
+        low, high = (
+            xp.where(xp.isinf(end), end, xp.where(xp.isinf(end), 0, end) * unit)
+            for end in self._ends
+        )
+        return Bounds(low, high)
+
+    def value(self, coef: Array) -> Array:
+        xp, nearest = namespace(self, coef), self.prox(coef, 0)
+        inside = abs(coef - nearest) <= _margin(nearest)
+        return xp.where(inside.all(axis=(0, 1)), 0, np.inf).astype(coef.dtype)
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        xp, (low, high) = namespace(self, coef), self._ends
+        return xp.minimum(xp.maximum(coef, low), high)
+
+    def confines(self) -> Array:
+        return (self.low > -np.inf) & (self.high < np.inf)
+
+    def shrinks(self) -> Array:
+        return (self.low > 0) | (self.high < 0)
+
+    def vanishes(self) -> Array:
+        return ((self.low == -np.inf) & (self.high == np.inf)).all()
+
+    def face(self, coef: Array, gradient: Array) -> Face:
+        xp, (low, high), margin = namespace(self, coef, gradient), self._ends, _margin(coef)
+        on_low = (coef - margin <= low) & (gradient >= 0)
+        on_high = (coef + margin >= high) & (gradient <= 0)
+        return Face(xp.zeros_like(coef), xp.where(on_high, high, low), xp.where(on_low, low, high))
+
+    def after(self, other: Penalty) -> Penalty:
+        return (
+            InTurn(other, self) if other.separable and not other.restricts else super().after(other)
+        )
+
+    @property
+    def _ends(self) -> list[Array]:
+        return [end if end.ndim == 3 else by_column(end) for end in (self.low, self.high)]
+
+
+def _margin(coef: Array) -> Array:
+    return _ROUNDINGS * float(np.finfo(coef.dtype).eps) * abs(coef)
+
+
+def _by_term(name: str, end: Array, names: Any, default: float, columns: list[Any]) -> Array:
+    known = list(dict.fromkeys(columns))
+    if names is None and end.shape not in ((), (len(known),)):
+        raise ValueError(
+            f"{name} must be a number, one for each of the {len(known)} columns, or a dict by "
+            f"column, but it has shape {end.shape}."
+        )
+    wanted = known if names is None else names
+    source = np.full(len(columns), len(wanted))
+    for place, terms in enumerate(places_of(name, wanted, columns)):
+        source[terms] = place
+    return put(np.full(len(wanted) + 1, default, end.dtype), np.s_[:-1], end)[source]
+
+
+def _require_order(low: Array, high: Array, columns: list[Any] | None) -> Array:
+    ordered = (low <= high) & (low < np.inf) & (high > -np.inf)
+    if not is_traced(ordered) and not ordered.all():
+        place = np.argmin(ordered)
+        pair = [np.broadcast_to(end, ordered.shape).flat[place] for end in (low, high)]
+        column = (
+            f" for column {columns[place] if columns else int(place)!r}" if ordered.ndim else ""
+        )
+        raise ValueError(f"The bounds cross{column}: low is {pair[0]}, and high is {pair[1]}.")
+    return ordered

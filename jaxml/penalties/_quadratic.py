@@ -1,0 +1,89 @@
+"""A quadratic form in the coefficients, as smoothing splines have."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxml._input.checks import is_traced
+from jaxml._input.domains import FINITE
+from jaxml._math.arrays import Array, namespace, put, stop_gradient
+from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.trees import frozen, static
+from jaxml.penalties._penalty import Penalty, places_of
+
+# The asymmetry or negative eigenvalue, beside the largest entry, that rounding may have left.
+_ROUNDING = 1e-5
+
+
+@frozen
+class QuadraticForm(Penalty):
+    """`coef @ matrix @ coef / 2` for each output, in the user's units.
+
+    Attributes:
+        names: Until it is bound, the columns whose terms the matrix is for, or None for all.
+        unit: If `standardized`, what the coefficients have been multiplied by.
+    """
+
+    portable = smooth = separable = has_log_prior = True
+    matrix: Array
+    names: tuple[Any, ...] | None = static(default=None)
+    unit: Array = None
+
+    @staticmethod
+    def of(matrix: Any, columns: Any) -> "QuadraticForm":
+        matrix = matrix.toarray() if hasattr(matrix, "toarray") else matrix
+        matrix = hyperparameter("matrix", matrix, FINITE, None)
+        if matrix.ndim != 2 or matrix.shape != matrix.T.shape or not matrix.size:
+            raise ValueError(
+                f"matrix must be square, but it has shape {matrix.shape}. To penalise the squares "
+                "of d @ coef, pass d.T @ d."
+            )
+        xp, fixed = namespace(matrix), stop_gradient(matrix)
+        margin = _ROUNDING * abs(fixed).max()
+        rules = {
+            "symmetric": abs(fixed - fixed.T).max() <= margin,
+            "positive semi-definite": xp.linalg.eigvalsh(fixed)[0] >= -margin,
+        }
+        for rule, holds in rules.items():
+            if not is_traced(holds) and not holds:
+                raise ValueError(
+                    f"matrix must be {rule}. To penalise the squares of d @ coef, pass d.T @ d."
+                )
+            matrix = xp.where(holds, matrix, np.nan)
+        names = None if columns is None else tuple(np.array(columns, object, ndmin=1).tolist())
+        return QuadraticForm((matrix + matrix.T) / 2, names)
+
+    def bind(self, columns: list[Any], present: Array) -> "QuadraticForm":
+        terms = np.arange(len(columns))
+        if self.names is not None:
+            terms = np.concatenate([terms[:0], *places_of("columns", self.names, columns)])
+        if len(terms) != len(self.matrix) or len(set(terms)) < len(terms):
+            raise ValueError(
+                f"matrix has {len(self.matrix)} rows, but needs one for each of {len(set(terms))} "
+                "terms. Each level of a categorical column is a term. Name its columns in columns=."
+            )
+        whole = np.zeros((len(columns),) * 2, self.matrix.dtype)
+        return QuadraticForm(put(whole, np.ix_(terms, terms), self.matrix))
+
+    def standardized(self, unit: Array) -> "QuadraticForm":
+        return dataclasses.replace(self, unit=unit)
+
+    def value(self, coef: Array) -> Array:
+        coef = coef if self.unit is None else coef / self.unit
+        return (coef * namespace(self, coef).tensordot(self.matrix, coef, 1)).sum(axis=(0, 1)) / 2
+
+    def prox(self, coef: Array, step: Array) -> Array:
+        return coef
+
+    def confines(self) -> Array:
+        return np.False_  # Solvers see from the Hessian which directions it leaves free.
+
+    def shrinks(self) -> Array:
+        return self.matrix.diagonal() > 0
+
+    def form(self) -> Array:
+        return self.matrix
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        return abs(gradient)
