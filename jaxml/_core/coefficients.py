@@ -15,3 +15,31 @@ class Coefficients(NamedTuple):
 
     coef: Array
     intercept: Array
+
+
+class OrdinalCoefficients(NamedTuple):
+    """Those of `models.ordinal`: `P(y <= k) = sigmoid(thresholds[k] - x @ coef)`.
+
+    Attributes:
+        coef: Shape `(columns,)`.
+        intercept: 0, since the thresholds take its place.
+        thresholds: One between each level and the next.
+    """
+
+    coef: Array
+    intercept: Array
+    thresholds: Array
+
+
+class CountCoefficients(NamedTuple):
+    """Those of a negative binomial whose concentration was estimated.
+
+    Attributes:
+        coef: Shape `(columns,)`.
+        intercept: A scalar.
+        concentration: Infinite if the counts vary no more than Poisson ones would.
+    """
+
+    coef: Array
+    intercept: Array
+    concentration: Array

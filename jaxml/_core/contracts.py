@@ -240,6 +240,11 @@ class Bound(abc.ABC):
         return False
 
     @property
+    def couples_scores(self) -> bool:
+        """Whether only a whole set of rows has a loss, even at known parameters."""
+        return False
+
+    @property
     def full_batches(self) -> bool:
         """Whether a training batch must have no padding."""
         return False
@@ -310,6 +315,10 @@ class Problem(abc.ABC):
     def state(self) -> list[jax.Array]:
         """The arrays that training steps carry, and that no gradient changes."""
         return []
+
+    def smoothed(self, width: jax.Array) -> "Problem":
+        """The problem with its loss's kink, if that is known, rounded off over this width."""
+        return self
 
     def with_state(self, state: list[jax.Array]) -> "Problem":
         """The problem at another state."""

@@ -1,6 +1,7 @@
 """What can be known of a loss that the user passes, and what it must return."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -46,6 +47,30 @@ def meaning_of(loss: Any) -> str:
     It is a negative log-`"likelihood"`, mean `"squares"`, `"other"`, or the user's own `"unknown"`.
     """
     return _known(_MEANINGS, loss, "unknown")
+
+
+def smoothed(loss: Any) -> Callable[[Any, Any, jax.Array], jax.Array] | None:
+    """For a built-in loss with a kink, the same with a hyperbola of some width in its place."""
+    plain = loss.func if isinstance(loss, functools.partial) and not loss.args else loss
+    if set(getattr(loss, "keywords", ())) - {"quantile"}:
+        return None
+
+    def hyperbola(gap: jax.Array, width: jax.Array) -> jax.Array:
+        return width * jnp.sqrt(1 + (gap / width) ** 2)
+
+    def pinball(output: Any, y: Any, width: jax.Array) -> jax.Array:
+        return loss(output, y) - losses.pinball(output, y) + hyperbola(output - y, width) / 2
+
+    def hinge(output: Any, y: Any, width: jax.Array) -> jax.Array:
+        gap = 1 - jnp.where(y == 1, output, -output)
+        return (gap + hyperbola(gap, width)) / 2
+
+    forms: dict[Any, Any] = {
+        losses.absolute_error: lambda output, y, width: hyperbola(output - y, width),
+        losses.pinball: pinball,
+        losses.hinge: hinge,
+    }
+    return next((form for known, form in forms.items() if known is plain), None)
 
 
 def returned_scalar(name: str, value: Any, dtype: Any) -> jax.Array:

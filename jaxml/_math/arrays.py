@@ -279,6 +279,29 @@ def reverse_cummin(values: Array) -> Array:
     return np.minimum.accumulate(values[..., ::-1], axis=-1)[..., ::-1]
 
 
+def running_sums(values: Array) -> Array:
+    """The sums of the first 0, 1, ... `n` entries of the last axis. The host adds in float64."""
+    if is_traced(values):
+        return jnp.pad(jnp.cumsum(values, -1), [(0, 0)] * (values.ndim - 1) + [(1, 0)])
+    sums = np.zeros((*values.shape[:-1], values.shape[-1] + 1))
+    sums[..., 1:] = values
+    return np.cumsum(sums, -1, out=sums).astype(values.dtype, copy=False)
+
+
+def running_log_sums(logs: Array) -> Array:
+    """`log(running_sums(exp(logs)))`, with no overflow or underflow. `logs` must be finite."""
+    if is_traced(logs):
+        sums = jax.lax.associative_scan(jnp.logaddexp, logs, axis=logs.ndim - 1)
+        return jnp.pad(sums, [(0, 0)] * (logs.ndim - 1) + [(1, 0)], constant_values=-np.inf)
+    top = logs.max(axis=-1, keepdims=True)
+    sums = running_sums(np.exp(logs - top))
+    found = np.log(sums) + top
+    # Only the first few sums can be too small for that.
+    lost = np.count_nonzero(sums < np.finfo(logs.dtype).tiny ** 0.5, axis=-1).max() - 1
+    found[..., 1 : lost + 1] = np.logaddexp.accumulate(logs[..., :lost], -1)
+    return found
+
+
 def descending(values: Array) -> Array:
     """The order that sorts the last axis from the largest entry down. Ties come in any order."""
     if is_traced(values):

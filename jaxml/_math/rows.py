@@ -69,6 +69,16 @@ def merged(rows: T, weight: Array, keys: list[Array]) -> tuple[T, Array]:
     return by_rows(lambda a: a[order[first]], rows), np.add.reduceat(weight[..., order], first, -1)
 
 
+def on_counts(function: Callable[[Array], T], values: Array) -> T:
+    """An elementwise function. If the values are small whole numbers, the host tabulates it."""
+    if compiling() or not values.max() < len(values) / 4:
+        return function(values)
+    if ((whole := values.astype(np.intp)) != values).any():
+        return function(values)
+    table = function(np.arange(whole.max() + 1, dtype=values.dtype))
+    return jax.tree.map(lambda column: column[whole], table)
+
+
 def overwritten(rows: T, kept: Array, counts: Array) -> T:
     """A pytree with the first row that `counts` in place of each that is not `kept`."""
 

@@ -106,6 +106,18 @@ def stirling_error(x: Array) -> Array:
     return xp.where(large, _stirling_series(xp.where(large, x, 1)), direct)
 
 
+def stirling_slopes(x: Array) -> tuple[Array, Array]:
+    """`digamma(x) - log(x)` and its derivative, for `x > 0`, with no cancellation at large `x`."""
+    xp, shift = namespace(x), 2 * _series_start(x) // 3
+    inverse, orders = 1 / (x + shift), range(1, 2 * len(_STIRLING), 2)
+    first = [-k * c for k, c in zip(orders, _STIRLING, strict=True)]
+    second = [-(k + 1) * c for k, c in zip(orders, first, strict=True)]
+    square, poles = inverse * inverse, [1 / (x + k) for k in range(shift)]
+    value = square * _polynomial(square, first) - inverse / 2 + xp.log1p(shift / x) - sum(poles)
+    slope = square * (inverse * _polynomial(square, second) + 0.5) - shift * inverse / x
+    return value, slope + sum(pole * pole for pole in poles)
+
+
 def gamma_kernel(shape: Array, x: Array, log_x: Array, gap: Array) -> Array:
     """`(shape - 1) log(x) - x - log(gamma(shape))`, given `gap = shape - 1 - x`.
 

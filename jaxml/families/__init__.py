@@ -14,6 +14,7 @@ from jaxml.families._continuous import Gamma, Gaussian
 from jaxml.families._counts import NegativeBinomial, Poisson
 from jaxml.families._custom import Custom
 from jaxml.families._family import Family
+from jaxml.families._overdispersed import Overdispersed
 from jaxml.families._tweedie import Tweedie
 
 __all__ = [
@@ -120,14 +121,14 @@ def tweedie(power: ArrayLike) -> Family:
     return Tweedie(power, not is_traced(power) and bool(power <= 2))
 
 
-def negative_binomial(concentration: ArrayLike) -> Family:
+def negative_binomial(concentration: ArrayLike | None = None) -> Family:
     """Counts of variance `mean + mean**2 / concentration`, with a log link.
 
-    The loss is the whole negative log-likelihood, so `cross_validate` can choose the concentration
-    from a grid.
+    The loss is the whole negative log-likelihood.
 
     Args:
-        concentration: A positive number: the reciprocal of statsmodels' `alpha`.
+        concentration: A positive number: the reciprocal of statsmodels' `alpha`. By default each
+            fit estimates it, as `params.concentration`.
 
     Examples:
         >>> import jaxml as jm
@@ -135,6 +136,8 @@ def negative_binomial(concentration: ArrayLike) -> Family:
         >>> jm.predict(fit, [0, 1]).round(6)
         array([2., 5.])
     """
+    if concentration is None:
+        return Overdispersed()
     value = hyperparameter("concentration", concentration, POSITIVE)
     return NegativeBinomial(value)
 

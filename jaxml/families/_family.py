@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -51,6 +52,9 @@ class Family(abc.ABC):
             Each fit is then solved from its own rows alone, and nothing is probed.
         least_squares: Whether the loss is half the squared error.
         shift_invariant: Whether adding one number to all of a row's outputs changes nothing.
+        couples_rows: Whether a row's loss depends on the other rows. Its methods then take them
+            all at once, as `on` has prepared them.
+        kinked: Whether the loss is linear on each side of `z = y`, with `slopes`.
         outcome: What `cdf` is of, if the family has one: `"successes"` out of some trials, a
             `"count"` or a positive `"amount"`.
     """
@@ -66,6 +70,8 @@ class Family(abc.ABC):
     log_scale: ClassVar[bool] = False
     least_squares: ClassVar[bool] = False
     shift_invariant: ClassVar[bool] = False
+    couples_rows: ClassVar[bool] = False
+    kinked: ClassVar[bool] = False
     outcome: ClassVar[Literal["successes", "count", "amount"] | None] = None
     shape: tuple[int, ...] = ()
 
@@ -84,6 +90,29 @@ class Family(abc.ABC):
     def coupling(self, z: Array, y: Array) -> Array | None:
         """If outputs interact, the `v` for which their mixed derivatives are `-v[k] * v[l]`."""
         return None
+
+    def on(self, y: Array, weight: Array) -> "Family":
+        """The family for one fit's rows, with `y` of shape `(columns, n)`."""
+        return self
+
+    def mixing(self, z: Array, y: Array) -> Callable[[Array], Array] | None:
+        """If it `couples_rows`, what `(m, n)` moves add to the slope, beyond `curvature`."""
+        return None
+
+    def separates(self, move: Array, y: Array, tie: Array) -> Array | None:
+        """If its rows cannot be judged one by one, whether the loss falls for ever along a move.
+
+        The move has shape `(n,)` and a largest size of 1. Differences below `tie` count as none.
+        """
+        return None
+
+    def scores(self, z: Array, y: Array, columns: Array) -> Array | None:
+        """If it `couples_rows`, how each row's weight moves the gradient in `(p, n)` columns."""
+        return None
+
+    def slopes(self) -> tuple[Array, Array]:
+        """If it is `kinked`, the loss's slopes where `z` is below `y`, and where it is above."""
+        raise NotImplementedError(f"The {self.name} family is kinked, so it needs slopes.")
 
     def information(self, z: Array, y: Array) -> Array | None:
         """The mean of `curvature` over the distribution of `y`, if that is known."""

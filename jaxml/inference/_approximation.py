@@ -146,7 +146,7 @@ class Laplace(Tabular):
             terms = [*predictor.terms, "intercept"]
             for _, outputs in predictor.outputs(np.shape(arrays[1])):
                 return [f"{term}[{output}]" for term in terms for output in outputs]
-            return terms
+            return terms + predictor.own_names
         return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
@@ -224,12 +224,20 @@ class Laplace(Tabular):
         params = self.fit.solution.params
         with following(fitted(params)) as precision:
             arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
-            found = host(_draw(checked_key(key), *arrays, count("draws", draws)))
+            found = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
             return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
 
     @property
     def _values(self) -> Any:
         return raveled(host(fitted(self.fit.solution.params)))
+
+    @property
+    def _positive(self) -> np.ndarray:
+        """Which numbers are a family's own, and above 0."""
+        family = getattr(self.fit.predictor.model, "family", None)  # type: ignore[attr-defined]
+        arrays = enumerate(fitted(self.fit.solution.params))
+        positive = getattr(family, "positive", False)
+        return raveled([np.full(np.size(a), positive and j > 1) for j, a in arrays])
 
     @property
     def _errors(self) -> Any:
@@ -252,7 +260,10 @@ class Laplace(Tabular):
     def _ends(self, level: float) -> tuple[Any, Any]:
         values, width = self._values, t_critical(level, host(self.df)) * self._errors
         if self.space is None or not any(self.space.constrained):
-            return values - width, values + width
+            xp, positive = namespace(values, width), self._positive
+            ratio = xp.exp(width / xp.where(positive, values, np.inf))
+            lower = xp.where(positive, values / ratio, values - width)
+            return lower, xp.where(positive, values * ratio, values + width)
         arrays = fitted(self.fit.solution.params)
         with following(arrays) as precision:
             return host(_shifted(*to_device(precision.cast((self.space, arrays, width)))))
@@ -300,8 +311,9 @@ class Laplace(Tabular):
             )
         else:
             parts.append(f"deviance {deviance:.6g}; null deviance {null:.6g}")
-        outputs = np.size(self.params.intercept) - (predictor.kind == "logits")
-        df = np.round(found.size) - predictor.model.intercept * outputs
+        outputs = np.size(self.params.intercept) - predictor.model.family.shift_invariant
+        own = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
+        df = np.round(found.size) - predictor.has_intercept * outputs - own
         if self.sandwich or found.penalty:
             test = self.wald() if len(contrasts_of(self.fit, self.names, None)) else None
         else:
@@ -344,7 +356,12 @@ def _root(cov: jax.Array) -> jax.Array:
 @jit(static="draws")
 @exact_matmul
 def _draw(
-    key: jax.Array, values: list[jax.Array], found: Estimates, space: Space | None, draws: int
+    key: jax.Array,
+    values: list[jax.Array],
+    found: Estimates,
+    space: Space | None,
+    positive: Any,
+    draws: int,
 ) -> list[jax.Array]:
     cov, df = found.working_cov, found.df
     normal_key, scale_key = jax.random.split(key)
@@ -355,7 +372,9 @@ def _draw(
     noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
     point, unravel = ravel_pytree(values)
     if space is None:
-        points = point[None] + noise @ found.jacobian.T
+        moves, point = noise @ found.jacobian.T, point[None]
+        ratios = jnp.exp(moves / jnp.where(positive[None], point, jnp.inf))
+        points = jnp.where(positive[None], point * ratios, point + moves)
     else:
         free, split = ravel_pytree(space.unconstrain(values))
         points = jax.vmap(lambda step: ravel_pytree(space.constrain(split(free + step)))[0])(noise)

@@ -1,6 +1,7 @@
 """The delta method, in two stages: one that is near linear, and a monotone one to the mean."""
 
 import copy
+import math
 from typing import Any, NamedTuple
 
 import chex
@@ -10,13 +11,14 @@ import numpy as np
 from jaxml._core.contracts import Predictor
 from jaxml._data.designs import Design
 from jaxml._data.inputs import Inputs
-from jaxml._math.arrays import Array, namespace, portable, special_functions
+from jaxml._math.arrays import Array, loop_map, namespace, portable, special_functions
 from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family, binomial, gaussian
+from jaxml.families._ordinal import Ordinal
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._inverse import square_root
@@ -61,19 +63,36 @@ class _LinearRows:
     Attributes:
         unseen: As for `NewRows`.
         eps: The relative precision to which a constant column is known.
+        levels: The parameters, if they are an ordinal model's.
     """
 
     z: Array
     x: Design
     unseen: Array
     eps: Array
+    levels: Any
     logits: bool = static()
+
+    def _of_levels(self, slopes: Array, own: Array) -> tuple[Array, Array]:
+        """An ordinal model's log-probabilities and their slopes, given the thresholds' too."""
+        xp, z, count = namespace(self, slopes), self.z, len(own) + 1
+        joint, given = Ordinal(count), Ordinal(count).given(self.levels)
+        codes = np.arange(count, dtype=np.int32)[:, None].repeat(len(z), 1)
+
+        def of_level(y: Array) -> Array:
+            scores = joint.own_derivatives(self.levels, z, y[None], 0 * z).scores
+            return -given.slope(z, y)[:, None] * slopes - scores.T @ own
+
+        return given.output(z), xp.swapaxes(loop_map(of_level, codes), 0, 1)
 
     def linearized(self, found: Estimates) -> _Linearized:
         xp, z, x, (n, d) = namespace(self, found), self.z, self.x.dense(), self.x.shape
         assert found.constants is not None
-        jacobian = found.jacobian.reshape(d + 1, *z.shape[1:], -1)
+        linear = (d + 1) * math.prod(z.shape[1:])
+        jacobian = found.jacobian[:linear].reshape(d + 1, *z.shape[1:], -1)
         slopes = xp.tensordot(x, jacobian[:d], 1) + jacobian[d:]
+        if self.levels is not None:
+            z, slopes = self._of_levels(slopes, found.jacobian[linear:])
         if self.logits:
             logs = log_softmax(z)
             others = xp.where(np.eye(z.shape[1], dtype=bool)[None], -np.inf, logs[:, None])
@@ -144,11 +163,12 @@ def delta(
         return _propagate(*to_device((custom, _FamilyLink(gaussian()), found, critical)))
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
     x, _, unseen, _ = predictor.features.read(inputs)
-    rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), logits)
-    family = binomial() if logits else predictor.model.family
+    levels = host(params) if logits and predictor.own_names else None
+    rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), levels, logits)
+    family = binomial() if logits else predictor.family(params)
     if family.portable and family.has_mean_slope:
         return _propagate(rows, _FamilyLink(inputs.precision.cast(host(family))), found, critical)
-    link = _StagedLink(stage(lambda z: predictor.present(predictor.output(z)), z))
+    link = _StagedLink(stage(lambda z: predictor.present(predictor.output(params, z)), z))
     return _propagate(*to_device((rows, link, found, critical)))
 
 

@@ -208,8 +208,8 @@ class Density(abc.ABC):
 def no_leverages() -> ValueError:
     """The refusal of HC2 and HC3."""
     return ValueError(
-        "robust='HC2' and 'HC3' need the leverages of a generalised linear model, other than a "
-        "softmax. Use 'HC1'."
+        "robust='HC2' and 'HC3' need the leverages of a linear model with one output and a plain "
+        "likelihood. Use 'HC1'."
     )
 
 

@@ -79,8 +79,8 @@ def laplace(
 
     Args:
         fit: Of a generalised linear model, a distribution or a custom model. Unless the errors are
-            robust, a custom model's loss must be a negative log-likelihood or
-            `losses.squared_error`, and a custom family needs `scale`.
+            robust, as a quantile's always are, a custom model's loss must be a negative
+            log-likelihood or `losses.squared_error`, and a custom family needs `scale`.
         x: The features that it was fitted to.
         y: The targets, likewise.
         weight: The weights, likewise.
@@ -114,7 +114,10 @@ def laplace(
     require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled, clusters=clusters)
     check_fit(fit, offset)
     fit = dataclasses.replace(fit, solution=copied(fit.solution))
-    model, sandwich = _model_of(fit), sandwich_kind(robust, clusters, weight_kind)
+    model = _model_of(fit)
+    sandwich = sandwich_kind(robust, clusters, weight_kind)
+    if getattr(getattr(model, "family", None), "kinked", False):
+        sandwich = sandwich or "HC0"
     x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
     small = _size(fit) <= _MOST_ON_ONE_THREAD
@@ -178,7 +181,8 @@ def _model_of(fit: Fit) -> Any:
             raise ValueError(_KINKED)
         model = dataclasses.replace(model, l1=None)
     # Of two classes, an absent one leaves nothing to estimate.
-    worst = Status.CLASS_ABSENT if fit.predictor.kind == "logits" else Status.RANK_DEFICIENT
+    several = fit.predictor.kind == "logits" and not getattr(fit.predictor, "own_names", None)
+    worst = Status.CLASS_ABSENT if several else Status.RANK_DEFICIENT
     if not is_traced(fit.status) and fit.status > worst:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
     if (size := _size(fit)) > _MOST_PARAMETERS:

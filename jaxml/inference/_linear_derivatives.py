@@ -50,7 +50,7 @@ def null_predictor(family: Family, data: Data, intercept: bool) -> Array:
     _, y, offset, _ = Rows.of(data.x, data)
     level = family.start(y, share, offset) if intercept else xp.zeros(1, share.dtype)
     offset = xp.broadcast_to(offset, (family.outputs, len(share)))
-    if not intercept or family.least_squares or data.offset is None:
+    if not intercept or family.least_squares or family.kinked or data.offset is None:
         return level[:, None] + offset
     fixed, y, base, share = stop_gradient((family, y, offset, share))
 

@@ -17,6 +17,7 @@ from jaxml.families import Family
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._delta import Delta
 from jaxml.inference._weights import require_new_weight
+from jaxml.models._linear.predictor import LinearPredictor
 
 # The linear predictor's uncertainty is integrated out at the quantiles of these normal scores.
 _SCORES = np.linspace(-5, 5, 80)
@@ -44,7 +45,8 @@ def new_precision(weight: Any, needed: bool, inputs: Inputs) -> Any:
 
 def observed_family(fit: Fit, noise: str) -> Family:
     """The fit's family, if that gives the distribution of a new observation."""
-    family = getattr(getattr(fit.predictor, "model", None), "family", None)
+    linear = isinstance(fit.predictor, LinearPredictor)
+    family = fit.predictor.family(fit.params) if linear else None  # type: ignore[attr-defined]
     if noise == "none" or not isinstance(family, Family) or family.outcome is None:
         raise ValueError(
             "observation=True needs the distribution of y, which this model does not give. "

@@ -273,6 +273,11 @@ def _start(start: Staged) -> Any:
 
 
 def _require_prior(model: Bound) -> None:
+    if isinstance(model, BoundLinear) and model.family.couples_rows:
+        raise ValueError(
+            f"The {model.family.name} family fits numbers of its own, which have no prior. Use "
+            "jm.laplace, or write the model and its priors with models.custom."
+        )
     if isinstance(model, BoundLinear) and not model.shrinkage.has_log_prior:
         raise ValueError(
             "The model's penalty has no log_prior, so there is no posterior. Give its class that "

@@ -74,19 +74,22 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> np.
     aliases = [{name, re.sub(r"\[[^\]]*\]$", "", name)} for name in names]
     factors: Any = ()
     if isinstance(predictor, LinearPredictor):
-        encoding, outputs = predictor.features.encoding, len(names) // (len(predictor.terms) + 1)
+        encoding, count = predictor.features.encoding, len(names) - len(predictor.own_names)
+        outputs = count // (len(predictor.terms) + 1)
         sources = [*map(str, predictor.features.sources()), "intercept"]
         own = [*predictor.terms, "intercept"]
         # A column that is called "intercept" goes by the name of its term.
         sources[:-1] = [
             t if s == "intercept" else s for s, t in zip(sources[:-1], own, strict=False)
         ]
-        aliases = [{n, sources[j // outputs], own[j // outputs]} for j, n in enumerate(names)]
-        by_term = np.append(encoding.estimated(), predictor.model.intercept and terms is not None)
-        by_output = np.arange(outputs) < outputs - (predictor.kind == "logits")
-        free = np.outer(by_term, by_output).ravel()
+        aliases[:count] = [
+            {names[j], sources[j // outputs], own[j // outputs]} for j in range(count)
+        ]
+        by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
+        by_output = np.arange(outputs) < outputs - predictor.model.family.shift_invariant
+        free[:count], free[count:] = np.outer(by_term, by_output).ravel(), terms is not None
         factors = [
-            np.arange(len(names)).reshape(-1, outputs)[factor.start : factor.stop]
+            np.arange(count).reshape(-1, outputs)[factor.start : factor.stop]
             for factor in encoding.factors
             if predictor.model.intercept and not factor.referenced
         ]

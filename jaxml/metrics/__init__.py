@@ -37,6 +37,7 @@ from jaxml.metrics._ranking import (
     roc_curve,
 )
 from jaxml.metrics._regression import deviance, mae, mse, r2, rmse
+from jaxml.metrics._survival import concordance
 
 __all__ = [
     "PrecisionRecallCurve",
@@ -46,6 +47,7 @@ __all__ = [
     "average_precision",
     "balanced_accuracy",
     "brier",
+    "concordance",
     "confusion_matrix",
     "deviance",
     "f1",

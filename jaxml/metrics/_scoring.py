@@ -30,6 +30,7 @@ class Scoring:
         higher_is_better: The direction in which to select.
         scorer: A built-in metric's kernel, as a function of `(output, y, weight, **options)`.
         options: Its keywords, as sorted pairs.
+        target_columns: How many columns its target has for one of predictions, if not one.
     """
 
     metric: Callable[..., Any]
@@ -37,6 +38,7 @@ class Scoring:
     higher_is_better: bool
     scorer: Callable[..., Array] | None = None
     options: tuple[tuple[str, Any], ...] = ()
+    target_columns: int | None = None
 
     @property
     def name(self) -> str:
@@ -85,7 +87,9 @@ class Scoring:
                 f"has shape {raw.shape[rows:]}."
             )
         shape = raw.shape[rows:] if self.needs == "mean" else raw.shape[rows : rows + 1]
-        if y.shape[rows:] != shape and not self.takes_x:
+        if self.target_columns and y.shape[rows:] != (*shape, self.target_columns):
+            raise ValueError(f"{self.name} needs one output, and a y of (time, event).")
+        if y.shape[rows:] != shape and not self.target_columns and not self.takes_x:
             shapes = contrasted({"prediction": shape, "target": y.shape[rows:]})
             raise ValueError(f"{shapes}; they must match.")
         if self.needs == "clusters" or output.kind not in ("logit", "logits"):
@@ -187,12 +191,18 @@ def scoring(needs: Needs, *, higher_is_better: bool) -> Callable[[F], F]:
 
 
 def built_in(
-    needs: Needs | Literal["clusters"], scorer: Callable[..., Array], *, higher_is_better: bool
+    needs: Needs | Literal["clusters"],
+    scorer: Callable[..., Array],
+    *,
+    higher_is_better: bool,
+    target_columns: int | None = None,
 ) -> Callable[[F], F]:
     """`scoring` for a metric whose `scorer` can be compiled, and scores many fits at once."""
 
     def declare(metric: F) -> F:
-        vars(metric)["_scoring"] = Scoring(metric, needs, higher_is_better, scorer)
+        vars(metric)["_scoring"] = Scoring(
+            metric, needs, higher_is_better, scorer, (), target_columns
+        )
         return metric
 
     return declare

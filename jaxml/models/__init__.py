@@ -1,6 +1,6 @@
 """Models. Each pairs a predictor, a loss, a prior and a default solver."""
 
-from jaxml._core.coefficients import Coefficients
+from jaxml._core.coefficients import Coefficients, CountCoefficients, OrdinalCoefficients
 from jaxml.models._bayes.constructors import discriminant, naive_bayes
 from jaxml.models._bayes.counted_classes import Frequencies
 from jaxml.models._clustering.gaussian_mixture import gaussian_mixture
@@ -13,15 +13,19 @@ from jaxml.models._custom.stateful import stateful
 from jaxml.models._few_labels.policy import policy_gradient
 from jaxml.models._few_labels.self_supervised import contrastive, masked_autoencoder
 from jaxml.models._linear.constructors import glm, linear, logistic, poisson, softmax
+from jaxml.models._linear.semiparametric import cox, ordinal, quantile
 from jaxml.solvers._clustering.gaussians import Gaussians
 
 __all__ = [
     "Centres",
     "Coefficients",
+    "CountCoefficients",
     "Frequencies",
     "Gaussians",
+    "OrdinalCoefficients",
     "contrastive",
     "coupled",
+    "cox",
     "custom",
     "discriminant",
     "distribution",
@@ -33,8 +37,10 @@ __all__ = [
     "masked_autoencoder",
     "mlp",
     "naive_bayes",
+    "ordinal",
     "poisson",
     "policy_gradient",
+    "quantile",
     "softmax",
     "stateful",
 ]

@@ -127,7 +127,7 @@ def coefficient_path(
         parts = [host(_training.train(group, folds, keys, inputs.valid)[1]) for group in groups]
         found = _training.failures_marked(in_grid_order(groups, parts))
         warn_of_failures(found.status[:, :, 0], axes.labels(), groups, folds)
-        arrays = take((*Coefficients(*found.params), found.status), (slice(None), 0, 0))
+        arrays = take((*found.params[:2], found.status), (slice(None), 0, 0))
         coef, intercept, status = inputs.precision.deliver(
             [a.reshape(axes.shape + a.shape[1:]) for a in arrays]
         )

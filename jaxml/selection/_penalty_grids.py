@@ -19,7 +19,7 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import count, is_traced, require
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import Batch, host, take
+from jaxml._runtime.trees import Batch, host, recast, take
 from jaxml.families._family import rows_last
 from jaxml.fitting import _training
 from jaxml.models._groups import Candidate, Group, bind
@@ -85,7 +85,7 @@ def _least_zeroing(
     if data.x.factors and bound.standardize:  # Apart from their factor, levels get standardised.
         l2 = l2 * host(_metric(data, bound.intercept))
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
-    null = dataclasses.replace(bound, shrinkage=L2(l2), solver=Exact(), init=None)
+    null = recast(bound, BoundLinear, shrinkage=L2(l2), solver=Exact(), init=None)
     kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
     if len(index):
         kept = _columns(data.x, index, free if is_traced(free) else None)
@@ -102,8 +102,9 @@ def _least_zeroing(
     require(top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column")
     # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
     # the first value.
-    eps = float(np.finfo(top.dtype).eps)
-    return top * (1 + namespace(free).where(free.any(), eps**0.5, 64 * eps)).astype(top.dtype), ok
+    eps, rough = float(np.finfo(top.dtype).eps), free.any() | bound.family.couples_rows
+    margin = 1e-3 if bound.family.kinked else namespace(free).where(rough, eps**0.5, 64 * eps)
+    return top * (1 + namespace(free).asarray(margin)).astype(top.dtype), ok
 
 
 def _default_ratio(data: Data) -> float:
@@ -139,7 +140,9 @@ def _largest_slope(
     scaling = data.x[0].moments(data.weight, model.intercept)
     rows = Rows.of(data.x[0].standardized(scaling.center, scaling.factor), data)
     z = rows_last(linear_predictor(params, data.x[1], None)) + rows.offset
-    gradient = rows.transpose_times(data.weight[None] * model.family.slope(z, rows.y))[:, 1:]
+    gradient = rows.transpose_times(
+        data.weight[None] * model.family.on(rows.y, data.weight).slope(z, rows.y)
+    )[:, 1:]
     slopes = gradient * scaling.metric(model.standardize)[None] ** -0.5
     steepest = (
         abs(slopes).max(axis=0) if blocks is None else blocks.norms(slopes.T[..., None]).ravel()
@@ -156,7 +159,9 @@ def _ridge_range(model: BoundLinear, data: Data, factors: Array) -> tuple[Array,
     share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, model.intercept)
     level = model.intercept * model.family.start(rows.y, share, rows.offset)
     z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
-    curvature = (abs(model.family.curvature(z, rows.y)) @ data.weight).mean() / n
+    curvature = (
+        abs(model.family.on(rows.y, data.weight).curvature(z, rows.y)) @ data.weight
+    ).mean() / n
     used = scaling.varies & (factors > 0)
     sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
     sizes = curvature * sizes / xp.where(used, factors, 1)

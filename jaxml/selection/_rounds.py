@@ -22,6 +22,7 @@ from jaxml._runtime.trees import Batch, host, is_float, stack
 from jaxml.fitting import _training
 from jaxml.models._groups import Group, places
 from jaxml.models._same_data import same_arrays
+from jaxml.selection._added_losses import added_losses
 from jaxml.selection._choosing import Choosing
 from jaxml.selection._fits import Kept
 from jaxml.selection._read_metrics import Metrics
@@ -134,6 +135,7 @@ def _scores(
         params = jax.tree.map(lambda a: failures_zeroed(ok, a) if is_float(a) else a, params)
     part = {"status": host(found.status)}
     models = Batch(work.models.stacked.for_scoring(), work.models.size)
+    coupled = models[0].couples_scores
     for side, rows in plan.sides(folds).items():
         predicting = "predictions" in plan.keep and side == "test"
         scored = Work(models, work.data.weighted(weight), rows, work.keys)
@@ -142,6 +144,8 @@ def _scores(
         every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
         held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
         part[side] = held.scores(plan.metrics, predictor, weight.dtype)
+        if coupled:
+            part[side]["loss"] = added_losses(scored, params, folds)
         if predicting:
             part["predictions"] = held.predictions(predictor)
     return part if found.curves is None else part | {"curves": found.curves}

@@ -76,7 +76,10 @@ class HeldOut:
             memory.require_room(
                 2 * size, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
-        self.loss, self.outputs = _evaluate(*arrays, self.blocks, keep_outputs, every_row)
+        self.loss: Array = None
+        self.outputs: Any = None
+        if keep_outputs or not work.models[0].couples_scores:
+            self.loss, self.outputs = _evaluate(*arrays, self.blocks, keep_outputs, every_row)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric. A tuned fit is scored on the targets of its own choice."""

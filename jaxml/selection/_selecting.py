@@ -101,6 +101,10 @@ class BoundTuned(Choosing):
         return all(batch[0].portable for batch in self.batches)
 
     @property
+    def couples_scores(self) -> bool:
+        return any(batch[0].couples_scores for batch in self.batches)
+
+    @property
     def loss_name(self) -> str | None:
         return self.name
 

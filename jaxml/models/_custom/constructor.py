@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxml import losses
 from jaxml._core.contracts import Model, Predictor, Solver
-from jaxml._core.user_losses import kind_of, meaning_of, returned_scalar
+from jaxml._core.user_losses import kind_of, meaning_of, returned_scalar, smoothed
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
@@ -81,7 +81,16 @@ class Custom(FunctionModel):
             scored = abstract(y, 1), None
             identity = loss if data.labelled is None else stage(of_row, output, *scored)
         shared = functions, space, identity, None, kind, self.stochastic
-        bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss))
+        rounded, smooth = None, smoothed(self.loss)
+        if smooth is not None and self.solver is None and data.labelled is None:
+
+            def of_width(output: Any, y: Any, width: jax.Array) -> jax.Array:
+                return returned_scalar(
+                    "loss", smooth(jnp.ravel(output), jnp.ravel(y), width), dtype
+                )
+
+            rounded = stage(of_width, output, *abstract((y, inputs.weight), 1))
+        bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss), rounded=rounded)
         traces = self._predictions(inputs, traced)
         snapshots = staging.snapshots | {"predict": traces}
         kept = dataclasses.replace(
@@ -158,7 +167,8 @@ def custom(
         preprocess: From `jaxml.preprocessing`, or a list of such steps. It learns from each
             fold's training rows, and is applied to every row before `predict`.
         solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
-            With `priors.laplace`, whose kinks defeat both, it is coordinate descent.
+            With `priors.laplace`, whose kinks defeat both, it is coordinate descent. The kink of
+            `losses.pinball`, `absolute_error` or `hinge` is smoothed less and less.
         output: What the output means to metrics and `jm.classify`: `"mean"`, `"log_mean"` or
             `"logits"`. By default, logits for a built-in classification loss and else a mean.
         classes: A classifier's labels, if `y` does not show them all.

@@ -25,6 +25,7 @@ from jaxml.models._custom.padding import require_weights_used
 from jaxml.models._custom.staged import BoundFunctions, Forward, Functions
 from jaxml.preprocessing._traced import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
+from jaxml.solvers._continuation import Continuation
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent
 
@@ -77,7 +78,7 @@ class FunctionModel(Model):
         def bind() -> tuple[Bound, Data, Predictor]:
             traced = self._trace(inputs, init)
             bound, data, predictor = self._bind(inputs, init, traced)
-            solver = self.solver or self._default_solver(traced.parts)
+            solver = self.solver or self._default_solver(traced.parts, bound)
             solver = solver.bind(bound, data, self._trainable(traced.forward.skeleton))
             return dataclasses.replace(bound, solver=solver), data, predictor
 
@@ -155,7 +156,10 @@ class FunctionModel(Model):
             traces += inputs.snapshot(traced.forward, traced.parts, floats, offset)
         return traces
 
-    def _default_solver(self, parts: Parts) -> Solver:
+    def _default_solver(self, parts: Parts, bound: Bound) -> Solver:
         found = jax.tree.leaves(self.log_prior, is_leaf=lambda p: isinstance(p, priors.Prior))
         kinked = any(getattr(prior, "family", None) is likelihoods.laplace for prior in found)
-        return Coordinate() if kinked else default_solver(sum(leaf.size for leaf in parts.free))
+        size, rounded = sum(leaf.size for leaf in parts.free), getattr(bound, "rounded", None)
+        # L-BFGS copes so badly with a sharp bend that Hessians pay for longer.
+        solver: Any = Coordinate() if kinked else default_solver(size // 5 if rounded else size)
+        return Continuation(solver) if rounded else solver

@@ -156,6 +156,9 @@ class FunctionProblem(Problem):
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         return self.model.training_losses(self.params(theta), data, key)
 
+    def smoothed(self, width: jax.Array) -> Problem:
+        return dataclasses.replace(self, model=dataclasses.replace(self.model, width=width))  # type: ignore[call-arg]
+
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.model.functions.penalty(self.params(theta))
 
@@ -170,13 +173,20 @@ class BoundCustom(BoundFunctions):
     Attributes:
         noisy: `Forward` with a key, for a stochastic model.
         meaning: What the loss is, as far as is known, from `meaning_of`.
+        rounded: If the loss has a known kink, its `smoothed` form.
+        width: If that is to be used, its width.
     """
 
     loss: Staged
     noisy: Staged | None
     meaning: str = static()
+    rounded: Staged | None = dataclasses.field(default=None, kw_only=True)
+    width: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+        if self.rounded is not None and self.width is not None:
+            widths = jnp.broadcast_to(self.width, data.weight.shape)
+            return map_rows(self.rounded, outputs, data.y, widths).astype(data.weight.dtype)
         return map_rows(self.loss, outputs, data.y, data.labelled).astype(data.weight.dtype)
 
     def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:

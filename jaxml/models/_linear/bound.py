@@ -18,6 +18,7 @@ from jaxml._runtime import devices
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, frozen, static, take
 from jaxml.families import Family
+from jaxml.families._family import rows_last
 from jaxml.families._weighted import ClassWeighted
 from jaxml.models._linear.predictor import linear_predictor
 from jaxml.penalties import Penalty
@@ -62,7 +63,13 @@ class BoundLinear(Bound):
 
     def evaluate(self, params: Coefficients, data: Data) -> tuple[Array, Array]:
         z = linear_predictor(params, data.x, data.offset)
-        return self.family.output(z), self.family.row_losses(z, data.y)
+        family = self.family.on(rows_last(data.y), data.weight)
+        return family.output(z), family.row_losses(z, data.y)
+
+    def revealing(self, params: Any, data: Data, absent: Any) -> Data:
+        if absent is not None and (self.family.couples_rows or self.family.kinked):
+            return data.revealing(absent, False)
+        return super().revealing(params, data, absent)
 
     @exact_matmul
     def evaluate_blocks(

@@ -5,55 +5,13 @@ from typing import Any
 import jax
 
 from jaxml import families
-from jaxml._core.contracts import Model, Solver, checked_solver
-from jaxml._data.classes import declared
-from jaxml._input import tables
-from jaxml._input.checks import one_of
-from jaxml._input.domains import NONNEGATIVE
-from jaxml._runtime.options import hyperparameter
+from jaxml._core.contracts import Model, Solver
 from jaxml.families._binary import Bernoulli
 from jaxml.families._categorical import Categorical
-from jaxml.families._weighted import ClassWeight
-from jaxml.models._linear.model import GLM
+from jaxml.models._linear.options import linear_model
 from jaxml.penalties import Penalty
-from jaxml.preprocessing._features import steps_of
 
-_NAMES = ("gaussian", "binomial", "probit", "poisson", "gamma")
-
-
-def _checked_strength(name: str, value: Any) -> Any:
-    return hyperparameter(name, tables.by_position(name, value), NONNEGATIVE, rank=None)
-
-
-def _glm(
-    family: families.Family,
-    l2: Any,
-    l1: Any,
-    standardize: bool,
-    intercept: bool,
-    solver: Any,
-    preprocess: Any,
-    penalty: Penalty | None,
-    classes: Any = None,
-    class_weight: Any = None,
-) -> GLM:
-    one_of("standardize", standardize, (True, False))
-    one_of("intercept", intercept, (True, False))
-    if not isinstance(penalty, Penalty | None):
-        raise ValueError(f"penalty must come from jaxml.penalties, but it is {penalty!r:.60}.")
-    if solver is not None and (l1 is not None or not (penalty is None or penalty.smooth)):
-        name = "penalty" if l1 is None else "l1"
-        raise ValueError(
-            f"{name} needs the proximal solver, which gives exact zeros. Leave solver out."
-        )
-    l2, l1 = _checked_strength("l2", l2), None if l1 is None else _checked_strength("l1", l1)
-    steps = steps_of(preprocess)
-    for step in steps[-1:]:
-        step.require_intercept(bool(intercept))
-    options = bool(standardize), bool(intercept), declared(classes), steps
-    return GLM(
-        l2, l1, penalty, checked_solver(solver), family, ClassWeight.of(class_weight), *options
-    )
+_NAMES = ("gaussian", "binomial", "probit", "poisson", "negative_binomial", "gamma")
 
 
 def linear(
@@ -87,7 +45,9 @@ def linear(
         >>> fit.params.coef.round(6)
         array([2.9])
     """
-    return _glm(families.gaussian(), l2, l1, standardize, intercept, solver, preprocess, penalty)
+    return linear_model(
+        families.gaussian(), l2, l1, standardize, intercept, solver, preprocess, penalty
+    )
 
 
 def logistic(
@@ -125,18 +85,8 @@ def logistic(
         >>> jm.classify(fit, [-3, 3]).tolist()
         ['no', 'yes']
     """
-    return _glm(
-        Bernoulli(),
-        l2,
-        l1,
-        standardize,
-        intercept,
-        solver,
-        preprocess,
-        penalty,
-        classes,
-        class_weight,
-    )
+    options = standardize, intercept, solver, preprocess, penalty, classes, class_weight
+    return linear_model(Bernoulli(), l2, l1, *options)
 
 
 def softmax(
@@ -166,18 +116,8 @@ def softmax(
         class_weight: A factor on each class's loss in training: a dict by label, or `"balanced"`
             to give the classes of the training rows equal weight. Scores do not use it.
     """
-    return _glm(
-        Categorical(),
-        l2,
-        l1,
-        standardize,
-        intercept,
-        solver,
-        preprocess,
-        penalty,
-        classes,
-        class_weight,
-    )
+    options = standardize, intercept, solver, preprocess, penalty, classes, class_weight
+    return linear_model(Categorical(), l2, l1, *options)
 
 
 def poisson(
@@ -204,7 +144,9 @@ def poisson(
             one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
     """
-    return _glm(families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty)
+    return linear_model(
+        families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty
+    )
 
 
 def glm(
@@ -249,6 +191,6 @@ def glm(
             f"{family!r:.60}.{hint}"
         )
     made: Any = getattr(families, family)() if isinstance(family, str) else family
-    return _glm(
+    return linear_model(
         made, l2, l1, standardize, intercept, solver, preprocess, penalty, classes, class_weight
     )

@@ -82,7 +82,7 @@ class GLM(Model):
         if x.factors and not is_traced(l2):
             features, x = _coded(features, x, l2, l1, own, self.intercept, inputs)
         options = self.standardize, self.intercept, classes, ()
-        kept = GLM(
+        kept = type(self)(
             l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
         )
         shrinkage: Penalty = L2(kept.per_term(l2))

@@ -19,6 +19,7 @@ from jaxml._math.arrays import Array, portable
 from jaxml._math.output import Kind
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
+from jaxml.families import Family
 from jaxml.preprocessing._features import Features
 
 
@@ -56,11 +57,25 @@ class LinearPredictor(Predictor):
 
     def predict(self, params: Coefficients, inputs: Inputs) -> Array:
         self.features.read(inputs).warn()
-        return self.output(self.linear(params, inputs))
+        return self.output(params, self.linear(params, inputs))
 
-    def output(self, z: Array) -> Array:
+    def output(self, params: Coefficients, z: Array) -> Array:
         """The raw output, given the linear predictor."""
-        return self.model.family.fitted_output(z, self.model.snapshots)
+        return self.family(params).fitted_output(z, self.model.snapshots)
+
+    def family(self, params: Any) -> Family:
+        """The family of new rows."""
+        return self.model.family
+
+    @property
+    def has_intercept(self) -> bool:
+        """Whether one was estimated."""
+        return self.model.intercept
+
+    @property
+    def own_names(self) -> list[str]:
+        """Those of the numbers that the family fitted, which follow the intercept in `params`."""
+        return []
 
     @property
     def features(self) -> Features:
@@ -108,10 +123,11 @@ class LinearPredictor(Predictor):
 
         The intercept comes first, if it was fitted. `estimated` leaves out levels that were not.
         """
-        encoding, intercept = self.features.encoding, self.model.intercept
-        names = [*encoding.terms(beside_intercept=intercept), "intercept"]
+        encoding, intercept = self.features.encoding, self.has_intercept
+        names = [*encoding.terms(beside_intercept=intercept), "intercept", *self.own_names]
         shown = np.flatnonzero(encoding.estimated()) if estimated else np.arange(len(params.coef))
-        shown = np.append([len(params.coef)] * intercept, shown).astype(int)
+        own = np.arange(len(params.coef) + 1, len(names) * (len(params) > 2))
+        shown = np.concatenate([[len(params.coef)] * intercept, shown, own]).astype(int)
         outputs, terms = np.size(params.intercept), [("term", [names[j] for j in shown])]
         order = (outputs * shown[:, None] + np.arange(outputs)[None]).ravel()
         return crossed(terms, self.outputs(np.shape(params.intercept))), order

@@ -17,6 +17,7 @@ from jaxml._runtime.failures import differentiable_where, undefined_unless
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import take
 from jaxml.solvers._glm.problem import in_user_units
+from jaxml.solvers._glm.vertex import at_vertex
 from jaxml.solvers._implicit import at_optimum
 
 
@@ -51,6 +52,8 @@ def attach(work: Work, found: Solution) -> Coefficients:
 
         zero = jnp.zeros(free.shape, params.coef.dtype)
         collinear = solution.status == int(Status.RANK_DEFICIENT)
+        if family.kinked:
+            return moved(at_vertex(model, moved, free, data, scaling))
         best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero, collinear))
         if not data.x.can_be_dense:
             return jax.tree.map(lambda a: undefined_unless(~collinear, a), best)

@@ -78,7 +78,9 @@ def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
         return cond(fresh, lambda: cache._replace(mass=mass), anew)
 
     def of_model(index: Array, shrinkage: Shrinkage, start: Array, cache: _Cache) -> Any:
-        objective = Objective(problems.models[index].family, rows, shrinkage, free, typical.column)
+        objective = Objective(
+            rows.family(problems.models[index]), rows, shrinkage, free, typical.column
+        )
 
         def propose(point: Point, cache: _Cache) -> Step:
             cache = refreshed(cache, point.curvature, objective)

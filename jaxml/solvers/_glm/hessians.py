@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxml._data.designs import Design
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, loop_map, namespace
+from jaxml._math.arrays import Array, compiling, loop_map, namespace, sized_for_device
 from jaxml._math.rows import Block, sum_blocks
 from jaxml._math.subsets import Factors, solve_subsets
 from jaxml._runtime import devices
@@ -84,11 +84,12 @@ class Curvature(NamedTuple):
 
     diagonal: Array
     coupling: Array | None
+    mixing: Callable[[Array], Array] | None
 
     @staticmethod
     def at(family: Family, rows: Rows, z: Array) -> "Curvature":
-        coupling = family.coupling(z[0], rows.y)
-        return Curvature(namespace(z).maximum(family.curvature(z[0], rows.y), 0), coupling)
+        diagonal = namespace(z).maximum(family.curvature(z[0], rows.y), 0)
+        return Curvature(diagonal, family.coupling(z[0], rows.y), family.mixing(z[0], rows.y))
 
     def product(self, rows: Rows) -> Callable[[Array], Array]:
         """Multiplies by the Hessian without forming it."""
@@ -100,6 +101,8 @@ class Curvature(NamedTuple):
             change = diagonal * move
             if coupling is not None:
                 change -= coupling * (weight * (coupling * move).sum(axis=0, keepdims=True))
+            if self.mixing is not None:
+                change += weight * self.mixing(move)
             return rows.transpose_times(change)[None]
 
         return times
@@ -123,11 +126,27 @@ class Curvature(NamedTuple):
             2 * p, 4 * BLOCK_FLOATS // (rows.design.per_row if coupling is None else p * outputs)
         )
         own, mixed = sum_blocks(of_block, n, size, devices.row_shards())
+        if self.mixing is not None:
+            own = own + mixed_gram(rows, self.mixing)[None]
         if mixed is None:
             return Hessians(own)
         same = np.eye(outputs, dtype=bool)[:, None, :, None]
         whole = xp.where(same, own[:, :, None], -mixed.reshape(outputs, p, outputs, p))
         return Hessians(whole.reshape(1, outputs * p, outputs * p))
+
+
+def mixed_gram(rows: Rows, mixing: Callable[[Array], Array]) -> Array:
+    """What a family's `mixing` adds to the Hessian. It takes a few columns at a time."""
+    (n, p), weight = rows.design.shape, rows.weight
+    count = -(-p // max(8, sized_for_device(4 * BLOCK_FLOATS, compiling()) // n))
+    size = -(-p // count)
+
+    def of_columns(index: Array) -> Array:
+        columns = rows.times((index[:, None] == np.arange(p)[None]).astype(weight.dtype))
+        return rows.transpose_times(weight[None] * mixing(columns))
+
+    found = loop_map(of_columns, np.arange(count * size).reshape(count, size), heavy=count > 1)
+    return ((found := found.reshape(-1, p)[:p]) + found.T) / 2
 
 
 def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:

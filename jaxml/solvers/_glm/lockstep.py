@@ -117,7 +117,7 @@ def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:
         rows = passes.rows._replace(weight=weight)
         return cond(
             solved,
-            lambda: _is_settled(model.family, form, rows, theta[None], free[None]),
+            lambda: _is_settled(rows.family(model), form, rows, theta[None], free[None]),
             lambda: solved,
         )
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 
-from jaxml._math.arrays import Array, map_small, namespace, vmap
+from jaxml._math.arrays import Array, loop_map, map_small, namespace, vmap
 from jaxml._math.rows import Block, sum_blocks
 from jaxml._runtime import devices
+from jaxml.families._family import Family
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.pool import Pool, Training
@@ -33,13 +34,18 @@ class Passes:
 
     Attributes:
         weights: Each fold's training weights, shape `(folds, n)`.
+        families: If the family couples rows, as it is on each fold's. It has no numbers to vary.
         solvable: The folds whose sums are accurate, and whose best intercepts are finite.
     """
 
     def __init__(self, pool: Pool, training: Training, rows: Rows, weights: Array) -> None:
         self.pool, self.training, self.weights = pool, training, weights
         self.models, self.rows, self.free = pool.problems.models, rows, training.free[None]
-        levels, curvature, offset = map_small(self._without_columns, weights)
+        self.families = None
+        if (family := pool.model.family).couples_rows:
+            self.families = loop_map(lambda weight: family.on(rows.y, weight), weights)
+            self.rows = rows._replace(design=rows.design.rows(lambda array: array))
+        levels, curvature, offset = map_small(self._without_columns, (weights, self.families))
         sizes = training.total, training.column, curvature[..., None], 1 + offset[..., None]
         self.scales = Scales(*(size[None] for size in sizes))
         self.solvable = training.resolved & namespace(levels).isfinite(levels).all(axis=1)
@@ -70,7 +76,10 @@ class Passes:
 
         n, p = self.rows.design.shape[0], self.rows.design.per_row
         size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
-        gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
+        if self.families is None:
+            gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
+        else:
+            gradient, squares = self._by_fold(theta)
         if models.form is not None:
             gradient = gradient + theta @ models.form[:, None]
         return (gradient + models.ridge * theta) * self.free, squares
@@ -91,9 +100,23 @@ class Passes:
         limit = limit + 30 * self.scales.rounding(theta)
         return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
 
-    def _without_columns(self, weight: Array) -> tuple[Array, Array, Array]:
+    def _by_fold(self, theta: Array) -> tuple[Array, Array]:
+        """The loss's part of a pass, for a family that needs all of a fold's rows at once."""
+        xp, rows, folds = namespace(self.weights), self.rows, len(self.weights)
+
+        def of_fold(fold: tuple[Array, Array, Family]) -> tuple[Array, Array]:
+            theta, weight, family = fold
+            slope = family.slope(rows.times(theta) + rows.offset[None], rows.y[None])
+            weighted = slope * weight[None, None]
+            return rows.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
+
+        theta = xp.broadcast_to(theta, (len(theta), folds, *theta.shape[2:])).swapaxes(0, 1)
+        found = loop_map(of_fold, (theta, self.weights, self.families), heavy=rows.y.size > 5000)
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
+
+    def _without_columns(self, fold: tuple[Array, Family | None]) -> tuple[Array, Array, Array]:
         """A fold's first intercepts, its mean curvature there, and the size of its offsets."""
-        rows, share, model = self.rows, weight / weight.sum(), self.pool.model
-        level = rows.start(model, weight)
-        curvature = model.family.curvature(level[:, None] + rows.offset, rows.y) @ share
+        (weight, family), rows, model = fold, self.rows, self.pool.model
+        share, level = weight / weight.sum(), rows.start(model, weight)
+        curvature = (family or model.family).curvature(level[:, None] + rows.offset, rows.y) @ share
         return level, curvature, namespace(weight).sqrt(rows.offset**2 @ share)

@@ -18,7 +18,7 @@ from jaxml._math.arrays import Array, cond, fori_loop, loop_map, namespace
 from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
-from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units, without_repeats
+from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
 
 _SAMPLE = 31
 _FLOATS_AT_ONCE = 2**24
@@ -111,7 +111,7 @@ class Pool:
         return self._described(sums, xp)
 
     def distinct(self, layer: Array, members: Array) -> tuple[Rows, Array]:
-        """The rows that some folds train on, `without_repeats`, and each fold's weights on them."""
+        """The rows that some folds train on, without repeats, and each fold's weights on them."""
         xp, data = namespace(self.rows), self.problems.data
         weights = data.weight[None] * (self.problems.folds.ids[layer][None] != members[:, None])
         if len(members) > 1 and not data.x.keys():
@@ -119,7 +119,7 @@ class Pool:
         weights = xp.vstack([weights.max(axis=0), weights])
         if data.x.keys():  # Dropping rows of anything else would copy more than it saves.
             (data, kept), counted = with_weight((data, weights.T), weights[0])
-            data, weights = without_repeats(data, kept.T * (counted > 0)[None])
+            data, weights = self.problems.without_repeats(data, kept.T * (counted > 0)[None])
         design = Standardized(data.x, self.center, None)
         return Rows.of(design, data.weighted(weights[0])), weights[1:]
 

@@ -59,8 +59,14 @@ class Problems:
     def training(self, fold: Array) -> Data:
         """One fold's training rows."""
         data = self.data.weighted(self.data.weight * self.folds.trains(fold)).counted()
-        rows, weight = without_repeats(data, data.weight)
+        rows, weight = self.without_repeats(data, data.weight)
         return rows.weighted(weight)
+
+    def without_repeats(self, data: Data, weights: Array) -> tuple[Data, Array]:
+        """Merges equal rows, as a table of categories may have many, and adds their weights."""
+        if self.models.stacked.family.couples_rows or not (keys := data.x.keys()):
+            return data, weights
+        return merged(data, weights, [*keys, *jax.tree.leaves((data.y, data.offset))])
 
     def forms(self) -> Array | None:
         """The sum of the models' quadratic forms, if they have any."""
@@ -79,13 +85,6 @@ class Problems:
             )
 
         return vmap(lambda index: strength(self.models[index].penalty), self.models.indices)
-
-
-def without_repeats(data: Data, weights: Array) -> tuple[Data, Array]:
-    """Merges equal rows, of which a table of categories may have many, and adds their `weights`."""
-    if not (keys := data.x.keys()):
-        return data, weights
-    return merged(data, weights, [*keys, *jax.tree.leaves((data.y, data.offset))])
 
 
 class Found(NamedTuple):
@@ -147,6 +146,10 @@ class Rows(NamedTuple):
         """The gradient in the coefficients, given one in `z`."""
         sums = self.design.transpose_times(slope.reshape(-1, slope.shape[-1]).T).T
         return sums.reshape(*slope.shape[:-1], sums.shape[-1])
+
+    def family(self, model: Linear) -> Family:
+        """The model's, on these rows."""
+        return model.family.on(self.y, self.weight)
 
     def start(self, model: Linear, weight: Array) -> Array:
         """The first intercepts for these weights, shape `(outputs,)`."""

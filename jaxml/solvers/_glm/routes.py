@@ -27,7 +27,7 @@ from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import in_chunks, looped
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
-from jaxml.solvers._glm import gram, leave_one_out, lockstep, single
+from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE, repays_a_hessian
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
@@ -48,6 +48,8 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     """The route on which the fits can share their work, if there is one."""
     (n, d), model, folds = problems.design.shape, problems.models.stacked, problems.folds
     family, smooth, models = model.family, model.penalty.smooth, problems.models.size
+    if family.kinked:
+        return None
     if family.log_scale and not family.convex:  # A shared start might decide the optimum.
         return None
     one_out = folds.k == n == len(folds) > 2 and problems.design.can_be_dense
@@ -89,6 +91,8 @@ def optima(problems: Problems, folds: Folds) -> Found:
 def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
     """Replaces the rejected fits by those of the single route."""
     design, model = problems.design, problems.models.stacked
+    if model.family.kinked:
+        return _replaced(found, interior_point.solve, problems, rejected)
     if not single.is_factorable(design):
         route = single.ridged if model.penalty.smooth else single.kinked
         return _replaced(found, route, problems, rejected)
@@ -174,6 +178,8 @@ def require_room(problems: Problems) -> None:
     """Raises a `MemoryError` if the results or one fit's matrices are too large."""
     model, size = problems.models.stacked, problems.data.weight.dtype.itemsize
     (n, d), fits = problems.design.shape, problems.models.size * len(problems.folds)
+    if model.family.kinked:
+        interior_point.require_size(problems)
     available = memory.on_host() if on_host(problems) else memory.on_device()
     results = 3 * fits * (d + 1) * model.family.outputs * size
     memory.require_room(results, available, f"Holding {fits:,} fits", memory.FEWER_FITS)

@@ -36,8 +36,10 @@ def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:
     def slope(distance: Array) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)
 
-    size = (abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
     rounding = tie * rows.design.row_norms(z.dtype)[None]
+    if (verdict := family.separates(move[0, 0], rows.y, 2 * rounding.max())) is not None:
+        return verdict
+    size = (abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
     # A loss that reaches its least value, as a squared hinge does, has an optimum.
     still_falling = (slope(8) < 0) & (abs(move).max(axis=1) > 0.5)
     return (slope(10 / tie) <= rounding * size).all() & still_falling.any()

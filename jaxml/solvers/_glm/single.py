@@ -116,7 +116,7 @@ def _factorising(problems: Problems, fold: Array) -> Callable[[Linear, Array | N
     blank = Found.blank(problems, ())
 
     def fit(model: Linear, kept: Array | None, penalised: Array) -> Found:
-        family, rows, curvature = model.family, own.rows, xp.ones_like(own.total)
+        family, rows, curvature = own.rows.family(model), own.rows, xp.ones_like(own.total)
         if not family.least_squares:
             curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).mean()
             curvature = xp.where(own.is_settled(model), 1, curvature)
@@ -269,7 +269,7 @@ def _walk(
     zeros = xp.zeros((1, *free.shape), own.total.dtype)
 
     def of_model(index: Array, shrinkage: Shrinkage, start: Array, memory: Any) -> Any:
-        family = problems.models[index].family
+        family = own.rows.family(problems.models[index])
         objective = Objective(family, own.rows, shrinkage, free[None], zeros[:, :1] + 1)
         theta, status, steps, memory = cond(
             wanted[index] & ~own.is_settled(first),

@@ -1,0 +1,183 @@
+"""Cox's partial likelihood, with Efron's treatment of ties.
+
+Each of `d` tied events has their mean weight, and the `k`th sees a risk set in which they all
+count `1 - k / d`. Every sum over risk sets is a running sum, so a pass takes linear time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxml._data.classes import Classes
+from jaxml._data.inputs import Inputs
+from jaxml._data.stager import Stager
+from jaxml._input.checks import is_traced
+from jaxml._input.survival import times_and_events
+from jaxml._math.arrays import (
+    Array,
+    cond,
+    namespace,
+    put,
+    reverse_cummin,
+    running_log_sums,
+    running_sums,
+    segment_sum,
+    stop_gradient,
+)
+from jaxml._math.survival import Ranking, narrowed
+from jaxml._runtime.trees import frozen, host
+from jaxml.families._family import Family, Targets
+from jaxml.families._joint import Anchored, Joint, by_row
+
+
+@frozen
+class PartialLikelihood(Family):
+    """The negative log of it, which `on` gives its rows. Its arrays are in the ranking's order.
+
+    Attributes:
+        places: Each row's place in that order.
+        mass: For an event with weight, the mean weight of those at its time. Otherwise 0.
+        fraction: The share of those events that has left its risk set.
+    """
+
+    name, kind = "cox", "log_mean"
+    portable = couples_rows = True
+    ranking: Any = None
+    places: Array = None
+    weight: Array = None
+    mass: Array = None
+    fraction: Array = None
+
+    def on(self, y: Array, weight: Array) -> "PartialLikelihood":
+        xp, ranking = namespace(y, weight), Ranking.of(y[0], y[1])
+        order, event, start, stop = ranking
+        weight, n = xp.asarray(weight)[order], len(order)
+        counted = event & (weight > 0)
+        before = xp.cumsum(xp.append(False, counted), dtype="int32")
+        count = xp.maximum(before[stop] - before[start], 1).astype(weight.dtype)
+        mass = counted * segment_sum(weight, start, n)[start] / count
+        fraction = counted * (before[:-1] - before[start]).astype(weight.dtype) / count
+        places = put(xp.zeros_like(order), order, xp.arange(n, dtype=order.dtype))
+        return PartialLikelihood(ranking, places, weight, mass, fraction)
+
+    def loss(self, z: Array, y: Array) -> Array:
+        xp, z = namespace(self, z), self._sorted(z)
+        counts, weight = by_row(self.weight > 0, z), by_row(self.weight, z)
+        weight, absent = xp.where(counts, weight, 1), -(np.finfo(z.dtype).max ** 0.5)
+        sums = running_log_sums(xp.where(counts, z + xp.log(weight), absent))
+        logs = sums.take(self.ranking.stop, -1)
+
+        def tied() -> Array:
+            left = xp.exp(sums.take(self.ranking.start, -1) - logs)
+            return logs + xp.log1p(by_row(self.fraction, z) * (left - 1))
+
+        logs, mass = cond(self.fraction.any(), tied, lambda: logs), by_row(self.mass, z)
+        return self._unsorted(xp.where(mass > 0, mass / weight * logs - z, 0))
+
+    def slope(self, z: Array, y: Array) -> Array:
+        return self.curvature(z, y) - by_row(self._unsorted(self.mass > 0), z)
+
+    def curvature(self, z: Array, y: Array) -> Array:
+        """Each row's expected number of events."""
+        risk, inverse = self._risks(z)
+        return self._unsorted(risk * self._accumulated(by_row(self.mass, z) * inverse))
+
+    def mixing(self, z: Array, y: Array) -> Callable[[Array], Array]:
+        risk, inverse = self._risks(z)
+
+        def times(moves: Array) -> Array:
+            means = self._at_risk(risk * self._sorted(moves)) * inverse
+            return self._unsorted(-risk * self._accumulated(means * (self.mass[None] * inverse)))
+
+        return times
+
+    def scores(self, z: Array, y: Array, columns: Array) -> Array:
+        """The score residuals, with the sign of a loss."""
+        (risk, inverse), (_, _, start, stop) = self._risks(z), self.ranking
+        xp, event = namespace(self, z, columns), (self.mass > 0)[None]
+        means = self._at_risk(risk * self._sorted(columns)) * inverse
+        tied = segment_sum(means.T, start, len(start))[start].T
+        count = segment_sum(event[0].astype(z.dtype), start, len(stop))[start]
+        own = event * tied / xp.maximum(count, 1)[None]
+        shared = self._unsorted(own - risk * self._accumulated(means * (self.mass[None] * inverse)))
+        return shared + self.slope(z, y) * columns
+
+    def separates(self, move: Array, y: Array, tie: Array) -> Array:
+        """Whether every event has the highest risk in its set, and some a higher one."""
+        xp, move, last = namespace(self, move), self._sorted(move), self.ranking.stop - 1
+        lowest, highest = (
+            sign * reverse_cummin(xp.where(self.weight > 0, sign * move, np.inf)[::-1])[::-1][last]
+            for sign in (1, -1)
+        )
+        event = self.mass > 0
+        return ((highest <= move + tie) | ~event).all() & ((move > lowest + 1e-3) & event).any()
+
+    def least_loss(self, y: Array) -> Array:
+        return namespace(y).zeros_like(y[..., :1, :])
+
+    def _sorted(self, values: Array) -> Array:
+        return namespace(self, values).take(values, self.ranking.order, -1)
+
+    def _unsorted(self, values: Array) -> Array:
+        return namespace(self, values).take(values, self.places, -1)
+
+    def _risks(self, z: Array) -> tuple[Array, Array]:
+        """Relative risks, of which the largest is 1, and the reciprocal of each event's total."""
+        xp, z = namespace(self, z), self._sorted(z)
+        z = xp.where(by_row(self.weight > 0, z), z, -np.inf)
+        risk, event = xp.exp(z - stop_gradient(z.max(-1, keepdims=True))), by_row(self.mass > 0, z)
+        return risk, event / xp.where(event, self._at_risk(risk), 1)
+
+    def _at_risk(self, values: Array) -> Array:
+        """The weighted sum over each event's risk set."""
+        sums = running_sums(values * by_row(self.weight, values))
+
+        def tied() -> Array:
+            whole = sums.take(self.ranking.stop, -1)
+            return whole + by_row(self.fraction, sums) * (sums.take(self.ranking.start, -1) - whole)
+
+        return cond(self.fraction.any(), tied, lambda: sums[..., 1:])
+
+    def _accumulated(self, values: Array) -> Array:
+        """The sum over the events in whose risk sets each row is."""
+        n, (_, _, start, stop) = values.shape[-1], self.ranking
+        sums = running_sums(values[..., ::-1])
+
+        def tied() -> Array:
+            left = running_sums((values * by_row(self.fraction, values))[..., ::-1])
+            return (sums - left).take(n - start, -1) + left.take(n - stop, -1)
+
+        return cond(self.fraction.any(), tied, lambda: sums[..., :0:-1])
+
+
+@frozen
+class Cox(Joint):
+    """Proportional hazards. `y` holds a time, and whether an event ended it."""
+
+    name, kind, loss_name = "cox", "log_mean", "negative log partial likelihood"
+
+    def on(self, y: Array, weight: Array) -> Family:
+        share = weight / weight.sum()
+        return Anchored(PartialLikelihood().on(y, weight), share, y[1] @ share)
+
+    def given(self, params: Any) -> Family:
+        return PartialLikelihood()
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        return namespace(y, weight, offset).where(y[1] @ weight > 0, -(offset @ weight), -np.inf)
+
+    def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
+        time, event = host(times_and_events("y", inputs.raw_y))
+        xp = namespace(time, event)
+        inputs.require_of_y((event == 0) | (event == 1), event, _EVENT)
+        inputs.require_of_y((time >= 0) & (time < np.inf), time, _TIME)
+        happened = ((event == 1) & (host(inputs.weight) > 0)).any()
+        inputs.require(happened, "y's number of events", 0, "be at least 1")
+        time, event = xp.where(time >= 0, time, 0), inputs.floats(event == 1)
+        time = inputs.floats(time) if is_traced(time) else narrowed(time, event.dtype)
+        return Targets(self, xp.stack([time, event], axis=1))
+
+
+_EVENT = "be (time, event), with an event of 1 or True, and 0 or False for a censored time"
+_TIME = "be (time, event), with a time that is finite and not negative"

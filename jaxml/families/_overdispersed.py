@@ -1,0 +1,131 @@
+"""The negative binomial, with its concentration estimated."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._core.coefficients import Coefficients, CountCoefficients
+from jaxml._data.classes import Classes
+from jaxml._math.arrays import Array, namespace, stop_gradient, while_loop
+from jaxml._math.rows import on_counts
+from jaxml._math.special import stirling_slopes
+from jaxml._runtime.trees import frozen
+from jaxml.families._counts import NegativeBinomial, Poisson
+from jaxml.families._family import NOT_NEGATIVE, Family
+from jaxml.families._joint import Joint, OwnDerivatives, at_root, by_row, each_fit
+
+_MAX_STEPS = 60
+# Beyond this concentration over the typical mean, rounding hides the way from Poisson's family.
+_LARGEST = {4: 1e3, 8: 1e6}
+
+
+def _at(concentration: Array) -> NegativeBinomial:
+    """An infinite concentration becomes one that only rounding tells from it."""
+    xp, limit = namespace(concentration), np.finfo(concentration.dtype).eps ** -2
+    return NegativeBinomial(xp.where(concentration == np.inf, limit, concentration))
+
+
+def _in_log_concentration(size: Array, mean: Array, y: Array, slopes: Any) -> tuple[Array, Array]:
+    """Two derivatives of each row's loss, given `stirling_slopes(y + size)`."""
+    xp, own, excess = namespace(size, mean, y), stirling_slopes(size), (y - mean) / (mean + size)
+    logs = xp.where(
+        excess > -0.5, xp.log1p(xp.maximum(excess, -0.5)), xp.log((y + size) / (mean + size))
+    )
+    score = size * (excess - logs + (own[0] - slopes[0]))
+    return score, score + size**2 * (own[1] - slopes[1] - excess**2 / (y + size))
+
+
+@frozen
+class _Profile(Family):
+    """The loss at the best concentration.
+
+    It gives no `mixing`, whose expectation is 0, and which could make a Hessian indefinite.
+    """
+
+    portable = couples_rows = True
+    y: Array
+    share: Array
+
+    def loss(self, z: Array, y: Array) -> Array:
+        return each_fit(lambda z: _at(self.best(z)).loss(z, self.y), self._masked(z))
+
+    def slope(self, z: Array, y: Array) -> Array:
+        return each_fit(lambda z: _at(self.best(z)).slope(z, self.y), self._masked(z))
+
+    def curvature(self, z: Array, y: Array) -> Array:
+        return each_fit(lambda z: _at(self.best(z)).curvature(z, self.y), self._masked(z))
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        return Poisson().start(y, weight, offset)
+
+    def best(self, z: Array) -> Array:
+        """The concentration for one fit."""
+        xp, mean = namespace(self, z), namespace(z).exp(self._masked(z))
+        root, finite = stop_gradient(self)._solved(stop_gradient(mean))
+
+        def score(point: Array) -> Array:
+            return xp.where(finite, self._derivatives(point[0], mean)[0][None], point)
+
+        return xp.where(finite, xp.exp(at_root(score, root[None], (self, z))[0]), np.inf)
+
+    def _masked(self, z: Array) -> Array:
+        return namespace(self, z).where(by_row(self.share > 0, z), z, 0)
+
+    def _derivatives(self, log_size: Array, mean: Array) -> tuple[Array, Array]:
+        size = namespace(log_size).exp(log_size)
+        slopes = on_counts(lambda y: stirling_slopes(y + size), self.y)
+        first, second = _in_log_concentration(size, mean, self.y, slopes)
+        return first @ self.share, second @ self.share
+
+    def _solved(self, mean: Array) -> tuple[Array, Array]:
+        """Newton's method in the logarithm, from the estimate by moments. Also whether it ends."""
+        xp, y, share, eps = namespace(self, mean), self.y, self.share, np.finfo(mean.dtype).eps
+        top = xp.log(_LARGEST[mean.dtype.itemsize] * xp.maximum(y @ share, 1))
+        excess = ((y - mean) ** 2 - y) @ share
+        start = xp.where(excess > 0, xp.clip(xp.log(mean**2 @ share / excess), -3, top - 1), top)
+
+        def advance(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+            point, last, longest, steps = state
+            first, second = self._derivatives(point, mean)
+            longest = xp.where(first * last > 0, xp.minimum(longest, abs(last) / 2), longest)
+            step = xp.clip(-first / abs(second), -longest, longest)
+            return point + step, step, longest, steps + 1
+
+        def going(state: tuple[Array, Array, Array, Array]) -> Array:
+            point, last, _, steps = state
+            return (point < top) & ((abs(last) > eps**0.5) | (steps == 0)) & (steps < _MAX_STEPS)
+
+        point = while_loop(going, advance, (start, 0 * top, 0 * top + 2, xp.int32(0)))[0]
+        return xp.where(point >= top, 0, point), ~(point >= top)
+
+
+@frozen
+class Overdispersed(Joint):
+    """Counts of variance `mean + mean**2 / concentration`."""
+
+    name, kind, loss_name = "negative_binomial", "log_mean", Poisson.loss_name
+    support, params, outcome = NOT_NEGATIVE, CountCoefficients, "count"
+    has_intercept = positive = True
+
+    def on(self, y: Array, weight: Array) -> _Profile:
+        return _Profile(namespace(y, weight).where(weight > 0, y[0], 0), weight / weight.sum())
+
+    def given(self, params: Any) -> Family:
+        return _at(params.concentration)
+
+    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
+        return CountCoefficients(*fit, self.on(y, weight).best(z))
+
+    def own_derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> OwnDerivatives:
+        xp, finite = namespace(params, z, y), params.concentration < np.inf
+        size, mean, y = xp.where(finite, params.concentration, 1), xp.exp(z), y[0]
+        first, second = _in_log_concentration(size, mean, y, stirling_slopes(y + size))
+        mixed = size * mean * (mean - y) / (mean + size) ** 2
+        parts = first[None], mixed[None], (second @ weight)[None, None]
+        return OwnDerivatives(*(finite * part for part in parts))
+
+    def own_names(self, classes: Classes | None) -> list[str]:
+        return ["concentration"]
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        return Poisson().start(y, weight, offset)

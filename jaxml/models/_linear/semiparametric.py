@@ -1,0 +1,106 @@
+"""The constructors of linear models that leave the distribution of `y` open."""
+
+from typing import Any
+
+import jax
+
+from jaxml._core.contracts import Model
+from jaxml._input.domains import Domain
+from jaxml._runtime.options import hyperparameter
+from jaxml.families._cox import Cox
+from jaxml.families._ordinal import Ordinal
+from jaxml.families._quantile import Pinball
+from jaxml.models._linear.options import linear_model
+from jaxml.penalties import Penalty
+
+_INSIDE = Domain("lie strictly between 0 and 1", lambda p: (p > 0) & (p < 1))
+
+
+def cox(
+    l2: jax.typing.ArrayLike = 0.0,
+    l1: jax.typing.ArrayLike | None = None,
+    standardize: bool = True,
+    *,
+    preprocess: Any = None,
+    penalty: Penalty | None = None,
+) -> Model:
+    """Cox's proportional hazards, with Efron's ties. `y` is `(time, event)`, or those two columns.
+
+    It predicts the risk relative to that of the mean training row, which `params.intercept` takes
+    away. The loss is the negative log partial likelihood.
+
+    Args:
+        l2: As for `linear`.
+        l1: Likewise.
+        standardize: Likewise.
+        preprocess: Likewise.
+        penalty: Likewise.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> treated, time, died = [0, 0, 1, 0, 1, 1], [1, 2, 3, 4, 5, 6], [1, 1, 1, 1, 0, 1]
+        >>> np.exp(jm.fit(cox(), treated, (time, died)).params.coef).round(4)
+        array([0.1847])
+    """
+    return linear_model(Cox(), l2, l1, standardize, True, None, preprocess, penalty)
+
+
+def ordinal(
+    l2: jax.typing.ArrayLike = 0.0,
+    l1: jax.typing.ArrayLike | None = None,
+    standardize: bool = True,
+    *,
+    preprocess: Any = None,
+    penalty: Penalty | None = None,
+    classes: Any = None,
+) -> Model:
+    """Proportional odds: `P(y <= k) = sigmoid(params.thresholds[k] - x @ params.coef)`.
+
+    `y` holds numbers, or an ordered categorical. It predicts each level's probability, and the loss
+    is the log loss. The thresholds are never penalised.
+
+    Args:
+        l2: As for `linear`.
+        l1: Likewise.
+        standardize: Likewise.
+        preprocess: Likewise.
+        penalty: Likewise.
+        classes: The levels or their number, required when `y` is traced.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> fit = jm.fit(ordinal(), [1, 2, 3, 4, 5, 6], [1, 2, 1, 3, 2, 3])
+        >>> jm.classify(fit, [0, 3.5, 7]).tolist()
+        [1, 2, 3]
+    """
+    return linear_model(Ordinal(), l2, l1, standardize, True, None, preprocess, penalty, classes)
+
+
+def quantile(
+    quantile: jax.typing.ArrayLike = 0.5,
+    l2: jax.typing.ArrayLike = 0.0,
+    l1: jax.typing.ArrayLike | None = None,
+    standardize: bool = True,
+    intercept: bool = True,
+    *,
+    preprocess: Any = None,
+    penalty: Penalty | None = None,
+) -> Model:
+    """Quantile regression. A row's loss is `losses.pinball`.
+
+    Args:
+        quantile: Strictly between 0 and 1.
+        l2: As for `linear`.
+        l1: Likewise.
+        standardize: Likewise.
+        intercept: Likewise.
+        preprocess: Likewise.
+        penalty: Likewise.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> jm.fit(quantile(0.5), [0, 1, 2, 3, 4], [0, 2, 50, 6, 8]).params.coef.round(6)
+        array([2.])
+    """
+    level = hyperparameter("quantile", quantile, _INSIDE)
+    return linear_model(Pinball(level), l2, l1, standardize, intercept, None, preprocess, penalty)

@@ -1,0 +1,179 @@
+"""A loss with a kink, by a primal-dual interior point method with Mehrotra's corrector.
+
+Each residual is split into a part above 0 and a part below, and each step is weighted least squares
+with the model's own penalty. Some tens of them close the duality gap to rounding.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxml._core.status import Status
+from jaxml._data.designs import with_first
+from jaxml._math.arrays import Array, cond, loop_map, namespace, while_loop
+from jaxml.families._quantile import typical_size
+from jaxml.solvers._glm import quadratic
+from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.newton import status_of
+from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
+from jaxml.solvers._glm.problem import Found, Problems, Rows
+from jaxml.solvers._glm.quadratic import Quadratic
+from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.single import MOST_FACTORISED, Fold, is_factorable, widened
+from jaxml.solvers._glm.whiten import Basis, whitener
+from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
+
+_MAX_STEPS = 200
+# The duality gap of a row, over a typical residual, at which to stop. By bytes per number.
+_GAP = {4: 2e-6, 8: 1e-11}
+# The share of the way to the boundary that a step may go.
+_INSIDE = 0.995
+
+
+class _Penalty(NamedTuple):
+    """What the method needs of one.
+
+    Attributes:
+        minimum: Of a `Quadratic` plus the penalty, to within an allowance.
+        gradient: That of its quadratic part.
+        violation: Given coefficients, the smooth terms' gradient and their Hessian's diagonal.
+    """
+
+    minimum: Callable[[Quadratic, Array], Array]
+    gradient: Callable[[Array], Array]
+    violation: Callable[[Array, Array, Array], Array]
+
+
+class _State(NamedTuple):
+    """`parts` and `slacks` have shape `(2, n)`: for where `z` is below `y`, and where it is above.
+
+    Attributes:
+        parts: Of the residuals.
+        slacks: How far each row's slope is from the loss's on that side.
+        ahead: Where the last whole step led, which has the penalty's exact zeros.
+    """
+
+    theta: Array
+    parts: Array
+    slacks: Array
+    ahead: Array
+    steps: Array
+    status: Array
+
+
+def require_size(problems: Problems) -> None:
+    """Raises if a step's matrix would be too large."""
+    design, smooth = problems.design, problems.models.stacked.penalty.smooth
+    if not (is_factorable(design) if smooth else design.shape[1] < LARGEST_HESSIAN):
+        limit = (
+            f"{MOST_FACTORISED:,} if x is sparse" if smooth else f"{LARGEST_HESSIAN - 1:,} with l1"
+        )
+        raise ValueError(f"x has {design.shape[1]:,} terms, and a quantile's limit is {limit}.")
+
+
+def solve(problems: Problems, fold: Array, wanted: Array) -> Found:
+    """Fits the `wanted` models to a fold."""
+    xp, first, blank = namespace(problems), problems.models[0], Found.blank(problems, ())
+    own = Fold.of(problems, widened(problems.training(fold)))
+    scale = typical_size((own.rows.y - own.rows.offset)[0], own.rows.weight)
+    rows, eps = (
+        own.rows._replace(weight=own.rows.weight * scale),
+        np.finfo(blank.params.coef.dtype).eps,
+    )
+    basis_for = whitener(first, own.columns(first, float(eps))) if first.penalty.smooth else None
+
+    def fit(index: Array) -> Found:
+        model = problems.models[index]
+        shrinkage, slopes = own.shrinkage(model, 1 / scale), model.family.slopes()
+        if basis_for is None:
+            free = with_first(model.intercept, own.scaling.varies)
+            last = _minimize(rows, slopes, scale, _kinked(shrinkage), free)
+            found = own.found(model, last.ahead[0], last.status, last.steps, 0)
+        else:
+            basis = basis_for(shrinkage.ridge[0, 0, 1:], None, shrinkage.form)
+            whitened = rows._replace(design=basis.design)
+            last = _minimize(whitened, slopes, scale, _smooth(basis), basis.live)
+            theta = last.ahead[0] @ basis.to_theta.T
+            found = own.found(model, theta, last.status, last.steps, basis.deficiency)
+        return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
+
+    def of_model(item: tuple[Array, Array]) -> Found:
+        return cond(item[1], lambda: fit(item[0]), lambda: blank)
+
+    return loop_map(of_model, (problems.models.indices, xp.asarray(wanted)))
+
+
+def _smooth(basis: Basis) -> _Penalty:
+    def minimum(problem: Quadratic, allowance: Array) -> Array:
+        assert problem.hessian is not None
+        hessian, eps = problem.hessian.plus(basis.ridge), np.finfo(allowance.dtype).eps
+        jitter = 4 * len(basis.live) ** 0.5 * eps * hessian.matrices.max(keepdims=True)
+        return problem.origin - hessian.solve(jitter, problem.gradient, problem.free)
+
+    return _Penalty(minimum, lambda theta: theta @ basis.ridge, lambda _, slope, __: abs(slope))
+
+
+def _kinked(shrinkage: Shrinkage) -> _Penalty:
+    return _Penalty(
+        lambda problem, allowance: quadratic.minimize(problem, shrinkage, allowance),
+        shrinkage.gradient,
+        lambda theta, slope, diagonal: shrinkage.violation(theta, slope, shrinkage.rates(diagonal)),
+    )
+
+
+def _minimize(
+    rows: Rows, slopes: tuple[Array, Array], scale: Array, penalty: _Penalty, free: Array
+) -> _State:
+    xp, weight, free = namespace(rows, slopes), rows.weight, free[None, None]
+    share, size, signs = weight / scale, weight.dtype.itemsize, np.array([[1], [-1]], weight.dtype)
+    least, ones = _GAP[size] * scale, xp.ones((1, 1, 1), weight.dtype)
+
+    def gap(parts: Array, slacks: Array) -> Array:
+        return (parts * slacks).mean(axis=0) @ share
+
+    def gradient(theta: Array, slope: Array) -> Array:
+        return rows.transpose_times((weight * slope)[None, None]) + penalty.gradient(theta)
+
+    def advance(state: _State) -> _State:
+        theta, parts, slacks = state[:3]
+        slope, curvature = slopes[0] + slacks[0], 1 / (parts / slacks).sum(axis=0)
+        hessian = Hessians(rows.design.gram(weight * curvature)[None])
+        scales = Scales(scale * ones, ones, (curvature @ share) * ones, scale * ones)
+        squares = (weight @ slope**2) * ones
+
+        def toward(products: Array) -> tuple[Array, Array, Array, Array]:
+            """Newton's step to these products of parts and slacks, and how much of it is inside."""
+            pull = curvature * (signs * (products / slacks - parts)).sum(axis=0)
+            problem = Quadratic.of(hessian, theta, gradient(theta, slope + pull), free)
+            ahead = penalty.minimum(problem, scales.allowance(theta, squares, STRICTNESS[size]))
+            turn = signs * (pull + curvature * rows.times(ahead - theta)[0, 0])[None]
+            change = (products - parts * turn) / slacks - parts
+            fall = xp.maximum(-turn / slacks, -change / parts).max()
+            return ahead, change, turn, 1 / xp.maximum(1, fall / _INSIDE)
+
+        now, (_, change, turn, length) = gap(parts, slacks), toward(0 * parts)
+        aim = now * (gap(parts + length * change, slacks + length * turn) / now) ** 3
+        # A corrector is only as good as the step that it was made from was long.
+        ahead, change, turn, length = toward(xp.maximum(aim, least / 4) - length * change * turn)
+        parts, slacks = parts + length * change, slacks + length * turn
+        reached = gradient(ahead, slope + turn[0])
+        violation = penalty.violation(ahead, reached, hessian.diagonal(theta.shape))
+        optimal = check_optimality(violation, scales.allowance(ahead, squares), free)[0]
+        now = gap(parts, slacks)
+        status = status_of(
+            ((now <= least) & optimal & (length > 0.9), Status.CONVERGED),
+            (~xp.isfinite(now), Status.DIVERGED),
+        )
+        return _State(
+            theta + length * (ahead - theta), parts, slacks, ahead, state.steps + 1, status
+        )
+
+    zeros = xp.zeros(free.shape, weight.dtype)
+    parts = xp.maximum(signs * (rows.y - rows.offset), 0) + scale
+    slacks = (slopes[1] - slopes[0]) * parts[::-1] / parts.sum(axis=0, keepdims=True)
+    first = _State(zeros, parts, slacks, zeros, xp.int32(0), xp.int32(Status.STEP_LIMIT))
+    return while_loop(
+        lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < _MAX_STEPS), advance, first
+    )
