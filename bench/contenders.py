@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench import networks, tables
+from bench import families, networks, tables
 from bench.tasks import CollinearLasso, SoftmaxFit, Timed, timed
 
 # jaxml is a contender twice: with `x` as a NumPy array, and as a JAX array.
@@ -74,7 +74,9 @@ def _glum_fold(task, train, test, tol):
     from glum import GeneralizedLinearRegressor
 
     model = GeneralizedLinearRegressor(
-        family={"logistic": "binomial"}.get(task.family, task.family),
+        family={"logistic": "binomial", "tweedie": f"tweedie({families.POWER})"}.get(
+            task.family, task.family
+        ),
         alpha=list((task.grid / len(train)).astype(task.x.dtype)),
         alpha_search=True,
         l1_ratio=float(task.penalty == "l1"),
@@ -110,7 +112,7 @@ def glmnet(task, tol):
     family = {"logistic": "binomial", "linear": "gaussian"}.get(task.family, task.family)
     script = Path(__file__).with_name("glmnet.R")
     with tempfile.TemporaryDirectory() as folder:
-        values = [task.x.ravel("F"), task.y, task.folds, task.grid]
+        values = [task.x.ravel("F"), task.y.ravel("F"), task.folds, task.grid]
         np.concatenate(values, dtype=float).tofile(f"{folder}/in")
         options = folder, n, d, len(task.grid), family, int(task.penalty == "l1"), tol
         subprocess.run(["Rscript", script, *map(str, options)], check=True, capture_output=True)
@@ -171,6 +173,14 @@ class Peer(NamedTuple):
 _LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
 
 PEERS = {
+    **{
+        name: Peer(partial(families.by_folds, path), tolerances, partial(find_spec, package))
+        for name, path, package, tolerances in (
+            ("scikit-survival", families.coxnet, "sksurv", (1e-5, 1e-7, 1e-9)),
+            ("skglm Cox", families.skglm_cox, "skglm", (1e-3, 1e-4, 1e-6)),
+            ("skglm GroupLasso", families.skglm_group_lasso, "skglm", (1e-2, 1e-3, 1e-4, 1e-6)),
+        )
+    },
     **{
         f"scikit-learn {solver}": Peer(
             partial(sklearn_logistic, solver=solver), _LADDER, partial(find_spec, "sklearn")

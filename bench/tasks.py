@@ -77,11 +77,15 @@ class CrossValidation(Task):
     def n_train(self):
         return len(self.y) * (1 - 1 / (self.folds.max() + 1))
 
+    def model(self, **keywords):
+        import jaxml as jm
+
+        return getattr(jm.models, self.family)(**keywords)
+
     def cross_validate(self, standardize, **options):
         import jaxml as jm
 
-        model = partial(getattr(jm.models, self.family), standardize=standardize)
-        grid = {self.penalty: self.grid}
+        model, grid = partial(self.model, standardize=standardize), {self.penalty: self.grid}
         return jm.cross_validate(model, self.x, self.y, self.folds, grid=grid, **options)
 
     def run(self, standardize=False):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, softmax
 
-from bench import tables
+from bench import families, tables
 from bench.tasks import CollinearLasso, CrossValidation, Network, SoftmaxFit, Stepwise, Task
 
 
@@ -86,6 +86,28 @@ def synthetic(family, n=50_000, d=100, nonzero=None):
 def sparse(family, size, decades, **shape):
     task = synthetic(family, **shape)
     return replace(task, penalty="l1", grid=_l1_grid(task.x, task.y, size, decades))
+
+
+def claims():
+    """Poisson numbers of gamma amounts. A third of the rows have none."""
+    task, rng = synthetic("poisson"), np.random.default_rng(1)
+    amounts = rng.gamma(task.y, 1.0)
+    return families.Tweedie(task.x, amounts, "tweedie", task.folds, "l2", task.grid)
+
+
+def survival(n=50_000):
+    """Exponential times, of which about a third are censored."""
+    rng = np.random.default_rng(0)
+    x = _correlated(rng, n, 100, 0.8)
+    time, end = rng.exponential(np.exp(-_predictor(rng, x, 1, 20)[:, 0])), rng.exponential(2.5, n)
+    y = np.column_stack([np.minimum(time, end), time < end])
+    residual = y[:, 1] - np.log1p(np.argsort(np.argsort(y[:, 0])) / n * 2)
+    return families.Cox(x, y, "cox", rng.permutation(n) % 10, "l1", _l1_grid(x, residual, 20, 3))
+
+
+def grouped():
+    task = sparse("linear", 20, 3)
+    return families.GroupLasso(task.x, task.y, "linear", task.folds, "strength", task.grid)
 
 
 def many_classes(n=10_000, d=10, classes=100):
@@ -174,6 +196,9 @@ WORKLOADS = {
         diabetes, ("statsmodels OLS",), 1 / 3, dtype="float64", needs=("sklearn",)
     ),
     "classes": Workload(many_classes, _SKLEARN, 1, memory_target=0.6, dtype="float64"),
+    "tweedie": Workload(claims, ("glum",), 5),
+    "cox": Workload(survival, ("glmnet", "scikit-survival", "skglm Cox"), 5),
+    "group-lasso": Workload(grouped, ("skglm GroupLasso",), 5),
     "flights": _table(tables.flights, (*_PIPELINES, "glum on a table"), 4),
     "imputed": _table(lambda: tables.flights(0.1), (*_PIPELINES, "glum on a table"), None),
     "ratings": _table(tables.ratings, _RIDGES, 4),
