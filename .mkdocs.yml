@@ -42,6 +42,8 @@ nav:
       - features.md
       - plots.md
       - migrating.md
+      - sklearn.md
+      - saving.md
   - Guide:
       - fitting.md
       - training.md
@@ -65,8 +67,10 @@ nav:
       - api/functions.md
       - api/metrics.md
       - api/plot.md
+      - api/sklearn.md
       - api/extend.md
   - Project:
       - performance.md
       - accuracy.md
+      - format.md
       - architecture.md

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import numpy as np
 
@@ -48,6 +49,40 @@ def curves(epochs):
     return peak_gb()
 
 
+def adapter(which):
+    """Tuning and refitting, as an estimator or by `jm.tune`, or cross-validation alone."""
+    import jaxml as jm
+    from jaxml.sklearn import Classifier
+
+    task = prepare(WORKLOADS["logistic"].task(), ON_NUMPY)
+    x, y, grid, model = (
+        task.x,
+        task.y,
+        {"l2": task.grid},
+        partial(jm.models.logistic, standardize=False),
+    )
+    runs = {
+        "Classifier": lambda: Classifier(model, grid=grid, folds=10).fit(x, y),
+        "tune": lambda: jm.fit(jm.tune(model, task.folds, grid=grid), x, y),
+        "cross_validate": task.run,
+    }
+    return timed(runs[which]).seconds
+
+
+def logistic_regression_cv():
+    from sklearn.base import clone
+    from sklearn.linear_model import LogisticRegressionCV
+
+    task, options = WORKLOADS["logistic"].task(), {"use_legacy_attributes": False, "n_jobs": -1}
+    model = LogisticRegressionCV(
+        Cs=1 / task.grid, l1_ratios=[0], cv=10, scoring="neg_log_loss", **options
+    )
+    fits = (
+        clone(model).set_params(solver=s).fit for s in ("lbfgs", "newton-cg", "newton-cholesky") * 2
+    )
+    return min(timed(partial(fit, task.x, task.y)).seconds for fit in fits)
+
+
 def cached_call(cache):
     task = WORKLOADS["small"].task()
     seconds = timed(prepare(task, ON_JAX, cache).run).seconds
@@ -61,7 +96,9 @@ def show_import():
     )
     command = [sys.executable, "-c", script]
     seconds = np.median([float(subprocess.check_output(command)) for _ in range(9)])
-    print(f"import jaxml, which loads all but plot: {seconds:.3f} s beyond jax, optax and chex")
+    print(
+        f"import jaxml, which loads all but plot and sklearn: {seconds:.3f} s beyond jax, optax and chex"
+    )
 
 
 def show_rows(path, few=50_000, many=500_000):
@@ -93,6 +130,21 @@ def show_cache():
         print(f"  the warm call takes {warm['seconds'] / theirs:.2f}x the time of {peer}")
 
 
+def show_adapter():
+    names = "Classifier", "tune", "cross_validate"
+    times = np.median(
+        [[in_a_process("bench.scale", "adapter", n) for n in names] for _ in range(5)], 0
+    )
+    print(
+        "logistic, first calls:",
+        ", ".join(f"{n} {t:.3f} s" for n, t in zip(names, times, strict=True)),
+    )
+    theirs = in_a_process("bench.scale", "logistic_regression_cv", one_thread=True)
+    print(
+        f"  Classifier is {theirs / times[0]:.1f}x LogisticRegressionCV, which takes {theirs:.2f} s"
+    )
+
+
 def show_networks():
     peak = in_a_process("bench.scale", "many_networks")
     print(f"10,000 networks, one epoch each: peak memory {peak:.2f} GB")
@@ -111,6 +163,7 @@ def main():
         show_rows(path)
     for name in "flights", "imputed", "ratings", "text":
         show_table(name)
+    show_adapter()
     show_networks()
     show_cache()
 

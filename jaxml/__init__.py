@@ -38,6 +38,7 @@ from jaxml.inference import (
     likelihood_ratio,
     log_posterior,
 )
+from jaxml.saving import load, save
 from jaxml.selection import (
     BiasVariance,
     CoefficientPath,
@@ -59,7 +60,7 @@ from jaxml.selection import (
     validation_curve,
 )
 
-# `plot` is left out, since `help` and `import *` would load it, and it needs Matplotlib.
+# `plot` and `sklearn` are left out, since `help` and `import *` would load their optional packages.
 __all__ = [
     "BayesianLinear",
     "BiasVariance",
@@ -98,6 +99,7 @@ __all__ = [
     "leave_one_out",
     "likelihood_ratio",
     "likelihoods",
+    "load",
     "log_posterior",
     "losses",
     "metrics",
@@ -110,6 +112,7 @@ __all__ = [
     "priors",
     "probability",
     "reinforcement",
+    "save",
     "solvers",
     "split",
     "time_series_folds",
@@ -119,6 +122,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "plot":
-        return importlib.import_module("jaxml.plot")
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"jaxml.{name}")
     raise AttributeError(f"module 'jaxml' has no attribute {name!r}")

@@ -20,7 +20,7 @@ LAYERS = [
     "models",
     "fitting",
     "selection inference conjugate",
-    "extend plot",
+    "extend plot saving sklearn",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 FILES = {

@@ -16,7 +16,7 @@ from jaxml._data.stager import Stager
 from jaxml._math.arrays import Array
 from jaxml._math.output import Kind
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.snapshots import Snapshots, recall
+from jaxml._runtime.snapshots import Snapshots, recall, snapshot
 from jaxml._runtime.staging import Staged, abstract, map_rows
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family, Targets, has_one_column, measurements, two_classes
@@ -67,6 +67,11 @@ class Custom(Family):
             return z
         trace = recall(snapshots.get("inverse_link", ()), link, abstract(z, 1))
         return map_rows(*to_device((trace, z)))
+
+    def link_snapshots(self, dtype: np.dtype) -> Snapshots:
+        """What `fitted_output` needs, as the inverse link is now."""
+        link, z = self._checked_link, jax.ShapeDtypeStruct((), dtype)
+        return {} if link is None else {"inverse_link": snapshot(link, z)}
 
     def loss(self, z: Array, y: Array) -> Array:
         rows = jnp.broadcast_to(y, (*z.shape[:-2], *y.shape[-2:])).swapaxes(-1, -2)

@@ -134,6 +134,11 @@ def minimize(
         return _fit(model, Inputs(precision, np.zeros(1)), params, key, None, earlier)
 
 
+def is_minimum(predictor: Any) -> bool:
+    """Whether a fit's predictor came from `minimize`."""
+    return isinstance(predictor.forward.predict, _Ignoring)
+
+
 def _given(key: jax.Array) -> None:
     raise ValueError("params is None, so there is nothing to minimise over.")
 

@@ -61,8 +61,8 @@ def bounds(low: Any = None, high: Any = None) -> Penalty:
     """Keeps the coefficients from `low` to `high`, in the user's units. The intercept is free.
 
     Args:
-        low: A number, one per column, or a dict by column. None is no bound. A categorical
-            column's bound holds for each of its levels.
+        low: A number, one per column or per term, or a dict by column. None is no bound. A
+            categorical column's bound holds for each of its levels.
         high: Likewise.
 
     Examples:

@@ -97,6 +97,8 @@ def _margin(coef: Array) -> Array:
 
 def _by_term(name: str, end: Array, names: Any, default: float, columns: list[Any]) -> Array:
     known = list(dict.fromkeys(columns))
+    if names is None and end.shape == (len(columns),):
+        return end
     if names is None and end.shape not in ((), (len(known),)):
         raise ValueError(
             f"{name} must be a number, one for each of the {len(known)} columns, or a dict by "

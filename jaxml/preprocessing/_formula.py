@@ -1,5 +1,6 @@
 """Formulas, which formulaic evaluates."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -127,6 +128,13 @@ class Evaluated(Learnt):
     def state(self) -> Any:
         return self.spec.value
 
+    @property
+    def learnt(self) -> dict[str, Any]:
+        """The knots, scales and categories in its `ModelSpec`, as plain data."""
+        states = self.state.encoder_state.items()
+        categories = {k: list(own["categories"]) for k, (_, own) in states if "categories" in own}
+        return {"transforms": dict(self.state.transform_state), "categories": categories}
+
     def _unseen(self, frame: Frame) -> dict[str, np.ndarray]:
         """The rows with a level that is not known, for each column that has any."""
         columns, found = frame.columns.each(), {}
@@ -200,6 +208,32 @@ class Formula(Step):
             weight @ matrix / weight.sum(),
         )
         return learnt, learnt.apply(frame, inputs)
+
+    def restored(
+        self,
+        levels: tuple[tuple[str, Levels], ...],
+        numeric: tuple[str, ...],
+        means: Array,
+        learnt: Any,
+    ) -> Evaluated:
+        """The step that had `learnt` this. One row, whose values do not matter, gives its terms."""
+        import formulaic
+        import pandas as pd
+        from formulaic.parser.types import Factor
+
+        kind = Factor.Kind.CATEGORICAL
+        spec = formulaic.ModelSpec(
+            formulaic.Formula(self.text),
+            na_action="ignore",
+            output="sparse",
+            transform_state=copy.deepcopy(learnt["transforms"]),
+            encoder_state={k: (kind, {"categories": v}) for k, v in learnt["categories"].items()},
+        )
+        row = {name: [1.0] for name in numeric}
+        for name, own in levels:
+            row[name] = pd.Categorical([_MISSING if own.values[0] is None else own.values[0]])
+        spec = _evaluated(spec, pd.DataFrame(row, index=[0])).model_spec
+        return Evaluated(Identical(spec), levels, numeric, means)
 
     def _kinds(
         self, frame: Frame, names: list[str], rows: np.ndarray

@@ -45,12 +45,17 @@ class Kept:
     predictors: tuple[Predictor, ...]
     places: tuple[tuple[int, int], ...] = static()
 
-    def one(self, candidate: int, fold: int, seed: int) -> tuple[Solution, Predictor]:
-        """What makes one `Fit`."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The numbers of folds and of seeds."""
+        return self.solutions[0].status.shape[-2:]
+
+    def one(self, candidate: int, fold: int, seed: int) -> Fit:
+        """One fit, without what it knows of `x`."""
         (group, position), predictor = self.places[candidate], self.predictors[candidate]
         if self.seen[group] is not None:
             predictor = predictor.having_seen(take(self.seen[group], fold))
-        return take(self.solutions[group], (position, fold, seed)), predictor
+        return Fit(take(self.solutions[group], (position, fold, seed)), predictor, None, False)
 
     def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
         """An attribute of each of some candidates' fits, which leads with `(folds, seeds)`."""
@@ -62,6 +67,35 @@ class Kept:
 
 
 @frozen
+class Listed:
+    """Like `Kept`, for fits that are held one by one, in the order of their indices."""
+
+    fits: tuple[Fit, ...]
+    shape: tuple[int, ...] = static()
+
+    def one(self, candidate: int, fold: int, seed: int) -> Fit:
+        return self.fits[(candidate * self.shape[0] + fold) * self.shape[1] + seed]
+
+    def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
+        def gather(*leaves: Any) -> Any:
+            if not isinstance(leaves[0], np.ndarray | np.generic | jax.Array | int | float):
+                return (
+                    np.fromiter(leaves, object).reshape(self.shape)
+                    if name == "hyper"
+                    else leaves[0]
+                )
+            xp = _namespace(leaves) if hasattr(leaves[0], "dtype") else np
+            return xp.array(leaves).reshape(self.shape + np.shape(leaves[0]))
+
+        def of_candidate(candidate: int) -> Any:
+            fits = [self.one(candidate, *index) for index in np.ndindex(self.shape)]
+            whole = name in ("status", "history", "validation")
+            return jax.tree.map(gather, *(getattr(f.solution if whole else f, name) for f in fits))
+
+        return list(map(of_candidate, candidates))
+
+
+@frozen
 class Fits(Batched):
     """The fits of a cross-validation, with shape `(*grid, fold)`, then `seed` if there are several.
 
@@ -69,7 +103,7 @@ class Fits(Batched):
     too. The attributes of `Fit` give all its fits' at once, with its axes leading.
     """
 
-    parts: tuple[Kept, ...]
+    parts: tuple[Kept | Listed, ...]
     grid_shape: tuple[int, ...] = static()
     columns: tuple[Any, ...] | None = static()
     has_offset: bool = static()
@@ -82,7 +116,7 @@ class Fits(Batched):
     @property
     def _picks(self) -> tuple[int | range, ...]:
         """What is left of each axis of the grid, of the folds and of the seeds."""
-        folds, seeds = self.parts[0].solutions[0].status.shape[-2:]
+        folds, seeds = self.parts[0].shape
         whole = *map(range, self.grid_shape), range(folds * len(self.parts))
         return self.picks or (*whole, range(seeds) if seeds > 1 else 0)
 
@@ -104,9 +138,9 @@ class Fits(Batched):
         if any(isinstance(pick, range) for pick in picks):
             return dataclasses.replace(self, picks=picks)
         *point, fold, seed = picks
-        part, fold = divmod(fold, self.parts[0].solutions[0].status.shape[-2])
-        solution, predictor = self.parts[part].one(self._candidates(point)[0], fold, seed)
-        return Fit(solution, predictor, self.columns, self.has_offset).settled()
+        part, fold = divmod(fold, self.parts[0].shape[0])
+        fit = self.parts[part].one(self._candidates(point)[0], fold, seed)
+        return dataclasses.replace(fit, columns=self.columns, has_offset=self.has_offset).settled()
 
     def _candidates(self, picks: Iterable[int | range]) -> list[int]:
         positions = np.arange(math.prod(self.grid_shape)).reshape(self.grid_shape)

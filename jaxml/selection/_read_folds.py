@@ -107,6 +107,6 @@ def _indices(part: Any, n: int, fold: int) -> np.ndarray:
     if index.ndim != 1 or (index.size and index.dtype.kind not in "iu"):
         raise ValueError(f"{name} must be vectors of integers.")
     require((index >= 0) & (index < n), name, index, f"lie in 0..{n - 1}")
-    if len(np.unique(index)) < len(index):
+    if np.bincount(index.astype(np.intp)).max(initial=0) > 1:
         raise ValueError(f"{name} repeat a row. To count a row more than once, use weight=.")
     return index.astype(np.intp)

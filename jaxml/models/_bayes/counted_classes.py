@@ -42,7 +42,7 @@ def _weighted_logs(x: jax.Array, p: jax.Array) -> jax.Array:
 
 
 @frozen
-class _Tables:
+class Tables:
     """A Bernoulli column is kept as two categories, since `1 - p` would round."""
 
     weights: jax.Array
@@ -84,14 +84,14 @@ def _check_support(family: str, inputs: Inputs) -> None:
 
 
 @frozen
-class _CountedPredictor(LogitsPredictor):
+class CountedPredictor(LogitsPredictor):
     family: str = static()
 
     def features(self, inputs: Inputs) -> Any:
         _check_support(self.family, inputs)
         return super().features(inputs)
 
-    def unpack(self, params: _Tables) -> Frequencies:
+    def unpack(self, params: Tables) -> Frequencies:
         p = params.probabilities
         return Frequencies(params.weights, p[..., 1] if self.family == "bernoulli" else p)
 
@@ -115,7 +115,7 @@ class CountedClasses(Generative):
         numbers = cast(inputs, self, "smoothing")
         width = self._width(inputs) if self.family == "categorical" else 0
         bound = dataclasses.replace(self, priors=priors, classes=classes, width=width, **numbers)
-        predictor = _CountedPredictor("logits", classes, x.shape[1], self.family)
+        predictor = CountedPredictor("logits", classes, x.shape[1], self.family)
         return bound, Data(x, inputs.codes(classes), inputs.weight), predictor
 
     def _width(self, inputs: Inputs) -> int:
@@ -128,7 +128,7 @@ class CountedClasses(Generative):
             raise ValueError("x is traced, so its codes are unknown. Give the model categories=.")
         return int(np.max(x if is_traced(weight) else x[weight > 0])) + 1
 
-    def revealing(self, params: _Tables, data: Data, absent: Any) -> Data:
+    def revealing(self, params: Tables, data: Data, absent: Any) -> Data:
         data = super().revealing(params, data, absent)
         if absent is None or self.family != "categorical" or self.categories is not None:
             return data
@@ -155,6 +155,6 @@ class CountedClasses(Generative):
         totals = counts.sum(axis=-1, keepdims=True)
         weights = mass if self.priors is None else jnp.where(mass > 0, self.priors, 0)
         probabilities = counts / jnp.where(totals > 0, totals, 1)
-        found = _Tables(weights / weights.sum(), probabilities, self.family)
+        found = Tables(weights / weights.sum(), probabilities, self.family)
         objective = -weight @ jnp.take_along_axis(found.logits(x), y[:, None], axis=1)[:, 0]
         return Solution(found, ending(0, objective, mass), jnp.int32(1), objective)

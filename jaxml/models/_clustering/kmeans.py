@@ -42,7 +42,7 @@ class Centres(NamedTuple):
 
 
 @frozen
-class _Memberships(LogitsPredictor):
+class Memberships(LogitsPredictor):
     def present(self, raw: jax.Array) -> jax.Array:
         return _nearest(raw)
 
@@ -67,7 +67,7 @@ class KMeans(Clusters):
         data, width = clustered(inputs, self.k), inputs.matrix.shape[1]
         start = None if init is None else given_means(init, self.k, inputs)
         bound = dataclasses.replace(self, start=start, **cast(inputs, self, "tol"))
-        return bound, data, _Memberships("clusters", tuple(range(self.k)), width)
+        return bound, data, Memberships("clusters", tuple(range(self.k)), width)
 
     @property
     def loss_name(self) -> str:

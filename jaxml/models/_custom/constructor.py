@@ -91,13 +91,18 @@ class Custom(FunctionModel):
 
             rounded = stage(of_width, output, *abstract((y, inputs.weight), 1))
         bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss), rounded=rounded)
-        traces = self._predictions(inputs, traced)
+        return bound, data, self._predictor(inputs, traced, kind, classes)
+
+    def _predictor(
+        self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
+    ) -> CustomPredictor:
+        (functions, forward, _, staging), traces = traced, self._predictions(inputs, traced)
         snapshots = staging.snapshots | {"predict": traces}
         kept = dataclasses.replace(
             self, solver=None, init=None, snapshots=snapshots, skeleton=forward.skeleton
         )
         known = kind, classes, describe_row(inputs)
-        return bound, data, CustomPredictor(forward, traces, *known, kept, functions.at_once)
+        return CustomPredictor(forward, traces, *known, kept, functions.at_once)
 
     def _targets(
         self, inputs: Inputs, kind: Kind, shape: tuple[int, ...] | None

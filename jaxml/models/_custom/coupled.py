@@ -117,9 +117,13 @@ class Coupled(FunctionModel):
         space, kind = Space.of({}, forward.skeleton), self.kind
         bound = _BoundCoupled(functions, space, identity, None, kind, self.stochastic, batch_loss)
         classes = tuple(range(functions.predict.shape.shape[-1])) if kind == "logits" else None
-        traces, row = self._predictions(inputs, traced), describe_row(inputs)
-        predictor = _CoupledPredictor(forward, traces, kind, classes, row, None, functions.at_once)
-        return bound, data, predictor
+        return bound, data, self._predictor(inputs, traced, kind, classes)
+
+    def _predictor(
+        self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
+    ) -> CustomPredictor:
+        traces, known = self._predictions(inputs, traced), (kind, classes, describe_row(inputs))
+        return _CoupledPredictor(traced.forward, traces, *known, None, traced.functions.at_once)
 
     def _batch_loss(self, forward: Forward, parts: Parts, data: Data) -> _BatchLoss:
         n = len(data.weight)

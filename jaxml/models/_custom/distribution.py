@@ -77,15 +77,18 @@ class Distribution(Model):
         model = self._sized(inputs)
         rows = model.read(inputs)
         bound, data, inner = model._custom(rows).bind(rows, init)
-        assert isinstance(inner, CustomPredictor) and isinstance(inner.model, Custom)
+        return bound, data, model._predictor(inner)
+
+    def restored(self, rows: Inputs, kind: Any, classes: Any) -> tuple[CustomPredictor, Any]:
+        """As for a `FunctionModel`, given rows that have been `read`."""
+        inner, parts = self._custom(rows).restored(rows, kind, None)
+        return self._predictor(inner), parts
+
+    def _predictor(self, inner: Any) -> CustomPredictor:
         # The inner model's closures would not pickle.
-        model = dataclasses.replace(model, snapshots=inner.model.snapshots)
+        model = dataclasses.replace(self, snapshots=inner.model.snapshots)
         classes = model.labels or (model.size and tuple(range(model.size))) or None
-        return (
-            bound,
-            data,
-            _Predictor(inner.forward, inner.traces, "mean", classes, inner.row, model),
-        )
+        return _Predictor(inner.forward, inner.traces, "mean", classes, inner.row, model)
 
     def read(self, inputs: Inputs, fitting: bool = True) -> Inputs:
         """The inputs with `x` checked, and in the shape that the family takes."""

@@ -22,7 +22,7 @@ from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.models._custom.padding import require_weights_used
-from jaxml.models._custom.staged import BoundFunctions, Forward, Functions
+from jaxml.models._custom.staged import BoundFunctions, CustomPredictor, Forward, Functions
 from jaxml.preprocessing._traced import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
 from jaxml.solvers._continuation import Continuation
@@ -85,6 +85,11 @@ class FunctionModel(Model):
         # A solver that runs until rounding stops it must not meet TF32 or bfloat16.
         return bind() if isinstance(self.solver, Descent) else exact_matmul(bind)()
 
+    def restored(self, inputs: Inputs, kind: Kind, classes: Any) -> tuple[CustomPredictor, Parts]:
+        """The predictor of a fit to rows like these, and the shapes of its parameters."""
+        traced = exact_matmul(self._trace)(inputs, None)
+        return self._predictor(inputs, traced, kind, classes), traced.parts
+
     def has_float32_params(self, init: Any = None) -> bool:
         return all_float32(self.init if init is None else lambda key: init)
 
@@ -93,6 +98,12 @@ class FunctionModel(Model):
         self, inputs: Inputs, init: Any, traced: Traced
     ) -> tuple[BoundFunctions, Data, Predictor]:
         """Adds the targets and the loss, and leaves out the solver."""
+
+    @abc.abstractmethod
+    def _predictor(
+        self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
+    ) -> CustomPredictor:
+        """What a fit keeps."""
 
     def _trainable(self, skeleton: Skeleton) -> Callable[[list[Any]], Any]:
         """From the fitted arrays to the pytree that an optimiser should see."""

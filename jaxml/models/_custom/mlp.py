@@ -77,7 +77,7 @@ class _Network:
 
 
 @frozen
-class _NetworkPredictor(Predictor):
+class NetworkPredictor(Predictor):
     """`traces` holds the activation as it was at the fit, for each hidden layer."""
 
     traces: list[Snapshot]
@@ -113,7 +113,7 @@ class _NetworkPredictor(Predictor):
     def seen(self, data: Data) -> Any:
         return self.features.seen(data)
 
-    def having_seen(self, seen: Any) -> "_NetworkPredictor":
+    def having_seen(self, seen: Any) -> "NetworkPredictor":
         return dataclasses.replace(self, features=self.features.having_seen(seen))
 
 
@@ -271,7 +271,7 @@ class MLP(Model):
         family, y, classes = self._targets(inputs)
         data = Data(x, y, inputs.weight, shaped_offset(inputs, family.shape))
         traces = [inputs.snapshot(self.activation, h) for h in _units(self.hidden, dtype)]
-        predictor = _NetworkPredictor(
+        predictor = NetworkPredictor(
             traces, features, self.activation, self.hidden, family.shape, family.kind, classes
         )
         network = predictor.network(dtype)

@@ -12,6 +12,7 @@ from jaxml._core.contracts import Bound, Model, Predictor, Problem, Solver
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import callables
+from jaxml._math.output import Kind
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Carried, Parts, Skeleton, carried, split, unchanging
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
@@ -176,11 +177,13 @@ class Stateful(Custom):
                     *shapes
                 )
             )
-        return (
-            recast(bound, _BoundStateful, train=step),
-            data,
-            recast(predictor, _StatefulPredictor, model=None),
-        )
+        return recast(bound, _BoundStateful, train=step), data, predictor
+
+    def _predictor(
+        self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
+    ) -> CustomPredictor:
+        predictor = super()._predictor(inputs, traced, kind, classes)
+        return recast(predictor, _StatefulPredictor, model=None)
 
 
 def stateful(

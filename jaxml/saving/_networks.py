@@ -1,0 +1,65 @@
+"""Multilayer perceptrons."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.snapshots import snapshot
+from jaxml._runtime.staging import abstract, map_rows
+from jaxml._runtime.trees import host
+from jaxml.models._custom.mlp import MLP, Layer, NetworkPredictor
+from jaxml.saving._features import read_features, write_features
+from jaxml.saving._likeness import probe, require_outputs, required
+from jaxml.saving._values import Reader, Writer
+
+_NAMES = "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"
+_ACTIVATIONS = {name: getattr(jax.nn, name) for name in (*_NAMES, "softplus")} | {"tanh": jnp.tanh}
+
+
+def _activated(predictor: NetworkPredictor, rows: np.ndarray) -> Any:
+    with following(rows):
+        return host(map_rows(*to_device((predictor.network(rows.dtype).activations[0], rows))))
+
+
+def write(predictor: NetworkPredictor, layers: list[Layer], out: Writer) -> dict[str, Any]:
+    """The model and its parameters."""
+    named = (name for name, known in _ACTIVATIONS.items() if known is predictor.activation)
+    activation = {"name": next(named, "own" if predictor.hidden else "relu")}
+    if activation["name"] == "own":
+        rows = probe(layers[0].bias)
+        activation |= {"probe": out(rows), "outputs": out((_activated(predictor, rows),))}
+    return {
+        "activation": activation,
+        "layers": [out.fields(layer, Layer._fields) for layer in layers],
+        "features": write_features(predictor.features, out),
+        "output": predictor.kind,
+        **out.fields(predictor, ("shape", "classes")),
+    }
+
+
+def read(node: Any, source: Reader, like: Any) -> tuple[NetworkPredictor, list[Layer]]:
+    """Undoes `write`."""
+    layers = [Layer(**source.fields(layer, Layer._fields)) for layer in node["layers"]]
+    hidden, shape = tuple(len(layer.bias) for layer in layers[:-1]), source(node["shape"])
+    if [layer.weight.shape for layer in layers[1:]] != list(
+        zip(hidden, (*hidden[1:], math.prod(shape)), strict=False)
+    ):
+        raise ValueError("The layers' shapes do not fit together.")
+    activation, own = node["activation"], node["activation"]["name"] == "own"
+    if own:
+        function = required(like, MLP, "your activation").activation
+    else:
+        function = _ACTIVATIONS[activation["name"]]
+    with following(layers):
+        traces = [snapshot(function, abstract(a.bias)) if own else () for a in layers[:-1]]
+    features = read_features(node["features"], source, like, len(layers[0].weight))
+    rest = shape, node["output"], source(node["classes"])
+    predictor = NetworkPredictor(traces, features, function, hidden, *rest)
+    if own:
+        outputs = _activated(predictor, source(activation["probe"]))
+        require_outputs(outputs, source(activation["outputs"]), "the activation")
+    return predictor, layers

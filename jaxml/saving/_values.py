@@ -1,0 +1,120 @@
+"""Labels, numbers, arrays and containers of them, as JSON."""
+
+import datetime
+import decimal
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxml._runtime.trees import host, is_plain
+from jaxml.saving._container import Arrays
+
+# A list that is longer is stored once, however many fits have it.
+_WORTH_SHARING = 8
+# From the subclass up.
+_AS_TEXT: dict[str, tuple[type, Any, Any]] = {
+    "float": (float, repr, float),
+    "datetime": (datetime.datetime, lambda v: v.isoformat(), datetime.datetime.fromisoformat),
+    "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
+    "decimal": (decimal.Decimal, str, decimal.Decimal),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+}
+
+
+class UnlikeError(Exception):
+    """`like` is missing, or is not the model that was saved. The message follows the path."""
+
+
+class Writer:
+    """Gathers the arrays and the long lists that a description refers to."""
+
+    def __init__(self) -> None:
+        self.arrays: Arrays = {}
+        self.shared: list[Any] = []
+        self._known: dict[Any, Any] = {}
+
+    def __call__(self, value: Any, what: str = "The result") -> Any:
+        """The JSON of a value. `what` holds it, for the message if it has none."""
+        if value is None or type(value) in (bool, int, str):
+            return value
+        if isinstance(value, np.str_) or (type(value) is float and math.isfinite(value)):
+            return value.item() if isinstance(value, np.str_) else value
+        if isinstance(value, np.ndarray | np.generic | jax.Array) and _is_numeric(value):
+            return self._array(np.asarray(host(value)))
+        if type(value) in (list, tuple):
+            items = [self(item, what) for item in value]
+            return self._once(items if isinstance(value, tuple) else {"list": items}, len(items))
+        if type(value) is dict:
+            return {"dict": [[self(k, what), self(v, what)] for k, v in value.items()]}
+        if type(value).__name__ == "Interval" and hasattr(value, "closed"):
+            return {"interval": self((value.left, value.right, value.closed), what)}
+        for tag, (kind, text, _) in _AS_TEXT.items():
+            if isinstance(value, kind):
+                return {tag: text(value)}
+        raise ValueError(
+            f"{what} holds {value!r:.80}, which is not data, and jm.save stores no code. Use "
+            "numbers or text there, and look the object up by name in your own function."
+        )
+
+    def fields(self, holder: Any, names: Iterable[str]) -> dict[str, Any]:
+        """The JSON of some attributes."""
+        return {name: self(getattr(holder, name), name) for name in names}
+
+    def _array(self, array: np.ndarray) -> Any:
+        tag = "bfloat16" if array.dtype == jnp.bfloat16 else "array"
+        array = array.view(np.uint16) if tag == "bfloat16" else array
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        key = array.dtype, array.shape, hashlib.sha256(array.ravel().view(np.uint8).data).digest()
+        name = self._known.setdefault(key, str(len(self.arrays)))
+        self.arrays.setdefault(name, array)
+        return {tag: name}
+
+    def _once(self, node: Any, size: int) -> Any:
+        if size <= _WORTH_SHARING:
+            return node
+        place = self._known.setdefault(json.dumps(node), len(self.shared))
+        self.shared[place:place] = [node] * (place == len(self.shared))
+        return {"shared": place}
+
+
+def _is_numeric(array: Any) -> bool:
+    return is_plain(array) and (array.dtype.kind in "biuf" or array.dtype == jnp.bfloat16)
+
+
+class Reader:
+    """Undoes a `Writer`. What that stored once is made once."""
+
+    def __init__(self, arrays: Arrays, shared: list[Any]) -> None:
+        self._arrays, self._shared = arrays, shared
+        self._made: dict[int, Any] = {}
+
+    def __call__(self, node: Any) -> Any:
+        if isinstance(node, list):
+            return tuple(map(self, node))
+        if not isinstance(node, dict):
+            return node
+        ((tag, content),) = node.items()
+        if tag in ("array", "bfloat16"):
+            array = self._arrays[content]
+            return (array.view(jnp.bfloat16) if tag == "bfloat16" else array)[()]
+        if tag == "shared":
+            if content not in self._made:
+                self._made[content] = self(self._shared[content])
+            return self._made[content]
+        if tag in ("list", "dict"):
+            return (list if tag == "list" else dict)(self(content))
+        if tag == "interval":
+            import pandas as pd
+
+            return pd.Interval(*self(content))
+        return _AS_TEXT[tag][2](content)
+
+    def fields(self, node: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+        """Some entries of a description, as keywords."""
+        return {name: self(node[name]) for name in names}

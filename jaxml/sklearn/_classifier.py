@@ -1,0 +1,108 @@
+"""The classifier."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import assert_all_finite, column_or_1d
+
+from jaxml._input.labels import categories_of
+from jaxml._math.logits import log_softmax
+from jaxml._math.output import Output
+from jaxml.families._ordinal import Ordinal
+from jaxml.fitting._api import from_output
+from jaxml.sklearn._adapter import Adapter
+
+
+class Classifier(ClassifierMixin, Adapter):
+    """A jaxml classifier as a scikit-learn estimator.
+
+    Args:
+        model: A function of `jaxml.models`, or your own that returns a model, or a model.
+        grid: As for `jm.tune`. If given, `fit` cross-validates it and refits the best candidate.
+        folds: As scikit-learn's `cv`, so a number does not shuffle. Or `jm.Folds`, or fold ids.
+        metric: As for `jm.tune`.
+        one_se: Likewise.
+        random_state: Seeds a model that is random.
+        **keywords: For `model`. All that it takes are parameters of the estimator.
+
+    Attributes:
+        fit_: The `jm.Fit`, whose `cv` holds the scores of the grid.
+        best_params_: The keywords that were chosen from the grid.
+
+    Examples:
+        >>> from jaxml import models
+        >>> estimator = Classifier(models.logistic, l2=1.0).fit([[0], [1], [2]], ["a", "a", "b"])
+        >>> estimator.predict([[-1], [5]]).tolist()
+        ['a', 'b']
+    """
+
+    _task = "classification"
+
+    def __sklearn_tags__(self) -> Any:
+        tags, family = super().__sklearn_tags__(), getattr(self._first_model(), "family", None)
+        tags.classifier_tags.multi_class = getattr(family, "kind", None) != "logit"
+        return tags
+
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None
+    ) -> Self:
+        """Fits the model. `groups` are kept together in the folds. `offset` is as for `jm.fit`."""
+        X, labels = self._checked(X, reset=True), column_or_1d(y, warn=True)
+        assert_all_finite(labels, input_name="y")
+        check_classification_targets(labels)
+        if len(found := np.unique(labels)) == 1:
+            raise ValueError(f"y holds one class, {found[0]!r}, and a classifier needs two.")
+        if len(found) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
+            raise ValueError("Only binary classification is supported. Use models.softmax.")
+        ordinal = isinstance(getattr(self._first_model(), "family", None), Ordinal)
+        ordered = ordinal and categories_of("y", y).ordered
+        self._fit(X, y if ordered else labels, sample_weight, groups, offset)
+        self.classes_ = np.sort(
+            np.array(self.fit_.classes, object if found.dtype == object else None)
+        )
+        return self
+
+    def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The logits, or for two classes the log-odds of the last."""
+        logits = self._logits(X, offset)
+        return logits[:, 1] - logits[:, 0] if logits.shape[1] == 2 else logits
+
+    def predict_log_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The logarithm of each class's probability."""
+        with np.errstate(divide="ignore"):
+            return np.log(self.predict_proba(X, offset=offset))
+
+    def predict_proba(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """Each class's probability, in the order of `classes_`."""
+        return np.exp(log_softmax(self._logits(X, offset)))
+
+    def predict(self, X: Any, *, offset: Any = None) -> np.ndarray:
+        """The most probable class."""
+        logits = self._logits(X, offset)
+        return self.classes_[logits.argmax(axis=1)]
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """A linear model's, shape `(classes, terms)`, or `(1, terms)` for two classes."""
+        return self._by_class("coef", 2)
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        """Likewise, shape `(classes,)` or `(1,)`."""
+        return self._by_class("intercept", 1)
+
+    def _by_class(self, name: str, rank: int) -> np.ndarray:
+        values = self._linear(name)
+        if values.ndim < rank:
+            return values[None]
+        return np.diff(values, axis=0) if len(values) == 2 else values
+
+    def _logits(self, X: Any, offset: Any) -> np.ndarray:
+        X, fit = self._new(X), self.fit_
+        raw = np.asarray(from_output(fit, X, offset, lambda raw: raw))
+        logits = Output(fit.predictor.kind, raw.ravel() if raw.shape[1:] == (1,) else raw).logits
+        if np.isnan(logits).any():
+            raise ValueError(f"The fit predicts NaN. Its status: {fit.status}.")
+        return logits[:, np.argsort(np.array(fit.classes, object))]
