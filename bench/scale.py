@@ -96,9 +96,7 @@ def show_import():
     )
     command = [sys.executable, "-c", script]
     seconds = np.median([float(subprocess.check_output(command)) for _ in range(9)])
-    print(
-        f"import jaxml, which loads all but plot and sklearn: {seconds:.3f} s beyond jax, optax and chex"
-    )
+    print(f"import jaxml: {seconds:.3f} s beyond jax, optax and chex")
 
 
 def show_rows(path, few=50_000, many=500_000):

@@ -68,7 +68,7 @@ def read(node: Any, source: Reader, like: Any) -> tuple[CustomPredictor, Parts]:
     with _reading(rows, Parts(free, fixed)) as inputs:
         predictor, wanted = model.restored(inputs, node["output"], source(node["classes"]))
         state, structure = source(node["preprocessing"]), jax.tree.structure(wanted.state)
-        require(len(state) == structure.num_leaves, "what preprocess learns")
+        require(len(state) == len(jax.tree.leaves(wanted.state)), "what preprocess learns")
         params = Parts(free, fixed, jax.tree.unflatten(structure, state))
         require(_names(predictor) == source(node["names"]), "the names of its parameters")
         shapes = [jax.tree.map(np.shape, [p.free, p.fixed, p.state]) for p in (params, wanted)]

@@ -111,9 +111,9 @@ def _read_penalty(nodes: Any, source: Reader, like: Any) -> Penalty | None:
     own = [node["class"] for node in nodes if node["name"] == "own"]
     parts = [_read_part(_PENALTIES, node, source) for node in nodes if node["name"] != "own"]
     if own:
-        given = required(required(like, GLM, "your penalty").penalty or 0, Penalty, "your penalty")
+        given = required(like, GLM, "your penalty").penalty
         built_in = [kind for kind, _ in _PENALTIES.values()]
-        theirs = [part for part in given.parts if type(part) not in built_in]
+        theirs = [part for part in (given.parts if given else ()) if type(part) not in built_in]
         require([type(part).__name__ for part in theirs] == own, "its penalty")
         parts += theirs
     return functools.reduce(Penalty.__add__, parts) if parts else None

@@ -25,7 +25,7 @@ class _Stage(NamedTuple):
     theta: list[jax.Array]
     width: jax.Array
     steps: jax.Array
-    count: jax.Array
+    number: jax.Array
     status: jax.Array
 
 
@@ -65,11 +65,11 @@ class Continuation(Converging):
             better = problem.objective(found.params, data) <= problem.objective(stage.theta, data)
             theta = select(sound | better | ~slow, found.params, stage.theta)
             width = jnp.maximum(jnp.minimum(stage.width, typical) / _SHRINKAGE, last)
-            return _Stage(theta, width, stage.steps + found.steps, stage.count + 1, status)
+            return _Stage(theta, width, stage.steps + found.steps, stage.number + 1, status)
 
         width, zero = _typical_loss(problem, data, problem.start), jnp.int32(0)
         last = jax.lax.while_loop(
-            lambda stage: (stage.status == running) & (stage.count < _MAX_STAGES),
+            lambda stage: (stage.status == running) & (stage.number < _MAX_STAGES),
             advance,
             _Stage(problem.start, width, zero, zero, running),
         )

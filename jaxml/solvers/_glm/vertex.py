@@ -42,7 +42,8 @@ def at_vertex(
     # With more such rows than they have dimensions, moving one would take it off the kink.
     spare = active.sum() > jnp.trace(inverse @ gram) + 0.5
     gaps = differentiable_where(~spare | (active == 0), first)
-    slope = jnp.where(active > 0, 0, jnp.where(first < 0, *model.family.slopes()))
+    below, above = model.family.slopes()
+    slope = jnp.where(active > 0, 0, jnp.where(first < 0, below, above))
 
     def penalty(step: jax.Array) -> jax.Array:
         return model.penalty(moved(step[None]), data)
