@@ -7,17 +7,33 @@ from pathlib import Path
 
 from bench import report
 from bench.contenders import PATHS, PEERS
-from bench.measure import in_a_process, peer_in_a_process
+from bench.draw import draw
+from bench.measure import in_a_process, peer_in_a_process, reference_on_the_host
 from bench.workloads import KNOWN, WORKLOADS
 
+SCALING = "scaling"
 
-def run(name, peers, machine):
+
+def shares(result, machine):
+    """Of the peaks that were measured on this machine."""
+    if "flops" not in result:
+        return {}
+    return {
+        "matmul": result["flops"] / result["later"] / machine["flops"][result["products"]],
+        "bandwidth": result["bytes"] / result["later"] / machine["bytes"],
+    }
+
+
+def run(name, peers, machine, references):
     workload, results = KNOWN[name], {}
+    if workload.make not in references:
+        references[workload.make] = reference_on_the_host(name)
+    reference = references[workload.make]
     report.heading(name)
     for path in PATHS[: workload.paths]:
-        results[path] = in_a_process("bench.measure", name, path)
-        report.own(path, results[path], machine)
-    reference, *_ = [result.pop("reference") for result in results.values()]
+        own = results[path] = in_a_process("bench.measure", name, path, given=reference)
+        own["shares"] = shares(own, machine)
+        report.own(path, own)
     for peer in (peer for peer in workload.peers if peer in peers):
         if not PEERS[peer].installed():
             print(f"  {peer}: not installed, skipped")
@@ -31,31 +47,32 @@ def run(name, peers, machine):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(KNOWN)}")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(KNOWN)}, {SCALING}")
     parser.add_argument(
         "--peer", action="append", help='run only peers with this in their name; "none" runs none'
     )
     parser.add_argument("--out", type=Path, help="a folder for results.json and results.png")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(KNOWN):
+    if unknown := set(options.workloads) - {*KNOWN, SCALING}:
         parser.error(f"unknown workloads: {sorted(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)
     machine = in_a_process("bench.machine")
-    print(
-        f"{report.caption(machine)}; "
-        f"peaks {machine['flops'] / 1e9:.0f} GFLOP/s and {machine['bytes'] / 1e9:.0f} GB/s"
-    )
-    names = options.workloads or (WORKLOADS if machine["backend"] == "cpu" else KNOWN)
+    report.peaks(machine)
+    default = [*(WORKLOADS if machine["backend"] == "cpu" else KNOWN), SCALING]
     peers = [peer for peer in PEERS if any(word in peer for word in options.peer or [""])]
-    results = {}
-    for name in names:
-        if missing := KNOWN[name].missing():
+    found, references = {"machine": machine, "results": {}, SCALING: {}}, {}
+    for name in options.workloads or default:
+        if name == SCALING:
+            found[SCALING] = in_a_process("bench.parallel")
+            report.scaling(found[SCALING])
+        elif missing := KNOWN[name].missing():
             print(f"{name}: {' and '.join(missing)} not installed, skipped")
+        elif KNOWN[name].dtype not in machine["flops"]:
+            print(f"{name}: this device has no {KNOWN[name].dtype}, skipped")
         else:
-            results[name] = run(name, peers, machine)
-    if options.out:
-        options.out.mkdir(parents=True, exist_ok=True)
-        (options.out / "results.json").write_text(
-            json.dumps({"machine": machine, "results": results}, indent=1)
-        )
-        report.plot(machine, results, options.out / "results.png")
+            found["results"][name] = run(name, peers, machine, references)
+        if options.out:
+            options.out.mkdir(parents=True, exist_ok=True)
+            (options.out / "results.json").write_text(json.dumps(found, indent=1))
+    if options.out and (found["results"] or found[SCALING]):
+        draw([found], options.out / "results.png")

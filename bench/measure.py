@@ -1,6 +1,6 @@
 """Times one contender on one workload, in a process of its own. Prints the result as JSON.
 
-The contender is "jaxml", "jaxml on JAX", or a peer, which reads the reference from standard input.
+The contender is "jaxml", "jaxml on JAX", or a peer. It reads the reference from standard input.
 """
 
 import argparse
@@ -25,12 +25,12 @@ _FRESH_PROCESSES = 3
 _PATIENCE = 30
 
 
-def in_a_process(*arguments, given=None, one_thread=False):
-    threads = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"] * one_thread, "1")
+def in_a_process(*arguments, given=None, one_thread=False, **settings):
+    settings |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"] * one_thread, "1")
     done = subprocess.run(
         [sys.executable, "-m", *arguments],
         input=json.dumps(given),
-        env=os.environ | threads,
+        env=os.environ | settings,
         stdout=subprocess.PIPE,
         text=True,
         check=True,
@@ -41,6 +41,11 @@ def in_a_process(*arguments, given=None, one_thread=False):
 def peer_in_a_process(name, peer, reference):
     one_thread = PEERS[peer].one_thread
     return in_a_process("bench.measure", name, peer, given=reference, one_thread=one_thread)
+
+
+def reference_on_the_host(name):
+    """JAX is kept from any accelerator, which may have no float64."""
+    return in_a_process("bench.measure", name, "reference", JAX_PLATFORMS="cpu")
 
 
 def peak_gb():
@@ -63,7 +68,7 @@ def prepare(task, path, cache=None):
     return task.on_jax() if path == ON_JAX else task
 
 
-def _later(run, seconds):
+def later(run, seconds):
     """The median of enough calls to fill about three seconds."""
     return statistics.median(timed(run).seconds for _ in range(int(np.clip(3 / seconds, 1, 25))))
 
@@ -73,40 +78,51 @@ def _accuracy(task, result, reference):
     return {"error": error, "accurate": error <= task.limit}
 
 
-def first_call(name, path):
-    seconds = timed(prepare(KNOWN[name].task(), path).run).seconds
-    return {"first": seconds, "peak": peak_gb()}
+def first_call(held):
+    """Its result, and what it cost. `compiling` is the part that XLA took, without the tracing."""
+    import jax
+
+    spans = []
+
+    def record(event, start, end, **_):
+        if event.endswith("backend_compile_duration"):
+            spans.append((start, end))
+
+    jax.monitoring.register_event_time_span_listener(record)
+    result, seconds = timed(held.run)
+    jax.monitoring.unregister_event_time_span_listener(record)
+    on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return result, {
+        "first": seconds,
+        "compiling": sum(end - start for start, end in spans),
+        "peak": peak_gb(),
+        "device_peak": on_device and on_device / 1e9,
+    }
 
 
-def measure_jaxml(name, path):
+def measure_jaxml(name, path, reference):
     """The first call is the median over fresh processes, of which this one is the last."""
-    others = (
+    firsts = [
         in_a_process("bench.measure", name, path, "--first") for _ in range(_FRESH_PROCESSES - 1)
-    )
-    firsts = [other["first"] for other in others]
+    ]
     task = KNOWN[name].task()
-    held = prepare(task, path)
-    run, default = (partial(held.run, option) for option in (False, True))
-    result, seconds = timed(run)
-    firsts.append(seconds)
-    peak = peak_gb()
-    default()
+    result, costs = first_call(held := prepare(task, path))
+    firsts.append(costs)
+    runs = {"later": held.run}
+    if task.may_standardize:
+        runs["standardized"] = partial(held.run, True)
+        held.run(True)
     # Taking turns exposes both settings to the same noise.
-    seconds = timed(run).seconds
+    seconds = timed(held.run).seconds
     turns = 1 if seconds > 10 else int(np.clip(3 / seconds, 3, 25))
-    later, standardized = np.median(
-        [[timed(f).seconds for f in (run, default)] for _ in range(turns)], 0
-    )
-    reference = np.asarray(task.reference()).tolist()
+    times = np.median([[timed(run).seconds for run in runs.values()] for _ in range(turns)], 0)
     return {
-        "first": statistics.median(firsts),
-        "firsts": firsts,
-        "later": later,
-        "standardized": standardized,
-        "peak": peak,
+        **costs,
+        **{key: statistics.median(each[key] for each in firsts) for key in ("first", "compiling")},
+        "firsts": [each["first"] for each in firsts],
+        **dict(zip(runs, times, strict=True)),
         **_accuracy(task, result, reference),
         **held.work(),
-        "reference": reference,
     }
 
 
@@ -120,19 +136,23 @@ def measure_peer(name, peer, reference):
             break
     # Only the very first call pays for imports and for starting workers.
     repeat = seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
-    later = _later(run, seconds) if repeat else seconds
-    return {"later": later, "peak": peak_gb(), **accuracy, "tol": tol}
+    seconds = later(run, seconds) if repeat else seconds
+    return {"later": seconds, "peak": peak_gb(), **accuracy, "tol": tol}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.measure", description=__doc__)
     parser.add_argument("workload", choices=list(KNOWN))
-    parser.add_argument("contender", choices=[*PATHS, *PEERS])
+    parser.add_argument("contender", choices=[*PATHS, *PEERS, "reference"])
     parser.add_argument("--first", action="store_true", help="time only one first call of jaxml")
     options = parser.parse_args()
-    if options.contender in PATHS:
-        measure = first_call if options.first else measure_jaxml
-        print(json.dumps(measure(options.workload, options.contender)))
+    name, contender = options.workload, options.contender
+    if contender == "reference":
+        found = np.asarray(KNOWN[name].task().reference()).tolist()
+    elif options.first:
+        found = first_call(prepare(KNOWN[name].task(), contender))[1]
+    elif contender in PATHS:
+        found = measure_jaxml(name, contender, json.load(sys.stdin))
     else:
-        peer = PEERS[options.contender]
-        print(json.dumps(measure_peer(options.workload, peer, json.load(sys.stdin))))
+        found = measure_peer(name, PEERS[contender], json.load(sys.stdin))
+    print(json.dumps(found))

@@ -29,7 +29,7 @@ def _apply(layers, x):
     return x @ layers[-1][0] + layers[-1][1]
 
 
-def jaxml(task, seeds=SEEDS):
+def jaxml(task, seeds=SEEDS, **options):
     import jax
     import optax
 
@@ -39,7 +39,7 @@ def jaxml(task, seeds=SEEDS):
         solver = jm.solvers.descent(optax.adam(learning_rate), epochs=EPOCHS, batch_size=BATCH)
         return jm.models.custom(_init, _apply, jm.losses.cross_entropy, solver=solver)
 
-    options = {"metrics": [jm.metrics.accuracy], "seeds": seeds, "key": jax.random.key(0)}
+    options |= {"metrics": [jm.metrics.accuracy], "seeds": seeds, "key": jax.random.key(0)}
     grid = {"learning_rate": task.grid}
     return jm.cross_validate(network, task.x, task.y, task.folds, grid=grid, **options).mean[
         "accuracy"

@@ -1,31 +1,38 @@
-"""Prints and plots benchmark results."""
+"""Prints benchmark results."""
 
 from bench.contenders import ON_JAX, ON_NUMPY, PATHS
 
 
 def caption(machine):
-    versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
-    return f"{machine['device']} ({machine['processor']}); {versions}"
+    device = f"{machine['devices']} x {machine['device']}"
+    return f"{device} ({machine['processor']}); JAX {machine['versions']['jax']}"
+
+
+def peaks(machine):
+    flops = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in machine["flops"].items())
+    print(f"{caption(machine)}\nGFLOP/s: {flops}; GB/s: {machine['bytes'] / 1e9:,.0f}")
 
 
 def heading(name):
-    print(f"{name:32}{'first call':>11}{'later':>11}")
+    print(f"{name:32}{'first call':>11}{'compiling':>11}{'later':>11}")
 
 
 def line(name, result, extra):
-    first = f"{result['first']:.3f} s" if "first" in result else ""
+    first, compiling = (f"{result[k]:.3f} s" if k in result else "" for k in ("first", "compiling"))
     verdict = "ok" if result["accurate"] else "NOT ACCURATE"
     print(
-        f"  {name:30}{first:>11}{result['later']:9.3f} s   "
+        f"  {name:30}{first:>11}{compiling:>11}{result['later']:9.3f} s   "
         f"error {result['error']:.0e} {verdict}   {extra}"
     )
 
 
-def own(path, result, machine):
-    notes = [f"standardize=True {result['standardized'] / result['later'] - 1:+.0%}"]
-    for key, name in ("flops", "matmul"), ("bytes", "bandwidth"):
-        if key in result:
-            notes.append(f"{result[key] / result['later'] / machine[key]:.0%} of the {name} peak")
+def own(path, result):
+    notes = [f"peak {result['peak']:.2f} GB"]
+    if result["device_peak"]:
+        notes.append(f"{result['device_peak']:.2f} GB on the device")
+    notes += [f"{share:.0%} of the {name} peak" for name, share in result["shares"].items()]
+    if "standardized" in result:
+        notes.append(f"standardize=True {result['standardized'] / result['later'] - 1:+.0%}")
     line(path, result, ", ".join(notes))
 
 
@@ -65,26 +72,6 @@ def memory(workload, results):
         print(f"  peak memory of {name}: {result['peak']:.2f} GB{verdict}")
 
 
-def plot(machine, results, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 2.2 + 0.35 * len(results)), layout="constrained")
-    axes = figure.subplots()
-
-    def draw(name, call, label, **style):
-        rows = enumerate(times.get(name) for times in results.values())
-        if places := [(result[call], row) for row, result in rows if result and result["accurate"]]:
-            axes.scatter(*zip(*places, strict=True), label=label, **style)
-
-    for name, marker, colour in (ON_NUMPY, "o", "black"), (ON_JAX, "s", "grey"):
-        draw(name, "first", f"{name}, first call", marker=marker, color=colour)
-        draw(name, "later", f"{name}, later", marker=marker, edgecolor=colour, facecolor="none")
-    peers = sorted({name for times in results.values() for name in times} - set(PATHS))
-    for i, name in enumerate(peers):
-        # Matplotlib cycles through ten colours.
-        draw(name, "later", name, marker="x" if i < 10 else "+", color=f"C{i}")
-    axes.set(xscale="log", xlabel="seconds", ylim=(len(results) - 0.5, -0.5))
-    axes.set_yticks(range(len(results)), list(results))
-    axes.set_title(caption(machine), fontsize=9)
-    figure.legend(loc="outside lower center", ncols=3, fontsize=8)
-    figure.savefig(path, dpi=150)
+def scaling(series):
+    for name, seconds in series.items():
+        print(f"{name}: {', '.join(f'{count} in {s:.3f} s' for count, s in seconds.items())}")

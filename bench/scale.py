@@ -10,7 +10,7 @@ import numpy as np
 
 from bench import networks, tables, workloads
 from bench.contenders import ON_JAX, ON_NUMPY, PATHS, PEERS
-from bench.measure import in_a_process, peak_gb, peer_in_a_process, prepare
+from bench.measure import in_a_process, peak_gb, peer_in_a_process, prepare, reference_on_the_host
 from bench.tasks import timed
 from bench.workloads import WORKLOADS
 
@@ -86,7 +86,7 @@ def logistic_regression_cv():
 def cached_call(cache):
     task = WORKLOADS["small"].task()
     seconds = timed(prepare(task, ON_JAX, cache).run).seconds
-    return {"seconds": seconds, "reference": task.reference().tolist()}
+    return {"seconds": seconds}
 
 
 def show_import():
@@ -124,7 +124,7 @@ def show_cache():
         f"{cold['seconds']:.2f} s with an empty one"
     )
     if PEERS[peer := "scikit-learn newton-cholesky"].installed():
-        theirs = peer_in_a_process("small", peer, warm["reference"])["later"]
+        theirs = peer_in_a_process("small", peer, reference_on_the_host("small"))["later"]
         print(f"  the warm call takes {warm['seconds'] / theirs:.2f}x the time of {peer}")
 
 

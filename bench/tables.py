@@ -15,6 +15,8 @@ class Table(CrossValidation):
 
     imputed: bool = False
 
+    may_standardize = False
+
     def astype(self, dtype):
         return self
 

@@ -38,6 +38,7 @@ class Task:
     y: np.ndarray
 
     limit = 2e-5
+    may_standardize = True
 
     def astype(self, dtype):
         return replace(self, x=np.asarray(self.x, dtype))
@@ -53,7 +54,10 @@ class Task:
         return np.max(np.abs(result / reference - 1))
 
     def work(self):
-        """Roughly the flops of the passes over the data and the bytes they read, where known."""
+        """Roughly the flops of the passes over the data and the bytes they read, where known.
+
+        `products` says which of the machine's matmul peaks they are a share of.
+        """
         return {}
 
 
@@ -111,11 +115,11 @@ class CrossValidation(Task):
     def work(self):
         n, d = self.x.shape
         if self.family == "linear" and d < n:
-            return {"flops": 2.0 * n * d * d, "bytes": self.x.nbytes}
+            return {"flops": 2.0 * n * d * d, "bytes": self.x.nbytes, "products": self.x.dtype.name}
         fits = self.cross_validate(False, keep="fits").fits
         steps = np.asarray(fits.steps, float)
         flops = 4 * n * fits.params.coef[0, 0].size * steps.sum()
-        return {"flops": flops, "bytes": self.x.nbytes * steps.max()}
+        return {"flops": flops, "bytes": self.x.nbytes * steps.max(), "products": self.x.dtype.name}
 
 
 class CollinearLasso(CrossValidation):
@@ -157,6 +161,7 @@ class Network(CrossValidation):
     """The result is the mean held-out accuracy per learning rate, and its error is absolute."""
 
     limit = 0.01
+    may_standardize = False
 
     def run(self, standardize=False):
         return np.asarray(networks.jaxml(self))
@@ -168,7 +173,46 @@ class Network(CrossValidation):
         fits = len(self.grid) * (self.folds.max() + 1)
         rows = fits * networks.SEEDS * networks.EPOCHS * self.n_train
         weights = np.dot(networks.WIDTHS[:-1], networks.WIDTHS[1:])
-        return {"flops": 6 * weights * rows, "bytes": rows * self.x.nbytes / len(self.x)}
+        return _training_work(self.x, rows, weights)
+
+
+def _training_work(x, rows, weights):
+    products = "default" if x.dtype == np.float32 else x.dtype.name
+    return {"flops": 6 * weights * rows, "bytes": rows * x.nbytes / len(x), "products": products}
+
+
+@dataclass(frozen=True)
+class LargeNetwork(Task):
+    """One `mlp`. The result is its last epoch's loss, which bfloat16 may change by the limit."""
+
+    hidden: tuple[int, ...]
+    narrow: bool = False
+
+    limit, may_standardize, epochs, batch = 0.02, False, 4, 2048
+
+    def astype(self, dtype):
+        narrow = dtype == "bfloat16"
+        return replace(super().astype("float32" if narrow else dtype), narrow=narrow)
+
+    def run(self, standardize=False):
+        import jax
+        import optax
+
+        import jaxml as jm
+
+        solver = jm.solvers.descent(optax.adam(1e-4), epochs=self.epochs, batch_size=self.batch)
+        dtype = "bfloat16" if self.narrow else None
+        model = jm.models.mlp(self.hidden, solver=solver, compute_dtype=dtype)
+        return np.asarray(jm.fit(model, self.x, self.y, key=jax.random.key(0)).history[-1])
+
+    def reference(self):
+        return self.astype(float).run()
+
+    def work(self):
+        widths = self.x.shape[1], *self.hidden, self.y.max() + 1
+        weights = int(np.dot(widths[:-1], widths[1:]))
+        work = _training_work(self.x, self.epochs * len(self.x), weights)
+        return work | {"products": "bfloat16"} if self.narrow else work
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,15 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from bench import families, tables
-from bench.tasks import CollinearLasso, CrossValidation, Network, SoftmaxFit, Stepwise, Task
+from bench.tasks import (
+    CollinearLasso,
+    CrossValidation,
+    LargeNetwork,
+    Network,
+    SoftmaxFit,
+    Stepwise,
+    Task,
+)
 
 
 class Workload(NamedTuple):
@@ -169,6 +177,17 @@ def network(rates=(1e-3, 3e-3, 1e-2, 3e-2)):
     return _digits_task(Network, "network", "learning_rate", rates)
 
 
+def deep(n=16_384, d=512):
+    """For a network of 9.5 million weights."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(n, d))
+    return LargeNetwork(x, _labels(rng, _predictor(rng, x, 4, d, 10)), (2048,) * 3)
+
+
+def tall():
+    return synthetic("logistic", 5_000_000)
+
+
 _SKLEARN = ("scikit-learn lbfgs", "scikit-learn newton-cg", "scikit-learn newton-cholesky")
 _LOGISTIC = (*_SKLEARN, "glum", "glmnet")
 _LASSO = ("scikit-learn LassoCV", "glmnet")
@@ -218,7 +237,11 @@ WORKLOADS = {
 
 # These fill an accelerator, and run only there or when named.
 LARGE = {
-    "logistic-large": Workload(lambda: synthetic("logistic", 1_000_000, 200), ()),
+    "logistic-large": Workload(tall, ()),
+    "logistic-large-float64": Workload(tall, (), dtype="float64"),
+    "deep-bfloat16": Workload(deep, (), dtype="bfloat16"),
+    "deep": Workload(deep, ()),
+    "deep-float64": Workload(deep, (), dtype="float64"),
     "ridge-large": Workload(lambda: synthetic("linear", 1_000_000, 500), ("cvmatrix",)),
     "network-large": Workload(
         lambda: network(np.geomspace(1e-3, 3e-2, 67)), ("plain vmap MLP",), needs=("sklearn",)

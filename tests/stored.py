@@ -27,6 +27,7 @@ WORDS, FOLDS = np.array(["low", "middle", "très haut"])[LEVELS], np.arange(24) 
 TABLE = pd.DataFrame(
     {"a": np.where(STEP % 7 == 3, np.nan, X[:, 0]), "b": X[:, 1], "c": ["p", None, "<q>", "p"] * 6}
 )
+DAYS = pd.date_range("2020-01-01", periods=24, tz="UTC")
 IMPUTE = preprocessing.impute("median", indicator=True)
 
 
@@ -65,7 +66,7 @@ def lasso(l1):
 
 SHRINK = preprocessing.Preprocessor(lambda x, w: {"top": w @ x}, lambda s, row: row / s["top"])
 PENALTY = penalties.group(0.1) + penalties.bounds(-1, 2) + penalties.quadratic(np.eye(1), "b")
-FORMULA = preprocessing.formula("bs(b, df=4) + scale(a) * c")
+FORMULA = preprocessing.formula("bs(b, df=4, extrapolation='raise') + scale(a) * c")
 LINEAR = {
     "linear": Case(models.linear(preprocess=IMPUTE), TABLE, pd.DataFrame({"u": Y, "v": Y**2})),
     "logistic": Case(models.logistic(1.0, class_weight="balanced"), X.astype("f4"), Y > 3),
@@ -79,7 +80,10 @@ LINEAR = {
     "estimated_concentration": Case(models.glm("negative_binomial"), y=COUNTS),
     "cox": Case(models.cox(), y=(Y, FOLDS > 0)),
     "ordinal": Case(models.ordinal(), y=pd.cut(Y, 3)),
-    "quantile": Case(models.quantile(0.3)),
+    "quantile": Case(models.quantile(0.3), TABLE["b"], pd.Series(Y, name="y")),
+    "dates": Case(
+        models.linear(), pd.DataFrame({"on": pd.cut(DAYS, 2), "for": pd.cut(DAYS - DAYS[0], 3)})
+    ),
     "penalties": Case(models.linear(penalty=PENALTY), TABLE[["b", "c"]]),
     "tuned": Case(jm.tune(lasso, FOLDS, grid={"l1": [0.1, 1.0]}), TABLE),
     "formula": Case(models.linear(1.0, preprocess=[IMPUTE, FORMULA]), TABLE, is_own=True),
@@ -104,7 +108,7 @@ COMPILED = {
             losses.squared_error,
             preprocess=preprocessing.standardize(),
         ),
-        {"u": X, "k": FOLDS},
+        {"u": pd.DataFrame(X, columns=["p", "q"]), "k": FOLDS},
         is_own=True,
     ),
     "stateful": Case(
@@ -120,6 +124,14 @@ COMPILED = {
     ),
 }
 CASES = LINEAR | COMPILED
+PARTS = [
+    {"family": families.tweedie(1.5), "preprocess": [IMPUTE, preprocessing.polynomial(2)]},
+    {"penalty": penalties.group(0.1, [[0]]) + penalties.bounds({1: -1}), "activation": jnp.tanh},
+]
+
+
+def assembled(family="gaussian", activation=None, **options):
+    return models.glm(family, **options)
 
 
 def cross_validation():
@@ -137,6 +149,7 @@ def save_all(folder):
         jm.save(fit := case.fit(), folder / f"{name}.jaxml")
         expected[name] = summary(case, fit)
     jm.save(result := cross_validation(), folder / "cross_validation.jaxml")
+    jm.save(jm.cross_validate(assembled, X, Y, FOLDS, grid=PARTS), folder / "parts.jaxml")
     return expected | {"cross_validation": str(result)}
 
 

@@ -29,8 +29,8 @@ def declared(classes: Any) -> Classes | None:
     return labels
 
 
-def resolve(classes: Classes | None, inputs: Inputs) -> Classes:
-    """The declared classes, or else those of `y`."""
+def resolve(classes: Classes | None, inputs: Inputs, fractions: bool = False) -> Classes:
+    """The declared classes, or else those of `y`, which may be `fractions`, as half stars are."""
     if classes is not None:
         return classes
     found = inputs.classes
@@ -39,7 +39,7 @@ def resolve(classes: Classes | None, inputs: Inputs) -> Classes:
     require_one_spelling("y", found, [inputs.categories], listable=True)
     if len(found) < 2:
         raise ValueError(f"y holds the single class {found}. Name the others with classes=.")
-    if len(found) > 2 and inputs.labels.dtype.kind == "f":
+    if len(found) > 2 and inputs.labels.dtype.kind == "f" and not fractions:
         whole = inputs.labels % 1 == 0
         inputs.require_of_y(whole, inputs.labels, "hold class labels, not measurements")
     if len(found) > MOST_CLASSES:

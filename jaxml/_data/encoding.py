@@ -100,18 +100,21 @@ class Encoding:
             for term in ([f"{name}[{v}]" for v in levels[place]] if place in levels else [name])
         ]
 
-    def coded(self, unpenalised: np.ndarray, lasso: np.ndarray, intercept: bool) -> "Encoding":
+    def coded(
+        self, unpenalised: np.ndarray, floating: np.ndarray, lasso: np.ndarray, intercept: bool
+    ) -> "Encoding":
         """With a reference level in each factor that no penalty makes unique.
 
         Without an intercept, the first such factor keeps all its levels, and stands in for one.
-        `lasso` flags the columns that have an `l1` and no `l2`.
+        `floating` flags the columns whose overall level has no penalty, and `lasso` those that have
+        an `l1` and no `l2`.
         """
-        flags = [bool(unpenalised[each.place]) for each in self.levels]
+        flags = [bool(floating[each.place]) for each in self.levels]
         factors = tuple(
             Factor(
                 start,
                 stop,
-                flags[j],
+                bool(unpenalised[own.place]),
                 flags[j] and (intercept or any(flags[:j])),
                 intercept and bool(lasso[own.place]),
             )

@@ -142,6 +142,8 @@ class Inputs:
         self.groups: Any = None
         self.training: Any = None
         self.labelled = None
+        if isinstance(y, tuple) and len(y) != self.n and all(map(tables.is_array, y)):
+            y = tuple(tables.read("y", part) for part in y)  # Such as times and events, in lists.
         if labelled is not None:
             flags = self._aligned(
                 "labelled", column("labelled", tables.numbers("labelled", labelled))

@@ -9,8 +9,18 @@ from jaxml._input import tables
 
 
 def times_and_events(name: str, pair: Any) -> tuple[Any, Any]:
-    """Two vectors, from a tuple of them, or from a table or a list of rows with two columns."""
-    read = jax.tree.map(lambda part: tables.numbers(name, part), pair, is_leaf=tables.is_array)
+    """Two vectors, from a tuple of them, or from a table or a list of rows with two columns.
+
+    Of two fields, as scikit-survival's records have, the one of booleans is the event.
+    """
+    if isinstance(pair, np.ndarray) and pair.dtype.names:
+        pair = tuple(
+            sorted((pair[field] for field in pair.dtype.names), key=lambda a: a.dtype == bool)
+        )
+    if isinstance(pair, tuple) and len(pair) == 2 and not np.isscalar(pair[0]):
+        read = tuple(tables.numbers(name, part) for part in pair)
+    else:
+        read = tables.numbers(name, pair)
     if isinstance(read, tuple) and len(read) == 2:
         time, event = (part[:, 0] if part.shape[1:] == (1,) else part for part in read)
         if time.ndim == 1 and time.shape == event.shape:

@@ -19,11 +19,11 @@ _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _SAMPLED = 100
 
 
-class _SeriesName(tuple[Any, ...]):
+class SeriesName(tuple[Any, ...]):
     """The one name of a series, whose rows are numbers and not vectors."""
 
 
-class _NestedNames(tuple[Any, ...]):
+class NestedNames(tuple[Any, ...]):
     """For a tuple or dict that holds tables, each one's path and the names of its columns."""
 
 
@@ -31,7 +31,7 @@ def column_names(x: Any, name: str = "x") -> tuple[Any, ...] | None:
     """The names of a table's columns, or that of a series. None for anything else."""
     table = wrap(name, x)
     if isinstance(table, nw.Series):
-        return None if table.name in (None, "") else _SeriesName([table.name])
+        return None if table.name in (None, "") else SeriesName([table.name])
     return tuple(table.columns) if isinstance(table, nw.DataFrame) else None
 
 
@@ -41,7 +41,7 @@ def feature_names(x: Any) -> tuple[Any, ...] | None:
         return column_names(x)
     parts = jax.tree.leaves_with_path(x, is_leaf=is_array)
     found = ((jax.tree_util.keystr(path), header("x", part)) for path, part in parts)
-    return _NestedNames(pair for pair in found if pair[1] is not None) or None
+    return NestedNames(pair for pair in found if pair[1] is not None) or None
 
 
 def is_array(node: Any) -> bool:
@@ -73,7 +73,7 @@ def with_columns(
 
     An `unused` column that is not there comes as one of NaN.
     """
-    if isinstance(names, _NestedNames):
+    if isinstance(names, NestedNames):
         known = dict(names)
 
         def part(path: Any, node: Any) -> Any:
@@ -96,7 +96,7 @@ def with_columns(
     if missing := [column for column in names if column not in present]:
         raise ValueError(f"{name} lacks the columns {missing}, which the fit was given.")
     table = table[:, [present[column] for column in names]]
-    return (next(table.iter_columns()) if isinstance(names, _SeriesName) else table).to_native()
+    return (next(table.iter_columns()) if isinstance(names, SeriesName) else table).to_native()
 
 
 def _require_series_of(name: str, series: Any, names: tuple[Any, ...]) -> None:

@@ -16,7 +16,7 @@ import scipy.special
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._programs import jit, transforming
+from jaxml._programs import jit, lanes, platform, transforming
 
 # A NumPy or a JAX array. Their union would make a type checker reject most arithmetic on it.
 Array: TypeAlias = Any
@@ -25,6 +25,9 @@ T = TypeVar("T")
 
 # An accelerator pays for each operation that it launches, so its blocks are this many times larger.
 _DEVICE_BLOCK = 512
+# It does this many multiplications in about the time that it takes to launch a hundred operations.
+_LAUNCH_BOUND = 2**34
+_HELD_AT_ONCE = 2**26
 
 # Inside a `portable` function on NumPy nothing can be traced, which saves looking.
 _eager = contextvars.ContextVar("eager", default=False)
@@ -90,12 +93,21 @@ def compiling() -> bool:
 
 def on_cpu() -> bool:
     """Whether JAX computes on a CPU."""
-    return jax.default_backend() == "cpu"
+    return platform() == "cpu"
 
 
-def sized_for_device(in_cache: int, in_jax: bool) -> int:
+def sized_for_device(in_cache: int, in_jax: bool, factor: int = _DEVICE_BLOCK) -> int:
     """The size of a block of work, given the one that suits a CPU's cache."""
-    return in_cache * _DEVICE_BLOCK if in_jax and not on_cpu() else in_cache
+    return in_cache * factor if in_jax and not on_cpu() else in_cache
+
+
+def is_launch_bound(numbers: float, products: float) -> bool:
+    """Whether an accelerator should hold so many numbers at once, each in so many products.
+
+    If so, a few operations with needless work cost it less than many would.
+    """
+    small = numbers * products <= _LAUNCH_BOUND and numbers <= _HELD_AT_ONCE
+    return small and compiling() and not on_cpu()
 
 
 def _fresh(leaf: Any) -> Any:
@@ -152,7 +164,7 @@ def segment_max(values: Array, segments: Array, count: int) -> Array:
 def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """Runs one of two functions."""
     if not _eager.get() and is_traced(condition):
-        return jax.lax.cond(condition, yes, no)
+        return lanes.either(condition, yes, no)
     return yes() if condition else no()
 
 
@@ -229,8 +241,8 @@ def while_any(
         state: Every leaf leads with the items.
         fixed: Likewise, for what does not change.
     """
-    # Each size of batch is another loop to compile, so JAX shrinks it once.
-    sizes = [len(going(state)) // 3, 0] if compiling() else None
+    # Each size of batch is another loop to compile, so JAX shrinks it once, and only on a CPU.
+    sizes = [len(going(state)) // 3 * on_cpu(), 0] if compiling() else None
 
     def run(state: T, fixed: Any) -> T:
         fewer = sizes.pop(0) if sizes else len(going(state)) * 4 // 5
@@ -256,7 +268,7 @@ def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: 
     sizes = padded_sizes(most, 96)
     ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
     branches = [lambda size=size: function(ranked[:size]) for size in sizes]
-    return jax.lax.switch(jnp.sum(count > np.array(sizes)), branches)
+    return jax.lax.switch(lanes.largest(jnp.sum(count > np.array(sizes))), branches)
 
 
 def padded_sizes(most: int, least: int) -> list[int]:
@@ -300,6 +312,13 @@ def running_log_sums(logs: Array) -> Array:
     lost = np.count_nonzero(sums < np.finfo(logs.dtype).tiny ** 0.5, axis=-1).max() - 1
     found[..., 1 : lost + 1] = np.logaddexp.accumulate(logs[..., :lost], -1)
     return found
+
+
+def places_in(rising: Array, values: Array) -> Array:
+    """`searchsorted` for a few values. An accelerator compares all pairs in one operation."""
+    if namespace(rising, values) is np or on_cpu():
+        return namespace(rising, values).searchsorted(rising, values)
+    return jnp.searchsorted(rising, values, method="compare_all")
 
 
 def descending(values: Array) -> Array:

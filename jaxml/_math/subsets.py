@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxml._math.arrays import Array, namespace, on_cpu, padded_sizes
 from jaxml._math.linalg import cholesky, routine
+from jaxml._programs import lanes
 
 # A smaller system is factorised afresh in less time than an update takes.
 _WORTH_UPDATING = 100
@@ -128,6 +129,6 @@ def _compiled(matrices: Array, ridge: Array, vectors: Array, free: Array, sparse
             lambda: jnp.zeros_like(vectors),
             *(functools.partial(gathered, s) for s in sizes),
         ]
-        return jax.lax.switch(jnp.sum(free.sum() > np.array([0, *sizes])), branches)
+        return jax.lax.switch(lanes.largest(jnp.sum(free.sum() > np.array([0, *sizes]))), branches)
 
     return jax.lax.map(one, (jnp.arange(count), ridge, vectors, free))

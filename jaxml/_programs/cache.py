@@ -52,6 +52,12 @@ def transforming() -> bool:
         return here != get_opaque_trace_state()
 
 
+def platform() -> str:
+    """That of the device on which JAX would compute here."""
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
 @contextlib.contextmanager
 def nested() -> Iterator[None]:
     """For tracing what will become part of a program, which is guarded and kept as a whole."""
@@ -106,7 +112,16 @@ class Jitted:
         arrays, structure = jax.tree.flatten(list(given.values()))
         names, final = tuple(given), not transforming()
         shapes = tuple((getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in arrays)
-        key: Any = self, tuple(fixed.items()), names, structure, shapes, final, jax.enable_x64.value
+        key: Any = (
+            self,
+            tuple(fixed.items()),
+            names,
+            structure,
+            shapes,
+            final,
+            jax.enable_x64.value,
+            platform(),
+        )
         with _lock:
             if (entry := _entries.get(key)) is not None:
                 _entries.move_to_end(key)
@@ -132,7 +147,7 @@ def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
     if any(needs_guard(eqn, final) for eqn in eqns):
         name, function = function.__name__, guarded(traced, final)
         function.__name__ = name
-    options = _CPU_OPTIONS if final and jax.default_backend() == "cpu" else None
+    options = _CPU_OPTIONS if final and platform() == "cpu" else None
     return _Entry(jax.jit(function, compiler_options=options), len(eqns) + _OVERHEAD)
 
 

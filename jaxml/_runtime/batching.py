@@ -9,11 +9,16 @@ import numpy as np
 
 from jaxml._math import threads
 from jaxml._math.arrays import on_cpu
-from jaxml._programs import Jitted, jit, transforming
+from jaxml._programs import Jitted, jit, lanes, transforming
 from jaxml._runtime import devices, memory, progress
 from jaxml._runtime.trees import host
 
 AT_ONCE = 1024
+# Fewer fits than this gain too little from vectorising to pay for waiting on each other.
+_MANY = 4
+_TINY_AT_ONCE = 16
+# A vectorised fit may hold several copies of the data. All of them may take this share of memory.
+_COPIES, _SHARE = 4, 0.25
 
 _SMALLER_FITS = "Use minibatches, float32, or a mesh with a 'rows' axis."
 
@@ -23,6 +28,29 @@ def looped(function: Callable[..., Any]) -> Callable[..., Any]:
     return (
         jax.custom_batching.sequential_vmap(function) if transforming() and on_cpu() else function
     )
+
+
+def at_once(count: int, data: Any, tiny: bool = False) -> int:
+    """How many of some fits to vectorise. A CPU does so only if their steps are `tiny`."""
+    if on_cpu():
+        return min(count, _TINY_AT_ONCE) if tiny else 1
+    room = _SHARE * memory.on_device() * devices.row_shards() / (_COPIES * memory.size_of(data))
+    most = int(min(count, AT_ONCE, room))
+    return -(-count // -(-count // most)) if most >= _MANY else 1
+
+
+def over_fits(one: Callable[[Any], Any], indices: jax.Array, data: Any, tiny: bool = False) -> Any:
+    """Maps a fit to some data over its indices, `at_once`."""
+    count = len(indices)
+    if (size := at_once(count, data, tiny)) == 1:
+        return jax.lax.map(one, indices)
+    # A shorter last batch would be compiled apart.
+    padded = (
+        indices[np.minimum(np.arange(-(-count // size) * size), count - 1)]
+        if count % size
+        else indices
+    )
+    return jax.tree.map(lambda leaf: leaf[:count], lanes.side_by_side(one, padded, size))
 
 
 def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None) -> Any:
@@ -37,10 +65,12 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         count: How many items there are.
         size: Items per chunk and device. By default, what suits the backend and fits in memory.
     """
+    mesh, ways = devices.current(devices.FITS), devices.count(devices.FITS)
     if transforming():
-        return program(shared, np.arange(count, dtype=np.int32))
-    mesh = devices.current(devices.FITS)
-    ways = 1 if mesh is None else mesh.size
+        if mesh is None:
+            return program(shared, np.arange(count, dtype=np.int32))
+        indices = np.minimum(np.arange(count + -count % ways, dtype=np.int32), count - 1)
+        return jax.tree.map(lambda leaf: leaf[:count], _spread(program, mesh, shared, indices))
     workers = min(count, threads.cores()) if on_cpu() and devices.current() is None else 1
     if size is None:
         size = (
@@ -63,7 +93,7 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         )
         if size == 1 or held + working <= memory.on_device():
             break
-        size //= 2
+        size = int(np.clip(size * (memory.on_device() - held) // working, 1, size // 2))
     memory.require_room(held + working, memory.on_device(), "One fit", _SMALLER_FITS)
     workers = min(workers, max(1, (memory.on_device() // 2 - held) // max(working, 1)))
     return jax.tree.map(
@@ -90,8 +120,14 @@ def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[A
 @jit(static=("program", "mesh"))
 def _spread(program: Jitted, mesh: jax.sharding.Mesh, shared: Any, indices: jax.Array) -> Any:
     def share(shared: Any, indices: jax.Array) -> Any:
-        with devices.on_one_device():
+        with devices.within_fits():
             return program(shared, indices)
 
-    specs: Any = {"in_specs": (jax.P(), jax.P(devices.FITS)), "out_specs": jax.P(devices.FITS)}
-    return jax.shard_map(share, mesh=mesh, **specs, check_vma=False)(shared, indices)
+    outer = jax.sharding.get_abstract_mesh()
+    over, axes = (mesh, (devices.FITS,)) if outer.empty else (outer, outer.axis_names)
+    specs: Any = {"in_specs": (jax.P(), jax.P(axes)), "out_specs": jax.P(axes)}
+    spread = jax.shard_map(share, mesh=over, **specs, axis_names=set(axes), check_vma=False)
+    if not outer.explicit_axes:
+        return spread(shared, indices)
+    found = spread(shared, jax.sharding.reshard(indices, jax.P(outer.explicit_axes)))
+    return jax.sharding.reshard(found, jax.P())

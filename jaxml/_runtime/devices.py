@@ -14,6 +14,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import namespace
 from jaxml._programs import transforming
 
 FITS, ROWS = "fits", "rows"
@@ -28,39 +30,68 @@ def current(axis: str | None = None) -> Mesh | None:
     return mesh if mesh is not None and axis in (None, *mesh.axis_names) else None
 
 
+def count(axis: str) -> int:
+    """Over how many devices the fits, or the rows, are spread."""
+    mesh = current(axis)
+    return 1 if mesh is None else mesh.shape[axis]
+
+
 def row_shards() -> int:
     """Over how many devices the rows are split."""
-    return getattr(current(ROWS), "size", 1)
+    return count(ROWS)
+
+
+def _implied(x: Any) -> Mesh | None:
+    """The mesh over which the rows of `x` already lie, or else one that `jax.set_mesh` names."""
+    for leaf in jax.tree.leaves(x) if isinstance(x, jax.Array | tuple | dict) else ():
+        if isinstance(leaf, jax.Array) and not is_traced(leaf) and not leaf.is_fully_replicated:
+            if not leaf.is_fully_addressable:
+                raise ValueError(
+                    "x is spread over several processes. Pass each one's own rows, and mesh=."
+                )
+            own = getattr(leaf.sharding, "mesh", None)
+            if own is not None and FITS in own.axis_names:
+                return own
+            return Mesh(np.array(sorted(leaf.devices(), key=lambda d: d.id)), (ROWS,))
+    ambient = None if transforming() else jax.sharding.get_mesh()
+    return ambient if ambient is not None and {FITS, ROWS} & set(ambient.axis_names) else None
 
 
 @contextlib.contextmanager
-def using(mesh: Mesh | None, default_axis: str) -> Iterator[None]:
-    """Makes the user's mesh current, as one with a single axis, `FITS` or `ROWS`."""
-    if mesh is None:
+def using(mesh: Mesh | None, default_axis: str, x: Any) -> Iterator[None]:
+    """Makes the user's mesh current, as one whose axes are `FITS`, `ROWS` or both."""
+    if mesh is None and (mesh := _implied(x)) is None:
         yield
         return
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, but it is {mesh!r:.60}.")
-    if transforming():
+    named = [name for name in (FITS, ROWS) if mesh.shape.get(name, 1) > 1]
+    if mesh.is_multi_process and (len(named) > 1 or transforming()):
         raise ValueError(
-            "mesh cannot be used inside jit, grad or vmap. Shard the outer call instead."
+            f"A mesh of several processes spreads either {FITS!r} or {ROWS!r}, and cannot be used "
+            "inside jit, grad or vmap."
         )
-    named = {FITS, ROWS} & {name for name, size in mesh.shape.items() if size > 1}
-    if len(named) > 1:
-        raise ValueError(f"mesh can spread either {FITS!r} or {ROWS!r}, but it has both axes.")
-    devices = sorted(mesh.devices.flat, key=lambda device: device.process_index)
-    if len(devices) != len(mesh.local_devices) * (
-        jax.process_count() if mesh.is_multi_process else 1
-    ):
+    processes = jax.process_count() if mesh.is_multi_process else 1
+    if mesh.size != len(mesh.local_devices) * processes:
         raise ValueError("mesh must hold the same number of devices from every process.")
-    with _mesh(Mesh(np.array(devices), (named.pop() if named else default_axis,))):
+    devices = np.array(sorted(mesh.devices.flat, key=lambda device: device.process_index))
+    if transforming() and not (ambient := jax.sharding.get_abstract_mesh()).empty:
+        # No other mesh may be traced inside that one, so the fits take all its axes.
+        if ambient.size != mesh.size:
+            raise ValueError("Inside jit, mesh must have the devices of jax.set_mesh.")
+        named = [FITS]
+    elif len(named) > 1:
+        devices = np.moveaxis(mesh.devices, mesh.axis_names.index(ROWS), -1)
+        devices = devices.reshape(-1, mesh.shape[ROWS])
+    with _mesh(Mesh(devices, tuple(named or [default_axis]))):
         yield
 
 
 @contextlib.contextmanager
-def on_one_device() -> Iterator[None]:
-    """For code that is already inside one device's share of the work."""
-    with _mesh(None):
+def within_fits() -> Iterator[None]:
+    """For code that is already inside one share of the fits, whose rows may still be split."""
+    mesh = current(ROWS)
+    with _mesh(mesh and Mesh(mesh.devices[0], (ROWS,))):
         yield
 
 
@@ -87,19 +118,22 @@ class Layout(NamedTuple):
     def of(mesh: Mesh, n: int) -> "Layout":
         """The layout for a process that holds `n` rows."""
         counts = np.array(_from_every_process(n) if mesh.is_multi_process else [n])
-        step = len(mesh.local_devices) if ROWS in mesh.axis_names else 1
+        step = mesh.local_mesh.shape.get(ROWS, 1)
         share = int(-(-counts.max() // step) * step)
         return Layout(mesh, share, (np.arange(share) < counts[:, None]).ravel())
 
     def padded(self, values: np.ndarray, fill: Any) -> np.ndarray:
         """Values for all real rows, on the last axis, with `fill` in the padding."""
-        result = np.full((*values.shape[:-1], len(self.real)), fill, values.dtype)
-        result[..., self.real] = values
-        return result
+        spread = values[..., np.maximum(self.real.cumsum() - 1, 0)]
+        real = self.real.reshape(*[1] * (values.ndim - 1), -1)
+        return namespace(values).where(real, spread, values.dtype.type(fill))
 
     def gathered(self, tree: Any) -> Any:
         """This process's rows joined with the others'. Padding repeats a real row."""
-        own = jax.tree.map(lambda leaf: self._rows(np.asarray(leaf), 0, self.share), tree)
+        own = jax.tree.map(
+            lambda leaf: self._rows(leaf if is_traced(leaf) else np.asarray(leaf), 0, self.share),
+            tree,
+        )
         parts = _from_every_process(own) if self.mesh.is_multi_process else [own]
         return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
@@ -113,20 +147,25 @@ class Layout(NamedTuple):
         if ROWS not in self.mesh.axis_names:
             return self.gathered(tree)
 
-        def split(leaf: np.ndarray) -> jax.Array:
+        sharding = NamedSharding(self.mesh, PartitionSpec(ROWS))
+
+        def split(leaf: Any) -> jax.Array:
+            if transforming():
+                return jax.lax.with_sharding_constraint(self._rows(leaf, 0, self.share), sharding)
+            if isinstance(leaf, jax.Array) and len(leaf) == len(self.real):
+                return jax.device_put(leaf, sharding)
+            leaf = np.asarray(leaf)
+
             def piece(index: Any) -> np.ndarray:
                 begin = (index[0].start or 0) % self.share
-                return self._rows(leaf, begin, begin + len(self.real) // self.mesh.size)
+                return self._rows(leaf, begin, begin + len(self.real) // self.mesh.shape[ROWS])
 
-            sharding = NamedSharding(self.mesh, PartitionSpec(ROWS))
             return jax.make_array_from_callback((len(self.real), *leaf.shape[1:]), sharding, piece)
 
-        return jax.tree.map(lambda leaf: split(np.asarray(leaf)), tree)
+        return jax.tree.map(split, tree)
 
     @staticmethod
     def _rows(leaf: np.ndarray, begin: int, end: int) -> np.ndarray:
-        return (
-            leaf[begin:end]
-            if end <= len(leaf)
-            else leaf.take(np.arange(begin, end), 0, mode="clip")
-        )
+        if end <= len(leaf):
+            return leaf[begin:end]
+        return leaf[np.minimum(np.arange(begin, end), len(leaf) - 1)]

@@ -2,6 +2,9 @@
 
 import functools
 import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,13 +18,30 @@ def size_of(tree: Any) -> int:
 
 @functools.cache
 def on_host() -> int:
-    """The bytes of the machine's memory."""
-    return psutil.virtual_memory().total
+    """The bytes of the machine's memory or, if that is less, of the process's container."""
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
+
+
+def cgroup_limits(root: Path) -> Iterator[int]:
+    """Linux's limits on the process's control group and on those above it, in either version."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        folder, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        for each in (own := Path(group.lstrip("/")), *own.parents):
+            file = root / "sys/fs/cgroup" / folder / each / name
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                yield int(text)
 
 
 def on_device() -> int:
     """The bytes of one device's memory."""
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or on_host()
+    device = jax.default_device.value
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    return (device.memory_stats() or {}).get("bytes_limit") or on_host()
 
 
 def require_room(needed: float, available: int, what: str, remedy: str) -> None:

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from jaxml._input.checks import is_traced
-from jaxml._programs import transforming
+from jaxml._programs import platform, transforming
+from jaxml._runtime import placement
 from jaxml._runtime.trees import host, is_float, is_plain
 
 T = TypeVar("T")
@@ -36,34 +37,34 @@ class Precision(NamedTuple):
     def deliver(self, tree: T) -> T:
         """Turns results into the kind of array that the user passed."""
         if not self.numpy:
-            return to_device(tree)
+            return to_device(placement.gathered(tree))
         return jax.tree.map(lambda a: np.array(a)[()] if is_plain(a) else a, host(tree))
 
 
 def to_device(tree: T) -> T:
-    """Hands NumPy leaves to JAX.
-
-    JAX remembers how it converted each array object, whichever float width was in force then, so
-    it only ever gets a fresh view.
-    """
+    """Hands NumPy leaves to JAX."""
     leaves, structure = jax.tree.flatten(tree)
-    views = [np.asarray(leaf).view() for leaf in leaves if not isinstance(leaf, jax.Array)]
-    moved = iter(jax.device_put(views) if views else ())
-    return jax.tree.unflatten(
-        structure, [a if isinstance(a, jax.Array) else next(moved) for a in leaves]
-    )
+    return jax.tree.unflatten(structure, placement.moved(leaves))
 
 
 @contextlib.contextmanager
 def following(features: Any, float32: Callable[[], bool] = bool) -> Iterator[Precision]:
-    """Enters the precision that a pytree of feature arrays calls for.
+    """Enters the precision that a pytree of feature arrays calls for, on their device.
 
     If they hold no floats, `float32()` says whether the model asks for that width.
     """
-    leaves = jax.tree.leaves(features)
+    with (
+        placement.beside(leaves := jax.tree.leaves(features)),
+        _width(leaves, float32) as precision,
+    ):
+        yield precision
+
+
+@contextlib.contextmanager
+def _width(leaves: list[Any], float32: Callable[[], bool]) -> Iterator[Precision]:
     widths = {leaf.dtype for leaf in leaves if is_float(leaf)}
     numpy = not transforming() and not any(isinstance(leaf, jax.Array) for leaf in leaves)
-    narrow = widths == {np.dtype("float32")} or jax.default_backend() == "tpu"
+    narrow = widths == {np.dtype("float32")} or platform() == "tpu"
     if narrow or (not widths and (numpy or jax.enable_x64.value) and float32()):
         yield Precision(np.dtype("float32"), numpy)
     elif numpy:

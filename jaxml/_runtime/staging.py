@@ -118,7 +118,7 @@ def abstract_key() -> Any:
 def stage(function: Callable[..., Any], *args: Any) -> Staged:
     """Traces `function` at arguments with the shapes and dtypes of `args`."""
     arguments = abstract(args)
-    with nested():
+    with nested(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         # The lambda is new each time, which keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
     require_own_width(closed, function)

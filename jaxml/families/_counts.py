@@ -1,5 +1,9 @@
 """Families of counts, with a log link."""
 
+import math
+
+import numpy as np
+
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, special_functions, stop_gradient
 from jaxml._math.logits import sigmoid, times
@@ -86,5 +90,9 @@ class NegativeBinomial(_Counts):
 
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
         shape = size * self.concentration
-        success = sigmoid(namespace(shape).log(shape) - z)
-        return special_functions(y, success).betainc(shape, y + 1, success)
+        xp, special = namespace(shape, y, z), special_functions(shape, y, z)
+        odds = xp.log(shape) - z
+        # Nearer to 1, a success's probability is less accurate than Poisson's limit.
+        limit = odds > -math.log(np.finfo(z.dtype).eps) / 2
+        exact = special.betainc(xp.where(limit, 1, shape), y + 1, sigmoid(odds))
+        return xp.where(limit, special.gammaincc(y + 1, xp.exp(z)), exact)

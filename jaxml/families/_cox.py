@@ -4,6 +4,7 @@ Each of `d` tied events has their mean weight, and the `k`th sees a risk set in 
 count `1 - k / d`. Every sum over risk sets is a running sum, so a pass takes linear time.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -126,8 +127,16 @@ class PartialLikelihood(Family):
         """Relative risks, of which the largest is 1, and the reciprocal of each event's total."""
         xp, z = namespace(self, z), self._sorted(z)
         z = xp.where(by_row(self.weight > 0, z), z, -np.inf)
-        risk, event = xp.exp(z - stop_gradient(z.max(-1, keepdims=True))), by_row(self.mass > 0, z)
-        return risk, event / xp.where(event, self._at_risk(risk), 1)
+        event = by_row(self.mass > 0, z)
+
+        def of(z: Array) -> tuple[Array, Array]:
+            risk = xp.exp(z - stop_gradient(z.max(-1, keepdims=True)))
+            return risk, xp.where(event, self._at_risk(risk), 1)
+
+        plain = of(z)
+        lost = plain[1].min() < np.finfo(z.dtype).tiny ** 0.5
+        risk, total = cond(lost, lambda: of(z - _needless_rise(stop_gradient(z))), lambda: plain)
+        return risk, event / total
 
     def _at_risk(self, values: Array) -> Array:
         """The weighted sum over each event's risk set."""
@@ -149,6 +158,14 @@ class PartialLikelihood(Family):
             return (sums - left).take(n - start, -1) + left.take(n - stop, -1)
 
         return cond(self.fraction.any(), tied, lambda: sums[..., :0:-1])
+
+
+def _needless_rise(z: Array) -> Array:
+    """How far the largest log-risk so far has jumped, beyond where rounding hides those before."""
+    xp = namespace(z)
+    top = -reverse_cummin(-z[..., ::-1])[..., ::-1]
+    jumps = xp.nan_to_num(xp.diff(top, prepend=top[..., :1]), posinf=0)
+    return xp.maximum(jumps + math.log(np.finfo(z.dtype).eps) - 5, 0).cumsum(axis=-1)
 
 
 @frozen

@@ -114,6 +114,10 @@ class Family(abc.ABC):
         """If it is `kinked`, the loss's slopes where `z` is below `y`, and where it is above."""
         raise NotImplementedError(f"The {self.name} family is kinked, so it needs slopes.")
 
+    def fewest_rows(self) -> Array:
+        """If it is `kinked`, how many observations its estimate of the curvature needs."""
+        return 0
+
     def information(self, z: Array, y: Array) -> Array | None:
         """The mean of `curvature` over the distribution of `y`, if that is known."""
         return None

@@ -261,7 +261,7 @@ class Ordinal(Joint):
         return namespace(y, weight, offset).where(several, -(offset @ weight), -np.inf)
 
     def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
-        found = resolve(classes, inputs)
+        found = resolve(classes, inputs, fractions=True)
         if classes is None and isinstance(found[0], str) and not inputs.categories.ordered:
             raise ValueError(
                 f"y holds the labels {found!r:.200}, whose order is unknown. Make it an ordered "

@@ -57,7 +57,8 @@ def fit(
         init: The first parameters, for an iterative solver. Or an earlier `Fit`, from which
             `solvers.descent` goes on with its optimiser's state and its count of steps.
         key: A random key, if the fit is random.
-        mesh: Devices over which to spread the rows. Each process passes only its own.
+        mesh: Devices over which to spread the rows. Each process passes only its own. By default,
+            those that `x` is split over.
         groups: Labels of rows that early stopping must keep together.
         labelled: False for the rows whose `y` is unknown. Only a semi-supervised model uses them.
 
@@ -70,7 +71,7 @@ def fit(
     init = _going_on.start_of(init)
     float32 = functools.partial(all_in_float32, [model], init)
     with (
-        devices.using(mesh, devices.ROWS),
+        devices.using(mesh, devices.ROWS, x),
         _training.reading(x, y, weight, offset, labelled, float32, groups=groups) as inputs,
     ):
         return _fit(model, inputs, init, key, groups, earlier)

@@ -22,7 +22,7 @@ from jaxml._input.indexes import indexes_in, require_one_order
 from jaxml._math.arrays import Array, loop_map, on_cpu, on_host, portable
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
-from jaxml._runtime import devices
+from jaxml._runtime import devices, placement
 from jaxml._runtime.failures import replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
@@ -48,6 +48,10 @@ def reading(
     `float32` is as for `following`. `others` are the call's further arguments with one entry per
     row, of which only the order is checked.
     """
+    x, y, weight, offset, labelled = (
+        placement.untyped(a) if isinstance(a, jax.Array | tuple | dict) else a
+        for a in (x, y, weight, offset, labelled)
+    )
     features = read_features(x)
     indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
     require_one_order(**indexes)

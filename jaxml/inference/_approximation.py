@@ -35,7 +35,7 @@ class Laplace(Tabular):
 
     Attributes:
         valid: False, with NaN results, if a traced call would have raised had it been concrete.
-        sandwich: None, `"HC0"` to `"HC3"`, `"clustered"` or `"two-way"`.
+        sandwich: None, `"HC0"` to `"HC3"`, `"Powell"`, `"clustered"` or `"two-way"`.
         weight_kind: What the weights meant, or None if there were none.
     """
 
@@ -248,7 +248,7 @@ class Laplace(Tabular):
         """Each estimate over its error, and the p-value of that."""
         values, errors = self._values, self._errors
         xp = namespace(values, errors)
-        tested = host(self.estimates.determined) & ((values != 0) | (errors != 0))
+        tested = host(self.estimates.determined) & ((values != 0) | (errors != 0)) & ~self._positive
         with np.errstate(all="ignore"):
             ratios = xp.where(tested, values, 1) / xp.where(tested, errors, 1)
         return blanked(tested, ratios), blanked(tested, 2 * t_tail(ratios, host(self.df)))

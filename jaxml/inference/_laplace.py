@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxml._core.fit import Fit, check_fit
 from jaxml._core.status import Status, usable
+from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
 from jaxml._math import threads
@@ -116,7 +117,7 @@ def laplace(
     fit = dataclasses.replace(fit, solution=copied(fit.solution))
     model = _model_of(fit)
     sandwich = sandwich_kind(robust, clusters, weight_kind)
-    if getattr(getattr(model, "family", None), "kinked", False):
+    if kinked := getattr(getattr(model, "family", None), "kinked", False):
         sandwich = sandwich or "HC0"
     x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
@@ -145,6 +146,8 @@ def laplace(
         found, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=found.df > 1e-3)
+        if kinked:
+            _require_rows(host(model.family).fewest_rows(), found.n, inputs)
         _require(soundness, fit)
         if sandwich:
             found = with_sandwich(
@@ -164,6 +167,7 @@ def laplace(
         noise = "none"
     space = getattr(bindings.model, "space", None)
     sandwich = "two-way" if codes and len(codes) > 1 else sandwich
+    sandwich = "Powell" if kinked and sandwich == "HC0" else sandwich
     return Laplace(fit, found, valid, space, sandwich, noise, None if weight is None else kind)
 
 
@@ -205,6 +209,12 @@ def _require_posterior(bindings: Bindings, scale: Any) -> None:
                 "The fit weighs a prior against a squared error that has no noise scale, so it is "
                 "not a posterior mode. Write the loss with likelihoods.normal, or pass robust=True."
             )
+
+
+def _require_rows(fewest: Any, n: Any, inputs: Inputs) -> None:
+    least = "more" if is_traced(fewest) else f"at least {np.ceil(fewest):.0f}"
+    rule = f"be {least} for this quantile to have standard errors"
+    inputs.require(n >= fewest, "The number of observations", n, rule)
 
 
 def _require(soundness: Soundness, fit: Fit) -> None:

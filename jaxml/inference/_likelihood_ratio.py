@@ -1,5 +1,6 @@
 """The likelihood ratio test of nested models."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import host, identical
 from jaxml.families._binary import Binomial, Probit
+from jaxml.families._counts import Poisson
+from jaxml.families._overdispersed import Overdispersed
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._tests import Test
 
@@ -19,6 +22,8 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
 
     The statistic is twice the gain in log-likelihood. With a dispersion, other than that of least
     squares, it is the fall in deviance over the larger model's. Both are taken as chi-squared.
+    Poisson's family lies on the edge of the negative binomial's, so between those two the p-value
+    is the mean of those for `df` and `df - 1`.
 
     Args:
         smaller: From `jm.laplace`, of a fit with no penalty, and with plain errors.
@@ -43,7 +48,9 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
             )
     few, many = host(smaller.estimates), host(larger.estimates)
     xp, eps = namespace(few, many), float(max(np.finfo(a.n.dtype).eps for a in (few, many)))
-    alike = smaller.noise == larger.noise and _have_one_family(smaller, larger)
+    families = [getattr(e.fit.predictor.model, "family", None) for e in (smaller, larger)]  # type: ignore[attr-defined]
+    on_edge = list(map(type, families)) == [Poisson, Overdispersed]
+    alike = smaller.noise == larger.noise and (on_edge or _are_one(*families))
     if larger.noise in ("normal", "fixed"):
         gain, size = many.log_likelihood - few.log_likelihood, abs(many.log_likelihood)
         estimated = (few.df < np.inf) & (many.df < np.inf)
@@ -51,6 +58,8 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
     else:
         gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
     df = xp.round(many.size - few.size)
+    if on_edge:
+        df = df + xp.isinf(host(larger.params.concentration))
     conditions: dict[str, Any] = {
         "were fitted to different rows, targets or weights": xp.allclose(
             few.targets, many.targets, 1e3 * eps, 0
@@ -68,15 +77,17 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
             raise ValueError(f"smaller and larger {refusal}.")
         sound = sound & holds
     test = Test.of("Likelihood ratio test", blanked(sound, 2 * gain), df, xp.full_like(df, np.inf))
+    if on_edge:
+        fewer = Test.of("", test.statistic, xp.maximum(df - 1, 1), test.denominator_df).p_value
+        fewer = xp.where(df > 1, fewer, gain <= 100 * eps * (size + many.n))
+        test = dataclasses.replace(test, p_value=(test.p_value + fewer) / 2)
     return like(larger.df, test)
 
 
-def _have_one_family(*results: Laplace) -> bool:
-    """Whether two linear models do. What a custom model holds cannot be known."""
-    models: Any = [errors.fit.predictor.model for errors in results]  # type: ignore[attr-defined]
-    if not all(hasattr(model, "family") for model in models):
+def _are_one(one: Any, other: Any) -> bool:
+    """Whether two families are. A custom model has none, and what it holds cannot be known."""
+    if one is None or other is None:
         return True
-    one, other = (model.family for model in models)
     if isinstance(one, Binomial):  # Labels are successes in one trial.
         return isinstance(other, Binomial) and isinstance(one, Probit) == isinstance(other, Probit)
     return one.name == other.name and (is_traced(one, other) or identical(one, other))

@@ -76,7 +76,7 @@ def concordance(
         undefined: The value if no pair is comparable.
 
     Examples:
-        >>> float(concordance([3, 1, 2, 0], ([1, 2, 3, 4], [1, 1, 0, 1])).round(4))
+        >>> round(float(concordance([3, 1, 2, 0], ([1, 2, 3, 4], [1, 1, 0, 1]))), 4)
         0.8
     """
     risk, (time, event) = numbers("prediction", prediction), times_and_events("target", target)

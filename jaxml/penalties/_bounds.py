@@ -1,5 +1,6 @@
 """Bounds on the coefficients."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +71,7 @@ class Bounds(Penalty):
         return (self.low > -np.inf) & (self.high < np.inf)
 
     def shrinks(self) -> Array:
-        return (self.low > 0) | (self.high < 0)
+        return np.False_
 
     def vanishes(self) -> Array:
         return ((self.low == -np.inf) & (self.high == np.inf)).all()
@@ -82,13 +83,25 @@ class Bounds(Penalty):
         return Face(xp.zeros_like(coef), xp.where(on_high, high, low), xp.where(on_low, low, high))
 
     def after(self, other: Penalty) -> Penalty:
-        return (
-            InTurn(other, self) if other.separable and not other.restricts else super().after(other)
-        )
+        if not other.separable or any(p.restricts for p in other.parts if type(p) is not Bounds):
+            return super().after(other)
+        return (_Intersection if other.restricts else InTurn)(other, self)
 
     @property
     def _ends(self) -> list[Array]:
         return [end if end.ndim == 3 else by_column(end) for end in (self.low, self.high)]
+
+
+@frozen
+class _Intersection(InTurn):
+    """Bounds after others, which they must not cross."""
+
+    def bind(self, columns: list[Any], present: Array) -> Penalty:
+        bound = super().bind(columns, present)
+        boxes = [part for part in bound.parts if isinstance(part, Bounds)]
+        for one, other in itertools.permutations(boxes, 2):
+            _require_order(one.low, other.high, columns)
+        return bound
 
 
 def _margin(coef: Array) -> Array:

@@ -134,7 +134,10 @@ class Penalty(abc.ABC):
         return abs(coef - self.prox(coef - step * gradient, step)) / step
 
     def face(self, coef: Array, gradient: Array) -> Face:
-        """If `piecewise_linear`, the piece into which going down `gradient` leads from `coef`."""
+        """If `piecewise_linear`, the piece into which going down `gradient` leads from `coef`.
+
+        With a gradient of 0, a coefficient stays on its kink.
+        """
         raise NotImplementedError(f"{type(self).__name__} is piecewise_linear, so it needs a face.")
 
     def columns(self, index: Array, d: int) -> "Penalty":
@@ -160,6 +163,9 @@ class Penalty(abc.ABC):
     def parts(self) -> tuple["Penalty", ...]:
         """The terms of a sum."""
         return (self,)
+
+    def __radd__(self, other: Any) -> "Penalty":
+        return self if isinstance(other, int) and other == 0 else NotImplemented  # For `sum`.
 
     def __add__(self, other: "Penalty") -> "Penalty":
         if not isinstance(other, Penalty):
@@ -234,7 +240,8 @@ class InTurn(_Pair):
 
     def face(self, coef: Array, gradient: Array) -> Face:
         xp, first = namespace(self, coef, gradient), self.first.face(coef, gradient)
-        second = self.second.face(coef, xp.where(first.low < first.high, gradient + first.slope, 0))
+        moving = (first.low < first.high) & (gradient != 0)
+        second = self.second.face(coef, xp.where(moving, gradient + first.slope, 0))
         low, high = (xp.where(a < second.low, second.low, a) for a in first[1:])
         low, high = (xp.where(a > second.high, second.high, a) for a in (low, high))
         return Face(first.slope + second.slope, low, high)

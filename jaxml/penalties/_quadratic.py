@@ -32,6 +32,11 @@ class QuadraticForm(Penalty):
 
     @staticmethod
     def of(matrix: Any, columns: Any) -> "QuadraticForm":
+        if hasattr(matrix, "columns"):
+            raise ValueError(
+                "matrix is read by position, not by its labels. Pass .to_numpy(), and name its "
+                "columns in columns=."
+            )
         matrix = matrix.toarray() if hasattr(matrix, "toarray") else matrix
         matrix = hyperparameter("matrix", matrix, FINITE, None)
         if matrix.ndim != 2 or matrix.shape != matrix.T.shape or not matrix.size:
@@ -78,9 +83,6 @@ class QuadraticForm(Penalty):
 
     def confines(self) -> Array:
         return np.False_  # Solvers see from the Hessian which directions it leaves free.
-
-    def shrinks(self) -> Array:
-        return self.matrix.diagonal() > 0
 
     def form(self) -> Array:
         return self.matrix

@@ -13,6 +13,7 @@ from jaxml._input.frames import is_raw
 from jaxml._input.indexes import require_one_order
 from jaxml._input.labels import Categories, categories_of, in_order, require_one_spelling
 from jaxml.fitting._api import from_output
+from jaxml.models._bayes.counted_classes import CountedPredictor
 from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
@@ -172,7 +173,7 @@ def _labels(y: Any, labelled: Any, n: int) -> tuple[np.ndarray, Any]:
 
 def _family(fit: Fit) -> str | None:
     """The family of a naive Bayes fit that takes only counts, or only codes."""
-    return getattr(fit.predictor, "family", None)
+    return fit.predictor.family if isinstance(fit.predictor, CountedPredictor) else None
 
 
 def _ticks(fit: Fit, values: np.ndarray, resolution: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxml._data.encoding import Encoding
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
+from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.preprocessing._formula import formula
 from jaxml.preprocessing._impute import impute
@@ -151,5 +152,6 @@ class Features:
 
 
 @portable
+@exact_matmul
 def _shares(design: Design, weight: Array) -> Array:
     return design.shares(weight)

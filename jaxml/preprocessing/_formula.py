@@ -80,12 +80,14 @@ class Evaluated(Learnt):
     Attributes:
         levels: Those of each categorical column among the training rows, by its name.
         numeric: The names of the columns of numbers that it reads.
+        typical: Their means over the training rows.
         means: The features' means over the training rows.
     """
 
     spec: Identical = static()
     levels: tuple[tuple[str, Levels], ...] = static()
     numeric: tuple[str, ...] = static()
+    typical: Array = None
     means: Array = None
 
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
@@ -201,10 +203,12 @@ class Formula(Step):
         spec, matrix = matrix.model_spec, scipy.sparse.csr_array(matrix.__wrapped__)
         _require_rowwise(spec, table, matrix)
         weight = host(inputs.training_weight)[known if known.any() else rows]
+        numeric = [name for name in numeric if name in spec.required_variables]
         learnt = Evaluated(
             Identical(spec),
             tuple(pair for pair in levels.items() if pair[0] in spec.required_variables),
-            tuple(name for name in numeric if name in spec.required_variables),
+            tuple(numeric),
+            weight @ table[numeric].to_numpy(float) / weight.sum(),
             weight @ matrix / weight.sum(),
         )
         return learnt, learnt.apply(frame, inputs)
@@ -213,10 +217,11 @@ class Formula(Step):
         self,
         levels: tuple[tuple[str, Levels], ...],
         numeric: tuple[str, ...],
+        typical: Array,
         means: Array,
         learnt: Any,
     ) -> Evaluated:
-        """The step that had `learnt` this. One row, whose values do not matter, gives its terms."""
+        """The step that had `learnt` this. One `typical` row gives its terms."""
         import formulaic
         import pandas as pd
         from formulaic.parser.types import Factor
@@ -229,11 +234,11 @@ class Formula(Step):
             transform_state=copy.deepcopy(learnt["transforms"]),
             encoder_state={k: (kind, {"categories": v}) for k, v in learnt["categories"].items()},
         )
-        row = {name: [1.0] for name in numeric}
+        row = {name: [value] for name, value in zip(numeric, typical, strict=True)}
         for name, own in levels:
             row[name] = pd.Categorical([_MISSING if own.values[0] is None else own.values[0]])
         spec = _evaluated(spec, pd.DataFrame(row, index=[0])).model_spec
-        return Evaluated(Identical(spec), levels, numeric, means)
+        return Evaluated(Identical(spec), levels, numeric, typical, means)
 
     def _kinds(
         self, frame: Frame, names: list[str], rows: np.ndarray

@@ -66,6 +66,7 @@ class Mapped(Learnt):
         names = [f"feature {j}" for j in range(rows.shape[1])]
         return Frame(rows, frame.names if self.keeps_names else names)
 
+    @exact_matmul
     def with_traces(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         """The step with a snapshot of the user's function, and its features."""
         learnt = self

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxml._data.encoding import Encoding, Levels
 from jaxml._data.factors import Factor
+from jaxml._input.tables import names_or_positions
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.snapshots import recall, snapshot
 from jaxml._runtime.staging import abstract, map_rows
@@ -29,12 +30,14 @@ _CODING = "unpenalised", "referenced", "tied"
 def write_features(features: Features, out: Writer) -> dict[str, Any]:
     """The way from `x` to the terms."""
     encoding = features.encoding
+    names = names_or_positions(encoding.names, encoding.width)
     return {
         "width": features.width,
         "steps": [_write_step(step, out) for step in features.steps],
         "columns": out.fields(encoding, ("names", "width", "shares")),
         "categorical": [
-            out.fields(levels, _LEVELS) | out.fields(factor, _CODING)
+            out.fields(levels, _LEVELS, f"The column {names[levels.place]!r}")
+            | out.fields(factor, _CODING)
             for levels, factor in zip(encoding.levels, encoding.factors, strict=True)
         ],
     }
@@ -63,9 +66,12 @@ def _write_step(step: Learnt, out: Writer) -> dict[str, Any]:
         return {
             "step": "formula",
             "terms": out(tuple(step.state.column_names)),
-            "levels": [{"name": name} | out.fields(own, _LEVELS) for name, own in step.levels],
+            "levels": [
+                {"name": name} | out.fields(own, _LEVELS, f"The column {name!r}")
+                for name, own in step.levels
+            ],
             "learnt": out(step.learnt, "The formula's state"),
-            **out.fields(step, ("numeric", "means")),
+            **out.fields(step, ("numeric", "typical", "means")),
         }
     if not isinstance(step, Mapped):
         raise ValueError(
@@ -103,8 +109,14 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
     if kind == "formula":
         levels = tuple((a["name"], Levels(**source.fields(a, _LEVELS))) for a in node["levels"])
         formula = required(like, Formula, "your formula")
-        step = formula.restored(levels, **source.fields(node, ("numeric", "means", "learnt")))
+        step = formula.restored(
+            levels, **source.fields(node, ("numeric", "typical", "means", "learnt"))
+        )
         require(tuple(step.state.column_names) == source(node["terms"]), "the formula's terms")
+        kept = [
+            [set(own) for own in each.values()] for each in (step.learnt, source(node["learnt"]))
+        ]
+        require(kept[0] == kept[1], "what formulaic calls the formula's knots and scales")
         return step
     rows, what = (
         source(node["probe"]),

@@ -10,6 +10,7 @@ from jaxml.models._custom.staged import CustomPredictor
 from jaxml.models._estimated import LogitsPredictor
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.saving import _custom, _estimated, _linear, _networks
+from jaxml.saving._keywords import read_keywords, write_keywords
 from jaxml.saving._scores import read_scores, write_scores
 from jaxml.saving._values import Reader, Writer
 from jaxml.selection._tune import Tuned
@@ -22,7 +23,7 @@ _MODELS: dict[str, tuple[type, Any]] = {
     "generative": (LogitsPredictor, _estimated),
     "functions": (CustomPredictor, _custom),
 }
-_ENDING = "status", "steps", "objective", "history", "rank", "validation"
+_ENDING = "steps", "objective", "history", "rank", "validation"
 _COUNTS = "steps", "epochs", "ceiling"
 _LOSSES = "lowest", "latest", "waited"
 
@@ -36,8 +37,9 @@ def write_fit(fit: Fit, out: Writer) -> dict[str, Any]:
             return {
                 "model": {name: format_.write(predictor, solution.params, out)},
                 **out.fields(fit, ("columns", "has_offset")),
+                "status": out.status(solution.status),
                 **out.fields(solution, _ENDING),
-                "hyper": {k: out(value, f"grid[{k!r}]") for k, value in fit.hyper.items()},
+                "hyper": write_keywords(fit.hyper, out),
                 "tuning": fit.cv and write_scores(fit.cv, out),
                 "training": solution.checkpoint and _write_training(solution.checkpoint, out),
             }
@@ -49,7 +51,7 @@ def write_fit(fit: Fit, out: Writer) -> dict[str, Any]:
 
 def read_fit(node: Any, source: Reader, like: Any, keywords: dict[str, Any] | None = None) -> Fit:
     """Undoes `write_fit`. `keywords` are those of its place in a grid."""
-    hyper = source.fields(node["hyper"], node["hyper"])
+    hyper = read_keywords(node["hyper"], source)
     if keywords and callable(like):
         like = like(**keywords)
     like = like.make if isinstance(like, Tuned) else like
@@ -59,6 +61,7 @@ def read_fit(node: Any, source: Reader, like: Any, keywords: dict[str, Any] | No
     predictor, params = _MODELS[name][1].read(model, source, like)
     solution = Solution(
         params,
+        status=source.status(node["status"]),
         selection=node["tuning"] and read_scores(node["tuning"], source),
         checkpoint=node["training"] and _read_training(node["training"], source),
         **source.fields(node, _ENDING),

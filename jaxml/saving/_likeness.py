@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 # Another device may round in bfloat16.
 _TOLERANCE = 1e-2
+_SIZES = 1, 1, 10, 100, 1000
 
 
 def required(like: Any, kind: type[T], what: str) -> T:
@@ -33,13 +34,15 @@ def require(same: Any, what: str) -> None:
 
 
 def probe(row: Any) -> Any:
-    """Four made-up rows with the shapes and dtypes of one. Two are positive, as some need."""
+    """Made-up rows of several sizes, shaped like a given one. Half are positive, as some need."""
     rng = np.random.default_rng(0)
 
     def rows(leaf: Any) -> np.ndarray:
-        if not is_float(leaf):
-            return (np.indices((4, *leaf.shape)).sum(axis=0) % 2).astype(leaf.dtype)
-        values = rng.uniform(0.1, 0.9, (2, *leaf.shape)), rng.normal(0, 2, (2, *leaf.shape))
+        shape, sizes = (len(_SIZES), *leaf.shape), np.reshape(_SIZES, (-1, *[1] * leaf.ndim))
+        if is_float(leaf):
+            values = rng.uniform(0.1, 0.9, shape) * sizes, rng.normal(0, 2, shape) * sizes
+        else:
+            values = np.indices(shape).sum(axis=0) % 2, rng.integers(0, 2 + sizes**0.5, shape)
         return np.concatenate(values).astype(leaf.dtype)
 
     return jax.tree.map(rows, row)
@@ -53,7 +56,7 @@ def require_outputs(now: Any, then: Any, what: str) -> None:
         if new.shape != old.shape:
             return False
         size = np.where(np.isfinite(old), abs(old), 0).reshape(len(old), -1).max(1, initial=0)
-        limit = _TOLERANCE * (size + size.max() / 100).reshape(-1, *[1] * (old.ndim - 1))
+        limit = _TOLERANCE * (size + np.median(size) / 100).reshape(-1, *[1] * (old.ndim - 1))
         return bool(np.isclose(new, old, 0, limit, equal_nan=True).all())
 
     now = jax.tree.leaves(host(now))

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml._runtime.precision import following, to_device
@@ -14,10 +12,8 @@ from jaxml._runtime.trees import host
 from jaxml.models._custom.mlp import MLP, Layer, NetworkPredictor
 from jaxml.saving._features import read_features, write_features
 from jaxml.saving._likeness import probe, require_outputs, required
+from jaxml.saving._parts import ACTIVATIONS
 from jaxml.saving._values import Reader, Writer
-
-_NAMES = "relu", "relu6", "leaky_relu", "elu", "selu", "celu", "gelu", "silu", "mish", "sigmoid"
-_ACTIVATIONS = {name: getattr(jax.nn, name) for name in (*_NAMES, "softplus")} | {"tanh": jnp.tanh}
 
 
 def _activated(predictor: NetworkPredictor, rows: np.ndarray) -> Any:
@@ -27,7 +23,7 @@ def _activated(predictor: NetworkPredictor, rows: np.ndarray) -> Any:
 
 def write(predictor: NetworkPredictor, layers: list[Layer], out: Writer) -> dict[str, Any]:
     """The model and its parameters."""
-    named = (name for name, known in _ACTIVATIONS.items() if known is predictor.activation)
+    named = (name for name, known in ACTIVATIONS.items() if known is predictor.activation)
     activation = {"name": next(named, "own" if predictor.hidden else "relu")}
     if activation["name"] == "own":
         rows = probe(layers[0].bias)
@@ -53,7 +49,7 @@ def read(node: Any, source: Reader, like: Any) -> tuple[NetworkPredictor, list[L
     if own:
         function = required(like, MLP, "your activation").activation
     else:
-        function = _ACTIVATIONS[activation["name"]]
+        function = ACTIVATIONS[activation["name"]]
     with following(layers):
         traces = [snapshot(function, abstract(a.bias)) if own else () for a in layers[:-1]]
     features = read_features(node["features"], source, like, len(layers[0].weight))

@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.status import Status
+from jaxml._input.tables import NestedNames, SeriesName
 from jaxml._runtime.trees import host, is_plain
 from jaxml.saving._container import Arrays
 
@@ -25,6 +27,13 @@ _AS_TEXT: dict[str, tuple[type, Any, Any]] = {
     "decimal": (decimal.Decimal, str, decimal.Decimal),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
 }
+_NAMES = {"series": SeriesName, "tables": NestedNames}
+_OF_PANDAS = {"timestamp": "Timestamp", "timedelta": "Timedelta"}
+# In the order of the file's codes.
+_STATUSES = (
+    *(Status.CONVERGED, Status.FINISHED, Status.RANK_DEFICIENT, Status.CLASS_ABSENT),
+    *(Status.STEP_LIMIT, Status.STALLED, Status.NO_OPTIMUM, Status.DIVERGED, Status.BAD_INPUT),
+)
 
 
 class UnlikeError(Exception):
@@ -54,17 +63,27 @@ class Writer:
             return {"dict": [[self(k, what), self(v, what)] for k, v in value.items()]}
         if type(value).__name__ == "Interval" and hasattr(value, "closed"):
             return {"interval": self((value.left, value.right, value.closed), what)}
+        for tag, names in _NAMES.items():
+            if type(value) is names:
+                return {tag: self(tuple(value), what)}
+        for tag, name in _OF_PANDAS.items():
+            if type(value).__name__ == name:
+                return {tag: value.isoformat()}
         for tag, (kind, text, _) in _AS_TEXT.items():
             if isinstance(value, kind):
                 return {tag: text(value)}
         raise ValueError(
             f"{what} holds {value!r:.80}, which is not data, and jm.save stores no code. Use "
-            "numbers or text there, and look the object up by name in your own function."
+            "numbers or text there. In a grid, your own function can look an object up by name."
         )
 
-    def fields(self, holder: Any, names: Iterable[str]) -> dict[str, Any]:
+    def fields(self, holder: Any, names: Iterable[str], what: str = "") -> dict[str, Any]:
         """The JSON of some attributes."""
-        return {name: self(getattr(holder, name), name) for name in names}
+        return {name: self(getattr(holder, name), what or name) for name in names}
+
+    def status(self, status: Any) -> Any:
+        """The JSON of an array of statuses."""
+        return self(np.array([_STATUSES.index(each) for each in Status], np.int32)[host(status)])
 
     def _array(self, array: np.ndarray) -> Any:
         tag = "bfloat16" if array.dtype == jnp.bfloat16 else "array"
@@ -109,11 +128,25 @@ class Reader:
             return self._made[content]
         if tag in ("list", "dict"):
             return (list if tag == "list" else dict)(self(content))
-        if tag == "interval":
-            import pandas as pd
+        if tag in _NAMES:
+            return _NAMES[tag](self(content))
+        if tag in _AS_TEXT:
+            return _AS_TEXT[tag][2](content)
+        return self._of_pandas(tag, content)
 
-            return pd.Interval(*self(content))
-        return _AS_TEXT[tag][2](content)
+    def status(self, node: Any) -> Any:
+        """Undoes `Writer.status`."""
+        return np.array(_STATUSES, np.int32)[self(node)]
+
+    def _of_pandas(self, tag: str, content: Any) -> Any:
+        import pandas as pd
+
+        if tag != "interval":
+            return getattr(pd, _OF_PANDAS[tag])(content)
+        left, right, closed = self(content)
+        return pd.Interval(
+            left, right.tz_convert(left.tz) if getattr(left, "tz", None) else right, closed
+        )
 
     def fields(self, node: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         """Some entries of a description, as keywords."""

@@ -1,7 +1,7 @@
 """The held-out loss of a model that scores only whole sets of rows, as Cox's does.
 
-It is what the held-out rows add to the loss of the training rows (Verweij and van Houwelingen),
-which has a meaning even for a single row.
+It is what the held-out rows add to the loss of all the others (Verweij and van Houwelingen).
+That has a meaning even for a single row, and does not grow with the number of training rows.
 """
 
 from typing import Any
@@ -10,7 +10,6 @@ import jax
 import numpy as np
 
 from jaxml._core.contracts import Work
-from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, weighted_sum
 from jaxml._math.rows import by_rows
@@ -19,14 +18,17 @@ from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import host
 
 
-def added_losses(scored: Work, params: Any, trained: Folds) -> Array:
-    """The losses per unit of the weight that `scored` holds out, shape `(models, folds, seeds)`."""
-    arrays = scored, params, trained
+def added_losses(scored: Work, params: Any, alone: bool) -> Array:
+    """The losses per unit of the weight that `scored` holds out, shape `(models, folds, seeds)`.
+
+    If `alone`, as training rows are, there are no others.
+    """
+    arrays = scored, params, np.bool_(alone)
     return host(_added(*(arrays if on_host(arrays) else to_device(arrays))))
 
 
 @portable
-def _added(scored: Work, params: Any, trained: Folds) -> Array:
+def _added(scored: Work, params: Any, alone: Array) -> Array:
     xp, models, (count, folds, seeds) = namespace(scored, params), scored.models, scored.shape
     which, data = models.indices.repeat(seeds), scored.data
     if is_traced(data.weight):
@@ -34,7 +36,7 @@ def _added(scored: Work, params: Any, trained: Folds) -> Array:
 
     def of_fold(fold: Array) -> Array:
         fits = jax.tree.map(lambda a: a[:, fold].reshape(1, len(which), *a.shape[3:]), params)
-        tests, trains = scored.folds.tests(fold), trained.trains(fold)
+        tests = scored.folds.tests(fold)
 
         def losses(rows: Array) -> Array:
             weight = xp.where(rows, data.weight, 0)
@@ -43,7 +45,7 @@ def _added(scored: Work, params: Any, trained: Folds) -> Array:
             return xp.where(weight[None] > 0, found[1][0], 0)
 
         weight = data.weight @ tests.astype(data.weight.dtype)
-        added = weighted_sum(losses(trains | tests) - losses(trains & ~tests), data.weight[None])
+        added = weighted_sum(losses(tests | ~alone) - losses(~tests & ~alone), data.weight[None])
         return added.reshape(count, seeds) / xp.where(weight > 0, weight, 1)
 
     found = loop_map(of_fold, np.arange(folds, dtype=np.int32), heavy=scored.folds.n > 5000)

@@ -63,7 +63,7 @@ def cross_validate(
         key: A random key, if the folds or the fits are random.
         keep: Any of `"fits"`, `"predictions"`, `"train"`, the scores on the training rows, and
             `"curves"`, the scores after each epoch of `solvers.descent`.
-        mesh: Devices over which to spread the fits, or the rows if its axis is named `"rows"`.
+        mesh: Devices over which to spread the fits, and the rows over an axis named `"rows"`.
         groups: Labels of rows that belong together. Early stopping keeps them so, and folds that
             split them are an error.
         labelled: False for the rows whose `y` is unknown. They are never scored.
@@ -81,7 +81,7 @@ def cross_validate(
         one_of("keep", name, ("fits", "predictions", "train", "curves"))
     models, rows = candidates(model, axes), (x, y, weight, offset, labelled)
     with (
-        devices.using(mesh, devices.FITS),
+        devices.using(mesh, devices.FITS, x),
         _training.reading(
             *rows, lambda: all_in_float32(models), folds=folds, groups=groups
         ) as inputs,
@@ -134,7 +134,9 @@ def _without_padding(
     if result.folds.groups is not None:
         folds = dataclasses.replace(folds, groups=result.folds.groups[real])
     axis = len(result.axes.shape) + repeated + (seeds > 1)
-    predictions = jax.tree.map(lambda leaf: np.compress(real, leaf, axis), result.predictions)
+    predictions = jax.tree.map(
+        lambda leaf: leaf.take(np.flatnonzero(real), axis), result.predictions
+    )
     train = result.train and dataclasses.replace(result.train, folds=folds)
     return dataclasses.replace(result, folds=folds, predictions=predictions, train=train)
 

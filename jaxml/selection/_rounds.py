@@ -145,7 +145,7 @@ def _scores(
         held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
         part[side] = held.scores(plan.metrics, predictor, weight.dtype)
         if coupled:
-            part[side]["loss"] = added_losses(scored, params, folds)
+            part[side]["loss"] = added_losses(scored, params, alone=side == "train")
         if predicting:
             part["predictions"] = held.predictions(predictor)
     return part if found.curves is None else part | {"curves": found.curves}

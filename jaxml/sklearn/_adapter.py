@@ -142,7 +142,7 @@ class Adapter(BaseEstimator):
             raise ValueError("sample_weight is zero for every row.")
         weight = weight * np.ones(len(y)) if np.ndim(weight) == 0 and weight else weight
         fit = fitting.fit(model, X, y, weight=weight, offset=offset, key=key, groups=groups)
-        if (fit.predictor.kind in ("logit", "logits")) != is_classifier(self):
+        if (fit.classes is not None) != is_classifier(self):
             other = "Regressor" if is_classifier(self) else "Classifier"
             raise ValueError(f"The model does not do {self._task}. Use jaxml.sklearn.{other}.")
         self.fit_, self.best_params_, self.n_iter_ = fit, fit.hyper, int(fit.steps)
@@ -150,6 +150,9 @@ class Adapter(BaseEstimator):
 
     def _tuned(self, X: Any, y: Any, groups: Any) -> Model:
         folds = self.folds
+        for name in self._keywords.keys() & set(Grid.of(self.grid).names):
+            if self._keywords[name] is not _defaults(self.model).get(name, ...):
+                raise ValueError(f"{name} is both a parameter and in the grid. Leave one out.")
         if is_whole(folds) and groups is not None:
             folds = (StratifiedGroupKFold if is_classifier(self) else GroupKFold)(folds)
         if not (isinstance(folds, Folds) or hasattr(folds, "shape")):

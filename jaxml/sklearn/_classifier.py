@@ -51,12 +51,12 @@ class Classifier(ClassifierMixin, Adapter):
         """Fits the model. `groups` are kept together in the folds. `offset` is as for `jm.fit`."""
         X, labels = self._checked(X, reset=True), column_or_1d(y, warn=True)
         assert_all_finite(labels, input_name="y")
+        ordinal = isinstance(getattr(self._first_model(), "family", None), Ordinal)
         check_classification_targets(labels)
         if len(found := np.unique(labels)) == 1:
             raise ValueError(f"y holds one class, {found[0]!r}, and a classifier needs two.")
         if len(found) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
             raise ValueError("Only binary classification is supported. Use models.softmax.")
-        ordinal = isinstance(getattr(self._first_model(), "family", None), Ordinal)
         ordered = ordinal and categories_of("y", y).ordered
         self._fit(X, y if ordered else labels, sample_weight, groups, offset)
         self.classes_ = np.sort(
@@ -96,7 +96,8 @@ class Classifier(ClassifierMixin, Adapter):
     def _by_class(self, name: str, rank: int) -> np.ndarray:
         values = self._linear(name)
         if values.ndim < rank:
-            return values[None]
+            reverse = self.fit_.classes[0] != self.classes_[0] and len(self.classes_) == 2
+            return -values[None] if reverse else values[None]
         return np.diff(values, axis=0) if len(values) == 2 else values
 
     def _logits(self, X: Any, offset: Any) -> np.ndarray:

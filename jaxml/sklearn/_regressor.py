@@ -4,9 +4,11 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils.validation import check_array, column_or_1d
 
 from jaxml import fitting, metrics
+from jaxml._input.survival import times_and_events
 from jaxml.families._cox import Cox
 from jaxml.models._linear.model import GLM
 from jaxml.sklearn._adapter import Adapter
@@ -50,6 +52,7 @@ class Regressor(RegressorMixin, Adapter):
         X = self._checked(X, reset=True)
         if y is None:
             raise ValueError("Regressor requires y to be passed, but the target y is None.")
+        y = np.column_stack(times_and_events("y", y)) if self._is_cox else y
         y = check_array(y, ensure_2d=False, dtype=[np.float64, np.float32], input_name="y")
         if y.shape[1:] == (1,) and not self.__sklearn_tags__().target_tags.multi_output:
             y = column_or_1d(y, warn=True)
@@ -60,11 +63,18 @@ class Regressor(RegressorMixin, Adapter):
         X = self._new(X)
         return np.asarray(fitting.predict(self.fit_, X, offset=offset))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
         """R-squared or, for `models.cox`, the concordance."""
-        if isinstance(getattr(self._first_model(), "family", None), Cox):
-            return float(metrics.concordance(self.predict(X), y, weight=sample_weight))
-        return super().score(X, y, sample_weight)
+        predicted = self.predict(X, offset=offset)
+        if self._is_cox:
+            return float(
+                metrics.concordance(predicted, times_and_events("y", y), weight=sample_weight)
+            )
+        return r2_score(y, predicted, sample_weight=sample_weight)
+
+    @property
+    def _is_cox(self) -> bool:
+        return isinstance(getattr(self._first_model(), "family", None), Cox)
 
     @property
     def coef_(self) -> np.ndarray:

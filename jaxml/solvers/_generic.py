@@ -12,10 +12,9 @@ import numpy as np
 from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
 from jaxml._core.status import usable
 from jaxml._data.rows import Data
-from jaxml._math.arrays import on_cpu
 from jaxml._math.special import with_slope_of
 from jaxml._programs import Jitted, jit, transforming
-from jaxml._runtime.batching import AT_ONCE, in_chunks
+from jaxml._runtime.batching import in_chunks, over_fits
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import is_float, select
@@ -137,7 +136,7 @@ def _fits(work: Work, indices: jax.Array) -> Solution:
         solver, *rest = _one_fit(work, index)
         return solver.fit(*rest)
 
-    return jax.lax.map(one, indices, batch_size=_at_once(indices, work.models[0].solver.tiny))
+    return over_fits(one, indices, work.data, work.models[0].solver.tiny)
 
 
 @jit
@@ -147,11 +146,4 @@ def _differentiable_fits(work: Work, indices: jax.Array) -> Solution:
         solver, *rest = _one_fit(work, index)
         return solver.differentiable_fit(*rest, work.absent)
 
-    return jax.lax.map(one, indices, batch_size=_at_once(indices))
-
-
-def _at_once(indices: jax.Array, tiny: bool = False) -> int | None:
-    """How many fits to vectorise. A vectorised fit runs both sides of every branch."""
-    if len(indices) == 1 or (on_cpu() and not tiny):
-        return None
-    return 16 if on_cpu() else AT_ONCE
+    return over_fits(one, indices, work.data)

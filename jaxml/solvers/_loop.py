@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxml._core.contracts import Problem
 from jaxml._data.rows import Data
+from jaxml._programs import lanes
 from jaxml._runtime.trees import agree, is_float, select
 from jaxml.solvers._checkpoint import Iterate, Point, Progress, Record
 from jaxml.solvers._cost import Cost
@@ -67,7 +68,7 @@ class Loop:
             if options.patience and old.record is not None:
                 going &= old.record.waited < options.patience
             if options.patience or may_overrun:
-                new, losses = jax.lax.cond(going, self._round, lambda old: (old, blank), old)
+                new, losses = lanes.if_any(going, lambda: self._round(old), lambda: (old, blank))
             else:
                 new, losses = self._round(old)
             return new._replace(rounds=old.rounds + 1), losses
@@ -95,7 +96,7 @@ class Loop:
 
         # As turns of one loop, the two passes are compiled once.
         def visit(wanted: jax.Array, is_last: jax.Array) -> tuple[jax.Array, jax.Array]:
-            value = jax.lax.cond(wanted, lambda: cost(select(is_last, last, start)), lambda: nan)
+            value = lanes.if_any(wanted, lambda: cost(select(is_last, last, start)), lambda: nan)
             return wanted & (thorough | ~(value <= ceiling * self.total)), value
 
         over = end.rounds >= self.options.length

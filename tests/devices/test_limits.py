@@ -42,7 +42,7 @@ def test_chunks_shrink_to_fit(monkeypatch):
     monkeypatch.setattr(memory, "on_device", lambda: 25_000)
     values, sizes = batching.in_chunks(program, jnp.ones(1000), 50, size=16)
     assert_allclose(values[:, 0], np.sin(np.arange(50)), atol=1e-6)
-    assert set(sizes) == {4}
+    assert set(sizes) == {5}
 
 
 def test_an_interrupt_stops_the_remaining_chunks(monkeypatch):
@@ -80,3 +80,19 @@ def test_an_interrupt_stops_a_bootstrap(monkeypatch):
         jm.bootstrap(estimator, np.arange(9.0), key=jax.random.key(0), repeats=100_000)
     jax.effects_barrier()
     assert len(seen) < 50_000
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/jobs/one", {"jobs/one/memory.max": "max", "jobs/memory.max": "4096"}),
+        ("3:cpu:/a\n2:memory:/elsewhere", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+    ids=["version 2", "version 1"],
+)
+def test_a_containers_limit_is_found(membership, files, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(memory.cgroup_limits(tmp_path)) == [4096]

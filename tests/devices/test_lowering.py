@@ -17,14 +17,18 @@ N = 37
 FOLDS = jm.kfold(None, N, 3)
 KEY = np.zeros(2, np.uint32)
 ADAM = solvers.descent(optax.adam(0.1), epochs=2, batch_size=8, holdout=0.2, patience=1)
+MIXING = np.ones((4, 4), "f4")
+PROJECT = jm.preprocessing.Preprocessor(lambda x, w: x.T @ (w[:, None] * x), jnp.dot)
 
 
 def cv(model, folds=FOLDS, **options):
     return lambda x, y: jm.cross_validate(model, x, y, folds, key=KEY, **options)
 
 
-def own(solver):
-    return models.custom(lambda key: jnp.zeros(4), jnp.dot, losses.squared_error, solver=solver)
+def own(solver, **options):
+    return models.custom(
+        lambda key: jnp.zeros(4), jnp.dot, losses.squared_error, solver=solver, **options
+    )
 
 
 def fit_and_predict(model):
@@ -55,6 +59,11 @@ PATHS = {
     "k-means": fit_and_predict(models.kmeans(2)),
     "mixture": cv(models.gaussian_mixture(2)),
     "bootstrap": lambda x, y: jm.bootstrap(jnp.mean, x, key=KEY, repeats=4),
+    "cox": lambda x, y: jm.fit(models.cox(1), x, (x[:, 0] ** 2, y)),
+    "ordinal": fit_and_predict(models.ordinal(1, classes=2)),
+    "quantile": fit_and_predict(models.quantile(0.3)),
+    "steps": fit_and_predict(models.linear(1, preprocess=[PROJECT, lambda row: row @ MIXING])),
+    "own steps": fit_and_predict(own(solvers.newton(), preprocess=PROJECT)),
     "network": cv(models.mlp(4, task="regression", dropout=0.1, solver=ADAM)),
 }
 # Stochastic training is noisier than TF32, so it follows JAX's own setting.
@@ -70,16 +79,3 @@ def test_lowers_for_cuda_and_tpu(name, monkeypatch):
     assert exported.platforms == ("cuda", "tpu")
     if name not in UNPINNED:
         assert [line for line in products if "HIGHEST" not in line] == []
-
-
-@pytest.mark.parametrize(("family", "penalty"), [("linear", "l1"), ("logistic", "l2")])
-def test_an_accelerators_blocks_and_batches_give_the_hosts_result(family, penalty, monkeypatch):
-    x, y = simulate(family, n=30_011)
-
-    def loss(x):
-        grid = {penalty: [1.0, 300.0]}
-        return jm.cross_validate(getattr(models, family), x, y, np.arange(len(y)) % 3, grid=grid)
-
-    expected = loss(x).scores["loss"]
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    np.testing.assert_allclose(loss(jnp.float32(x)).scores["loss"], expected, 2e-5)

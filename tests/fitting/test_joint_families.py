@@ -9,6 +9,7 @@ import statsmodels.api as sm
 from datasets import FOLDS, simulate
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import expit, polygamma, psi
+from scipy.stats import chi2
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import jaxml as jm
@@ -171,3 +172,27 @@ def test_refusals():
         jm.fit(overdispersed(), X, COUNTS - 1)
     with pytest.raises(ValueError, match="have no prior"):
         jm.log_posterior(models.ordinal(), X, LEVELS)
+
+
+def test_half_stars_are_levels():
+    halves, whole = (
+        jm.cross_validate(models.ordinal(), X, y, FOLDS, metrics=["accuracy", "log_loss"]).scores
+        for y in (1 + LEVELS / 2, LEVELS)
+    )
+    assert_array_equal(list(halves.values()), list(whole.values()))
+
+
+def test_poisson_is_tested_on_the_edge_of_the_negative_binomial():
+    def errors(y):
+        return [jm.laplace(jm.fit(m, X, y), X, y) for m in (models.poisson(), overdispersed())]
+
+    rng = np.random.default_rng(0)
+    poisson, wider = errors(rng.negative_binomial(20, 0.85, len(X)))
+    gain = wider.log_likelihood - poisson.log_likelihood
+    assert_allclose(jm.likelihood_ratio(poisson, wider).p_value, chi2.sf(2 * gain, 1) / 2)
+    assert np.isnan(wider.p_values.concentration)
+    poisson, wider = errors(rng.binomial(8, 0.6, len(X)))
+    assert wider.params.concentration == np.inf
+    assert_allclose(jm.likelihood_ratio(poisson, wider).p_value, 1, 1e-5)
+    ours, theirs = (e.predict(X[:5], observation=True) for e in (wider, poisson))
+    assert_array_equal([ours.lower, ours.upper], [theirs.lower, theirs.upper])

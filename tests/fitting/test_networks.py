@@ -112,3 +112,35 @@ def test_a_rare_class_may_be_set_aside():
     stopping = solvers.descent(optax.adam(0.05), epochs=5, batch_size=32, holdout=0.5)
     for seed in range(6):
         assert jm.fit(models.mlp(8, solver=stopping), x, y, key=jax.random.key(seed)).usable
+
+
+def test_bfloat16_trains_nearly_as_float32_does_and_keeps_float32_parameters():
+    x, y = simulate("softmax")
+    solver, key = solvers.descent(optax.adam(0.02), epochs=20, batch_size=32), jax.random.key(0)
+    narrow, wide = (
+        jm.fit(models.mlp(8, solver=solver, compute_dtype=dtype), np.float32(x), y, key=key)
+        for dtype in ("bfloat16", None)
+    )
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow.params)} == {"float32"}
+    assert 1e-6 < abs(narrow.history / wide.history - 1).max() < 0.02
+    with pytest.raises(ValueError, match="compute_dtype must be"):
+        models.mlp(8, compute_dtype="float16")
+
+
+def test_a_custom_models_bfloat16_outputs_are_scored_in_float32():
+    def narrow(weights, row):
+        return row.astype(jnp.bfloat16) @ weights.astype(jnp.bfloat16)
+
+    x, y = simulate("softmax")
+    solver = solvers.descent(optax.adam(0.05), epochs=30)
+    found = []
+    for predict in narrow, lambda weights, row: row @ weights:
+        model = models.custom(
+            lambda key: jnp.zeros((4, y.max() + 1)), predict, jm.losses.cross_entropy, solver=solver
+        )
+        cv = jm.cross_validate(
+            model, np.float32(x), y, 3, key=jax.random.key(0), metrics="log_loss"
+        )
+        assert_allclose(cv.scores["loss"], cv.scores["log_loss"], 1e-5)
+        found.append(cv.scores["loss"])
+    assert_allclose(*found, 0.01)

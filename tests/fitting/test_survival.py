@@ -160,3 +160,26 @@ def test_concordance_counts_every_pair(seed):
             jax.jit(metrics.concordance)(risk, (time, event), weight=weight), ours, 1e-5
         )
     assert_array_equal(metrics.concordance(risk, (time, 0 * event)), np.nan)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_first_event_of_outlying_risk_adds_nothing(dtype, namespace):
+    x = np.r_[X, [[60, 1, 5000]]].astype(dtype)
+    fit = jm.fit(models.cox(), x, (np.r_[TIME + 1, 0], np.r_[EVENT, True]))
+    assert fit.status == jm.Status.CONVERGED
+    assert_allclose(fit.params.coef, PHReg(TIME, X, EVENT, ties="efron").fit().params, 2e-3)
+
+
+def test_held_out_losses_compare_between_sizes_of_training_set():
+    rows = np.arange(len(X))
+    splits = [[(rows[FOLDS > 0][:size], rows[FOLDS == 0])] for size in (20, 150)]
+    few, many = (
+        jm.cross_validate(models.cox(1e12), X, Y, folds).scores["loss"] for folds in splits
+    )
+    assert_allclose(few, many, 1e-8)
+
+
+def test_two_lists_and_the_records_of_scikit_survival():
+    for y in (list(TIME), list(EVENT)), np.rec.fromarrays([EVENT, TIME], names="died,months"):
+        assert_array_equal(*(jm.fit(models.cox(), X, each).params.coef for each in (y, Y)))
+        assert metrics.concordance(X[:, 0], y) == metrics.concordance(X[:, 0], Y)

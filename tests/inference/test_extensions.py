@@ -114,9 +114,12 @@ def test_a_smooth_penalty_is_a_normal_prior():
 def test_a_penalty_is_honoured_or_refused():
     with pytest.raises(ValueError, match="not smooth"):
         errors_of(models.poisson(penalty=NotNegativePrior()))
-    for penalty in NotNegative(), Ridge(1):
-        with pytest.raises(ValueError, match="no log_prior"):
-            jm.log_posterior(models.poisson(penalty=penalty), X, COUNTS)
+    with pytest.raises(ValueError, match="no log_prior"):
+        jm.log_posterior(models.poisson(penalty=NotNegative()), X, COUNTS)
+    smooth = (
+        jm.log_posterior(models.poisson(**o), X, COUNTS) for o in ({"penalty": Ridge(3)}, {"l2": 3})
+    )
+    assert_allclose(*(p.logdensity(p.unconstrain((np.full(4, 0.1), 0.0))) for p in smooth), 1e-6)
     posterior = jm.log_posterior(models.poisson(penalty=NotNegativePrior()), X, COUNTS)
     inside, outside = (posterior.unconstrain((np.full(4, coef), 0.0)) for coef in (0.01, -0.01))
     assert np.isfinite(posterior.logdensity(inside))

@@ -70,7 +70,7 @@ def test_where_leverage_has_no_meaning():
     lone = np.c_[NUMBERS, np.arange(len(X)) == 5]
     with pytest.raises(ValueError, match=r"leverage must be below 1.*row 5"):
         errors(models.linear(), lone, PRICE, robust="HC3")
-    with pytest.raises(ValueError, match="other than a softmax"):
+    with pytest.raises(ValueError, match="with one output"):
         errors(models.softmax(), NUMBERS, X["Job"], robust="HC2")
     with pytest.raises(ValueError, match="takes no clusters"):
         errors(models.linear(), NUMBERS, PRICE, robust="HC2", clusters=X["Time"])

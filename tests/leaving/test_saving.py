@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import stored
 from numpy.testing import assert_allclose, assert_array_equal
@@ -18,7 +19,7 @@ from stored import CASES, FOLDS, TABLE, X, Y
 
 import jaxml as jm
 from jaxml import losses, models, preprocessing
-from jaxml.saving import _container
+from jaxml.saving import _container, _values
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -217,3 +218,44 @@ def test_code_is_refused_by_name(path):
         with pytest.raises(ValueError, match=message):
             jm.save(result, path)
     assert not path.exists()
+
+
+def test_a_grid_of_built_in_parts_makes_the_same_models_again():
+    old = jm.load(VERSION_1 / "parts.jaxml")
+    new = jm.cross_validate(stored.assembled, X, Y, FOLDS, grid=old.axes.candidates())
+    assert_allclose(new.scores["loss"], old.scores["loss"], 1e-6)
+    assert old.axes.candidates()[1]["activation"] is jnp.tanh
+
+
+def test_every_status_keeps_its_code():
+    names = "CONVERGED FINISHED RANK_DEFICIENT CLASS_ABSENT STEP_LIMIT STALLED NO_OPTIMUM DIVERGED"
+    statuses = np.array([jm.Status[name] for name in (*names.split(), "BAD_INPUT")])
+    out = _values.Writer()
+    node = out.status(statuses)
+    assert out.arrays["0"].tolist() == list(range(9))
+    assert_array_equal(_values.Reader(out.arrays, []).status(node), statuses)
+
+
+def test_functions_that_differ_only_for_large_values_are_told_apart(path):
+    capped = [models.linear(preprocess=lambda row, c=c: jnp.minimum(row, c)) for c in (50, 500)]
+    jm.save(jm.fit(capped[0], X, Y), path)
+    with pytest.raises(ValueError, match="differs from like"):
+        jm.load(path, like=capped[1])
+
+
+def test_knots_are_never_learnt_again(path):
+    description, arrays = _container.read(VERSION_1 / "formula.jaxml")
+    text = json.dumps(description).replace('["scale(a)", {', '["scale( a )", {')
+    _container.write(path, json.loads(text), arrays)
+    with pytest.raises(ValueError, match="knots and scales"):
+        CASES["formula"].load(path)
+
+
+def test_a_refusal_names_the_column_or_the_folder(path):
+    table = pd.DataFrame(
+        {"month": pd.Categorical(pd.period_range("2020", periods=3, freq="M")[FOLDS])}
+    )
+    with pytest.raises(ValueError, match="column 'month'"):
+        jm.save(jm.fit(models.linear(), table, Y), path)
+    with pytest.raises(FileNotFoundError, match=r"absent'$"):
+        jm.save(released("cox"), path.parent / "absent" / "fit")

@@ -138,3 +138,24 @@ def test_the_wrong_kind_of_model_is_named():
         Classifier(models.linear).fit(X, CLASSES)
     with pytest.raises(ValueError, match="without the call"):
         Regressor(models.linear(), l2=1.0).fit(X, Y)
+
+
+def test_coefficients_follow_classes_whatever_their_order():
+    y = pd.Series(pd.Categorical(np.where(Y > 0, "high", "low"), ["low", "high"], ordered=True))
+    found = Classifier(models.ordinal).fit(X, y)
+    assert_allclose(found.coef_, Classifier(models.logistic).fit(X, y).coef_, 1e-6)
+
+
+def test_a_keyword_is_set_or_tuned_but_not_both():
+    with pytest.raises(ValueError, match="l2 is both"):
+        Regressor(models.linear, l2=1.0, grid={"l2": [1, 2]}).fit(X, Y)
+
+
+def test_targets_of_two_columns_and_offsets():
+    time, event = np.exp(-Y), np.arange(len(Y)) % 3 > 0
+    forms = (time, event), np.c_[time, event], np.rec.fromarrays([event, time])
+    assert len({Regressor(models.cox).fit(X, y).score(X, y) for y in forms}) == 1
+    counts = Regressor(models.glm(jm.families.binomial(2))).fit(X, CLASSES % 3)
+    assert counts.predict(X).shape == Y.shape
+    shifted = Regressor(models.linear).fit(X, Y, offset=X[:, 0]).score(X, Y, offset=X[:, 0])
+    assert_allclose(shifted, Regressor(models.linear).fit(X, Y).score(X, Y))

@@ -119,10 +119,14 @@ def test_bad_traced_labels_give_impossible_counts():
     assert (found == -1).all()
 
 
-UNPAIRED = "smooth_labels", "entropy", "pseudo_label", "masked_reconstruction"
+UNPAIRED = "smooth_labels", "entropy", "pseudo_label", "masked_reconstruction", "concordance"
 PAIRED = [
     *(getattr(losses, name) for name in losses.__all__ if name not in UNPAIRED),
-    *(getattr(metrics, name) for name in metrics.__all__ if name.islower()),
+    *(
+        getattr(metrics, name)
+        for name in metrics.__all__
+        if name.islower() and name not in UNPAIRED
+    ),
     likelihoods.bernoulli,
     likelihoods.poisson,
     likelihoods.exponential,

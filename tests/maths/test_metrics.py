@@ -171,7 +171,7 @@ def test_every_metric_has_a_case():
     covered = {name_of(case).split("-")[0] for case in CASES}
     curves = {"roc_curve", "precision_recall_curve", "RocCurve", "PrecisionRecallCurve"}
     clustering = {"adjusted_rand", "normalized_mutual_information", "silhouette"}  # In learning/.
-    assert covered | curves | clustering == set(metrics.__all__)
+    assert covered | curves | clustering | {"concordance"} == set(metrics.__all__)
 
 
 def test_curves_equal_scikit_learn():

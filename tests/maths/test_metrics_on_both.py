@@ -35,6 +35,12 @@ def of_probabilities(function, **options):
     return lambda y, p: function(y, p[:, 1] if p.shape[1] == 2 else p, **options)
 
 
+def harrell(y, risk):
+    time, event = y[:, 0], y[:, 1] > 0
+    pairs = event[:, None] & ((time > time[:, None]) | ((time == time[:, None]) & ~event))
+    return np.mean(np.sign(risk[:, None] - risk)[pairs] + 1) / 2
+
+
 ANY_CLASSES = [
     (metrics.accuracy, of_labels(sk.accuracy_score)),
     (metrics.balanced_accuracy, of_labels(sk.balanced_accuracy_score)),
@@ -81,6 +87,7 @@ CASES = {
     "three logits": ("logits", Z, THREE, ANY_CLASSES),
     "mean": ("mean", np.exp(Z[..., 0]), THREE + 0.5, MEANS + POSITIVE_MEANS),
     "log mean": ("log_mean", Z[..., 0], THREE + 0.5, MEANS + POSITIVE_MEANS),
+    "risk": ("log_mean", Z[..., 0], np.c_[THREE, TWO] * 1.0, [(metrics.concordance, harrell)]),
     "two means": ("mean", Z[..., :2], X, MEANS),
     "clusters": ("clusters", Z, THREE, AGREEMENTS),
     "silhouette": ("clusters", Z, X, [(metrics.silhouette, of_labels(sk.silhouette_score))]),
@@ -169,13 +176,14 @@ def test_leave_one_out_in_two_layers():
 @pytest.mark.parametrize("x64", [False, True])
 def test_a_metric_of_host_data_compiles_nothing_and_returns_a_jax_array(name, x64, compilations):
     metric, weight = getattr(metrics, name), pd.Series(WEIGHT / 2)
+    y = np.c_[THREE, TWO] if name == "concordance" else TWO
     soft = "curve" in name or name in ("log_loss", "brier", "roc_auc", "average_precision")
     given = spoiled(special.expit(X[:, 0]) if soft else 1.0 * (X[:, 0] > 0), float) + (
         name == "deviance"
     )
     with jax.enable_x64(x64):
-        found = metric(given, spoiled(TWO, float).tolist(), weight=weight)
-        unweighted = metric(given[WEIGHT > 0], TWO[WEIGHT > 0])
+        found = metric(given, spoiled(y, float).tolist(), weight=weight)
+        unweighted = metric(given[WEIGHT > 0], y[WEIGHT > 0])
     assert not compilations
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((found, unweighted)))
     assert {leaf.dtype.name for leaf in jax.tree.leaves(found)} == {"float64" if x64 else "float32"}

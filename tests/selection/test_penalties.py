@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 import scipy
 import statsmodels.api as sm
@@ -192,3 +193,29 @@ def test_derivatives_in_a_bound_and_in_a_form():
 def test_refusals(make, message):
     with pytest.raises(ValueError, match=message):
         jm.fit(models.linear(penalty=make()), TABLE, PRICE)
+
+
+def test_bounds_add_up_to_their_intersection():
+    parts = [penalties.bounds({0: 2.0}), penalties.bounds(high=3), penalties.bounds(-0.1)]
+    one = penalties.bounds([2, -0.1, -0.1, -0.1], 3)
+    ours, theirs = (jm.fit(models.linear(l1=1.0, penalty=p), X, Y) for p in (sum(parts), one))
+    assert_allclose(ours.params.coef, theirs.params.coef, atol=1e-9)
+    with pytest.raises(ValueError, match="The bounds cross for column"):
+        jm.fit(models.linear(penalty=parts[0] + penalties.bounds(high=1)), X, Y)
+
+
+def test_a_bound_must_allow_a_reference_level_its_zero():
+    with pytest.raises(ValueError, match="column 'Records' exclude 0"):
+        jm.fit(models.linear(penalty=penalties.bounds(0.5)), TABLE, PRICE)
+
+
+def test_differences_between_levels_leave_one_as_the_reference():
+    codes = np.arange(len(Y)) % 4
+    x = pd.DataFrame({"grade": pd.Categorical(codes)})
+    fit = jm.fit(models.linear(penalty=penalties.quadratic(30 * ROUGH)), x, Y)
+    coef = smoothed(np.eye(4)[codes], Y, 30 * ROUGH)[0]
+    assert fit.status == jm.Status.CONVERGED
+    assert_allclose(fit.params.coef, coef - coef[0], atol=1e-10)
+    assert np.isfinite(jm.laplace(fit, x, Y).se.coef).all()
+    with pytest.raises(ValueError, match="by position"):
+        penalties.quadratic(pd.DataFrame(ROUGH))

@@ -140,7 +140,7 @@ class FunctionModel(Model):
         start = stage(first_arrays, abstract_key())
         learn, staging = None, Stager(inputs, self.snapshots)
         if steps is not None:
-            learn = staging("learn", steps.fit, inputs.x, inputs.weight)
+            learn = exact_matmul(staging)("learn", steps.fit, inputs.x, inputs.weight)
             if not (self.snapshots or is_built_in(steps)):
                 require_weights_used(learn, inputs)
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)

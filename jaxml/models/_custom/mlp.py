@@ -12,6 +12,7 @@ import optax
 
 from jaxml._core.contracts import Bound, Model, Predictor, Problem, RowWise, Solver, checked_solver
 from jaxml._data import classes as _classes
+from jaxml._data.designs import Dense
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped_offset
 from jaxml._data.rows import Data
@@ -21,7 +22,7 @@ from jaxml._input.domains import BELOW_ONE, NONNEGATIVE, as_array
 from jaxml._math.output import Kind
 from jaxml._programs import jit
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.precision import to_device
+from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
 from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
@@ -48,10 +49,14 @@ def _layers(theta: list[jax.Array]) -> list[Layer]:
 
 @frozen
 class _Network:
-    """`activations` holds each hidden layer's, as a function of one row."""
+    """`activations` holds each hidden layer's, as a function of one row.
+
+    `narrow` says that the products of a training step are in bfloat16.
+    """
 
     activations: list[Staged]
     shape: tuple[int, ...] = static()
+    narrow: bool = static(default=False)
 
     @jit
     def __call__(
@@ -63,15 +68,25 @@ class _Network:
         key: Any = None,
     ) -> jax.Array:
         """Given a `scaling`, the first layer takes its working columns."""
-        first = layers[0].weight
-        z = data.x.times(first) if scaling is None else data.x.working_times(scaling, first)
+        first, narrow = layers[0].weight, self.narrow and key is not None
+
+        def times(x: jax.Array, weight: jax.Array) -> jax.Array:
+            if not narrow:
+                return x @ weight
+            return (x.astype(jnp.bfloat16) @ weight.astype(jnp.bfloat16)).astype(weight.dtype)
+
+        if scaling is not None and isinstance(data.x, Dense):
+            z = times(scaling.columns(data.x.x), first)
+        else:  # These columns are not centred, so their terms may cancel.
+            with jax.default_matmul_precision("highest"):
+                z = data.x.times(first) if scaling is None else data.x.working_times(scaling, first)
         z = z + layers[0].bias[None]
         for depth, (weight, bias) in enumerate(layers[1:]):
             x = jax.vmap(self.activations[depth])(z)
             if dropout is not None and key is not None:
                 draws = jax.random.uniform(jax.random.fold_in(key, depth), x.shape, jnp.float32)
                 x = jnp.where(draws >= dropout, x / (1 - dropout), 0)
-            z = x @ weight + bias[None]
+            z = times(x, weight) + bias[None]
         z = z.reshape(len(z), *self.shape)
         return z if data.offset is None else z + data.offset
 
@@ -181,6 +196,7 @@ class _BoundMLP(RowWise):
             start[0] = _first_weights(jax.random.fold_in(key, 1), problem.scaling.varies, start[0])
         return dataclasses.replace(problem, start=start)
 
+    @exact_matmul
     def _unstarted(self, data: Data) -> "_MLPProblem":
         if self.kind == "mean":
             y = data.y if data.offset is None else data.y - data.offset
@@ -214,6 +230,7 @@ class _MLPProblem(Problem):
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.unit * self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2
 
+    @exact_matmul
     def params(self, theta: list[jax.Array]) -> list[Layer]:
         (weight, bias), *rest = self._to_targets(theta)
         weight = jnp.where(self.scaling.varies[:, None], weight / self.scaling.scale[:, None], 0)
@@ -224,6 +241,7 @@ class _MLPProblem(Problem):
         variance = jnp.mean(self.gain**2)
         return jnp.where(variance > 0, variance, 1)
 
+    @exact_matmul
     def working(self, layers: list[Layer]) -> list[jax.Array]:
         """The inverse of `params`."""
         (weight, bias), *rest = layers
@@ -251,6 +269,7 @@ class MLP(Model):
     task: str | None = static()
     classes: _classes.Classes | None = static()
     steps: Steps = static()
+    narrow: bool = static()
 
     def learns(self, inputs: Inputs) -> bool:
         return any(step.learns for step in self.steps)
@@ -274,7 +293,7 @@ class MLP(Model):
         predictor = NetworkPredictor(
             traces, features, self.activation, self.hidden, family.shape, family.kind, classes
         )
-        network = predictor.network(dtype)
+        network = dataclasses.replace(predictor.network(dtype), narrow=self.narrow)
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
         sizes = list(itertools.pairwise([x.shape[1], *self.hidden, family.outputs]))
         if layers is not None and (found := [layer.weight.shape for layer in layers]) != sizes:
@@ -321,6 +340,7 @@ def mlp(
     solver: Solver | None = None,
     classes: Any = None,
     preprocess: Any = None,
+    compute_dtype: Any = None,
 ) -> Model:
     """A fully connected network, with the loss of `linear` or of `softmax`.
 
@@ -340,7 +360,16 @@ def mlp(
             about 20 epochs, whichever is more. Going on from a fit fades it anew.
         classes: A classifier's labels or their number, required when `y` is traced.
         preprocess: As for `models.linear`.
+        compute_dtype: `"bfloat16"` takes the matrix products of each training step in that type.
+            The parameters, the optimiser's state, the losses and predictions keep the data's width.
     """
+    narrow = compute_dtype is not None
+    if narrow and compute_dtype not in ("bfloat16", jnp.bfloat16):
+        raise ValueError(
+            f"compute_dtype must be 'bfloat16' or None, but it is {compute_dtype!r:.60}."
+        )
+    if narrow and not (solver is None or isinstance(solver, Descent)):
+        raise ValueError("compute_dtype needs solver=solvers.descent(...).")
     one_of("task", task, (None, "regression", "classification"))
     widths = tuple(count("hidden", width) for width in np.atleast_1d(hidden).tolist())
     if solver is not None and learning_rate is not None:
@@ -358,4 +387,5 @@ def mlp(
         task if classes is None else "classification",
         _classes.declared(classes),
         steps_of(preprocess),
+        narrow,
     )

@@ -47,12 +47,18 @@ class Forward:
 
     def features(self, parts: Parts, row: Any) -> Any:
         """A row as `predict` takes it."""
-        return row if self.preprocess is None else self.preprocess(parts.state, row)
+        return row if self.preprocess is None else exact_matmul(self.preprocess)(parts.state, row)
+
+
+def _widened(leaf: Any) -> jax.Array:
+    """A network may compute in 16 bits, but its losses and scores are sums of many rows."""
+    leaf = jnp.asarray(leaf)
+    return leaf.astype(jnp.float32) if leaf.dtype in (jnp.bfloat16, jnp.float16) else leaf
 
 
 def shifted(raw: Any, offset: Any) -> Any:
     """One row's output as arrays, with its offset if it has one."""
-    raw = jax.tree.map(jnp.asarray, raw)
+    raw = jax.tree.map(_widened, raw)
     if offset is None:
         return raw
     shape = getattr(raw, "shape", None)

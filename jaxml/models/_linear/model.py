@@ -9,6 +9,7 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor, Solver
 from jaxml._data.classes import Classes
 from jaxml._data.designs import Design
+from jaxml._data.encoding import Encoding
 from jaxml._data.factors import levels
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped, shaped_offset
@@ -16,6 +17,7 @@ from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
 from jaxml._input.checks import is_traced
 from jaxml._input.labels import Categories
+from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array
 from jaxml._runtime.copies import copied
 from jaxml._runtime.snapshots import Snapshots
@@ -154,18 +156,44 @@ def _coded(
     """With reference levels where there is no penalty. Candidates that agree share one design."""
     unridged = np.broadcast_to(l2 == 0, (features.encoding.width,))
     lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
-    unpenalised = unridged & ~lasso
+    floating = unpenalised = unridged & ~lasso
     if own is not None:
-        sizes, shrinks = features.encoding.sizes, host(own).shrinks()
-        shrinks = np.broadcast_to(is_traced(shrinks) or shrinks, x.shape[1])
-        unpenalised &= ~np.logical_or.reduceat(shrinks, sizes.cumsum() - sizes)
+        unpenalised, floating = unridged & ~lasso & _left_alone(host(own), features.encoding.sizes)
         lasso = np.zeros_like(lasso)
 
     def make() -> tuple[Features, Design]:
-        encoding = features.encoding.coded(unpenalised, lasso, intercept)
+        encoding = features.encoding.coded(unpenalised, floating, lasso, intercept)
         return dataclasses.replace(features, encoding=encoding), x.with_factors(encoding.factors)
 
-    return inputs.shared((Identical(x), unpenalised.tobytes(), lasso.tobytes(), intercept), make)
+    flags = np.r_[unpenalised, floating, lasso].tobytes()
+    features, x = inputs.shared((Identical(x), flags, intercept), make)
+    if own is not None and own.restricts and not is_traced(own):
+        _require_zero_allowed(host(own), features.encoding, l2.dtype)
+    return features, x
+
+
+def _left_alone(own: Penalty, sizes: np.ndarray) -> np.ndarray:
+    """Two flags for each column: a penalty ignores its terms, or their overall level."""
+    starts, shrinks, form = sizes.cumsum() - sizes, own.shrinks(), own.form()
+    if is_traced(shrinks, form):
+        return np.zeros((2, len(sizes)), bool)
+    free = ~np.logical_or.reduceat(np.broadcast_to(shrinks, sizes.sum()), starts)
+    if form is None:
+        return np.stack([free, free])
+    size, pull = np.maximum.reduceat(form.diagonal(), starts), np.add.reduceat(form, starts)
+    return free & np.stack([size == 0, abs(pull).max(axis=1) <= 1e-5 * size])
+
+
+def _require_zero_allowed(own: Penalty, encoding: Encoding, dtype: Any) -> None:
+    zero = np.zeros((encoding.sizes.sum(), 1, 1), dtype)
+    nearest = np.ravel(own.prox(zero, zero[:1]))
+    for column, factor in zip(encoding.levels, encoding.factors, strict=True):
+        if factor.referenced and nearest[factor.start]:
+            name = names_or_positions(encoding.names, encoding.width)[column.place]
+            raise ValueError(
+                f"The bounds of column {name!r} exclude 0, at which its first level is held. Give "
+                "bounds for the other columns alone, or for each term."
+            )
 
 
 def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._math.logits import safe_log
-from jaxml._programs import jit
+from jaxml._programs import jit, lanes
 from jaxml._runtime.batching import looped
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
@@ -131,7 +131,7 @@ def _factorised(cov: jax.Array) -> tuple[jax.Array, ...]:
         return cov + extra, whitening, jnp.log(kept).sum(), low
 
     # Cholesky's method is faster than eigh and, when the variances differ widely, more accurate.
-    return jax.lax.cond(jnp.isfinite(jnp.linalg.cholesky(cov - identity)).all(), as_it_is, raised)
+    return lanes.if_any(~jnp.isfinite(jnp.linalg.cholesky(cov - identity)).all(), raised, as_it_is)
 
 
 @jax.custom_jvp

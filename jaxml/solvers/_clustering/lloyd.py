@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxml._programs import lanes
 from jaxml._runtime.trees import select, take
 from jaxml.solvers._clustering.restarts import Run, race
 from jaxml.solvers._clustering.row_blocks import summed
@@ -48,7 +49,7 @@ def _step(points: Points, runs: Run) -> Run:
     mass = sums[..., -1:]
     moved = jnp.where(mass > 0, sums[..., :-1] / mass, centres)
     saving, empty = jnp.sum(mass * (moved - centres) ** 2, axis=(1, 2)), mass[..., 0] == 0
-    moved, refilled = jax.lax.cond(
+    moved, refilled = lanes.if_any(
         empty.any(),
         lambda: jax.lax.map(lambda each: _refilled(points, *each), (moved, empty)),
         lambda: (moved, jnp.zeros(len(moved), bool)),

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._data.rows import Data
+from jaxml._programs import lanes
 from jaxml._runtime.trees import frozen
 from jaxml.solvers._clustering.row_blocks import block_size, cut, summed
 
@@ -59,7 +60,7 @@ def distances(x: jax.Array, norms: jax.Array, centres: jax.Array, exact: jax.Arr
     def by_products() -> jax.Array:
         return jnp.maximum((-2 * flat) @ x + jnp.sum(flat**2, axis=1)[:, None] + norms[None], 0)
 
-    return jax.lax.cond(exact, by_differences, by_products).reshape(*centres.shape[:-1], -1)
+    return lanes.either(exact, by_differences, by_products).reshape(*centres.shape[:-1], -1)
 
 
 def _inverse_cdf(mass: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -62,16 +62,14 @@ class Exact(Solver):
 
     def optima(self, problems: Problems, folds: Folds) -> Found:
         """Gives each device of a mesh some of the models, or some folds if those are too few."""
-        mesh, models = devices.current(devices.FITS), problems.models.size
-        if mesh is None or models * len(folds) == 1:
+        ways, models = devices.count(devices.FITS), problems.models.size
+        if ways == 1 or models * len(folds) == 1:
             return routes.optima(problems, folds)
-        if models >= min(mesh.size, len(folds)) or folds.k == folds.n:
-            return in_chunks(_some_models, problems, models, -(-models // mesh.size))
+        if models >= min(ways, len(folds)) or folds.k == folds.n:
+            return in_chunks(_some_models, problems, models, -(-models // ways))
         layers = to_device(Folds(-folds.masks()[0].astype("int32"), 1))
         problems = dataclasses.replace(problems, folds=layers)
-        return _transposed(
-            in_chunks(_some_folds, problems, len(folds), -(-len(folds) // mesh.size))
-        )
+        return _transposed(in_chunks(_some_folds, problems, len(folds), -(-len(folds) // ways)))
 
 
 @portable

@@ -56,7 +56,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             gradient = slope + shrinkage.gradient(theta)
             return shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
 
-        theta, shrinkages = along_path(problems, shrinkage_of, of_model, first, None)
+        work = (gram.matrices.size, first.shape[-1]) if pool.model.penalty.smooth else None
+        theta, shrinkages = along_path(problems, shrinkage_of, of_model, first, None, work=work)
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         allowance = jax.tree.map(lambda a: a[None], scales).allowance(theta, residual)

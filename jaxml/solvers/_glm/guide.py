@@ -108,4 +108,5 @@ def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
-    return along_path(problems, shrinkage_of, of_model, baseline, blank)
+    work = (n * outputs * p, shape[-1]) if model.penalty.smooth else None
+    return along_path(problems, shrinkage_of, of_model, baseline, blank, work=work)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._data.designs import with_first
 from jaxml._math.arrays import Array, cond, loop_map, namespace, while_loop
-from jaxml.families._quantile import typical_size
+from jaxml._math.order_statistics import typical_size
 from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.newton import status_of

@@ -12,7 +12,7 @@ import numpy as np
 from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, loop_map, map_small, namespace, vmap
+from jaxml._math.arrays import Array, cond, is_launch_bound, loop_map, map_small, namespace, vmap
 from jaxml.families._family import Family
 from jaxml.solvers._glm import guide, proximal, quasi_newton
 from jaxml.solvers._glm.hessians import (
@@ -31,6 +31,8 @@ from jaxml.solvers._glm.quasi_newton import Examined, Progress
 # By then the single route, with its own Hessians, would be as quick.
 _MAX_PASSES = 60
 _MAX_PASSES_BY_OUTPUT = 2000
+# A guide of its own leaves a fit where about this many passes would, and as strict a check.
+_HEAD_START = 10
 # The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
 _HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
@@ -49,25 +51,26 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         penalties = vmap(passes.shrinkage, indices)
         models = Models(xp.asarray(indices), penalties.ridge, penalties.form, guides.matrices)
         if pool.model.penalty.smooth:
-            theta, steps, solved = _quasi_newton(passes, guides.theta, models)
+            theta, steps, solved = _quasi_newton(passes, guides.theta, models, apart)
         else:
             theta, steps, solved = proximal.descend(passes, guides.theta * passes.free, models)
         if not pool.model.confined:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
         return pool.found(theta, training, steps), solved
 
-    return pool.by_chunks(
-        of_chunk, max(n, count * p * (8 * outputs if pool.model.penalty.smooth else p))
-    )
+    # Where a Hessian for every fit costs next to nothing, each has a guide of its own.
+    smooth, fits = pool.model.penalty.smooth, count * len(problems.folds)
+    apart = smooth and is_launch_bound(fits * n * outputs * p, 16 * outputs * p)
+    return pool.by_chunks(of_chunk, max(n, count * p * (8 * outputs if smooth else p)), apart)
 
 
-def _quasi_newton(passes: Passes, guides: Array, models: Models) -> Progress:
+def _quasi_newton(passes: Passes, guides: Array, models: Models, apart: bool) -> Progress:
     xp, family, free = namespace(guides), passes.pool.model.family, passes.free
     _, blocks, m, _ = models.matrices.shape
 
     def examine(theta: Array, models: Models, steps: Array) -> Examined:
         gradient, squares = passes.gradients(theta, models)
-        allowance = passes.allowance(theta, squares, steps)
+        allowance = passes.allowance(theta, squares, steps + _HEAD_START * apart)
         return Examined(gradient, check_optimality(abs(gradient), allowance, free))
 
     def precondition(gradient: Array, models: Models) -> Array:

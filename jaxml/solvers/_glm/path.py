@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, scan
+from jaxml._math.arrays import Array, is_launch_bound, namespace, scan
+from jaxml._programs import lanes
 from jaxml.solvers._glm.problem import Problems
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
@@ -18,6 +19,7 @@ def along_path(
     first: Array,
     memory: Any,
     wanted: Array = True,
+    work: tuple[int, int] | None = None,
 ) -> Any:
     """Solves every model, and returns their results in the models' own order.
 
@@ -29,7 +31,16 @@ def along_path(
         first: The first start.
         memory: The first memory.
         wanted: The models that `solve` does not skip. The others come last.
+        work: If all can as well begin at `first`, the numbers in a step for one model, and the
+            products that each is in.
     """
+    count = problems.models.size
+    if work and is_launch_bound(count * work[0], work[1]):
+        return lanes.side_by_side(
+            lambda index: solve(index, shrinkage_of(index), first, memory)[2],
+            problems.models.indices,
+            count,
+        )
     xp, smooth = namespace(first), problems.models.stacked.penalty.smooth
     strengths = problems.strengths()
     order = xp.argsort(xp.where(wanted, -strengths, np.inf), stable=True)

@@ -14,8 +14,20 @@ from jaxml._data import factors
 from jaxml._data.designs import Dense, Standardized, with_first
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, fori_loop, loop_map, namespace
+from jaxml._math.arrays import (
+    Array,
+    compiling,
+    cond,
+    fori_loop,
+    is_launch_bound,
+    loop_map,
+    namespace,
+    places_in,
+    sized_for_device,
+    vmap,
+)
 from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
+from jaxml._programs import lanes
 from jaxml._runtime import devices
 from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
@@ -75,7 +87,7 @@ class Pool:
         self.problems, self.blocks, self.model = problems, blocks, problems.models[0]
         data, intercept = problems.data, self.model.intercept
         xp, counts = namespace(data), (data.weight > 0).cumsum()
-        sample = xp.searchsorted(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
+        sample = places_in(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
 
         design, dtype = problems.design, data.weight.dtype
         self.center = design.medians(sample).astype(dtype) * intercept
@@ -94,7 +106,9 @@ class Pool:
     def training(self, layer: Array, members: Array) -> Training:
         """The training rows of some distinct folds of one layer."""
         xp, folds, weight = namespace(self.rows), self.problems.folds, self.rows.weight
-        ids = folds.ids[layer]
+        ids, (n, p) = folds.ids[layer], self.rows.design.shape
+        if is_launch_bound(len(members) * n * p, p):
+            return self._described(vmap(lambda m: self._sums_within(ids != m), members), xp)
         outside = weight * ((ids < members[0]) | (ids > members[-1]))
         sums = cond(outside.any(), lambda: self._sums_where(outside), self._nothing)
         sums = jax.tree.map(lambda leaf: leaf[None], sums)
@@ -123,14 +137,19 @@ class Pool:
         design = Standardized(data.x, self.center, None)
         return Rows.of(design, data.weighted(weights[0])), weights[1:]
 
-    def by_chunks(self, solve: Callable[[Array, Array], Any], floats_per_fold: int) -> Any:
+    def by_chunks(
+        self, solve: Callable[[Array, Array], Any], floats_per_fold: int, apart: bool = False
+    ) -> Any:
         """Calls `solve(layer, members)` on few enough folds at once to bound memory.
 
-        Its results lead with `(models, members)`, and come back with all the folds.
+        Its results lead with `(models, members)`, and come back with all the folds. If `apart`,
+        each call has one fold, and the calls are vectorised.
         """
         xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
-        most = _FLOATS_AT_ONCE // max(floats_per_fold, self.rows.design.shape[1] ** 2)
-        chunks = -(-k // int(np.clip(most, 1, 256)))
+        most = sized_for_device(_FLOATS_AT_ONCE, compiling(), 16) // max(
+            floats_per_fold, self.rows.design.shape[1] ** 2
+        )
+        chunks = -(-k // int(np.clip(most, 1, 1 if apart else 256)))
         size = -(-k // chunks)
         # The last chunk may overlap the one before.
         begins = np.minimum(size * np.arange(chunks), k - size)
@@ -148,7 +167,13 @@ class Pool:
             )
 
         items = np.arange(layers).repeat(chunks), np.tile(begins, layers)
-        return jax.tree.map(arrange, loop_map(of_chunk, tuple(a.astype("int32") for a in items)))
+        indices = tuple(a.astype("int32") for a in items)
+        found = (
+            lanes.side_by_side(of_chunk, indices, layers * k)
+            if apart
+            else loop_map(of_chunk, indices)
+        )
+        return jax.tree.map(arrange, found)
 
     def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
         """Whether one fold's Gram matrix, with a ridge, is far from singular."""
@@ -219,6 +244,9 @@ class Pool:
         return sum_blocks(
             of_block, n, max(2 * p, BLOCK_FLOATS // self.rows.design.per_row), devices.row_shards()
         )
+
+    def _sums_within(self, rows: Array) -> Sums:
+        return self._sums_where(self.rows.weight * rows)
 
     def _held_out(self, fold: Array) -> Sums:
         xp, blocks = namespace(self.rows), self.blocks

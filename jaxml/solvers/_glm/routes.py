@@ -13,6 +13,7 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import (
     Array,
+    compiling,
     cond,
     loop_map,
     namespace,
@@ -24,7 +25,7 @@ from jaxml._math.arrays import (
 )
 from jaxml._programs import transforming
 from jaxml._runtime import devices, memory
-from jaxml._runtime.batching import in_chunks, looped
+from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
@@ -124,7 +125,8 @@ def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Arra
         ):
             new = _singly(shared, np.arange(count))
     else:
-        new = in_chunks(_singly.compiled, to_device(shared), count, 1)
+        size = at_once(len(order), problems.data) if count > 1 else 1
+        new = in_chunks(_singly.compiled, to_device(shared), count, size)
 
     def merge(old: Array, new: Array) -> Array:
         mask = wanted[:, folds].reshape(len(old), count, *[1] * (old.ndim - 2))
@@ -161,6 +163,8 @@ def _singly(rejected: _Rejected, places: Array) -> Found:
             blank = Found.blank(problems, wanted.shape)
             return cond(wanted.any(), lambda: rejected.route(problems, fold, wanted), lambda: blank)
 
+        if compiling():
+            return over_fits(of_fold, rejected.order[places], problems.data)
         stored = problems.design.shape[0] * problems.design.per_row
         return loop_map(of_fold, rejected.order[places], heavy=stored > _WORTH_A_THREAD)
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxml._core.coefficients import Coefficients
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
+from jaxml._math.order_statistics import typical_size, weighted_quantile
 from jaxml._runtime.failures import differentiable_where, undefined_unless
-from jaxml.families._quantile import on_kink, typical_size
+from jaxml.families._quantile import on_kink
 from jaxml.solvers._implicit import at_fixed_point
 
 
@@ -33,7 +34,8 @@ def at_vertex(
         model.evaluate(moved(zero[None]), data)[0] - data.y,
         data.weight / data.weight.sum(),
     )
-    active = constant(on_kink(first, data.y, share) & (data.weight > 0)).astype(zero.dtype)
+    spread = typical_size(data.y - weighted_quantile(data.y, share, 0.5), share)
+    active = constant(on_kink(first, 4 * data.y, spread) & (data.weight > 0)).astype(zero.dtype)
     unit, total = constant((typical_size(first * (1 - active), share), data.weight.sum()))
     fixed, both = constant(design), jnp.outer(free, free)
     gram = fixed.gram(active) * both

@@ -6,7 +6,7 @@ number. Only a design that is too large to be dense makes do with one.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -147,9 +147,10 @@ def _triangle(matrix: Array) -> Array:
     """The R of a QR factorisation. Rows on several devices are factorised where they lie."""
     factorise = functools.partial(linalg.qr, mode="r")
     if (mesh := devices.current(devices.ROWS)) is not None:
-        split = jax.P(devices.ROWS)
+        split, outer = jax.P(devices.ROWS), jax.sharding.get_abstract_mesh()
+        options: Any = {"mesh": outer if outer.manual_axes else mesh, "axis_names": {devices.ROWS}}
         matrix = jax.shard_map(
-            factorise, mesh=mesh, in_specs=split, out_specs=split, check_vma=False
+            factorise, in_specs=split, out_specs=split, check_vma=False, **options
         )(matrix)
     return factorise(matrix)
 
