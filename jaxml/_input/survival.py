@@ -18,7 +18,7 @@ def times_and_events(name: str, pair: Any) -> tuple[Any, Any]:
             sorted((pair[field] for field in pair.dtype.names), key=lambda a: a.dtype == bool)
         )
     if isinstance(pair, tuple) and len(pair) == 2 and not np.isscalar(pair[0]):
-        read = tuple(tables.numbers(name, part) for part in pair)
+        read: Any = tuple(tables.numbers(name, part) for part in pair)
     else:
         read = tables.numbers(name, pair)
     if isinstance(read, tuple) and len(read) == 2:

@@ -43,7 +43,8 @@ def beside(features: list[Any]) -> Iterator[None]:
             if not jax.sharding.get_abstract_mesh().empty:
                 stack.enter_context(jax.set_mesh(None))
             if _moved.get() is None:
-                stack.callback(_moved.reset, _moved.set(moved := {}))
+                moved: dict[int, Any] = {}
+                stack.callback(_moved.reset, _moved.set(moved))
                 stack.callback(moved.clear)
             for leaf in features:
                 if _is_concrete(leaf) and leaf.committed and not _is_spread(leaf):

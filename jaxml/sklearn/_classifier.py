@@ -96,7 +96,8 @@ class Classifier(ClassifierMixin, Adapter):
     def _by_class(self, name: str, rank: int) -> np.ndarray:
         values = self._linear(name)
         if values.ndim < rank:
-            reverse = self.fit_.classes[0] != self.classes_[0] and len(self.classes_) == 2
+            ours: Any = self.fit_.classes
+            reverse = ours[0] != self.classes_[0] and len(self.classes_) == 2
             return -values[None] if reverse else values[None]
         return np.diff(values, axis=0) if len(values) == 2 else values
 
