@@ -38,7 +38,8 @@ def test_a_new_process_predicts_the_same_bits_and_prints_the_same_table(tmp_path
     script = (
         "import json, pathlib, stored, sys; json.dump(stored.load_all(pathlib.Path()), sys.stdout)"
     )
-    env = os.environ | {"PYTHONPATH": str(Path(stored.__file__).parent)}
+    folders = Path(stored.__file__).parent, Path(jm.__file__).parents[1]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, cwd=tmp_path, env=env
     )

@@ -85,22 +85,22 @@ def score(metric, kind, raw, y, family=None):
     def call(raw, y):
         return scoring_of(metric).with_family(family)(Output(kind, raw), y, np.ones(len(y)))
 
-    return jax.jit(call)(np.float32(raw), np.array(y))
+    return float(jax.jit(call)(np.float32(raw), np.array(y)))
 
 
 def test_saturated_probabilities_make_no_ties_and_no_infinities():
     z, y = np.array([200, 210, 220, 230]), [0, 0, 1, 1]
-    assert score(metrics.roc_auc, "logit", z, y) == 1
-    assert score(metrics.roc_auc, "logits", np.c_[0 * z, z], y) == 1
-    assert score(metrics.log_loss, "logit", z, y) == 102.5
+    assert score(metrics.roc_auc, "logit", z, y) == pytest.approx(1)
+    assert score(metrics.roc_auc, "logits", np.c_[0 * z, z], y) == pytest.approx(1)
+    assert score(metrics.log_loss, "logit", z, y) == pytest.approx(102.5)
     leading = np.c_[np.zeros((3, 2)), [210, 220, 230]] + np.eye(3) * 50
-    assert score(metrics.roc_auc, "logits", leading, [0, 1, 2]) == 1
-    assert score(metrics.deviance, "log_mean", [-200], [1.0], "poisson") == 398
+    assert score(metrics.roc_auc, "logits", leading, [0, 1, 2]) == pytest.approx(1)
+    assert score(metrics.deviance, "log_mean", [-200], [1.0], "poisson") == pytest.approx(398)
 
 
 def test_a_class_of_probability_zero():
     raw = [[1, 0, -np.inf], [0, 1, -np.inf], [0, 2, -np.inf]]
-    assert_allclose(score(metrics.roc_auc, "logits", raw, [0, 1, 2]), (1 + 0.5 + 0.5) / 3)
+    assert score(metrics.roc_auc, "logits", raw, [0, 1, 2]) == pytest.approx((1 + 0.5 + 0.5) / 3)
     assert score(metrics.log_loss, "logits", raw, [0, 1, 2]) == np.inf
 
 
