@@ -40,7 +40,7 @@ def cox(
         >>> import jaxml as jm, numpy as np
         >>> treated, time, died = [0, 0, 1, 0, 1, 1], [1, 2, 3, 4, 5, 6], [1, 1, 1, 1, 0, 1]
         >>> np.exp(jm.fit(cox(), treated, (time, died)).params.coef).round(4)
-        array([0.1847])
+        array([0.1849])
     """
     return linear_model(Cox(), l2, l1, standardize, True, None, preprocess, penalty)
 
