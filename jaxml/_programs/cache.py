@@ -28,10 +28,9 @@ MOST_OPERATIONS = 60_000
 # What a program holds however little it does, in operations.
 _OVERHEAD = 150
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    # LLVM's further passes take up to a third of the time to compile, and programs run no faster.
-    "cpu": {"xla_backend_optimization_level": 1},
-}
+# LLVM's further passes take up to a third of the time to compile, and programs run no faster.
+_LEVEL = "xla_backend_optimization_level"
+_CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
 
 _nested = contextvars.ContextVar("nested", default=False)
 
@@ -148,14 +147,8 @@ def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
     if any(needs_guard(eqn, final) for eqn in eqns):
         name, function = function.__name__, guarded(traced, final)
         function.__name__ = name
-    options = _compiler_options() if final else None
+    options = _CPU_OPTIONS if final and platform() == "cpu" else None
     return _Entry(jax.jit(function, compiler_options=options), len(eqns) + _OVERHEAD)
-
-
-def _compiler_options() -> dict[str, Any]:
-    """Ours for this platform, less any that the user has set."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    return {name: on for name, on in _OPTIONS.get(platform(), {}).items() if name not in flags}
 
 
 def _keep(key: Hashable, entry: _Entry) -> None:

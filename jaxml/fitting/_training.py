@@ -30,7 +30,7 @@ from jaxml._runtime.trees import host, is_float, take
 from jaxml.models._groups import Group
 
 # The fits times the numbers in the data, at which the host takes about as long as compiling does.
-_REPAYS_COMPILING = 1e10
+_REPAYS_COMPILING = 1.5e11
 
 
 @contextlib.contextmanager

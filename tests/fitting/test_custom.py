@@ -67,6 +67,7 @@ def test_pytree_rows_and_integer_leaves():
     assert fit.params["order"].dtype.kind == "i"
 
 
+@jax.default_matmul_precision("highest")  # A GPU would round a network's products to TF32.
 def test_an_equinox_module_over_rates_and_seeds():
     x, y = simulate("softmax")
     x = ((x - x.mean(0)) / x.std(0)).astype(np.float32)
