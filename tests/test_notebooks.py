@@ -46,6 +46,8 @@ def test_it_runs_and_shows_what_is_saved(path, tmp_path, monkeypatch):
     monkeypatch.setenv("TQDM_DISABLE", "1")  # A slow machine would draw progress bars on stderr.
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # More would only spin, on matrices this small.
     monkeypatch.delenv("MPLBACKEND", raising=False)
+    if "research" in path.stem:  # It trains for long enough to repay XLA's optimiser.
+        monkeypatch.delenv("XLA_FLAGS")
     notebook = nbformat.read(path, as_version=4)
     saved = kinds(notebook)
 
