@@ -27,7 +27,8 @@ T = TypeVar("T")
 _DEVICE_BLOCK = 512
 # It does this many multiplications in about the time that it takes to launch a hundred operations.
 _LAUNCH_BOUND = 2**34
-_HELD_AT_ONCE = 2**26
+# Half a gigabyte in float32, of which any accelerator holds several.
+_HELD_AT_ONCE = 2**27
 
 # Inside a `portable` function on NumPy nothing can be traced, which saves looking.
 _eager = contextvars.ContextVar("eager", default=False)

@@ -104,7 +104,7 @@ def test_only_many_fits_are_vectorised_and_as_many_as_memory_allows(monkeypatch)
 )
 def test_memory_is_a_few_times_the_data(model, labelled, monkeypatch):
     as_an_accelerator(monkeypatch)
-    x, y = jax.ShapeDtypeStruct((200_000, 64), "f4"), np.arange(200_000) % 2 if labelled else None
+    x, y = jax.ShapeDtypeStruct((400_000, 64), "f4"), np.arange(400_000) % 2 if labelled else None
     monkeypatch.setattr(memory, "on_device", lambda: 40 * memory.size_of(x))
 
     def loss(x):
