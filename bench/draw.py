@@ -64,9 +64,17 @@ def draw(runs, path):
     figure.savefig(path, dpi=150)
 
 
+def _read(name):
+    try:
+        found = json.loads(Path(name).read_text())
+        return {part: found[part] for part in ("machine", "results", "scaling")}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{name} is no results.json: {error}") from error
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.draw", description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path, help="from python -m bench --out")
-    parser.add_argument("--out", type=Path, default="results.png")
+    parser.add_argument("files", nargs="+", type=_read, help="results.json, of python -m bench")
+    parser.add_argument("--out", type=Path, required=True)
     options = parser.parse_args()
-    draw([json.loads(file.read_text()) for file in options.files], options.out)
+    draw(options.files, options.out)

@@ -184,8 +184,9 @@ class Inputs:
         if layout.moves_features:
             if isinstance(self._features, Frame):
                 raise ValueError(
-                    "Rows that are spread over devices or processes must be dense numbers with no "
-                    "gaps. Encode and fill x first, or spread the fits over one process's devices."
+                    "Rows that are spread over devices or processes, by mesh= or jax.set_mesh, "
+                    "must be dense numbers with no gaps. Encode and fill x first, or spread the "
+                    "fits over one process's devices."
                 )
             self.x = self._given_x = self._features = layout.features(self.x)
             self._source = None

@@ -9,6 +9,7 @@ import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 from scipy.sparse import issparse
 
+from jaxml._runtime import placement
 from jaxml._runtime.precision import to_device
 
 T = TypeVar("T")
@@ -37,6 +38,9 @@ def copied(tree: T) -> T:
 
 
 def like(reference: Any, tree: T) -> T:
-    """Arrays that were computed on the host, as JAX arrays if `reference` holds any."""
-    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(reference))
-    return to_device(tree) if on_device else tree
+    """Arrays that were computed on the host, as JAX arrays beside any that `reference` holds."""
+    leaves = jax.tree.leaves(reference)
+    if not any(isinstance(leaf, jax.Array) for leaf in leaves):
+        return tree
+    with placement.beside(leaves):
+        return to_device(tree)

@@ -64,7 +64,7 @@ def using(mesh: Mesh | None, default_axis: str, x: Any) -> Iterator[None]:
         yield
         return
     if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh, but it is {mesh!r:.60}.")
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, but it is a {type(mesh).__name__}.")
     named = [name for name in (FITS, ROWS) if mesh.shape.get(name, 1) > 1]
     if mesh.is_multi_process and (len(named) > 1 or transforming()):
         raise ValueError(

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxml._input.checks import is_traced
 from jaxml._programs import transforming
+from jaxml._runtime import devices
 
 T = TypeVar("T")
 
@@ -57,13 +58,15 @@ def beside(features: list[Any]) -> Iterator[None]:
 def untyped(tree: T) -> T:
     """The user's arrays without shardings in their types, which solvers would have to spell out.
 
-    One that is split stays so, for the compiler to deal with.
+    One that is split stays so, for the compiler to deal with. One that is committed to a device is
+    released if the fits are spread, since every device will need it.
     """
 
     def convert(leaf: Any) -> Any:
         if is_traced(leaf) and any((sharding := jax.typeof(leaf).sharding).spec):
             return jax.sharding.reshard(leaf, sharding.update(spec=jax.P()))
-        if not _is_spread(leaf) or not leaf.is_fully_addressable:
+        released = _is_concrete(leaf) and leaf.committed and devices.current(devices.FITS)
+        if not (released or _is_spread(leaf)) or not leaf.is_fully_addressable:
             return leaf
         if leaf.is_fully_replicated or transforming():
             return jax.device_put(np.asarray(leaf))

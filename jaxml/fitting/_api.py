@@ -20,7 +20,7 @@ from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
 from jaxml._programs import jit
 from jaxml._runtime import devices
-from jaxml._runtime.copies import own_copy
+from jaxml._runtime.copies import like, own_copy
 from jaxml._runtime.failures import nan_if_invalid
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import with_floats_for_integers
@@ -192,8 +192,7 @@ def _labels(fit: Fit, x: Any, offset: Any) -> Any:
     if np.isnan(host(found)).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
     chosen = labels[np.asarray(found, int)]
-    on_device = isinstance(found, jax.Array) and labels.dtype.kind in "bi"
-    return to_device(chosen) if on_device else chosen
+    return like(found, chosen) if labels.dtype.kind in "bi" else chosen
 
 
 @portable(static="kind")

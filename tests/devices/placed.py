@@ -47,8 +47,11 @@ def placements():
     sharded = jax.device_put(X, jax.NamedSharding(data, jax.P("data")))
 
     def on_second(name, x):
-        found = results(name, x)
-        assert all(array.devices() == {second} for array in found)
+        found, derived = results(name, x), []
+        if name == "ridge":
+            errors = jm.laplace(jm.fit(MODELS[name][0], x, Y), x, Y)
+            derived = [errors.cov, errors.se.coef]
+        assert all(array.devices() == {second} for array in (*found, *derived))
         return found
 
     def jitted(x, mesh=None):
@@ -60,6 +63,7 @@ def placements():
     return {
         "plain": (free, lambda name: results(name, jnp.asarray(X))),
         "committed": (free, lambda name: on_second(name, jax.device_put(X, second))),
+        "committed, mesh": (free, lambda name: results(name, jax.device_put(X, second), both)),
         "default_device": (
             lambda: jax.default_device(second),
             lambda n: on_second(n, jnp.array(X)),
