@@ -61,7 +61,7 @@ def test_a_grid_replaces_the_estimators_that_cross_validate(compilations):
     options = {"scoring": "neg_log_loss", "use_legacy_attributes": False, "l1_ratios": [0]}
     theirs = LogisticRegressionCV(Cs=1 / strengths, solver="newton-cg", tol=1e-10, **options)
     assert_allclose(ours.coef_, theirs.fit(X, CLASSES).coef_, 1e-5)
-    assert_allclose(ours.best_params_["l2"], 1 / theirs.C_)
+    assert ours.best_params_["l2"] == strengths[theirs.scores_.mean(axis=(0, 1)).argmax()]
     ours = Regressor(models.linear, grid={"l1": strengths}, standardize=False).fit(X, Y)
     theirs = LassoCV(alphas=strengths / 96, tol=1e-12).fit(X, Y)
     assert_allclose(2 * ours.fit_.cv.scores["loss"][::-1], theirs.mse_path_, 1e-7)
