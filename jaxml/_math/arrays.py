@@ -272,6 +272,11 @@ def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: 
     return jax.lax.switch(lanes.largest(jnp.sum(count > np.array(sizes))), branches)
 
 
+def padded_range(count: int, size: int) -> np.ndarray:
+    """`range(count)`, with the last index repeated until it fills whole runs of a size."""
+    return np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1)
+
+
 def padded_sizes(most: int, least: int) -> list[int]:
     """The few sizes to which JAX pads a subset. Each is another branch to compile."""
     return [size for size in (least, 8 * least // 3) if 3 * size < 2 * most] + [most]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxml._math import threads
-from jaxml._math.arrays import on_cpu
+from jaxml._math.arrays import on_cpu, padded_range
 from jaxml._programs import Jitted, jit, lanes, transforming
 from jaxml._runtime import devices, memory, progress
 from jaxml._runtime.trees import host
@@ -45,11 +45,7 @@ def over_fits(one: Callable[[Any], Any], indices: jax.Array, data: Any, tiny: bo
     if (size := at_once(count, data, tiny)) == 1:
         return jax.lax.map(one, indices)
     # A shorter last batch would be compiled apart.
-    padded = (
-        indices[np.minimum(np.arange(-(-count // size) * size), count - 1)]
-        if count % size
-        else indices
-    )
+    padded = indices[padded_range(count, size)] if count % size else indices
     return jax.tree.map(lambda leaf: leaf[:count], lanes.side_by_side(one, padded, size))
 
 
@@ -69,7 +65,7 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
     if transforming():
         if mesh is None:
             return program(shared, np.arange(count, dtype=np.int32))
-        indices = np.minimum(np.arange(count + -count % ways, dtype=np.int32), count - 1)
+        indices = padded_range(count, ways)
         return jax.tree.map(lambda leaf: leaf[:count], _spread(program, mesh, shared, indices))
     workers = min(count, threads.cores()) if on_cpu() and devices.current() is None else 1
     if size is None:
@@ -79,9 +75,7 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
             else min(-(-count // ways), AT_ONCE)
         )
     while True:
-        # The last chunk is padded with repeats of the last index.
-        padded = np.arange(-(-count // (size * ways)) * size * ways, dtype=np.int32)
-        chunks = np.minimum(padded, count - 1).reshape(-1, size * ways)
+        chunks = padded_range(count, size * ways).reshape(-1, size * ways)
         runner, *fixed = (program,) if mesh is None else (_spread, program, mesh)
         lowered = runner.lower(*fixed, shared, chunks[0])
         results = 2 * len(chunks) * memory.size_of(lowered.out_info)

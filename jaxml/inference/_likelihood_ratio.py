@@ -57,7 +57,7 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
         alike &= estimated | ((few.df == many.df) & (few.scale == many.scale).all())
     else:
         gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
-    df = xp.round(many.size - few.size)
+    df, rounding = xp.round(many.size - few.size), 100 * eps * (size + many.n)
     if on_edge:
         df = df + xp.isinf(host(larger.params.concentration))
     conditions: dict[str, Any] = {
@@ -69,7 +69,7 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
         or not larger.fit.has_offset,
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
-        "are not nested, since the smaller fits better": gain >= -100 * eps * (size + many.n),
+        "are not nested, since the smaller fits better": gain >= -rounding,
     }
     sound: Any = True
     for refusal, holds in conditions.items():
@@ -79,7 +79,7 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
     test = Test.of("Likelihood ratio test", blanked(sound, 2 * gain), df, xp.full_like(df, np.inf))
     if on_edge:
         fewer = Test.of("", test.statistic, xp.maximum(df - 1, 1), test.denominator_df).p_value
-        fewer = xp.where(df > 1, fewer, gain <= 100 * eps * (size + many.n))
+        fewer = xp.where(df > 1, fewer, gain <= rounding)
         test = dataclasses.replace(test, p_value=(test.p_value + fewer) / 2)
     return like(larger.df, test)
 

@@ -37,7 +37,7 @@ def write(path: Path, description: Any, arrays: Arrays) -> None:
         )
     metadata = {"jaxml": str(VERSION), "description": text, "sha256": _checksum(text, arrays)}
     content, path = safetensors.numpy.save(arrays, metadata), path.resolve()
-    path.parent.stat()
+    path.parent.stat()  # So that an error names a missing folder, and not the draft.
     draft = path.with_name(f".{secrets.token_hex(8)}.saving")
     try:
         with draft.open("xb") as file:

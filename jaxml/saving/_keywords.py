@@ -11,6 +11,7 @@ from jaxml.saving._parts import (
     FAMILIES,
     PENALTIES,
     STEPS,
+    activation_name,
     name_in,
     read_part,
     write_part,
@@ -40,9 +41,8 @@ def _write(value: Any, out: Writer, what: str) -> Any:
         return {"step": write_part(STEPS, value, out)}
     if isinstance(value, Preprocessor) and value == standardize():
         return {"step": {"name": "standardize"}}
-    for name, function in ACTIVATIONS.items():
-        if value is function:
-            return {"activation": name}
+    if name := activation_name(value):
+        return {"activation": name}
     return out(value, what)
 
 

@@ -12,7 +12,7 @@ from jaxml._runtime.trees import host
 from jaxml.models._custom.mlp import MLP, Layer, NetworkPredictor
 from jaxml.saving._features import read_features, write_features
 from jaxml.saving._likeness import probe, require_outputs, required
-from jaxml.saving._parts import ACTIVATIONS
+from jaxml.saving._parts import ACTIVATIONS, activation_name
 from jaxml.saving._values import Reader, Writer
 
 
@@ -23,8 +23,8 @@ def _activated(predictor: NetworkPredictor, rows: np.ndarray) -> Any:
 
 def write(predictor: NetworkPredictor, layers: list[Layer], out: Writer) -> dict[str, Any]:
     """The model and its parameters."""
-    named = (name for name, known in ACTIVATIONS.items() if known is predictor.activation)
-    activation = {"name": next(named, "own" if predictor.hidden else "relu")}
+    name = activation_name(predictor.activation) or ("own" if predictor.hidden else "relu")
+    activation = {"name": name}
     if activation["name"] == "own":
         rows = probe(layers[0].bias)
         activation |= {"probe": out(rows), "outputs": out((_activated(predictor, rows),))}

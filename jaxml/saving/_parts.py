@@ -58,6 +58,11 @@ def name_in(table: Table, part: Any) -> str | None:
     return next((name for name, (kind, _) in table.items() if type(part) is kind), None)
 
 
+def activation_name(function: Any) -> str | None:
+    """None for anything but a built-in activation."""
+    return next((name for name, known in ACTIVATIONS.items() if known is function), None)
+
+
 def write_part(table: Table, part: Any, out: Writer) -> dict[str, Any]:
     """Its name and its numbers."""
     if name := name_in(table, part):

@@ -22,6 +22,7 @@ from jaxml._math.arrays import (
     namespace,
     on_cpu,
     on_host,
+    padded_range,
     portable,
     segment_sum,
     sized_for_device,
@@ -253,7 +254,7 @@ def _evaluate(
         return totals, rows.weight.sum(axis=1), jax.tree.map(lambda a: a.swapaxes(1, 2), outputs)
 
     # The last run is filled up with copies of the last block.
-    places = np.minimum(np.arange(runs * at_once), count - 1).reshape(runs, at_once)
+    places = padded_range(count, at_once).reshape(runs, at_once)
     found = loop_map(of_blocks, (blocks.rows[places], blocks.owner[places]), heavy=runs > 2)
     sums, weights, outputs = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], found)
     sums, weights = (segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights))

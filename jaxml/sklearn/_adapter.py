@@ -118,6 +118,10 @@ class Adapter(BaseEstimator):
         task = {"task": self._task} if _defaults(self.model).get("task", ...) is None else {}
         return functools.partial(self.model, **task | self._keywords)
 
+    def _family(self) -> Any:
+        """That of a linear model, and None for any other."""
+        return getattr(self._first_model(), "family", None)
+
     def _first_model(self) -> Model:
         """That of the grid's first candidate, whose kind is that of them all."""
         model = made(candidates(self._make, Grid.of(self.grid))[0] if self.grid else self._make())

@@ -41,7 +41,7 @@ class Classifier(ClassifierMixin, Adapter):
     _task = "classification"
 
     def __sklearn_tags__(self) -> Any:
-        tags, family = super().__sklearn_tags__(), getattr(self._first_model(), "family", None)
+        tags, family = super().__sklearn_tags__(), self._family()
         tags.classifier_tags.multi_class = getattr(family, "kind", None) != "logit"
         return tags
 
@@ -51,13 +51,12 @@ class Classifier(ClassifierMixin, Adapter):
         """Fits the model. `groups` are kept together in the folds. `offset` is as for `jm.fit`."""
         X, labels = self._checked(X, reset=True), column_or_1d(y, warn=True)
         assert_all_finite(labels, input_name="y")
-        ordinal = isinstance(getattr(self._first_model(), "family", None), Ordinal)
         check_classification_targets(labels)
         if len(found := np.unique(labels)) == 1:
             raise ValueError(f"y holds one class, {found[0]!r}, and a classifier needs two.")
         if len(found) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
             raise ValueError("Only binary classification is supported. Use models.softmax.")
-        ordered = ordinal and categories_of("y", y).ordered
+        ordered = isinstance(self._family(), Ordinal) and categories_of("y", y).ordered
         self._fit(X, y if ordered else labels, sample_weight, groups, offset)
         self.classes_ = np.sort(
             np.array(self.fit_.classes, object if found.dtype == object else None)

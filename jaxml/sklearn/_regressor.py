@@ -74,7 +74,7 @@ class Regressor(RegressorMixin, Adapter):
 
     @property
     def _is_cox(self) -> bool:
-        return isinstance(getattr(self._first_model(), "family", None), Cox)
+        return isinstance(self._family(), Cox)
 
     @property
     def coef_(self) -> np.ndarray:

@@ -158,7 +158,8 @@ def _coded(
     lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
     floating = unpenalised = unridged & ~lasso
     if own is not None:
-        unpenalised, floating = unridged & ~lasso & _left_alone(host(own), features.encoding.sizes)
+        own = host(own)
+        unpenalised, floating = unpenalised & _left_alone(own, features.encoding.sizes)
         lasso = np.zeros_like(lasso)
 
     def make() -> tuple[Features, Design]:
@@ -168,7 +169,7 @@ def _coded(
     flags = np.r_[unpenalised, floating, lasso].tobytes()
     features, x = inputs.shared((Identical(x), flags, intercept), make)
     if own is not None and own.restricts and not is_traced(own):
-        _require_zero_allowed(host(own), features.encoding, l2.dtype)
+        _require_zero_allowed(own, features.encoding, l2.dtype)
     return features, x
 
 

@@ -108,7 +108,8 @@ class Pool:
         xp, folds, weight = namespace(self.rows), self.problems.folds, self.rows.weight
         ids, (n, p) = folds.ids[layer], self.rows.design.shape
         if is_launch_bound(len(members) * n * p, p):
-            return self._described(vmap(lambda m: self._sums_within(ids != m), members), xp)
+            sums = vmap(lambda member: self._sums_where(weight * (ids != member)), members)
+            return self._described(sums, xp)
         outside = weight * ((ids < members[0]) | (ids > members[-1]))
         sums = cond(outside.any(), lambda: self._sums_where(outside), self._nothing)
         sums = jax.tree.map(lambda leaf: leaf[None], sums)
@@ -244,9 +245,6 @@ class Pool:
         return sum_blocks(
             of_block, n, max(2 * p, BLOCK_FLOATS // self.rows.design.per_row), devices.row_shards()
         )
-
-    def _sums_within(self, rows: Array) -> Sums:
-        return self._sums_where(self.rows.weight * rows)
 
     def _held_out(self, fold: Array) -> Sums:
         xp, blocks = namespace(self.rows), self.blocks
