@@ -17,6 +17,7 @@ from jaxml._math.logits import sigmoid
 from jaxml._math.output import Kind
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.snapshots import Snapshots
+from jaxml._runtime.trees import is_float
 
 
 class Targets(NamedTuple):
@@ -235,6 +236,14 @@ def measurements(inputs: Inputs) -> Array:
 def two_classes(name: str, classes: Classes | None, inputs: Inputs) -> tuple[Array, Classes]:
     """`y` as 0 and 1, and the labels that these stand for."""
     default = (0, 1) if is_traced(inputs.labels) else None
+    labels = inputs.classes if classes is None and is_float(inputs.labels) else None
+    # Two fractions are labels to `logistic`, but may be proportions to a binomial.
+    if labels and min(labels) >= 0 and max(labels) <= 1 and (name != "bernoulli" or labels[2:]):
+        rule = (
+            "hold class labels (for proportions of n, give models.glm a family with trials=n, "
+            "and pass y * n in place of weight=n)"
+        )
+        inputs.require_of_y(inputs.labels % 1 == 0, inputs.labels, rule)
     classes = resolve(classes or default, inputs)
     if len(classes) != 2:
         subject = "logistic" if name == "bernoulli" else f"The {name} family"

@@ -45,8 +45,8 @@ class Bounds(Penalty):
         return Bounds(ends[0], ends[1], (names[0], names[1]))
 
     def bind(self, columns: list[Any], present: Array) -> "Bounds":
-        low = _by_term("low", self.low, self.names[0], -np.inf, columns)
-        high = _by_term("high", self.high, self.names[1], np.inf, columns)
+        low = by_term("low", self.low, self.names[0], -np.inf, columns)
+        high = by_term("high", self.high, self.names[1], np.inf, columns)
         xp, ordered = namespace(low, high), _require_order(low, high, columns)
         return Bounds(xp.where(ordered, low, np.nan), xp.where(ordered, high, np.nan))
 
@@ -108,7 +108,8 @@ def _margin(coef: Array) -> Array:
     return _ROUNDINGS * float(np.finfo(coef.dtype).eps) * abs(coef)
 
 
-def _by_term(name: str, end: Array, names: Any, default: float, columns: list[Any]) -> Array:
+def by_term(name: str, end: Array, names: Any, default: float, columns: list[Any]) -> Array:
+    """An option for each term. With `names` it is for those columns, and others get `default`."""
     known = list(dict.fromkeys(columns))
     if names is None and end.shape == (len(columns),):
         return end

@@ -2,21 +2,19 @@
 
 from typing import Any
 
-import jax
-
 from jaxml import families
 from jaxml._core.contracts import Model, Solver
 from jaxml.families._binary import Bernoulli
 from jaxml.families._categorical import Categorical
-from jaxml.models._linear.options import linear_model
+from jaxml.models._linear.options import Strength, linear_model
 from jaxml.penalties import Penalty
 
 _NAMES = ("gaussian", "binomial", "probit", "poisson", "negative_binomial", "gamma")
 
 
 def linear(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
@@ -29,7 +27,8 @@ def linear(
     A row's loss is half its squared error, so `l2` is the `alpha` of scikit-learn's `Ridge`.
 
     Args:
-        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
+            column, in which a column that is not named gets 0.
         l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled by the training rows' standard
             deviation. Coefficients are reported in the user's units either way.
@@ -51,8 +50,8 @@ def linear(
 
 
 def logistic(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
@@ -67,7 +66,8 @@ def logistic(
     A row's loss is its log loss, so `l2` is scikit-learn's `1 / C`.
 
     Args:
-        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
+            column, in which a column that is not named gets 0.
         l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
@@ -90,8 +90,8 @@ def logistic(
 
 
 def softmax(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
@@ -104,7 +104,8 @@ def softmax(
     """Multinomial logistic regression. Without `l1`, coefficients sum to 0 over the classes.
 
     Args:
-        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
+            column, in which a column that is not named gets 0.
         l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
@@ -121,8 +122,8 @@ def softmax(
 
 
 def poisson(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
@@ -135,7 +136,8 @@ def poisson(
     A row's loss is its whole negative log-likelihood.
 
     Args:
-        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
+            column, in which a column that is not named gets 0.
         l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
@@ -151,8 +153,8 @@ def poisson(
 
 def glm(
     family: families.Family | str,
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     solver: Solver | None = None,
@@ -166,7 +168,8 @@ def glm(
 
     Args:
         family: From `jaxml.families`, or the name of one there that needs no argument.
-        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, or one per column.
+        l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
+            column, in which a column that is not named gets 0.
         l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.

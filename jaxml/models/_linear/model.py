@@ -1,6 +1,7 @@
 """A generalised linear model, and how it binds to data."""
 
 import dataclasses
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -27,11 +28,20 @@ from jaxml.families._weighted import ClassWeight, ClassWeighted
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
+from jaxml.penalties._bounds import by_term
 from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
+
+
+@frozen
+class NamedStrengths:
+    """An `l1` or `l2` that was given as a dict by column. Any other column gets 0."""
+
+    names: tuple[Hashable, ...] = static()
+    values: Array
 
 
 @frozen
@@ -136,10 +146,14 @@ def _present(x: Design, inputs: Inputs) -> Array:
 
 def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Array:
     value, columns = inputs.floats(value), (features.encoding.width,)
+    if isinstance(value, NamedStrengths):
+        sizes = features.encoding.sizes
+        terms = by_term(name, value.values, value.names, 0, features.sources())
+        return terms[sizes.cumsum() - sizes]
     if value.shape not in ((), columns):
         raise ValueError(
-            f"{name} must be a number or one per column, {columns}, but it has shape "
-            f"{value.shape}. To try several values, pass them to cross_validate as a grid."
+            f"{name} must be a dict by column, a number or one per column, {columns}, but it has "
+            f"shape {value.shape}. To try several values, pass them to cross_validate as a grid."
         )
     return value
 

@@ -1,6 +1,9 @@
 """Checks the options of a linear model."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from jax.typing import ArrayLike
 
 from jaxml import families
 from jaxml._core.contracts import checked_solver
@@ -8,16 +11,23 @@ from jaxml._data.classes import declared
 from jaxml._input import tables
 from jaxml._input.checks import one_of
 from jaxml._input.domains import NONNEGATIVE
+from jaxml._math.arrays import namespace
 from jaxml._runtime.options import hyperparameter
 from jaxml.families._joint import Joint
 from jaxml.families._weighted import ClassWeight
 from jaxml.models._linear.joint import JointGLM
-from jaxml.models._linear.model import GLM
+from jaxml.models._linear.model import GLM, NamedStrengths
 from jaxml.penalties import Penalty
 from jaxml.preprocessing._features import steps_of
 
+# An `l1` or `l2`: a number, one for each column, or a dict by column.
+Strength = ArrayLike | Mapping[Any, ArrayLike]
+
 
 def _checked_strength(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        values = [hyperparameter(f"{name}[{k!r}]", v, NONNEGATIVE) for k, v in value.items()]
+        return NamedStrengths(tuple(value), namespace(values).asarray(values))
     return hyperparameter(name, tables.by_position(name, value), NONNEGATIVE, rank=None)
 
 

@@ -10,15 +10,15 @@ from jaxml._runtime.options import hyperparameter
 from jaxml.families._cox import Cox
 from jaxml.families._ordinal import Ordinal
 from jaxml.families._quantile import Pinball
-from jaxml.models._linear.options import linear_model
+from jaxml.models._linear.options import Strength, linear_model
 from jaxml.penalties import Penalty
 
 _INSIDE = Domain("lie strictly between 0 and 1", lambda p: (p > 0) & (p < 1))
 
 
 def cox(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     *,
     preprocess: Any = None,
@@ -46,8 +46,8 @@ def cox(
 
 
 def ordinal(
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     *,
     preprocess: Any = None,
@@ -78,8 +78,8 @@ def ordinal(
 
 def quantile(
     quantile: jax.typing.ArrayLike = 0.5,
-    l2: jax.typing.ArrayLike = 0.0,
-    l1: jax.typing.ArrayLike | None = None,
+    l2: Strength = 0.0,
+    l1: Strength | None = None,
     standardize: bool = True,
     intercept: bool = True,
     *,
