@@ -36,6 +36,8 @@ def write(path: Path, description: Any, arrays: Arrays) -> None:
             "fewer fits."
         )
     metadata = {"jaxml": str(VERSION), "description": text, "sha256": _checksum(text, arrays)}
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file, so jm.save will not replace it.")
     content, path = safetensors.numpy.save(arrays, metadata), path.resolve()
     path.parent.stat()  # So that an error names a missing folder, and not the draft.
     draft = path.with_name(f".{secrets.token_hex(8)}.saving")

@@ -27,6 +27,13 @@ def _reading(rows: Any, params: Parts) -> Iterator[Inputs]:
         yield Inputs(precision, rows[0], offset=rows[1])
 
 
+def _predicted(predictor: CustomPredictor, params: Parts, rows: Any) -> Any:
+    with _reading(rows, params) as inputs:
+        # Made-up integers may overflow or be out of range, which only rows with weight must not.
+        inputs.weight = np.zeros_like(inputs.weight)
+        return host(predictor.predict(params, inputs))
+
+
 def _names(predictor: CustomPredictor) -> tuple[str, ...]:
     return tuple(map(jax.tree_util.keystr, predictor.forward.skeleton.paths()))
 
@@ -48,9 +55,7 @@ def write(predictor: CustomPredictor, params: Parts, out: Writer) -> dict[str, A
     if isinstance(model, Distribution):
         prior = {"has_prior": model.log_prior is not None}
         return node | {"distribution": out.fields(model, _DISTRIBUTION) | prior}
-    with _reading(rows, params) as inputs:
-        outputs = jax.tree.leaves(host(predictor.predict(params, inputs)))
-    return node | {"outputs": out(tuple(outputs))}
+    return node | {"outputs": out(tuple(jax.tree.leaves(_predicted(predictor, params, rows))))}
 
 
 def _model(node: Any, source: Reader, like: Any) -> FunctionModel | Distribution:
@@ -73,6 +78,7 @@ def read(node: Any, source: Reader, like: Any) -> tuple[CustomPredictor, Parts]:
         require(_names(predictor) == source(node["names"]), "the names of its parameters")
         shapes = [jax.tree.map(np.shape, [p.free, p.fixed, p.state]) for p in (params, wanted)]
         require(shapes[0] == shapes[1], "the shapes of its parameters or its state")
-        if "outputs" in node:
-            require_outputs(predictor.predict(params, inputs), source(node["outputs"]), "predict")
+    if "outputs" in node:
+        outputs = source(node["outputs"])
+        require_outputs(lambda rows: _predicted(predictor, params, rows), rows, outputs, "predict")
     return predictor, params

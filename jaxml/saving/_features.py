@@ -131,5 +131,6 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
             mapped = Mapped(own.apply, (), (jax.tree.unflatten(structure, source(node["state"])),))
         traces = exact_matmul(snapshot)(mapped.flat, abstract(rows, 1))
     mapped = dataclasses.replace(mapped, traces=traces)
-    require_outputs(_mapped(mapped, rows), source(node["outputs"]), f"the {what} in preprocess")
+    outputs = source(node["outputs"])
+    require_outputs(lambda rows: _mapped(mapped, rows), rows, outputs, f"the {what} in preprocess")
     return mapped

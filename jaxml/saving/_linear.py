@@ -58,7 +58,8 @@ def _read_family(node: Any, source: Reader, like: Any) -> tuple[Family, Snapshot
     require(type(family).__name__ == node["class"], "its family")
     with following(z):
         snapshots = family.link_snapshots(z.dtype) if isinstance(family, Custom) else {}
-    require_outputs(_linked(family, snapshots, z), source(node["outputs"]), "the inverse link")
+    link = functools.partial(_linked, family, snapshots)
+    require_outputs(link, z, source(node["outputs"]), "the inverse link")
     return family, snapshots
 
 

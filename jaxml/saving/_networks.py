@@ -56,6 +56,6 @@ def read(node: Any, source: Reader, like: Any) -> tuple[NetworkPredictor, list[L
     rest = shape, node["output"], source(node["classes"])
     predictor = NetworkPredictor(traces, features, function, hidden, *rest)
     if own:
-        outputs = _activated(predictor, source(activation["probe"]))
-        require_outputs(outputs, source(activation["outputs"]), "the activation")
+        rows, outputs = source(activation["probe"]), source(activation["outputs"])
+        require_outputs(lambda rows: _activated(predictor, rows), rows, outputs, "the activation")
     return predictor, layers
