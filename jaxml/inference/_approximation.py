@@ -19,12 +19,13 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
 from jaxml._runtime.trees import frozen, host, static
+from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
-from jaxml.inference._tests import Test, contrasts_of, quadratic_form
+from jaxml.inference._tests import Test, contrasts_of, wald
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -32,6 +33,9 @@ from jaxml.models._linear.predictor import LinearPredictor
 @frozen
 class Laplace(Tabular):
     """The result of `jm.laplace`. It prints as a table of coefficients.
+
+    The table gives each level of a factor against the first. `se`, `cov`, `p_values` and `interval`
+    are those of `params`, where a penalised factor has a coefficient for every level.
 
     Attributes:
         valid: False, with NaN results, if a traced call would have raised had it been concrete.
@@ -70,7 +74,7 @@ class Laplace(Tabular):
     @property
     def p_values(self) -> Any:
         """Two-sided Wald tests that each parameter is 0, shaped like `params`."""
-        return self._shaped(self._tests[1])
+        return self._shaped(self._tests(self._values, self._blanked(self._errors))[1])
 
     @property
     def scale(self) -> Any:
@@ -155,13 +159,14 @@ class Laplace(Tabular):
         A constrained parameter's interval is symmetric in its logarithm or log-odds, and so stays
         in range.
         """
-        lower, upper = map(self._blanked, self._ends(level))
+        lower, upper = map(self._blanked, self._ends(self._values, self._errors, level))
         return self._shaped(lower), self._shaped(upper)
 
     def wald(self, terms: str | Sequence[str] | None = None) -> Test:
         """Tests that some parameters are all 0, from their covariance.
 
-        The result is NaN if the data do not determine them, or too few clusters their covariance.
+        Of collinear terms it tests the combinations that the data determine, and `df` is their
+        rank. The result is NaN if there are none, or too few clusters for their covariance.
 
         Args:
             terms: Names as in the printed table. A column's name means all its terms, and an
@@ -169,10 +174,8 @@ class Laplace(Tabular):
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
-        used = np.flatnonzero(contrasts.any(axis=0))
-        cov = host(self.cov)[np.ix_(used, used)]
-        squares = quadratic_form(contrasts[:, used].astype(cov.dtype), self._values[used], cov)
-        return like(self.df, Test.of("Wald test", squares, len(contrasts), host(self.df)))
+        estimates = host(self.estimates)
+        return like(self.df, wald(contrasts, self._values, _covariance(estimates), estimates))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -243,12 +246,10 @@ class Laplace(Tabular):
     def _errors(self) -> Any:
         return square_root(_covariance(host(self.estimates)).diagonal())
 
-    @property
-    def _tests(self) -> tuple[Any, Any]:
+    def _tests(self, values: Any, errors: Any) -> tuple[Any, Any]:
         """Each estimate over its error, and the p-value of that."""
-        values, errors = self._values, self._errors
         xp = namespace(values, errors)
-        tested = host(self.estimates.determined) & ((values != 0) | (errors != 0)) & ~self._positive
+        tested = ~xp.isnan(errors) & ((values != 0) | (errors != 0)) & ~self._positive
         with np.errstate(all="ignore"):
             ratios = xp.where(tested, values, 1) / xp.where(tested, errors, 1)
         return blanked(tested, ratios), blanked(tested, 2 * t_tail(ratios, host(self.df)))
@@ -257,8 +258,8 @@ class Laplace(Tabular):
         return blanked(host(self.estimates.determined), vector)
 
     @np.errstate(all="ignore")
-    def _ends(self, level: float) -> tuple[Any, Any]:
-        values, width = self._values, t_critical(level, host(self.df)) * self._errors
+    def _ends(self, values: Any, errors: Any, level: float) -> tuple[Any, Any]:
+        width = t_critical(level, host(self.df)) * errors
         if self.space is None or not any(self.space.constrained):
             xp, positive = namespace(values, width), self._positive
             ratio = xp.exp(width / xp.where(positive, values, np.inf))
@@ -273,6 +274,14 @@ class Laplace(Tabular):
         pieces = [piece[()] for piece in unraveled(vector, fitted(params))]
         return self.fit.predictor.unpack(refilled(params, like(self.df, pieces)))
 
+    def _reported(self, level: float) -> tuple[Any, Any, Any, Any]:
+        """Estimates, errors and intervals' ends, with each level of a factor against the first."""
+        contrasts, estimates = Contrasts.of(self.fit), host(self.estimates)
+        values = contrasts(self._values)
+        errors = square_root(contrasts.variances(_covariance(estimates)))
+        known = contrasts.determined(estimates)
+        return values, *(blanked(known, a) for a in (errors, *self._ends(values, errors, level)))
+
     def _table(self) -> Table:
         title = f"Laplace: {self.estimates.n:.10g} observations"
         if self.weight_kind in ("precision", "sampling"):
@@ -285,14 +294,17 @@ class Laplace(Tabular):
             title += f"; sandwich errors ({self.sandwich})"
         if np.any(host(self.scale) != 1):
             title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
-        title = "; ".join(filter(None, [title, positive_class(self.fit)]))
-        errors, lower, upper = map(self._blanked, (self._errors, *self._ends(0.95)))
-        columns = self._values, errors, *self._tests, lower, upper
+        firsts = Contrasts.of(self.fit).firsts
+        coding = "levels against the first" * bool(firsts.size)
+        title = "; ".join(filter(None, [title, coding, positive_class(self.fit)]))
+        values, errors, lower, upper = self._reported(0.95)
+        columns = values, errors, *self._tests(values, errors), lower, upper
         header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
         numbers = list(zip(header, map(np.asarray, columns), strict=True))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
             names, order = predictor.layout(self.params, estimated=True)
-            numbers = picked(numbers, order)
+            shown = np.flatnonzero(~np.isin(order, firsts))
+            names, numbers = picked(names, shown), picked(numbers, order[shown])
         else:
             names = [("term", self.names)]
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
@@ -315,7 +327,7 @@ class Laplace(Tabular):
         own = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
         df = np.round(found.size) - predictor.has_intercept * outputs - own
         if self.sandwich or found.penalty:
-            test = self.wald() if len(contrasts_of(self.fit, self.names, None)) else None
+            test = self.wald() if len(contrasts_of(self.fit, self.names, None).places) else None
         else:
             with np.errstate(all="ignore"):
                 squares = np.sum((null - deviance) / found.scale**2)

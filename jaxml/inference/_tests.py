@@ -8,12 +8,15 @@ import numpy as np
 
 from jaxml._core.display import Table, Tabular
 from jaxml._core.fit import Fit
+from jaxml._input.checks import is_traced
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, namespace, special_functions
+from jaxml._math.arrays import Array, cond, namespace, special_functions, stop_gradient
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.fitting._warnings import listed
+from jaxml.inference._contrasts import Contrasts, without_errors
+from jaxml.inference._curvature import Estimates
 from jaxml.models._linear.predictor import LinearPredictor
 
 
@@ -64,15 +67,14 @@ class Test(Tabular):
         return np.ndim(self.statistic) > 0
 
 
-def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> np.ndarray:
-    """The independent combinations of the named numbers that are 0 if some terms have no effect.
+def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Contrasts:
+    """The rows of a table that are 0 if some terms have no effect.
 
-    With None, the terms are all but the intercepts. A reference level and a softmax's last class
-    add nothing. Nor does the mean of a factor's levels, for which the intercept can stand in.
+    With None, the terms are all but the intercepts. A factor's first level and a softmax's last
+    class add nothing.
     """
     predictor, free = fit.predictor, np.ones(len(names), bool)
     aliases = [{name, re.sub(r"\[[^\]]*\]$", "", name)} for name in names]
-    factors: Any = ()
     if isinstance(predictor, LinearPredictor):
         encoding, count = predictor.features.encoding, len(names) - len(predictor.own_names)
         outputs = count // (len(predictor.terms) + 1)
@@ -86,33 +88,57 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> np.
             {names[j], sources[j // outputs], own[j // outputs]} for j in range(count)
         ]
         by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
-        by_output = np.arange(outputs) < outputs - predictor.model.family.shift_invariant
+        by_output, intercept = np.ones(outputs, bool), fit.params.intercept
+        if predictor.model.family.shift_invariant:
+            absent = [] if is_traced(intercept) else np.flatnonzero(np.isinf(intercept))
+            by_output[np.delete(np.arange(outputs), absent)[-1]] = False
         free[:count], free[count:] = np.outer(by_term, by_output).ravel(), terms is not None
-        factors = [
-            np.arange(count).reshape(-1, outputs)[factor.start : factor.stop]
-            for factor in encoding.factors
-            if predictor.model.intercept and not factor.referenced
-        ]
+    contrasts = Contrasts.of(fit)
+    free[contrasts.firsts] = False
     for term in terms or ():
         if not any(term in each for each in aliases):
             raise ValueError(f"terms names {term!r}, but the fit's terms are {listed(names)}.")
     chosen = free & [terms is None or not each.isdisjoint(terms) for each in aliases]
     if terms is not None and not chosen.any():
         raise ValueError(f"terms is {list(terms)}, of which none was estimated.")
-    contrasts = np.eye(len(names), dtype=np.int8)
-    for levels in (levels[free[levels]] for places in factors for levels in places.T):
-        if len(levels) and chosen[levels].all():
-            contrasts[levels, levels[0]], chosen[levels[0]] = -1, False
-    return contrasts[chosen]
+    return contrasts.rows(np.flatnonzero(chosen))
 
 
 @exact_matmul
 @np.errstate(all="ignore")
-def quadratic_form(contrasts: Array, values: Array, cov: Array) -> Array:
-    """The contrasts' squared distance from 0 in their covariance, or NaN if that is singular."""
-    xp, values, cov = namespace(values, cov), contrasts @ values, contrasts @ cov @ contrasts.T
+def wald(contrasts: Contrasts, values: Array, cov: Array, estimates: Estimates) -> Test:
+    """Tests that each combination of some contrasts that the data determine is 0.
+
+    Args:
+        contrasts: From `contrasts_of`.
+        values: The fitted numbers.
+        cov: Their covariance, which need only be right for such combinations.
+        estimates: The rest of the approximation.
+    """
+    xp, null_space = namespace(values, cov, estimates), stop_gradient(estimates.null_space)
+    slopes = stop_gradient(contrasts(estimates.jacobian)) * (null_space.unit > 0)[None]
+    sizes = abs(slopes * null_space.unit[None]).max(axis=1, initial=0)
+    live = sizes > 0
+    values, cov = xp.where(live, contrasts(values), 0), contrasts(contrasts(cov).T)
+
+    def estimable() -> tuple[Array, Array, Array]:
+        """The same in a basis whose leading combinations move along the null space."""
+        scale = live / xp.where(live, sizes, 1)
+        moves = (slopes * scale[:, None]) @ null_space.projector.T
+        directions, lengths, _ = linalg.svd(xp.hstack([moves, 2 * xp.diag(~live)], dtype=cov.dtype))
+        # Each target has its own null space and its own units, which the basis must not mix.
+        noise = stop_gradient(estimates.scale).ravel()
+        basis = directions.T * (scale / noise[contrasts.places % len(noise)])[None]
+        lost = (live & contrasts.involve(without_errors(estimates))).any()
+        return xp.where(lost, np.nan, basis @ values), basis @ cov @ basis.T, lengths <= 1
+
+    collinear = (live & contrasts.involve(~estimates.determined)).any()
+    values, cov, tested = cond(collinear, estimable, lambda: (values, cov, live))
+    identity, rank = xp.eye(len(cov), dtype=cov.dtype), tested.sum().astype(cov.dtype)
+    cov = xp.where(tested[:, None] & tested[None], cov, identity)
     errors = xp.sqrt(cov.diagonal())
-    correlation, ratios = cov / errors[:, None] / errors[None], values / errors
-    margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * np.eye(len(cov), dtype=cov.dtype)
-    regular = linalg.is_positive_definite(correlation - margin)
-    return blanked(regular, ratios @ linalg.inverse(correlation) @ ratios)
+    correlation, ratios = cov / errors[:, None] / errors[None], xp.where(tested, values / errors, 0)
+    margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * identity
+    regular = linalg.is_positive_definite(correlation - margin) & (rank > 0)
+    squares = blanked(regular, ratios @ linalg.inverse(correlation) @ ratios)
+    return Test.of("Wald test", squares, rank, estimates.df)

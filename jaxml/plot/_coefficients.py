@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -11,8 +10,8 @@ from jaxml._core.display import entries
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._input.tables import names_or_positions
-from jaxml._runtime.trees import is_float
 from jaxml.inference import BayesianLinear, Laplace
+from jaxml.inference._contrasts import Contrasts
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
 from jaxml.plot._terms import outputs, quantity, spreads
@@ -40,11 +39,13 @@ def coefficients(
 ) -> Axes:
     """A forest plot: one row per term, with a point for each class or target.
 
+    Each level of a factor is drawn against the first, which is at 0.
+
     Args:
         result: A fit of a generalised linear model, tuned or not. Or, for intervals too, the result
             of `jm.laplace` or `jm.bayesian_linear`. Or a dict of several by name, to compare them.
         x: The features. Each coefficient is then multiplied by its column's standard deviation,
-            so that columns in different units can be compared.
+            so that columns in different units can be compared. A level's is its indicator's.
         level: The probability of the intervals.
         top: The most terms to draw. The largest are kept, and the axis says so.
         sort: Whether to put the largest first, instead of keeping the order of the columns.
@@ -86,6 +87,8 @@ def coefficients(
     what = quantity(x) if linear else "estimate"
     if not all(isinstance(one, Fit) for one in several.values()):
         what += f", with {100 * level:g}% interval"
+    if any(map(_has_levels, several.values())):
+        what += "\n(levels against the first)"
     if len(notes) == 1 and (note := notes.pop()):
         what += f"\n({note})"
     titles(ax, what, f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes)))
@@ -96,6 +99,15 @@ def coefficients(
 def _is_linear(result: Any) -> bool:
     fit = result.fit if isinstance(result, Laplace) else result
     return isinstance(fit, BayesianLinear) or isinstance(fit.settled().predictor, LinearPredictor)
+
+
+def _has_levels(result: Result) -> bool:
+    fit = result.fit if isinstance(result, Laplace) else result
+    if isinstance(fit, BayesianLinear):
+        return False
+    fit = fit.settled()
+    factors = fit.predictor.features.encoding.factors if _is_linear(fit) else ()  # type: ignore[attr-defined]
+    return any(factor.referenced for factor in factors) or bool(Contrasts.of(fit).firsts.size)
 
 
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
@@ -110,14 +122,16 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
                 "its parameters, pass the result of jm.laplace."
             )
         result = fit = result.settled()
-        ends = [jax.tree.map(lambda a: a * np.nan, result.params)] * 2
+        values = Contrasts.of(fit)(entries(fit.params))
+        ends = [values * np.nan] * 2
+    elif isinstance(result, Laplace):
+        values, _, *ends = result._reported(level)
     else:
-        ends = result.interval(level)
-    trees = [result.params, *ends]
+        values, *ends = map(entries, (result.params, *result.interval(level)))
+    rows = np.transpose([values, *ends])
     if not _is_linear(result):
         if x is not None:
             raise ValueError("x rescales the coefficients of linear models only. Leave it out.")
-        rows = np.transpose([entries(list(filter(is_float, jax.tree.leaves(t)))) for t in trees])
         return [_Series(entry(name), dict(zip(distinct(result.names), rows, strict=True)))]
     width, shape = len(result.params.coef), np.shape(result.params.intercept)
     if isinstance(fit, BayesianLinear):
@@ -126,10 +140,9 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
     else:
         terms = fit.predictor.terms
         labels = list(outputs(fit.predictor, shape).values())
-    table = np.stack([np.reshape(tree.coef, (width, len(labels))) for tree in trees], axis=-1)
-    table = table * spreads(x, terms, fit)[:, None, None]
+    table = rows[: (width + 1) * len(labels)].reshape(width + 1, len(labels), 3)
+    first, table = table[width:], table[:width] * spreads(x, terms, fit)[:, None, None]
     if intercept:
-        first = np.stack([np.reshape(tree.intercept, (1, -1)) for tree in trees], axis=-1)
         terms, table = ["intercept", *terms], np.concatenate([first, table])
     return [
         _Series(entry(name, label), dict(zip(distinct(terms), table[:, j], strict=True)))

@@ -15,9 +15,10 @@ from jaxml.plot._text import short
 
 
 def spreads(x: Any, terms: Sequence[str], result: Any) -> np.ndarray:
-    """The standard deviation of each term's column in `x`. It is 1 for a level, or without `x`.
+    """The standard deviation of each term's column in `x`, or 1 without `x`.
 
-    `x` holds the rows that a fit or a path takes, or a column for each term.
+    `x` holds the rows that a fit or a path takes, or a column for each term. A level's column is
+    its indicator.
     """
     if x is None:
         return np.ones(len(terms))
@@ -27,7 +28,7 @@ def spreads(x: Any, terms: Sequence[str], result: Any) -> np.ndarray:
             tables.with_columns(x, result.columns, unused=features.unused(result.columns or ()))
         ) as inputs:
             scaling = host(features.read(inputs).design).moments(inputs.weight, True)
-        return scaling.unit(standardize=True) * (scaling.varies | scaling.levels)
+        return scaling.scale * (scaling.varies | scaling.held)
     if (columns := tables.column_names(x)) is not None:
         named = dict(zip(tables.names_or_positions(columns, 0), columns, strict=True))
         if missing := [term for term in terms if term not in named]:

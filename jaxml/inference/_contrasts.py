@@ -1,0 +1,98 @@
+"""Treatment contrasts: each level of a factor against its first.
+
+A penalised factor has a coefficient for every level. The data cannot tell a shift of them all from
+a change in the intercept, so each carries the prior's variance along that shift, which cancels in
+their differences.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._core.fit import Fit
+from jaxml._math.arrays import Array, namespace
+from jaxml.inference._curvature import Estimates
+from jaxml.inference._density import fitted
+from jaxml.models._linear.predictor import LinearPredictor
+
+
+class Contrasts(NamedTuple):
+    """A linear map from a fit's numbers to those that are reported, each one plus a shift.
+
+    Attributes:
+        places: Each reported number's place among the fitted ones.
+        firsts: The places of the first levels that are taken away, shape `(factors, outputs)`.
+        shifts: Each reported number's row of `_shifts`.
+    """
+
+    places: np.ndarray
+    firsts: np.ndarray
+    shifts: np.ndarray
+
+    @staticmethod
+    def of(fit: Fit) -> "Contrasts":
+        """Those that a fit with reference levels would have as its parameters, in the same order.
+
+        The intercept takes up the first levels. If there is none, thresholds do, or one factor.
+        """
+        arrays, predictor = fitted(fit.solution.params), fit.predictor
+        places = np.arange(sum(map(np.size, arrays)))
+        shifts = np.zeros_like(places)
+        if not isinstance(predictor, LinearPredictor):
+            return Contrasts(places, np.zeros((0, 1), int), shifts)
+        terms, outputs = len(arrays[0]), np.size(arrays[1])
+        by_term = shifts[: (terms + 1) * outputs].reshape(-1, outputs)
+        gain, encoding = 1 + np.arange(outputs), predictor.features.encoding
+        factors = [factor for factor in encoding.factors if not factor.referenced]
+        if predictor.has_intercept:
+            by_term[-1] = gain
+        elif predictor.model.intercept:
+            shifts[by_term.size :] = gain + outputs
+        elif factors:
+            factors.remove(whole := max(factors, key=lambda factor: factor.unpenalised))
+            by_term[whole.start : whole.stop] = gain
+        firsts: list[int] = []
+        for start, stop, *_ in factors:
+            if len(present := np.flatnonzero(np.asarray(encoding.shares)[start:stop])) > 1:
+                by_term[start:stop] = gain + (2 + len(firsts)) * outputs
+                firsts.append(start + present[0])
+        return Contrasts(places, np.add.outer(outputs * np.array(firsts, int), gain - 1), shifts)
+
+    def __call__(self, array: Array) -> Array:
+        """Applies the map to an array's first axis."""
+        return array[self.places] + self._shifts(array)[self.shifts]
+
+    def rows(self, index: np.ndarray) -> "Contrasts":
+        """The map to some of the reported numbers."""
+        return Contrasts(self.places[index], self.firsts, self.shifts[index])
+
+    def variances(self, cov: Array) -> Array:
+        """Those of the reported numbers, from a few rows of the covariance and its diagonal."""
+        mixed = self._shifts(cov)
+        of_shifts = self._shifts(mixed.T).diagonal()[self.shifts]
+        return cov.diagonal()[self.places] + 2 * mixed[self.shifts, self.places] + of_shifts
+
+    def involve(self, flags: Array) -> Array:
+        """Which reported numbers depend on a fitted one that is flagged."""
+        xp = namespace(flags)
+        return xp.isnan(self(xp.where(flags, np.nan, 0)))
+
+    def determined(self, estimates: Estimates) -> np.ndarray:
+        """Which have errors. A difference of two levels may, though neither level has."""
+        known = ~self.involve(~estimates.determined)
+        if len(doubtful := np.flatnonzero(~known & (self.shifts > 0))):
+            rows = self.rows(doubtful)
+            moved = estimates.null_space.moves(rows(estimates.jacobian).T)
+            known[doubtful] = ~moved & ~rows.involve(without_errors(estimates))
+        return known
+
+    def _shifts(self, array: Array) -> Array:
+        """Zero, the first levels' sums, the negatives of those, and each first level's negative."""
+        xp, firsts = namespace(array), array[self.firsts]
+        total, each = firsts.sum(axis=0), firsts.reshape(self.firsts.size, *array.shape[1:])
+        return xp.concatenate([xp.zeros_like(total[:1]), total, -total, -each])
+
+
+def without_errors(estimates: Estimates) -> Array:
+    """The numbers that lack an error for another reason than collinearity."""
+    return ~estimates.determined & ~estimates.null_space.moves(estimates.jacobian.T)
