@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ from jaxml._programs import jit
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, nan_if_invalid
 from jaxml._runtime.precision import Precision
+from jaxml._runtime.rounding import REFUSES, WIDENS, is_out_of_range, level_to_spread
 from jaxml._runtime.snapshots import Snapshot, snapshot
 from jaxml._runtime.trees import host, is_float
 
@@ -162,8 +163,9 @@ class Inputs:
             and getattr(offset, "ndim", 1 - np.isscalar(offset)) == 0
         )
         if self.offset_is_scalar:
-            offset = host(tables.numbers("offset", offset)) * np.ones(self.n, precision.dtype)
-        self.offset = self._checked("offset", self.floats(read_tree("offset", offset)))
+            offset = host(tables.numbers("offset", offset)) * np.ones(self.n, np.float32)
+        self._raw_offset = read_tree("offset", offset)
+        self.offset = self._checked("offset", self.floats(self._raw_offset))
         self.weight: Any = np.ones(self.n, precision.dtype)
         if weight is not None:
             weight = self.floats(column("weight", host(tables.numbers("weight", weight))))
@@ -177,6 +179,31 @@ class Inputs:
         self._codes: dict[tuple[Any, ...], Any] = {}
         self._shared: dict[Hashable, Any] = {}
         self.layout: Layout | None = None
+
+    def needs_float64(self) -> bool:
+        """Whether float32 would lose the digits of `y`, of the offset, or of a part of `x`."""
+        targets = jax.tree.leaves((self.raw_y, self._raw_offset))
+        if any(is_out_of_range(a) or (is_traced(a) and a.dtype == np.float64) for a in targets):
+            return True
+        parts = (a for a in jax.tree.leaves(self._features) if is_float(a))
+        ratios = *map(self._level_to_spread, ("y", "offset")), *map(level_to_spread, parts)
+        return max(ratios) >= WIDENS
+
+    def require_digits(self, name: Literal["y", "offset"]) -> None:
+        """Raises if a call that had to stay in float32 would round an argument's spread away."""
+        if self.precision.dtype == np.float32 and (ratio := self._level_to_spread(name)) > REFUSES:
+            raise ValueError(
+                f"{name} has values {ratio:.0e} times as large as their spread, which float32 "
+                "would round away, and this call cannot use float64. Subtract a typical value "
+                f"from {name} or, inside jit, grad or vmap, turn on jax_enable_x64."
+            )
+
+    def _level_to_spread(self, name: Literal["y", "offset"]) -> float:
+        """An offset is in the units of the link, where a spread below 1 is no concern."""
+        y, offset = self.raw_y, self._raw_offset
+        values, less, floor = (y, offset, 0) if name == "y" else (offset, None, 1)
+        ratios = (level_to_spread(a, self.weight, less, floor) for a in jax.tree.leaves(values))
+        return max(ratios, default=0.0)
 
     def spread(self, mesh: Any) -> None:
         """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
@@ -193,6 +220,7 @@ class Inputs:
         self.n = len(layout.real)
         columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
         self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
+        self._raw_offset = self.offset
         self.weight, self.all_weight = (weight * layout.real for weight in weights)
 
     @contextlib.contextmanager
@@ -326,6 +354,7 @@ class Inputs:
     def y(self) -> Any:
         """The targets as finite numbers."""
         y = jax.tree.map(lambda y: tables.numbers("y", y), self._given_y)
+        self.require_digits("y")
         return self._widened("y", self._checked("y", y))
 
     @functools.cached_property

@@ -24,7 +24,7 @@ from jaxml._runtime.copies import like, own_copy
 from jaxml._runtime.failures import nan_if_invalid
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import with_floats_for_integers
-from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.precision import following, in_float64, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.fitting import _going_on, _training
 from jaxml.fitting._warnings import warn_of_failures
@@ -203,9 +203,11 @@ def _codes(kind: Kind, raw: Array) -> Array:
 
 
 def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]:
-    """Reads rows to predict."""
-    float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
-    return _training.reading(fit.columns_of(x), offset=offset, float32=float32)
+    """Reads rows to predict, at no less than the fit's width."""
+    params = fit.solution.params
+    float32 = functools.partial(fit.predictor.has_float32_params, params)
+    x = fit.columns_of(x)
+    return _training.reading(x, offset=offset, float32=float32, float64=in_float64(params))
 
 
 def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:

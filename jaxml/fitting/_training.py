@@ -25,7 +25,8 @@ from jaxml._programs import jit
 from jaxml._runtime import devices, placement
 from jaxml._runtime.failures import replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.precision import can_widen, following, to_device
+from jaxml._runtime.rounding import is_out_of_range
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.models._groups import Group
 
@@ -41,11 +42,13 @@ def reading(
     offset: Any = None,
     labelled: Any = None,
     float32: Callable[[], bool] = bool,
+    float64: bool = False,
     **others: Any,
 ) -> Iterator[Inputs]:
-    """Reads a call's data, inside the precision that `x` calls for, and onto the current mesh.
+    """Reads a call's data, inside the precision that they call for, and onto the current mesh.
 
-    `float32` is as for `following`. `others` are the call's further arguments with one entry per
+    That is the precision of `x`, unless float32 would lose another argument's digits. `float32` and
+    `float64` are as for `following`. `others` are the call's further arguments with one entry per
     row, of which only the order is checked.
     """
     x, y, weight, offset, labelled = (
@@ -55,12 +58,19 @@ def reading(
     features = read_features(x)
     indexes = indexes_in(x=x, y=y, weight=weight, offset=offset, labelled=labelled, **others)
     require_one_order(**indexes)
-    with following(
-        features.floats() if isinstance(features, Frame) else features, float32
-    ) as precision:
-        inputs = Inputs(
-            precision, features, y, weight, offset, tables.feature_names(x), labelled, x
+    weight = None if weight is None else tables.numbers("weight", weight)
+    floats = features.floats() if isinstance(features, Frame) else features
+    given = features, y, weight, offset, tables.feature_names(x), labelled, x
+    with contextlib.ExitStack() as stack:
+        precision = stack.enter_context(
+            following(floats, float32, float64 or is_out_of_range(weight))
         )
+        inputs = Inputs(precision, *given)
+        if precision.dtype == np.float32 and can_widen() and inputs.needs_float64():
+            precision = stack.enter_context(following(floats, float64=True))
+            numpy = precision.numpy or precision.beyond_jax
+            inputs = Inputs(precision._replace(numpy=numpy), *given)
+        inputs.require_digits("offset")
         inputs.indexes = indexes
         if (mesh := devices.current()) is not None:
             inputs.spread(mesh)

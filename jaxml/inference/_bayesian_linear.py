@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -25,7 +26,7 @@ from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
 from jaxml._runtime.copies import like
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.precision import exact_matmul, in_float64, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.fitting import _training
 from jaxml.inference._inverse import square_root
@@ -112,7 +113,7 @@ class BayesianLinear(Tabular):
         """
         if weight_kind is None and len(self.weight_kinds) == 1:
             (weight_kind,) = self.weight_kinds
-        with _training.reading(tables.with_columns(x, self.columns), y, weight) as inputs:
+        with self._reading(x, y, weight) as inputs:
             summary = self._held(inputs).summary
             found = _posterior(summary, inputs, read_kind(weight_kind, inputs))
         kinds = self.weight_kinds | _named(weight, weight_kind)
@@ -127,7 +128,7 @@ class BayesianLinear(Tabular):
         the precision of each new `y`, which is needed if the earlier rows had precision weights.
         """
         require_one_order(x=x, weight=weight)
-        with _training.reading(tables.with_columns(x, self.columns)) as inputs:
+        with self._reading(x) as inputs:
             held = self._held(inputs)
             needed = observation and "precision" in self.weight_kinds
             arrays = held, inputs.matrix, new_precision(weight, needed, inputs)
@@ -139,10 +140,14 @@ class BayesianLinear(Tabular):
     def log_predictive(self, x: Any, y: Any, *, weight: Any = None) -> Any:
         """The log-density of each new row's `y`, whose precision is `weight`, as in `predict`."""
         require_one_order(x=x, y=y, weight=weight)
-        with _training.reading(tables.with_columns(x, self.columns), y) as inputs:
+        with self._reading(x, y) as inputs:
             precision = new_precision(weight, "precision" in self.weight_kinds, inputs)
             arrays = self._held(inputs), inputs.matrix, _targets(inputs), precision
             return inputs.deliver(host(_log_predictive(*to_device(arrays))))
+
+    def _reading(self, x: Any, y: Any = None, weight: Any = None) -> AbstractContextManager[Inputs]:
+        x = tables.with_columns(x, self.columns)
+        return _training.reading(x, y, weight, float64=in_float64(self.params))
 
     def _held(self, inputs: Inputs) -> "BayesianLinear":
         if self._batched:

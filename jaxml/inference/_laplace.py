@@ -17,7 +17,7 @@ from jaxml._math import threads
 from jaxml._math.arrays import namespace, on_host
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.precision import to_device
+from jaxml._runtime.precision import in_float64, to_device
 from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
 from jaxml.fitting import _training
@@ -121,10 +121,11 @@ def laplace(
         sandwich = sandwich or "HC0"
     x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
+    float64 = in_float64(fit.solution.params)
     small = _size(fit) <= _MOST_ON_ONE_THREAD
     with (
         threads.one_blas_thread() if small else contextlib.nullcontext(),
-        _training.reading(x, y, weight, offset, labelled, float32) as inputs,
+        _training.reading(x, y, weight, offset, labelled, float32, float64) as inputs,
     ):
         kind = read_kind(weight_kind, inputs, sandwich=True)
         try:

@@ -1,0 +1,67 @@
+"""Tells which data float32 cannot serve: those whose level dwarfs their spread, as timestamps'."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxml._input.checks import is_traced
+from jaxml._runtime.trees import host, is_plain
+
+# Ratios of level to spread. At the first, float32 keeps under four digits of the differences
+# between rows, so a call widens if it can. At the second it keeps two, so one that cannot refuses.
+WIDENS, REFUSES = 2.0**12, 2.0**17
+# Numbers whose sums and ratios neither overflow nor underflow in float32.
+_RANGE = 1e-25, 1e25
+_SAMPLED = 256
+
+
+def is_wide(array: Any) -> bool:
+    """Whether an array holds concrete numbers, of a dtype with more digits than float32."""
+    if not hasattr(array, "dtype") or not is_plain(array) or is_traced(array):
+        return False
+    return array.dtype == np.float64 or (array.dtype.kind in "iu" and array.dtype.itemsize > 2)
+
+
+def is_out_of_range(array: Any) -> bool:
+    """Whether the largest of some numbers is too large or too small for float32."""
+    if not is_wide(array):
+        return False
+    largest = np.abs(host(array)).max(initial=0)
+    return bool(0 < largest < _RANGE[0] or largest > _RANGE[1])
+
+
+def level_to_spread(values: Any, weight: Any = None, less: Any = None, floor: float = 0) -> float:
+    """The largest ratio of size to range, over any three quarters of a column's distinct values.
+
+    So neither outliers nor ties hide a tight cluster. It reads a sample of the rows.
+
+    Args:
+        values: Rows first. The ratio is 0 unless they are `is_wide`.
+        weight: Rows of weight 0 are left out.
+        less: An offset to subtract first, if it has an entry for each value.
+        floor: The least range. If it is 0, values that are all the same have ratio 0.
+    """
+    if not is_wide(values) or not values.size or not values.ndim:
+        return 0.0
+    counted = weight is not None and not is_traced(weight)
+    rows = np.flatnonzero(host(weight)) if counted else np.arange(len(values))
+    rows = rows[:: 1 + len(rows) // _SAMPLED]
+
+    def columns(array: Any) -> np.ndarray:
+        return np.asarray(host(array)[rows], float).reshape(len(rows), -1).T
+
+    sample = columns(values)
+    sizes = np.zeros(len(sample))
+    if hasattr(less, "size") and not is_traced(less) and less.size == values.size:
+        sample, sizes = sample - columns(less), np.median(abs(columns(less)), axis=1)
+    ratios = [_ratio(column, size, floor) for column, size in zip(sample, sizes, strict=True)]
+    return max(ratios)
+
+
+def _ratio(column: np.ndarray, least_size: float, floor: float) -> float:
+    distinct = np.unique(column[np.isfinite(column)])
+    span = 3 * len(distinct) // 4
+    low, high = distinct[: len(distinct) - span], distinct[span:]
+    size, spread = np.maximum(abs(low), least_size), np.maximum(high - low, floor)
+    real = spread > 1e-14 * size  # A narrower range is float64's own rounding.
+    return float(np.max(size[real] / spread[real], initial=0))
