@@ -51,6 +51,8 @@ class Beta(Conjugate):
     a: Any
     b: Any
 
+    _batch_aware = ("mean", "variance", "interval")
+
     @property
     def mean(self) -> Any:
         return self.a / (self.a + self.b)
@@ -155,6 +157,8 @@ class Gamma(Conjugate):
     shape: Any
     rate: Any
 
+    _batch_aware = ("mean", "variance", "mode", "interval")
+
     @property
     def mean(self) -> Any:
         return self.shape / self.rate
@@ -213,6 +217,8 @@ class Normal(Conjugate):
 
     loc: Any
     scale: Any
+
+    _batch_aware = ("mean", "variance", "mode", "interval")
 
     @property
     def mean(self) -> Any:

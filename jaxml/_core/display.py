@@ -13,6 +13,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxml._input.checks import is_traced
+from jaxml._runtime.vmapped import Batchable, take_one
 
 _MOST_ROWS = 60
 
@@ -121,8 +122,10 @@ def _of_one_type(values: Any) -> Any:
     return np.array([np.nan if value is None else value for value in values])
 
 
-class Tabular(abc.ABC):
+class Tabular(Batchable):
     """A result that prints as a table, renders as one in Jupyter, and converts to a DataFrame."""
+
+    _batch_aware = ("to_frame",)
 
     @abc.abstractmethod
     def _table(self) -> Table:
@@ -133,11 +136,6 @@ class Tabular(abc.ABC):
         return self._table().columns
 
     @property
-    def _batched(self) -> bool:
-        """Whether the arrays have axes that `jax.vmap` added."""
-        return False
-
-    @property
     def _plain(self) -> bool:
         arrays = np.ndarray | np.generic | jax.Array | float
         concrete = all(isinstance(leaf, arrays) for leaf in jax.tree.leaves(self))
@@ -145,7 +143,10 @@ class Tabular(abc.ABC):
 
     def _require_plain(self) -> None:
         if not self._plain:
-            raise ValueError("to_frame needs one concrete result, not a traced one or a batch.")
+            raise ValueError(
+                "to_frame needs one concrete result, not a traced one or a batch. "
+                + take_one("result", self._batch_shape) * self._batched
+            )
 
     def to_frame(self, backend: str = "pandas") -> Any:
         """The whole table as a tidy DataFrame.

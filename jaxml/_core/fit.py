@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxml._core.contracts import Predictor, Solution
@@ -13,8 +12,8 @@ from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
 from jaxml._input.tables import with_columns
-from jaxml._runtime.copies import like
-from jaxml._runtime.trees import Opaque, Values, frozen, host, stack, static, take
+from jaxml._runtime.trees import Opaque, Values, frozen, static, take
+from jaxml._runtime.vmapped import Batchable, map_indices, map_members
 
 __all__ = ["Fit"]
 
@@ -33,6 +32,11 @@ class Fit(Tabular):
     columns: tuple[Any, ...] | None = static()
     has_offset: bool = static()
     choice: Opaque | None = None
+
+    _batch_aware = (
+        *("params", "state", "status", "usable", "converged", "steps", "objective", "history"),
+        *("validation", "rank", "classes", "cv", "columns_of"),
+    )
 
     def settled(self) -> "Fit":
         """A tuned fit as one of the model that it chose, if that is known."""
@@ -111,7 +115,8 @@ class Fit(Tabular):
     @property
     def preprocessing(self) -> Any:
         """What `preprocess` learnt from the training rows: for several steps, a list."""
-        return self.predictor.preprocessing(self.solution.params)
+        fit = self.settled()
+        return fit.predictor.preprocessing(fit.solution.params)
 
     @property
     def hyper(self) -> dict[str, Any]:
@@ -143,8 +148,11 @@ class Fit(Tabular):
         return self.predictor.tidy(self.solution.params, self.columns)
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.solution.status) > 0
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.solution.status)
+
+    def _member(self, index: tuple[int, ...]) -> "Fit":
+        return take(self, index).settled()
 
 
 def positive_class(result: Any) -> str:
@@ -156,7 +164,7 @@ def positive_class(result: Any) -> str:
     return f"positive class {cell(predictor.classes[-1])}" * (predictor.kind == "logit" or coin)
 
 
-class Batched(abc.ABC):
+class Batched(Batchable):
     """An array of fits, which need not share one structure."""
 
     @property
@@ -171,20 +179,22 @@ class Batched(abc.ABC):
 
 def for_each(fit: Any, function: Callable[[Fit], Any]) -> Any:
     """A function of a fit or, for a batch, its results with the batch's axes leading."""
-    if isinstance(fit, Batched):
-        shape, member = fit.shape, fit.__getitem__
-    elif _checked(fit)._batched:
-        shape, batch = np.shape(fit.solution.status), host(fit)
-        member = lambda index: take(batch, index).settled()  # noqa: E731
-    else:
-        return function(fit)
-    results = [function(member(index)) for index in np.ndindex(shape)]
-    if len({str(jax.tree.map(np.shape, result)) for result in results}) != 1:
-        raise ValueError(
-            "The fits' predictions differ in shape, or there are none. Index the fits."
-        )
-    stacked = jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), stack(host(results)))
-    return like(results[0], stacked)
+
+    def of_member(member: Any) -> Any:
+        if isinstance(member, Fit):
+            return function(member)
+        return map_indices(lambda index: function(member[index]), member.shape, "Index the fits.")
+
+    return map_members(of_member, fit if isinstance(fit, Batched) else _checked(fit))
+
+
+def require_single(name: str, result: Any) -> None:
+    """Raises if an argument is a batch, from `jax.vmap` or of a cross-validation's fits."""
+    if isinstance(result, Batchable):
+        result._require_single(name)
+    if isinstance(result, Batched):
+        index = [0] * len(result.shape)
+        raise ValueError(f"{name} is a batch of fits. Take one by its index, as in {name}{index}.")
 
 
 def _checked(fit: Any) -> Fit:
@@ -195,8 +205,7 @@ def _checked(fit: Any) -> Fit:
 
 def check_fit(fit: Any, offset: Any) -> None:
     """Raises unless `fit` is a single `Fit`, with an offset just if it was fitted with one."""
-    if isinstance(fit, Batched) or _checked(fit)._batched:
-        raise ValueError("fit is a batch of fits. Index it, or map over it with jax.vmap.")
-    if fit.has_offset != (offset is not None):
+    require_single("fit", fit)
+    if _checked(fit).has_offset != (offset is not None):
         had = "had an offset, so it needs one" if fit.has_offset else "had none, so it takes none"
         raise ValueError(f"offset does not match: the fit {had}.")

@@ -5,7 +5,7 @@ import itertools
 from typing import Any
 
 from jaxml._core.contracts import Predictor, Solution
-from jaxml._core.fit import Batched, Fit
+from jaxml._core.fit import Fit, require_single
 from jaxml._core.status import warn
 from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import namespace
@@ -14,8 +14,7 @@ from jaxml._runtime.trees import host, identical, take
 
 def start_of(init: Any) -> Any:
     """The first parameters, given those or a fit."""
-    if isinstance(init, Batched) or (isinstance(init, Fit) and init._batched):
-        raise ValueError("init is a batch of fits. Index it, or map over it with jax.vmap.")
+    require_single("init", init)
     return init.predictor.as_init(init.solution.params) if isinstance(init, Fit) else init
 
 

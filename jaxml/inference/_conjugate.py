@@ -21,6 +21,7 @@ from jaxml._programs import jit
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import following, to_device
 from jaxml._runtime.trees import host
+from jaxml._runtime.vmapped import leading
 from jaxml.inference._weights import read_kind
 
 
@@ -140,8 +141,8 @@ class Conjugate(Tabular):
         return Table(f"{type(self).__name__}({', '.join(shown)})", columns)
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(jax.tree.leaves(self)[0]) != hasattr(self, "classes")
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(jax.tree.leaves(self)[0], hasattr(self, "classes"))
 
 
 @contextlib.contextmanager

@@ -56,8 +56,8 @@ class Derived(Tabular):
         return Table("Delta method", [("term", entry_names(self.estimate, "value")), *columns])
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.df) > 0
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.df)
 
 
 def derived(fit: Fit, found: Estimates, function: Callable[[Any], Any]) -> Derived:

@@ -17,6 +17,7 @@ from jaxml._core.user_losses import returned_scalar
 from jaxml._data.inputs import read_tree
 from jaxml._data.rows import Data
 from jaxml._input import tables
+from jaxml._input.checks import is_traced
 from jaxml._input.frames import is_raw
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
@@ -26,7 +27,8 @@ from jaxml._runtime.params import split
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.staging import Staged, abstract, stage
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.trees import Identical, frozen, host, static
+from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
 from jaxml.inference._bindings import (
     Bindings,
@@ -50,8 +52,7 @@ class Scaled(NamedTuple):
     scale: Any
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Arguments:
+class _Arguments(NamedTuple):
     """A copy of what `log_posterior` was given. Each call reads it again, in its own precision."""
 
     model: Model
@@ -59,6 +60,13 @@ class _Arguments:
     init: Any
     scale: Any
     weight_kind: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Traced:
+    """Stands among the arguments for an array of this rank that was traced."""
+
+    rank: int
 
 
 @frozen
@@ -69,16 +77,19 @@ class Posterior(Tabular):
 
     Attributes:
         samples_scale: Whether positions and parameters are `Scaled`, with a noise scale.
+        traced: The arrays of the `arguments` that were traced. Only as leaves can they come out of
+            `jax.jit` or `jax.vmap`.
     """
 
-    arguments: _Arguments = static()
+    arguments: Identical = static()
     samples_scale: bool = static()
+    traced: tuple[jax.Array, ...] = ()
 
     def logdensity(self, position: Any) -> Any:
         """The log of likelihood x prior x Jacobian at one position, constants included."""
         with self._bound() as bindings:
             theta, log_scale = self._read(position, bindings, batched=False)
-            given, prior = self.arguments.scale, None
+            given, prior = self._given.scale, None
             if log_scale is not None and given is not None:
                 dtype = log_scale.dtype
                 prior = stage(
@@ -121,7 +132,7 @@ class Posterior(Tabular):
         if isinstance(params, Scaled) != self.samples_scale:
             form = "jm.Scaled(params, scale)" if self.samples_scale else "given without a scale"
             raise ValueError(f"params must be {form}, as constrain gives them.")
-        params, scale = params if self.samples_scale else (params, self.arguments.scale)
+        params, scale = params if self.samples_scale else (params, self._given.scale)
         with self._bound() as bindings:
             if bindings.likelihood.noise == "quasi":
                 raise ValueError("This family's loss is a deviance, and gives no log-likelihood.")
@@ -144,9 +155,23 @@ class Posterior(Tabular):
             found = _by_row(*placed, weight_kind=bindings.likelihood.weight_kind)
             return bindings.inputs.deliver(host(found).reshape(*lead, -1))
 
+    @property
+    def _given(self) -> _Arguments:
+        arguments, traced = self.arguments.value, iter(self.traced)
+        if not self.traced:
+            return arguments
+        return jax.tree.map(lambda a: next(traced) if isinstance(a, _Traced) else a, arguments)
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        if not self.traced:
+            return ()
+        first = next(a for a in jax.tree.leaves(self.arguments.value) if isinstance(a, _Traced))
+        return leading(self.traced[0], first.rank)
+
     @contextlib.contextmanager
     def _bound(self, params: Any = None) -> Iterator[Bindings]:
-        given = self.arguments
+        given = self._given
         float32 = functools.partial(all_in_float32, [given.model], given.init)
         with _training.reading(*given.rows, float32=float32) as inputs:
             kind = read_kind(given.weight_kind, inputs)
@@ -342,7 +367,7 @@ def log_posterior(
             given_scale(scale := tables.numbers("scale", scale), bindings)
         elif callable(scale):
             shape = jax.ShapeDtypeStruct(bindings.likelihood.scale_shape, inputs.precision.dtype)
-            scale = functools.partial(recalled, snapshot(scale, shape), scale)
+            scale = jax.tree_util.Partial(recalled, snapshot(scale, shape), scale)
         bound, predictor = bindings.model, bindings.predictor
         if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:
             # The model that a predictor keeps has no `init` of its own.
@@ -357,5 +382,7 @@ def log_posterior(
             inputs.labelled,
         )
     sampled = noise != "fixed" and (scale is None or callable(scale))
-    arguments = copied((predictor.model, rows, init, scale))  # type: ignore[attr-defined]
-    return Posterior(_Arguments(*arguments, weight_kind), sampled)
+    arguments = copied(_Arguments(predictor.model, rows, init, scale, weight_kind))  # type: ignore[attr-defined]
+    traced = tuple(filter(is_traced, jax.tree.leaves(arguments)))
+    arguments = jax.tree.map(lambda a: _Traced(a.ndim) if is_traced(a) else a, arguments)
+    return Posterior(Identical(arguments), sampled, traced)

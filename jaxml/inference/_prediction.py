@@ -13,6 +13,7 @@ from jaxml._math.arrays import namespace
 from jaxml._math.quantiles import t_critical, tail_of
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.vmapped import leading
 from jaxml.fitting._api import reading_new
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._delta import delta
@@ -45,8 +46,8 @@ class Prediction(Tabular):
     note: str = static(default="")
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.mean) != self.unbatched_rank
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(self.mean, self.unbatched_rank)
 
     def _table(self) -> Table:
         subject = "a new observation" if self.observation else "the mean"

@@ -9,6 +9,7 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgba
 
+from jaxml._core.fit import require_single
 from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.plot._text import literal, short
@@ -36,12 +37,11 @@ def canvas(ax: Axes | None, height: float = 0, names: Iterable[str] = ()) -> Axe
 
 def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
     """A result with NumPy leaves, or an error that says what was passed in its place."""
+    require_single(name, result)
     if not isinstance(result, kind):
         raise ValueError(f"{name} must come from {source}, but it is a {type(result).__name__}.")
     if is_traced(result):
         raise ValueError(f"{name} is traced. Plot outside jax.jit, jax.vmap and jax.grad.")
-    if result._batched:
-        raise ValueError(f"{name} is a batch of results. Plot one at a time.")
     return host(result)
 
 

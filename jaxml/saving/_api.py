@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxml._core.fit import Fit
+from jaxml._core.fit import Fit, require_single
 from jaxml._input.checks import is_traced
 from jaxml.saving import _container
 from jaxml.saving._fits import read_fit, write_fit
@@ -30,13 +30,14 @@ def save(result: Fit | CrossValidation, path: str | os.PathLike[str]) -> None:
         ...     jm.predict(load(f"{folder}/line.jaxml"), [10]).round(6)
         array([21.])
     """
+    require_single("result", result)
     if not isinstance(result, Fit | CrossValidation):
         raise ValueError(
             f"result must be one Fit or a CrossValidation, but it is a {type(result).__name__}. "
             "The path comes second."
         )
-    if is_traced(result) or result._batched:
-        raise ValueError("result is traced or batched. Save one at a time, outside jit and vmap.")
+    if is_traced(result):
+        raise ValueError("result is traced. Save it outside jit, grad and vmap.")
     out = Writer()
     if isinstance(result, Fit):
         description = {"fit": write_fit(result, out)}

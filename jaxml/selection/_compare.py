@@ -8,6 +8,7 @@ from jaxml._core.display import Table, Tabular
 from jaxml._input.checks import is_traced, one_of
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.vmapped import leading, map_members
 from jaxml.selection._classes import Classes, positive_of, ranks, titled
 from jaxml.selection._grid import Grid
 from jaxml.selection._result import CrossValidation
@@ -34,14 +35,16 @@ class Comparison(Tabular):
     grids: tuple[Grid, Grid]
     classes: Classes = static(default=None)
 
+    _batch_aware = ("positive_class",)
+
     @property
     def positive_class(self) -> Any:
         """The class that the score takes as positive, or None if it takes none."""
         return positive_of(self.classes)
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.difference) != max(len(grid.shape) for grid in self.grids)
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(self.difference, max(len(grid.shape) for grid in self.grids))
 
     def _table(self) -> Table:
         names = "difference", "se", "low", "high", "p_value"
@@ -69,7 +72,10 @@ def compare(
     """
     if is_traced(a, b):
         raise ValueError("compare needs concrete results. Call it outside of jit.")
-    a, b = host((a, b))
+    return map_members(lambda a, b: _compare(a, b, metric, level), *host((a, b)))
+
+
+def _compare(a: CrossValidation, b: CrossValidation, metric: str, level: float) -> Comparison:
     one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
     if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:
         raise ValueError(f"a has a grid of shape {a.axes.shape} but b has {b.axes.shape}.")

@@ -13,6 +13,7 @@ from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.fit import Batched, Fit
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import frozen, is_plain, static, take
+from jaxml._runtime.vmapped import leading
 
 _GATHERED = (
     "params",
@@ -50,6 +51,11 @@ class Kept:
         """The numbers of folds and of seeds."""
         return self.solutions[0].status.shape[-2:]
 
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The axes that `jax.vmap` added before those of the candidates, folds and seeds."""
+        return leading(self.solutions[0].status, 3)
+
     def one(self, candidate: int, fold: int, seed: int) -> Fit:
         """One fit, without what it knows of `x`."""
         (group, position), predictor = self.places[candidate], self.predictors[candidate]
@@ -60,10 +66,14 @@ class Kept:
     def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
         """An attribute of each of some candidates' fits, which leads with `(folds, seeds)`."""
         pairs = ((self.places[each], self.predictors[each]) for each in candidates)
-        return [
-            getattr(Fit(take(self.solutions[group], position), predictor, None, False), name)
+        fits = (
+            Fit(take(self.solutions[group], position), predictor, None, False)
             for (group, position), predictor in pairs
-        ]
+        )
+        # These fits share their predictor, so they cannot be taken apart as a batch is.
+        if name == "hyper":
+            return [fit.predictor.hyper(fit.solution.params) for fit in fits]
+        return [getattr(fit, name) for fit in fits]
 
 
 @frozen
@@ -72,6 +82,10 @@ class Listed:
 
     fits: tuple[Fit, ...]
     shape: tuple[int, ...] = static()
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return self.fits[0]._batch_shape
 
     def one(self, candidate: int, fold: int, seed: int) -> Fit:
         return self.fits[(candidate * self.shape[0] + fold) * self.shape[1] + seed]
@@ -109,9 +123,15 @@ class Fits(Batched):
     has_offset: bool = static()
     picks: tuple[int | range, ...] | None = static(default=None)
 
+    _batch_aware = ("shape",)
+
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(len(pick) for pick in self._picks if isinstance(pick, range))
+        return *self._batch_shape, *(len(pick) for pick in self._picks if isinstance(pick, range))
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.parts[0].batch_shape
 
     @property
     def _picks(self) -> tuple[int | range, ...]:
@@ -124,6 +144,7 @@ class Fits(Batched):
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
+        self._require_single("fits")  # An index could be for the batch's axes or for its own.
         index = index if isinstance(index, tuple) else (index,)
         if ... in index:
             place, rest = index.index(...), len(self.shape) - len(index) + 1
@@ -151,6 +172,8 @@ class Fits(Batched):
     def __getattr__(self, name: str) -> Any:
         if name not in _GATHERED:
             raise AttributeError(name)
+        if self._batch_shape:
+            return self._map(lambda member: getattr(member, name))
         *point, folds, seeds = self._picks
 
         def over_folds(*leaves: Any) -> Any:

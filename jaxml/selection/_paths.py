@@ -12,6 +12,7 @@ from jaxml._core.status import statuses
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._runtime.trees import frozen, host, signature, static, take
+from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import Candidate, Group, bind
@@ -57,6 +58,8 @@ class CoefficientPath(Tabular):
     predictor: LinearPredictor
     columns: tuple[Any, ...] | None = static()
 
+    _batch_aware = ("grid", "terms", "classes", "positive_class")
+
     @property
     def grid(self) -> dict[str, Any]:
         """Each keyword's values."""
@@ -92,8 +95,8 @@ class CoefficientPath(Tabular):
         return [*keys, ("coef", np.concatenate([entries(point)[order] for point in points]))]
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.status) != len(self.axes.shape)
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(self.status, len(self.axes.shape))
 
 
 def coefficient_path(

@@ -27,6 +27,7 @@ from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, static, take
+from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
 from jaxml.models._groups import bind, checked_model
 from jaxml.selection._classes import Classes, classes_of, positive_of, titled
@@ -49,6 +50,8 @@ class BiasVariance(Tabular):
     truth: Any
     unbatched_rank: int | None = static(default=None)
     classes: Classes = static(default=None)
+
+    _batch_aware = ("positive_class",)
 
     @property
     def positive_class(self) -> Any:
@@ -107,8 +110,9 @@ class BiasVariance(Tabular):
         return like(self.estimates, jax.tree.map(of, *host((self.estimates, self.truth))))
 
     @property
-    def _batched(self) -> bool:
-        return self.unbatched_rank not in (None, np.ndim(jax.tree.leaves(self.truth)[0]))
+    def _batch_shape(self) -> tuple[int, ...]:
+        rank = self.unbatched_rank
+        return () if rank is None else leading(jax.tree.leaves(self.truth)[0], rank)
 
     def _table(self) -> Table:
         plain = host(self)

@@ -15,6 +15,7 @@ from jaxml._math.special import with_slope_of
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.vmapped import leading
 from jaxml.selection._classes import Classes, positive_of, titled
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
@@ -65,6 +66,8 @@ class CrossValidation(Tabular):
     symmetric: tuple[str, ...] = static(default=())
     limits: dict[str, Any] | None = None
     curves: dict[str, Any] | None = None
+
+    _batch_aware = ("grid", "positive_class", "candidate_weight", "effective_folds", "mean", "se")
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -145,8 +148,6 @@ class CrossValidation(Tabular):
         if higher is None:
             raise ValueError(f"Say which way {metric!r} improves, with higher_is_better=.")
         cost = host(self.mean[metric]).ravel() * (-1 if higher else 1)
-        if len(cost) != len(self.axes):
-            raise ValueError("This is a batch of results. Select inside jax.vmap.")
         xp = namespace(cost)
         if not is_traced(cost) and not (cost < np.inf).any():
             cause = "some fit failed" if not usable(host(self.status)).all() else _UNDEFINED
@@ -202,8 +203,8 @@ class CrossValidation(Tabular):
         return Table(titled(title, self.classes), columns, note)
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.status) != len(self.axes.shape) + 1
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(self.status, len(self.axes.shape) + 1)
 
 
 def _over_folds(summary: Summary, scores: Any, weight: Any, limits: Any) -> Any:
