@@ -139,13 +139,14 @@ class Tabular(Batchable):
     def _plain(self) -> bool:
         arrays = np.ndarray | np.generic | jax.Array | float
         concrete = all(isinstance(leaf, arrays) for leaf in jax.tree.leaves(self))
-        return concrete and not is_traced(self) and not self._batched
+        return concrete and not is_traced(self) and not self._batch_shape
 
     def _require_plain(self) -> None:
         if not self._plain:
+            shape = self._batch_shape
+            advice = take_one("result", shape) if shape else "Call it outside jit, grad and vmap."
             raise ValueError(
-                "to_frame needs one concrete result, not a traced one or a batch. "
-                + take_one("result", self._batch_shape) * self._batched
+                f"to_frame needs one concrete result, not a traced one or a batch. {advice}"
             )
 
     def to_frame(self, backend: str = "pandas") -> Any:

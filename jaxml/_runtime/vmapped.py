@@ -17,7 +17,7 @@ from jaxml._runtime.trees import host, take
 Shape = tuple[int, ...]
 
 
-class Batchable(abc.ABC):  # noqa: B024
+class Batchable(abc.ABC):
     """A pytree whose public properties and methods are written for one result.
 
     On a batch, each is applied to every member with the same arguments, and gives the results
@@ -41,13 +41,9 @@ class Batchable(abc.ABC):  # noqa: B024
                 setattr(cls, name, _mapped(name, attribute))
 
     @property
+    @abc.abstractmethod
     def _batch_shape(self) -> Shape:
         """The axes that `jax.vmap` added."""
-        return ()
-
-    @property
-    def _batched(self) -> bool:
-        return bool(self._batch_shape)
 
     def _member(self, index: Shape) -> Self:
         """One result of the batch."""
@@ -59,13 +55,13 @@ class Batchable(abc.ABC):  # noqa: B024
 
     def _require_single(self, name: str) -> None:
         """Raises if the argument of this name is a batch."""
-        if self._batched:
+        if self._batch_shape:
             raise ValueError(f"{name} is a batch of results. {take_one(name, self._batch_shape)}")
 
 
 def take_one(name: str, shape: Shape) -> str:
     """Says how to get one member of a batch."""
-    return f"Take one with jax.tree.map(lambda a: a{[0] * (len(shape) or 1)}, {name})."
+    return f"Take one with jax.tree.map(lambda a: a{[0] * len(shape)}, {name})."
 
 
 def leading(array: Any, rank: int) -> Shape:

@@ -18,7 +18,7 @@ from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, following, to_device
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.trees import frozen, host, static, take
 from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
@@ -50,6 +50,11 @@ class Laplace(Tabular):
     sandwich: str | None = static()
     noise: str = static()
     weight_kind: str | None = static()
+
+    _batch_aware = (
+        *("params", "names", "scale", "dispersion", "df", "effective_parameters"),
+        *("log_likelihood", "log_evidence", "aic", "bic"),
+    )
 
     @property
     def params(self) -> Any:
@@ -145,6 +150,8 @@ class Laplace(Tabular):
     @property
     def names(self) -> list[str]:
         """A name for each row of `cov`."""
+        if self._batch_shape:
+            return take(self, 0).names
         predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
         if isinstance(predictor, LinearPredictor):
             terms = [*predictor.terms, "intercept"]
@@ -337,8 +344,8 @@ class Laplace(Tabular):
         return "; ".join(parts)
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.valid) > 0
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.valid)
 
 
 @exact_matmul

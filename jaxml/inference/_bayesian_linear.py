@@ -150,8 +150,6 @@ class BayesianLinear(Tabular):
         return _training.reading(x, y, weight, float64=in_float64(self.params))
 
     def _held(self, inputs: Inputs) -> "BayesianLinear":
-        if self._batched:
-            raise ValueError("This is a batch of posteriors. Map over it with jax.vmap.")
         matrix_of_width(inputs, len(self.params.coef))
         return inputs.precision.cast(host(self))
 
@@ -167,8 +165,8 @@ class BayesianLinear(Tabular):
         )
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.df) > 0
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.df)
 
 
 def _targets(inputs: Inputs) -> Any:

@@ -63,8 +63,8 @@ class Test(Tabular):
         return Table(title, [(name, np.ravel(getattr(self, name))) for name in names])
 
     @property
-    def _batched(self) -> bool:
-        return np.ndim(self.statistic) > 0
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.statistic)
 
 
 def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Contrasts:
