@@ -8,6 +8,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._input import tables
 from jaxml._input.checks import count
 from jaxml._input.labels import categories_of, in_order, require_one_spelling
+from jaxml._input.unboxing import comparable
 
 Classes = tuple[Any, ...]
 
@@ -20,7 +21,7 @@ def declared(classes: Any) -> Classes | None:
         return None
     if np.isscalar(classes):
         return tuple(range(count("classes", classes, 2)))
-    labels = tuple(np.ravel(tables.read("classes", classes)).tolist())
+    labels = tuple(comparable(np.ravel(tables.read("classes", classes))).tolist())
     categories = categories_of("classes", classes)
     if categories.ordered or len(set(labels)) < len(labels):  # A column, and not a list in order.
         labels = tuple(in_order(set(labels), [categories]))

@@ -270,6 +270,9 @@ def _compressed(x: Any, inputs: Inputs) -> Design:
     matrix = scipy.sparse.csr_array(x.reshape(-1, 1) if x.ndim == 1 else x)
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise ValueError(f"x must be a matrix of real numbers, but it is {x!r}.")
+    if matrix.dtype == bool and not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()  # While they are booleans, True and True make True.
     matrix = matrix.astype(inputs.precision.dtype, copy=not matrix.has_canonical_format)
     matrix.sum_duplicates()
     for place in np.flatnonzero(~np.isfinite(matrix.data))[:1]:

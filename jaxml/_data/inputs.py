@@ -26,6 +26,7 @@ from jaxml._input.labels import (
     require_own_order,
 )
 from jaxml._input.separators import require_split
+from jaxml._input.unboxing import comparable, sort_of
 from jaxml._math.arrays import namespace
 from jaxml._programs import jit
 from jaxml._runtime.devices import Layout
@@ -366,9 +367,11 @@ class Inputs:
                 "Pass the labels as they are, not encoded."
             )
         labels = column("y", self._given_y)
-        labels = labels if is_traced(labels) else np.asarray(labels)
+        labels = labels if is_traced(labels) else comparable(np.asarray(labels))
         if is_float(labels):
             self.require(namespace(labels).isfinite(labels), "y", labels, "be finite")
+        elif labels.dtype.kind in "Mm":
+            self.require(labels == labels, "y", labels, "have no missing values")
         return labels
 
     @functools.cached_property
@@ -384,8 +387,8 @@ class Inputs:
         """Each label's position among `classes`, which must be in the labels' own order."""
         if classes not in self._codes:
             xp = namespace(self.labels)
-            known = np.asarray(classes, object if self.labels.dtype == object else None)
-            if (known.dtype.kind == "U") != (self.labels.dtype.kind == "U"):
+            known = comparable(classes)
+            if sort_of(known) != sort_of(self.labels):
                 raise ValueError(f"y holds {self.labels.dtype}, but the classes are {classes}.")
             require_own_order(classes, self.categories)
             codes = positions(self.labels, known, xp)

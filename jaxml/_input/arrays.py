@@ -1,6 +1,7 @@
-"""Keeps what `np.asarray` would lose without a word: masks, and the last digits of long ids."""
+"""Keeps what `np.asarray` would lose without a word: masks, and the dtypes of tables."""
 
 import itertools
+import sys
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ def wrap(name: str, value: Any) -> Any:
     """A table or a series as Narwhals', and anything else as it is."""
     if value is None or isinstance(value, _PLAIN) or np.isscalar(value):
         return value
+    if (arrow := sys.modules.get("pyarrow")) and isinstance(value, arrow.Array):
+        value = arrow.chunked_array([value])
     table = nw.from_native(value, pass_through=True, allow_series=True)
     if isinstance(table, nw.LazyFrame):
         raise ValueError(
@@ -68,17 +71,3 @@ def _each(function: Any, value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_each(function, item) for item in value]
     return function(value)
-
-
-def exact(array: Any, source: Any) -> Any:
-    """`array`, or the Python numbers that it was made from if it has rounded two of them to one."""
-    boxed = isinstance(source, list | tuple) or getattr(source, "dtype", None) == np.dtype(object)
-    if not boxed or not isinstance(array, np.ndarray) or array.dtype != float or not array.size:
-        return array
-    if not 2**53 <= np.abs(array).max() < np.inf:
-        return array
-    given = np.asarray(source, object).ravel()
-    items = [item.item() if hasattr(item, "item") else item for item in given]
-    if len(set(items)) == len(np.unique(array)):
-        return array
-    return np.array(items, object).reshape(array.shape)

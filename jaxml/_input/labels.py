@@ -10,6 +10,7 @@ import numpy as np
 from narwhals.dependencies import is_pandas_like_dataframe, is_pyarrow_chunked_array
 
 from jaxml._input.arrays import wrap
+from jaxml._input.unboxing import comparable
 
 # A soft hyphen, the characters of no width, and a byte-order mark.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
@@ -28,7 +29,9 @@ def categories_of(name: str, labels: Any) -> Categories:
         labels = labels.iloc[:, 0] if labels.shape[1] == 1 else None
     dtype: Any = getattr(labels, "dtype", None)
     if hasattr(dtype, "ordered"):  # pandas, where a categorical need not be a series.
-        return Categories(tuple(dtype.categories.tolist()), bool(dtype.ordered))
+        return _categories(dtype.categories.tolist(), bool(dtype.ordered))
+    if hasattr(getattr(dtype, "pyarrow_dtype", None), "ordered"):
+        labels = getattr(labels, "array", labels).__arrow_array__()
     series = wrap(name, labels)
     if isinstance(series, nw.DataFrame) and len(series.columns) == 1:
         (series,) = series.iter_columns()
@@ -38,9 +41,14 @@ def categories_of(name: str, labels: Any) -> Categories:
         return Categories(tuple(series.dtype.categories), True)
     if series.dtype != nw.Categorical:
         return Categories()
-    if is_pyarrow_chunked_array(series.to_native()) and nw.is_ordered_categorical(series):
-        return Categories(tuple(series.cat.get_categories().to_list()), True)
+    if is_pyarrow_chunked_array(native := series.to_native()):
+        levels = native.combine_chunks().dictionary.drop_null().unique().to_pylist()
+        return _categories(levels, native.type.ordered)
     return Categories(tuple(series.unique().to_list()))
+
+
+def _categories(levels: list[Any], ordered: bool) -> Categories:
+    return Categories(tuple(comparable(levels).tolist()), ordered)
 
 
 def in_order(labels: Iterable[Any], categories: Iterable[Categories]) -> list[Any]:

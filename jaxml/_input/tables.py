@@ -1,5 +1,6 @@
 """Reads arrays, lists, and the tables and series of any library that Narwhals knows."""
 
+import enum
 import re
 from collections.abc import Collection
 from numbers import Number
@@ -9,11 +10,12 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxml._input.arrays import exact, unmasked, wrap
+from jaxml._input.arrays import unmasked, wrap
 from jaxml._input.checks import require
 from jaxml._input.columns import header
 from jaxml._input.indexes import index_of, just_counts
 from jaxml._input.separators import require_whole_cells, separator_hint
+from jaxml._input.unboxing import TIMES, enum_values, exact, in_microseconds, unboxed
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
 _SAMPLED = 100
@@ -52,7 +54,7 @@ def is_array(node: Any) -> bool:
 
 
 def _is_entry(leaf: Any) -> bool:
-    return np.isscalar(leaf) or leaf is np.ma.masked
+    return np.isscalar(leaf) or isinstance(leaf, (enum.Enum, *TIMES)) or leaf is np.ma.masked
 
 
 def names_or_positions(names: tuple[Any, ...] | None, width: int) -> list[str]:
@@ -138,7 +140,9 @@ def read(name: str, value: Any) -> Any:
         raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
     if array.dtype.kind in "US" and isinstance(value, list | tuple):
         array = np.asarray(value, object)  # NumPy would have spelled a NaN as "nan".
-    return _unbox(name, array) if array.dtype.kind in "OT" else exact(array, value)
+    if array.dtype.kind in "OT":
+        return _unbox(name, array)
+    return in_microseconds(exact(array, value))
 
 
 def numbers(name: str, value: Any) -> Any:
@@ -250,7 +254,7 @@ def _series(name: str, series: Any) -> np.ndarray:
         array = (series.cast(nw.Float64) if series.dtype == nw.Decimal else series).to_numpy()
         if series.dtype == nw.Decimal and np.abs(array).max(initial=0) >= 2**53:
             array = np.array(series.to_list(), object)
-        array = _unbox(name, array) if array.dtype == object else array
+        array = _unbox(name, array) if array.dtype == object else in_microseconds(array)
         missing = array != array  # Polars tells NaN from null.
         if not missing.any():
             return array
@@ -259,15 +263,15 @@ def _series(name: str, series: Any) -> np.ndarray:
 
 
 def _unbox(name: str, array: np.ndarray) -> np.ndarray:
-    """An array of Python objects as one of text or one of numbers."""
-    items = array.ravel().tolist()
+    """An array of Python objects as one of text, of times or of numbers."""
+    items = enum_values(array.ravel().tolist())
     text = np.reshape([isinstance(item, str) for item in items], array.shape)
     if text.any():
         require(text, name, array, "hold only text or only numbers, with nothing missing")
     present = np.reshape([item is not None for item in items], array.shape)
     require(present, name, array, "have no missing values")
-    unboxed = np.asarray(items).reshape(array.shape)
+    typed = unboxed(items).reshape(array.shape)
     try:
-        return exact(unboxed.astype(float) if unboxed.dtype == object else unboxed, array)
+        return exact(typed.astype(float), typed) if typed.dtype == object else typed
     except TypeError:
-        return unboxed  # Dates and the like can still serve as labels or groups.
+        return typed  # Intervals and the like can still serve as labels or groups.

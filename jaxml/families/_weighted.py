@@ -8,6 +8,7 @@ import numpy as np
 from jaxml._data.classes import Classes
 from jaxml._data.inputs import Inputs
 from jaxml._input.domains import NONNEGATIVE
+from jaxml._input.unboxing import comparable
 from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, host, static
@@ -75,7 +76,7 @@ class ClassWeight:
                 f"{option!r:.60}."
             )
         weights = hyperparameter("class_weight", list(option.values()), NONNEGATIVE, rank=1)
-        return ClassWeight(weights, tuple(option))
+        return ClassWeight(weights, tuple(comparable(list(option)).tolist()))
 
     def resolved(self, y: Array, classes: Classes | None, inputs: Inputs) -> "ClassWeight":
         """With a weight for each class, in order. `y` holds the rows' places among them."""

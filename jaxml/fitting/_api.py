@@ -16,6 +16,7 @@ from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._input.unboxing import exact
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
 from jaxml._programs import jit
@@ -184,15 +185,24 @@ def _labels(fit: Fit, x: Any, offset: Any) -> Any:
     found = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
     if fit.classes is None:
         raise ValueError("The fit was not given one class label per row. Use predict.")
-    labels = np.asarray(fit.classes)
+    labels = exact(np.asarray(fit.classes), fit.classes)
     if is_traced(found):
-        if labels.dtype.kind not in "biuf":
-            raise ValueError("Traced labels must be numbers. Use predict and fit.classes.")
+        if labels.dtype.kind not in "biuf" or _changes_integers(labels, found.dtype):
+            raise ValueError(
+                f"Traced labels must be numbers that {found.dtype} can hold. Use predict and "
+                "fit.classes."
+            )
         return jnp.where(jnp.isnan(found), found, jnp.asarray(labels)[found.astype(int)])
     if np.isnan(host(found)).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
     chosen = labels[np.asarray(found, int)]
-    return like(found, chosen) if labels.dtype.kind in "bi" else chosen
+    dtype = jax.dtypes.canonicalize_dtype(int)
+    suits_jax = labels.dtype.kind in "bi" and not _changes_integers(labels, dtype)
+    return like(found, chosen) if suits_jax else chosen
+
+
+def _changes_integers(labels: np.ndarray, dtype: np.dtype) -> bool:
+    return labels.dtype.kind in "iu" and labels.astype(dtype).tolist() != labels.tolist()
 
 
 @portable(static="kind")

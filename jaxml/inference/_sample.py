@@ -19,6 +19,7 @@ from jaxml._input.labels import (
     require_one_spelling,
     require_own_order,
 )
+from jaxml._input.unboxing import comparable
 from jaxml.models._custom.distribution import Distribution, distribution
 
 
@@ -26,7 +27,8 @@ def encoded(model: Any, sample: Any) -> Any:
     """A sample of a distribution's labels as their positions. Anything else is left alone."""
     if not isinstance(model, Distribution) or model.labels is None:
         return sample
-    sample, labels = column("y", tables.read("y", sample)), np.asarray(model.labels)
+    sample, labels = column("y", tables.read("y", sample)), comparable(model.labels)
+    sample = comparable(sample) if isinstance(sample, np.ndarray) else sample
     require(np.isin(sample, labels), "y", sample, f"be one of {model.labels}")
     return positions(sample, labels)
 
@@ -68,8 +70,8 @@ def fit_distribution(
     require_one_order(y=y, weight=weight, trials=fixed.get("trials"))
     sample, categories = tables.read("y", y), categories_of("y", y)
     reordered = categories.ordered and list(categories.levels) != sorted(categories.levels)
-    if labelled and classes is None and (reordered or sample.dtype.kind in "US"):
-        classes = in_order(np.unique(sample).tolist(), [categories])
+    if labelled and classes is None and (reordered or sample.dtype.kind in "USMm"):
+        classes = in_order(comparable(np.unique(sample)).tolist(), [categories])
         require_one_spelling("y", classes, [categories], listable=True)
     model = distribution(family, log_prior=log_prior, classes=classes, **fixed)
     require_own_order(getattr(model, "labels", None) or (), categories)

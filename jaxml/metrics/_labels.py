@@ -11,8 +11,9 @@ from jaxml._input import domains
 from jaxml._input.checks import count, is_traced
 from jaxml._input.columns import class_order
 from jaxml._input.labels import Categories, in_order, positions, require_one_spelling
+from jaxml._input.unboxing import comparable, sort_of
 from jaxml._math.arrays import Array
-from jaxml.metrics._rows import Rows
+from jaxml.metrics._rows import Rows, column
 
 Classes: TypeAlias = int | Sequence[Any] | np.ndarray | jax.Array | None
 
@@ -42,7 +43,7 @@ def check_labels(rows: Rows, **arrays: Any) -> Any:
             raise ValueError(f"{name} must hold one label per row, but has shape {labels.shape}.")
         if jnp.issubdtype(labels.dtype, jnp.floating):
             ok = ok & rows.check(WHOLE, name, labels)
-    if len({labels.dtype.kind == "U" for labels in arrays.values()}) > 1:
+    if len(set(map(sort_of, arrays.values()))) > 1:
         raise ValueError(f"{' and '.join(arrays)} must both hold strings or both hold numbers.")
     return ok
 
@@ -78,8 +79,8 @@ def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarr
         return found[[places[label] for label in in_order(distinct, categories)]]
     for levels, ordered in categories:
         if ordered and len(levels) == expected and set(levels).issuperset(distinct):
-            return np.array(levels)
-    if found.dtype.kind != "U" and np.isin(found, np.arange(expected)).all():
+            return comparable(levels)
+    if sort_of(found) == "numbers" and np.isin(found, np.arange(expected)).all():
         return np.arange(expected)
     if len(found) < expected:
         advice = "Pass all of them, in order, as classes=."
@@ -94,8 +95,8 @@ def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarr
 def _listed(classes: Any, expected: int | None) -> np.ndarray:
     if is_traced(classes):
         raise ValueError("classes must be concrete: close over it or make it a static argument.")
-    listed = np.array(list(classes)) if np.ndim(classes) else np.arange(count("classes", classes))
-    if listed.ndim != 1 or len(np.unique(listed)) != len(listed) or not len(listed):
+    listed = column("classes", classes if np.ndim(classes) else range(count("classes", classes)))
+    if listed.ndim != 1 or len(np.unique(listed)) != len(listed):
         raise ValueError(f"classes must list each class once, but it is {listed.tolist()}.")
     if expected is not None and len(listed) != expected:
         raise ValueError(
@@ -109,10 +110,10 @@ def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) ->
     """Encodes label arrays against one list of classes, of length `expected` if that is given."""
     ok = check_labels(rows, **arrays)
     known = _found(arrays, rows, expected) if classes is None else _listed(classes, expected)
-    are_indices = known.dtype.kind != "U" and np.array_equal(known, np.arange(len(known)))
+    are_indices = sort_of(known) == "numbers" and np.array_equal(known, np.arange(len(known)))
     indices = []
     for name, labels in arrays.items():
-        if (labels.dtype.kind == "U") != (known.dtype.kind == "U"):
+        if sort_of(labels) != sort_of(known):
             raise ValueError(f"{name} and classes must both hold strings or both hold numbers.")
         xp: Any = jnp if is_traced(labels) else np
         if are_indices:

@@ -5,40 +5,47 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxml._input import domains
-from jaxml._input.arrays import exact
+from jaxml._input.arrays import unmasked
 from jaxml._input.checks import is_traced, require, same_shape
 from jaxml._input.columns import header
 from jaxml._input.domains import as_array, float_dtype
 from jaxml._input.labels import Categories, categories_of
+from jaxml._input.unboxing import comparable, exact, sort_of
 from jaxml._math.arrays import Array
 
 
 def column(name: str, values: Any) -> Any:
-    """An array of numbers or of strings, from a list, a table or an array."""
+    """An array of numbers, strings or times, from a list, a table or an array."""
     array = as_array(values, name)
     if array.ndim == 0 or array.size == 0:
         raise ValueError(f"{name} must have at least one row, but has shape {array.shape}.")
-    if array.dtype.kind not in "OTS":
-        return exact(array, values)
-    array = array.astype(str if array.dtype.kind == "S" else object)
-    if _holds_intervals(array):
+    if is_traced(array):
         return array
-    text = np.vectorize(lambda v: isinstance(v, str), [bool])(array)
-    number = np.vectorize(lambda v: isinstance(v, int | float | np.number | np.bool_), [bool])
-    alike = text if text.any() else number(array)
-    require(alike, name, array, "hold only strings or only numbers, with none missing")
-    return array.astype(str) if text.any() else exact(np.array(array.tolist()), array)
+    if array.dtype.kind == "U" and isinstance(values, list | tuple):
+        array = np.asarray(unmasked(name, values), object)  # NumPy misspells enums and NaN.
+    if array.dtype.kind in "TS":
+        array = array.astype(str if array.dtype.kind == "S" else object)
+    array = comparable(exact(array, values))
+    if array.dtype == object and not _holds_spans(array):
+        text = np.vectorize(lambda v: isinstance(v, str), [bool])(array)
+        number = np.vectorize(lambda v: isinstance(v, int | float | np.generic), [bool])
+        alike = text if text.any() else number(array)
+        require(alike, name, array, "hold only strings or only numbers, with none missing")
+    if array.dtype.kind in "Mm":
+        require(array == array, name, array, "have no missing values")
+    return array
 
 
-def _holds_intervals(array: Any) -> bool:
-    """Whether the labels are those of `pandas.cut`."""
-    return array.dtype == object and all(hasattr(item, "closed") for item in array.flat)
+def _holds_spans(array: Any) -> bool:
+    """Whether the labels are pandas' intervals or periods."""
+    kinds = set(map(type, array.flat)) if array.dtype == object else ()
+    return len(kinds) == 1 and any(hasattr(*kinds, name) for name in ("closed", "start_time"))
 
 
 def numbers(name: str, values: Any) -> Any:
-    """A `column` that must not hold strings."""
+    """A `column` that must hold real numbers."""
     array = column(name, values)
-    if array.dtype.kind in "UMmc" or _holds_intervals(array):
+    if sort_of(array) != "numbers" or array.dtype.kind == "c" or _holds_spans(array):
         raise ValueError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array.astype(float) if array.dtype == object else array
 

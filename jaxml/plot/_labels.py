@@ -8,9 +8,14 @@ from jaxml._data.inputs import column
 from jaxml._input import tables
 from jaxml._input.checks import count, same_shape
 from jaxml._input.labels import categories_of, in_order, require_one_spelling
+from jaxml._input.unboxing import comparable
 
 
-def vector(name: str, values: Any, read: Any = tables.read) -> Any:
+def _labels(name: str, values: Any) -> np.ndarray:
+    return comparable(np.asarray(tables.read(name, values)))
+
+
+def vector(name: str, values: Any, read: Any = _labels) -> Any:
     """One entry per row as a NumPy array, or None for None."""
     return None if values is None else column(name, np.asarray(read(name, values)))
 

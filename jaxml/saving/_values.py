@@ -66,6 +66,10 @@ class Writer:
         for tag, names in _NAMES.items():
             if type(value) is names:
                 return {tag: self(tuple(value), what)}
+        if type(value) in (np.datetime64, np.timedelta64, datetime.timedelta):
+            import pandas as pd
+
+            value = (pd.Timestamp if isinstance(value, np.datetime64) else pd.Timedelta)(value)
         for tag, name in _OF_PANDAS.items():
             if type(value).__name__ == name:
                 return {tag: value.isoformat()}
