@@ -94,6 +94,10 @@ def _holds_numbers(series: Any) -> bool:
     return series.dtype.is_numeric() or series.dtype == nw.Boolean
 
 
+def _is_exact(series: nw.Series) -> bool:
+    return (series.dtype.is_integer() or series.dtype == nw.Boolean) and not series.null_count()
+
+
 def _is_complete(series: Any) -> bool:
     return not series.null_count() and not (series.dtype.is_float() and series.is_nan().any())
 
@@ -182,7 +186,9 @@ class _Rebuilt(Frame):
             return table.to_native()
         if isinstance(table, nw.DataFrame):
             named = zip(self.names or (), each, strict=True)
-            numbers = [pair for pair in named if not isinstance(pair[1], Labels)]
+            # Integers and booleans that had no gaps keep their dtypes, and so all their digits.
+            exact = {s.name for s in table.iter_columns() if _is_exact(s)}
+            numbers = [(k, v) for k, v in named if not isinstance(v, Labels) and k not in exact]
             series = (nw.new_series(*pair, backend=table.implementation) for pair in numbers)
             return table.with_columns(*series).to_native()
         if not self.columns.labels:

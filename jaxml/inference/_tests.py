@@ -9,6 +9,7 @@ import numpy as np
 from jaxml._core.display import Table, Tabular
 from jaxml._core.fit import Fit
 from jaxml._input.checks import is_traced
+from jaxml._input.spelling import as_named
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, special_functions, stop_gradient
 from jaxml._runtime.failures import blanked
@@ -95,8 +96,10 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
         free[:count], free[count:] = np.outer(by_term, by_output).ravel(), terms is not None
     contrasts = Contrasts.of(fit)
     free[contrasts.firsts] = False
+    known = set().union(*aliases)
+    terms = terms and [str(as_named(term, known)) for term in terms]
     for term in terms or ():
-        if not any(term in each for each in aliases):
+        if term not in known:
             raise ValueError(f"terms names {term!r}, but the fit's terms are {listed(names)}.")
     chosen = free & [terms is None or not each.isdisjoint(terms) for each in aliases]
     if terms is not None and not chosen.any():

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import numpy as np
 
+from jaxml._input.spelling import as_named
 from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import frozen
 
@@ -300,6 +301,7 @@ def places_of(name: str, wanted: Any, columns: list[Any]) -> list[np.ndarray]:
     # A table's own names come first, even if they are numbers.
     if not any(isinstance(each, int) for each in names):
         terms |= enumerate(list(terms.values()))
+    wanted = [as_named(column, terms) for column in wanted]
     for column in wanted:
         if column not in terms:
             raise ValueError(f"{name} names {column!r}, but the columns are {names!r:.200}.")

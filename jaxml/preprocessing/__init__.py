@@ -4,7 +4,7 @@ A linear model or `models.mlp` takes any of these as `preprocess=`, or a list of
 a function of one row, and any scikit-learn transformer.
 """
 
-from jaxml.preprocessing._formula import formula
+from jaxml.preprocessing._formula.step import formula
 from jaxml.preprocessing._impute import impute
 from jaxml.preprocessing._polynomial import Polynomial, polynomial
 from jaxml.preprocessing._traced import Preprocessor, standardize

@@ -13,7 +13,7 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Identical, frozen, host, static
-from jaxml.preprocessing._formula import formula
+from jaxml.preprocessing._formula.step import formula
 from jaxml.preprocessing._impute import impute
 from jaxml.preprocessing._polynomial import polynomial
 from jaxml.preprocessing._rows import RowFunction, RowPreprocessor
@@ -29,7 +29,8 @@ def steps_of(preprocess: Any) -> Steps:
     if preprocess is None:
         return ()
     if isinstance(preprocess, list | tuple) and not isinstance(preprocess, Preprocessor):
-        return tuple(step for each in preprocess for step in steps_of(each))
+        steps = [step for each in preprocess for step in steps_of(each)]
+        return (*(step.before_another() for step in steps[:-1]), *steps[-1:])
     if isinstance(preprocess, Step):
         return (preprocess,)
     if isinstance(preprocess, Preprocessor):

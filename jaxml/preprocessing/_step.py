@@ -54,6 +54,10 @@ class Step(abc.ABC):
         """Raises if its features are made for a model with the other setting of `intercept`."""
         return None
 
+    def before_another(self) -> "Step":
+        """The step to use where its features go to another step, and not to the model."""
+        return self
+
     def identity(self) -> Hashable:
         """Equal for steps that do the same, so that the candidates of a grid can share one run."""
         return self

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-VERSION = 1
+VERSION = 2
 # Safetensors takes a header of up to 100 MB, in which the description's quotes are escaped.
 _LONGEST = 45_000_000
 
@@ -80,7 +80,7 @@ def read(path: Path) -> tuple[Any, Arrays]:
 
 
 def _require_version(path: Path, version: str) -> None:
-    if version == str(VERSION):
+    if version in map(str, range(1, VERSION + 1)):
         return
     if version.isascii() and version.isdigit() and len(version) < 9 and int(version) > VERSION:
         raise ValueError(

@@ -14,13 +14,14 @@ from jaxml._runtime.snapshots import recall, snapshot
 from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.trees import host
 from jaxml.preprocessing._features import Features
-from jaxml.preprocessing._formula import Evaluated, Formula
+from jaxml.preprocessing._formula.step import Evaluated
 from jaxml.preprocessing._impute import Imputed
 from jaxml.preprocessing._polynomial import Polynomial
 from jaxml.preprocessing._rows import Mapped, RowFunction, RowPreprocessor
 from jaxml.preprocessing._step import Learnt
 from jaxml.preprocessing._traced import standardize
-from jaxml.saving._likeness import probe, require, require_outputs, required
+from jaxml.saving._formulas import read_formula, write_formula
+from jaxml.saving._likeness import probe, require_outputs, required
 from jaxml.saving._values import Reader, Writer
 
 _LEVELS = "place", "values", "declared"
@@ -63,16 +64,7 @@ def _write_step(step: Learnt, out: Writer) -> dict[str, Any]:
     if isinstance(step, Imputed):
         return {"step": "impute", **out.fields(step, ("fills", "places", "flagged"))}
     if isinstance(step, Evaluated):
-        return {
-            "step": "formula",
-            "terms": out(tuple(step.state.column_names)),
-            "levels": [
-                {"name": name} | out.fields(own, _LEVELS, f"The column {name!r}")
-                for name, own in step.levels
-            ],
-            "learnt": out(step.learnt, "The formula's state"),
-            **out.fields(step, ("numeric", "typical", "means")),
-        }
+        return {"step": "formula", **write_formula(step, out)}
     if not isinstance(step, Mapped):
         raise ValueError(
             f"preprocess holds a fitted {type(step.state).__name__}, which is a Python object, and "
@@ -107,17 +99,7 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
     if kind == "standardize":
         return Mapped(standardize().apply, (), (source.fields(node, ("mean", "factor")),), True)
     if kind == "formula":
-        levels = tuple((a["name"], Levels(**source.fields(a, _LEVELS))) for a in node["levels"])
-        formula = required(like, Formula, "your formula")
-        step = formula.restored(
-            levels, **source.fields(node, ("numeric", "typical", "means", "learnt"))
-        )
-        require(tuple(step.state.column_names) == source(node["terms"]), "the formula's terms")
-        kept = [
-            [set(own) for own in each.values()] for each in (step.learnt, source(node["learnt"]))
-        ]
-        require(kept[0] == kept[1], "what formulaic calls the formula's knots and scales")
-        return step
+        return read_formula(node, source, like)
     rows, what = (
         source(node["probe"]),
         {"function": "function", "preprocessor": "Preprocessor"}[kind],

@@ -133,7 +133,7 @@ def test_other_files_are_refused_by_name(path):
         b"": "damaged",
         pickle.dumps(print): "damaged",
         (2**60).to_bytes(8, "little") + whole[8:]: "damaged",
-        whole.replace(b'"jaxml":"1"', b'"jaxml":"2"'): "version 2",
+        whole.replace(b'"jaxml":"1"', b'"jaxml":"3"'): "version 3",
         whole[:-1] + b"\x07": "altered",
     }
     for content, message in contents.items():

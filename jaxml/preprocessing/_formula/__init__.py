@@ -1,0 +1,1 @@
+"""Formulas. formulaic parses them, supplies their functions, and codes their factors as terms."""
