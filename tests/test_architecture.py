@@ -85,7 +85,7 @@ def in_a_new_process(script):
 def test_only_plot_loads_anything_optional_and_it_says_what_it_needs():
     done = in_a_new_process("""
 import sys
-import chex, jax, optax, scipy.special
+import chex, jax, joblib, optax, scipy.special
 before = set(sys.modules)
 from jaxml import *
 import jaxml

@@ -4,12 +4,12 @@ import contextlib
 import contextvars
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import joblib
 import scipy.linalg  # noqa: F401  (The controller finds only the libraries that are loaded.)
 import threadpoolctl
 
@@ -17,28 +17,40 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+# These libraries have a setting for each thread. The others have one for the process.
+_per_thread = _blas.select(internal_api="mkl", threading_layer="openmp")
 _lock = threading.Lock()
-# BLAS has one setting for the process, so the last caller to leave restores what the first found.
+# A stack with an entry for each caller, so that the last to leave restores what the first found.
 _limits: list[Any] = []
 _in_worker = contextvars.ContextVar("in_worker", default=False)
 
 
 def cores() -> int:
-    """How many cores the process may use."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many cores to use, within the affinity, a container's quota and `OMP_NUM_THREADS`."""
+    available = _cores_of(os.getpid())
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(asked) or available, available) if asked.isdecimal() else available
+
+
+@functools.cache
+def _cores_of(process: int) -> int:
+    return joblib.cpu_count()
 
 
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
     """BLAS's own threads slow small products down, and spin on cores that `parallel` needs."""
     with _lock:
-        _limits.append(None if _limits else _blas.limit(limits=1))
+        this_thread = _per_thread.limit(limits=None)
+        _limits.append(_blas.limit(limits=1))
     try:
         yield
     finally:
         with _lock:
-            if (first := _limits.pop()) is not None:
-                first.restore_original_limits()
+            process = _limits.pop()
+            # threadpoolctl lets only one thread set OpenBLAS, until that leaves a `with` block.
+            with this_thread if _limits else process:
+                pass
 
 
 def are_idle() -> bool:
@@ -56,6 +68,7 @@ def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     results: list[Any] = [None] * len(items)
     waiting = list(enumerate(items))[::-1]
 
+    @one_blas_thread()
     def work() -> None:
         _in_worker.set(True)
         try:
@@ -69,13 +82,12 @@ def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             with _lock:
                 waiting.clear()
 
-    with one_blas_thread():
-        others = [_pool().submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
-        try:
-            contextvars.copy_context().run(work)
-        finally:
-            # One that has not started has nothing left to do, and may be queued behind long work.
-            errors = [other.exception() for other in others if not other.cancel()]
+    others = [_pool().submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
+    try:
+        contextvars.copy_context().run(work)
+    finally:
+        # One that has not started has nothing left to do, and may be queued behind long work.
+        errors = [other.exception() for other in others if not other.cancel()]
     for error in filter(None, errors):
         raise error
     return results

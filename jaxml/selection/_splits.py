@@ -11,9 +11,10 @@ from jaxml._data.folds import Folds
 from jaxml._data.inputs import numbered
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order, row_labels
+from jaxml._math import threefry
 from jaxml._math.arrays import namespace
 from jaxml._programs import jit
-from jaxml._runtime.keys import checked_key
+from jaxml._runtime.keys import KIND, checked_key
 from jaxml._runtime.trees import host
 from jaxml.selection._strata import read_strata
 
@@ -77,7 +78,11 @@ def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:
     """
     if key is None:
         return np.arange(n)[None]
-    return host(_bits(checked_key(key), np.uint32(salt), (repeats, int(n))))
+    if is_traced(checked_key(key)) or jax.random.key_impl(key) != KIND:
+        return host(_bits(key, np.uint32(salt), (repeats, int(n))))
+    with jax.core.eval_context():
+        data = np.asarray(jax.random.key_data(key))
+    return threefry.bits(data, salt, repeats * int(n)).reshape(repeats, -1)
 
 
 @jit(static="shape")
