@@ -20,7 +20,7 @@ from jaxml.fitting._training import reading
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
-from jaxml.selection._read_folds import folds_for, is_whole, read_folds, read_groups
+from jaxml.selection._read_folds import depends_on_rows, folds_for, read_folds, read_groups
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._splits import draws
 
@@ -78,7 +78,7 @@ def learning_curve(
     weighted, labelled = (_nonzero(name, options.get(name), n) for name in ("weight", "labelled"))
     counted = Counted(weighted & labelled, weighted & labelled)
     groups = read_groups(options.pop("groups", None), n)
-    if is_whole(folds):
+    if depends_on_rows(folds):
         with reading(x, y, options.get("weight"), labelled=options.get("labelled")) as inputs:
             inputs.key, inputs.groups = key, groups
             folds = folds_for(folds, model, inputs)

@@ -1,17 +1,20 @@
 """Reads the `folds` argument in any of its forms."""
 
 import dataclasses
+import textwrap
 from typing import Any
 
 import jax
 import numpy as np
+from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from jaxml._core.contracts import Model
 from jaxml._data.classes import MOST_CLASSES
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
 from jaxml._input import tables
-from jaxml._input.checks import count, require
+from jaxml._input.checks import count, is_traced, require
+from jaxml._input.subsets import rows_of, targets_of
 from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import copied
 from jaxml._runtime.trees import host
@@ -25,7 +28,9 @@ def read_groups(groups: Any, n: int) -> Any:
 
 
 def folds_for(folds: Any, model: Model | Candidate, inputs: Inputs) -> Folds:
-    """`read_folds` or, given their number, folds that share the training rows out at random."""
+    """`read_folds` or, given their number or a splitter, folds of the training rows."""
+    if is_splitter(folds):
+        return _from_splitter(folds, inputs)
     if not is_whole(folds):
         return read_folds(folds, inputs.real_n)
     if inputs.key is None:
@@ -47,6 +52,44 @@ def is_whole(folds: Any) -> bool:
     return isinstance(folds, int | np.integer)
 
 
+def is_splitter(folds: Any) -> bool:
+    """Whether `folds` has `split(x, y, groups)`, as scikit-learn's splitters do."""
+    other = isinstance(folds, str | bytes | type) or hasattr(folds, "shape")
+    return hasattr(folds, "split") and not other
+
+
+def depends_on_rows(folds: Any) -> bool:
+    """Whether `folds` says how to split any rows, and is not yet a split of given ones."""
+    return is_whole(folds) or is_splitter(folds)
+
+
+def _from_splitter(splitter: Any, inputs: Inputs) -> Folds:
+    """Shows it the training rows alone, as a search inside scikit-learn's cross-validation does."""
+    if is_traced(inputs.training, inputs.groups):
+        raise ValueError(
+            "A splitter in folds needs concrete groups and outer folds. Make them outside of jit, "
+            "or pass a number of folds."
+        )
+    real = np.ones(inputs.n, bool) if inputs.layout is None else inputs.layout.real
+    trains = real if inputs.training is None else real & host(inputs.training)
+    rows = np.flatnonzero(trains)
+    # Most splitters only count the rows, so they can split data that they cannot be shown.
+    x = inputs._source if inputs.layout is None else None
+    shown = isinstance(x, np.ndarray | jax.Array) or is_into_dataframe(x) or is_into_series(x)
+    x = rows_of(host(x), rows) if shown and not is_traced(x) else np.empty((len(rows), 0))
+    y = None if is_traced(inputs.raw_y) else targets_of(inputs.raw_y, rows)
+    groups = None if inputs.groups is None else host(inputs.groups)[rows]
+    folds = read_folds(list(splitter.split(x, y, groups)), len(rows))
+
+    def among_all(values: np.ndarray, fill: int) -> np.ndarray:
+        spread = np.full((len(values), inputs.real_n), fill, values.dtype)
+        spread[:, trains[real]] = values
+        return spread
+
+    train = None if folds.train is None else among_all(folds.train, False)
+    return Folds(among_all(folds.ids, -1), folds.k, train)
+
+
 def read_folds(folds: Any, n: int) -> Folds:
     """Reads a `Folds`, an array of fold ids, or an iterable of `(train, test)` indices."""
     if isinstance(folds, Folds):
@@ -58,8 +101,8 @@ def read_folds(folds: Any, n: int) -> Folds:
         raise ValueError("Traced fold ids do not show how many folds there are. Use jm.kfold.")
     if np.isscalar(folds) or not hasattr(folds, "__iter__"):
         raise ValueError(
-            f"folds is {folds!r:.60}. Pass their number, jm.kfold(key, n, k), an array of fold "
-            "ids, or (train, test) index pairs such as splitter.split(x, y)."
+            f"folds is {textwrap.shorten(repr(folds), 99)}. Pass their number, an array of fold "
+            "ids, jm.kfold(key, n, k), (train, test) index pairs, or a splitter such as KFold(5)."
         )
     items = folds if hasattr(folds, "shape") else list(folds)
     first = items[0] if isinstance(items, list) and items else None

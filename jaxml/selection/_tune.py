@@ -1,5 +1,6 @@
 """Selection and refitting, as a model."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,7 +22,7 @@ from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
 from jaxml.selection._hypergradient import Start, descended
 from jaxml.selection._penalty_grids import resolved
-from jaxml.selection._read_folds import folds_for, is_whole
+from jaxml.selection._read_folds import depends_on_rows, folds_for, is_splitter
 from jaxml.selection._read_metrics import by_name
 from jaxml.selection._selecting import BoundTuned, Choice, Places, Rule, Selecting, picked
 
@@ -40,7 +41,7 @@ class Tuned(Model):
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
     def learns(self, inputs: Inputs) -> bool:
-        drawn = bool(self.grid.auto) or self.start is not None or is_whole(self._folds)
+        drawn = bool(self.grid.auto) or self.start is not None or depends_on_rows(self._folds)
         # A fit that is kept must know which levels its own training rows had.
         kept = inputs.lasting and inputs.has_labels
         return drawn or kept or _groups.any_learns(candidates(self.make, self.grid), inputs)
@@ -164,8 +165,9 @@ def tune(
     Args:
         make_model: A function of the grid's keywords that returns a model.
         folds: Their number, to draw them from the training rows by the `key` of `fit` or
-            `cross_validate`. Or splits of all the rows that those will be given: each is cut down
-            to the training rows at hand, and dropped if that empties it.
+            `cross_validate`. Or a scikit-learn splitter, which is given the training rows. Or
+            splits of all the rows: each is cut down to the training rows at hand, and dropped if
+            that empties it.
         grid: As for `cross_validate`. An `"auto"` range suits the training rows.
         start: In place of a grid, positive numbers or arrays by keyword, from which to descend the
             held-out loss. It stops at the step that did best on folds that the descent did not
@@ -196,6 +198,8 @@ def tune(
     once = hasattr(folds, "__iter__") and not hasattr(folds, "shape")
     if isinstance(folds, Folds):
         folds = copied(folds)
+    elif is_splitter(folds):
+        folds = Opaque(Values((copy.deepcopy(folds),)))
     else:
         folds = Opaque(Values((own_copy(list(folds) if once else folds),)))
     return Tuned(axes, first, folds, Rule(metric, higher_is_better, one_se), make_model)

@@ -1,8 +1,9 @@
 """What both estimators do: hold a model's keywords as parameters, check data, tune and fit."""
 
+import contextlib
 import functools
 import inspect
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import narwhals.stable.v2 as nw
@@ -14,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxml import fitting
 from jaxml._core.contracts import Model
-from jaxml._data.folds import Folds
+from jaxml._data.inputs import column
 from jaxml._runtime.keys import KIND
 from jaxml.models._custom.functions import FunctionModel
 from jaxml.models._custom.mlp import MLP
@@ -37,10 +38,21 @@ def _defaults(model: Any) -> dict[str, Any]:
     }
 
 
+def row_weights(weight: Any, n: int) -> np.ndarray | None:
+    """Reads `sample_weight`, which may be one number for all the rows, or a column."""
+    if weight is None:
+        return None
+    if not np.any(weight := np.asarray(weight)):
+        raise ValueError("sample_weight is zero for every row.")
+    return weight * np.ones(n) if weight.ndim == 0 else column("sample_weight", weight)
+
+
 class Adapter(BaseEstimator):
     """Its parameters are its own, and all the keywords of its `model`."""
 
     _task: str
+    # A score does not depend on the groups, so routing them to `fit` needs no word on `score`.
+    __metadata_request__score: ClassVar = {"groups": False}
 
     def __init__(
         self,
@@ -62,12 +74,17 @@ class Adapter(BaseEstimator):
     def _get_param_names(self) -> list[str]:
         return sorted({*_OWN, *self._keywords, *_defaults(self.model)})
 
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """As for any estimator. A keyword may share its name with a method, as `predict` does."""
+        params = _defaults(self.model) | self._keywords | {k: vars(self)[k] for k in _OWN}
+        for name, value in list(params.items()):
+            if deep and hasattr(value, "get_params") and not isinstance(value, type):
+                params |= {f"{name}__{k}": v for k, v in value.get_params().items()}
+        return dict(sorted(params.items()))
+
     def __getattr__(self, name: str) -> Any:
-        own = vars(self)
-        if name[0] != "_" and name[-1] != "_" and "_keywords" in own:
-            keywords = _defaults(own["model"]) | own["_keywords"]
-            if name in keywords:
-                return keywords[name]
+        if name[0] != "_" and "_keywords" in vars(self) and name in self._get_param_names():
+            return self.get_params(deep=False)[name]
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -79,7 +96,7 @@ class Adapter(BaseEstimator):
         """A copy of a function such as `jax.nn.relu` would not be known for it, nor pickle."""
         new = super().__sklearn_clone__()
         new._keywords = {
-            name: value if callable(value) else getattr(new, name)
+            name: value if callable(value) else new._keywords.get(name, value)
             for name, value in self._keywords.items()
         }
         return new
@@ -95,12 +112,14 @@ class Adapter(BaseEstimator):
         """As for any estimator. The keywords may be those of a new `model`, or have no default."""
         self.model = params.get("model", self.model)
         if callable(self.model):
-            taken = inspect.signature(self.model).parameters.keys() - _OWN
-            self._keywords = self._keywords | {k: v for k, v in params.items() if k in taken}
+            taken = inspect.signature(self.model).parameters
+            takes_any = any(p.kind == p.VAR_KEYWORD for p in taken.values())
+            names = [k for k in params if k in taken or (takes_any and "__" not in k)]
+            self._keywords = self._keywords | {k: params[k] for k in names if k not in _OWN}
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
-        tags, model = super().__sklearn_tags__(), self._first_model()
+        tags, model = super().__sklearn_tags__(), self._model_so_far()
         tags.input_tags.sparse = isinstance(model, GLM | MLP)
         tags.input_tags.allow_nan = bool(getattr(model, "steps", ()))
         tags.input_tags.three_d_array = isinstance(model, FunctionModel)
@@ -120,7 +139,13 @@ class Adapter(BaseEstimator):
 
     def _family(self) -> Any:
         """That of a linear model, and None for any other."""
-        return getattr(self._first_model(), "family", None)
+        return getattr(self._model_so_far(), "family", None)
+
+    def _model_so_far(self) -> Model | None:
+        """None if it cannot be made. A search reads the tags before it supplies its keywords."""
+        with contextlib.suppress(TypeError, ValueError):
+            return self._first_model()
+        return None
 
     def _first_model(self) -> Model:
         """That of the grid's first candidate, whose kind is that of them all."""
@@ -131,6 +156,8 @@ class Adapter(BaseEstimator):
 
     def _checked(self, X: Any, reset: bool) -> Any:
         """Tables, and whatever a step will see first, stay as they are for jaxml to check."""
+        if reset:
+            self._first_model()  # A wrong keyword is the error to report, whatever X is.
         tags = self.__sklearn_tags__().input_tags
         if nw.dependencies.is_into_dataframe(X) or tags.allow_nan:
             return validate_data(self, X, reset=reset, skip_check_array=True)
@@ -139,12 +166,10 @@ class Adapter(BaseEstimator):
         return validate_data(self, X, reset=reset, dtype=dtype, **options)
 
     def _fit(self, X: Any, y: Any, weight: Any, groups: Any, offset: Any) -> Self:
-        model = self._make() if self.grid is None else self._tuned(X, y, groups)
+        model = self._make() if self.grid is None else self._tuned(y, groups)
         bits = check_random_state(self.random_state).randint(2**32, size=2, dtype=np.uint32)
         key = jax.random.wrap_key_data(bits, impl=KIND)
-        if weight is not None and not np.any(weight := np.asarray(weight)):
-            raise ValueError("sample_weight is zero for every row.")
-        weight = weight * np.ones(len(y)) if np.ndim(weight) == 0 and weight else weight
+        weight = row_weights(weight, len(y))
         fit = fitting.fit(model, X, y, weight=weight, offset=offset, key=key, groups=groups)
         if (fit.classes is not None) != is_classifier(self):
             other = "Regressor" if is_classifier(self) else "Classifier"
@@ -152,20 +177,21 @@ class Adapter(BaseEstimator):
         self.fit_, self.best_params_, self.n_iter_ = fit, fit.hyper, int(fit.steps)
         return self
 
-    def _tuned(self, X: Any, y: Any, groups: Any) -> Model:
+    def _tuned(self, y: Any, groups: Any) -> Model:
         folds = self.folds
         for name in self._keywords.keys() & set(Grid.of(self.grid).names):
             if self._keywords[name] is not _defaults(self.model).get(name, ...):
                 raise ValueError(f"{name} is both a parameter and in the grid. Leave one out.")
         if is_whole(folds) and groups is not None:
             folds = (StratifiedGroupKFold if is_classifier(self) else GroupKFold)(folds)
-        if not (isinstance(folds, Folds) or hasattr(folds, "shape")):
-            splitter = check_cv(folds, y, classifier=is_classifier(self))
-            folds = list(splitter.split(X, y, groups))
+        elif is_whole(folds) or folds is None:
+            folds = check_cv(folds, y, classifier=is_classifier(self))
         return tune(self._make, folds, grid=self.grid, metric=self.metric, one_se=self.one_se)
 
     def _new(self, X: Any) -> Any:
         check_is_fitted(self)
+        if self.fit_.columns and self.fit_.predictor.unused(self.fit_.columns):
+            X = self.fit_.columns_of(X)
         return self._checked(X, reset=False)
 
     def _linear(self, name: str) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, column_or_1d
 
@@ -12,7 +13,7 @@ from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml.families._ordinal import Ordinal
 from jaxml.fitting._api import from_output
-from jaxml.sklearn._adapter import Adapter
+from jaxml.sklearn._adapter import Adapter, row_weights
 
 
 class Classifier(ClassifierMixin, Adapter):
@@ -81,6 +82,14 @@ class Classifier(ClassifierMixin, Adapter):
         """The most probable class."""
         logits = self._logits(X, offset)
         return self.classes_[logits.argmax(axis=1)]
+
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None
+    ) -> float:
+        """The accuracy. It takes the arguments of `fit`, and does not depend on `groups`."""
+        predicted = self.predict(X, offset=offset)
+        weight = row_weights(sample_weight, len(predicted))
+        return accuracy_score(y, predicted, sample_weight=weight)
 
     @property
     def coef_(self) -> np.ndarray:

@@ -10,8 +10,7 @@ from sklearn.utils.validation import check_array, column_or_1d
 from jaxml import fitting, metrics
 from jaxml._input.survival import times_and_events
 from jaxml.families._cox import Cox
-from jaxml.models._linear.model import GLM
-from jaxml.sklearn._adapter import Adapter
+from jaxml.sklearn._adapter import Adapter, row_weights
 
 
 class Regressor(RegressorMixin, Adapter):
@@ -39,8 +38,7 @@ class Regressor(RegressorMixin, Adapter):
     _task = "regression"
 
     def __sklearn_tags__(self) -> Any:
-        tags, model = super().__sklearn_tags__(), self._first_model()
-        family = model.family if isinstance(model, GLM) else None
+        tags, family = super().__sklearn_tags__(), self._family()
         tags.target_tags.multi_output = family is None or family.least_squares
         tags.target_tags.positive_only = family is not None and family.support is not None
         return tags
@@ -63,14 +61,15 @@ class Regressor(RegressorMixin, Adapter):
         X = self._new(X)
         return np.asarray(fitting.predict(self.fit_, X, offset=offset))
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, *, offset: Any = None) -> float:
-        """R-squared or, for `models.cox`, the concordance."""
+    def score(
+        self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None
+    ) -> float:
+        """R-squared or, for `models.cox`, the concordance. It does not depend on `groups`."""
         predicted = self.predict(X, offset=offset)
+        weight = row_weights(sample_weight, len(predicted))
         if self._is_cox:
-            return float(
-                metrics.concordance(predicted, times_and_events("y", y), weight=sample_weight)
-            )
-        return r2_score(y, predicted, sample_weight=sample_weight)
+            return float(metrics.concordance(predicted, times_and_events("y", y), weight=weight))
+        return r2_score(y, predicted, sample_weight=weight)
 
     @property
     def _is_cox(self) -> bool:
