@@ -50,18 +50,21 @@ def level_to_spread(values: Any, weight: Any = None, less: Any = None, floor: fl
     def columns(array: Any) -> np.ndarray:
         return np.asarray(host(array)[rows], float).reshape(len(rows), -1).T
 
-    sample = columns(values)
-    sizes = np.zeros(len(sample))
+    sample, least_size = columns(values), 0
     if hasattr(less, "size") and not is_traced(less) and less.size == values.size:
-        sample, sizes = sample - columns(less), np.median(abs(columns(less)), axis=1)
-    ratios = [_ratio(column, size, floor) for column, size in zip(sample, sizes, strict=True)]
-    return max(ratios)
-
-
-def _ratio(column: np.ndarray, least_size: float, floor: float) -> float:
-    distinct = np.unique(column[np.isfinite(column)])
-    span = 3 * len(distinct) // 4
-    low, high = distinct[: len(distinct) - span], distinct[span:]
+        offset = columns(less)
+        sample, least_size = sample - offset, np.median(abs(offset), axis=1, keepdims=True)
+    low, high = _spans(sample)
     size, spread = np.maximum(abs(low), least_size), np.maximum(high - low, floor)
     real = spread > 1e-14 * size  # A narrower range is float64's own rounding.
     return float(np.max(size[real] / spread[real], initial=0))
+
+
+def _spans(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of each run of three quarters of the distinct values along the last axis, or NaN."""
+    ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan))
+    ordered[:, 1:][np.diff(ordered) == 0] = np.nan
+    ordered.sort()
+    steps = 3 * (ordered == ordered).sum(axis=1, keepdims=True) // 4
+    starts = np.arange((ordered.shape[1] + 3) // 4)[None]
+    return ordered[:, : starts.size], np.take_along_axis(ordered, starts + steps, axis=1)
