@@ -9,6 +9,7 @@ import numpy as np
 from narwhals.dependencies import is_into_dataframe, is_into_series
 
 from jaxml._core.contracts import Model
+from jaxml._core.fit import require_single
 from jaxml._data.classes import MOST_CLASSES
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
@@ -92,6 +93,7 @@ def _from_splitter(splitter: Any, inputs: Inputs) -> Folds:
 
 def read_folds(folds: Any, n: int) -> Folds:
     """Reads a `Folds`, an array of fold ids, or an iterable of `(train, test)` indices."""
+    require_single("folds", folds)
     if isinstance(folds, Folds):
         if folds.n != n:
             raise ValueError(f"folds splits {folds.n} rows but x has {n}.")

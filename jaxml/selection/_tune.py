@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
@@ -129,14 +131,25 @@ class _TunedPredictor(Predictor):
         return self.predictors[0].present(raw)
 
     def unpack(self, params: Choice) -> Any:
-        if len(params.params) > 1:
-            raise ValueError(
-                "These tuned fits may differ in shape. Take one concrete fit at a time."
-            )
-        return self.predictors[0].unpack(params.params[0])
+        predictor, refit = self._refit(params)
+        return predictor.unpack(refit)
 
     def state(self, params: Choice) -> Any:
-        return self.predictors[0].state(params.params[0]) if len(params.params) == 1 else None
+        if self.predictors[0].state(params.params[0]) is None:
+            return None
+        predictor, refit = self._refit(params)
+        return predictor.state(refit)
+
+    def _refit(self, params: Choice) -> tuple[Predictor, Any]:
+        """The winner's parameters, and a predictor that can unpack them."""
+        if len(params.params) == 1:
+            return self.predictors[0], params.params[0]
+        if is_traced(params.index) or np.ndim(params.index):
+            raise ValueError(
+                "These tuned fits are traced or a batch, and may differ in shape. Take a concrete "
+                "one: index cv.fits, or use jax.tree.map(lambda a: a[0], fit) after vmap."
+            )
+        return self.chosen(params)
 
     def chosen(self, params: Choice) -> tuple[Predictor, Any]:
         index = int(params.index)
