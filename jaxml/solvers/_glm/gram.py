@@ -1,5 +1,6 @@
 """Least squares with any penalty, for every fold and model, from the folds' Gram matrices."""
 
+import functools
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jaxml._data.designs import with_first
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
 from jaxml._math.subsets import Factors
-from jaxml.solvers._glm import quadratic
+from jaxml.solvers._glm import quadratic, ties
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.path import along_path
@@ -61,17 +62,42 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         allowance = jax.tree.map(lambda a: a[None], scales).allowance(theta, residual)
+        unique = xp.ones(len(members), bool)
+        if not pool.model.penalty.smooth:
+            unique = pool.unique(training, shrinkages.ridge.min(axis=0))
+        if pool.model.penalty.piecewise_linear:
+            geometry, fits = (
+                pool.geometry(training, ~unique, xp.ones_like(training.total)),
+                (theta, slope, shrinkages, allowance),
+            )
+            theta, slope = cond(
+                unique.all(),
+                lambda: fits[:2],
+                lambda: loop_map(functools.partial(_untied, geometry), fits),
+            )
+            unique = xp.ones_like(unique)
         optimal = check_optimality(
             vmap(violation, (theta, slope, shrinkages)), allowance, free[None]
         )
         # An active-set method needs no unique optimum, but only the single route reports a rank.
         smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), shrinkages.penalty)
         regular = _regular(pool, training, shrinkages, smooth)
-        accepted = optimal & regular & training.resolved[None]
+        accepted = optimal & regular & (training.resolved & unique)[None]
         return pool.found(theta, training, xp.ones_like(optimal)), accepted
 
     size = problems.design.shape[1] * models.stacked.family.outputs
     return pool.by_chunks(of_chunk, models.size * size)
+
+
+def _untied(
+    geometry: ties.Geometry, fit: tuple[Array, Array, Shrinkage, Array]
+) -> tuple[Array, Array]:
+    """One model's optima of least norm, and the loss's gradients there."""
+    theta, slope, shrinkage, tolerance = fit
+    gradient = slope + shrinkage.gradient(theta)
+    new, sound = ties.least_norm(geometry, shrinkage, theta, gradient, tolerance)
+    new = namespace(new).where(sound[:, None, None], new, theta)
+    return new, slope + geometry.gram.times(new - theta)
 
 
 def _regular(pool: Pool, training: Training, shrinkages: Shrinkage, asked: Array) -> Array:

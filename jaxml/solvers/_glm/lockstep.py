@@ -33,6 +33,8 @@ _MAX_PASSES = 60
 _MAX_PASSES_BY_OUTPUT = 2000
 # A guide of its own leaves a fit where about this many passes would, and as strict a check.
 _HEAD_START = 10
+# The least share of the folds' mean curvature that each must have, in every direction.
+_LEAST_SHARE = 0.01
 # The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
 _HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
@@ -54,6 +56,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             theta, steps, solved = _quasi_newton(passes, guides.theta, models, apart)
         else:
             theta, steps, solved = proximal.descend(passes, guides.theta * passes.free, models)
+        if smooth and len(members) > 1:
+            solved &= _well_preconditioned(passes, penalties.ridge)
         if not pool.model.confined:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
         return pool.found(theta, training, steps), solved
@@ -101,6 +105,30 @@ def _quasi_newton(passes: Passes, guides: Array, models: Models, apart: bool) ->
         rough=blocks > 1,
     )
     return quasi_newton.descend(method, guides * free, first, wanted, models)
+
+
+def _well_preconditioned(passes: Passes, ridges: Array) -> Array:
+    """Which fits have no direction that the held-out rows see far better than they do.
+
+    The guide's Hessian overstates the curvature there, so a fit would stay near its start.
+    """
+    xp, grams, p = namespace(ridges), passes.training.sums.gram, ridges.shape[-1]
+    least = _LEAST_SHARE * grams.mean(axis=0)
+    jitter = 4 * p**0.5 * float(np.finfo(grams.dtype).eps)
+
+    def of_fold(fold: tuple[Array, Array, Array]) -> Array:
+        gram, free, ridges = fold
+        margin = (gram - least) * xp.outer(free, free)
+
+        def holds(ridge: Array) -> Array:
+            diagonal = xp.where(free, ridge + jitter * gram.diagonal(), 1)
+            return linalg.is_positive_definite(margin + xp.diag(diagonal))
+
+        every = xp.ones(len(ridges), bool)
+        return cond(holds(ridges.min(axis=0)), lambda: every, lambda: loop_map(holds, ridges))
+
+    ridges = (ridges / passes.scales.curvature).min(axis=2).swapaxes(0, 1)
+    return loop_map(of_fold, (grams, passes.training.free[:, 0], ridges)).T
 
 
 def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:

@@ -47,6 +47,15 @@ class Objective(NamedTuple):
         """The outputs that have any free coefficient."""
         return self.free[0].any(axis=1)
 
+    def at(self, theta: Array, z: Array) -> "Point":
+        """One pass over the rows, given the coefficients' linear predictor."""
+        family, rows = self.family, self.rows
+        slope = family.slope(z, rows.y[None])
+        weighted = rows.weight[None, None] * slope
+        gradient = rows.transpose_times(weighted) + self.penalty.gradient(theta)
+        squares = namespace(slope).vecdot(weighted, slope)[..., None]
+        return Point(theta, z, gradient, squares, Curvature.at(family, rows, z))
+
 
 class Point(NamedTuple):
     """Some coefficients, and what a pass over the rows tells of them.
@@ -131,17 +140,11 @@ def minimize(
 ) -> State:
     """Takes proposed steps, each shortened until it surely lowers the objective."""
     family, rows, penalty, _, _ = objective
-    xp, y, weight = namespace(theta), rows.y[None], rows.weight[None, None]
+    xp, y = namespace(theta), rows.y[None]
 
     def advance(state: State) -> State:
-        theta, z = state.theta, state.z
-        slope = family.slope(z, y)
-        weighted = weight * slope
-        gradient = rows.transpose_times(weighted) + penalty.gradient(theta)
-        squares = xp.vecdot(weighted, slope)[..., None]
-        step = propose(
-            Point(theta, z, gradient, squares, Curvature.at(family, rows, z)), state.memory
-        )
+        theta, z, gradient, _, _ = point = objective.at(state.theta, state.z)
+        step = propose(point, state.memory)
         change = step.theta - theta
         # On a CPU, XLA's `max` may pass over NaN.
         size = xp.where(xp.isfinite(change).all(), abs(step.move).max(), np.inf)

@@ -27,9 +27,11 @@ from jaxml._math.arrays import (
     vmap,
 )
 from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
+from jaxml._math.subsets import Factors
 from jaxml._programs import lanes
 from jaxml._runtime import devices
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS
+from jaxml.solvers._glm import ties
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS, Hessians
 from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
 
 _SAMPLE = 31
@@ -183,6 +185,20 @@ class Pool:
         noise = floor * gram.diagonal() + with_first(0, gram[0, 0] * (10 * eps * self.center) ** 2)
         margin = xp.where(free[:, None] & free[None], gram, 0)
         return linalg.is_positive_definite(margin + xp.diag(xp.where(free, ridge - noise, 1)))
+
+    def unique(self, training: Training, ridge: Array) -> Array:
+        """The folds that allow no ties, given the weakest ridge on each, shape `(folds, 1, p)`."""
+        factors, penalty = self.problems.design.factors, self.model.penalty
+        folds = training.sums.gram, training.free[:, 0], ridge[:, 0]
+        return loop_map(lambda fold: ties.is_unique(*fold, factors, penalty), folds)
+
+    def geometry(self, training: Training, tied: Array, curvature: Array) -> ties.Geometry:
+        """What `ties.least_norm` needs to move the fits of the `tied` folds."""
+        free, norm = (
+            training.free & tied[:, None, None],
+            training.total * training.spread[:, None] ** 2,
+        )
+        return ties.Geometry(Hessians(training.sums.gram), free, norm, curvature, Factors())
 
     def found(self, theta: Array, training: Training, steps: Array) -> Found:
         """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""

@@ -10,10 +10,9 @@ from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.passes import Models, Passes
-from jaxml.solvers._glm.pool import GRAM_FLOOR
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.quasi_newton import Progress
-from jaxml.solvers._glm.ties import Geometry, least_norm
+from jaxml.solvers._glm.ties import least_norm
 
 # From this many coefficients, a step is mostly factorisations, and the single route soon pays.
 _MANY = 150
@@ -25,12 +24,14 @@ class _State(NamedTuple):
 
     Attributes:
         gradient: Of the smooth terms at the coefficients, as their last step foresaw it.
-        step: That step.
+        tolerance: Of that gradient.
+        step: The last step.
         matrices: Each fit's estimate of its loss's Hessian.
     """
 
     progress: Progress
     gradient: Array
+    tolerance: Array
     going: Array
     step: Array
     matrices: Array
@@ -68,42 +69,31 @@ def descend(passes: Passes, start: Array, models: Models) -> Progress:
         solved = solved | (going & optimal & passes.is_last(theta[None], step[None])[0])
         sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < _MAX_PASSES[heavy])
         gradient = gradient + problem.times(step) + shrinkage.gradient(step)
+        tolerance = scales.allowance(theta, squares)
         progress = Progress(new, steps + going, solved)
-        return _State(progress, gradient, going & ~solved & sound, step, matrices)
+        return _State(progress, gradient, tolerance, going & ~solved & sound, step, matrices)
 
     def advance(state: _State, models: Models) -> _State:
         gradient, squares = passes.gradients(state.progress.theta, models)
         return loop_map(step_of, (models.index, state, gradient, squares), heavy=heavy)
 
-    unique = _strictly_convex(passes, models.ridge)
-    ties = passes.pool.model.penalty.piecewise_linear
-    wanted = xp.broadcast_to((passes.solvable & (unique | ties))[None], start.shape[:2])
+    unique = passes.pool.unique(training, models.ridge.min(axis=0) / scales.curvature)
+    has_faces = passes.pool.model.penalty.piecewise_linear
+    wanted = xp.broadcast_to((passes.solvable & (unique | has_faces))[None], start.shape[:2])
     progress = Progress(start, xp.zeros(wanted.shape, "int32"), xp.zeros_like(wanted))
     matrices = xp.broadcast_to(models.matrices, (*wanted.shape, *models.matrices.shape[2:]))
-    first = _State(progress, xp.zeros_like(start), wanted, xp.zeros_like(start), matrices)
-    progress, gradient, *_ = while_any(lambda s: s.going.any(axis=1), advance, first, models)
-    if not ties:
-        return progress
+    zeros = xp.zeros_like(start)
+    first = _State(progress, zeros, zeros, wanted, zeros, matrices)
+    last = while_any(lambda s: s.going.any(axis=1), advance, first, models)
+    if not has_faces:
+        return last.progress
+    geometry = passes.pool.geometry(training, ~unique, scales.curvature)
 
-    def untied(item: tuple[Array, Progress, Array]) -> Progress:
-        index, fits, gradient = item
-        tied = fits.solved & ~unique
-        free, norm = (
-            training.free & tied[:, None, None],
-            training.total * training.spread[:, None] ** 2,
-        )
-        geometry = Geometry(Hessians(training.sums.gram), free, norm, scales.curvature)
-        theta, found = least_norm(geometry, passes.shrinkage(index), fits.theta, gradient)
-        return fits._replace(theta=theta, solved=fits.solved & (found | ~tied))
+    def untied(item: tuple[Array, Progress, Array, Array]) -> Progress:
+        index, fits, gradient, tolerance = item
+        solved = geometry._replace(free=geometry.free & fits.solved[:, None, None])
+        theta, sound = least_norm(solved, passes.shrinkage(index), fits.theta, gradient, tolerance)
+        return fits._replace(theta=theta, solved=fits.solved & sound)
 
-    return cond(
-        unique.all(), lambda: progress, lambda: loop_map(untied, (models.index, progress, gradient))
-    )
-
-
-def _strictly_convex(passes: Passes, ridge: Array) -> Array:
-    """The folds on which every model's objective is so."""
-    training, floor = passes.training, GRAM_FLOOR[ridge.dtype.itemsize] / 10
-    weakest = ridge.min(axis=0)[:, 0] / passes.scales.curvature[0, :, 0]
-    items = training.sums.gram, training.free[:, 0], weakest
-    return loop_map(lambda item: passes.pool.is_regular(item[0], item[1], item[2], floor), items)
+    fits = models.index, last.progress, last.gradient, last.tolerance
+    return cond(unique.all(), lambda: last.progress, lambda: loop_map(untied, fits))

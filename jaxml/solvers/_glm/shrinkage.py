@@ -34,7 +34,8 @@ class Shrinkage(NamedTuple):
         `scale` is what the user's columns were divided by, shape `(columns,)`.
         """
         penalty, form = model.penalty, model.penalty.form()
-        penalty = penalty.standardized((unit * namespace(scale).reshape(scale, (1, -1))).T[:, None])
+        scale = namespace(scale).asarray(scale, unit.dtype).reshape(1, -1)
+        penalty = penalty.standardized((unit * scale).T[:, None])
         xp, unit, gain = namespace(model, unit), unit[:, None] * model.stretch, model.gain / total
         ridge = xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1)
         ridge = xp.where(ridge == 0, 0, (gain * ridge) * unit**2)

@@ -15,6 +15,7 @@ from jaxml._data.designs import Dense, Design, with_first
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
+from jaxml._math.subsets import Factors
 from jaxml.solvers._glm import newton_cg, ties, truncated, whitened, working_set
 from jaxml.solvers._glm.hessians import Hessians, repays_a_hessian, without_shift
 from jaxml.solvers._glm.newton import Objective, State
@@ -241,23 +242,30 @@ def has_guide(problems: Problems) -> bool:
 
 
 def _tie_breaker(problems: Problems, own: Fold) -> Callable[[Objective, Shrinkage, State], Array]:
-    """Ties end as they do in lockstep, since held-out rows may decide a fit's route."""
-    if not (has_guide(problems) and problems.models.stacked.penalty.piecewise_linear):
+    """Ties end as they do on the shared routes, since held-out rows may decide a fit's route."""
+    design, model = problems.design, problems.models.stacked
+    shared = design.shape[1] < working_set.LARGEST_HESSIAN and (
+        repays_a_hessian(design) or not model.confined
+    )
+    if not (shared and model.penalty.piecewise_linear):
         return lambda objective, shrinkage, last: last.theta
     xp, rows, scaling = namespace(own), own.rows, own.scaling
-    gram = Hessians(rows.design.gram(rows.weight)[None])
+    gram, factors = rows.design.gram(rows.weight), Factors()
     norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
+    free = with_first(model.intercept, scaling.varies)
+    unique = ties.is_unique(gram, free, 0, design.factors, model.penalty)
 
     def untied(objective: Objective, shrinkage: Shrinkage, last: State) -> Array:
-        family, y = objective.family, rows.y[None]
-        gradient = rows.transpose_times(rows.weight[None, None] * family.slope(last.z, y))
-        curvature = (family.curvature(rows.offset, rows.y) @ rows.weight)[0]
-        geometry = ties.Geometry(gram, objective.free, norm, curvature)
-        gradient = gradient + shrinkage.gradient(last.theta)
-        theta, found = ties.least_norm(geometry, shrinkage, last.theta, gradient)
-        return xp.where(found[0], theta, last.theta)
+        point = objective.at(last.theta, last.z)
+        scales = point.scales(objective)
+        geometry = ties.Geometry(
+            Hessians(gram[None]), objective.free, norm, scales.curvature, factors
+        )
+        tolerance = scales.allowance(point.theta, point.squares)
+        theta, sound = ties.least_norm(geometry, shrinkage, last.theta, point.gradient, tolerance)
+        return xp.where(sound[0], theta, last.theta)
 
-    return untied
+    return lambda *fit: cond(unique, lambda: fit[2].theta, lambda: untied(*fit))
 
 
 def _walk(

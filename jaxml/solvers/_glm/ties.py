@@ -1,15 +1,26 @@
-"""Chooses among the optima that collinear columns allow under a piecewise linear penalty."""
+"""Chooses among the optima that collinear columns allow under a penalty with kinks.
+
+A piecewise linear penalty leaves a polyhedron of optima: the coefficients that give the same linear
+predictor within one face. Its point of least norm depends on no start and no route.
+"""
 
 from typing import NamedTuple
 
 from jaxml._data.designs import with_first
-from jaxml._math.arrays import Array, fori_loop, namespace
-from jaxml._math.subsets import Factors
+from jaxml._data.factors import Factors, references
+from jaxml._math import linalg, subsets
+from jaxml._math.arrays import Array, cond, fori_loop, namespace
+from jaxml.penalties._bounds import Bounds
+from jaxml.penalties._penalty import Penalty
+from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shrinkage import Shrinkage
 
 # The least eigenvalue of a Gram matrix with a unit diagonal that is not 0, by bytes per number.
 _SINGULAR = {4: 1e-4, 8: 1e-8}
+# A move below this many times that share of the coefficients' norm is rounding.
+_NOISE = 30
 
 
 class Geometry(NamedTuple):
@@ -17,48 +28,92 @@ class Geometry(NamedTuple):
 
     Attributes:
         gram: The design's Gram matrices.
+        free: The coefficients that may move.
         norm: Each column's sum of squares, by which a coefficient's size is measured.
-        curvature: The mean of the loss's.
+        curvature: The mean of the loss's second derivative.
+        factors: Cholesky factors that the fits along a path share.
     """
 
     gram: Hessians
     free: Array
     norm: Array
     curvature: Array
+    factors: subsets.Factors
+
+
+def is_unique(gram: Array, free: Array, ridge: Array, factors: Factors, penalty: Penalty) -> Array:
+    """Whether a fold's columns are far enough from collinear to allow one optimum alone.
+
+    A factor's levels may still shift together where that is no tie: a curved penalty such as the
+    group lasso has one best shift, and `factors.untied` sets that of a lasso.
+
+    Args:
+        gram: The fold's Gram matrix, shape `(p, p)`.
+        free: The coefficients that are fitted, shape `(p,)`.
+        ridge: The weakest of the models' ridges, on the scale of `gram`.
+        factors: The design's.
+        penalty: Any of the models'.
+    """
+    xp, curved = namespace(gram, free, ridge), not penalty.piecewise_linear
+    shifting = tuple(
+        f._replace(referenced=not f.referenced and (f.tied or curved)) for f in factors
+    )
+    free = free & ~with_first(False, references(shifting, free[1:]))
+    margin = ridge - _SINGULAR[gram.dtype.itemsize] * gram.diagonal()
+    return linalg.is_positive_definite(
+        gram * xp.outer(free, free) + xp.diag(xp.where(free, margin, 1))
+    )
 
 
 def least_norm(
-    geometry: Geometry, shrinkage: Shrinkage, theta: Array, gradient: Array
+    geometry: Geometry, shrinkage: Shrinkage, theta: Array, gradient: Array, tolerance: Array
 ) -> tuple[Array, Array]:
-    """The optimum of least norm, which no start changes.
+    """The optimum of least norm, given any other and the `tolerance` of its gradient.
 
     Returns:
-        The coefficients, and false where a kink stands in the way of the nearest such point.
+        The coefficients, and false where the columns are nearly collinear but not quite.
     """
-    xp, small, factors = namespace(theta), _SINGULAR[theta.dtype.itemsize], Factors()
-    form = shrinkage.form
+    xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], shrinkage.form
     gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
-    # A coefficient on a kink is part of a tie if its slope is about to lift it off.
-    face = shrinkage.face(theta, gradient * (1 + small**0.5 / 10))
-    free, norm = geometry.free & (face.low < face.high), small * with_first(0, geometry.norm)
+    factors = geometry.factors if form is None else subsets.Factors()
+    # A coefficient on a kink is part of a tie if a slope within the tolerance would lift it off.
+    low = shrinkage.face(theta, gradient + 3 * tolerance).low
+    high = shrinkage.face(theta, gradient - 3 * tolerance).high
+    free, norm = geometry.free & (low < high), with_first(0, geometry.norm)
     ridge = shrinkage.ridge / geometry.curvature
+    ridge = xp.where(ridge > small * norm, ridge, 0)
+    damping = ridge + small * norm
 
     def toward_null(_: Array, part: Array) -> Array:
-        return gram.solve(norm + ridge, norm * part, free, factors)
+        return gram.solve(damping, small * norm * part, free, factors)
 
-    def size(vectors: Array) -> Array:
-        return xp.sqrt((vectors**2 * norm).sum(axis=(1, 2), keepdims=True) / small)
+    def squares(a: Array, b: Array) -> Array:
+        return (a * b).sum(axis=(1, 2), keepdims=True)
+
+    def seen(move: Array) -> Array:
+        return gram.times(move) + ridge * move
 
     # Each solve shrinks all but the part of the coefficients that the rows cannot see.
     null = fori_loop(0, 3, toward_null, theta)
-    noise = 30 * small * size(theta)
-    null = xp.where(
-        abs(null) * xp.sqrt(norm / small) > noise,
-        null,
-        with_first(1, xp.zeros_like(null[..., 1:])) * null,
-    )
-    seen = (null * (gram.times(null) + ridge * null)).sum(axis=(1, 2), keepdims=True)
-    new = theta - null
-    inside = ((new >= face.low) & (new <= face.high)).all(axis=(1, 2))
-    found = inside & (seen <= noise**2 / 900)[:, 0, 0]
-    return new, found
+    noise = _NOISE * small * xp.sqrt(squares(theta, norm * theta))
+    nearest = theta - xp.where((abs(null) * xp.sqrt(norm) > noise) | (norm == 0), null, 0)
+    inside = xp.clip(nearest, low, high)
+    blocked = (inside != nearest).any(axis=(1, 2), keepdims=True)
+
+    def within_face() -> Array:
+        """The point of the face that is nearest to `nearest`, if leaving the tie costs dearly."""
+        ones, move = xp.ones_like(theta[..., 1:]), inside - nearest
+        box = Shrinkage(Bounds(low[..., 1:].T, high[..., 1:].T), ones, 1, ones, damping, None)
+        diagonal, slope = gram.diagonal(theta.shape), gram.times(move) + damping * move
+        problem = Quadratic(gram.times, diagonal, gram, inside, slope, free & blocked, factors)
+        point = quadratic.minimize(problem, box, small * noise * xp.sqrt(norm + diagonal) / 10)
+        off_kinks = free & blocked & (low < point) & (point < high)
+        return xp.clip(
+            point - gram.solve(damping, seen(point - theta), off_kinks, factors), low, high
+        )
+
+    new = cond(blocked.any(), within_face, lambda: inside)
+    # What is left of a coefficient that the tie takes to a kink is rounding.
+    for end in low, high:
+        new = xp.where((new != theta) & (abs(new - end) * xp.sqrt(norm) < noise), end, new)
+    return new, (squares(new - theta, seen(new - theta)) <= (3 * noise) ** 2)[:, 0, 0]
