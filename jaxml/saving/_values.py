@@ -1,5 +1,6 @@
 """Labels, numbers, arrays and containers of them, as JSON."""
 
+import contextlib
 import datetime
 import decimal
 import hashlib
@@ -21,7 +22,8 @@ from jaxml.saving._container import Arrays
 _WORTH_SHARING = 8
 # From the subclass up.
 _AS_TEXT: dict[str, tuple[type, Any, Any]] = {
-    "float": (float, repr, float),
+    # A column called NaN is found only by the identity of NumPy's.
+    "float": (float, float.__repr__, lambda text: np.nan if text == "nan" else float(text)),
     "datetime": (datetime.datetime, lambda v: v.isoformat(), datetime.datetime.fromisoformat),
     "date": (datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
     "decimal": (decimal.Decimal, str, decimal.Decimal),
@@ -72,10 +74,10 @@ class Writer:
             value = (pd.Timestamp if isinstance(value, np.datetime64) else pd.Timedelta)(value)
         for tag, name in _OF_PANDAS.items():
             if type(value).__name__ == name:
-                return {tag: value.isoformat()}
+                return _readable({tag: value.isoformat()}, value, what)
         for tag, (kind, text, _) in _AS_TEXT.items():
             if isinstance(value, kind):
-                return {tag: text(value)}
+                return _readable({tag: text(value)}, value, what)
         raise ValueError(
             f"{what} holds {value!r:.80}, which is not data, and jm.save stores no code. Use "
             "numbers or text there. In a grid, your own function can look an object up by name."
@@ -106,8 +108,18 @@ class Writer:
         return {"shared": place}
 
 
+def _readable(node: dict[str, str], value: Any, what: str) -> dict[str, str]:
+    """The text of a value, if that can be read back. The year 12000 cannot."""
+    with contextlib.suppress(ValueError, OverflowError):
+        if (read := Reader({}, [])(node)) == value or (read != read and value != value):
+            return node
+    raise ValueError(f"{what} holds {value!r:.80}, which jm.load could not read. Use text there.")
+
+
 def _is_numeric(array: Any) -> bool:
-    return is_plain(array) and (array.dtype.kind in "biuf" or array.dtype == jnp.bfloat16)
+    if not is_plain(array) or array.dtype.itemsize > 8:
+        return False
+    return array.dtype.kind in "biuf" or array.dtype == jnp.bfloat16
 
 
 class Reader:

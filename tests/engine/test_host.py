@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
 import numpy as np
@@ -89,6 +90,30 @@ def test_calls_from_several_threads_agree_and_restore_the_threads_of_blas():
         caller.join()
     assert found == [found[0]] * 3
     assert threadpoolctl.threadpool_info() == before
+
+
+def test_blas_gets_its_threads_back_when_the_first_caller_leaves_first():
+    def counts():
+        libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+        return [library["num_threads"] for library in libraries]
+
+    before, limits = counts(), [threads.one_blas_thread() for _ in range(2)]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(limits[0].__enter__).result()
+        second.submit(limits[1].__enter__).result()
+        first.submit(limits[0].__exit__, None, None, None).result()
+        assert set(second.submit(counts).result()) <= {1}
+        second.submit(limits[1].__exit__, None, None, None).result()
+        assert counts() == before
+
+
+@pytest.mark.parametrize(
+    ("setting", "cores"), [("", 8), ("3", 3), ("2,4", 2), ("99", 8), ("0", 8), ("many", 8)]
+)
+def test_cores_keep_within_omp_num_threads(setting, cores, monkeypatch):
+    monkeypatch.setattr(threads, "_cores_of", lambda process: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert threads.cores() == cores
 
 
 def test_an_interrupt_stops_the_remaining_items():

@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import stored
@@ -237,11 +238,58 @@ def test_every_status_keeps_its_code():
     assert_array_equal(_values.Reader(out.arrays, []).status(node), statuses)
 
 
-def test_functions_that_differ_only_for_large_values_are_told_apart(path):
-    capped = [models.linear(preprocess=lambda row, c=c: jnp.minimum(row, c)) for c in (50, 500)]
-    jm.save(jm.fit(capped[0], X, Y), path)
+@pytest.mark.parametrize("cap", [2e-6, -2e-6, 50.0, -3e4, 1e8])
+def test_functions_that_differ_at_one_size_and_sign_are_told_apart(cap, path):
+    def capped(cap):
+        limit = jnp.minimum if cap > 0 else jnp.maximum
+        # The large feature must not hide the other, which is the same beyond ten times the cap.
+        return models.linear(
+            1.0,
+            preprocess=lambda r: jnp.append(r**2, jnp.where(abs(r) < 10 * size, limit(r, cap), 0)),
+        )
+
+    size = abs(cap)
+    jm.save(jm.fit(capped(cap), X, Y), path)
     with pytest.raises(ValueError, match="differs from like"):
-        jm.load(path, like=capped[1])
+        jm.load(path, like=capped(3 * cap))
+
+
+def test_like_may_round_otherwise(path):
+    here = models.linear(preprocess=lambda row: jnp.sin(row / 7) + (jnp.exp(-abs(row)) - 1))
+    there = models.linear(preprocess=lambda row: jnp.sin(row * 0.1428572) + jnp.expm1(-abs(row)))
+    jm.save(fit := jm.fit(here, np.float32(X), Y), path)
+    assert_array_equal(jm.load(path, like=there).params.coef, fit.params.coef)
+
+
+def test_the_probe_of_integers_may_overflow_and_leave_a_table(path):
+    def model(cap):
+        return models.custom(
+            lambda key: jnp.ones(3),
+            lambda table, row: table[row[0]] * jnp.minimum(row[1] * row[1], cap),
+            losses.squared_error,
+            solver=jm.solvers.descent(optax.sgd(0.01), steps=1),
+        )
+
+    x = np.c_[FOLDS, FOLDS + 1]
+    jm.save(fit := jm.fit(model(10**6), x, Y), path)
+    assert_array_equal(jm.predict(jm.load(path, like=model(10**6)), x), jm.predict(fit, x))
+    with pytest.raises(ValueError, match="differs from like"):
+        jm.load(path, like=model(10**7))
+
+
+@pytest.mark.parametrize("name", [pd.NaT, pd.Timestamp(np.datetime64("12000-01-01", "s"))])
+def test_what_could_not_be_loaded_is_not_saved(name, path):
+    with pytest.raises(ValueError, match="could not read"):
+        jm.save(jm.fit(models.linear(), pd.DataFrame({name: X[:, 0]}), Y), path)
+
+
+def test_only_a_regular_file_is_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for path in (pipe, link, tmp_path):
+        with pytest.raises(ValueError, match="not a regular file"):
+            jm.save(released("cox"), path)
+    assert pipe.is_fifo()
 
 
 def test_knots_are_never_learnt_again(path):

@@ -159,3 +159,24 @@ def test_targets_of_two_columns_and_offsets():
     assert counts.predict(X).shape == Y.shape
     shifted = Regressor(models.linear).fit(X, Y, offset=X[:, 0]).score(X, Y, offset=X[:, 0])
     assert_allclose(shifted, Regressor(models.linear).fit(X, Y).score(X, Y))
+
+
+def ridge_with_odd_keywords(predict, lambda_=1.0, **options):
+    return models.linear(predict * lambda_, **options)
+
+
+def test_a_search_supplies_any_keyword():
+    grid = {"predict": [1.0, 50.0], "lambda_": [2.0], "standardize": [False]}
+    ours = GridSearchCV(Regressor(ridge_with_odd_keywords), grid, error_score="raise").fit(X, Y)
+    theirs = GridSearchCV(Ridge(), {"alpha": [2.0, 100.0]}).fit(X, Y)
+    assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"])
+    assert_allclose(clone(ours.best_estimator_).fit(X, Y).predict(X), theirs.predict(X))
+
+
+@pytest.mark.parametrize("weight", [2.0, 1 + np.arange(len(Y))[:, None] % 3])
+def test_score_takes_the_arguments_of_fit(weight):
+    options = {"sample_weight": weight, "offset": X[:, 0] ** 2, "groups": np.arange(len(Y)) % 4}
+    estimator = Classifier(models.logistic, l2=1.0).fit(X, Y > 0, **options)
+    logits = X @ estimator.coef_[0] + estimator.intercept_ + options["offset"]
+    wanted = np.average((logits > 0) == (Y > 0), weights=np.ravel(weight) * np.ones(len(Y)))
+    assert_allclose(estimator.score(X, Y > 0, **options), wanted)
