@@ -306,6 +306,10 @@ class Problem(abc.ABC):
         """The arrays for which `theta` stands."""
         return theta
 
+    def unconstrain(self, values: list[jax.Array]) -> list[jax.Array]:
+        """The inverse of `constrain`."""
+        return values
+
     @property
     def unit(self) -> Any:
         """The natural size of a row's loss, by which `descent` divides its gradients."""

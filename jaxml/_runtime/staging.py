@@ -16,7 +16,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxml._input.checks import is_traced
-from jaxml._programs import jaxprs, jit, nested
+from jaxml._programs import indices, jaxprs, jit, nested
 from jaxml._programs.guards import with_early_guards
 from jaxml._runtime import fingerprints
 from jaxml._runtime.closures import require_own_width
@@ -32,9 +32,11 @@ class _Program:
         arguments: The shapes and dtypes at which it was traced.
         x64: Whether JAX's 64-bit mode was on.
         matmul: JAX's default precision of matrix products, as it was.
+        has_variable_index: Whether it has an index that is not a constant.
     """
 
-    def __init__(self, jaxpr: Any, arguments: Any, results: Any) -> None:
+    def __init__(self, jaxpr: Any, arguments: Any, results: Any, has_variable_index: bool) -> None:
+        self.has_variable_index = has_variable_index
         self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
         self.x64, self.matmul = jax.enable_x64.value, jax.default_matmul_precision.value
         self.key = fingerprints.describe(jaxpr), results, self.x64
@@ -67,9 +69,12 @@ class Staged:
     program: _Program = static()
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr, operands = self.program.jaxpr, [*self.consts, *jax.tree.leaves(args)]
-        flat = jax.core.eval_jaxpr(jaxpr, [], *map(_cast, operands, jaxpr.invars))
+        flat = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.operands(*args))
         return jax.tree.unflatten(self.program.results, flat)
+
+    def operands(self, *args: Any) -> list[Any]:
+        """The constants and the arguments, as the jaxpr takes them."""
+        return list(map(_cast, [*self.consts, *jax.tree.leaves(args)], self.program.jaxpr.invars))
 
     @property
     def shape(self) -> Any:
@@ -116,12 +121,16 @@ def abstract_key() -> Any:
 
 
 def stage(function: Callable[..., Any], *args: Any) -> Staged:
-    """Traces `function` at arguments with the shapes and dtypes of `args`."""
+    """Traces `function` at arguments with the shapes and dtypes of `args`.
+
+    A constant index that is out of range is an error.
+    """
     arguments = abstract(args)
     with nested(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         # The lambda is new each time, which keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
     require_own_width(closed, function)
+    has_variable_index = indices.check_constants(closed)
     jaxpr = with_early_guards(jaxprs.rewritten(closed, _with_own_constants)).jaxpr
     names, consts = list(jaxpr.constvars), list(map(_detached, closed.consts))
 
@@ -138,7 +147,8 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
     lifted = jaxpr.replace(constvars=[], invars=names + list(jaxpr.invars))
     lifted = lifted.replace(eqns=eqns, outvars=outvars)
     with nested():
-        return Staged(consts, _Program(lifted, arguments, jax.tree.structure(shapes)))
+        program = _Program(lifted, arguments, jax.tree.structure(shapes), has_variable_index)
+    return Staged(consts, program)
 
 
 def _detached(const: Any) -> Any:

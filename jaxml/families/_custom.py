@@ -12,6 +12,7 @@ from jaxml._core.contracts import custom_loss_name
 from jaxml._core.user_losses import meaning_of, returned_scalar
 from jaxml._data.classes import Classes
 from jaxml._data.inputs import Inputs
+from jaxml._data.integers import check_integers
 from jaxml._data.stager import Stager
 from jaxml._math.arrays import Array
 from jaxml._math.output import Kind
@@ -130,6 +131,7 @@ class Custom(Family):
             return returned_scalar("loss", given(output, y), output.dtype)
 
         loss = stage("loss", checked, z, row)
+        check_integers(inputs, "y", loss, (np.zeros((), z.dtype),), (y,), inputs.weight)
         traces = loss, None if link is None else stage("inverse_link", link, z)
         bound = Custom(None, self.kind, traces, row.shape, NOISES[meaning_of(given)])
         return Targets(bound, y, classes)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxml._data.encoding import finite
 from jaxml._data.inputs import Inputs
+from jaxml._data.integers import check_integers
 from jaxml._input.frames import Frame
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array, on_host
@@ -53,9 +54,9 @@ class Mapped(Learnt):
             with np.errstate(all="ignore"):
                 rows = function(matrix)
         else:
-            rows = map_rows(
-                *to_device((recall(self.traces, self.flat, abstract(matrix, 1)), matrix))
-            )
+            trace = recall(self.traces, self.flat, abstract(matrix, 1))
+            check_integers(inputs, "x", trace, (), (matrix,), inputs.all_weight)
+            rows = map_rows(*to_device((trace, matrix)))
         rows = inputs.floats(host(rows) if on_host(matrix) else rows)
         if not inputs.is_finite(rows):
             inputs.require(

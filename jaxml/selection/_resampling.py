@@ -13,6 +13,7 @@ from jaxml._core.display import Table, Tabular, entries, entry_names
 from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, read_features, read_tree
+from jaxml._data.integers import check_integers
 from jaxml._input import tables
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order
@@ -23,7 +24,6 @@ from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.precision import Precision, following, to_device
 from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import frozen, host, static, take
@@ -203,10 +203,11 @@ def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) 
         if data is None:
             function = stage(lambda key, _: estimator(sample(key)), one, None)
         else:
-            data = to_device(Inputs(precision, data).x)
+            inputs = Inputs(precision, data)
+            data = to_device(inputs.x)
             function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
             whole = stage(estimator, data)
-            require_no_overflow(whole.program.jaxpr, take(host(data), None), None, "data")
+            check_integers(inputs, "data", whole, (data,))
             if truth is None:
                 truth = _call(to_device(whole), data)
         return _result(_repeat(function, keys, data), truth, precision)

@@ -59,6 +59,10 @@ class Coordinate(Converging):
         status = jnp.select(
             [~finite, gaining], jnp.int32([Status.DIVERGED, Status.STEP_LIMIT]), jnp.int32(0)
         )
+        nudged, size = flat.with_size(point * (1 + 4 * flat.eps))
+        hidden_gain = flat.hidden_gain(jnp.zeros_like(value), abs(nudged - value), size)
+        unbounded = finite & flat.unbounded_at_edge(point, hidden_gain, status)
+        status = jnp.where(unbounded, jnp.int32(Status.NO_OPTIMUM), status)
         return Solution(flat.unravel(point), status, steps, value)
 
     @exact_matmul

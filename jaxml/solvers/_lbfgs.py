@@ -24,6 +24,7 @@ class _State(NamedTuple):
     value: jax.Array
     scale: jax.Array
     newton: jax.Array
+    hidden_gain: jax.Array
     steps: jax.Array
     status: jax.Array
     history: jax.Array
@@ -41,14 +42,14 @@ class LBFGS(Converging):
         flat = Flat(problem, data)
         value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
         history = jnp.full(self.max_steps, jnp.nan, value.dtype)
-        scale = jnp.ones_like(flat.start)
-        first = _State(flat.start, value, scale, 0 * scale, jnp.int32(0), running, history)
+        scale, zero = jnp.ones_like(flat.start), jnp.zeros_like(value)
+        first = _State(flat.start, value, scale, 0 * scale, zero, jnp.int32(0), running, history)
         last = jax.lax.while_loop(
             lambda state: (state.status == running) & (state.steps < self.max_steps),
             lambda state: _examine(flat, self._run(flat, state), state),
             first,
         )
-        status = flat.verdict(last.point, last.newton, last.status)
+        status = flat.verdict(last.point, last.newton, last.hidden_gain, last.status)
         return Solution(flat.unravel(last.point), status, last.steps, last.value, last.history)
 
     def _run(self, flat: Flat, state: _State) -> _State:
@@ -91,7 +92,8 @@ def _examine(flat: Flat, state: _State, before: _State) -> _State:
     signs = jax.random.rademacher(jax.random.key(0), point.shape, point.dtype) * state.scale
     probes = jax.lax.map(lambda lane: product(signs * (lanes == lane)), jnp.arange(_PROBES))
     diagonal = jnp.abs(probes[lanes, jnp.arange(point.size)] / signs)
-    resolution = flat.resolution(point, diagonal)
+    bulk = flat.with_size(point)[1]
+    resolution = flat.resolution(point, diagonal, bulk)
     size = jnp.maximum(diagonal, gradient**2 / (jnp.abs(state.value) + resolution))
     scale = jnp.where(size > 0, jnp.sqrt((jnp.abs(state.value) + resolution) / size), state.scale)
 
@@ -113,7 +115,8 @@ def _examine(flat: Flat, state: _State, before: _State) -> _State:
     # Conjugate gradients stop before they reach a parameter whose slope and curvature both vanish.
     alone = jnp.where(diagonal > 0, -gradient / diagonal, 0)
     newton = jnp.where(jnp.abs(alone) > jnp.abs(newton), alone, newton)
-    return state._replace(point=point, value=value, scale=scale, newton=newton, status=status)
+    hidden_gain = flat.hidden_gain(jnp.maximum(decrement, diagonal_gain), resolution, bulk)
+    return _State(point, value, scale, newton, hidden_gain, state.steps, status, state.history)
 
 
 def lbfgs(*, max_steps: int = 2000, memory: int = 10) -> Solver:

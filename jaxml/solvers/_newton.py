@@ -26,6 +26,7 @@ class _State(NamedTuple):
     damping: jax.Array
     size: jax.Array
     newton: jax.Array
+    hidden_gain: jax.Array
     steps: jax.Array
     status: jax.Array
     history: jax.Array
@@ -48,13 +49,15 @@ class Newton(Converging):
         value, running = jnp.zeros((), flat.start.dtype), jnp.int32(Status.STEP_LIMIT)
         history = jnp.full(self.max_steps, jnp.nan, value.dtype)
         damping, zeros = jnp.ones_like(value), jnp.zeros_like(flat.start)
-        first = _State(flat.start, value, damping, zeros, zeros, jnp.int32(0), running, history)
+        first = _State(
+            flat.start, value, damping, zeros, zeros, value, jnp.int32(0), running, history
+        )
         last = jax.lax.while_loop(
             lambda state: (state.status == running) & (state.steps < self.max_steps),
             lambda state: _advance(flat, state),
             first,
         )
-        status = flat.verdict(last.point, last.newton, last.status)
+        status = flat.verdict(last.point, last.newton, last.hidden_gain, last.status)
         return Solution(flat.unravel(last.point), status, last.steps, last.value, last.history)
 
 
@@ -132,6 +135,7 @@ def _advance(flat: Flat, state: _State) -> _State:
         damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
         jnp.where(close, 0, size),
         newton,
+        flat.hidden_gain(decrement, resolution, bulk),
         state.steps + 1,
         status,
         state.history.at[state.steps].set(state.value / flat.data.weight.sum()),

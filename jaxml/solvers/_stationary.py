@@ -9,6 +9,11 @@ from jaxml._core.contracts import Problem
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
 
+# The spacing of the probes of an edge, in the logarithm of the distance from it, and their number.
+_LOG_STEP, _PROBES = 3.0, 7
+# Slopes within this ratio count as equal. Those of `distance ** 0.1` differ by 1.35.
+_SAME_SLOPE = 1.25
+
 
 class Flat:
     """A problem as a function of one vector, whose `constrained` coordinates have no units."""
@@ -46,7 +51,14 @@ class Flat:
         grain = jnp.sum(jnp.abs(curvature) * (4 * self.eps * reach) ** 2)
         return self.eps * size + grain + jnp.sqrt(grain * size / len(self.data.weight)) / 4
 
-    def verdict(self, point: jax.Array, step: jax.Array, status: jax.Array) -> jax.Array:
+    def hidden_gain(self, gain: jax.Array, resolution: jax.Array, size: jax.Array) -> jax.Array:
+        """How much of a predicted `gain` a solver may put down to rounding of the parameters."""
+        hidden = jnp.clip(gain, resolution, 1e3 * resolution)
+        return jnp.where(resolution > 4 * self.eps * size, hidden, 0)
+
+    def verdict(
+        self, point: jax.Array, step: jax.Array, hidden_gain: jax.Array, status: jax.Array
+    ) -> jax.Array:
         """Corrects a status if `point` is not finite, or lies on a tail that falls for ever.
 
         On such a tail, Newton's `step` stays long however flat it gets, the slope ahead never
@@ -61,9 +73,48 @@ class Flat:
 
         values, (here, behind, ahead) = jax.lax.map(slope, jnp.array([0, -2.5, 30], point.dtype))
         endless = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
+        endless |= self.unbounded_at_edge(point, hidden_gain, status)
         status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
         finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))
+
+    def unbounded_at_edge(
+        self, point: jax.Array, hidden_gain: jax.Array, status: jax.Array
+    ) -> jax.Array:
+        """Whether only rounding stopped a fall without limit towards the edge of a constraint.
+
+        If the objective has a finite limit there, its slope in the logarithm of the distance dies
+        away. If it falls like that logarithm, as a density's does when its scale shrinks, the
+        slope is the same at points further inside. That is so of a scale with a true optimum
+        too, but there neither that slope nor a gain of its size is left at the point.
+        """
+        if not self.constrained.any():
+            return jnp.array(False)
+        leaves = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        members = leaves == np.flatnonzero(self.problem.constrained)[:, None]
+        directions = jnp.asarray(np.concatenate([members, -1.0 * members]), point.dtype)
+
+        def rounded(point: jax.Array) -> jax.Array:
+            values = self.problem.constrain(self.unravel(point))
+            return ravel_pytree(self.problem.unconstrain(values))[0]
+
+        def along(inward: jax.Array) -> jax.Array:
+            # Beside a bound other than 0, a value runs out of digits and stops moving.
+            beyond = point - _LOG_STEP * inward
+            last = rounded(beyond)
+            pinned = jnp.isfinite(last) & (inward * (last - beyond) > _LOG_STEP - 1)
+            origin, steps = jnp.where(pinned, last, point), jnp.arange(_PROBES, dtype=point.dtype)
+            slopes = jax.lax.map(
+                lambda t: inward * jax.grad(self)(origin + t * _LOG_STEP * inward), steps
+            )
+            near, far = slopes[1:-1], slopes[2:]
+            persists = (far > 0) & (far < _SAME_SLOPE * near)
+            level = persists & (near < _SAME_SLOPE * far)
+            falling = (status == int(Status.CONVERGED)) & (slopes[:1] > near / 2)
+            unfinished = level & (falling | (hidden_gain > near / 10))
+            return (pinned & persists[0]).any() | (unfinished[:-1] & level[1:]).any()
+
+        return jax.lax.map(along, directions).any()
 
     def _at_bound(self, point: jax.Array, step: jax.Array) -> jax.Array:
         """Which coordinates lead along `step` to a finite value, on the edge of a constraint."""

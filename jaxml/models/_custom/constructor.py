@@ -6,24 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from jaxml import losses
 from jaxml._core.contracts import Model, Predictor, Solver
 from jaxml._core.user_losses import kind_of, meaning_of, returned_scalar, smoothed
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
+from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
 from jaxml._input.checks import one_of
 from jaxml._math.output import Kind
 from jaxml._runtime.keys import fixed_key
-from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import CHANGES_STATE, split
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom import space as _space
 from jaxml.models._custom.functions import FunctionModel, Traced
-from jaxml.models._custom.staged import BoundCustom, CustomPredictor, describe_row
+from jaxml.models._custom.staged import BoundCustom, CustomPredictor, Functions, describe_row
 
 
 @frozen
@@ -76,7 +77,9 @@ class Custom(FunctionModel):
             return jnp.where(labelled, value, other)
 
         loss, identity = staging("loss", of_row, output, *abstract((y, data.labelled), 1)), None
-        require_no_overflow(loss.program.jaxpr, (y, data.labelled), inputs.weight, "y")
+        if meaning_of(self.loss) == "unknown" or data.labelled is not None:
+            rows = Partial(Functions.first_outputs, functions, data), y, data.labelled
+            check_integers(inputs, "y", loss, (), rows, data.weight)
         if self.loss is not losses.cross_entropy and self.loss is not losses.binary_cross_entropy:
             scored = abstract(y, 1), None
             identity = loss if data.labelled is None else stage(of_row, output, *scored)

@@ -7,18 +7,26 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxml._core.contracts import Model, Predictor, Solver
 from jaxml._data.inputs import Inputs
+from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
 from jaxml._math.output import Kind
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts
 from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, static, take
 from jaxml.models._custom.functions import FunctionModel, Traced
 from jaxml.models._custom.space import Space
-from jaxml.models._custom.staged import BoundFunctions, CustomPredictor, Forward, describe_row
+from jaxml.models._custom.staged import (
+    BoundFunctions,
+    CustomPredictor,
+    Forward,
+    Functions,
+    describe_row,
+)
 
 
 class _Scored(NamedTuple):
@@ -61,6 +69,14 @@ class _BatchLoss:
     def _of_batch(self, parts: Parts, rows: Data, key: jax.Array) -> jax.Array:
         counts, outputs = rows.weight > 0, self.outputs(parts, rows.x, rows.offset, key)
         return jnp.where(counts, self.loss(outputs, rows.y, counts), 0)
+
+
+def _in_batches(functions: Functions, loss: _BatchLoss, data: Data) -> tuple[Any, Any, jax.Array]:
+    """The arguments of the user's loss at the first parameters, for batches that cover the rows."""
+    n = len(data.weight)
+    index = (jnp.arange(n + -n % loss.size) % n).reshape(-1, loss.size)
+    rows = data.masked()
+    return take((functions.first_outputs(rows), rows.y, rows.weight > 0), index)
 
 
 @frozen
@@ -109,6 +125,9 @@ class Coupled(FunctionModel):
         y = None if inputs.raw_y is None or self.task is not None else inputs.y
         data = Data(inputs.x, y, inputs.all_weight if y is None else inputs.weight, inputs.offset)
         batch_loss = self._batch_loss(forward, parts, data)
+        if y is not None:
+            batches = Partial(_in_batches, functions, batch_loss, data)
+            check_integers(inputs, "y", batch_loss.loss, (), (batches,))
         identity, row = batch_loss.loss, abstract(data.x, 1)
         if self.task is not None:
             if self.preprocess is not None:

@@ -15,7 +15,6 @@ from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
 from jaxml._input.checks import callables
 from jaxml._math.output import Kind
-from jaxml._runtime.overflow import require_no_overflow
 from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
@@ -77,6 +76,7 @@ class FunctionModel(Model):
 
         def bind() -> tuple[Bound, Data, Predictor]:
             traced = self._trace(inputs, init)
+            traced.functions.check_integers(inputs)
             bound, data, predictor = self._bind(inputs, init, traced)
             solver = self.solver or self._default_solver(traced.parts, bound)
             solver = solver.bind(bound, data, self._trainable(traced.forward.skeleton))
@@ -147,7 +147,6 @@ class FunctionModel(Model):
         forward, penalty = self._of_parts(skeletons[0])
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.snapshots.get("predict", ()), forward, parts, *row)
-        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.all_weight)
         batch_size = getattr(self.solver, "batch_size", None)
         at_once = batch_size and max(batch_size, _ROWS_AT_ONCE)
         functions = Functions(

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from jaxml._core.contracts import (
     LOG_LOSS,
@@ -17,11 +18,12 @@ from jaxml._core.contracts import (
     custom_loss_name,
 )
 from jaxml._data.inputs import Inputs
+from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
 from jaxml._math.arrays import vmap
 from jaxml._math.output import Kind
 from jaxml._programs import jit
-from jaxml._runtime.overflow import require_no_overflow
+from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts, Skeleton, unchanging
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
@@ -93,6 +95,38 @@ class Functions:
     guess: Staged | None = None
     at_once: int | None = static(default=None)
 
+    def initial(self, data: Data, key: jax.Array) -> Parts:
+        """The first parameters, with what preprocessing learns from the rows that have weight."""
+        learn, guess, parts = self.learn, self.guess, self.start(key)
+        state = None if learn is None else learn(data.masked().x, data.weight)
+        free = parts.free if guess is None else guess(data.masked().x, data.weight)
+        return Parts(free, parts.fixed, state)
+
+    def outputs(self, params: Parts, data: Data) -> Any:
+        """The raw output of each row."""
+        return _outputs(self.predict, params, (data.x, data.offset, None), self.at_once)
+
+    def first_outputs(self, data: Data) -> Any:
+        """The outputs at the first parameters."""
+        return self.outputs(_first_params(self, data), data)
+
+    def check_integers(self, inputs: Inputs) -> None:
+        """Checks the indices and the integer arithmetic of each, at the first parameters."""
+        data = Data(inputs.x, None, inputs.all_weight, inputs.offset)
+        params, rows = Partial(_first_params, self, data), (data.x, data.offset)
+        if self.learn is not None:
+            check_integers(inputs, "x", self.learn, (Partial(_masked_x, data), data.weight))
+        check_integers(inputs, "x", self.predict, (params,), rows, data.weight, self.at_once)
+        check_integers(inputs, "params", self.penalty, (params,))
+
+
+def _first_params(functions: Functions, data: Data) -> Parts:
+    return functions.initial(data, fixed_key())
+
+
+def _masked_x(data: Data) -> Any:
+    return data.masked().x
+
 
 @frozen
 class BoundFunctions(RowWise):
@@ -126,14 +160,10 @@ class BoundFunctions(RowWise):
         return self.stochastic or self.functions.start.reads(0) or self.solver.random
 
     def outputs(self, params: Parts, data: Data) -> Any:
-        functions = self.functions
-        return _outputs(functions.predict, params, (data.x, data.offset, None), functions.at_once)
+        return self.functions.outputs(params, data)
 
     def initial(self, data: Data, key: jax.Array) -> Parts:
-        learn, guess, parts = self.functions.learn, self.functions.guess, self.functions.start(key)
-        state = None if learn is None else learn(data.masked().x, data.weight)
-        free = parts.free if guess is None else guess(data.masked().x, data.weight)
-        return Parts(free, parts.fixed, state)
+        return self.functions.initial(data, key)
 
     def penalty(self, params: Parts, data: Data) -> jax.Array:
         return self.functions.penalty(params)
@@ -158,6 +188,9 @@ class FunctionProblem(Problem):
 
     def constrain(self, theta: list[jax.Array]) -> list[jax.Array]:
         return self.model.space.constrain(theta)
+
+    def unconstrain(self, values: list[jax.Array]) -> list[jax.Array]:
+        return self.model.space.unconstrain(values)
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         return self.model.training_losses(self.params(theta), data, key)
@@ -226,7 +259,8 @@ class CustomPredictor(Predictor):
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
         row = abstract((inputs.x, inputs.offset), 1)
         predict = recall(self.traces, self.forward, params, *row)
-        require_no_overflow(predict.program.jaxpr, (inputs.x, inputs.offset), inputs.weight)
+        rows = inputs.x, inputs.offset
+        check_integers(inputs, "x", predict, (params,), rows, inputs.weight, self.at_once)
         return _outputs(
             *to_device((predict, params, (inputs.x, inputs.offset, None))), self.at_once
         )
