@@ -106,7 +106,7 @@ def read_folds(folds: Any, n: int) -> Folds:
             f"folds is {textwrap.shorten(repr(folds), 99)}. Pass their number, an array of fold "
             "ids, jm.kfold(key, n, k), (train, test) index pairs, or a splitter such as KFold(5)."
         )
-    items = folds if hasattr(folds, "shape") else list(folds)
+    items = folds if hasattr(folds, "shape") or hasattr(folds, "__array__") else list(folds)
     first = items[0] if isinstance(items, list) and items else None
     if isinstance(first, tuple | list) and len(first) == 2:
         return _from_pairs(items, n)

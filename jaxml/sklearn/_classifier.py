@@ -9,11 +9,17 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, column_or_1d
 
 from jaxml._input.labels import categories_of
+from jaxml._input.unboxing import enum_values
 from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml.families._ordinal import Ordinal
 from jaxml.fitting._api import from_output
 from jaxml.sklearn._adapter import Adapter, row_weights
+
+
+def _without_enums(y: Any) -> Any:
+    """scikit-learn would spell a list's members by name, cut to the length of their values."""
+    return enum_values(list(y)) if isinstance(y, list | tuple) else y
 
 
 class Classifier(ClassifierMixin, Adapter):
@@ -50,7 +56,7 @@ class Classifier(ClassifierMixin, Adapter):
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None
     ) -> Self:
         """Fits the model. `groups` are kept together in the folds. `offset` is as for `jm.fit`."""
-        X, labels = self._checked(X, reset=True), column_or_1d(y, warn=True)
+        X, labels = self._checked(X, reset=True), column_or_1d(_without_enums(y), warn=True)
         assert_all_finite(labels, input_name="y")
         check_classification_targets(labels)
         if len(found := np.unique(labels)) == 1:
@@ -60,7 +66,7 @@ class Classifier(ClassifierMixin, Adapter):
         ordered = isinstance(self._family(), Ordinal) and categories_of("y", y).ordered
         self._fit(X, y if ordered else labels, sample_weight, groups, offset)
         self.classes_ = np.sort(
-            np.array(self.fit_.classes, object if found.dtype == object else None)
+            np.array(self.fit_.classes, found.dtype if found.dtype.kind in "OuM" else None)
         )
         return self
 
@@ -89,7 +95,7 @@ class Classifier(ClassifierMixin, Adapter):
         """The accuracy. It takes the arguments of `fit`, and does not depend on `groups`."""
         predicted = self.predict(X, offset=offset)
         weight = row_weights(sample_weight, len(predicted))
-        return accuracy_score(y, predicted, sample_weight=weight)
+        return accuracy_score(_without_enums(y), predicted, sample_weight=weight)
 
     @property
     def coef_(self) -> np.ndarray:

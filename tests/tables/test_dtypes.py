@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxml as jm
 from jaxml import metrics, models
+from jaxml.sklearn import Classifier
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 2))
@@ -95,7 +96,12 @@ def test_metrics_put_labels_in_the_order_of_their_codes(form):
 
 
 @over(FORMS)
-def test_clusters_are_those_of_the_codes(form):
+def test_folds_groups_and_clusters_are_those_of_the_codes(form):
+    scores, wanted = (
+        sorted(jm.cross_validate(models.linear(), X, Y, each, groups=each).scores["loss"])
+        for each in (form(CODES), CODES)
+    )
+    assert_allclose(scores, wanted)
     fit = jm.fit(models.linear(), X, Y)
     errors, wanted = (jm.laplace(fit, X, Y, clusters=each) for each in (form(CODES), CODES))
     assert_allclose(errors.se.coef, wanted.se.coef)
@@ -108,6 +114,14 @@ def test_class_weight_names_a_label_as_y_holds_it(name):
         for form in (FORMS[name], np.asarray)
     )
     assert_allclose(fit.params.coef, wanted.params.coef)
+
+
+@pytest.mark.parametrize("name", ["string enums", "nanoseconds", "unsigned"])
+def test_a_classifier_predicts_its_own_labels(name):
+    estimator, y = Classifier(models.softmax, l2=1.0), FORMS[name](CODES)
+    wanted = estimator.fit(X, CODES).score(X, CODES)
+    assert_allclose(metrics.accuracy(estimator.fit(X, y).predict(X), y), wanted, 1e-6)
+    assert estimator.score(X, y) == wanted
 
 
 def test_classify_keeps_integers_that_jax_cannot_hold():
