@@ -15,7 +15,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml import likelihoods
-from jaxml._input.checks import is_traced
+from jaxml._input.checks import callables, is_traced, require_parameters
 from jaxml._input.domains import FINITE, POSITIVE, as_array, broadcasts_to, no_nan
 from jaxml._input.indexes import require_one_order
 
@@ -60,6 +60,7 @@ class Prior:
 
     def __call__(self, params: Any) -> jax.Array:
         """The log-density of all the float leaves of `params`."""
+        require_parameters(params)
         if self.family is None:
             return _total([])
         terms = []
@@ -227,6 +228,7 @@ class Parts:
 
     def __call__(self, params: Any) -> jax.Array:
         """The sum of each part's log-prior."""
+        require_parameters(params)
 
         def dotted(path: Any) -> str:
             return jax.tree_util.keystr(path, simple=True, separator=".")
@@ -283,8 +285,7 @@ def parts(
     """
 
     def as_tree(name: str, prior: Any) -> Any:
-        if not callable(prior):
-            raise ValueError(f"The prior for {name!r} must be a function, but it is {prior!r}.")
+        callables(**{f"The prior for {name!r}": prior})
         is_leaf = jax.tree_util.treedef_is_leaf(jax.tree.structure(prior))
         return jax.tree_util.Partial(prior) if is_leaf and not isinstance(prior, Prior) else prior
 

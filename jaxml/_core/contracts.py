@@ -38,6 +38,10 @@ class Model(abc.ABC):
             what a fit must remember in order to predict.
         """
 
+    def going_on(self, earlier: "Predictor", params: Any) -> "Model":
+        """The model with the preprocessing of an earlier fit, given its solver's parameters."""
+        return self
+
     def has_float32_params(self, init: Any = None) -> bool:
         """Whether the user chose that width. It then holds for an `x` of integers too."""
         return False

@@ -1,7 +1,7 @@
 """What can be known of a loss that the user passes, and what it must return."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -75,6 +75,8 @@ def smoothed(loss: Any) -> Callable[[Any, Any, jax.Array], jax.Array] | None:
 
 def returned_scalar(name: str, value: Any, dtype: Any) -> jax.Array:
     """What the user's function `name` returned, which must be one number."""
+    if not (hasattr(value, "dtype") or isinstance(value, int | float | Sequence | None)):
+        raise ValueError(f"{name} must return a scalar, but it returned {value!r:.60}.")
     if np.shape(value) not in ((), (1,)) or value is None:
         raise ValueError(
             f"{name} must return a scalar, but it returned shape {np.shape(value)}. "

@@ -59,10 +59,36 @@ def same_shape(**arrays: Any) -> None:
 
 
 def callables(**functions: Any) -> None:
-    """Raises unless each argument can be called."""
+    """Raises unless each argument can be called, and is not a distribution."""
     for name, function in functions.items():
+        refuse_distribution(name, function)
         if not callable(function):
             raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
+
+
+def refuse_distribution(name: str, value: object) -> None:
+    """Raises for another library's distribution, which may be callable but gives no density so."""
+    if any(hasattr(value, method) for method in ("log_prob", "logpdf", "logpmf")):
+        kind = value if isinstance(value, type) else type(value)
+        raise ValueError(
+            f"{name} must be a function, but it is the distribution {kind.__module__}."
+            f"{kind.__name__}. Write one that calls jaxml.likelihoods, or a JAX library's log_prob."
+        )
+
+
+def require_parameters(params: Any, name: str = "params") -> None:
+    """Raises if a pytree is, or holds, a result such as a `Fit`, which is a pytree too."""
+
+    def is_result(node: Any) -> bool:
+        kind = type(node)
+        return kind.__module__.startswith("jaxml.") and hasattr(kind, "_repr_html_")
+
+    for path, node in jax.tree.leaves_with_path(params, is_result):
+        if is_result(node):
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} must be parameters, but it is a "
+                f"{type(node).__name__}. Pass a fit's .params."
+            )
 
 
 def count(name: str, value: Any, minimum: int = 1) -> int:

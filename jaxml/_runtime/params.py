@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._input.checks import require_parameters
 from jaxml._programs import nested
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
@@ -98,6 +99,7 @@ def split(params: Any, dtype: Any) -> tuple[Parts, Skeleton]:
     Float arrays are fitted, except for a network's state. So is a Python float, unless it is a
     setting of a callable module (a dropout rate).
     """
+    require_parameters(params)
     for path, node in jax.tree.leaves_with_path(params, is_leaf=_is_module):
         if type(node) is int:
             raise ValueError(
@@ -185,8 +187,13 @@ def _ancestry(node: Any) -> set[str]:
     return {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(node).__mro__}
 
 
+def is_network(node: Any) -> bool:
+    """Whether a node is a module of Equinox's or Flax's."""
+    return not _ancestry(node).isdisjoint({"equinox.Module", "flax.Module"})
+
+
 def _is_module(node: Any) -> bool:
-    return callable(node) or not _ancestry(node).isdisjoint({"equinox.Module", "flax.Module"})
+    return callable(node) or is_network(node)
 
 
 def _is_state(node: Any) -> bool:

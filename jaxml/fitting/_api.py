@@ -15,7 +15,7 @@ from jaxml._core.fit import Batched, Fit, check_fit, for_each
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
 from jaxml._data.rows import Data
-from jaxml._input.checks import is_traced
+from jaxml._input.checks import is_traced, require_parameters
 from jaxml._input.unboxing import exact
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
@@ -29,7 +29,7 @@ from jaxml._runtime.precision import following, in_float64, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.fitting import _going_on, _training
 from jaxml.fitting._warnings import warn_of_failures
-from jaxml.models._groups import all_in_float32, bind
+from jaxml.models._groups import all_in_float32, bind, checked_model
 
 
 def fit(
@@ -56,7 +56,8 @@ def fit(
         weight: One per row. An integer equals repeating the row, and 0 equals deleting it.
         offset: Added to each row's raw output, such as the log of an exposure.
         init: The first parameters, for an iterative solver. Or an earlier `Fit`, from which
-            `solvers.descent` goes on with its optimiser's state and its count of steps.
+            `solvers.descent` goes on with its optimiser's state and its count of steps. Its
+            preprocessing is kept, and not learnt anew.
         key: A random key, if the fit is random.
         mesh: Devices over which to spread the rows. Each process passes only its own. By default,
             those that `x` is split over.
@@ -93,6 +94,8 @@ def _fit(
         Folds.everything(n, None if groups is None else numbered("groups", groups, n))
     )
     inputs.key, inputs.groups = key, folds.groups
+    if earlier is not None:
+        model = checked_model(model).going_on(earlier.predictor, earlier.solution.params)
     batch = bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
     predictor = batch[0].predictors[0]
@@ -248,6 +251,7 @@ def objective(
     float32 = inputs.precision.dtype == np.float32
 
     def evaluate(params: Any) -> Any:
+        require_parameters(params)
         with read(float32=lambda: float32) as inputs:
             bound, data, _ = model.bind(inputs, params)
             absent = data.weight == 0 if is_traced(data.weight) else None

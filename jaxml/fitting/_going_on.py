@@ -8,6 +8,7 @@ from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.fit import Fit, require_single
 from jaxml._core.status import warn
 from jaxml._data.inputs import Inputs
+from jaxml._input.checks import require_parameters
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import host, identical, take
 
@@ -15,7 +16,10 @@ from jaxml._runtime.trees import host, identical, take
 def start_of(init: Any) -> Any:
     """The first parameters, given those or a fit."""
     require_single("init", init)
-    return init.predictor.as_init(init.solution.params) if isinstance(init, Fit) else init
+    if isinstance(init, Fit):
+        return init.predictor.as_init(init.solution.params)
+    require_parameters(init, "init")
+    return init
 
 
 def checkpoint_of(earlier: Fit, predictor: Predictor, inputs: Inputs) -> Any:

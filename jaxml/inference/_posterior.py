@@ -17,7 +17,7 @@ from jaxml._core.user_losses import returned_scalar
 from jaxml._data.inputs import read_tree
 from jaxml._data.rows import Data
 from jaxml._input import tables
-from jaxml._input.checks import is_traced
+from jaxml._input.checks import is_traced, refuse_distribution, require_parameters
 from jaxml._input.frames import is_raw
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
@@ -114,6 +114,7 @@ class Posterior(Tabular):
 
         If the scale is sampled and `params` is not `Scaled`, it is that of the residuals.
         """
+        require_parameters(params)
         params, scale = params if isinstance(params, Scaled) else (params, None)
         with self._bound(copied(params)) as bindings:
             scale = None if scale is None else given_scale(scale, bindings)
@@ -129,6 +130,7 @@ class Posterior(Tabular):
         Args:
             params: As `constrain` gives them, which may lead with axes of draws.
         """
+        require_parameters(params)
         if isinstance(params, Scaled) != self.samples_scale:
             form = "jm.Scaled(params, scale)" if self.samples_scale else "given without a scale"
             raise ValueError(f"params must be {form}, as constrain gives them.")
@@ -178,6 +180,7 @@ class Posterior(Tabular):
             yield bound_to(given.model, inputs, given.init if params is None else params, kind)
 
     def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
+        require_parameters(position, "position")
         given, wanted = jax.tree.leaves(position), self._shapes(bindings)
         leaves = _with_shapes("position", given, wanted, bindings, batched)[0]
         return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
@@ -350,6 +353,8 @@ def log_posterior(
         >>> round(float(jax.grad(posterior.logdensity)(position)["rate"]), 4)  # The Jacobian's.
         1.0
     """
+    require_parameters(init, "init")
+    refuse_distribution("scale", scale)
     float32 = functools.partial(all_in_float32, [model], init)
     with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
         bindings = bound_to(model, inputs, init, read_kind(weight_kind, inputs))

@@ -10,6 +10,7 @@ from jaxml._data.designs import Design
 from jaxml._data.encoding import Encoding
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._input.checks import callables
 from jaxml._math.arrays import Array, portable
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Identical, frozen, host, static
@@ -41,6 +42,7 @@ def steps_of(preprocess: Any) -> Steps:
         preprocess is maker for maker in (formula, impute, polynomial, standardize)
     )
     if callable(preprocess) and not uncalled:
+        callables(preprocess=preprocess)
         return (RowFunction(preprocess),)
     raise ValueError(
         f"preprocess holds {preprocess!r:.60}. It takes a step from jaxml.preprocessing, a "

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._data.scaling import Scaling
+from jaxml._input.checks import callables
 from jaxml._runtime.trees import is_float
 from jaxml.preprocessing._polynomial import polynomial
 
@@ -96,5 +97,7 @@ def as_preprocessor(steps: Any) -> Preprocessor | None:
                 "preprocessing.standardize(), or a function of one row. Only linear models and "
                 "models.mlp take other steps."
             )
+        if callable(step):
+            callables(preprocess=step)
     chain = _Chain(steps)
     return Preprocessor(chain.fit, chain.apply)

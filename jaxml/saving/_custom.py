@@ -1,6 +1,7 @@
 """Models made of the user's functions, and distributions."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,4 +82,6 @@ def read(node: Any, source: Reader, like: Any) -> tuple[CustomPredictor, Parts]:
     if "outputs" in node:
         outputs = source(node["outputs"])
         require_outputs(lambda rows: _predicted(predictor, params, rows), rows, outputs, "predict")
-    return predictor, params
+    # `jm.laplace` must not learn the preprocessing anew, if the fit went on from another.
+    kept = predictor.model and predictor.model.going_on(predictor, params)
+    return dataclasses.replace(predictor, model=kept), params

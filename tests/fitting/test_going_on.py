@@ -7,9 +7,10 @@ import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.preprocessing import MinMaxScaler
 
 import jaxml as jm
-from jaxml import losses, models, solvers
+from jaxml import losses, models, preprocessing, solvers
 
 KEY = jax.random.key(3)
 _rng = np.random.default_rng(0)
@@ -84,6 +85,55 @@ def test_other_rows_start_from_the_same_predictions(optimizer):
     assert_allclose(
         jm.predict(jm.fit(model, 3 * X - 7, Y, init=first), X), jm.predict(first, X), atol=1e-4
     )
+
+
+def plane(preprocess, solver):
+    return models.custom(
+        lambda key: jnp.ones(3), jnp.dot, losses.squared_error, preprocess=preprocess, solver=solver
+    )
+
+
+STILL = solvers.descent(optax.sgd(1e-12), steps=1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda solver: plane([jnp.sinh, preprocessing.standardize(), jnp.tanh], solver),
+        lambda solver: models.linear(preprocess=[MinMaxScaler(), jnp.square], solver=solver),
+        lambda solver: models.linear(preprocess=preprocessing.formula("bs(a, 4)"), solver=solver),
+        lambda solver: models.mlp(3, preprocess=preprocessing.standardize(), solver=solver),
+    ],
+    ids=["custom", "transformer", "formula", "network"],
+)
+def test_other_rows_keep_the_preprocessing(make):
+    table = pd.DataFrame(X, columns=["a", "b", "c"])
+    first = jm.fit(make(solvers.descent(optax.sgd(0.05), steps=5)), table, Y, key=KEY)
+    upper = X[:, 0] > 5
+    second = jm.fit(make(STILL), table[upper], Y[upper], key=KEY, init=first)
+    assert_allclose(jm.predict(second, table), jm.predict(first, table), atol=1e-6)
+
+
+def test_errors_and_files_use_the_preprocessing_that_was_kept(tmp_path):
+    model = plane(preprocessing.standardize(), None)
+    fit = jm.fit(model, X[:20], Y[:20], init=jm.fit(model, X, Y))
+    design = ((X - X.mean(0)) / X.std(0))[:20]
+    coef, squares, *_ = np.linalg.lstsq(design, Y[:20])
+    assert_allclose(fit.params, coef, 1e-6)
+    jm.save(fit, tmp_path / "fit")
+    errors = np.sqrt(np.diag(np.linalg.inv(design.T @ design)) * squares / 17)
+    for each in fit, jm.load(tmp_path / "fit", like=model):
+        assert_allclose(jm.laplace(each, X[:20], Y[:20]).se, errors, 1e-6)
+
+
+def test_other_preprocessing_is_refused():
+    table = pd.DataFrame(X, columns=["a", "b", "c"])
+    one, two = (models.linear(preprocess=preprocessing.formula(f)) for f in ("a", "a + b"))
+    plain, scaled = plane(None, STILL), plane(preprocessing.standardize(), STILL)
+    for pair in (one, two), (one, models.linear()), (plain, scaled):
+        for first, second in pair, pair[::-1]:
+            with pytest.raises(ValueError, match="other preprocessing"):
+                jm.fit(second, table, Y, init=jm.fit(first, table, Y))
 
 
 def test_the_default_network_goes_on_learning():

@@ -15,7 +15,7 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
-from jaxml._input.checks import one_of
+from jaxml._input.checks import callables, one_of
 from jaxml._math.output import Kind
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import CHANGES_STATE, split
@@ -197,6 +197,8 @@ def custom(
         0.5
     """
     one_of("output", output, (None, "mean", "log_mean", "logits"))
+    if unlabelled_loss is not None:
+        callables(unlabelled_loss=unlabelled_loss)
     kind: Any = output or kind_of(loss)
     shared = init, predict, loss, log_prior, preprocess, solver, stochastic, kind
     own = _classes.declared(classes), unlabelled_loss, _space.named(constraints)

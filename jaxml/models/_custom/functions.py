@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
 from jaxml import likelihoods, priors
 from jaxml._core.contracts import Bound, Model, Predictor, Solver, checked_solver
@@ -18,10 +19,11 @@ from jaxml._math.output import Kind
 from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
-from jaxml._runtime.staging import abstract, abstract_key, stage
-from jaxml._runtime.trees import frozen, is_float, static
+from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
+from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom.padding import require_weights_used
 from jaxml.models._custom.staged import BoundFunctions, CustomPredictor, Forward, Functions
+from jaxml.preprocessing._kept import OTHER_STEPS
 from jaxml.preprocessing._traced import Preprocessor, as_preprocessor, is_built_in
 from jaxml.solvers import default_solver
 from jaxml.solvers._continuation import Continuation
@@ -41,6 +43,18 @@ class Traced(NamedTuple):
     stage: Stager
 
 
+def _giving(learnt: list[Any], learn: Staged) -> Staged:
+    """A function like `learn` whose result has these leaves, whatever the rows."""
+    shapes, structure = jax.tree.flatten(learn.shape)
+    if [leaf.shape for leaf in shapes] != list(map(jnp.shape, learnt)):
+        raise ValueError(OTHER_STEPS)
+    dtypes = [leaf.dtype for leaf in shapes]
+    state = structure.unflatten(
+        leaf.astype(dtype) for leaf, dtype in zip(host(learnt), dtypes, strict=True)
+    )
+    return stage(lambda x, weight: state, *learn.program.arguments)
+
+
 @frozen
 class FunctionModel(Model):
     """A model made of the user's functions. Most fields are the arguments of `custom`.
@@ -48,6 +62,7 @@ class FunctionModel(Model):
     Attributes:
         snapshots: In the model that a fit keeps, the functions as they were then, by name.
         skeleton: That of the parameters for which they were traced.
+        learnt: If it goes on from a fit, the leaves of what that fit's preprocessing learnt.
     """
 
     init: Any = static()
@@ -60,10 +75,13 @@ class FunctionModel(Model):
     kind: Kind = static()
     snapshots: Snapshots = dataclasses.field(default_factory=dict, kw_only=True)
     skeleton: Skeleton | None = dataclasses.field(default=None, kw_only=True)
+    learnt: list[Any] | None = dataclasses.field(default=None, kw_only=True)
 
     def checked(self) -> Self:
         """The model with its options read, unless one of them is wrong."""
         callables(init=self.init, predict=self.predict, loss=self.loss)
+        if self.log_prior is not None:
+            callables(log_prior=self.log_prior)
         solver, stochastic = checked_solver(self.solver), bool(self.stochastic)
         if stochastic and not isinstance(solver, Descent):
             raise ValueError("A stochastic model needs solver=solvers.descent(...).")
@@ -89,6 +107,14 @@ class FunctionModel(Model):
         """The predictor of a fit to rows like these, and the shapes of its parameters."""
         traced = exact_matmul(self._trace)(inputs, None)
         return self._predictor(inputs, traced, kind, classes), traced.parts
+
+    def going_on(self, earlier: Predictor, params: Any) -> Model:
+        if not isinstance(earlier, CustomPredictor):
+            return self
+        learnt = jax.tree.leaves(params.state)
+        if learnt and self.preprocess is None:
+            raise ValueError(OTHER_STEPS)
+        return dataclasses.replace(self, learnt=learnt)
 
     def has_float32_params(self, init: Any = None) -> bool:
         return all_float32(self.init if init is None else lambda key: init)
@@ -141,7 +167,9 @@ class FunctionModel(Model):
         learn, staging = None, Stager(inputs, self.snapshots)
         if steps is not None:
             learn = exact_matmul(staging)("learn", steps.fit, inputs.x, inputs.weight)
-            if not (self.snapshots or is_built_in(steps)):
+            if self.learnt is not None:
+                learn = _giving(self.learnt, learn)
+            elif not (self.snapshots or is_built_in(steps)):
                 require_weights_used(learn, inputs)
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward, penalty = self._of_parts(skeletons[0])

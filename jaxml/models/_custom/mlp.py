@@ -30,6 +30,7 @@ from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gaussian
 from jaxml.families._family import Family, Targets, measurements
 from jaxml.preprocessing._features import Features, Steps, steps_of
+from jaxml.preprocessing._kept import kept_steps
 from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
 
@@ -274,6 +275,9 @@ class MLP(Model):
     def learns(self, inputs: Inputs) -> bool:
         return any(step.learns for step in self.steps)
 
+    def going_on(self, earlier: Predictor, params: Any) -> Model:
+        return dataclasses.replace(self, steps=kept_steps(self.steps, earlier))
+
     def class_codes(self, inputs: Inputs) -> Any:
         _, y, classes = self._targets(inputs)
         return None if classes is None else y
@@ -294,6 +298,8 @@ class MLP(Model):
             traces, features, self.activation, self.hidden, family.shape, family.kind, classes
         )
         network = dataclasses.replace(predictor.network(dtype), narrow=self.narrow)
+        if init is not None and not all(isinstance(layer, tuple | list) for layer in init):
+            raise ValueError("The parameters must be a list of (weight, bias) layers.")
         layers = None if init is None else [Layer(*map(as_array, layer)) for layer in init]
         sizes = list(itertools.pairwise([x.shape[1], *self.hidden, family.outputs]))
         if layers is not None and (found := [layer.weight.shape for layer in layers]) != sizes:

@@ -1,12 +1,13 @@
 """Gives each of a custom model's parameters its constraint."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxml._runtime.params import Skeleton
+from jaxml._runtime.params import Skeleton, is_network
 from jaxml._runtime.trees import frozen
 from jaxml.constraints import Constraint, Real
 
@@ -20,13 +21,25 @@ def _dotted(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
+def _is_constraint(node: Any) -> bool:
+    return isinstance(node, Constraint)
+
+
+def _stands_for_one(node: Any) -> bool:
+    """Whether a node is meant as a constraint. Another library's may be a pytree with no leaves."""
+    if node is None or isinstance(node, Mapping | tuple | list) or is_network(node):
+        return False
+    leaves, structure = jax.tree.flatten(node, _is_constraint)
+    return structure.num_nodes == 1 or (bool(leaves) and not any(map(_is_constraint, leaves)))
+
+
 def named(constraints: Any) -> Named:
     """Reads the `constraints=` option: one constraint, a dict of them by name, or a pytree."""
     found = {}
     root = [] if isinstance(constraints, Mapping) else [_ROOT]
-    for path, node in jax.tree.leaves_with_path(constraints, lambda n: isinstance(n, Constraint)):
+    for path, node in jax.tree.leaves_with_path(constraints, _stands_for_one):
         if not isinstance(node, Constraint):
-            hint = " Call it." if callable(node) else ""
+            hint = " Call it." if inspect.isfunction(node) else ""
             raise ValueError(
                 f"constraints{jax.tree_util.keystr(path)} must come from jaxml.constraints, such "
                 f"as constraints.positive(), but it is {node!r:.60}.{hint}"

@@ -32,6 +32,7 @@ from jaxml.penalties._bounds import by_term
 from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
 from jaxml.preprocessing._features import Features, Steps
+from jaxml.preprocessing._kept import kept_steps
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
 
@@ -71,6 +72,9 @@ class GLM(Model):
         balanced = self.class_weight is not None and self.class_weight.weights is None
         sized = getattr(self.penalty, "counts_levels", False) and inputs.has_labels
         return balanced or sized or any(step.learns for step in self.steps)
+
+    def going_on(self, earlier: Predictor, params: Any) -> Model:
+        return dataclasses.replace(self, steps=kept_steps(self.steps, earlier))
 
     def class_codes(self, inputs: Inputs) -> Array | None:
         _, y, classes = self.family.bind(inputs, self.classes, Stager(inputs, self.snapshots))

@@ -1,0 +1,52 @@
+"""The steps of a model that goes on from an earlier fit, and so learn nothing new."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxml._core.contracts import Predictor
+from jaxml._data.inputs import Inputs
+from jaxml._input.checks import is_traced
+from jaxml._input.frames import Frame
+from jaxml._input.tables import names_or_positions
+from jaxml._runtime.trees import host
+from jaxml.preprocessing._features import Features, Steps
+from jaxml.preprocessing._step import Learnt, Step
+
+OTHER_STEPS = (
+    "init was fitted with other preprocessing, which gives its parameters their meaning. Give the "
+    "model the same steps, or pass init=fit.params to learn these anew."
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Kept(Step):
+    """Stands for a `step` that has already `learnt`."""
+
+    step: Step
+    learnt: Learnt
+
+    def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
+        unseen, notes = self.learnt.unseen(frame)
+        if np.any(unseen & (is_traced(inputs.weight) or host(inputs.weight) > 0)):
+            raise ValueError(f"init has no term for {notes[0]}, which its rows lacked.")
+        features = self.learnt.apply(frame, inputs)
+        # Only by running it can one tell that the step is not, say, another formula.
+        if _sources(*self.step.learn(frame, inputs)) != _sources(self.learnt, features):
+            raise ValueError(OTHER_STEPS)
+        return self.learnt, features
+
+
+def _sources(learnt: Learnt, features: Frame) -> set[object]:
+    return set(map(learnt.source, names_or_positions(features.names, features.width)))
+
+
+def kept_steps(steps: Steps, earlier: Predictor) -> Steps:
+    """The steps, of which those that learn give what they learnt for the `earlier` fit."""
+    features = getattr(earlier, "features", None)
+    if not isinstance(features, Features):
+        return steps
+    if len(steps) != len(features.steps):
+        raise ValueError(OTHER_STEPS)
+    pairs = zip(steps, features.steps, strict=True)
+    return tuple(_Kept(step, learnt) if step.learns else step for step, learnt in pairs)
