@@ -80,7 +80,15 @@ def _from_splitter(splitter: Any, inputs: Inputs) -> Folds:
     x = rows_of(host(x), rows) if shown and not is_traced(x) else np.empty((len(rows), 0))
     y = None if is_traced(inputs.raw_y) else targets_of(inputs.raw_y, rows)
     groups = None if inputs.groups is None else host(inputs.groups)[rows]
-    folds = read_folds(list(splitter.split(x, y, groups)), len(rows))
+    try:
+        folds = read_folds(list(splitter.split(x, y, groups)), len(rows))
+    except (TypeError, ValueError) as error:
+        if not is_traced(inputs.raw_y):
+            raise
+        raise ValueError(
+            f"y is traced, so the splitter in folds was given none, and failed: {error} "
+            "Use jm.kfold, or a number of folds."
+        ) from error
 
     def among_all(values: np.ndarray, fill: int) -> np.ndarray:
         spread = np.full((len(values), inputs.real_n), fill, values.dtype)
@@ -108,7 +116,7 @@ def read_folds(folds: Any, n: int) -> Folds:
         )
     items = folds if hasattr(folds, "shape") or hasattr(folds, "__array__") else list(folds)
     first = items[0] if isinstance(items, list) and items else None
-    if isinstance(first, tuple | list) and len(first) == 2:
+    if (isinstance(first, tuple | list) or getattr(first, "ndim", 0) == 2) and len(first) == 2:
         return _from_pairs(items, n)
     ids = np.asarray(tables.read("folds", items))
     if not len(ids):

@@ -10,8 +10,9 @@ from sklearn.cross_decomposition import PLSRegression
 from sklearn.feature_selection import RFECV, SelectFromModel
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LassoCV, Ridge
+from sklearn.metrics import get_scorer
 from sklearn.pipeline import make_pipeline, make_union
-from sklearn.preprocessing import FunctionTransformer, StandardScaler
+from sklearn.preprocessing import FunctionTransformer, StandardScaler, TargetEncoder
 
 import jaxml as jm
 from jaxml import models
@@ -50,7 +51,9 @@ def ridge(step):
         make_union(StandardScaler(), FrozenEstimator(StandardScaler().fit(X**2))),
         make_pipeline(StandardScaler(), SelectFromModel(Ridge(), threshold=0)),
         make_pipeline(StandardScaler(), SelectFromModel(LassoCV(alphas=2), threshold=0)),
-        make_pipeline(StandardScaler(), RFECV(Ridge(), min_features_to_select=3, scoring="r2")),
+        make_column_transformer(
+            (make_union(StandardScaler(), "drop"), [0]), (StandardScaler(), [1, 2])
+        ),
     ],
 )
 def test_weights_equal_repeated_rows_in_every_part(step, routing):
@@ -59,6 +62,25 @@ def test_weights_equal_repeated_rows_in_every_part(step, routing):
         fit = jm.fit(ridge(step), X, Y, weight=WEIGHT)
     assert_allclose(fit.params.coef, wanted.params.coef)
     assert_allclose(fit.params.intercept, wanted.params.intercept)
+
+
+@pytest.mark.parametrize("routing", [False, True])
+def test_parts_that_take_no_weights_stand_beside_those_that_do(routing):
+    step = make_column_transformer((TargetEncoder(), ["g"]), (StandardScaler(), ["a"]))
+    with sklearn.config_context(enable_metadata_routing=routing):
+        fit = jm.fit(ridge(step), TABLE.assign(g=np.arange(N) % 3), Y, weight=WEIGHT)
+    scaler = fit.preprocessing.named_transformers_["standardscaler"]
+    assert type(scaler) is StandardScaler
+    assert_allclose(scaler.mean_, np.average(X[:, 0], weights=WEIGHT))
+
+
+def test_a_search_inside_a_step_gets_the_weights_that_it_requests():
+    with sklearn.config_context(enable_metadata_routing=True):
+        inner = Ridge().set_fit_request(sample_weight=True)
+        scorer = get_scorer("r2").set_score_request(sample_weight=True)
+        fit = jm.fit(ridge(make_pipeline(RFECV(inner, cv=2, scoring=scorer))), X, Y, weight=WEIGHT)
+    search = fit.preprocessing[0]
+    assert_allclose(search.estimator_.coef_, Ridge().fit(search.transform(X), Y, WEIGHT).coef_)
 
 
 def test_a_part_may_decline_the_weights():
