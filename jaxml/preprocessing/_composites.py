@@ -24,7 +24,7 @@ def columns_read(transformer: Any, names: tuple[Any, ...]) -> set[Any]:
     if places := getattr(first, "_transformer_to_input_indices", None):
         parts = [(part, [names[j] for j in places[name]]) for name, part, _ in first.transformers_]
     elif hasattr(first, "transformer_list"):
-        parts = [(part, names) for _, part in first.transformer_list]
+        parts = [(part, list(names)) for _, part in first.transformer_list]
     else:
         return set() if first == "drop" else set(names)
     return {name for part, columns in parts for name in columns_read(part, tuple(columns))}

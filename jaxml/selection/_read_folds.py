@@ -75,7 +75,7 @@ def _from_splitter(splitter: Any, inputs: Inputs) -> Folds:
     trains = real if inputs.training is None else real & host(inputs.training)
     rows = np.flatnonzero(trains)
     # Most splitters only count the rows, so they can split data that they cannot be shown.
-    x = inputs._source if inputs.layout is None else None
+    x: Any = inputs._source if inputs.layout is None else None
     shown = isinstance(x, np.ndarray | jax.Array) or is_into_dataframe(x) or is_into_series(x)
     x = rows_of(host(x), rows) if shown and not is_traced(x) else np.empty((len(rows), 0))
     y = None if is_traced(inputs.raw_y) else targets_of(inputs.raw_y, rows)
@@ -115,7 +115,7 @@ def read_folds(folds: Any, n: int) -> Folds:
             "ids, jm.kfold(key, n, k), (train, test) index pairs, or a splitter such as KFold(5)."
         )
     items = folds if hasattr(folds, "shape") or hasattr(folds, "__array__") else list(folds)
-    first = items[0] if isinstance(items, list) and items else None
+    first: Any = items[0] if isinstance(items, list) and items else None
     if (isinstance(first, tuple | list) or getattr(first, "ndim", 0) == 2) and len(first) == 2:
         return _from_pairs(items, n)
     ids = np.asarray(tables.read("folds", items))
