@@ -182,7 +182,11 @@ class _Rebuilt(Frame):
     @property
     def native(self) -> Any:
         table, each = wrap("x", self._first.native), self.columns.each()
-        if isinstance(table, nw.Series) and self.columns.labels:
+        if (
+            isinstance(table, nw.Series)
+            and self.width == 1
+            and (self.columns.labels or _is_exact(table))
+        ):
             return table.to_native()
         if isinstance(table, nw.DataFrame):
             named = zip(self.names or (), each, strict=True)

@@ -28,7 +28,7 @@ def write_formula(step: Evaluated, out: Writer) -> Node:
     return {
         "formula": [str(term) for term in step.state.formula],
         "columns": [
-            out.fields(column, ("name", "dtype"))
+            out.fields(column, ("name", "place", "dtype"))
             | {"levels": levels(column.levels, f"The column {column.name!r}")}
             for column in step.columns
         ],
@@ -51,7 +51,9 @@ def read_formula(node: Node, source: Reader, like: object) -> Evaluated:
     formula = required(like, Formula, "your formula")
     if "factors" not in node:
         return _read_version_1(node, source, formula)
-    columns = tuple(Column(c["name"], c["dtype"], levels(c["levels"])) for c in node["columns"])
+    columns = tuple(
+        Column(c["name"], c["place"], c["dtype"], levels(c["levels"])) for c in node["columns"]
+    )
     terms = parse(formula.text, [column.name for column in columns])
     require(list(map(str, terms)) == node["formula"], "the formula's terms")
     factors = tuple(
@@ -73,10 +75,10 @@ def read_formula(node: Node, source: Reader, like: object) -> Evaluated:
 def _read_version_1(node: Node, source: Reader, formula: Formula) -> Evaluated:
     """Version 1 gave formulaic each column as floats or, if it had levels anywhere, as those."""
     names, learnt = source(node["terms"]), source(node["learnt"])
-    columns = {name: Column(name, "float64") for name in source(node["numeric"])}
+    columns = {name: Column(name, None, "float64") for name in source(node["numeric"])}
     for each in node["levels"]:
         levels = Levels(0, **source.fields(each, ("values", "declared")))
-        columns[each["name"]] = Column(each["name"], "filled", levels)
+        columns[each["name"]] = Column(each["name"], None, "filled", levels)
     terms, factors = parse(formula.text, ()), []
     require(_could_make(terms, names, learnt["categories"]), "the formula's terms")
     for text, is_name in factors_of(terms).items():
@@ -85,7 +87,7 @@ def _read_version_1(node: Node, source: Reader, formula: Formula) -> Evaluated:
         # Columns of any other kind, such as dates, went unrecorded.
         for name in compiled.names.values():
             if name not in functions():
-                columns.setdefault(name, Column(name, None))
+                columns.setdefault(name, Column(name, None, None))
         closed = tuple(
             each["name"]
             for each in node["levels"]

@@ -95,6 +95,8 @@ def test_a_dot_is_every_column():
     expected = design("a + `body mass` + town + np.sqrt(dose)", x)
     assert_array_equal(design(". - dose + np.sqrt(dose)", x), expected)
     assert_array_equal(design(".", x[["a", "dose"]].to_numpy()), x[["a", "dose"]])
+    assert_array_equal(design(".", pd.DataFrame(np.c_[Y, ROW])), np.c_[Y, ROW])
+    assert_array_equal(design(".", x, x.to_numpy()), design(".", x))
     with pytest.raises(ValueError, match=r"'day'\) holds Timestamp values"):
         fitted(".")
 
@@ -108,6 +110,8 @@ def test_integers_neither_overflow_nor_round():
     ids = [None, 2**61, 2**61 + 1] * 24
     for x in pl.DataFrame({"id": ids}), pd.DataFrame({"id": ids}, dtype=object):
         assert_array_equal(design("C(id)", x), np.c_[FOLDS == 2, FOLDS == 0])
+    after_impute = models.linear(preprocess=[impute(), formula("C(id)")])
+    assert len(jm.fit(after_impute, X["id"], Y).params.coef) == 2
     with pytest.raises(ValueError, match=r"Write \*\*"):
         fitted("I(visits^2)")
 
@@ -187,6 +191,8 @@ def test_levels_that_leave_out_a_value_are_reported():
         "I((day - day.min()).dt.days)",
         "town.map(town.value_counts())",
         "lag(a)",
+        "a.where(a > 0, np.mean)",
+        "I(a * np.arange(72))",
     ],
 )
 def test_a_term_that_reads_any_other_row_is_refused(term):
@@ -220,6 +226,8 @@ def test_a_later_step_treats_a_row_the_same_in_any_company(step):
 def test_a_formula_may_say_what_a_gap_means():
     x = X[["a"]].mask(X[["a"]] > 1)
     assert_array_equal(design("a.fillna(0) + a.isna()", x), np.c_[x.fillna(0), x.isna()])
+    flags = pl.DataFrame({"p": [True, None, False] * 24})
+    assert_array_equal(design("I(~p.fillna(False))", flags).ravel(), FOLDS > 0)
     with pytest.raises(ValueError, match="has a missing value"):
         fitted("I(a > 0)", x)
 

@@ -22,12 +22,14 @@ _QUOTED = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`""")
 _POWERS = {"np.power", "np.pow", "np.square", "np.multiply", "poly", "exp10"}
 _GAP_TESTS = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "isfinite", "nan_to_num"}
 # Functions and methods that treat each row alone, whichever of their arguments are columns.
-_ELEMENTWISE = {"I", "abs", "exp10", "np.where", "np.clip", "np.round", "np.nan_to_num", "np.sinc"}
+_ELEMENTWISE = {"I", "abs", "exp10", "np.where", "np.clip", "np.round", "np.nan_to_num", "round"}
 _ELEMENTWISE_METHODS = _GAP_TESTS | {"abs", "between", "clip", "mask", "round", "where", "to_numpy"}
 _ELEMENTWISE_METHODS |= {"add", "sub", "mul", "div", "pow", "eq", "ne", "lt", "le", "gt", "ge"}
 # Those that do so if the data come first, and the other arguments are constants.
 _MAPS = {"C", "factor", "hashed", "np.asarray", "np.array", "np.digitize", "np.interp", "np.isin"}
+_MAPS |= {"np.datetime64", "np.timedelta64", "np.float64"}
 _MAP_METHODS = {"astype", "isin", "map", "replace"}
+_SCALARS = {"np.pi", "np.e", "np.nan", "np.inf", "float", "int"}
 
 
 class Expression(NamedTuple):
@@ -78,7 +80,7 @@ class Expression(NamedTuple):
     def is_rowwise(self, columns: Collection[str]) -> bool:
         """Whether it is made only of operations that are known to treat each row alone."""
         aliases = {alias for alias, name in self.names.items() if name in columns}
-        return "random" not in self.attributes and _is_rowwise(self.tree, aliases)
+        return _is_rowwise(self.tree, aliases)
 
 
 @functools.lru_cache(1024)
@@ -154,10 +156,12 @@ def _is_rowwise(root: ast.expr, columns: Collection[str]) -> bool:
         return not any(is_column(part) for node in nodes for part in ast.walk(node))
 
     def rowwise(*nodes: ast.expr) -> bool:
-        return all(is_column(node) or constant(node) or operation(node) for node in nodes)
+        return all(is_column(n) or ast.unparse(n) in _SCALARS or operation(n) for n in nodes)
 
     def operation(node: ast.expr) -> bool:
         match node:
+            case ast.Constant():
+                return True
             case ast.UnaryOp(_, operand):
                 return rowwise(operand)
             case ast.BinOp(left, operator, right):
@@ -170,14 +174,24 @@ def _is_rowwise(root: ast.expr, columns: Collection[str]) -> bool:
                 return rowwise(data)
             case ast.Subscript(ast.Attribute(data, "str"), index):
                 return rowwise(data) and constant(index)
+            case ast.Call(ast.Attribute(data, "apply"), [ast.Lambda() as function], []):
+                return rowwise(data) and constant(function)
+            case ast.Call(
+                ast.Attribute(ast.Name("np"), "select"), [ast.List(tests), ast.List(values), *rest]
+            ):
+                return rowwise(*tests, *values, *rest, *(each.value for each in node.keywords))
             case ast.Call(function, positional, keywords):
+                if any(keyword.arg in ("method", "limit") for keyword in keywords):
+                    return False  # With these, pandas fills a row from its neighbours.
                 return call(function, [*positional, *(keyword.value for keyword in keywords)])
         return False
 
     def call(function: ast.expr, arguments: list[ast.expr]) -> bool:
         match function:
             case ast.Attribute(ast.Attribute(data, "dt" | "str"), method):
-                return method != "cat" and rowwise(data) and constant(*arguments)
+                return (
+                    method not in ("cat", "get_dummies") and rowwise(data) and constant(*arguments)
+                )
             case ast.Attribute(data, method) if not constant(data):
                 if method in _MAP_METHODS:
                     return rowwise(data) and constant(*arguments)

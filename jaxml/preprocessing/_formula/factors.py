@@ -57,7 +57,7 @@ class Factor(NamedTuple):
         )
         factor = factor._replace(states=dict(factor.states), closed=tuple(closed))
         if is_name and value.dtype.kind not in "biuf":
-            require_categories(table.called(text), text, labels_of(table.data[text]), rows)
+            require_categories(table.called[text], text, labels_of(table.data[text]), rows)
         if not _is_categorical(value):
             return factor
         labels = _labels(value)
@@ -81,12 +81,12 @@ class Factor(NamedTuple):
         for name in self.closed:
             if (rows := table.unseen[name]).any():
                 unseen = unseen | rows
-                notes.append(named_levels(labels_of(columns[name]), rows, table.called(name)))
+                notes.append(named_levels(labels_of(columns[name]), rows, table.called[name]))
         if self.levels is None:
             return Values(self._numbers(value, unseen), unseen, notes)
         labels = _labels(value)
         is_plain = len(columns.columns) == 1 and (self.is_name or self.expression.takes_gaps)
-        called = table.called(columns.columns[0]) if is_plain else self.text
+        called = table.called[columns.columns[0]] if is_plain else self.text
         new = (terms_of(labels, self.levels, 0, called) < 0)[labels.codes] & ~unseen
         if new.any():
             notes.append(named_levels(labels, new, called))
@@ -98,7 +98,7 @@ class Factor(NamedTuple):
         for name, column in columns.items():
             if column.dtype.kind != "O" and column.hasnans and not self.expression.takes_gaps:
                 raise ValueError(
-                    f"{table.called(name)} has a missing value in row {column.isna().argmax()}. "
+                    f"{table.called[name]} has a missing value in row {column.isna().argmax()}. "
                     "Drop such rows, or put jm.preprocessing.impute() before the formula."
                 )
         return columns
@@ -150,8 +150,8 @@ def _labels(value: Any) -> Labels:
     import pandas as pd
 
     values = pd.Series(value.data if isinstance(value, Coded) else value)
-    if values.dtype.kind == "f" and values.hasnans and (values.dropna() % 1 == 0).all():
-        values = values.astype("Int64")  # pandas holds integers that have gaps as floats.
+    if values.dtype.kind == "f" and values.hasnans:
+        values = values.convert_dtypes()  # pandas holds integers that have gaps as floats.
     return labels_of(values)
 
 

@@ -21,15 +21,19 @@ if TYPE_CHECKING:
 
 # A step that follows a formula gets a sparse matrix only if there are more terms than this.
 _MOST_DENSE = 1000
+# formulaic would take a column that is called 1 for the intercept, and drop it.
+_COLUMN_1 = "Q('1')"
 
 
 def parse(text: str, columns: Iterable[str]) -> "formulaic.SimpleFormula":
     """The terms of a right-hand side, in which `.` stands for the `columns`."""
     import formulaic
 
-    context = {"__formulaic_variables_available__": list(columns)}
+    names = [_COLUMN_1 if name == "1" else name for name in columns]
+    context, parsed = {"__formulaic_variables_available__": names}, None
     try:
-        parsed = formulaic.Formula(text, _context=context) if isinstance(text, str) else None
+        if isinstance(text, str):
+            parsed = formulaic.Formula(text.replace("`1`", _COLUMN_1), _context=context)
     except (formulaic.errors.FormulaicError, SyntaxError) as error:
         raise ValueError(f"The formula cannot be read. {error}") from error
     if not isinstance(parsed, formulaic.SimpleFormula):
@@ -43,7 +47,11 @@ def parse(text: str, columns: Iterable[str]) -> "formulaic.SimpleFormula":
 def factors_of(terms: "Iterable[formulaic.parser.types.Term]") -> dict[str, bool]:
     """The text of each factor of some terms, and whether it is a column's name."""
     methods = {factor.expr: factor.eval_method.name for term in terms for factor in term.factors}
-    return {text: method == "LOOKUP" for text, method in methods.items() if method != "LITERAL"}
+    return {
+        text: method == "LOOKUP" and text != _COLUMN_1
+        for text, method in methods.items()
+        if method != "LITERAL"
+    }
 
 
 def specification(
@@ -183,7 +191,7 @@ class Formula(Step):
         terms = parse(self.text, names)
         texts = factors_of(terms).items()
         read = {name for each in texts for name in expression(*each).names.values()}
-        columns = learn_columns(frame, [name for name in names if name in read], rows)
+        columns = learn_columns(frame, read, rows)
         table = read_table(frame, columns)
         factors = tuple(Factor.learn(*each, table, rows) for each in texts)
         values = {factor.text: factor.values(table) for factor in factors}

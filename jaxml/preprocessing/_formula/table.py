@@ -1,7 +1,7 @@
 """The columns that a formula reads, in pandas, with the types that they had for the fit."""
 
 import datetime
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 import narwhals.stable.v2 as nw
@@ -25,26 +25,29 @@ class Column(NamedTuple):
     """The type of a column, which new rows get too, however they are held.
 
     Attributes:
+        place: Its position in `x`. A file of version 1 has none, and finds it by its name.
         dtype: One of pandas' names, or `"ordered"` for an ordered categorical. Files of version 1
             also have `"filled"`, a categorical with a level for gaps, and None, for any type.
         levels: Those of a categorical.
     """
 
     name: str
+    place: int | None
     dtype: str | None
     levels: Levels | None = None
 
 
 class Table(NamedTuple):
-    """Some columns of `frame` in pandas, and the rows of each categorical with a new level."""
+    """Some columns in pandas.
 
-    frame: Frame
+    Attributes:
+        called: Words for each column in a message.
+        unseen: For each categorical column, the rows that have a new level.
+    """
+
     data: "pd.DataFrame"
+    called: dict[str, str]
     unseen: dict[str, np.ndarray]
-
-    def called(self, name: str) -> str:
-        """A column, for a message."""
-        return self.frame.called(names_of(self.frame).index(name))
 
 
 def names_of(frame: Frame) -> list[str]:
@@ -63,50 +66,48 @@ def labels_of(values: "pd.Series") -> Labels:
     return Labels(codes, tuple(levels), values.dtype == "category")
 
 
-def learn_columns(frame: Frame, names: list[str], rows: np.ndarray) -> tuple[Column, ...]:
+def learn_columns(frame: Frame, names: Collection[str], rows: np.ndarray) -> tuple[Column, ...]:
     """The types of some columns. An unordered categorical has the levels of the training `rows`."""
 
-    def learn(name: str, parsed: np.ndarray | Labels, source: object) -> Column:
+    def learn(parsed: np.ndarray | Labels, source: object) -> tuple[str, Levels | None]:
         if isinstance(parsed, Labels) and parsed.declared:
             order = categories_of("x", source.to_native() if isinstance(source, nw.Series) else ())
             if order.ordered:
-                return Column(name, "ordered", Levels(0, order.levels, True))
+                return "ordered", Levels(0, order.levels, True)
             seen = tuple(parsed.levels[code] for code in np.unique(parsed.codes[rows]) if code >= 0)
-            return Column(name, "category", Levels(0, seen, True))
+            return "category", Levels(0, seen, True)
         if isinstance(parsed, Labels) and parsed.is_text:
-            return Column(name, "str")
+            return "str", None
         dtype = _values(parsed, source).dtype
-        return Column(name, "int64" if dtype.kind in "iu" else str(dtype))
+        return {"b": "bool", "i": "int64", "u": "int64"}.get(dtype.kind, str(dtype)), None
 
-    return tuple(learn(*each) for each in _named(frame, names))
+    at, named = _column_reader(frame), enumerate(names_of(frame))
+    return tuple(Column(name, place, *learn(*at(place))) for place, name in named if name in names)
 
 
 def read_table(frame: Frame, columns: tuple[Column, ...]) -> Table:
     """The `columns` of these or of new rows."""
     import pandas as pd
 
-    data, unseen, names = {}, {}, names_of(frame)
-    for column, (name, parsed, source) in zip(
-        columns, _named(frame, [column.name for column in columns]), strict=True
-    ):
-        called = frame.called(names.index(name))
-        if column.levels is None:
-            data[name] = _cast(_values(parsed, source), column.dtype, parsed, called)
-            continue
-        is_exact = isinstance(parsed, Labels) or column.dtype == "filled"
-        labels = as_labels(parsed) if is_exact else labels_of(_values(parsed, source))
-        data[name], unseen[name] = _categorical(labels, column.levels, column.dtype, called)
-    return Table(frame, pd.DataFrame(data, index=range(len(frame))), unseen)
-
-
-def _named(frame: Frame, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray | Labels, object]]:
-    """Each name, its parsed column, and its series if the frame is a table."""
-    parsed, table, known = frame.columns.each(), wrap("x", frame.native), names_of(frame)
-    for name in names:
-        if name not in known:
+    data, called, unseen, at = {}, {}, {}, _column_reader(frame)
+    for name, place, dtype, levels in columns:
+        if place is None and name not in names_of(frame):
             raise ValueError(f"x lacks the column {name!r}, which the formula reads.")
-        place = known.index(name)
-        yield name, parsed[place], table[:, place] if isinstance(table, nw.DataFrame) else table
+        place = names_of(frame).index(name) if place is None else place
+        (parsed, source), called[name] = at(place), frame.called(place)
+        if levels is None:
+            data[name] = _cast(_values(parsed, source), dtype, parsed, called[name])
+            continue
+        as_parsed = isinstance(parsed, Labels) or dtype == "filled"
+        labels = as_labels(parsed) if as_parsed else labels_of(_values(parsed, source))
+        data[name], unseen[name] = _categorical(labels, levels, dtype, called[name])
+    return Table(pd.DataFrame(data, index=range(len(frame))), called, unseen)
+
+
+def _column_reader(frame: Frame) -> Callable[[int], tuple[np.ndarray | Labels, object]]:
+    """From a position to the parsed column, and to its series if the frame is a table."""
+    parsed, table = frame.columns.each(), wrap("x", frame.native)
+    return lambda j: (parsed[j], table[:, j] if isinstance(table, nw.DataFrame) else table)
 
 
 def _values(parsed: np.ndarray | Labels, source: object) -> "pd.Series":
@@ -120,9 +121,10 @@ def _values(parsed: np.ndarray | Labels, source: object) -> "pd.Series":
         return levels.reindex(parsed.codes).reset_index(drop=True)
     # `parsed` has the dtype that all the columns of numbers share.
     if isinstance(source, nw.Series):
-        if source.dtype == nw.Object or (source.dtype.is_integer() and source.null_count()):
+        is_whole = source.dtype.is_integer() or source.dtype == nw.Boolean
+        if source.dtype == nw.Object or (is_whole and source.null_count()):
             whole = pd.Series(pd.array(source.to_list()))
-            if whole.dtype.kind in "iu":
+            if whole.dtype.kind in "biu":
                 return whole
         if source.dtype == nw.Float32 or not source.null_count():
             parsed = source.to_numpy() if source.dtype != nw.Decimal else parsed
@@ -143,7 +145,9 @@ def _cast(
     if dtype not in _NUMBERS:
         empty = values[:0].astype(object).astype(dtype)
         is_text = isinstance(parsed, Labels) and all(isinstance(v, str) for v in parsed.levels)
-        if empty.dtype.kind != values.dtype.kind or is_text != (dtype == "str"):
+        # Dates may differ in their unit or their time zone, but not in whether they have one.
+        kinds = {(each.kind, hasattr(each, "tz")) for each in (empty.dtype, values.dtype)}
+        if len(kinds) > 1 or is_text != (dtype == "str"):
             raise _unlike(parsed, called, dtype)
         return values if is_text else values.astype(dtype)
     if values.dtype.kind not in "biuf":
