@@ -200,6 +200,14 @@ def test_a_term_that_reads_any_other_row_is_refused(term):
         fitted(term)
 
 
+def test_an_unknown_function_is_checked_on_many_rows():
+    x = pd.DataFrame(RNG.normal(size=(2500, 2)), columns=["a", "b"])
+    expected = fitted("np.maximum(a, b)", x, x["a"]).params.coef
+    assert_allclose(fitted("np.max([a, b], axis=0)", x, x["a"]).params.coef, expected)
+    with pytest.raises(ValueError, match="depends on the other rows"):
+        fitted("np.where(b == 0, a.median(), a)", x.assign(b=np.arange(2500)), x["a"])
+
+
 def test_new_rows_cannot_read_each_other():
     fit = fitted("np.where(a == 99, a.mean(), a)")
     with pytest.raises(ValueError, match="depends on the other rows"):

@@ -174,7 +174,9 @@ def _is_rowwise(root: ast.expr, columns: Collection[str]) -> bool:
                 return rowwise(data)
             case ast.Subscript(ast.Attribute(data, "str"), index):
                 return rowwise(data) and constant(index)
-            case ast.Call(ast.Attribute(data, "apply"), [ast.Lambda() as function], []):
+            case ast.Call(
+                ast.Attribute(data, "apply"), [ast.Lambda() | ast.Attribute() as function], []
+            ):
                 return rowwise(data) and constant(function)
             case ast.Call(
                 ast.Attribute(ast.Name("np"), "select"), [ast.List(tests), ast.List(values), *rest]

@@ -16,6 +16,9 @@ from jaxml.preprocessing._formula.table import MISSING, Table, labels_of
 if TYPE_CHECKING:
     import pandas as pd
 
+# Each distinct row is evaluated alone up to this many, which take about 0.2 s. More go in groups.
+_MOST_PARTS = 2000
+
 
 class Values(NamedTuple):
     """A factor on some rows.
@@ -76,7 +79,7 @@ class Factor(NamedTuple):
         """Evaluates it, and learns nothing."""
         columns, unseen, notes = self._columns(table), np.zeros(len(table.data), bool), []
         value = self.expression(columns, self.states)
-        if not self.expression.is_rowwise(list(columns)):
+        if len(columns) > 1 and not self.expression.is_rowwise(list(columns)):
             self._require_rowwise(columns, value)
         for name in self.closed:
             if (rows := table.unseen[name]).any():
@@ -125,20 +128,21 @@ class Factor(NamedTuple):
         return FactorValues(floats(as_columns(value)), metadata, kind="numerical")
 
     def _require_rowwise(self, columns: "pd.DataFrame", value: object) -> None:
-        """Raises unless each distinct row, evaluated alone, has the value that it had among all."""
-        together, keys = _cells(value), [labels_of(column).codes for _, column in columns.items()]
-        for rows in columns.groupby(keys or np.zeros(len(columns)), sort=False).indices.values():
-            try:
-                alone = _cells(self.expression(columns.iloc[rows[:1]], self.states))
-                same = len(alone) == 1 and _agree(alone, together[rows])
-            except (ValueError, IndexError):
-                same = False
-            if not same:
-                raise ValueError(
-                    f"The formula's term {self.text} depends on the other rows, so it would see "
-                    "held-out ones. Use center() or scale(), which learn from the training rows, "
-                    "or write the number in."
-                )
+        """Raises unless the distinct rows, evaluated apart, have the values that they had."""
+        keys = [np.zeros(len(columns)), *(labels_of(each).codes for _, each in columns.items())]
+        _, firsts, copies = np.unique(keys, True, True, axis=1)
+        parts = np.array_split(firsts, min(len(firsts), _MOST_PARTS))
+        try:
+            apart = [_cells(self.expression(columns.iloc[part], self.states)) for part in parts]
+            same = _agree(np.concatenate(apart)[copies.ravel()], _cells(value))
+        except (ValueError, IndexError, TypeError):
+            same = False
+        if not same:
+            raise ValueError(
+                f"The formula's term {self.text} depends on the other rows, so it would see "
+                "held-out ones. Use center() or scale(), which learn from the training rows, or "
+                "write the number in."
+            )
 
 
 def _is_categorical(value: object) -> bool:
@@ -185,10 +189,10 @@ def _cells(value: Any) -> np.ndarray:
     return np.atleast_1d(value)
 
 
-def _agree(one: np.ndarray, many: np.ndarray) -> bool:
+def _agree(apart: np.ndarray, together: np.ndarray) -> bool:
     import pandas as pd
 
-    if one.dtype.kind == many.dtype.kind == "f":
-        return np.allclose(one, many, 1e-6, 0, equal_nan=True)
-    one, many = (np.where(pd.isna(a), None, a.astype(object)) for a in (one, many))
-    return bool((one == many).all())
+    if apart.dtype.kind == together.dtype.kind == "f":
+        return np.allclose(apart, together, 1e-6, 0, equal_nan=True)
+    apart, together = (np.where(pd.isna(a), None, a.astype(object)) for a in (apart, together))
+    return np.array_equal(apart, together)
