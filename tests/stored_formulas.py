@@ -42,6 +42,7 @@ FORMULAS = {
     "computed": "C(np.floor(a)) + C(job.map({'cook': 'x', 'clerk': 'y'})) + I(job != 'nurse'):a",
     "contrasts": "C(job, levels=['nurse', 'cook']) + C(k, contr.sum)",
     "learnt": "poly(a, 2) + cr(`my b`, df=3, constraints='center') + center(k)",
+    "variables": "a.map(lambda v: v * v) + k.astype(float) + bs(a, df=4, include_intercept=True):k",
     "dates": "C(day.dt.month) + a",
 }
 

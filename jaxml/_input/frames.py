@@ -94,7 +94,7 @@ def _holds_numbers(series: Any) -> bool:
     return series.dtype.is_numeric() or series.dtype == nw.Boolean
 
 
-def _is_exact(series: nw.Series) -> bool:
+def _is_exact(series: Any) -> bool:
     return (series.dtype.is_integer() or series.dtype == nw.Boolean) and not series.null_count()
 
 

@@ -115,8 +115,8 @@ class Features:
                     f"x has {frame.width} columns, but the fit was given {self.width}."
                 )
             for step in self.steps:
-                rows, own = step.unseen(frame)
-                frame, unseen, notes = step.apply(frame, inputs), unseen | rows, notes + own
+                frame, rows, own = step.read(frame, inputs)
+                unseen, notes = unseen | rows, notes + own
             design = self.encoding.design(frame, inputs)
             if self.encoding.levels:
                 unknown, own = self.encoding.unseen(frame)

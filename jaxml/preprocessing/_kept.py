@@ -27,10 +27,9 @@ class _Kept(Step):
     learnt: Learnt
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
-        unseen, notes = self.learnt.unseen(frame)
+        features, unseen, notes = self.learnt.read(frame, inputs)
         if np.any(unseen & (is_traced(inputs.weight) or host(inputs.weight) > 0)):
             raise ValueError(f"init has no term for {notes[0]}, which its rows lacked.")
-        features = self.learnt.apply(frame, inputs)
         # Only by running it can one tell that the step is not, say, another formula.
         if _sources(*self.step.learn(frame, inputs)) != _sources(self.learnt, features):
             raise ValueError(OTHER_STEPS)

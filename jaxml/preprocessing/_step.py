@@ -19,9 +19,9 @@ class Learnt(abc.ABC):
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
         """The features of new rows."""
 
-    def unseen(self, frame: Frame) -> tuple[Any, list[str]]:
-        """Which new rows have a level that it never saw, and words for those levels."""
-        return False, []
+    def read(self, frame: Frame, inputs: Inputs) -> tuple[Frame, np.ndarray, list[str]]:
+        """Like `apply`, with the rows that have a level that it never saw, and words for those."""
+        return self.apply(frame, inputs), np.zeros(inputs.n, bool), []
 
     def unused(self, names: tuple[Any, ...]) -> set[Any] | None:
         """Which of the columns it never reads, or None if it hands each on to the next step."""

@@ -96,7 +96,9 @@ def _read_version_1(node: Node, source: Reader, formula: Formula) -> Evaluated:
         )
         states = {call: learnt["transforms"][call] for call in compiled.calls}
         values = values and tuple(None if value == MISSING else value for value in values)
-        factors.append(Factor(text, is_name, states, closed, values and Levels(0, values, True)))
+        factors.append(
+            Factor(text, is_name, states, closed, Levels(0, values, True) if values else None)
+        )
     return Evaluated(
         Identical(specification(terms, factors)),
         Identical(tuple(factors)),
@@ -115,9 +117,9 @@ def _could_make(
     """Whether each name is that of a column of some term, and each term has a column."""
 
     def pattern(term: "formulaic.parser.types.Term") -> str:
-        # A categorical factor is left out where no other term spans the rest.
+        # A factor that spans the intercept is left out where no other term spans the rest.
         parts = (
-            rf"(:{re.escape(text)}(\[.*\])?)" + "?" * (text in categories)
+            rf"(:{re.escape(text)}(\[.*\])?)" + "?" * (text in categories or "intercept" in text)
             for text in factors_of([term])
         )
         return "".join(parts) or ":Intercept"

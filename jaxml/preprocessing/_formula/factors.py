@@ -194,5 +194,5 @@ def _agree(apart: np.ndarray, together: np.ndarray) -> bool:
 
     if apart.dtype.kind == together.dtype.kind == "f":
         return np.allclose(apart, together, 1e-6, 0, equal_nan=True)
-    apart, together = (np.where(pd.isna(a), None, a.astype(object)) for a in (apart, together))
+    apart, together = (np.where(pd.isna(a), MISSING, a.astype(object)) for a in (apart, together))
     return np.array_equal(apart, together)

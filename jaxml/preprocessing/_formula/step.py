@@ -97,7 +97,7 @@ class Evaluated(Learnt):
         names: Those of formulaic's columns, with any intercept.
         sources: A dict with the term of each of those.
         followed: Whether another step takes its features.
-        version_1: Whether it came from a file of that version. Then a new level in a `closed`
+        version_1: Whether it came from a file of that version. Then each new level in a `closed`
             column, and nothing else, adds its terms' means to what formulaic gives.
         means: Those of formulaic's columns over the training rows.
     """
@@ -112,24 +112,23 @@ class Evaluated(Learnt):
     means: Array = None
 
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
+        return self.read(frame, inputs)[0]
+
+    def read(self, frame: Frame, inputs: Inputs) -> tuple[Frame, np.ndarray, list[str]]:
         require_concrete("preprocessing.formula", frame.native)
-        table = read_table(frame, self.columns)
-        factors = (f._replace(closed=()) if self.version_1 else f for f in self.factors.value)
-        values = {factor.text: factor.values(table) for factor in factors}
+        table, none = read_table(frame, self.columns), np.zeros(len(frame), bool)
+        values = {factor.text: factor.values(table) for factor in self.factors.value}
+        rows = np.any([none, *(each.unseen for each in values.values())], axis=0)
+        notes = list(dict.fromkeys(note for each in values.values() for note in each.notes))
+        if self.version_1:
+            values = {f.text: f._replace(closed=()).values(table) for f in self.factors.value}
         matrix, spec = _design(self.state.formula, values, len(frame))
         if tuple(spec.column_names) != self.names:
             raise ValueError(
                 f"The formula makes the terms {spec.column_names!r:.200} of x, but the fit has "
                 f"{self.names!r:.200}."
             )
-        return self._features(matrix, spec, values, table)
-
-    def unseen(self, frame: Frame) -> tuple[np.ndarray, list[str]]:
-        factors = [factor for factor in self.factors.value if factor.levels or factor.closed]
-        table = read_table(frame, self.columns if factors else ())
-        values = [factor.values(table) for factor in factors]
-        notes = dict.fromkeys(note for each in values for note in each.notes)
-        return np.any([each.unseen for each in values], axis=0), list(notes)
+        return self._features(matrix, spec, values, table), rows, notes
 
     def source(self, name: object) -> object:
         return self.sources.value.get(name, name)
@@ -150,15 +149,15 @@ class Evaluated(Learnt):
         table: Table,
     ) -> Frame:
         """Without the intercept, and with a term's means where a level of it is unseen."""
-        unseen = {text: each.unseen for text, each in values.items()}
-        if self.version_1:
-            for factor in self.factors.value:
-                flags = [table.unseen[name] for name in factor.closed]
-                unseen[factor.text] = np.any([np.zeros(len(table.data), bool), *flags], axis=0)
         kept = []
         for term, places in spec.term_indices.items():
             kept += places * bool(term.degree)
-            if (rows := np.any([unseen[text] for text in factors_of([term])], axis=0)).any():
+            texts = factors_of([term])
+            rows = np.any([values[text].unseen for text in texts], axis=0)
+            if self.version_1:
+                closed = {name for f in self.factors.value if f.text in texts for name in f.closed}
+                rows = np.sum([table.unseen[name] for name in closed], axis=0)
+            if rows.any():
                 means = host(self.means) * np.isin(np.arange(len(self.names)), places)
                 matrix += scipy.sparse.csr_array(rows[:, None]) @ scipy.sparse.csr_array([means])
         matrix = matrix[:, kept]
@@ -216,7 +215,7 @@ class Formula(Step):
 
 
 def formula(text: str) -> Step:
-    """The terms of a formula in the columns of `x`, by formulaic, which must be installed.
+    """The terms of a formula in the columns of `x`, by formulaic, from the `formula` extra.
 
     Spline knots, scales and levels come from the training rows. The model fits its own intercept,
     and takes the terms as numbers, so it standardises them all.

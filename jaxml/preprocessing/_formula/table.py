@@ -92,7 +92,7 @@ def read_table(frame: Frame, columns: tuple[Column, ...]) -> Table:
     data, called, unseen, at = {}, {}, {}, _column_reader(frame)
     for name, place, dtype, levels in columns:
         if place is None and name not in names_of(frame):
-            raise ValueError(f"x lacks the column {name!r}, which the formula reads.")
+            continue  # It may be any variable of the formula, such as a lambda's.
         place = names_of(frame).index(name) if place is None else place
         (parsed, source), called[name] = at(place), frame.called(place)
         if levels is None:
