@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxml._core.display import Table, Tabular, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
 from jaxml._runtime.copies import like
@@ -25,6 +25,7 @@ from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import NewRows, Prediction, predict
+from jaxml.inference._span import Span
 from jaxml.inference._tests import Test, contrasts_of, wald
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
@@ -39,6 +40,8 @@ class Laplace(Tabular):
 
     Attributes:
         valid: False, with NaN results, if a traced call would have raised had it been concrete.
+        span: What `jm.likelihood_ratio` needs of a linear model's columns, if it can test the fit.
+        events: For Cox's model, how many times were not censored.
         sandwich: None, `"HC0"` to `"HC3"`, `"Powell"`, `"clustered"` or `"two-way"`.
         weight_kind: What the weights meant, or None if there were none.
     """
@@ -47,6 +50,8 @@ class Laplace(Tabular):
     estimates: Estimates
     valid: Any
     space: Space | None
+    span: Span | None
+    events: Array | None
     sandwich: str | None = static()
     noise: str = static()
     weight_kind: str | None = static()
@@ -118,8 +123,8 @@ class Laplace(Tabular):
 
     @property
     def bic(self) -> Any:
-        """`k log(n) - 2 log_likelihood`, for `n` rows, each counted as often as it is repeated."""
-        n = host(self.estimates.n)
+        """`k log(n) - 2 log_likelihood`, for `n` rows with their repeats, or for Cox's events."""
+        n = host(self.estimates.n if self.events is None else self.events)
         return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
 
     @property
@@ -291,6 +296,8 @@ class Laplace(Tabular):
 
     def _table(self) -> Table:
         title = f"Laplace: {self.estimates.n:.10g} observations"
+        if self.events is not None:
+            title += f"; {self.events:.10g} events"
         if self.weight_kind in ("precision", "sampling"):
             title += f"; {self.weight_kind} weights"
         if self.sandwich == "clustered":

@@ -7,12 +7,15 @@ import jax
 
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.precision import exact_matmul
 from jaxml.inference._bindings import density_of
 from jaxml.inference._density import Derivatives, raveled
 from jaxml.inference._inverse import Inverse, NullSpace, invert
+from jaxml.inference._linear_density import LinearDensity
+from jaxml.inference._span import Span, span_of
 
 # How far, in standard errors, a fit may be from the mode.
 _NEAR = 0.1
@@ -67,15 +70,19 @@ class Expansion(NamedTuple):
 
     Attributes:
         inverse: The inverse Hessian.
+        information: The loss's part in the Hessian.
         scores: As in `Density`, if they were asked for.
         leverages: Likewise.
+        span: That of a linear model, if it may have a likelihood ratio test.
     """
 
     estimates: Estimates
     soundness: Soundness
     inverse: Array
+    information: Array
     scores: Array | None
     leverages: Array | None
+    span: Span | None
 
 
 def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
@@ -180,7 +187,10 @@ def expand(
     scores, leverages = density.scores(theta) if sandwich else None, None
     if sandwich in ("HC2", "HC3"):
         leverages = density.leverages(theta, inverse.matrix, expected)
-    return Expansion(estimates, soundness, inverse.matrix, scores, leverages)
+    span, testable = None, not sandwich and (is_traced(penalty) or penalty == 0)
+    if testable and isinstance(density, LinearDensity):
+        span = span_of(density.design, model.intercept, data)  # type: ignore[attr-defined]
+    return Expansion(estimates, soundness, inverse.matrix, of_loss.hessian, scores, leverages, span)
 
 
 def _moments(data: Data) -> Array:

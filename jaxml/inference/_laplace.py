@@ -20,20 +20,30 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import in_float64, to_device
 from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
+from jaxml.families._cox import Cox
 from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
-from jaxml.inference._curvature import Soundness, expand
+from jaxml.inference._curvature import Expansion, Soundness, expand
 from jaxml.inference._density import fitted
 from jaxml.inference._sample import encoded
 from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
-from jaxml.inference._weights import read_kind
+from jaxml.inference._weights import observations, read_kind
+from jaxml.models._custom.distribution import Distribution
 from jaxml.models._custom.staged import BoundCustom
 
 _MOST_PARAMETERS = 5000
 # With more parameters, factorising the Hessian repays BLAS's own threads.
 _MOST_ON_ONE_THREAD = 1000
 _DISPERSED = "normal", "gamma", "quasi"
+# A negative log-likelihood's sandwich errors are taken to be within this factor of its plain ones.
+_MOST_MISFIT = 10
+# With fewer spare rows than this, the residuals may all be that small by chance.
+_FEWEST_SPARE_ROWS = 3
+_TIED = (
+    "The residuals are tied, or too few lie near 0, so their density there cannot be estimated, "
+    "and the quantile has no standard errors."
+)
 _KINKED = (
     "The fit has an L1 penalty or a Laplace prior, so its posterior is not near a normal one. "
     "Sample jm.log_posterior instead."
@@ -97,7 +107,9 @@ def laplace(
             may depend on those that share either, and `G` is the smaller number.
         scale: The square root of the dispersion, or `"pearson"` to estimate it. By default it is
             estimated for least squares and the gamma and Tweedie families, and is 1 otherwise. For
-            a custom family, `loss / scale**2` must be a negative log-likelihood.
+            a loss of your own, `loss / scale**2` must be a negative log-likelihood. Without
+            `scale`, a custom model is refused if its sandwich errors are typically over ten times
+            its plain ones, or under a tenth. Traced data are not checked for that.
         information: `"observed"` uses the Hessian. `"expected"` uses Fisher's information, which
             differs for a link that is not canonical and for nonlinear least squares.
         labelled: False for the rows whose `y` is unknown.
@@ -142,14 +154,19 @@ def laplace(
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
         placed = host if bindings.portable and on_host(bindings.data) else to_device
         arrays = placed((bindings.model, bindings.data, inputs.floats(fit.objective), known, rank))
-        options = {"expected": information == "expected", "sandwich": sandwich}
+        presumed = scale is None and not sandwich and _has_own_loss(model, bindings)
+        presumed = presumed and not is_traced(arrays)
+        scored = "HC0" if presumed else sandwich
+        options = {"expected": information == "expected", "sandwich": scored}
         expansion = host(expand(*arrays, weight_kind=kind, pearson=pearson, **options))
         found, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=found.df > 1e-3)
         if kinked:
             _require_rows(host(model.family).fewest_rows(), found.n, inputs)
-        _require(soundness, fit)
+        _require(soundness, _REFUSALS._replace(regular=_TIED) if kinked else _REFUSALS, fit)
+        if presumed and not is_traced(expansion):
+            _require_units(expansion, host(bindings.data.weight), kind)
         if sandwich:
             found = with_sandwich(
                 expansion, host(bindings.data.weight), kind, sandwich, codes, inputs
@@ -163,13 +180,15 @@ def laplace(
         )
         flags = [*soundness, usable(host(fit.solution.status)), inputs.valid]
         valid = functools.reduce(operator.and_, flags)
-        found, valid = inputs.deliver((found, valid), valid)
+        kept = found, valid, expansion.span, _events(bindings)
+        found, valid, span, events = inputs.deliver(kept, valid)
     if noise == "fixed" and scale is not None and (is_traced(complete) or not complete):
         noise = "none"
     space = getattr(bindings.model, "space", None)
     sandwich = "two-way" if codes and len(codes) > 1 else sandwich
     sandwich = "Powell" if kinked and sandwich == "HC0" else sandwich
-    return Laplace(fit, found, valid, space, sandwich, noise, None if weight is None else kind)
+    weight_kind = None if weight is None else kind
+    return Laplace(fit, found, valid, space, span, events, sandwich, noise, weight_kind)
 
 
 def _model_of(fit: Fit) -> Any:
@@ -212,14 +231,50 @@ def _require_posterior(bindings: Bindings, scale: Any) -> None:
             )
 
 
+def _has_own_loss(model: Any, bindings: Bindings) -> bool:
+    """Whether a custom model's loss is one that only its author can vouch for."""
+    meaning = getattr(bindings.model, "meaning", None)
+    return meaning == "unknown" and not isinstance(model, Distribution)
+
+
+def _require_units(expansion: Expansion, weight: np.ndarray, weight_kind: str) -> None:
+    """Raises if the scores' variance is far from the curvature, as a likelihood's is not.
+
+    A prior adds to neither, so it is left out of the plain errors here.
+    """
+    estimates = expansion.estimates
+    response = (estimates.jacobian @ expansion.inverse)[estimates.determined].astype(float)
+    each = weight if weight_kind == "frequency" else weight**2
+    sandwich = (response @ expansion.scores) ** 2 @ each
+    plain = ((response @ expansion.information) * response).sum(axis=1)
+    if not (informed := plain > 0).any():
+        return
+    ratio = np.median(np.sqrt(sandwich[informed] / plain[informed]))
+    if ratio > _MOST_MISFIT or (ratio < 1 / _MOST_MISFIT and estimates.df >= _FEWEST_SPARE_ROWS):
+        raise ValueError(
+            "The model's loss does not look like a negative log-likelihood of these data: its "
+            f"sandwich errors are typically {ratio:.3g} times its plain ones. Use "
+            "losses.squared_error for noise of unknown size, or pass robust=True. If it is one, "
+            "pass scale=1."
+        )
+
+
+def _events(bindings: Bindings) -> Any:
+    """How many survival times were not censored, or None for other targets."""
+    if not isinstance(getattr(bindings.model, "family", None), Cox):
+        return None
+    y, weight = host((bindings.data.y, bindings.data.weight))
+    return (observations(bindings.likelihood.weight_kind, weight) * y[:, 1]).sum()
+
+
 def _require_rows(fewest: Any, n: Any, inputs: Inputs) -> None:
     least = "more" if is_traced(fewest) else f"at least {np.ceil(fewest):.0f}"
     rule = f"be {least} for this quantile to have standard errors"
     inputs.require(n >= fewest, "The number of observations", n, rule)
 
 
-def _require(soundness: Soundness, fit: Fit) -> None:
-    for holds, refusal in zip(soundness, _REFUSALS, strict=True):
+def _require(soundness: Soundness, refusals: Soundness, fit: Fit) -> None:
+    for holds, refusal in zip(soundness, refusals, strict=True):
         if not is_traced(holds) and not holds:
             plain = is_traced(fit.status) or fit.status <= Status.FINISHED
             raise ValueError(refusal if plain else f"{refusal} The fit's status: {fit.status}.")

@@ -14,6 +14,7 @@ from jaxml.families._binary import Binomial, Probit
 from jaxml.families._counts import Poisson
 from jaxml.families._overdispersed import Overdispersed
 from jaxml.inference._approximation import Laplace
+from jaxml.inference._span import nesting
 from jaxml.inference._tests import Test
 
 
@@ -27,7 +28,9 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
 
     Args:
         smaller: From `jm.laplace`, of a fit with no penalty, and with plain errors.
-        larger: Likewise, of the same rows. Its model must hold the smaller as a special case.
+        larger: Likewise, of the same rows in the same order. Its model must hold the smaller as a
+            special case. A linear model's columns must span the smaller's, and any difference
+            between their offsets.
 
     Examples:
         >>> import jaxml as jm
@@ -65,12 +68,12 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
             few.targets, many.targets, 1e3 * eps, 0
         ),
         "have different kinds of likelihood, or different scales": alike & xp.isfinite(gain),
-        "are not nested, since only the larger has an offset": smaller.fit.has_offset
-        or not larger.fit.has_offset,
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
-        "are not nested, since the smaller fits better": gain >= -rounding,
     }
+    if smaller.span is not None and larger.span is not None:
+        conditions |= nesting(host(smaller.span), host(larger.span), eps)
+    conditions["are not nested, since the smaller fits better"] = gain >= -rounding
     sound: Any = True
     for refusal, holds in conditions.items():
         if not is_traced(holds) and not holds:

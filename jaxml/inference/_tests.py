@@ -91,7 +91,7 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
         by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
         by_output, intercept = np.ones(outputs, bool), fit.params.intercept
         if predictor.model.family.shift_invariant:
-            absent = [] if is_traced(intercept) else np.flatnonzero(np.isinf(intercept))
+            absent = np.flatnonzero(False if is_traced(intercept) else np.isinf(intercept))
             by_output[np.delete(np.arange(outputs), absent)[-1]] = False
         free[:count], free[count:] = np.outer(by_term, by_output).ravel(), terms is not None
     contrasts = Contrasts.of(fit)

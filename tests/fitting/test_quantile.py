@@ -156,3 +156,22 @@ def test_errors_in_float32_when_the_columns_explain_nearly_all():
 def test_a_far_quantile_of_few_rows_has_no_errors():
     with pytest.raises(ValueError, match="at least 357 for this quantile"):
         jm.laplace(jm.fit(models.quantile(0.99), X[:100], Y[:100]), X[:100], Y[:100])
+
+
+@pytest.mark.parametrize("quantile", [0.25, 0.5, 0.7])
+def test_the_errors_of_tied_targets_do_not_follow_the_solvers_tolerance(quantile):
+    """Adding a line or a large level to `y` changes only where the solver stops."""
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(900, 2))
+    y = np.maximum(rng.normal(size=900) - 1, 0)
+    targets = y, y + 1e6, y + x @ [1.5, -0.4], y.astype("f4")
+    data = [(x.astype(each.dtype), each) for each in targets]
+    se = np.array([jm.laplace(jm.fit(models.quantile(quantile), *d), *d).se.coef for d in data])
+    assert se.min() > 1e-4
+    assert_allclose(se / se[0], 1, 1e-3)
+
+
+def test_an_exact_fit_has_no_errors():
+    y = X @ np.arange(4.0) + 0.7
+    with pytest.raises(ValueError, match="residuals are tied"):
+        jm.laplace(jm.fit(models.quantile(), X, y), X, y)
