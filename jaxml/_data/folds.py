@@ -92,6 +92,14 @@ class Folds:
         """Which rows a fold trains on."""
         return ~self.tests(fold) if self.train is None else self.train[fold]
 
+    def ever_trains(self, counted: Any) -> Any:
+        """Which rows train in some fold that holds out one of the `counted` rows."""
+        xp, scored = namespace(self, counted), self.totals(counted.astype("int32")) > 0
+        if self.train is not None:
+            return (self.train & scored[:, None]).any(axis=0)
+        held = xp.take_along_axis(scored.reshape(-1, self.k), xp.maximum(self.ids, 0), axis=1)
+        return (held & (self.ids >= 0)).sum(axis=0) < scored.sum()
+
     def only(self, fold: int) -> "Folds":
         """One of the folds."""
         train = None if self.train is None else self.train[fold][None]

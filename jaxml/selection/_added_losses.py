@@ -1,6 +1,6 @@
 """The held-out loss of a model that scores only whole sets of rows, as Cox's does.
 
-It is what the held-out rows add to the loss of all the others (Verweij and van Houwelingen).
+It is what the held-out rows add to the loss of the training rows (Verweij and van Houwelingen).
 That has a meaning even for a single row, and does not grow with the number of training rows.
 """
 
@@ -45,7 +45,8 @@ def _added(scored: Work, params: Any, alone: Array) -> Array:
             return xp.where(weight[None] > 0, found[1][0], 0)
 
         weight = data.weight @ tests.astype(data.weight.dtype)
-        added = weighted_sum(losses(tests | ~alone) - losses(~tests & ~alone), data.weight[None])
+        others = scored.folds.trains(fold) & ~tests & ~alone
+        added = weighted_sum(losses(tests | others) - losses(others), data.weight[None])
         return added.reshape(count, seeds) / xp.where(weight > 0, weight, 1)
 
     found = loop_map(of_fold, np.arange(folds, dtype=np.int32), heavy=scored.folds.n > 5000)

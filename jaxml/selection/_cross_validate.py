@@ -95,7 +95,7 @@ def cross_validate(
         check_folds(splits, inputs)
         learns = any_learns(models, inputs)
         with inputs.within(splits.trains(0) if learns else None):
-            axes = resolved(axes, model, inputs)  # type: ignore[arg-type]
+            axes = resolved(axes, model, inputs, None if learns else splits)  # type: ignore[arg-type]
             models = candidates(model, axes)
             batches = bind(models, inputs)
 

@@ -152,42 +152,68 @@ def _largest_slope(
 
 @portable
 @exact_matmul
-def _ridge_range(model: BoundLinear, data: Data, factors: Array) -> tuple[Array, Array]:
-    """From ten times the curvature of all the rows, down to a small share of one row's."""
-    xp, n, data = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype), data.counted()
-    rows = Rows.of(data.x, data)
-    share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, model.intercept)
+def _curvature(model: BoundLinear, data: Data) -> Array:
+    """The loss's mean curvature for a unit of weight, at the first intercept."""
+    xp, data = namespace(data), data.counted()
+    rows, share = Rows.of(data.x, data), data.weight / data.weight.sum()
     level = model.intercept * model.family.start(rows.y, share, rows.offset)
     z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
-    curvature = (
-        abs(model.family.on(rows.y, data.weight).curvature(z, rows.y)) @ data.weight
-    ).mean() / n
+    curvatures = abs(model.family.on(rows.y, data.weight).curvature(z, rows.y)) @ share
+    present = xp.isfinite(level) | ~xp.isfinite(level).any()
+    return xp.mean(curvatures, where=xp.broadcast_to(present, curvatures.shape))
+
+
+@portable
+@exact_matmul
+def _ridge_range(
+    model: BoundLinear, data: Data, factors: Array, curvature: Array
+) -> tuple[Array, Array]:
+    """From ten times the curvature of all the rows, down to a small share of one row's.
+
+    Large counts have a large curvature, but their coefficients are no smaller, so the best ridge
+    is no stronger. The lower end therefore takes a curvature of at most 1.
+    """
+    xp, n, data = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype), data.counted()
+    scaling = data.x.moments(data.weight, model.intercept)
     used = scaling.varies & (factors > 0)
     sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
-    sizes = curvature * sizes / xp.where(used, factors, 1)
+    sizes = data.weight.sum() / n * sizes / xp.where(used, factors, 1)
     largest, least = xp.max(sizes, where=used, initial=0), xp.min(sizes, where=used, initial=np.inf)
     d = scaling.varies.sum(dtype=n.dtype)
-    return 10 * largest * xp.maximum(n, d), least * xp.maximum(d, 100) / 3000
+    top = 10 * curvature * largest * xp.maximum(n, d)
+    return top, xp.minimum(curvature, 1) * least * xp.maximum(d, 100) / 3000
 
 
-def resolved(grid: Grid, make: Callable[..., Model], inputs: Inputs) -> Grid:
+def resolved(
+    grid: Grid, make: Callable[..., Model], inputs: Inputs, folds: Folds | None = None
+) -> Grid:
     """The grid with values for its `"auto"` axes, from the training rows.
 
-    Each range covers those of all the settings of the other axes.
+    Given `folds` of those, it takes only the rows on which some fold trains. Each range covers
+    those of all the settings of the other axes.
     """
+    if grid.auto and folds is not None:
+        counted = host(inputs.training_weight) > 0
+        rows = counted & host(folds).ever_trains(counted)
+        # Folds that leave no row are refused later, by name.
+        with inputs.within(namespace(rows).where(rows.any(), rows, counted)):
+            return resolved(grid, make, inputs)
     for name in grid.auto:
         ends, caller = [], f"grid[{name!r}] = 'auto'"
         for keywords in grid.with_axis(name, [1.0]).candidates():
             others = functools.partial(make, **keywords)
             group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
+            data = _training.placed(group, Folds.everything(inputs.n))
+            curvature = host(_curvature(group.models[0], data))
             if kind != "l2":
                 blocks = group.predictors[0].model.blocks if kind == "group" else None  # type: ignore[attr-defined]
                 top, ok = _least_zeroing(group, factors, inputs, blocks)
                 inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
-                ends.append((top, top * _default_ratio(group.data)))
+                # The top grows with the curvature, and the noise in a slope only with its root.
+                excess = namespace(curvature).fmax(curvature, 1) ** 0.5
+                ends.append((top, top * _default_ratio(group.data) / excess))
             else:
-                data = _training.placed(group, Folds.everything(inputs.n))
-                ends.append(host(_ridge_range(group.models[0], data, factors)))
+                ends.append(host(_ridge_range(group.models[0], data, factors, curvature)))
         xp = namespace(ends)
         top, bottom = xp.asarray(ends)[:, 0].max(), xp.asarray(ends)[:, 1].min()
         if not is_traced(top) and not top > 0:

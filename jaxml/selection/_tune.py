@@ -57,8 +57,8 @@ class Tuned(Model):
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         inputs.require_in_order(inner_folds=self._folds)
-        grid, outer, record = resolved(self.grid, self.make, inputs), inputs.training, None
-        folds = inputs.padded(folds_for(self._folds, candidates(self.make, grid)[0], inputs))
+        folds = inputs.padded(folds_for(self._folds, candidates(self.make, self.grid)[0], inputs))
+        grid, outer, record = resolved(self.grid, self.make, inputs, folds), inputs.training, None
         if self.start is not None:
             grid, record = descended(self.start, self.make, folds, inputs, init)
         models = candidates(self.make, grid)
