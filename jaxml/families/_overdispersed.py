@@ -1,5 +1,6 @@
 """The negative binomial, with its concentration estimated."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -40,11 +41,15 @@ class _Profile(Family):
     """The loss at the best concentration.
 
     It gives no `mixing`, whose expectation is 0, and which could make a Hessian indefinite.
+
+    Attributes:
+        window: The least and the greatest logarithm of the concentration, or None for any.
     """
 
     portable = couples_rows = True
     y: Array
     share: Array
+    window: Array = None
 
     def loss(self, z: Array, y: Array) -> Array:
         return each_fit(lambda z: _at(self.best(z)).loss(z, self.y), self._masked(z))
@@ -62,11 +67,16 @@ class _Profile(Family):
         """The concentration for one fit."""
         xp, mean = namespace(self, z), namespace(z).exp(self._masked(z))
         root, finite = stop_gradient(self)._solved(stop_gradient(mean))
+        inside = finite & ~self.is_held(root)
 
         def score(point: Array) -> Array:
-            return xp.where(finite, self._derivatives(point[0], mean)[0][None], point)
+            return xp.where(inside, self._derivatives(point[0], mean)[0][None], point - root)
 
         return xp.where(finite, xp.exp(at_root(score, root[None], (self, z))[0]), np.inf)
+
+    def is_held(self, log_size: Array) -> Array:
+        """Whether the concentration is at a finite end of the window, but for rounding."""
+        return np.False_ if self.window is None else (abs(log_size - self.window) < 1e-4).any()
 
     def _masked(self, z: Array) -> Array:
         return namespace(self, z).where(by_row(self.share > 0, z), z, 0)
@@ -83,18 +93,21 @@ class _Profile(Family):
         top = xp.log(_LARGEST[mean.dtype.itemsize] * xp.maximum(y @ share, 1))
         excess = ((y - mean) ** 2 - y) @ share
         start = xp.where(excess > 0, xp.clip(xp.log(mean**2 @ share / excess), -3, top - 1), top)
+        low, high = (-np.inf, np.inf) if self.window is None else self.window
 
         def advance(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             point, last, longest, steps = state
             first, second = self._derivatives(point, mean)
             longest = xp.where(first * last > 0, xp.minimum(longest, abs(last) / 2), longest)
             step = xp.clip(-first / abs(second), -longest, longest)
+            step = xp.clip(step, low - point, high - point)
             return point + step, step, longest, steps + 1
 
         def going(state: tuple[Array, Array, Array, Array]) -> Array:
             point, last, _, steps = state
             return (point < top) & ((abs(last) > eps**0.5) | (steps == 0)) & (steps < _MAX_STEPS)
 
+        start = xp.clip(start, low, high)
         point = while_loop(going, advance, (start, 0 * top, 0 * top + 2, xp.int32(0)))[0]
         return xp.where(point >= top, 0, point), ~(point >= top)
 
@@ -129,3 +142,19 @@ class Overdispersed(Joint):
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return Poisson().start(y, weight, offset)
+
+
+@frozen
+class Windowed(Overdispersed):
+    """Keeps the logarithm of the concentration within a `window`. One on an end is given as NaN."""
+
+    convex, log_scale = False, True  # Fits that share passes cannot differ in their windows.
+    window: Array
+
+    def on(self, y: Array, weight: Array) -> _Profile:
+        return dataclasses.replace(Overdispersed().on(y, weight), window=self.window)
+
+    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
+        xp, profile = namespace(self, z), self.on(y, weight)
+        best = profile.best(z)
+        return CountCoefficients(*fit, xp.where(profile.is_held(xp.log(best)), np.nan, best))

@@ -12,8 +12,10 @@ from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._penalty import Penalty, places_of
 
-# The asymmetry or negative eigenvalue, beside the largest entry, that rounding may have left.
-_ROUNDING = 1e-5
+# The asymmetry, beside the largest entry, that rounding may have left.
+_ASYMMETRY = 1e-5
+# The relative error of entries that have been through float32, or printed to seven digits.
+_ROUNDING = 5e-7
 
 
 @frozen
@@ -45,10 +47,9 @@ class QuadraticForm(Penalty):
                 "of d @ coef, pass d.T @ d."
             )
         xp, fixed = namespace(matrix), stop_gradient(matrix)
-        margin = _ROUNDING * abs(fixed).max()
         rules = {
-            "symmetric": abs(fixed - fixed.T).max() <= margin,
-            "positive semi-definite": xp.linalg.eigvalsh(fixed)[0] >= -margin,
+            "symmetric": abs(fixed - fixed.T).max() <= _ASYMMETRY * abs(fixed).max(),
+            "positive semi-definite": _is_semidefinite(fixed),
         }
         for rule, holds in rules.items():
             if not is_traced(holds) and not holds:
@@ -89,3 +90,13 @@ class QuadraticForm(Penalty):
 
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
         return abs(gradient)
+
+
+def _is_semidefinite(matrix: Array) -> Array:
+    """Judges each row on the scale of its own diagonal, so that a large one excuses no other."""
+    xp, info = namespace(matrix), np.finfo(matrix.dtype)
+    # Cancellation may leave this much where an entry should be 0.
+    noise = 2 * float(info.eps) * abs(matrix).max() + float(info.tiny) ** 0.5
+    norm = xp.sqrt(abs(matrix.diagonal()) + noise / _ROUNDING)
+    values = xp.linalg.eigvalsh(matrix / norm[:, None] / norm[None])
+    return values[0] >= -_ROUNDING * xp.maximum(values[-1], 2)

@@ -12,13 +12,15 @@ from jaxml._core.status import Status, usable
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, vmap
+from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient, vmap
 from jaxml._math.rows import by_rows
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, recast, take
 from jaxml.families._family import Family, rows_last
 from jaxml.families._joint import Joint
+from jaxml.families._overdispersed import Overdispersed
 from jaxml.models._linear.bound import BoundLinear
+from jaxml.models._linear.concentration import best_optima
 from jaxml.models._linear.model import GLM
 from jaxml.models._linear.predictor import LinearPredictor, linear_predictor
 from jaxml.solvers._glm.exact import Exact
@@ -83,6 +85,14 @@ class Profiled(Solver):
     portable = True
 
     def solve(self, work: Work) -> Solution:
+        if isinstance(work.models.stacked.family, Overdispersed):
+            found = best_optima(self._local_optima, work)
+        else:
+            found = self._local_optima(work)
+        return jax.tree.map(lambda a: namespace(a).repeat(a, work.shape[2], 2), found)
+
+    def _local_optima(self, work: Work) -> Solution:
+        """The fits for one seed."""
         bound = work.models.stacked
         plain = Batch(recast(bound, BoundLinear, solver=Exact(), init=None), work.models.size)
         found = Exact().solve(dataclasses.replace(work, models=plain, keys=work.keys[:1]))
@@ -95,26 +105,42 @@ class Profiled(Solver):
                 absent = xp.isinf(edges).any(axis=-1) | (xp.diff(edges) == 0).any(axis=-1)
             status = xp.where(absent & usable(status), np.int32(Status.CLASS_ABSENT), status)
         rank = host(found.rank) - np.int32(not bound.family.has_intercept)
-        found = dataclasses.replace(found, params=params, status=status, rank=rank)
-        return jax.tree.map(lambda a: namespace(a).repeat(a, work.shape[2], 2), found)
+        if bound.couples_scores:
+            params, status = _settled_without_events(work.models, params, status)
+        return dataclasses.replace(found, params=params, status=status, rank=rank)
+
+
+def _settled_without_events(
+    models: Batch[BoundJoint], params: Coefficients, status: Array
+) -> tuple[Coefficients, Array]:
+    """Rows with no event have no loss, so a penalty on every column alone sets the optimum."""
+    xp, penalties = (
+        namespace(models, params, status),
+        host(Batch(models.stacked.shrinkage, models.size)),
+    )
+    shrinks = vmap(lambda i: xp.asarray(penalties[i].shrinks()).all(), models.indices)
+    flat = (params.intercept == -np.inf) & shrinks[:, None, None]
+    flat = flat & (status == int(Status.NO_OPTIMUM))
+    coef = xp.where(flat[..., None], stop_gradient(params.coef), params.coef)
+    return Coefficients(coef, xp.where(flat, 0, params.intercept)), xp.where(flat, 0, status)
 
 
 @portable
 @exact_matmul
 def _completed(work: Work, params: Coefficients) -> Any:
-    family = work.models[0].family
-    if family.params is Coefficients:
+    if work.models[0].family.params is Coefficients:
         return params
 
     def of_fold(fold: Array) -> Any:
         data = work.training(fold)
         data = work.models[0].revealing(None, data, work.absent).counted()
 
-        def of_model(fit: Coefficients) -> Any:
+        def of_model(item: tuple[Array, Coefficients]) -> Any:
+            family, fit = work.models[item[0]].family, item[1]
             z = linear_predictor(fit, data.x, data.offset)
             return family.completed(fit, z, rows_last(data.y), data.weight)
 
-        return loop_map(of_model, take(params, np.s_[:, fold]))
+        return loop_map(of_model, (work.models.indices, take(params, np.s_[:, fold])))
 
     found = loop_map(of_fold, np.arange(len(work.folds), dtype=np.int32), heavy=work.folds.n > 5000)
     return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)

@@ -14,6 +14,7 @@ from jaxml._math.subsets import Factors, solve_subsets
 from jaxml._runtime import devices
 from jaxml.families._family import Family
 from jaxml.solvers._glm.problem import Rows
+from jaxml.solvers._glm.shrinkage import Shrinkage
 
 # The numbers in a block of rows, for it to stay in cache and yet outweigh Python's overhead.
 BLOCK_FLOATS = 2**17
@@ -24,6 +25,8 @@ LARGEST_WHOLE = 400
 # About a hundred of them, each some thirty times as slow for a stored number as BLAS is.
 _PRODUCTS_SAVED = 3000
 _LARGEST_SPARSE = 2048
+# A curvature of this many roundings is known to three digits.
+_MARGIN = 1e3
 
 
 def repays_a_hessian(design: Design) -> bool:
@@ -147,6 +150,21 @@ def mixed_gram(rows: Rows, mixing: Callable[[Array], Array]) -> Array:
 
     found = loop_map(of_columns, np.arange(count * size).reshape(count, size), heavy=count > 1)
     return ((found := found.reshape(-1, p)[:p]) + found.T) / 2
+
+
+def resolves_form(family: Family, rows: Rows, shrinkage: Shrinkage) -> Array:
+    """Whether a Hessian that holds a quadratic form keeps the loss's part beyond its rounding.
+
+    A stiff smoothing penalty drowns it, in the directions that the penalty leaves free.
+    """
+    form, given = shrinkage.form, shrinkage.penalty.form()
+    if form is None or given is None:
+        return np.True_
+    xp, eps = namespace(rows, form), float(np.finfo(given.dtype).eps)
+    curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).max()
+    curvature = xp.where(curvature > 0, curvature, rows.weight.sum())
+    margin = xp.where(form.diagonal() > 0, curvature - _MARGIN * eps * form.diagonal(), 1)
+    return linalg.is_positive_definite(form + xp.diag(margin))
 
 
 def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:

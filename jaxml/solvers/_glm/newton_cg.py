@@ -12,7 +12,13 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, namespace
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, Hessians, anchored, without_shift
+from jaxml.solvers._glm.hessians import (
+    LARGEST_WHOLE,
+    Hessians,
+    anchored,
+    resolves_form,
+    without_shift,
+)
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.shrinkage import Shrinkage
@@ -54,7 +60,8 @@ def suits(objective: Objective, shrinkage: Shrinkage) -> Array:
     family, rows, _, free, _ = objective
     curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).max()
     least = _LEAST_RIDGE[rows.weight.dtype.itemsize] * curvature
-    return ((shrinkage.ridge > least) | ~free)[..., 1:].all()
+    unique = ((shrinkage.ridge > least) | ~free)[..., 1:].all()
+    return unique & resolves_form(family, rows, shrinkage)
 
 
 def minimize(

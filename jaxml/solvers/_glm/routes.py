@@ -29,7 +29,7 @@ from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE, repays_a_hessian
+from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE, repays_a_hessian, resolves_form
 from jaxml.solvers._glm.problem import Found, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
@@ -84,6 +84,8 @@ def optima(problems: Problems, folds: Folds) -> Found:
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, found.status], shape)
+    if problems.models.stacked.penalty.form() is not None:
+        accepted = accepted & host(_resolve_forms(problems))[:, None]
     if not is_traced(accepted) and accepted.all():
         return found
     return solve_rejected(problems, found, ~accepted)
@@ -176,6 +178,18 @@ def _without_kinks(problems: Problems) -> Array:
     """Which models have none after all."""
     xp, models = namespace(problems), problems.models
     return vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
+
+
+@portable
+def _resolve_forms(problems: Problems) -> Array:
+    """Which models have a quadratic form that is not too stiff for the shared routes."""
+    whole = single.Fold.of(problems, problems.data.counted())
+
+    def of_model(index: Array) -> Array:
+        model = problems.models[index]
+        return resolves_form(whole.rows.family(model), whole.rows, whole.shrinkage(model))
+
+    return loop_map(of_model, problems.models.indices)
 
 
 def require_room(problems: Problems) -> None:

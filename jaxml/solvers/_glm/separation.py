@@ -14,6 +14,7 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, fori_loop, namespace, scan, while_loop
 from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
 from jaxml.solvers._glm.newton import Objective
+from jaxml.solvers._glm.problem import Linear
 
 _MAX_STEPS = 16
 _LONGEST_STEP = 4
@@ -21,6 +22,26 @@ _LONGEST_STEP = 4
 _FAR = 100
 # Curvatures that count as flat, as powers of the rounding. A narrow search is the least distracted.
 _FLAT = (1.1, 0.95, 0.8, 0.65, 0.5)
+
+
+def open_columns(model: Linear, held: Array, dtype: np.dtype) -> Array:
+    """The columns that may separate the classes, given those with a coefficient on a kink.
+
+    A bound that holds a column back rules it out. A softmax is the exception: it can shift all its
+    classes away from a bound at no cost, unless a quadratic form charges for that shift.
+    """
+    xp, penalty, unconfined = namespace(model, held), model.penalty, model.unconfined(len(held))
+    held = held & penalty.restricts
+    if not model.family.shift_invariant:
+        return unconfined & ~held
+    if (form := penalty.form()) is None:
+        return unconfined
+    ends = xp.broadcast_to(np.array([-np.inf, np.inf], dtype), (len(held), 1, 2))
+    for part in penalty.parts:
+        ends = part.prox(ends, 0) if part.restricts else ends
+    away = unconfined * (xp.sign(ends) * xp.isinf(ends)).sum(axis=(1, 2))
+    free = (abs(form @ away) <= 16 * np.finfo(dtype).eps * (abs(form) @ abs(away))).all()
+    return unconfined & ~(held & (form.diagonal() > 0) & ~free)
 
 
 def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:

@@ -16,7 +16,7 @@ from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
 from jaxml._math.subsets import Factors
-from jaxml.solvers._glm import newton_cg, ties, truncated, whitened, working_set
+from jaxml.solvers._glm import newton_cg, separation, ties, truncated, whitened, working_set
 from jaxml.solvers._glm.hessians import Hessians, repays_a_hessian, without_shift
 from jaxml.solvers._glm.newton import Objective, State
 from jaxml.solvers._glm.newton_cg import Preconditioner
@@ -210,27 +210,38 @@ def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
         last = working_set.minimize(objective, shrinkage, start)
         return untied(objective, shrinkage, last), last.status, last.steps, memory
 
-    found, theta = _walk(problems, own, wanted, solve, None)
     if first.confined or first.family.least_squares or not is_factorable(problems.design):
-        return found
+        return _walk(problems, own, wanted, solve, None)[0]
+    indices, d = problems.models.indices, problems.design.shape[1]
+
+    def separated_by(kept: Array) -> Array:
+        """Which models have no optimum on their `kept` columns alone, without the penalty."""
+
+        def statuses() -> Array:
+            fit = _factorising(problems, fold)
+
+            def of_model(item: tuple[Array, Array]) -> Array:
+                model, kept = problems.models[item[0]], item[1]
+                return cond(kept.any(), lambda: fit(model, kept, False).status, lambda: xp.int32(0))
+
+            return loop_map(of_model, (indices, kept))
+
+        kept = kept & wanted[:, None]
+        none = xp.zeros(len(indices), "int32")
+        return cond(kept.any(), statuses, lambda: none) == int(Status.NO_OPTIMUM)
 
     def loose(fit: tuple[Array, Array]) -> Array:
-        """The columns that may separate the classes. A bound that holds one back rules it out."""
         model = problems.models[fit[0]]
         held = own.shrinkage(model).held(fit[1][None])[0, :, 1:].any(axis=0)
-        return model.unconfined(len(held)) & ~(held & model.penalty.restricts)
+        return separation.open_columns(model, held, problems.data.weight.dtype)
 
-    def statuses() -> Array:
-        fit = _factorising(problems, fold)
-
-        def of_model(item: tuple[Array, Array]) -> Array:
-            model, kept = problems.models[item[0]], item[1]
-            return cond(kept.any(), lambda: fit(model, kept, False).status, lambda: xp.int32(0))
-
-        return loop_map(of_model, (problems.models.indices, kept))
-
-    kept = loop_map(loose, (problems.models.indices, theta)) & wanted[:, None]
-    separated = cond(kept.any(), statuses, lambda: 0 * found.status) == int(Status.NO_OPTIMUM)
+    if first.family.shift_invariant and first.penalty.restricts and first.penalty.form() is None:
+        # A softmax can shift all its classes away from a bound, so the verdict needs no fit.
+        separated = separated_by(loop_map(lambda i: problems.models[i].unconfined(d), indices))
+        found, _ = _walk(problems, own, wanted & ~separated, solve, None)
+    else:
+        found, theta = _walk(problems, own, wanted, solve, None)
+        separated = separated_by(loop_map(loose, (indices, theta)))
     return found._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), found.status))
 
 

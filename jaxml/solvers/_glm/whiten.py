@@ -74,15 +74,43 @@ def _free(model: Linear, scaling: Scaling, kept: Array | None) -> Array:
     return with_first(model.intercept, scaling.varies if kept is None else scaling.varies & kept)
 
 
-def _root(form: Array | None, free: Array, eps: float) -> Array:
-    """Rows whose Gram matrix is the `free` part of a form, with no trace of its null directions."""
-    xp = namespace(form, free)
-    if form is None:
-        return xp.zeros((0, len(free)), "float32")
-    norm = xp.sqrt(form.diagonal()) * free
-    values, vectors = linalg.eigh(form * xp.outer(*[xp.where(norm > 0, 1 / norm, 0)] * 2))
-    roots = xp.sqrt(xp.where(values < 4 * eps * values[-1], 0, values))
-    return roots[:, None] * vectors.T * norm[None]
+class _Axes(NamedTuple):
+    """Directions in which a quadratic form is diagonal, like a ridge.
+
+    However stiff the form, those that it leaves free then keep their own scale.
+
+    Attributes:
+        vectors: The directions as columns, or None for the coordinates' own.
+        root: Rows whose Gram matrix is the form in these directions.
+    """
+
+    vectors: Array | None
+    root: Array
+
+    @staticmethod
+    def of(form: Array | None, free: Array, eps: float) -> "_Axes":
+        """For the `free` part of a form. A coordinate that it omits stays an axis."""
+        xp, p = namespace(form, free), len(free)
+        if form is None:
+            return _Axes(None, xp.zeros((0, p), "float32"))
+        used = free & (form.diagonal() > 0)
+        norm = xp.sqrt(xp.where(used, form.diagonal(), 1))
+        # Distinct negative eigenvalues keep the omitted coordinates apart, and first.
+        omitted = xp.diag(xp.where(used, 0, -1 - xp.arange(p, dtype=form.dtype) / p))
+        values, vectors = linalg.eigh(form * xp.outer(used / norm, used / norm) + omitted)
+        vectors = xp.where(values[None] < -0.5, xp.round(vectors), used[:, None] * vectors)
+        vectors, null = vectors / norm[:, None], values <= 4 * eps * abs(values[-1])
+        orthonormal = linalg.qr(vectors)[0] * (used[:, None] == (values[None] >= -0.5))
+        root = xp.diag(xp.sqrt(xp.where(null, 0, values)))
+        return _Axes(xp.where(null[None], orthonormal, vectors), root)
+
+    def turned(self, rows: Array) -> Array:
+        """Rows that multiply the coefficients, as rows that multiply these directions."""
+        return rows if self.vectors is None else rows @ self.vectors
+
+    def coefficients(self, columns: Array) -> Array:
+        """Combinations of these directions, as coefficients."""
+        return columns if self.vectors is None else self.vectors @ columns
 
 
 def _from_gram(model: Linear, columns: Columns) -> Whitener:
@@ -94,16 +122,19 @@ def _from_gram(model: Linear, columns: Columns) -> Whitener:
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free, ridge = _free(model, scaling, kept), with_first(0, ridge)
-        further = _root(form, free, eps)
+        axes = _Axes.of(form, free, eps)
         matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
-        matrix = matrix if form is None else matrix + further.T @ further
+        if form is not None:
+            matrix = axes.turned(axes.turned(matrix).T) + axes.root**2
         norm = xp.sqrt(matrix.diagonal() + (matrix.diagonal() == 0))
         values, vectors = linalg.eigh(matrix / xp.outer(norm, norm))
         live = values > floor * values[-1]
-        directions = xp.where(free[:, None], vectors / norm[:, None], 0)
-        to_theta = directions * xp.where(live, values**-0.5, 0)[None]
-        root = xp.where(free[:, None], xp.sqrt(ridge)[:, None] * to_theta, vectors)
-        root = xp.vstack([root, further @ to_theta])
+        along, stretch = vectors / norm[:, None], xp.where(live, values**-0.5, 0)[None]
+        whole = axes.coefficients(along)
+        directions = xp.where(free[:, None], whole, 0)
+        to_theta = directions * stretch
+        root = xp.where(free[:, None], xp.sqrt(ridge)[:, None] * to_theta, whole)
+        root = xp.vstack([root, axes.root @ along * stretch])
         whitened, fitted = design.transformed(to_theta), cross @ to_theta
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         return Basis(whitened, to_theta, root.T @ root, live, (~live).sum(), fitted)
@@ -121,23 +152,25 @@ def _tall(model: Linear, columns: Columns) -> Whitener:
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free = _free(model, scaling, kept)
-        root, further = xp.sqrt(with_first(0, ridge)), _root(form, free, eps)
-        stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1)), further])
+        root, axes = xp.sqrt(with_first(0, ridge)), _Axes.of(form, free, eps)
+        stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
+        stacked = xp.vstack([axes.turned(stacked), axes.root])
         norm = xp.linalg.norm(stacked, axis=0) + ~stacked.any(axis=0)
         left, singular, right = linalg.svd(stacked / norm[None])
-        noise = xp.minimum(abs(right) @ abs(rounding / norm), 1e-2)
+        along = right.T / norm[:, None]
+        whole = axes.coefficients(along)
+        noise = xp.minimum(abs(rounding) @ abs(whole), 1e-2)
         live = singular > _noise(eps, len(share), p) * singular[0]
         live &= (singular > noise) | (ridge > 0).any()
-        directions = xp.where(free[:, None], right.T / norm[:, None], 0)
-        to_theta = directions * xp.where(live, 1 / singular, 0)[None]
-        whitened, root = (
-            Dense(design @ to_theta),
-            xp.vstack([root[:, None] * to_theta, further @ to_theta]),
-        )
+        directions = xp.where(free[:, None], whole, 0)
+        stretch = xp.where(live, 1 / singular, 0)[None]
+        to_theta = directions * stretch
+        whitened = Dense(design @ to_theta)
+        root = xp.vstack([root[:, None] * to_theta, axes.root @ along * stretch])
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         fitted = xp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
         # Columns that are held at 0 have coordinates too, which need some curvature.
-        held = xp.where(free[:, None], 0, right.T)
+        held = xp.where(free[:, None], 0, whole)
         return Basis(whitened, to_theta, root.T @ root + held.T @ held, live, (~live).sum(), fitted)
 
     return basis

@@ -9,7 +9,7 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._math.arrays import Array, cond, namespace, on_largest, put
 from jaxml.solvers._glm import newton, quadratic
-from jaxml.solvers._glm.hessians import Hessians
+from jaxml.solvers._glm.hessians import Hessians, resolves_form
 from jaxml.solvers._glm.newton import Objective, Point, State, Step
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.quadratic import Quadratic
@@ -25,6 +25,7 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
     family, rows, _, free, _ = objective
     xp, (n, p), outputs = namespace(start), rows.design.shape, family.outputs
     strictness = STRICTNESS[start.dtype.itemsize]
+    stiff = ~resolves_form(family, rows, shrinkage)
     most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
     most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if shrinkage.penalty.separable else p)
 
@@ -86,8 +87,12 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
                 return on_some()
             return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, allowance, diagonal))
 
-        theta, move = cond(done | broken, lambda: (point.theta, xp.zeros_like(point.z)), solved)
-        status = newton.status_of((done, Status.CONVERGED), (broken, Status.DIVERGED))
+        theta, move = cond(
+            stiff | done | broken, lambda: (point.theta, xp.zeros_like(point.z)), solved
+        )
+        status = newton.status_of(
+            (stiff, Status.STALLED), (done, Status.CONVERGED), (broken, Status.DIVERGED)
+        )
         return Step(theta, move, status, error)
 
     shrinkage_unit = xp.concatenate([xp.ones(1, start.dtype), shrinkage.unit[0, 0]])
