@@ -6,7 +6,7 @@ import enum
 import html
 import numbers
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import narwhals.stable.v2 as nw
@@ -125,7 +125,7 @@ def _of_one_type(values: Any) -> Any:
 class Tabular(Batchable):
     """A result that prints as a table, renders as one in Jupyter, and converts to a DataFrame."""
 
-    _batch_aware = ("to_frame",)
+    _batch_aware: ClassVar[tuple[str, ...]] = ("to_frame",)
 
     @abc.abstractmethod
     def _table(self) -> Table:

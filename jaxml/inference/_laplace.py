@@ -126,7 +126,7 @@ def laplace(
         one_of("scale", scale, ("pearson",))
     require_one_order(x=x, y=y, weight=weight, offset=offset, labelled=labelled, clusters=clusters)
     check_fit(fit, offset)
-    fit = dataclasses.replace(fit, solution=copied(fit.solution))
+    fit = dataclasses.replace(fit, solution=copied(fit.solution)).settled()
     model = _model_of(fit)
     sandwich = sandwich_kind(robust, clusters, weight_kind)
     if kinked := getattr(getattr(model, "family", None), "kinked", False):

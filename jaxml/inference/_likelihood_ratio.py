@@ -10,6 +10,7 @@ from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import host, identical
+from jaxml._runtime.vmapped import map_members
 from jaxml.families._binary import Binomial, Probit
 from jaxml.families._counts import Poisson
 from jaxml.families._overdispersed import Overdispersed
@@ -49,6 +50,10 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
                 f"{name} has sandwich errors, under which a likelihood ratio has no known "
                 "distribution. Use larger.wald(terms)."
             )
+    return like(larger.df, map_members(_test, smaller, larger))
+
+
+def _test(smaller: Laplace, larger: Laplace) -> Test:
     few, many = host(smaller.estimates), host(larger.estimates)
     xp, eps = namespace(few, many), float(max(np.finfo(a.n.dtype).eps for a in (few, many)))
     families = [getattr(e.fit.predictor.model, "family", None) for e in (smaller, larger)]  # type: ignore[attr-defined]
@@ -84,7 +89,7 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
         fewer = Test.of("", test.statistic, xp.maximum(df - 1, 1), test.denominator_df).p_value
         fewer = xp.where(df > 1, fewer, gain <= rounding)
         test = dataclasses.replace(test, p_value=(test.p_value + fewer) / 2)
-    return like(larger.df, test)
+    return test
 
 
 def _are_one(one: Any, other: Any) -> bool:
