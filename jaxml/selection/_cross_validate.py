@@ -50,8 +50,9 @@ def cross_validate(
         model: A model or, with `grid`, a function of the grid's keywords that returns one.
         x: Features, as for `jm.fit`.
         y: Targets or class labels.
-        folds: A `Folds`, an array of fold ids, `(train, test)` index pairs, or their number. Those
-            are shuffled by `key`, keep `groups` together, and stratify a classifier.
+        folds: A `Folds`, fold ids, `(train, test)` index pairs, a scikit-learn splitter, or a
+            number of folds, which are shuffled by `key`, keep `groups` together, and stratify a
+            classifier.
         grid: The values of each keyword, or `"auto"` for a linear model's `l1` or `l2`. Or a list
             of candidates, each a dict of keywords. Those that differ only in numbers are batched.
         metrics: A list or a dict of functions, or of names in `jm.metrics`. Built-in metrics get
