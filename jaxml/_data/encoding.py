@@ -178,7 +178,7 @@ class Encoding:
             raise ValueError("x is traced, but the fit has categorical columns. Pass a table.")
         codes = np.empty((len(frame), len(known)), np.int32)
         for j, (own, factor) in enumerate(zip(self.levels, self.factors, strict=True)):
-            column = columns.labels.get(own.place)
+            column = columns.labels.get(own.place) or frame.long_integers(own.place)
             if column is None:
                 column = as_labels(columns.numbers[:, np.searchsorted(columns.numeric, own.place)])
             codes[:, j] = terms_of(column, own, factor.start, frame.called(own.place))[column.codes]
@@ -217,6 +217,8 @@ def as_labels(column: Any) -> Labels:
 def terms_of(column: Labels, own: Levels, start: int, name: str) -> np.ndarray:
     """The term of each of a column's levels and then of a missing value, or -1."""
     terms = {value: start + place for place, value in enumerate(own.values)}
+    if own.declared and column.declared:  # A stored fit may spell an Arrow dictionary's numbers.
+        terms |= {n: terms[str(n)] for n in column.levels if n not in terms and str(n) in terms}
     if new := [level for level in column.levels if level not in terms]:
         known = [value for value in own.values if value is not None]
         text = [isinstance(each[0], str) for each in (new, known or new)]

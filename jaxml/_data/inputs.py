@@ -187,8 +187,8 @@ class Inputs:
         if any(is_out_of_range(a) or (is_traced(a) and a.dtype == np.float64) for a in targets):
             return True
         parts = (a for a in jax.tree.leaves(self._features) if is_float(a))
-        ratios = *map(self._level_to_spread, ("y", "offset")), *map(level_to_spread, parts)
-        return max(ratios) >= WIDENS
+        ratios = self._level_to_spread("y"), self._level_to_spread("offset")
+        return max(*ratios, *map(level_to_spread, parts)) >= WIDENS
 
     def require_digits(self, name: Literal["y", "offset"]) -> None:
         """Raises if a call that had to stay in float32 would round an argument's spread away."""

@@ -1,5 +1,6 @@
 """Features as users hold them: tables with text and gaps, columns of text, and sparse matrices."""
 
+import enum
 import functools
 import sys
 from numbers import Number
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 import narwhals.stable.v2 as nw
 import numpy as np
 import scipy.sparse
-from narwhals.dependencies import is_pandas_like_series
+from narwhals.dependencies import is_pandas_like_series, is_pyarrow_chunked_array
 
 from jaxml._input import tables
 from jaxml._input.arrays import has_masks, wrap
 from jaxml._input.indexes import index_of
 from jaxml._input.labels import categories_of
 from jaxml._input.separators import require_whole_cells
+from jaxml._input.unboxing import enum_values
 
 
 class Labels(NamedTuple):
@@ -83,7 +85,7 @@ def is_raw(x: Any) -> bool:
         return not all(_holds_numbers(column) and _is_complete(column) for column in columns)
     if not tables.is_array(x) or not len(x) or has_masks(x):
         return False
-    return any(leaf is None or isinstance(leaf, str) for leaf in _cells(x))
+    return any(leaf is None or isinstance(leaf, str | enum.Enum) for leaf in _cells(x))
 
 
 def _cells(rows: Any) -> list[Any]:
@@ -168,6 +170,16 @@ class Frame:
         array = np.asarray(source, object)
         return array if self.columns.labels else array.astype(float)
 
+    def long_integers(self, place: int) -> Labels | None:
+        """A table's column as levels, if it has numbers so large that floats may merge them."""
+        numbers = self.columns.numbers[:, np.searchsorted(self.columns.numeric, place)]
+        table = wrap("x", self.native) if (abs(numbers) >= 2**24).any() else None
+        if not isinstance(table, nw.Series | nw.DataFrame):
+            return None
+        series = table if isinstance(table, nw.Series) else table[:, place]
+        codes, values = _factorised(series.to_list())
+        return Labels(codes, tuple(values), False)
+
     def with_numbers(self, numbers: Any, more: list[str]) -> "Frame":
         """With other columns of numbers, of which the last are further ones with these names."""
         return _Rebuilt(self, Columns(numbers, self.columns.labels), more)
@@ -213,19 +225,39 @@ def _of_series(series: Any) -> np.ndarray | Labels:
         return series.to_numpy()
     native = series.to_native()
     declared = series.dtype in (nw.Categorical, nw.Enum)
+    if declared and is_pyarrow_chunked_array(native):
+        return _of_dictionary(native.combine_chunks())
     if is_pandas_like_series(native):
+        if declared and hasattr(native.dtype, "pyarrow_dtype"):
+            return _of_dictionary(native.array.__arrow_array__().combine_chunks())
         if declared:
-            return _occurring(native.array.codes, native.cat.categories.tolist(), True)
+            return _occurring(native.array.codes, enum_values(native.cat.categories.tolist()), True)
         if series.dtype == nw.Object:
             return _classified(*_factorised(native.astype(object).where(native.notna()).tolist()))
         codes, values = native.factorize()
         return _classified(codes, values.tolist())
     if not declared and series.dtype != nw.String:
         return _classified(*_factorised(series.to_list()))
+    if series.null_count() == len(series):
+        return (
+            _occurring(np.full(len(series), -1), [], True)
+            if declared
+            else np.full(len(series), np.nan)
+        )
     order, text = categories_of("x", native), series.cast(nw.String)
     values = order.levels if order.ordered else sorted(text.drop_nulls().unique().to_list())
     places = text.replace_strict(list(values), list(range(len(values))), return_dtype=nw.Int32)
     return _occurring(places.fill_null(-1).to_numpy(), list(values), declared)
+
+
+def _of_dictionary(array: Any) -> Labels:
+    """Arrow's categorical. Unless it is ordered, its levels are sorted."""
+    cells = array.dictionary.to_pylist()
+    levels = list(dict.fromkeys(cell for cell in cells if cell is not None))
+    levels = levels if array.type.ordered else sorted(levels)
+    places = {level: place for place, level in enumerate(levels)}
+    codes = np.array([*(places.get(cell, -1) for cell in cells), -1])
+    return _occurring(codes[array.indices.cast("int64").fill_null(-1).to_numpy()], levels, True)
 
 
 def _factorised(cells: list[Any]) -> tuple[np.ndarray, list[Any]]:
@@ -234,7 +266,7 @@ def _factorised(cells: list[Any]) -> tuple[np.ndarray, list[Any]]:
     try:
         codes = [
             -1 if c is None or c is absent or c != c else places.setdefault(c, len(places))
-            for c in cells
+            for c in enum_values(cells)
         ]
     except (TypeError, ValueError) as error:
         raise ValueError(

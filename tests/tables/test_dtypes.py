@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 import scipy.sparse
@@ -122,6 +123,49 @@ def test_a_classifier_predicts_its_own_labels(name):
     wanted = estimator.fit(X, CODES).score(X, CODES)
     assert_allclose(metrics.accuracy(estimator.fit(X, y).predict(X), y), wanted, 1e-6)
     assert estimator.score(X, y) == wanted
+
+
+def group_means(codes):
+    return np.array([Y[k == CODES].mean() for k in codes])
+
+
+@over(CATEGORICAL)
+def test_a_column_of_x_has_the_levels_of_its_codes(form, tmp_path):
+    def table(codes):
+        column = form(codes)
+        return (pa.table if isinstance(column, pa.Array) else pd.DataFrame)({"size": column})
+
+    jm.save(jm.fit(models.linear(), table(CODES), Y), tmp_path / "fit")
+    fit = jm.load(tmp_path / "fit")
+    assert_allclose(fit.params.intercept, group_means([0])[0])
+    assert_allclose(jm.predict(fit, table(EACH[1:])), group_means([1, 2]))
+
+
+@pytest.mark.parametrize("preprocess", [None, jm.preprocessing.impute()])
+@pytest.mark.parametrize("first", [2**40, 2**62, 2**63])
+def test_new_rows_may_give_long_ids_as_plain_integers(first, preprocess):
+    table = pd.DataFrame({"id": typed([first + k for k in range(3)], "uint64")(CODES), "one": 1.0})
+    fit = jm.fit(models.linear(preprocess=preprocess), table.astype({"id": "category"}), Y)
+    assert_allclose(jm.predict(fit, table), group_means(CODES))
+
+
+@pytest.mark.parametrize("kind", [pl.String, pl.Categorical, pl.Enum(SIZES)])
+@pytest.mark.parametrize(
+    "convert",
+    [pl.DataFrame, pl.DataFrame.to_arrow, lambda t: t.to_pandas(use_pyarrow_extension_array=True)],
+    ids=["polars", "arrow", "pandas"],
+)
+def test_a_lone_row_may_be_null(convert, kind):
+    table = pl.DataFrame({"size": listed([*SIZES[:2], None])(CODES)}, {"size": kind})
+    fit = jm.fit(models.linear(), convert(table), Y)
+    lone = convert(table.filter(CODES == 2).head(1))
+    assert_allclose(jm.predict(fit, lone), group_means([2]))
+
+
+def test_a_lone_null_is_imputed_whatever_its_dtype():
+    fit = jm.fit(models.linear(preprocess=jm.preprocessing.impute()), pl.Series("a", X[:, 0]), Y)
+    for kind in pl.String, pl.Null, pl.Boolean:
+        assert_allclose(jm.predict(fit, pl.DataFrame({"a": [None]}, {"a": kind})), [Y.mean()])
 
 
 def test_classify_keeps_integers_that_jax_cannot_hold():
