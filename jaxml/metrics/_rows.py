@@ -38,8 +38,10 @@ def column(name: str, values: Any) -> Any:
 
 def _holds_spans(array: Any) -> bool:
     """Whether the labels are pandas' intervals or periods."""
-    kinds = set(map(type, array.flat)) if array.dtype == object else ()
-    return len(kinds) == 1 and any(hasattr(*kinds, name) for name in ("closed", "start_time"))
+    return array.dtype == object and all(
+        hasattr(kind, "closed") or hasattr(kind, "to_timestamp")
+        for kind in set(map(type, array.flat))
+    )
 
 
 def numbers(name: str, values: Any) -> Any:
