@@ -127,7 +127,7 @@ def _values(parsed: np.ndarray | Labels, source: object) -> "pd.Series":
             if whole.dtype.kind in "biu":
                 return whole
         if source.dtype == nw.Float32 or not source.null_count():
-            parsed = source.to_numpy() if source.dtype != nw.Decimal else parsed
+            parsed = parsed if source.dtype in (nw.Decimal, nw.Object) else source.to_numpy()
     values = pd.Series(np.asarray(parsed)).infer_objects()
     if values.dtype.kind in "iu":
         return values.astype("int64") if values.max() < 2**63 else values
