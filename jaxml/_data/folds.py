@@ -9,6 +9,7 @@ import numpy as np
 from jaxml._input.indexes import RowLabels
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.vmapped import Batchable, leading
 
 _BLOCK = 512
 _MOST_FLAGS = 10**8
@@ -39,7 +40,7 @@ class Blocks:
 
 
 @frozen
-class Folds:
+class Folds(Batchable):
     """Train and test splits of `n` rows, in layers of `k` folds each.
 
     A partition is one layer, so leave-one-out takes O(n) memory. Repeats add layers. Any other
@@ -59,6 +60,8 @@ class Folds:
     groups: Any = None
     row_labels: RowLabels | None = static(default=None, repr=False)
 
+    _batch_aware = ("n",)
+
     @staticmethod
     def everything(n: int, groups: Any = None) -> "Folds":
         """One fold that trains on all rows."""
@@ -69,6 +72,10 @@ class Folds:
         """The number of rows."""
         return self.ids.shape[-1]
 
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return leading(self.ids, 2)
+
     def __len__(self) -> int:
         return self.ids.shape[-2] * self.k
 
@@ -76,6 +83,7 @@ class Folds:
         return f"Folds({len(self)} folds of {self.n} rows)"
 
     def __iter__(self) -> Any:
+        self._require_single("folds")
         for fold in range(len(self)):
             yield np.flatnonzero(self.trains(fold)), np.flatnonzero(self.tests(fold))
 
