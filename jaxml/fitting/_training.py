@@ -68,8 +68,9 @@ def reading(
         inputs = Inputs(precision, *given)
         if precision.dtype == np.float32 and can_widen() and inputs.needs_float64():
             precision = stack.enter_context(following(floats, float64=True))
-            numpy = precision.numpy or precision.beyond_jax
-            inputs = Inputs(precision._replace(numpy=numpy), *given)
+            inputs = Inputs(precision, *given)
+        if precision.beyond_jax and (y is not None or weight is not None):
+            inputs.precision = precision._replace(numpy=True)  # What is learnt keeps its digits.
         inputs.require_digits("offset")
         inputs.indexes = indexes
         if (mesh := devices.current()) is not None:

@@ -113,3 +113,9 @@ def test_a_trace_in_float32_refuses_what_it_would_round_away(name):
     given = {"y": SIGNAL} | {name: EPOCH + SIGNAL}
     with pytest.raises(ValueError, match=f"{name} has values .* as large as their spread"):
         jax.eval_shape(lambda x: jm.fit(models.linear(), x, **given), NARROW)
+
+
+def test_one_more_float32_row_leaves_a_posterior_its_digits():
+    y = EPOCH + SIGNAL
+    posterior = jm.bayesian_linear(NARROW[1:], y[1:]).update(jnp.asarray(NARROW[:1]), y[:1])
+    assert_allclose(posterior.params.intercept - EPOCH, least_squares(SIGNAL)[2], atol=1e-5)
