@@ -167,7 +167,8 @@ def numbers(name: str, value: Any) -> Any:
             raise ValueError(f"{name} has no rows.")
         cells = array.ravel().tolist()
         row = next((j for j, cell in enumerate(cells) if not _NUMBER.fullmatch(str(cell))), 0)
-        example = f", such as {cells[row]!r} in row {row * len(array) // len(cells)}"
+        place = f" in row {row * len(array) // len(cells)}" if array.ndim else ""
+        example = f", such as {cells[row]!r}{place}"
         hint = separator_hint(column_names(value, name), array.ravel()[:_SAMPLED].tolist())
         raise ValueError(
             f"{name} must hold real numbers, but it holds {array.dtype}{example}.{hint}"

@@ -89,6 +89,13 @@ def test_a_bad_dict_is_refused(l2, message):
         coef(models.linear(l2))
 
 
+def test_an_option_that_takes_no_dict_says_so():
+    with pytest.raises(ValueError, match="l2 must hold real numbers"):
+        models.mlp((3,), l2={"a": 1})
+    with pytest.raises(ValueError, match=r"start\['l2'\] must hold real numbers"):
+        jm.tune(models.linear, FOLDS, start={"l2": {"a": 1}})
+
+
 @pytest.mark.parametrize("shares", [[0.2, 0.5, 1.0, 0.0], [0.2, 0.7, 0.7, 0.2]])
 @pytest.mark.parametrize("family", ["binomial", "probit"])
 def test_proportions_point_to_trials(family, shares):
