@@ -52,6 +52,7 @@ class Folds(Batchable):
         train: Training masks of that shape, or None if folds train on all that they do not test.
         groups: Each row's group, numbered from 0, if rows come in groups.
         row_labels: The pandas index of the groups or strata that they were made from.
+        available: If `train` holds a learning curve's subsets, the masks they were drawn from.
     """
 
     ids: Any
@@ -59,6 +60,7 @@ class Folds(Batchable):
     train: Any = None
     groups: Any = None
     row_labels: RowLabels | None = static(default=None, repr=False)
+    available: Any = None
 
     _batch_aware = ("n",)
 
@@ -110,8 +112,9 @@ class Folds(Batchable):
 
     def only(self, fold: int) -> "Folds":
         """One of the folds."""
-        train = None if self.train is None else self.train[fold][None]
-        return Folds(self.tests(fold).astype("int32")[None] - 1, 1, train, self.groups)
+        train, available = jax.tree.map(lambda a: a[fold][None], (self.train, self.available))
+        ids = self.tests(fold).astype("int32")[None] - 1
+        return Folds(ids, 1, train, self.groups, available=available)
 
     def exclusions(self) -> "Folds":
         """Folds with the same training rows, that hold out all the others."""

@@ -268,9 +268,11 @@ class Inputs:
         """Folds of the real rows, as folds of all `n`."""
         if self.layout is None:
             return folds
-        fills = (folds.ids, -1), (folds.train, False), (folds.groups, 0)
-        ids, train, groups = (a if a is None else self.layout.padded(a, fill) for a, fill in fills)
-        return Folds(ids, folds.k, train, groups)
+        fills = (folds.ids, -1), (folds.train, False), (folds.groups, 0), (folds.available, False)
+        ids, train, groups, available = (
+            a if a is None else self.layout.padded(a, fill) for a, fill in fills
+        )
+        return Folds(ids, folds.k, train, groups, available=available)
 
     def require(self, ok: Any, name: str, values: Any, rule: str) -> None:
         """Raises if a concrete `ok` is false anywhere, and records a traced one."""

@@ -1,7 +1,8 @@
 """The held-out loss of a model that scores only whole sets of rows, as Cox's does.
 
 It is what the held-out rows add to the loss of the training rows (Verweij and van Houwelingen).
-That has a meaning even for a single row, and does not grow with the number of training rows.
+That has a meaning even for a single row. It grows with the risk sets, so a learning curve scores
+every subset beside all the training rows of its fold.
 """
 
 from typing import Any
@@ -31,6 +32,7 @@ def added_losses(scored: Work, params: Any, alone: bool) -> Array:
 def _added(scored: Work, params: Any, alone: Array) -> Array:
     xp, models, (count, folds, seeds) = namespace(scored, params), scored.models, scored.shape
     which, data = models.indices.repeat(seeds), scored.data
+    available = scored.folds.available
     if is_traced(data.weight):
         data = data.weighted(differentiable_where(data.weight > 0, data.weight))
 
@@ -45,7 +47,8 @@ def _added(scored: Work, params: Any, alone: Array) -> Array:
             return xp.where(weight[None] > 0, found[1][0], 0)
 
         weight = data.weight @ tests.astype(data.weight.dtype)
-        others = scored.folds.trains(fold) & ~tests & ~alone
+        trains = scored.folds.trains(fold) if available is None else available[fold]
+        others = trains & ~tests & ~alone
         added = weighted_sum(losses(tests | others) - losses(others), data.weight[None])
         return added.reshape(count, seeds) / xp.where(weight > 0, weight, 1)
 

@@ -99,9 +99,8 @@ def learning_curve(
     results = []
     with progress.bar(options.pop("progress", None)):
         for number, count in enumerate(counts):
-            subset = Folds(
-                tests.astype(np.int32) - 1, 1, trains & (ranks <= count[:, None]), splits.groups
-            )
+            some = trains & (ranks <= count[:, None])
+            subset = Folds(tests.astype(np.int32) - 1, 1, some, splits.groups, available=trains)
             with progress.part(number, len(counts)):
                 results.append(
                     cross_validate(

@@ -171,11 +171,8 @@ def test_a_first_event_of_outlying_risk_adds_nothing(dtype, namespace):
 
 
 def test_held_out_losses_compare_between_sizes_of_training_set():
-    rows = np.arange(len(X))
-    splits = [[(rows[FOLDS > 0][:size], rows[FOLDS == 0])] for size in (20, 150)]
-    few, many = (
-        jm.cross_validate(models.cox(1e12), X, Y, folds).scores["loss"] for folds in splits
-    )
+    curve = jm.learning_curve(models.cox(1e12), X, Y, FOLDS, key=jax.random.key(0), sizes=[20, 150])
+    few, many = curve.scores["loss"]
     assert_allclose(few, many, 1e-8)
 
 
