@@ -1,5 +1,6 @@
 """Functions of one row, and `Preprocessor`s, as steps."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -16,7 +17,7 @@ from jaxml._math.arrays import Array, on_host
 from jaxml._math.rows import with_weight
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import abstract, map_rows
+from jaxml._runtime.staging import abstract, map_rows, stage
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.preprocessing._polynomial import Polynomial
 from jaxml.preprocessing._step import Learnt, Step
@@ -104,6 +105,10 @@ class RowPreprocessor(Step):
     @exact_matmul
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         rows = with_weight(_matrix(frame, inputs), host(inputs.training_weight))
+        if not is_built_in(self.preprocessor):
+            # A `fit` that cannot be traced is NumPy's work, which checks its own indices.
+            with contextlib.suppress(TypeError, IndexError):
+                check_integers(inputs, "x", stage(self.preprocessor.fit, *rows), rows)
         state = host(self.preprocessor.fit(*to_device(rows)))
         own = Mapped(self.preprocessor.apply, (), (state,), is_built_in(self.preprocessor))
         return own.with_traces(frame, inputs)

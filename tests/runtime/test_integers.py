@@ -142,6 +142,9 @@ def lookup(ids):
     return jnp.arange(1.0, 4.0)[ids.astype(int)]
 
 
+LEARNING = preprocessing.Preprocessor(lambda x, weight: weight @ lookup(x), jnp.add)
+
+
 def constant(loss=losses.squared_error, make=models.custom, **options):
     return make(lambda key: 0.0, lambda p, row: p, loss, **options)
 
@@ -157,11 +160,12 @@ def means():
         constant(lambda output, y: (output - lookup(y)) ** 2),
         constant(lambda outputs, y, mask: (outputs - lookup(y)) ** 2, models.coupled),
         constant(log_prior=lambda p: -lookup(jnp.asarray(GROUPS) % 4).sum() * p**2),
-        constant(preprocess=preprocessing.Preprocessor(lambda x, w: w @ lookup(x), jnp.add)),
+        constant(preprocess=LEARNING),
+        models.linear(preprocess=LEARNING),
         models.linear(preprocess=lookup),
         models.glm(families.custom(lambda z, y: (z - lookup(y)) ** 2)),
     ],
-    ids=["predict", "loss", "coupled", "prior", "learning", "step", "family"],
+    ids=["predict", "loss", "coupled", "prior", "learning", "linear learning", "step", "family"],
 )
 def test_every_function_of_a_model_is_checked(model):
     with pytest.raises(ValueError, match="index 3 is out of range"):

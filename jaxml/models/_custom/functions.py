@@ -48,10 +48,8 @@ def _giving(learnt: list[Any], learn: Staged) -> Staged:
     shapes, structure = jax.tree.flatten(learn.shape)
     if [leaf.shape for leaf in shapes] != list(map(jnp.shape, learnt)):
         raise ValueError(OTHER_STEPS)
-    dtypes = [leaf.dtype for leaf in shapes]
-    state = structure.unflatten(
-        leaf.astype(dtype) for leaf, dtype in zip(host(learnt), dtypes, strict=True)
-    )
+    leaves = [leaf.astype(like.dtype) for leaf, like in zip(host(learnt), shapes, strict=True)]
+    state = jax.tree.unflatten(structure, leaves)
     return stage(lambda x, weight: state, *learn.program.arguments)
 
 

@@ -29,8 +29,10 @@ def _stands_for_one(node: Any) -> bool:
     """Whether a node is meant as a constraint. Another library's may be a pytree with no leaves."""
     if node is None or isinstance(node, Mapping | tuple | list) or is_network(node):
         return False
-    leaves, structure = jax.tree.flatten(node, _is_constraint)
-    return structure.num_nodes == 1 or (bool(leaves) and not any(map(_is_constraint, leaves)))
+    leaves = jax.tree.leaves(node, _is_constraint)
+    if not leaves:  # Unless it is shaped like the parameters, with None for each.
+        return not jax.tree.leaves(node, lambda child: child is None)
+    return _is_constraint(node) or not any(map(_is_constraint, leaves))
 
 
 def named(constraints: Any) -> Named:
