@@ -111,3 +111,15 @@ jaxml.plot
 
 def test_the_root_holds_no_private_file():
     assert [path.name for path in PACKAGE.glob("_*.py")] == ["__init__.py"]
+
+
+def test_only_programs_reads_jaxprs():
+    words = {"jaxpr", "make_jaxpr", "eval_jaxpr", "eqns", "invars", "outvars", "primitive"}
+
+    def reads(module):
+        nodes = ast.walk(ast.parse(FILES[module].read_text()))
+        attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+        internals = ("jax.extend.core", "jax.interpreters")
+        return words & attributes or any(name.startswith(internals) for name in IMPORTS[module])
+
+    assert not [module for module in FILES if "_programs" not in module and reads(module)]

@@ -12,7 +12,7 @@ from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
 from jaxml._input.tables import with_columns
-from jaxml._runtime.trees import Opaque, Values, frozen, static, take
+from jaxml._runtime.trees import Opaque, frozen, static, take
 from jaxml._runtime.vmapped import Batchable, map_indices, map_members
 
 __all__ = ["Fit"]
@@ -44,9 +44,7 @@ class Fit(Tabular):
             return self
         predictor, params = self.predictor.chosen(self.solution.params)
         solution = dataclasses.replace(self.solution, params=params)
-        return Fit(
-            solution, predictor, self.columns, self.has_offset, Opaque(Values(tuple(hyper.items())))
-        )
+        return Fit(solution, predictor, self.columns, self.has_offset, Opaque(tuple(hyper.items())))
 
     @property
     def params(self) -> Any:
@@ -122,7 +120,7 @@ class Fit(Tabular):
     def hyper(self) -> dict[str, Any]:
         """The hyperparameters that `jm.tune` chose."""
         if self.choice is not None:
-            return dict(self.choice.value.items)
+            return dict(self.choice.items)
         return self.predictor.hyper(self.solution.params)
 
     @property

@@ -42,8 +42,7 @@ def check_integers(
         weight: One per row, or None if they are not the user's rows and all count.
         at_once: The most rows to take together.
     """
-    program = function.program
-    if not (program.has_variable_index or checks.may_overflow(program.jaxpr, len(function.consts))):
+    if not checks.can_fail(function.program):
         return
     arguments = jax.tree.map(_constant, (function, shared, rows, weight))
     with contextlib.nullcontext() if is_traced(arguments) else jax.core.eval_context():
@@ -78,14 +77,13 @@ def _first_failure(
     shared, rows = (tuple(a() if isinstance(a, Partial) else a for a in s) for s in (shared, rows))
     if weight is None:
         weight = jnp.ones(max(map(len, jax.tree.leaves(rows)), default=1))
-    jaxpr = function.program.jaxpr
 
     def of_row(each: tuple[tuple[Any, ...], jax.Array]) -> tuple[jax.Array, checkify.Error]:
-        operands = function.operands(*shared, *each[0])
-        error = checks.first_error(jaxpr, len(function.consts), *operands)
+        operands = jax.tree.leaves((function.consts, shared, each[0]))
+        error = checks.first_error(function.program, *operands)
         flags = [leaf for leaf in jax.tree.leaves(error) if jnp.result_type(leaf).kind == "b"]
         return jnp.array([False, *flags]).any() & (each[1] > 0), error
 
-    size = None if checks.has_while(jaxpr) else at_once or len(weight)
+    size = None if checks.has_while(function.program) else at_once or len(weight)
     failed, errors = jax.lax.map(of_row, (rows, weight), batch_size=size)
     return failed.any(), failed.argmax(), take(errors, failed.argmax())

@@ -143,7 +143,7 @@ class Jitted:
 
 def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
     traced = jax.jit(function)
-    eqns = [eqn for jaxpr in jaxprs.walk(traced.trace(arrays).jaxpr) for eqn in jaxpr.eqns]
+    eqns = list(jaxprs.equations(traced.trace(arrays).jaxpr))
     if any(needs_guard(eqn, final) for eqn in eqns):
         name, function = function.__name__, guarded(traced, final)
         function.__name__ = name

@@ -12,32 +12,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
+from jax.extend.core.primitives import closed_call_p
 
 from jaxml._programs import indices, jaxprs
+from jaxml._programs.traces import Program
 
 OVERFLOWS = "overflows"
 
 _ARITHMETIC = {"add", "sub", "mul", "neg", "abs", "square", "integer_pow", "convert_element_type"}
 _ARITHMETIC |= {"reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
 # The operations that `checkify` looks into.
-_CALLS = {"jit", "closed_call", "remat2", "checkpoint", "scan", "while", "cond"}
-_CALLS |= set(jaxprs.CUSTOM_RULES)
+_CALLS = {"jit", "remat2", "scan", "while", "cond", closed_call_p.name, *jaxprs.CUSTOM_RULES}
 
 
-def may_overflow(jaxpr: Any, constants: int) -> bool:
-    """Whether a jaxpr takes signed integers after its constants, and does arithmetic on such."""
-    eqns = (eqn for each in jaxprs.walk(jaxpr) for eqn in each.eqns)
-    return any(map(_is_signed, jaxpr.invars[constants:])) and any(map(_is_arithmetic, eqns))
+def can_fail(program: Program) -> bool:
+    """Whether `first_error` has anything to check."""
+    return program.has_variable_index or _may_overflow(program)
 
 
-def has_while(jaxpr: Any) -> bool:
+def has_while(program: Program) -> bool:
     """Whether it has a loop of unknown length, whose checks JAX cannot vectorise."""
-    return any(eqn.primitive.name == "while" for each in jaxprs.walk(jaxpr) for eqn in each.eqns)
+    return any(eqn.primitive.name == "while" for eqn in jaxprs.equations(program.jaxpr))
 
 
-def first_error(jaxpr: Any, constants: int, *operands: Any) -> checkify.Error:
-    """What goes wrong first in an open jaxpr. Compiled, it computes only what the checks need."""
-    overflow = may_overflow(jaxpr, constants)
+def first_error(program: Program, *operands: jaxprs.Operand) -> checkify.Error:
+    """What goes wrong first in a program. Compiled, it computes only what the checks need."""
+    jaxpr, overflow = program.jaxpr, _may_overflow(program)
     powers = dict(item for each in jaxprs.walk(jaxpr) for item in _integer_powers(each))
 
     def rule(eqn: Any, parent: Any) -> Any:
@@ -50,11 +50,18 @@ def first_error(jaxpr: Any, constants: int, *operands: Any) -> checkify.Error:
             return _checked(eqn, parent, _check_arithmetic)
         return None if eqn.primitive.name in _CALLS else eqn
 
-    return checkify.checkify(jaxprs.as_function(jaxprs.rewritten(jaxpr, rule)))(*operands)[0]
+    checked = checkify.checkify(jaxprs.as_function(jaxprs.rewritten(jaxpr, rule)))
+    return checked(*program.cast(operands))[0]
 
 
-def _is_signed(atom: Any) -> bool:
-    return jax.dtypes.issubdtype(getattr(atom.aval, "dtype", bool), np.signedinteger)
+def _may_overflow(program: Program) -> bool:
+    """Whether a program has signed integers among its arguments, and does arithmetic on such."""
+    signed = any(map(_is_signed, program.jaxpr.invars[program.constants :]))
+    return signed and any(map(_is_arithmetic, jaxprs.equations(program.jaxpr)))
+
+
+def _is_signed(atom: jaxprs.Atom) -> bool:
+    return jaxprs.has_dtype(atom.aval, np.signedinteger)
 
 
 def _is_arithmetic(eqn: Any) -> bool:
@@ -86,9 +93,7 @@ def _checked(eqn: Any, parent: Any, check: Callable[..., None], *others: Any) ->
         check(eqn, operands[:count], result, *operands[count:])
         return [result]
 
-    invars = [*eqn.invars, *others]
-    (new,) = jax.make_jaxpr(jax.jit(call))(*(atom.aval for atom in invars)).eqns
-    return new.replace(invars=invars, outvars=eqn.outvars)
+    return jaxprs.as_jit(call, [*eqn.invars, *others], eqn.outvars)
 
 
 def _check_indices(eqn: Any, operands: Sequence[jax.Array], _: jax.Array) -> None:

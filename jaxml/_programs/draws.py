@@ -56,7 +56,6 @@ def with_own_draws(function: Callable[..., Any]) -> Callable[..., Any]:
             return None
         draw = jaxprs.as_function(jaxprs.alone(eqn, parent))
         draw.__name__ = VERBATIM
-        (call,) = jax.make_jaxpr(jax.jit(draw))(*(var.aval for var in eqn.invars)).eqns
-        return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+        return jaxprs.as_jit(draw, eqn.invars, eqn.outvars)
 
     return jaxprs.rewriting(function, seal)

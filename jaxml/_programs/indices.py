@@ -113,7 +113,7 @@ def check_constants(closed: Any) -> bool:
                     follow(child)
         return list(map(read, jaxpr.outvars))
 
-    if any(is_unguarded(eqn) for jaxpr in jaxprs.walk(closed) for eqn in jaxpr.eqns):
+    if any(map(is_unguarded, jaxprs.equations(closed))):
         follow(closed)
     return bool(unchecked)
 

@@ -45,7 +45,7 @@ def recall(traces: Snapshot, function: Callable[..., Any], *args: Any) -> Staged
     if not traces:
         return stage(function, *args)
     earlier = min(fitting, key=lambda trace: _casts(trace, args)) if fitting else traces[0]
-    if fitting and earlier.program.jaxpr is not None:
+    if fitting and not earlier.program.was_pickled:
         return earlier
     now = retraced(earlier, function, any_numbers=bool(fitting))
     return Staged(earlier.consts, now.program) if fitting else stage(function, *args)

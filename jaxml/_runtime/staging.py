@@ -6,59 +6,18 @@ The operations become the pytree's structure, and every number that it closed ov
 Two closures that differ only in numbers share one program and can be stacked into a batch.
 """
 
-import functools
 import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
 
 from jaxml._input.checks import is_traced
-from jaxml._programs import indices, jaxprs, jit, nested
-from jaxml._programs.guards import with_early_guards
-from jaxml._runtime import fingerprints
-from jaxml._runtime.closures import require_own_width
+from jaxml._programs import fingerprints, jit
+from jaxml._programs.traces import Program, trace
 from jaxml._runtime.keys import fixed_key
-from jaxml._runtime.trees import frozen, is_float, is_plain, static
-
-
-class _Program:
-    """A jaxpr that equals any other with the same operations and derivative rules.
-
-    Attributes:
-        jaxpr: None once it has been pickled, which leaves only its `checksum`.
-        arguments: The shapes and dtypes at which it was traced.
-        x64: Whether JAX's 64-bit mode was on.
-        matmul: JAX's default precision of matrix products, as it was.
-        has_variable_index: Whether it has an index that is not a constant.
-    """
-
-    def __init__(self, jaxpr: Any, arguments: Any, results: Any, has_variable_index: bool) -> None:
-        self.has_variable_index = has_variable_index
-        self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
-        self.x64, self.matmul = jax.enable_x64.value, jax.default_matmul_precision.value
-        self.key = fingerprints.describe(jaxpr), results, self.x64
-        self.hash = hash(self.key)
-
-    @functools.cached_property
-    def checksum(self) -> int:
-        return fingerprints.checksum(self.jaxpr)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and (self.hash, self.key) == (other.hash, other.key)
-
-    def __getstate__(self) -> dict[str, Any]:
-        summary = dict.fromkeys(("checksum", "key", "hash"), self.checksum)
-        kept = {name: getattr(self, name) for name in ("arguments", "x64", "matmul")}
-        return {"jaxpr": None, **kept, **summary}
-
-    def __deepcopy__(self, memo: Any) -> "_Program":
-        return self
+from jaxml._runtime.trees import frozen, is_plain, static
 
 
 @frozen
@@ -66,28 +25,20 @@ class Staged:
     """A traced function. Call it with arguments shaped like those it was staged with."""
 
     consts: list[Any]
-    program: _Program = static()
+    program: Program = static()
 
     def __call__(self, *args: Any) -> Any:
-        flat = jax.core.eval_jaxpr(self.program.jaxpr, [], *self.operands(*args))
-        return jax.tree.unflatten(self.program.results, flat)
-
-    def operands(self, *args: Any) -> list[Any]:
-        """The constants and the arguments, as the jaxpr takes them."""
-        return list(map(_cast, [*self.consts, *jax.tree.leaves(args)], self.program.jaxpr.invars))
+        return self.program(*self.consts, *jax.tree.leaves(args))
 
     @property
     def shape(self) -> Any:
         """The shapes and dtypes of the results."""
-        avals = [var.aval for var in self.program.jaxpr.outvars]
-        return jax.tree.unflatten(self.program.results, abstract(avals))
+        return self.program.shape
 
     def digest(self) -> str:
         """A short name for the operations and, unless they are traced, the numbers."""
         numbers = [] if is_traced(self.consts) else _numbers(self.consts)
-        names = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
-        operations = [name for name in names if name != "convert_element_type"]
-        return f"{zlib.crc32(repr((operations, numbers)).encode()):08x}"
+        return f"{zlib.crc32(repr((self.program.operations, numbers)).encode()):08x}"
 
     def has_numbers_of(self, other: "Staged") -> bool:
         """Whether the constants that are known agree, to the precision that any call keeps."""
@@ -96,12 +47,7 @@ class Staged:
 
     def reads(self, position: int) -> bool:
         """Whether the argument leaf at this position leads to any result."""
-        jaxpr = self.program.jaxpr
-        needed = set(map(id, jaxpr.outvars))
-        for eqn in reversed(jaxpr.eqns):
-            if not needed.isdisjoint(map(id, eqn.outvars)):
-                needed.update(map(id, eqn.invars))
-        return id(jaxpr.invars[len(self.consts) + position]) in needed
+        return self.program.reads(position)
 
 
 @jit
@@ -125,53 +71,7 @@ def stage(function: Callable[..., Any], *args: Any) -> Staged:
 
     A constant index that is out of range is an error.
     """
-    arguments = abstract(args)
-    with nested(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        # The lambda is new each time, which keeps JAX from reusing an earlier trace.
-        closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
-    require_own_width(closed, function)
-    has_variable_index = indices.check_constants(closed)
-    jaxpr = with_early_guards(jaxprs.rewritten(closed, _with_own_constants)).jaxpr
-    names, consts = list(jaxpr.constvars), list(map(_detached, closed.consts))
-
-    def lift(atom: Any) -> Any:
-        if not isinstance(atom, core.Literal) or not is_float(atom.aval):
-            return atom
-        aval: Any = atom.aval
-        names.append(core.Var(aval))
-        consts.append(np.asarray(atom.val, aval.dtype))
-        return names[-1]
-
-    eqns = [eqn.replace(invars=[lift(atom) for atom in eqn.invars]) for eqn in jaxpr.eqns]
-    outvars = [lift(atom) for atom in jaxpr.outvars]
-    lifted = jaxpr.replace(constvars=[], invars=names + list(jaxpr.invars))
-    lifted = lifted.replace(eqns=eqns, outvars=outvars)
-    with nested():
-        program = _Program(lifted, arguments, jax.tree.structure(shapes), has_variable_index)
-    return Staged(consts, program)
-
-
-def _detached(const: Any) -> Any:
-    """A constant that shares nothing with an array that the user can change."""
-    if is_traced(const) or not is_plain(const):
-        return const
-    return np.asarray(const).view() if isinstance(const, jax.Array) else np.array(const)
-
-
-def _with_own_constants(eqn: Any, parent: Any) -> Any:
-    """Copies the arrays that one of the user's own `jit`s closes over."""
-    inner = eqn.params.get("jaxpr")
-    consts = getattr(inner, "consts", ())
-    if not any(isinstance(const, np.ndarray) for const in consts):
-        return None
-    inner = jaxprs.rewritten(inner, _with_own_constants)
-    inner = inner.replace(consts=list(map(_detached, consts)))
-    return eqn.replace(params=eqn.params | {"jaxpr": inner})
-
-
-def _cast(operand: Any, var: Any) -> Any:
-    same = getattr(operand, "dtype", var.aval.dtype) == var.aval.dtype
-    return operand if same else jax.lax.convert_element_type(operand, var.aval.dtype)
+    return Staged(*trace(function, abstract(args)))
 
 
 def _numbers(consts: list[Any]) -> list[Any]:

@@ -66,13 +66,6 @@ def recast(instance: Any, subclass: type[T], **fields: Any) -> T:
     return subclass(**own | fields)
 
 
-@frozen
-class Opaque:
-    """Carries any hashable value through JAX's transformations untouched."""
-
-    value: Any = static()
-
-
 class Identical:
     """Holds any object as a key or as structure. It is equal only where that object is the same."""
 
@@ -86,20 +79,18 @@ class Identical:
         return isinstance(other, Identical) and self.value is other.value
 
 
-class Values:
-    """A user's values, made hashable so that `Opaque` can carry even arrays and lists."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class Opaque:
+    """Carries a user's values, even arrays and lists, through JAX's transformations untouched."""
 
-    def __init__(self, items: tuple[Any, ...]) -> None:
-        self.items = items
+    items: tuple[Any, ...]
 
     def __hash__(self) -> int:
         return len(self.items)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Values):
-            return False
-        (ours, structure), (theirs, others) = map(jax.tree.flatten, (self.items, other.items))
-        return (structure,) == (others,) and all(map(np.array_equal, ours, theirs))
+        return isinstance(other, Opaque) and identical(self.items, other.items)
 
 
 def host(tree: T) -> T:
@@ -196,12 +187,26 @@ def _member(index: jax.Array, leaf: Any) -> Any:
 
 
 def identical(a: Any, b: Any) -> bool:
-    """Whether two pytrees are known to hold the same values."""
+    """Whether two pytrees are known to hold the same values, in the same dtypes.
+
+    NaN equals NaN. A tracer or a random key equals only itself.
+    """
 
     def same(p: Any, q: Any) -> bool:
-        return p is q or (not is_traced(p, q) and is_plain(p) and np.array_equal(p, q, True))
+        if p is q:
+            return True
+        p, q = host((p, q))
+        if isinstance(p, jax.Array) or isinstance(q, jax.Array):
+            return False
+        p, q = np.asarray(p), np.asarray(q)
+        if (p.dtype, p.shape) != (q.dtype, q.shape):
+            return False
+        if p.__array_interface__ == q.__array_interface__:  # Views of the same memory.
+            return True
+        return np.array_equal(p, q) if p.dtype == object else p.tobytes() == q.tobytes()
 
-    return signature(a) == signature(b) and all(map(same, jax.tree.leaves(a), jax.tree.leaves(b)))
+    (ours, structure), (theirs, other) = map(jax.tree.flatten, (a, b))
+    return (structure,) == (other,) and all(map(same, ours, theirs))
 
 
 def agree(a: Any, b: Any, tolerance: float) -> jax.Array:

@@ -1,15 +1,19 @@
 """Binds candidates to the data, and groups those that can be solved as one batch."""
 
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
+
+import jax
 
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._input.checks import is_traced
 from jaxml._input.columns import column_order
-from jaxml._runtime.trees import Batch, signature
-from jaxml.models._same_data import Reading
+from jaxml._programs.fingerprints import derivation
+from jaxml._runtime.trees import Batch, identical, signature
 
 
 def checked_model(model: Any) -> Model:
@@ -56,32 +60,61 @@ def any_learns(models: Sequence[Model | Candidate], inputs: Inputs) -> bool:
     return any(made(model).learns(inputs) for model in models)
 
 
+class _CandidateData:
+    """The data as one candidate takes them.
+
+    Tracers have no values to compare, and each candidate makes its own, if only by casting `y`.
+    They are equal if the same operations made them from the same arrays.
+    """
+
+    def __init__(self, data: Data, bind_again: Callable[[], Data]) -> None:
+        self.data, self.bind_again = data, bind_again
+
+    def matches(self, other: "_CandidateData") -> bool:
+        if identical(self.data, other.data):
+            return True
+        if not is_traced(self.data) or signature(self.data) != signature(other.data):
+            return False
+        if not identical(self.leaves(self.data, False), other.leaves(other.data, False)):
+            return False
+        (operations, arrays), (other_operations, other_arrays) = self.origin, other.origin
+        return operations == other_operations and identical(arrays, other_arrays)
+
+    def leaves(self, data: Data, traced: bool) -> list[object]:
+        """The leaves of `data` where this one's are traced, or are not, and None elsewhere."""
+        pairs = zip(jax.tree.leaves(data), jax.tree.leaves(self.data), strict=True)
+        return [leaf if is_traced(first) == traced else None for leaf, first in pairs]
+
+    @functools.cached_property
+    def origin(self) -> tuple[Hashable, Sequence[object]]:
+        return derivation(lambda: self.leaves(self.bind_again(), True))
+
+
 def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) -> list[Group]:
     """Checks each model against the data, and groups those that can be batched."""
 
-    def bound_to(inputs: Inputs, model: Model | Candidate) -> tuple[Bound, Data, Predictor]:
-        return made(model).bind(inputs, init)
+    def bind_again(model: Model | Candidate) -> Data:
+        return made(model).bind(copy.copy(inputs), init)[1]
 
-    found: dict[Any, list[Any]] = {}
-    readings: dict[int, list[Reading]] = {}
+    batches: dict[Hashable, list[tuple[int, Bound, Data, Predictor]]] = {}
+    by_features: dict[int, list[_CandidateData]] = {}
     reordered = column_order("offset", inputs.offset_columns, "y", inputs.targets)
     for position, model in enumerate(models):
-        bound, data, predictor = bound_to(inputs, model)
+        bound, data, predictor = made(model).bind(inputs, init)
         if reordered and not hasattr(predictor, "targets"):
             raise ValueError(
                 "offset has the columns of y in another order, and this model takes them by "
                 "position. Pass offset[y.columns]."
             )
-        # Binding again must not leave its tracers in `inputs`.
-        new = Reading(data, lambda model=model: bound_to(copy.copy(inputs), model)[1])  # type: ignore[misc]
-        known = readings.setdefault(id(data.x), [])
-        reading = next(filter(new.matches, reversed(known)), new)
-        if reading is new:
+        new = _CandidateData(data, functools.partial(bind_again, model))
+        known = by_features.setdefault(id(data.x), [])
+        match = next(filter(new.matches, reversed(known)), new)
+        if match is new:
             known.append(new)
-        key = signature(bound), predictor.classes, id(reading)
-        found.setdefault(key, []).append((position, bound, reading.data, predictor))
+        key = signature(bound), predictor.classes, id(match)
+        batches.setdefault(key, []).append((position, bound, match.data, predictor))
     groups = []
-    for entries in found.values():
+    for entries in batches.values():
         members, bounds, datas, predictors = map(list, zip(*entries, strict=True))
         groups.append(Group(members, Batch.of(bounds), datas[0], predictors))
     return groups
@@ -89,5 +122,5 @@ def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) 
 
 def places(groups: Sequence[Group]) -> tuple[tuple[int, int], ...]:
     """Each candidate's group, and its position in that group."""
-    found = {m: (g, i) for g, group in enumerate(groups) for i, m in enumerate(group.members)}
-    return tuple(found[member] for member in range(len(found)))
+    place = {m: (g, i) for g, group in enumerate(groups) for i, m in enumerate(group.members)}
+    return tuple(place[member] for member in range(len(place)))

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxml._core.contracts import Model, Solution
 from jaxml._core.fit import Fit
-from jaxml._runtime.trees import Opaque, Values, host
+from jaxml._runtime.trees import Opaque, host
 from jaxml.models._custom.mlp import NetworkPredictor
 from jaxml.models._custom.staged import CustomPredictor
 from jaxml.models._estimated import LogitsPredictor
@@ -66,7 +66,7 @@ def read_fit(node: Any, source: Reader, like: Any, keywords: dict[str, Any] | No
         checkpoint=node["training"] and _read_training(node["training"], source),
         **source.fields(node, _ENDING),
     )
-    choice = Opaque(Values(tuple(hyper.items()))) if hyper else None
+    choice = Opaque(tuple(hyper.items())) if hyper else None
     return Fit(solution, predictor, source(node["columns"]), node["has_offset"], choice)
 
 

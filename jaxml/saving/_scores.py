@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxml._data.folds import Folds
-from jaxml._runtime.trees import Opaque, Values
+from jaxml._runtime.trees import Opaque
 from jaxml.saving._keywords import read_keywords, write_keywords
 from jaxml.saving._values import Reader, Writer
 from jaxml.selection._grid import Grid
@@ -38,7 +38,7 @@ def read_scores(node: Any, source: Reader) -> CrossValidation:
         grid = Grid.of([read_keywords(point, source) for point in points])
     else:
         axes = read_keywords(node["grid"]["axes"], source)
-        grid = Grid(tuple(axes), tuple(Opaque(Values(values)) for values in axes.values()))
+        grid = Grid(tuple(axes), tuple(Opaque(values) for values in axes.values()))
     folds, fields = Folds(**source.fields(node["folds"], _FOLDS)), source.fields(node, _FIELDS)
     fields["status"] = source.status(node["status"])
     if fields["status"].shape != (*grid.shape, len(folds)):

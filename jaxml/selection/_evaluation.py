@@ -42,8 +42,8 @@ def evaluate(
     each fold has its own candidates, and `groups` only describe them.
     """
     weights = scored_weights(groups)
-    limited = influence and is_traced(weights) and folds.k == folds.n
-    plan = Plan(keys, metrics, keep, valid, influence, limited)
+    score_empty_folds = influence and is_traced(weights) and folds.k == folds.n
+    plan = Plan(keys, metrics, keep, valid, influence, score_empty_folds)
     (joined, kept), sides = run(groups, folds, plan, rebind), plan.sides(folds)
     coverage = _coverage(groups, weights, sides)
     filled, worst = coverage["filled"], joined["status"].max(axis=2)
@@ -87,7 +87,7 @@ def evaluate(
         )
 
     extras: dict[str, Any] = {"targets": _checksum(groups, weights)}
-    if limited:
+    if score_empty_folds:
         means = {n: s for n, s in joined["test"].items() if n == "loss" or scoring_of(metrics[n])}
         extras["limits"] = averaged(means, usable(worst) & joined["evaluated"])
     if "train" in keep:
@@ -110,14 +110,14 @@ def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Fold
         totals = {side: rows.totals(weight).astype(weight.dtype) for side, rows in sides.items()}
         trains = test.training_counts(weight > 0) > 0
         filled = (totals["test"] > 0) & trains
-        found = {"filled": filled}
+        coverage = {"filled": filled}
         for side, rows in sides.items():
             total = xp.where(trains if side == "test" else filled, totals[side], 0)
-            found[side] = total, rows.reuse(weight, filled)
-        return found
+            coverage[side] = total, rows.reuse(weight, filled)
+        return coverage
 
-    def repeated(found: Any, size: int) -> Any:
-        return jax.tree.map(lambda a: namespace(a).broadcast_to(a, (size, *a.shape)), found)
+    def repeated(coverage: Any, size: int) -> Any:
+        return jax.tree.map(lambda a: namespace(a).broadcast_to(a, (size, *a.shape)), coverage)
 
     if all(weight is weights[0] for weight in weights):
         return repeated(of(weights[0]), 1)

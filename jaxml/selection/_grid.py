@@ -15,7 +15,7 @@ from jaxml._core.display import Columns, cell
 from jaxml._input.checks import is_traced, one_of
 from jaxml._math.arrays import namespace
 from jaxml._runtime.copies import own_copy
-from jaxml._runtime.trees import Opaque, Values, frozen, static
+from jaxml._runtime.trees import Opaque, frozen, static
 
 _MOST_CANDIDATES = 100_000
 
@@ -94,7 +94,7 @@ class Grid:
     @property
     def values(self) -> dict[str, Any]:
         """Each keyword's values."""
-        axes = (axis.value.items if isinstance(axis, Opaque) else axis for axis in self.axes)
+        axes = (axis.items if isinstance(axis, Opaque) else axis for axis in self.axes)
         return dict(zip(self.names, axes, strict=True))
 
     @property
@@ -180,4 +180,4 @@ def _axis(name: str, values: Any) -> Any:
         values = values.tolist() if values.ndim == 1 else np.asarray(values)
     if not (items := tuple(values)):
         raise ValueError(f"grid[{name!r}] is empty.")
-    return Opaque(Values(own_copy(items)))
+    return Opaque(own_copy(items))

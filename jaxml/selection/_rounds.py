@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,10 +18,9 @@ from jaxml._math import threads
 from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
 from jaxml._runtime.failures import failures_zeroed
-from jaxml._runtime.trees import Batch, host, is_float, stack
+from jaxml._runtime.trees import Batch, host, identical, is_float, stack
 from jaxml.fitting import _training
 from jaxml.models._groups import Group, places
-from jaxml.models._same_data import same_arrays
 from jaxml.selection._added_losses import added_losses
 from jaxml.selection._choosing import Choosing
 from jaxml.selection._fits import Kept
@@ -40,7 +39,7 @@ class Plan(NamedTuple):
     """What to do with the folds: see `evaluate`.
 
     Attributes:
-        limited: Whether leave-one-out's folds of weight 0 need scores.
+        score_empty_folds: Whether leave-one-out's folds of weight 0 need scores.
     """
 
     keys: Any
@@ -48,11 +47,19 @@ class Plan(NamedTuple):
     keep: Collection[str]
     valid: Any
     influence: bool
-    limited: bool
+    score_empty_folds: bool
 
     def sides(self, folds: Folds) -> dict[str, Folds]:
         """The rows to score."""
         return {"test": folds} | ({"train": folds.inverted()} if "train" in self.keep else {})
+
+
+class _Scored(NamedTuple):
+    """A batch's scores and, if fits are kept, its solution and the levels that each fold saw."""
+
+    scores: dict[str, Any]
+    solution: Solution | None
+    seen: np.ndarray | jax.Array | None
 
 
 def run(
@@ -60,16 +67,26 @@ def run(
 ) -> tuple[dict[str, Any], list[Kept]]:
     """The results, which lead with `(candidates, folds)`, and the fits if they are to be kept."""
     if rebind is None:
-        return _scored(groups, _trained(groups, folds, plan), folds, plan)
+        scored = []
+        for number, weight in enumerate(scored_weights(groups)):
+            trained = _train(groups, number, folds, plan)
+            scored.append(_score(groups[number], weight, folds, plan, *trained))
+        return _in_one_result(groups, scored)
+
+    def train_fold(batches: Sequence[Group], only: Folds) -> list[Trained]:
+        return [_train(batches, number, only, plan) for number in range(len(batches))]
+
     parts, kept, layers = [], [], [None] * len(folds.ids)
     together = threads.cores() if _share_cores(groups, folds) else 1
-    batches = np.array_split(np.arange(len(folds)), max(1, len(folds) // together))
-    for number, members in enumerate(batch.tolist() for batch in batches):
+    chunks = np.array_split(np.arange(len(folds)), max(1, len(folds) // together))
+    for number, members in enumerate(chunk.tolist() for chunk in chunks):
         rounds = [(rebind(fold), folds.only(fold)) for fold in members]
-        with progress.part(number, len(batches)):
-            solved = threads.parallel(lambda each: list(_trained(*each, plan)), rounds)
-        for fold, (own, only), trained in zip(members, rounds, solved, strict=True):
-            part, fits = _scored(own, iter(trained), only, plan)
+        with progress.part(number, len(chunks)):
+            solved = threads.parallel(lambda each: train_fold(*each), rounds)
+        for fold, (batches, only), results in zip(members, rounds, solved, strict=True):
+            each = zip(batches, scored_weights(batches), results, strict=True)
+            scored = [_score(batch, weight, only, plan, *result) for batch, weight, result in each]
+            part, fits = _in_one_result(batches, scored)
             if "predictions" in part:
                 layer, new = fold // folds.k, part.pop("predictions")
                 overlay = functools.partial(_overlaid, only.tests(0))
@@ -99,7 +116,7 @@ def _joined(parts: Sequence[Any]) -> Any:
     return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves, axis=1), *parts)
 
 
-def _with_even_curves(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_even_curves(parts: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any]]:
     """Pads the curves to one length, with NaN for scores and a failure for statuses."""
     if "curves" not in parts[0]:
         return parts
@@ -113,33 +130,31 @@ def _with_even_curves(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [part | {"curves": jax.tree.map(pad, part["curves"])} for part in parts]
 
 
-def _trained(groups: Sequence[Group], folds: Folds, plan: Plan) -> Iterator[Trained]:
-    for number, group in enumerate(groups):
-        watch = None
-        if "curves" in plan.keep:
-            plain = plan._replace(keep=set(plan.keep) - {"predictions"}, limited=False)
-            watch = functools.partial(_scores, group, scored_weights([group])[0], folds, plain)
-        options: Any = {"lasting": "fits" in plan.keep, "watch": watch}
-        with progress.part(number, len(groups)):
-            trained = _training.train(group, folds, plan.keys, plan.valid, **options)
-        yield trained
+def _train(groups: Sequence[Group], number: int, folds: Folds, plan: Plan) -> Trained:
+    """Trains one of the batches, as its share of the progress bar."""
+    group, watch, keep_fits = groups[number], None, "fits" in plan.keep
+    if "curves" in plan.keep:
+        plain = plan._replace(keep=set(plan.keep) - {"predictions"}, score_empty_folds=False)
+        watch = functools.partial(_scores, group, scored_weights([group])[0], folds, plain)
+    with progress.part(number, len(groups)):
+        return _training.train(group, folds, plan.keys, plan.valid, lasting=keep_fits, watch=watch)
 
 
 def _scores(
-    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, found: Solution
+    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
 ) -> dict[str, Any]:
     """One group's statuses, and its scores on each side."""
-    params, predictor = found.params, group.predictors[0]
+    params, predictor = solution.params, group.predictors[0]
     if is_traced(params):
-        ok = usable(found.status)
+        ok = usable(solution.status)
         params = jax.tree.map(lambda a: failures_zeroed(ok, a) if is_float(a) else a, params)
-    part = {"status": host(found.status)}
+    part = {"status": host(solution.status)}
     models = Batch(work.models.stacked.for_scoring(), work.models.size)
     coupled = models[0].couples_scores
     for side, rows in plan.sides(folds).items():
         predicting = "predictions" in plan.keep and side == "test"
         scored = Work(models, work.data.weighted(weight), rows, work.keys)
-        if plan.limited and side == "test":
+        if plan.score_empty_folds and side == "test":
             scored, part["evaluated"] = _with_empty_folds(scored, params)
         every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
         held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
@@ -148,27 +163,32 @@ def _scores(
             part[side]["loss"] = added_losses(scored, params, alone=side == "train")
         if predicting:
             part["predictions"] = held.predictions(predictor)
-    return part if found.curves is None else part | {"curves": found.curves}
+    return part if solution.curves is None else part | {"curves": solution.curves}
 
 
-def _scored(
-    groups: Sequence[Group], trained: Iterator[Trained], folds: Folds, plan: Plan
+def _score(
+    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
+) -> _Scored:
+    """All that is kept of a trained batch."""
+    scores = _scores(group, weight, folds, plan, work, solution)
+    if "fits" not in plan.keep:
+        return _Scored(scores, None, None)
+    solution = _training.with_objective(work, dataclasses.replace(solution, curves=None))
+    first = group.predictors[0].seen(work.training(0))
+    rest = (group.predictors[0].seen(work.training(fold)) for fold in range(1, len(folds)))
+    return _Scored(scores, host(solution), None if first is None else stack([first, *rest]))
+
+
+def _in_one_result(
+    groups: Sequence[Group], scored: Sequence[_Scored]
 ) -> tuple[dict[str, Any], list[Kept]]:
-    parts, solutions, seen = [], [], []
-    for group, weight, (work, found) in zip(groups, scored_weights(groups), trained, strict=True):
-        parts.append(_scores(group, weight, folds, plan, work, found))
-        if "fits" in plan.keep:
-            predictor, found = group.predictors[0], dataclasses.replace(found, curves=None)
-            solutions.append(host(_training.with_objective(work, found)))
-            first = predictor.seen(work.training(0))
-            rest = (predictor.seen(work.training(fold)) for fold in range(1, len(folds)))
-            seen.append(None if first is None else stack([first, *rest]))
+    parts, solutions, seen = zip(*scored, strict=True)
     results = in_grid_order(groups, _with_even_curves(parts))
-    if not solutions:
+    if solutions[0] is None:
         return results, []
     where = places(groups)
     predictors = tuple(groups[group].predictors[position] for group, position in where)
-    return results, [Kept(tuple(solutions), tuple(seen), predictors, where)]
+    return results, [Kept(solutions, seen, predictors, where)]
 
 
 def scored_weights(groups: Sequence[Group]) -> list[Any]:
@@ -178,7 +198,7 @@ def scored_weights(groups: Sequence[Group]) -> list[Any]:
     def of(data: Data) -> Any:
         parts = data.weight, data.labelled
         for earlier, weight in seen:
-            if same_arrays(earlier, parts):
+            if identical(earlier, parts):
                 return weight
         seen.append((parts, host(Data(None, None, parts[0], None, parts[1])).scored.weight))
         return seen[-1][1]

@@ -16,9 +16,8 @@ from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
-from jaxml._runtime.trees import Opaque, Values, frozen, host, static
+from jaxml._runtime.trees import Opaque, frozen, host, identical, static
 from jaxml.models import _groups
-from jaxml.models._same_data import same_arrays
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
@@ -53,7 +52,7 @@ class Tuned(Model):
 
     @property
     def _folds(self) -> Any:
-        return self.folds.value.items[0] if isinstance(self.folds, Opaque) else self.folds
+        return self.folds.items[0] if isinstance(self.folds, Opaque) else self.folds
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         inputs.require_in_order(inner_folds=self._folds)
@@ -78,7 +77,7 @@ class Tuned(Model):
         forms = tuple(own.weighted(_share(own, inputs)) for own in distinct.values())
         data = Data(forms, groups[0].data.y, inputs.all_weight, None, inputs.labelled)
         targets = tuple(
-            next(i for i, form in enumerate(forms) if same_arrays(form.y, group.data.y))
+            next(i for i, form in enumerate(forms) if identical(form.y, group.data.y))
             for group in groups
         )
         solver = Selecting(
@@ -212,7 +211,7 @@ def tune(
     if isinstance(folds, Folds):
         folds = copied(folds)
     elif is_splitter(folds):
-        folds = Opaque(Values((copy.deepcopy(folds),)))
+        folds = Opaque((copy.deepcopy(folds),))
     else:
-        folds = Opaque(Values((own_copy(list(folds) if once else folds),)))
+        folds = Opaque((own_copy(list(folds) if once else folds),))
     return Tuned(axes, first, folds, Rule(metric, higher_is_better, one_se), make_model)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core.primitives import copy_p
 from jax.flatten_util import ravel_pytree
 from optax import contrib
 
+from jaxml._programs.jaxprs import ignore_stop_gradient, rewriting
 from jaxml._runtime.trees import is_plain, select
 from jaxml.solvers._privacy import with_row_gradients
 
@@ -104,15 +104,7 @@ def _without_stop_gradient(optimizer: Transformation) -> Transformation:
     """L-BFGS hides the length of its first step from differentiation, which would then be wrong."""
 
     def update(*args: Any, **extra: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(
-            lambda: optimizer.update(*args, **extra), return_shape=True
-        )()
-        eqns = [
-            eqn.replace(primitive=copy_p) if eqn.primitive.name == "stop_gradient" else eqn
-            for eqn in closed.jaxpr.eqns
-        ]
-        flat = jax.core.eval_jaxpr(closed.jaxpr.replace(eqns=eqns), closed.consts)
-        return jax.tree.unflatten(jax.tree.structure(shapes), flat)
+        return rewriting(lambda: optimizer.update(*args, **extra), ignore_stop_gradient)()
 
     return Transformation(optimizer.init, update)
 

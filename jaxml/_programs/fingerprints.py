@@ -3,16 +3,14 @@
 import re
 import weakref
 import zlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
-from jaxml._input.checks import is_traced
 from jaxml._programs import jaxprs
-from jaxml._runtime.trees import is_float, is_plain
 
 # Solvers take two derivatives, so they meet a rule, and the rules of the functions that it calls.
 _ORDERS = 2
@@ -31,6 +29,19 @@ def describe(value: Any, orders: int = _ORDERS) -> Hashable:
     if orders not in known:
         known[orders] = _of_jaxpr(value, orders)
     return known[orders]
+
+
+def derivation(function: Callable[[], object]) -> tuple[Hashable, list[jaxprs.Operand]]:
+    """The operations that lead to a function's results, and the arrays that they start from."""
+    try:
+        closed = jax.make_jaxpr(function)()
+    except jax.errors.JAXTypeError:  # It needs values, as `grad` allows. It then equals no other.
+        return object(), []
+    consts = dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+    eqns, variables = jaxprs.live(closed.jaxpr)
+    sources = [var for var in variables if var in consts]
+    pruned = closed.jaxpr.replace(constvars=[], invars=sources).replace(eqns=eqns)
+    return describe(pruned), [consts[var] for var in sources]
 
 
 def _of_jaxpr(value: Any, orders: int) -> Hashable:
@@ -84,15 +95,15 @@ def _of_rule(eqn: Any, parent: Any, orders: int) -> Hashable:
     return describe(traced, orders)
 
 
-def _is_inexact(array: Any) -> bool:
-    return is_float(array) or jax.dtypes.issubdtype(array.dtype, np.complexfloating)
+def _is_inexact(array: object) -> bool:
+    return jaxprs.has_dtype(array, np.inexact)
 
 
 def contents(array: Any) -> Hashable:
     """An array's bytes. A traced array equals no other."""
-    if is_traced(array):
+    if isinstance(array, jax.core.Tracer):
         return object()
-    keyed = hasattr(array, "dtype") and not is_plain(array)
+    keyed = jaxprs.has_dtype(array, jax.dtypes.extended)
     return np.asarray(jax.random.key_data(array) if keyed else array).tobytes()
 
 

@@ -18,7 +18,7 @@ from jaxml._programs import jaxprs
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def require_own_width(traced: Any, function: Any) -> None:
+def require_current_width(traced: Any, function: Any) -> None:
     """Raises if a constant of the closed jaxpr of `function` came from such a conversion."""
     wrong = np.float32 if jax.enable_x64.value else np.float64
     suspects = [
@@ -71,6 +71,6 @@ def _globals(function: types.FunctionType) -> list[Any]:
     for code in codes:
         codes += [const for const in code.co_consts if isinstance(const, types.CodeType)]
     names = {name for code in codes for name in code.co_names}
-    found = [function.__globals__.get(name) for name in names]
-    modules = [item for item in found if isinstance(item, types.ModuleType)]
-    return found + [vars(module).get(name) for module in modules for name in names]
+    named = [function.__globals__.get(name) for name in names]
+    modules = [item for item in named if isinstance(item, types.ModuleType)]
+    return named + [vars(module).get(name) for module in modules for name in names]
