@@ -8,17 +8,17 @@ import gc
 import sysconfig
 import types
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import core
 
 from jaxml._programs import jaxprs
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def require_current_width(traced: Any, function: Any) -> None:
+def require_current_width(traced: core.ClosedJaxpr, function: object) -> None:
     """Raises if a constant of the closed jaxpr of `function` came from such a conversion."""
     wrong = np.float32 if jax.enable_x64.value else np.float64
     suspects = [
@@ -46,7 +46,7 @@ def _converts_to(array: np.ndarray, const: np.ndarray) -> bool:
     return any(held is const for held in jax.make_jaxpr(lambda s: s * array)(1.0).consts)
 
 
-def _arrays_behind(root: Any) -> Iterator[np.ndarray]:
+def _arrays_behind(root: object) -> Iterator[np.ndarray]:
     """The NumPy arrays that a function can reach, other than through a library's globals."""
     seen, pending = {}, [root]
     while pending:
@@ -62,7 +62,7 @@ def _arrays_behind(root: Any) -> Iterator[np.ndarray]:
             pending += vars(item).values() if isinstance(item, type) else gc.get_referents(item)
 
 
-def _globals(function: types.FunctionType) -> list[Any]:
+def _globals(function: types.FunctionType) -> list[object]:
     """What a function of the user's names in its module, and in the modules that it names."""
     ours = function.__globals__.get("__name__", "").startswith("jaxml.")
     if ours or function.__code__.co_filename.startswith(_LIBRARIES):

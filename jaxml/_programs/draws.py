@@ -48,7 +48,7 @@ def integers(args: Sequence[Any], wide: jax.Array) -> jax.Array:
     return jnp.where((low >= limits.min) & (high <= limits.max), narrow, wide)
 
 
-def with_own_draws(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_verbatim_draws(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function of arrays, whose random draws stay as JAX makes them."""
 
     def seal(eqn: Any, parent: Any) -> Any:

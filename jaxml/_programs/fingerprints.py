@@ -19,7 +19,7 @@ _ORDERS = 2
 _known: weakref.WeakKeyDictionary[Any, dict[int, Hashable]] = weakref.WeakKeyDictionary()
 
 
-def describe(value: Any, orders: int = _ORDERS) -> Hashable:
+def describe(value: object, orders: int = _ORDERS) -> Hashable:
     """A hashable account of a jaxpr, or of a parameter of one, and of its derivative rules."""
     if isinstance(value, tuple | list):
         return tuple(describe(item, orders) for item in value)
@@ -46,14 +46,14 @@ def derivation(function: Callable[[], object]) -> tuple[Hashable, list[jaxprs.Op
 
 def _of_jaxpr(value: Any, orders: int) -> Hashable:
     jaxpr = getattr(value, "jaxpr", value)
-    numbers: dict[Any, int] = {}
+    numbers: dict[core.Var, int] = {}
 
-    def name(atom: Any) -> Hashable:
+    def name(atom: jaxprs.Atom) -> Hashable:
         if isinstance(atom, core.Literal):
             return atom.aval, contents(atom.val)
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
-    def operation(eqn: Any) -> Hashable:
+    def operation(eqn: core.JaxprEqn) -> Hashable:
         options = [(key, describe(param, orders)) for key, param in _options(eqn).items()]
         if orders and eqn.primitive.name in jaxprs.CUSTOM_RULES:
             options.append(("rule", _of_rule(eqn, jaxpr, orders - 1)))
@@ -67,12 +67,12 @@ def _of_jaxpr(value: Any, orders: int) -> Hashable:
     )
 
 
-def _options(eqn: Any) -> dict[str, Any]:
+def _options(eqn: core.JaxprEqn) -> dict[str, Any]:
     custom = eqn.primitive.name in jaxprs.CUSTOM_RULES
     return {"call_jaxpr": eqn.params["call_jaxpr"]} if custom else eqn.params
 
 
-def _of_rule(eqn: Any, parent: Any, orders: int) -> Hashable:
+def _of_rule(eqn: core.JaxprEqn, parent: core.Jaxpr, orders: int) -> Hashable:
     """A custom rule is a Python closure, which shows what it computes only when it is traced."""
     function = jaxprs.as_function(jaxprs.alone(eqn, parent))
     avals = [var.aval for var in eqn.invars]
@@ -107,7 +107,7 @@ def contents(array: Any) -> Hashable:
     return np.asarray(jax.random.key_data(array) if keyed else array).tobytes()
 
 
-def checksum(jaxpr: Any) -> int:
+def checksum(jaxpr: core.Jaxpr) -> int:
     """A summary of the operations and inner constants that is the same in another process."""
     inner = [contents(c) for each in jaxprs.walk(jaxpr) for c in getattr(each, "consts", ())]
     return zlib.crc32(repr((re.sub("0x[0-9a-f]+", "", str(jaxpr)), inner)).encode())

@@ -131,8 +131,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any) -> list[Any]:
     linear = list(map(ad.is_undefined_primal, args))
     shapes = [arg.aval for arg, on in zip(args, linear, strict=True) if on]
     transpose = jax.linear_transpose(_of_some(jaxpr, args, linear), *shapes)
-    found = iter(guarded(transpose)(list(map(ad.instantiate_zeros, cotangents))))
-    return [next(found) if on else None for on in linear]
+    pulled = iter(guarded(transpose)(list(map(ad.instantiate_zeros, cotangents))))
+    return [next(pulled) if on else None for on in linear]
 
 
 def _batch(_: Any, args: Sequence[Any], axes: Sequence[int | None], *, jaxpr: Any) -> Any:

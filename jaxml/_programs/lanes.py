@@ -46,8 +46,8 @@ def either(condition: jax.Array, yes: Callable[[], T], no: Callable[[], T]) -> T
         closed, shapes = jax.make_jaxpr(branch, return_shape=True)()
         leaves, structure = jax.tree.flatten(shapes)
         blank = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in leaves]
-        found = jax.lax.cond(largest(flag), jaxpr_as_fun(closed), lambda: blank)
-        return jax.tree.unflatten(structure, found)
+        flat = jax.lax.cond(largest(flag), jaxpr_as_fun(closed), lambda: blank)
+        return jax.tree.unflatten(structure, flat)
 
     results = if_needed(condition, yes), if_needed(~condition, no)
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), *results)

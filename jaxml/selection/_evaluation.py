@@ -52,26 +52,23 @@ def evaluate(
     classes, loss = classes_of(p for g in groups for p in g.predictors), loss_name(groups)
     symmetric = [name for name, metric in metrics.items() if is_symmetric(metric, classes)]
 
-    def averaged(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
-        return {
-            name: blanked(sound, values.mean(axis=2)).reshape(*grid.shape, -1)
-            for name, values in scores.items()
-        }
-
-    def unaveraged(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
+    def on_grid(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
         return {
             name: blanked(sound, values).reshape(*grid.shape, *values.shape[1:])
             for name, values in scores.items()
         }
 
+    def averaged(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
+        return on_grid({name: values.mean(axis=2) for name, values in scores.items()}, sound)
+
     def result(side: str) -> CrossValidation:
         weight, reuse = coverage[side]
         curves = joined.get("curves")
         if curves is not None:
-            curves = unaveraged(curves[side], usable(curves["status"]) & filled[..., None, None])
+            curves = on_grid(curves[side], usable(curves["status"]) & filled[..., None, None])
         return CrossValidation(
             scores=averaged(joined[side], usable(status) & filled),
-            by_seed=unaveraged(joined[side], usable(joined["status"]) & filled[..., None]),
+            by_seed=on_grid(joined[side], usable(joined["status"]) & filled[..., None]),
             curves=curves,
             status=status.reshape(*grid.shape, -1),
             weight=weight[0] if len(weight) == 1 else weight.reshape(*grid.shape, -1),

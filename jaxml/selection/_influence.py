@@ -42,13 +42,11 @@ def _with_slopes_jvp(twin: Callable[..., Any], primals: Any, tangents: Any) -> A
     moving = {i: t for i, t in slopes if is_float(leaves[i]) and not isinstance(t, SymbolicZero)}
 
     def of(moved: dict[int, jax.Array]) -> Any:
-        return twin(
-            *jax.tree.unflatten(structure, [moved.get(*leaf) for leaf in enumerate(leaves)])
-        )
+        arguments = [moved.get(place, leaf) for place, leaf in enumerate(leaves)]
+        return twin(*jax.tree.unflatten(structure, arguments))
 
-    return _with_slopes(twin, *primals), jax.jvp(of, ({i: leaves[i] for i in moving},), (moving,))[
-        1
-    ]
+    point = {place: leaves[place] for place in moving}
+    return _with_slopes(twin, *primals), jax.jvp(of, (point,), (moving,))[1]
 
 
 _with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
@@ -58,11 +56,8 @@ def constant_unless(flag: jax.Array, tree: Any) -> Any:
     """The same values, through which no derivative passes if `flag` is false, not even NaN."""
 
     def gated(leaf: Any) -> Any:
-        return (
-            jnp.where(flag, leaf, stop_gradient(leaf))
-            if is_traced(leaf) and is_float(leaf)
-            else leaf
-        )
+        moves = is_traced(leaf) and is_float(leaf)
+        return jnp.where(flag, leaf, stop_gradient(leaf)) if moves else leaf
 
     return jax.tree.map(gated, tree) if is_traced(flag) else tree
 

@@ -65,15 +65,11 @@ class HeldOut:
         if keep_outputs:
             if on_host(arrays):
                 first = Blocks(self.blocks.rows[:1], self.blocks.owner[:1], None, self.blocks.sizes)
-                size = memory.size_of(_evaluate(*arrays, first, True, False)[1]) * len(
-                    self.blocks.rows
-                )
+                outputs = _evaluate(*arrays, first, True, False)[1]
+                size = memory.size_of(outputs) * len(self.blocks.rows)
             else:
-                size = memory.size_of(
-                    _evaluate.compiled.eval_shape(
-                        *to_device((*arrays, self.blocks)), True, every_row
-                    )
-                )
+                placed = to_device((*arrays, self.blocks))
+                size = memory.size_of(_evaluate.compiled.eval_shape(*placed, True, every_row))
             memory.require_room(
                 2 * size, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
@@ -108,11 +104,10 @@ class HeldOut:
             place = to_device if compiles else host
             arrays = place((self.outputs, y, work.data.weight, self.blocks))
             options = model.kind, tuple(some.values()), self._width(), self.every_row
-            found = built_in_scores(*arrays, *options)
-            scores |= zip(some, found, strict=True)
+            scores |= zip(some, built_in_scores(*arrays, *options), strict=True)
         for name, function in metrics.items():
             if name not in built_in:
-                scores[name] = self._own(name, function, predictor, dtype)
+                scores[name] = self._user_metric(name, function, predictor, dtype)
         return host(scores)
 
     def predictions(self, predictor: Predictor) -> Any:
@@ -144,7 +139,7 @@ class HeldOut:
             width *= 2
         return min(width, folds.n)
 
-    def _own(
+    def _user_metric(
         self, name: str, function: Callable[..., Any], predictor: Predictor, dtype: Any
     ) -> Any:
         """Calls a user's metric on exactly each fold's rows, so that it may be any function."""

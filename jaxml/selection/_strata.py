@@ -1,6 +1,6 @@
 """Reads `stratify`: classes stay as they are, and measurements are binned."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import narwhals.stable.v2 as nw
@@ -9,25 +9,14 @@ import numpy as np
 from jaxml._data.inputs import numbered
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import host, is_float
 
 # Whole groups cannot be balanced over bins much finer than deciles.
 _BINS_FOR_GROUPS = 10
 
 
-class Strata(NamedTuple):
-    """Each row's stratum, numbered from 0.
-
-    Attributes:
-        small: Whether they are runs of numbers, from low to high, with few rows each.
-    """
-
-    ids: Any
-    small: Any = False
-
-
-def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> Strata:
+def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> tuple[Array, Array]:
     """Bins numbers of which most values have fewer rows than there are parts.
 
     Args:
@@ -36,16 +25,19 @@ def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> 
         parts: How many folds or parts there are.
         width: How many rows it takes to give each part one.
         members: Each row's group, or None.
+
+    Returns:
+        Each row's stratum, from 0, and whether those are runs of numbers with few rows each.
     """
     if stratify is None:
-        return Strata(np.zeros(n, np.int32))
+        return np.zeros(n, np.int32), np.False_
     values = host(tables.read("stratify", stratify))
     if is_float(values):
         require(values == values, "stratify", values, "have no missing values")
         size = {"size": values.size} if is_traced(values) else {}
         values = namespace(values).unique(values, return_inverse=True, **size)[1]
     if values.dtype.kind not in "iu" or _is_categorical(stratify):
-        return Strata(numbered("stratify", values, n))
+        return numbered("stratify", values, n), np.False_
     ids = numbered("stratify", values, n)
     xp = namespace(ids)
     sizes = jnp.bincount(ids, length=n) if xp is jnp else np.bincount(ids)
@@ -54,12 +46,12 @@ def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> 
     small = binned | ((width > parts) & ((sizes > 0).sum() * width > n))
     if members is not None:
         concrete = not is_traced(ids, members)
-        return Strata(_of_groups(ids, members, width) if concrete and small else ids, small)
+        return _of_groups(ids, members, width) if concrete and small else ids, small
     # The sorted rows are cut into runs of `width`. A value that spans a cut is a bin of its own.
     ends = xp.cumsum(sizes)
     bins = (ends - sizes) // width + (ends - 1) // width
     bins = xp.cumsum(xp.diff(bins, prepend=bins[:1]) > 0)
-    return Strata(xp.where(binned, bins, xp.arange(len(sizes)))[ids], small)
+    return xp.where(binned, bins, xp.arange(len(sizes)))[ids], small
 
 
 def _of_groups(ids: np.ndarray, members: np.ndarray, width: int) -> np.ndarray:

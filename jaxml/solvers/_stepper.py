@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxml._core.user_losses import returned_scalar
 from jaxml._input.checks import is_traced
-from jaxml._programs.draws import with_own_draws
+from jaxml._programs.draws import with_verbatim_draws
 from jaxml._runtime.staging import Staged, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 from jaxml.solvers._protocols import Optimizer, is_random, reseeded
@@ -135,7 +135,7 @@ def staged_optimizer(
         )
     draws = is_random(tree(state.optimizer))
     # Its key is its own, so its noise is that of a loop written by hand.
-    take_step = with_own_draws(update) if draws else update
+    take_step = with_verbatim_draws(update) if draws else update
     step = stage(take_step, state, value, theta, cost, time)
     if (grown := step.shape) != state:
         # A sum may start as the number 0, but a compiled loop carries arrays of one type.

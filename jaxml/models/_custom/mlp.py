@@ -374,14 +374,13 @@ def mlp(
         raise ValueError(
             f"compute_dtype must be 'bfloat16' or None, but it is {compute_dtype!r:.60}."
         )
-    if narrow and not (solver is None or isinstance(solver, Descent)):
-        raise ValueError("compute_dtype needs solver=solvers.descent(...).")
+    if (narrow or dropout is not None) and not isinstance(solver, Descent | None):
+        option = "compute_dtype" if narrow else "dropout"
+        raise ValueError(f"{option} needs solver=solvers.descent(...).")
     one_of("task", task, (None, "regression", "classification"))
     widths = tuple(count("hidden", width) for width in np.atleast_1d(hidden).tolist())
     if solver is not None and learning_rate is not None:
         raise ValueError("learning_rate sets the default solver's rate. Give it to your optimiser.")
-    if dropout is not None and not (solver is None or isinstance(solver, Descent)):
-        raise ValueError("dropout needs solver=solvers.descent(...).")
     rate = 0.01 if learning_rate is None else learning_rate
     return MLP(
         hyperparameter("l2", l2, NONNEGATIVE),

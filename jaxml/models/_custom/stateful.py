@@ -167,15 +167,11 @@ class Stateful(Custom):
             lambda a: a.update(shape=(size, *a.shape)), abstract((data.x, data.offset), 1)
         )
         step = stage(train, traced.parts, *batch, abstract_key())
-        shapes = [
-            jax.tree.map(np.shape, a)
-            for a in (abstract(step.shape[0], 1), traced.functions.predict.shape)
-        ]
-        if shapes[0] != shapes[1]:
+        training = jax.tree.map(np.shape, abstract(step.shape[0], 1))
+        if training != (outside := jax.tree.map(np.shape, traced.functions.predict.shape)):
             raise ValueError(
-                "apply gives each row an output of shape {} in training, but {} outside it.".format(
-                    *shapes
-                )
+                f"apply gives each row an output of shape {training} in training, but {outside} "
+                "outside it."
             )
         return recast(bound, _BoundStateful, train=step), data, predictor
 
