@@ -131,14 +131,12 @@ class Frame:
 
     def floats(self) -> list[Any]:
         """Arrays of the kind and the widths of its floats, by which to choose a precision."""
+        if is_jax_sparse(self.source):
+            return [self.source.data]
         if self.is_sparse:
-            return [
-                self.source.data if is_jax_sparse(self.source) else np.empty(0, self.source.dtype)
-            ]
-        numbers = (
-            None if isinstance(self.source, np.ndarray | list | tuple) else self.columns.numbers
-        )
-        return [np.empty(0, int if numbers is None or not numbers.size else numbers.dtype)]
+            return [np.empty(0, self.source.dtype)]
+        plain = isinstance(self.source, np.ndarray | list | tuple) or not self.columns.numbers.size
+        return [np.empty(0, int if plain else self.columns.numbers.dtype)]
 
     def called(self, place: int) -> str:
         """A column, for a message."""
@@ -194,11 +192,8 @@ class _Rebuilt(Frame):
     @property
     def native(self) -> Any:
         table, each = wrap("x", self._first.native), self.columns.each()
-        if (
-            isinstance(table, nw.Series)
-            and self.width == 1
-            and (self.columns.labels or _is_exact(table))
-        ):
+        alone = isinstance(table, nw.Series) and self.width == 1
+        if alone and (self.columns.labels or _is_exact(table)):
             return table.to_native()
         if isinstance(table, nw.DataFrame):
             named = zip(self.names or (), each, strict=True)
@@ -239,11 +234,8 @@ def _of_series(series: Any) -> np.ndarray | Labels:
     if not declared and series.dtype != nw.String:
         return _classified(*_factorised(series.to_list()))
     if series.null_count() == len(series):
-        return (
-            _occurring(np.full(len(series), -1), [], True)
-            if declared
-            else np.full(len(series), np.nan)
-        )
+        n = len(series)
+        return _occurring(np.full(n, -1), [], True) if declared else np.full(n, np.nan)
     order, text = categories_of("x", native), series.cast(nw.String)
     values = order.levels if order.ordered else sorted(text.drop_nulls().unique().to_list())
     places = text.replace_strict(list(values), list(range(len(values))), return_dtype=nw.Int32)

@@ -15,6 +15,7 @@ from jaxml._input.checks import require
 from jaxml._input.columns import header
 from jaxml._input.indexes import index_of, just_counts
 from jaxml._input.separators import require_whole_cells, separator_hint
+from jaxml._input.subsets import rows_of
 from jaxml._input.unboxing import TIMES, enum_values, exact, in_microseconds, unboxed
 
 _NUMBER = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?")
@@ -204,21 +205,16 @@ def filled(y: Any, known: Any) -> Any:
     """`y` with a known row in place of each of the others, which may hold anything, even None."""
     if y is None:
         raise ValueError("y is missing, but labelled says that some rows have one.")
-    table = wrap("y", y)
-    rows = table.to_native() if isinstance(table, nw.Series | nw.DataFrame) else y
-    if len(rows) != len(known):
-        raise ValueError(f"y has {len(rows)} rows but x has {len(known)}.")
+    if len(y) != len(known):
+        raise ValueError(f"y has {len(y)} rows but x has {len(known)}.")
     xp = jax.numpy if isinstance(known, jax.Array) else np
     index = xp.where(known, xp.arange(len(known)), xp.argmax(known))
     if xp is not np or isinstance(y, jax.Array):
         return jax.numpy.asarray(unmasked("y", y, known))[index]
     if isinstance(y, list | tuple):
         return [y[row] for row in index]
-    return (
-        table[index].to_native()
-        if isinstance(table, nw.Series | nw.DataFrame)
-        else np.asanyarray(y)[index]
-    )
+    is_table = isinstance(wrap("y", y), nw.Series | nw.DataFrame)
+    return rows_of(y if is_table else np.asanyarray(y), index)
 
 
 def _require_numbers(name: str, table: nw.DataFrame) -> None:

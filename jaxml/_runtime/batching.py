@@ -69,11 +69,8 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         return jax.tree.map(lambda leaf: leaf[:count], _spread(program, mesh, shared, indices))
     workers = min(count, threads.cores()) if on_cpu() and devices.current() is None else 1
     if size is None:
-        size = (
-            int(np.clip(count // (16 * workers * ways), 1, 16))
-            if on_cpu()
-            else min(-(-count // ways), AT_ONCE)
-        )
+        on_cores = int(np.clip(count // (16 * workers * ways), 1, 16))
+        size = on_cores if on_cpu() else min(-(-count // ways), AT_ONCE)
     while True:
         chunks = padded_range(count, size * ways).reshape(-1, size * ways)
         runner, *fixed = (program,) if mesh is None else (_spread, program, mesh)
@@ -81,18 +78,15 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
         results = 2 * len(chunks) * memory.size_of(lowered.out_info)
         memory.require_room(results, memory.on_host(), f"Holding {count:,} fits", memory.FEWER_FITS)
         compiled, needs = lowered.compile(), runner.memory(*fixed, shared, chunks[0])
-        working, held = (
-            needs.temp_size_in_bytes + needs.output_size_in_bytes,
-            needs.argument_size_in_bytes,
-        )
+        working = needs.temp_size_in_bytes + needs.output_size_in_bytes
+        held = needs.argument_size_in_bytes
         if size == 1 or held + working <= memory.on_device():
             break
         size = int(np.clip(size * (memory.on_device() - held) // working, 1, size // 2))
     memory.require_room(held + working, memory.on_device(), "One fit", _SMALLER_FITS)
     workers = min(workers, max(1, (memory.on_device() // 2 - held) // max(working, 1)))
-    return jax.tree.map(
-        lambda *parts: np.concatenate(parts)[:count], *_run(compiled, shared, chunks, workers)
-    )
+    by_chunk = _run(compiled, shared, chunks, workers)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *by_chunk)
 
 
 def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """Keeps a failed fit's NaN in its own derivatives, and out of its neighbours'."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,6 +41,11 @@ def differentiable_where(ok: jax.Array, values: jax.Array) -> jax.Array:
 def undefined_unless(ok: jax.Array, values: jax.Array) -> jax.Array:
     """A result, whose leading axes are those of `ok`. Where that is false, its slopes are NaN."""
     return _marked(_leading(ok, values), values, True)
+
+
+def map_traced_floats(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
+    """Applies a function to each leaf that may have a derivative."""
+    return jax.tree.map(lambda a: function(a) if is_traced(a) and is_float(a) else a, tree)
 
 
 def blanked(ok: Any, values: Any) -> Any:

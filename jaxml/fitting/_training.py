@@ -23,7 +23,7 @@ from jaxml._math.arrays import Array, loop_map, on_cpu, on_host, portable
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime import devices, placement
-from jaxml._runtime.failures import replaced, undefined_unless
+from jaxml._runtime.failures import map_traced_floats, replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import can_widen, following, to_device
 from jaxml._runtime.rounding import is_out_of_range
@@ -134,12 +134,9 @@ def train(
         found = solver.solve_by_epoch(work, functools.partial(watch, work))
     if is_traced(valid, folds, weight):
         valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
-
-        def spoil(leaf: Any) -> Any:
-            return replaced(valid, leaf, np.nan) if is_float(leaf) else leaf
-
         status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
-        found = dataclasses.replace(jax.tree.map(spoil, found), status=status)
+        found = jax.tree.map(lambda a: replaced(valid, a, np.nan) if is_float(a) else a, found)
+        found = dataclasses.replace(found, status=status)
     if is_traced(work):
         found = _tied_to_inputs(work, found)
     return work, found
@@ -169,12 +166,7 @@ def with_objective(work: Work, found: Solution) -> Solution:
 
 def failures_marked(found: Solution) -> Solution:
     """The same values. Those of a fit that failed have NaN for derivatives."""
-
-    def mark(leaf: Any) -> Any:
-        moves = is_traced(leaf) and is_float(leaf)
-        return undefined_unless(usable(found.status), leaf) if moves else leaf
-
-    return jax.tree.map(mark, found)
+    return map_traced_floats(lambda leaf: undefined_unless(usable(found.status), leaf), found)
 
 
 @portable

@@ -21,7 +21,7 @@ from jaxml._math.arrays import namespace
 from jaxml._math.output import Kind, Output
 from jaxml._math.rows import by_rows
 from jaxml._math.special import with_slope_of
-from jaxml._runtime.failures import differentiable_where
+from jaxml._runtime.failures import differentiable_where, map_traced_floats
 from jaxml._runtime.trees import Batch, is_float
 from jaxml.metrics._scoring import Scoring
 
@@ -54,12 +54,9 @@ _with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
 
 def constant_unless(flag: jax.Array, tree: Any) -> Any:
     """The same values, through which no derivative passes if `flag` is false, not even NaN."""
-
-    def gated(leaf: Any) -> Any:
-        moves = is_traced(leaf) and is_float(leaf)
-        return jnp.where(flag, leaf, stop_gradient(leaf)) if moves else leaf
-
-    return jax.tree.map(gated, tree) if is_traced(flag) else tree
+    if not is_traced(flag):
+        return tree
+    return map_traced_floats(lambda leaf: jnp.where(flag, leaf, stop_gradient(leaf)), tree)
 
 
 def first_for_others(flags: jax.Array) -> jax.Array:

@@ -3,12 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
-import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxml._data.inputs import numbered
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
+from jaxml._input.labels import categories_of
 from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import host, is_float
 
@@ -36,7 +36,7 @@ def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> 
         require(values == values, "stratify", values, "have no missing values")
         size = {"size": values.size} if is_traced(values) else {}
         values = namespace(values).unique(values, return_inverse=True, **size)[1]
-    if values.dtype.kind not in "iu" or _is_categorical(stratify):
+    if values.dtype.kind not in "iu" or categories_of("stratify", stratify).levels:
         return numbered("stratify", values, n), np.False_
     ids = numbered("stratify", values, n)
     xp = namespace(ids)
@@ -59,12 +59,3 @@ def _of_groups(ids: np.ndarray, members: np.ndarray, width: int) -> np.ndarray:
     means = np.bincount(members, ids) / np.bincount(members)
     bins = np.clip(len(means) // width, 1, _BINS_FOR_GROUPS)
     return (np.argsort(np.argsort(means, kind="stable")) * bins // len(means))[members]
-
-
-def _is_categorical(value: Any) -> bool:
-    table = nw.from_native(value, pass_through=True, allow_series=True)
-    if isinstance(table, nw.Series):
-        return table.dtype in (nw.Categorical, nw.Enum)
-    if isinstance(table, nw.DataFrame | nw.LazyFrame):
-        return table.collect_schema().dtypes()[0] in (nw.Categorical, nw.Enum)
-    return hasattr(value, "categories") or hasattr(value, "dictionary")

@@ -261,9 +261,7 @@ class CustomPredictor(Predictor):
         predict = recall(self.traces, self.forward, params, *row)
         rows = inputs.x, inputs.offset
         check_integers(inputs, "x", predict, (params,), rows, inputs.weight, self.at_once)
-        return _outputs(
-            *to_device((predict, params, (inputs.x, inputs.offset, None))), self.at_once
-        )
+        return _outputs(*to_device((predict, params, (*rows, None))), self.at_once)
 
     def has_float32_params(self, params: Parts) -> bool:
         return params.free[0].dtype == jnp.float32
