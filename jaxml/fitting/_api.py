@@ -29,7 +29,7 @@ from jaxml._runtime.precision import following, in_float64, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.fitting import _going_on, _training
 from jaxml.fitting._warnings import warn_of_failures
-from jaxml.models._groups import all_in_float32, bind, checked_model
+from jaxml.models._groups import all_in_float32, bind
 
 
 def fit(
@@ -95,7 +95,7 @@ def _fit(
     )
     inputs.key, inputs.groups = key, folds.groups
     if earlier is not None:
-        model = checked_model(model).going_on(earlier.predictor, earlier.solution.params)
+        model = _going_on.model_from(earlier, model, inputs)
     batch = bind([model], inputs, init)
     keys = _training.seed_keys(key, 1, batch)
     predictor = batch[0].predictors[0]

@@ -4,13 +4,14 @@ import dataclasses
 import itertools
 from typing import Any
 
-from jaxml._core.contracts import Predictor, Solution
+from jaxml._core.contracts import Model, Predictor, Solution
 from jaxml._core.fit import Fit, require_single
 from jaxml._core.status import warn
 from jaxml._data.inputs import Inputs
 from jaxml._input.checks import require_parameters
 from jaxml._math.arrays import namespace
 from jaxml._runtime.trees import host, identical, take
+from jaxml.models._groups import bind, checked_model
 
 
 def start_of(init: Any) -> Any:
@@ -22,8 +23,22 @@ def start_of(init: Any) -> Any:
     return init
 
 
+def model_from(earlier: Fit, model: Model, inputs: Inputs) -> Model:
+    """The model with the earlier fit's preprocessing."""
+    model = checked_model(model).going_on(earlier.predictor, earlier.solution.params)
+    if earlier.predictor.terms:  # Binding the parameters would blame their shape, and not say why.
+        _require_same_meaning(earlier, bind([model], inputs)[0].predictors[0], inputs)
+    return model
+
+
 def checkpoint_of(earlier: Fit, predictor: Predictor, inputs: Inputs) -> Any:
-    """The earlier fit's, as a batch of one. Raises if its parameters meant something else."""
+    """The earlier fit's, as a batch of one."""
+    _require_same_meaning(earlier, predictor, inputs)
+    return take(inputs.precision.cast(host(earlier.solution.checkpoint)), (None, None, None))
+
+
+def _require_same_meaning(earlier: Fit, predictor: Predictor, inputs: Inputs) -> None:
+    """Raises if the earlier fit's parameters were for other classes, columns or levels."""
     old = earlier.predictor
     if old.classes != predictor.classes:
         raise ValueError(
@@ -35,7 +50,6 @@ def checkpoint_of(earlier: Fit, predictor: Predictor, inputs: Inputs) -> Any:
     if bool(earlier.columns) == bool(inputs.columns) and old.terms and predictor.terms:
         remedy = "Use rows with the same levels, or all the rows with weight= to choose among them"
         _require_same("term", old.terms, predictor.terms, remedy)
-    return take(inputs.precision.cast(host(earlier.solution.checkpoint)), (None, None, None))
 
 
 def _require_same(kind: str, old: Any, new: Any, remedy: str) -> None:

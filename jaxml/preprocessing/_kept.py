@@ -30,14 +30,19 @@ class _Kept(Step):
         features, unseen, notes = self.learnt.read(frame, inputs)
         if np.any(unseen & (is_traced(inputs.weight) or host(inputs.weight) > 0)):
             raise ValueError(f"init has no term for {notes[0]}, which its rows lacked.")
-        # Only by running it can one tell that the step is not, say, another formula.
-        if _sources(*self.step.learn(frame, inputs)) != _sources(self.learnt, features):
-            raise ValueError(OTHER_STEPS)
+        # Only by running it can one tell that it is no other formula, and that no level is absent.
+        old, new = _names(features), _names(self.step.learn(frame, inputs)[1])
+        if old != new:
+            raise ValueError(
+                "init was fitted with other preprocessing, or to rows with other levels or gaps: "
+                f"only it or these rows have the terms {sorted(old ^ new)!r:.200}. Use the same "
+                "steps, and rows that have every level."
+            )
         return self.learnt, features
 
 
-def _sources(learnt: Learnt, features: Frame) -> set[object]:
-    return set(map(learnt.source, names_or_positions(features.names, features.width)))
+def _names(features: Frame) -> set[str]:
+    return set(names_or_positions(features.names, features.width))
 
 
 def kept_steps(steps: Steps, earlier: Predictor) -> Steps:

@@ -243,3 +243,19 @@ def test_the_winner_of_a_search_goes_on_but_the_search_does_not():
 def test_without_the_average_it_goes_on_from_the_fits_parameters():
     first = jm.fit(sloping(steps=10, average=0.8), X, Y)
     assert_allclose(jm.fit(sloping(steps=2), X, Y, init=first).params, first.params + 2)
+
+
+@pytest.mark.parametrize("preprocess", [None, preprocessing.formula("a + site")])
+@pytest.mark.parametrize("make", [models.linear, lambda **k: models.mlp(3, solver=STILL, **k)])
+def test_rows_that_lack_a_level_are_refused_by_its_name(make, preprocess):
+    table = pd.DataFrame({"a": X[:, 0], "site": np.resize(["east", "north", "west"], 50)})
+    model, rest = make(preprocess=preprocess), table["site"].to_numpy() != "west"
+    first = jm.fit(model, table, Y, key=KEY)
+    with pytest.raises(ValueError, match=r"init was fitted with .*site\[(T.)?west\]"):
+        jm.fit(model, table[rest], Y[rest], key=KEY, init=first)
+
+
+def test_rows_that_lack_a_class_are_refused_by_name():
+    labels, model = np.arange(50) % 3, models.softmax(1.0)
+    with pytest.raises(ValueError, match=r"fitted to the classes \(0, 1, 2\)"):
+        jm.fit(model, X[labels > 0], labels[labels > 0], init=jm.fit(model, X, labels))
