@@ -191,6 +191,8 @@ def test_levels_that_leave_out_a_value_are_reported():
         "I((day - day.min()).dt.days)",
         "town.map(town.value_counts())",
         "lag(a)",
+        "C(town, levels=town.unique())",
+        "C(town, contr.treatment(town.mode()[0]))",
         "a.where(a > 0, np.mean)",
         "I(a * np.arange(72))",
     ],

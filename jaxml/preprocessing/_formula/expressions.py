@@ -62,9 +62,10 @@ class Expression(NamedTuple):
             with np.errstate(all="ignore"):
                 return eval(self.code, scope)
         except Exception as error:
+            hint = ". Put a name such as `wt.loss` in backticks, and write NumPy's as np.sqrt."
             raise ValueError(
                 f"The formula cannot be evaluated on x. {self.text} raises "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {error}{hint * isinstance(error, NameError)}"
             ) from error
 
     @property
@@ -76,6 +77,14 @@ class Expression(NamedTuple):
             ):
                 return True
         return bool(self.attributes & _GAP_TESTS)
+
+    def codes_by_rows(self, columns: Collection[str]) -> bool:
+        """Whether it takes its levels or contrasts from the data, as `C(a, levels=a.unique())`."""
+        match self.tree:
+            case ast.Call(_, [_, *rest], keywords) if _is_coded(self.tree):
+                nodes = (node for argument in (*rest, *keywords) for node in ast.walk(argument))
+                return any(self.names.get(ast.unparse(node)) in columns for node in nodes)
+        return False
 
     def is_rowwise(self, columns: Collection[str]) -> bool:
         """Whether it is made only of operations that are known to treat each row alone."""

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Each distinct row is evaluated alone up to this many, which take about 0.2 s. More go in groups.
 _MOST_PARTS = 2000
+_OTHER_ROWS = "The formula's term {} depends on the other rows, so it would see held-out ones."
 
 
 class Values(NamedTuple):
@@ -54,6 +55,8 @@ class Factor(NamedTuple):
         """Learns the knots, scales and levels of the training `rows`."""
         factor = Factor(text, is_name, collections.defaultdict(dict), (), None)
         columns, uses_codes = factor._columns(table), "cat" in factor.expression.attributes
+        if factor.expression.codes_by_rows(list(columns)):
+            raise ValueError(_OTHER_ROWS.format(text) + " Write its levels in.")
         value = factor.expression(columns[rows], factor.states)
         closed = (
             c for c in columns if c in table.unseen and (uses_codes or columns[c].cat.ordered)
@@ -139,9 +142,8 @@ class Factor(NamedTuple):
             same = False
         if not same:
             raise ValueError(
-                f"The formula's term {self.text} depends on the other rows, so it would see "
-                "held-out ones. Use center() or scale(), which learn from the training rows, or "
-                "write the number in."
+                _OTHER_ROWS.format(self.text) + " Use center() or scale(), which learn from the "
+                "training rows, or write the number in."
             )
 
 
