@@ -9,7 +9,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import assert_all_finite, column_or_1d
 
 from jaxml._input.labels import categories_of
-from jaxml._input.unboxing import enum_values
+from jaxml._input.tables import read
 from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml.families._ordinal import Ordinal
@@ -17,9 +17,14 @@ from jaxml.fitting._api import from_output
 from jaxml.sklearn._adapter import Adapter, row_weights
 
 
-def _without_enums(y: Any) -> Any:
-    """scikit-learn would spell a list's members by name, cut to the length of their values."""
-    return enum_values(list(y)) if isinstance(y, list | tuple) else y
+def _labels(y: Any) -> np.ndarray:
+    """scikit-learn would make floats of nullable or long integers, and cut enums' names short."""
+    return column_or_1d(y if y is None or isinstance(y, np.ndarray) else read("y", y), warn=True)
+
+
+def _numbered(labels: np.ndarray) -> np.ndarray:
+    """Labels that scikit-learn can take. It knows no objects but text."""
+    return np.unique(labels, return_inverse=True)[1] if labels.dtype == object else labels
 
 
 class Classifier(ClassifierMixin, Adapter):
@@ -56,9 +61,9 @@ class Classifier(ClassifierMixin, Adapter):
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None, offset: Any = None
     ) -> Self:
         """Fits the model. `groups` are kept together in the folds. `offset` is as for `jm.fit`."""
-        X, labels = self._checked(X, reset=True), column_or_1d(_without_enums(y), warn=True)
+        X, labels = self._checked(X, reset=True), _labels(y)
         assert_all_finite(labels, input_name="y")
-        check_classification_targets(labels)
+        check_classification_targets(_numbered(labels))
         if len(found := np.unique(labels)) == 1:
             raise ValueError(f"y holds one class, {found[0]!r}, and a classifier needs two.")
         if len(found) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
@@ -95,7 +100,11 @@ class Classifier(ClassifierMixin, Adapter):
         """The accuracy. It takes the arguments of `fit`, and does not depend on `groups`."""
         predicted = self.predict(X, offset=offset)
         weight = row_weights(sample_weight, len(predicted))
-        return accuracy_score(_without_enums(y), predicted, sample_weight=weight)
+        labels = _labels(y)
+        if object in (labels.dtype, predicted.dtype):
+            both = _numbered(np.concatenate([labels, predicted], dtype=object))
+            labels, predicted = np.split(both, [len(labels)])
+        return accuracy_score(labels, predicted, sample_weight=weight)
 
     @property
     def coef_(self) -> np.ndarray:

@@ -180,3 +180,24 @@ def test_score_takes_the_arguments_of_fit(weight):
     logits = X @ estimator.coef_[0] + estimator.intercept_ + options["offset"]
     wanted = np.average((logits > 0) == (Y > 0), weights=np.ravel(weight) * np.ones(len(Y)))
     assert_allclose(estimator.score(X, Y > 0, **options), wanted)
+
+
+@pytest.mark.parametrize(
+    "pair, dtype",
+    [
+        ([1, 2**63 + 1], None),
+        ([-1, 2**64 + 1], None),
+        ([2**63 + 1, 2**63 + 2], "UInt64"),
+        ([2**63 + 1, 2**63 + 2], "uint64[pyarrow]"),
+        ([2**62 + 1, 2**62 + 2], "Int64"),
+        ([False, True], "boolean"),
+    ],
+)
+def test_labels_keep_their_digits_and_their_type(pair, dtype):
+    codes = (np.median(Y) < Y).astype(int)
+    labels = [pair[code] for code in codes]
+    labels = labels if dtype is None else pd.Series(labels, dtype=dtype)
+    ours, plain = (Classifier(models.logistic, l2=1.0).fit(X, y) for y in (labels, codes))
+    assert repr(ours.classes_.tolist()) == repr(pair)
+    assert ours.predict(X).tolist() == [pair[code] for code in plain.predict(X)]
+    assert ours.score(X, labels) == plain.score(X, codes)
