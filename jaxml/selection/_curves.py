@@ -13,6 +13,7 @@ from jaxml._data.inputs import column, count_rows, read_features
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
 from jaxml._input.indexes import require_one_order
+from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
 from jaxml._runtime.copies import like
 from jaxml._runtime.trees import host, stack
@@ -85,17 +86,18 @@ def learning_curve(
     splits = grouped("folds", read_folds(folds, n), groups, counted)[0]
     trains, tests = splits.masks()
     trains = trains & weighted[None]
-    available, wanted = trains.sum(axis=1), np.atleast_1d(sizes)
+    draw = draws(key, 1, n, 0)[0]
+    xp, available, wanted = namespace(draw, splits), trains.sum(axis=1), np.atleast_1d(sizes)
     if wanted.dtype.kind == "f":
         require((wanted > 0) & (wanted <= 1), "sizes", wanted, "be integers, or fractions up to 1")
-        counts = np.maximum(np.round(wanted[:, None] * available), 1)
+        counts = (wanted[:, None] * available[None]).round().clip(1)
     else:
         least = available.min()
         require((wanted > 0) & (wanted <= least), "sizes", wanted, f"lie in 1..{least}")
-        counts = wanted[:, None] + 0 * available
-    draw = draws(key, 1, n, 0)[0]
-    order = np.argsort(draw if splits.groups is None else draw[splits.groups], kind="stable")
-    ranks = np.cumsum(trains[:, order], axis=1)[:, np.argsort(order)]
+        counts = namespace(available).minimum(wanted[:, None], available[None])
+    draw = draw if splits.groups is None else xp.take(draw, splits.groups)
+    order = xp.argsort(draw, stable=True)
+    ranks = xp.asarray(trains)[:, order].cumsum(axis=1)[:, order.argsort()]
     results = []
     with progress.bar(options.pop("progress", None)):
         for number, count in enumerate(counts):

@@ -111,3 +111,12 @@ def test_progress_shows_only_when_asked_or_watched(capsys):
     assert capsys.readouterr().err == ""
     jm.cross_validate(models.linear(1), X, Y, FOLDS, progress=True)
     assert "100%" in capsys.readouterr().err
+
+
+def test_a_learning_curve_takes_a_traced_key():
+    def curve(key):
+        result = jm.learning_curve(models.linear(1.0), X, Y, 2, key=key, sizes=[20])
+        return result.mean["loss"]
+
+    keys = jax.random.split(KEY)
+    assert_allclose(jax.jit(jax.vmap(curve))(keys), [curve(key) for key in keys], 1e-4)
