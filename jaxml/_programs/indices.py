@@ -1,9 +1,11 @@
 """Finds the indices in a jaxpr that JAX would clamp, drop or fill if they were out of range."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.lax import GatherScatterMode
@@ -11,7 +13,11 @@ from jax.lax import GatherScatterMode
 from jaxml._programs import jaxprs
 
 OUT_OF_RANGE = "index {} is out of range for an axis of size {}"
-REMEDY = "Number groups or tokens from 0 and give the array an entry for each, or clip the index."
+REMEDY = (
+    "Number groups or tokens from 0, and give the array an entry for each. If it is meant, read "
+    "with jnp.take(a, i, mode='clip') and write with jnp.where(jnp.arange(len(a)) == i, new, a), "
+    "since JAX keeps no record of a mode= on a.at[i]."
+)
 
 # What JAX does to a constant on its way to becoming an index.
 _ON_CONSTANTS: dict[str, Callable[..., np.ndarray]] = {
@@ -33,11 +39,17 @@ _ON_CONSTANTS: dict[str, Callable[..., np.ndarray]] = {
 def is_unguarded(eqn: Any) -> bool:
     """Whether an equation indexes, and its author gave no meaning to an index out of range."""
     name = eqn.primitive.name
-    if name == "scatter-add" and _is_discrete(eqn.invars[0]):
+    if name == "scatter-add" and (_is_discrete(eqn.invars[0]) or _is_binning(eqn)):
         return False  # `jnp.nonzero` and `jnp.repeat` count so, and drop indices on purpose.
     if name == "gather" or name.startswith("scatter"):
         return eqn.params["mode"] != GatherScatterMode.CLIP and not _has_chosen_fill(eqn)
     return name in ("dynamic_slice", "dynamic_update_slice")
+
+
+def _is_binning(eqn: core.JaxprEqn) -> bool:
+    """Whether it was traced in `jnp.histogram` or `jnp.bincount`, which skip what has no bin."""
+    stack = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else ()
+    return any(inspect.unwrap(f).__code__ in stack for f in (jnp.histogram, jnp.bincount))
 
 
 def _has_chosen_fill(eqn: Any) -> bool:
@@ -107,7 +119,7 @@ def check_constants(closed: Any) -> bool:
                         unchecked.append(eqn)
                     elif starts.size and (first := first_outside(starts, size, length))[0]:
                         cause = OUT_OF_RANGE.format(first[1], size)
-                        raise ValueError(f"In your function, {cause}.")
+                        raise ValueError(f"In your function, {cause}. {REMEDY}")
             else:
                 for child in jaxprs.inner(list(eqn.params.values())):
                     follow(child)

@@ -120,6 +120,9 @@ def test_an_index_that_has_a_meaning_out_of_range_is_allowed():
             table().at[i].get(mode="fill", fill_value=1),
             jnp.take(table(), i, mode="clip"),
             jnp.nonzero(table().ravel() > i, size=2),
+            jnp.histogram(i * 1.0, jnp.arange(3.0)),
+            jnp.bincount(i[None], jnp.ones(1), length=2),
+            jnp.where(jnp.arange(4) == i, 1, table()[:, 0]),
             jnp.where(i < 4, 0, jax.lax.cond(i == 2, lambda: table()[i, 0], lambda: 0.0)),
         )
 
