@@ -66,13 +66,16 @@ def callables(**functions: Any) -> None:
             raise ValueError(f"{name} must be a function, but it is {type(function).__name__}.")
 
 
-def refuse_distribution(name: str, value: object) -> None:
+def refuse_distribution(name: str, value: object, is_number: bool = False) -> None:
     """Raises for another library's distribution, which may be callable but gives no density so."""
-    if any(hasattr(value, method) for method in ("log_prob", "logpdf", "logpmf")):
-        kind = value if isinstance(value, type) else type(value)
+    kind = value if isinstance(value, type) else type(value)
+    if hasattr(kind, "log_prob") or hasattr(kind, "logpdf") or hasattr(kind, "logpmf"):
+        found = f"but it is the distribution {kind.__module__}.{kind.__name__}"
+        if is_number:
+            raise ValueError(f"{name} must hold real numbers, {found}.")
         raise ValueError(
-            f"{name} must be a function, but it is the distribution {kind.__module__}."
-            f"{kind.__name__}. Write one that calls jaxml.likelihoods, or a JAX library's log_prob."
+            f"{name} must be a function, {found}. Write one that calls jaxml.likelihoods, or a JAX "
+            "library's log_prob."
         )
 
 

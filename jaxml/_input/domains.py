@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._input.arrays import unmasked
-from jaxml._input.checks import contrasted, is_traced, require
+from jaxml._input.checks import contrasted, is_traced, refuse_distribution, require
 from jaxml._programs import transforming
 
 
 def as_array(values: Any, name: str = "An array") -> Any:
     """A tracer if the values are traced, else NumPy, which stays concrete inside `jit`."""
+    refuse_distribution(name, values, is_number=True)
     values = unmasked(name, values)
     return jnp.asarray(values) if is_traced(values) else np.asarray(values)
 

@@ -61,6 +61,19 @@ def test_a_distribution_is_refused(given):
         jm.fit(level(log_prior=lambda params: given), X, Y)
 
 
+@pytest.mark.parametrize("given", [Normal(), stats.norm(0, 1)])
+def test_a_distribution_is_no_number(given):
+    for call in [
+        lambda: models.linear(l2=given),
+        lambda: priors.normal(0, given),
+        lambda: jm.likelihoods.normal(1.0, 0.0, given),
+        lambda: constraints.greater_than(given),
+        lambda: losses.huber(1.0, 2.0, delta=given),
+    ]:
+        with pytest.raises(ValueError, match="must hold real numbers, but it is the distribution"):
+            call()
+
+
 def test_a_fit_is_not_its_parameters():
     model = models.linear(1.0)
     fit = jm.fit(model, X, Y)
