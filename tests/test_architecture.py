@@ -16,6 +16,7 @@ LAYERS = [
     "_data",
     "_core",
     "families penalties preprocessing constraints",
+    "_objective",
     "solvers",
     "models",
     "fitting",

@@ -43,3 +43,6 @@ class CountCoefficients(NamedTuple):
     coef: Array
     intercept: Array
     concentration: Array
+
+
+LinearParams = Coefficients | OrdinalCoefficients | CountCoefficients

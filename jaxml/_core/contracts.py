@@ -249,6 +249,11 @@ class Bound(abc.ABC):
         return False
 
     @property
+    def scored_beside_training(self) -> bool:
+        """If it `couples_scores`, whether held-out rows count by what they add to the others."""
+        return False
+
+    @property
     def full_batches(self) -> bool:
         """Whether a training batch must have no padding."""
         return False

@@ -52,7 +52,7 @@ class Design(HasRows):
 
     @abc.abstractmethod
     def gram(self, weight: Array) -> Array:
-        """`x.T @ diag(weight) @ x`, for weights that are not negative."""
+        """`x.T @ diag(weight) @ x`."""
 
     @abc.abstractmethod
     def squares(self, weight: Array) -> Array:
@@ -88,7 +88,9 @@ class Design(HasRows):
 
     def working_times(self, scaling: Scaling, coef: Array) -> Array:
         """The product with the working columns of a `scaling`."""
-        return self.standardized(scaling.center, scaling.factor).times(with_first(0, coef.T).T)
+        return self.standardized(scaling.center, scaling.factor).times(
+            prepend_intercept(0, coef.T).T
+        )
 
     def times_by_block(self, coef: Array) -> Array:
         """For rows that lead with blocks, from `(blocks, fits, d)` to `(blocks, fits, rows)`."""
@@ -138,8 +140,7 @@ class Dense(Design):
         return linalg.product(residual.T, self.x).T
 
     def gram(self, weight: Array) -> Array:
-        root = self.x * namespace(weight).sqrt(weight)[:, None]
-        return root.T @ root
+        return linalg.gram(self.x, weight)
 
     def squares(self, weight: Array) -> Array:
         return (weight.T @ self.x**2).T
@@ -247,7 +248,7 @@ class Standardized(Design):
         return Scaling.of(self.dense(), weight, intercept)
 
     def dense(self) -> Array:
-        return with_first(1, _mapped(self.base.dense(), self.center, self.factor))
+        return prepend_intercept(1, _mapped(self.base.dense(), self.center, self.factor))
 
     def _of_base(self, coef: Array) -> tuple[Array, Array]:
         """The same linear function, as an intercept and the base's coefficients."""
@@ -313,7 +314,7 @@ def _mapped(x: Array, center: Array | None, factor: Array | None) -> Array:
     return x if factor is None else x * factor[None]
 
 
-def with_first(value: Array, rest: Array) -> Array:
+def prepend_intercept(value: Array, rest: Array) -> Array:
     """Puts the intercept's entry before the columns', along the last axis."""
     xp = namespace(value, rest)
     return xp.concatenate([xp.full((*rest.shape[:-1], 1), value, rest.dtype), rest], axis=-1)

@@ -1,7 +1,5 @@
 """The centre and the spread of the columns of some weighted rows."""
 
-import dataclasses
-
 import numpy as np
 
 from jaxml._math.arrays import Array, namespace, stop_gradient
@@ -58,12 +56,6 @@ class Scaling:
         )
         variance = square - intercept * mean**2
         return Scaling(center, reach * xp.sqrt(xp.where(varies, variance, 1)), varies)
-
-    def keeping(self, form: Array | None) -> "Scaling":
-        """With the constant columns whose coefficients a quadratic form ties to the others'."""
-        if form is None:
-            return self
-        return dataclasses.replace(self, varies=self.varies | ((form.diagonal() > 0) & ~self.held))
 
     @property
     def factor(self) -> Array:

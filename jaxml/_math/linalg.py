@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from scipy.linalg import blas, lapack
 
 from jaxml._math import threads
@@ -43,6 +44,30 @@ def inverse(matrix: Array) -> Array:
     both = lower.T + lower
     np.fill_diagonal(both, lower.diagonal())
     return both
+
+
+def solve_positive(matrix: Array, columns: Array) -> Array:
+    """Solves with a positive definite matrix."""
+    if namespace(matrix, columns) is jnp:
+        return jax.scipy.linalg.cho_solve((cholesky(matrix), True), columns)
+    return routine("potrs", matrix.dtype)(cholesky(matrix), columns, lower=True)[0]
+
+
+def gram(x: Array, weight: Array) -> Array:
+    """`x.T @ diag(weight) @ x`. The host halves the work if no weight is negative."""
+    if namespace(x, weight) is jnp or weight.min(initial=0) < 0:
+        return (x * weight[:, None]).T @ x
+    root = x * np.sqrt(weight)[:, None]
+    return root.T @ root
+
+
+def sparse_product(mostly_zero: Array, matrix: Array) -> Array:
+    """`mostly_zero @ matrix`. The host skips the zeros of a large one."""
+    if namespace(mostly_zero, matrix) is jnp or mostly_zero.size < 2**14:
+        return mostly_zero @ matrix
+    if np.count_nonzero(mostly_zero) > mostly_zero.size / 20:
+        return mostly_zero @ matrix
+    return scipy.sparse.csr_array(mostly_zero) @ matrix
 
 
 def symmetric_products(vectors: Array, matrices: Array) -> Array:

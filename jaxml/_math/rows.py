@@ -12,9 +12,12 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import Array, compiling, namespace, sized_for_device
+from jaxml._math.arrays import Array, compiling, loop_map, namespace, padded_range, sized_for_device
 
 T = TypeVar("T")
+
+# Matrix products with fewer items than this wait on memory.
+_LEAST_BLOCK = 8
 
 
 class HasRows(abc.ABC):
@@ -144,6 +147,24 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
     begins = np.arange(0, n, size)
     runs = np.array_split(begins, min(len(begins), 4 * threads.cores()))
     return total(threads.parallel(lambda run: total(map(of_block, run)), runs))
+
+
+def map_blocks(function: Callable[[Callable[[Array], Array]], T], n: int, most: int) -> T:
+    """Joins a function's results on blocks of `n` items, so that its temporaries stay small.
+
+    Args:
+        function: Takes one that cuts a block from the first axis of an array. Its results lead
+            with the block's items.
+        n: The number of items.
+        most: The most that suit a CPU's cache.
+    """
+    count = -(-n // max(_LEAST_BLOCK, sized_for_device(most, compiling())))
+    if count <= 1:
+        return function(lambda array: array)
+    size = -(-n // count)
+    blocks = padded_range(n, size).reshape(-1, size)
+    parts = loop_map(lambda index: function(lambda a: take_rows(a, index)), blocks, heavy=True)
+    return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:n], parts)
 
 
 def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int, shards: int) -> T:

@@ -52,6 +52,8 @@ class OnHost:
         return self.transposed @ np.asarray(residual)
 
     def gram(self, weight: Array) -> Array:
+        if weight.min(initial=0) < 0:
+            return self.gram(np.maximum(weight, 0)) - self.gram(np.maximum(-weight, 0))
         matrix, root = self.matrix, self._root(weight)
         if not is_dense_enough(matrix.nnz, *matrix.shape):
             return (root.T.tocsr() @ root).toarray()

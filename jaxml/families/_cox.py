@@ -6,10 +6,11 @@ count `1 - k / d`. Every sum over risk sets is a running sum, so a pass takes li
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from jaxml._core.coefficients import Coefficients, LinearParams
+from jaxml._core.status import Status
 from jaxml._data.classes import Classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.stager import Stager
@@ -28,8 +29,9 @@ from jaxml._math.arrays import (
 )
 from jaxml._math.survival import Ranking, narrowed
 from jaxml._runtime.trees import frozen, host
+from jaxml.families._extra import Extra
 from jaxml.families._family import Family, Targets
-from jaxml.families._joint import Anchored, Joint, by_row
+from jaxml.families._profile import Anchored, Profiled, by_row
 
 
 @frozen
@@ -44,7 +46,7 @@ class PartialLikelihood(Family):
 
     name, kind = "cox", "log_mean"
     portable = couples_rows = True
-    ranking: Any = None
+    ranking: Ranking = None  # type: ignore[assignment]
     places: Array = None
     weight: Array = None
     mass: Array = None
@@ -168,17 +170,33 @@ def _needless_rise(z: Array) -> Array:
     return xp.maximum(jumps + math.log(np.finfo(z.dtype).eps) - 5, 0).cumsum(axis=-1)
 
 
+class BaselineHazard(Extra):
+    """The partial likelihood is the profile over it."""
+
+    replaces_intercept = implicit = True
+
+    def judged(
+        self, params: LinearParams, status: Array, shrinks: Array
+    ) -> tuple[Coefficients, Array]:
+        """Rows with no event have no loss, so a penalty on every term alone sets the optimum."""
+        xp = namespace(params, status, shrinks)
+        flat = (params.intercept == -np.inf) & shrinks & (status == int(Status.NO_OPTIMUM))
+        coef = xp.where(flat[..., None], stop_gradient(params.coef), params.coef)
+        return Coefficients(coef, xp.where(flat, 0, params.intercept)), xp.where(flat, 0, status)
+
+
 @frozen
-class Cox(Joint):
+class Cox(Profiled):
     """Proportional hazards. `y` holds a time, and whether an event ended it."""
 
     name, kind, loss_name = "cox", "log_mean", "negative log partial likelihood"
+    extra = BaselineHazard()
 
     def on(self, y: Array, weight: Array) -> Family:
         share = weight / weight.sum()
         return Anchored(PartialLikelihood().on(y, weight), share, y[1] @ share)
 
-    def given(self, params: Any) -> Family:
+    def given(self, params: LinearParams) -> Family:
         return PartialLikelihood()
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:

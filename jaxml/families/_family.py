@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from jaxml._core.coefficients import LinearParams
 from jaxml._data.classes import Classes, resolve
 from jaxml._data.inputs import Inputs, column
 from jaxml._data.stager import Stager
@@ -18,6 +19,7 @@ from jaxml._math.output import Kind
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import is_float
+from jaxml.families._extra import Extra
 
 
 class Targets(NamedTuple):
@@ -96,6 +98,10 @@ class Family(abc.ABC):
         """The family for one fit's rows, with `y` of shape `(columns, n)`."""
         return self
 
+    def given(self, params: LinearParams) -> "Family":
+        """The family with its `extra` parameters fixed at a fit's."""
+        return self
+
     def mixing(self, z: Array, y: Array) -> Callable[[Array], Array] | None:
         """If it `couples_rows`, what `(m, n)` moves add to the slope, beyond `curvature`."""
         return None
@@ -108,16 +114,15 @@ class Family(abc.ABC):
         return None
 
     def scores(self, z: Array, y: Array, columns: Array) -> Array | None:
-        """If it `couples_rows`, how each row's weight moves the gradient in `(p, n)` columns."""
+        """If it `couples_rows`, how each row's weight moves the gradient in `(p, n)` columns.
+
+        With None, JAX differentiates `on` instead.
+        """
         return None
 
     def slopes(self) -> tuple[Array, Array]:
         """If it is `kinked`, the loss's slopes where `z` is below `y`, and where it is above."""
         raise NotImplementedError(f"The {self.name} family is kinked, so it needs slopes.")
-
-    def fewest_rows(self) -> Array:
-        """If it is `kinked`, how many observations its estimate of the curvature needs."""
-        return 0
 
     def information(self, z: Array, y: Array) -> Array | None:
         """The mean of `curvature` over the distribution of `y`, if that is known."""
@@ -190,6 +195,11 @@ class Family(abc.ABC):
     def has_mean_slope(self) -> bool:
         """Whether `mean_slope` goes with `output`."""
         return type(self).output is Family.output or type(self).mean_slope is not Family.mean_slope
+
+    @property
+    def extra(self) -> Extra:
+        """The parameters that it fits beside the coefficients."""
+        return Extra()
 
     @property
     def outputs(self) -> int:

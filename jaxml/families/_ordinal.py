@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxml._core.coefficients import Coefficients, OrdinalCoefficients
 from jaxml._core.contracts import LOG_LOSS
+from jaxml._core.status import Status, usable
 from jaxml._data.classes import Classes, resolve
 from jaxml._data.inputs import Inputs
 from jaxml._data.stager import Stager
@@ -27,8 +28,9 @@ from jaxml._math.arrays import (
 )
 from jaxml._math.logits import sigmoid, softplus
 from jaxml._runtime.trees import frozen, static
+from jaxml.families._extra import Extra, ExtraDerivatives
 from jaxml.families._family import Family, Targets
-from jaxml.families._joint import Anchored, Joint, OwnDerivatives, at_root, each_fit
+from jaxml.families._profile import Anchored, Profiled, at_root, each_fit
 
 MOST_LEVELS = 200
 _MAX_STEPS = 100
@@ -218,43 +220,60 @@ class _Profile(Family):
         return while_loop(lambda s: (s[1] > eps**0.5) & (s[2] < _MAX_STEPS), advance, first)[0]
 
 
-@frozen
-class Ordinal(Joint):
-    """Proportional odds. `y` holds the levels' positions."""
+class Thresholds(Extra):
+    """One between each of some levels and the next."""
 
-    name, kind, loss_name, params = "ordinal", "logits", LOG_LOSS, OrdinalCoefficients
-    levels: int = static(default=0)
+    params, replaces_intercept = OrdinalCoefficients, True
 
-    def on(self, y: Array, weight: Array) -> Family:
-        profile = self._profile(y, weight)
-        return Anchored(profile, profile.share, (1 - profile.mass @ profile.mass) / 2)
+    def __init__(self, levels: int) -> None:
+        self.levels, self.shape = levels, (levels - 1,)
 
-    def given(self, params: Any) -> Cumulative:
-        return Cumulative(params.thresholds)
+    def names(self, classes: Classes | None) -> list[str]:
+        return [f"thresholds[{a}|{b}]" for a, b in itertools.pairwise(classes or ())]
 
-    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
-        xp, infinite = namespace(fit, z), namespace(fit).isinf(fit.intercept)
-        z, level = xp.where(infinite, 0, z), xp.where(infinite, 0, fit.intercept)
-        thresholds = self._profile(y, weight).thresholds(z) - level
-        return OrdinalCoefficients(fit.coef, xp.zeros_like(level), thresholds)
-
-    def own_derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> OwnDerivatives:
-        family, codes = self.given(params), y[0].astype("int32")
+    def derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> ExtraDerivatives:
+        family, codes = Cumulative(params.thresholds), y[0].astype("int32")
         terms, odds = family.terms(z, codes), namespace(family, codes).asarray(family.odds())[codes]
         upper, lower = (np.arange(self.levels - 1)[:, None] + j == codes[None] for j in (0, 1))
-        return OwnDerivatives(
+        return ExtraDerivatives(
             lower * (terms.below + odds)[None] - upper * (terms.above + odds)[None],
             -(upper * terms.upper[None]) - lower * terms.lower[None],
             family.in_thresholds(terms, codes, weight)[1],
         )
 
-    def own_names(self, classes: Classes | None) -> list[str]:
-        assert classes is not None
-        return [f"thresholds[{a}|{b}]" for a, b in itertools.pairwise(classes)]
+    def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> OrdinalCoefficients:
+        xp, infinite = namespace(fit, z), namespace(fit).isinf(fit.intercept)
+        z, level = xp.where(infinite, 0, z), xp.where(infinite, 0, fit.intercept)
+        thresholds = _profile(self.levels, y, weight).thresholds(z) - level
+        return OrdinalCoefficients(fit.coef, xp.zeros_like(level), thresholds)
+
+    @np.errstate(invalid="ignore")
+    def judged(
+        self, params: Any, status: Array, shrinks: Array
+    ) -> tuple[OrdinalCoefficients, Array]:
+        """A level with no rows has no width."""
+        xp, edges = namespace(params, status), params.thresholds
+        absent = xp.isinf(edges).any(axis=-1) | (xp.diff(edges) == 0).any(axis=-1)
+        return params, xp.where(absent & usable(status), np.int32(Status.CLASS_ABSENT), status)
+
+
+@frozen
+class Ordinal(Profiled):
+    """Proportional odds. `y` holds the levels' positions."""
+
+    name, kind, loss_name = "ordinal", "logits", LOG_LOSS
+    levels: int = static(default=0)
 
     @property
-    def own_shape(self) -> tuple[int, ...]:
-        return (self.levels - 1,)
+    def extra(self) -> Thresholds:
+        return Thresholds(self.levels)
+
+    def on(self, y: Array, weight: Array) -> Family:
+        profile = _profile(self.levels, y, weight)
+        return Anchored(profile, profile.share, (1 - profile.mass @ profile.mass) / 2)
+
+    def given(self, params: Any) -> Cumulative:
+        return Cumulative(params.thresholds)
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         several = (segment_sum(weight, y[0].astype("int32"), self.levels) > 0).sum() > 1
@@ -271,8 +290,9 @@ class Ordinal(Joint):
             raise ValueError(f"y holds {len(found)} levels, and the limit is {MOST_LEVELS}.")
         return Targets(Ordinal(len(found)), inputs.codes(found), found)
 
-    def _profile(self, y: Array, weight: Array) -> _Profile:
-        xp, share, codes = namespace(y, weight), weight / weight.sum(), y[0].astype("int32")
-        counts = xp.cumsum(segment_sum(share, codes, self.levels) > 0, dtype="int32")
-        codes = xp.maximum(counts[codes] - 1, 0)
-        return _Profile(codes, share, segment_sum(share, codes, self.levels), counts)
+
+def _profile(levels: int, y: Array, weight: Array) -> _Profile:
+    xp, share, codes = namespace(y, weight), weight / weight.sum(), y[0].astype("int32")
+    counts = xp.cumsum(segment_sum(share, codes, levels) > 0, dtype="int32")
+    codes = xp.maximum(counts[codes] - 1, 0)
+    return _Profile(codes, share, segment_sum(share, codes, levels), counts)

@@ -12,8 +12,9 @@ from jaxml._math.rows import on_counts
 from jaxml._math.special import stirling_slopes
 from jaxml._runtime.trees import frozen
 from jaxml.families._counts import NegativeBinomial, Poisson
+from jaxml.families._extra import Extra, ExtraDerivatives
 from jaxml.families._family import NOT_NEGATIVE, Family
-from jaxml.families._joint import Joint, OwnDerivatives, at_root, by_row, each_fit
+from jaxml.families._profile import Profiled, at_root, by_row, each_fit
 
 _MAX_STEPS = 60
 # Beyond this concentration over the typical mean, rounding hides the way from Poisson's family.
@@ -112,49 +113,53 @@ class _Profile(Family):
         return xp.where(point >= top, 0, point), ~(point >= top)
 
 
-@frozen
-class Overdispersed(Joint):
-    """Counts of variance `mean + mean**2 / concentration`."""
+class Concentration(Extra):
+    """The negative binomial's. One at a finite end of the family's window is given as NaN."""
 
-    name, kind, loss_name = "negative_binomial", "log_mean", Poisson.loss_name
-    support, params, outcome = NOT_NEGATIVE, CountCoefficients, "count"
-    has_intercept = positive = True
+    params, shape, positive = CountCoefficients, (), True
 
-    def on(self, y: Array, weight: Array) -> _Profile:
-        return _Profile(namespace(y, weight).where(weight > 0, y[0], 0), weight / weight.sum())
+    def __init__(self, family: "Overdispersed") -> None:
+        self.family = family
 
-    def given(self, params: Any) -> Family:
-        return _at(params.concentration)
+    def names(self, classes: Classes | None) -> list[str]:
+        return ["concentration"]
 
-    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
-        return CountCoefficients(*fit, self.on(y, weight).best(z))
-
-    def own_derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> OwnDerivatives:
+    def derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> ExtraDerivatives:
         xp, finite = namespace(params, z, y), params.concentration < np.inf
         size, mean, y = xp.where(finite, params.concentration, 1), xp.exp(z), y[0]
         first, second = _in_log_concentration(size, mean, y, stirling_slopes(y + size))
         mixed = size * mean * (mean - y) / (mean + size) ** 2
         parts = first[None], mixed[None], (second @ weight)[None, None]
-        return OwnDerivatives(*(finite * part for part in parts))
+        return ExtraDerivatives(*(finite * part for part in parts))
 
-    def own_names(self, classes: Classes | None) -> list[str]:
-        return ["concentration"]
-
-    def start(self, y: Array, weight: Array, offset: Array) -> Array:
-        return Poisson().start(y, weight, offset)
+    def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> CountCoefficients:
+        xp, profile = namespace(self.family, z), self.family.on(y, weight)
+        best = profile.best(z)
+        return CountCoefficients(*fit, xp.where(profile.is_held(xp.log(best)), np.nan, best))
 
 
 @frozen
-class Windowed(Overdispersed):
-    """Keeps the logarithm of the concentration within a `window`. One on an end is given as NaN."""
+class Overdispersed(Profiled):
+    """Counts of variance `mean + mean**2 / concentration`.
 
-    convex, log_scale = False, True  # Fits that share passes cannot differ in their windows.
-    window: Array
+    Attributes:
+        window: The least and the greatest logarithm of the concentration, or None for any.
+    """
+
+    name, kind, loss_name = "negative_binomial", "log_mean", Poisson.loss_name
+    support, outcome = NOT_NEGATIVE, "count"
+    window: Array = dataclasses.field(default=None, repr=False)
+
+    @property
+    def extra(self) -> Concentration:
+        return Concentration(self)
 
     def on(self, y: Array, weight: Array) -> _Profile:
-        return dataclasses.replace(Overdispersed().on(y, weight), window=self.window)
+        counts = namespace(y, weight).where(weight > 0, y[0], 0)
+        return _Profile(counts, weight / weight.sum(), self.window)
 
-    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
-        xp, profile = namespace(self, z), self.on(y, weight)
-        best = profile.best(z)
-        return CountCoefficients(*fit, xp.where(profile.is_held(xp.log(best)), np.nan, best))
+    def given(self, params: Any) -> Family:
+        return _at(params.concentration)
+
+    def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        return Poisson().start(y, weight, offset)

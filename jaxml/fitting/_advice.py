@@ -11,18 +11,17 @@ from jaxml._data.factors import levels
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
 from jaxml._runtime.trees import Batch, host
 from jaxml.models._estimated import Estimated
 from jaxml.models._groups import Group
 from jaxml.models._linear.bound import BoundLinear
-from jaxml.models._linear.joint import Profiled
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._norms import L2
 from jaxml.solvers._descent import Descent
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._glm.exact import Exact
-from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.rescaled import Rescaled
 
 _MOST_NAMED = 8
@@ -71,21 +70,21 @@ def _by_solver(model: Bound) -> dict[Status, str]:
         return _DESCENT
     if isinstance(model.solver, Converging):
         return _CONVERGING
-    if not (isinstance(model, BoundLinear) and isinstance(model.solver, Exact | Profiled)):
+    if not (isinstance(model, BoundLinear) and isinstance(model.solver, Exact)):
         return {}
     text = "Check x, y and offset for extreme values, and x for nearly collinear columns."
-    if model.shrinkage.form() is not None and not model.shrinkage.smooth:
+    if model.linear.penalty.blocks() and not model.linear.penalty.smooth:
         text = "The quadratic penalty may be too stiff beside l1, groups or bounds. Weaken it."
     elif isinstance(model.solver, Rescaled):
         text = "Check that the family's loss is finite and smooth, and convex if it has l1."
-    if np.result_type(model.shrinkage.ridge()) == np.float32:
+    if np.result_type(model.linear.penalty.ridge()) == np.float32:
         text += " An x in float64 may also help."
     return dict.fromkeys((Status.STEP_LIMIT, Status.STALLED, Status.DIVERGED), text)
 
 
 def _on_separation(model: BoundLinear, data: Data, predictor: LinearPredictor) -> str:
-    family, rows = model.family, Rows.of(data.x, data)
-    if family.portable and model.intercept and not family.kind.startswith("logit"):
+    family, rows = model.family, Rows.of(data.x, data).masked()
+    if family.portable and model.linear.intercept and not family.kind.startswith("logit"):
         with np.errstate(all="ignore"):
             level = family.start(rows.y, data.weight / data.weight.sum(), rows.offset)
         if np.isinf(level).any():
@@ -93,28 +92,29 @@ def _on_separation(model: BoundLinear, data: Data, predictor: LinearPredictor) -
     names = _separating_columns(model, data, predictor)
     subject = f"column{'s' * (len(names) > 1)} {listed(names)}" if names else "some columns"
     start = f"Larger coefficients for {subject} always fit better"
-    penalty, them = model.shrinkage, "it" if len(names) == 1 else "them"
-    if penalty.vanishes() and penalty.form() is None and not np.any(penalty.ridge()):
+    penalty, them = model.linear.penalty, "it" if len(names) == 1 else "them"
+    if penalty.vanishes() and not penalty.blocks() and not np.any(penalty.ridge()):
         return f"{start}. Drop {them}, or add a penalty such as l2."
     return f"{start}, and the penalty allows that. Drop {them}, or give {them} an l2 above 0."
 
 
 def _separating_columns(model: BoundLinear, data: Data, predictor: LinearPredictor) -> list[str]:
     """Those whose coefficients keep growing as a weak ridge weakens. It compiles nothing."""
-    solver = Profiled() if isinstance(model.solver, Profiled) else Exact()
-    model = dataclasses.replace(model, solver=solver, init=None)
+    model = dataclasses.replace(model, solver=Exact(), init=None)
     if not model.portable or devices.current() is not None:
         return []
-    scaling = model.scaling(data)
+    scaling = model.linear.scaling(data)
     size = np.where(scaling.levels, 1, scaling.scale)
-    ridge = data.weight.max() * (size / scaling.unit(model.standardize)) ** 2
+    ridge = data.weight.max() * (size / scaling.unit(model.linear.standardize)) ** 2
     # Groups are slow to solve so near separation, and a firm ridge holds their columns as well.
-    quick = [part for part in model.shrinkage.parts if part.smooth or part.piecewise_linear]
-    ridges = (np.where(model.shrinkage.confines(), 1, weak) * ridge for weak in _WEAK_RIDGES)
+    quick = [part for part in model.linear.penalty.parts if part.smooth or part.piecewise_linear]
+    ridges = (np.where(model.linear.penalty.confines(), 1, weak) * ridge for weak in _WEAK_RIDGES)
     penalties = (sum(quick, L2(each.astype(ridge.dtype))) for each in ridges)
-    models = [dataclasses.replace(model, shrinkage=penalty) for penalty in penalties]
+    models = [model.having(penalty=penalty) for penalty in penalties]
     keys = np.zeros((1, 2), np.uint32)
-    fits = solver.solve(Work(Batch.of(models), data, Folds.everything(len(data.weight)), keys))
+    fits = model.solver.solve(
+        Work(Batch.of(models), data, Folds.everything(len(data.weight)), keys)
+    )
     if not usable(fits.status).all():
         return []
     growth = abs(np.diff(fits.params.coef, axis=0)).reshape(len(size), -1).max(axis=1) * size

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.display import Table, Tabular, entry_names, picked
+from jaxml._core.display import Columns, Table, Tabular, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._math.arrays import Array, namespace
@@ -71,7 +71,7 @@ class Laplace(Tabular):
         """The covariance of the fitted numbers, in the order of `names` and of `ravel_pytree`."""
         found = host(self.estimates)
         both = found.determined[:, None] & found.determined[None]
-        return like(self.df, blanked(both, _covariance(found)))
+        return like(self.df, blanked(both, found.covariance()))
 
     @property
     def se(self) -> Any:
@@ -187,7 +187,7 @@ class Laplace(Tabular):
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
         estimates = host(self.estimates)
-        return like(self.df, wald(contrasts, self._values, _covariance(estimates), estimates))
+        return like(self.df, wald(contrasts, self._values, estimates.covariance(), estimates))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -248,15 +248,14 @@ class Laplace(Tabular):
 
     @property
     def _positive(self) -> np.ndarray:
-        """Which numbers are a family's own, and above 0."""
-        family = getattr(self.fit.predictor.model, "family", None)  # type: ignore[attr-defined]
-        arrays = enumerate(fitted(self.fit.solution.params))
-        positive = getattr(family, "positive", False)
+        """Which numbers are a family's extra parameters, and above 0."""
+        predictor, arrays = self.fit.predictor, enumerate(fitted(self.fit.solution.params))
+        positive = isinstance(predictor, LinearPredictor) and predictor.model.family.extra.positive
         return raveled([np.full(np.size(a), positive and j > 1) for j, a in arrays])
 
     @property
     def _errors(self) -> Any:
-        return square_root(_covariance(host(self.estimates)).diagonal())
+        return square_root(host(self.estimates).variances())
 
     def _tests(self, values: Any, errors: Any) -> tuple[Any, Any]:
         """Each estimate over its error, and the p-value of that."""
@@ -290,9 +289,22 @@ class Laplace(Tabular):
         """Estimates, errors and intervals' ends, with each level of a factor against the first."""
         contrasts, estimates = Contrasts.of(self.fit), host(self.estimates)
         values = contrasts(self._values)
-        errors = square_root(contrasts.variances(_covariance(estimates)))
+        errors = square_root(contrasts.variances(estimates.covariance()))
         known = contrasts.determined(estimates)
         return values, *(blanked(known, a) for a in (errors, *self._ends(values, errors, level)))
+
+    def _tidy(self) -> Columns:
+        values, errors, lower, upper = self._reported(0.95)
+        columns = values, errors, *self._tests(values, errors), lower, upper
+        header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
+        numbers = list(zip(header, map(np.asarray, columns), strict=True))
+        if isinstance(predictor := self.fit.predictor, LinearPredictor):
+            names, order = predictor.layout(self.params, estimated=True)
+            shown = np.flatnonzero(~np.isin(order, Contrasts.of(self.fit).firsts))
+            names, numbers = picked(names, shown), picked(numbers, order[shown])
+        else:
+            names = [("term", self.names)]
+        return names + numbers
 
     def _table(self) -> Table:
         title = f"Laplace: {self.estimates.n:.10g} observations"
@@ -308,22 +320,11 @@ class Laplace(Tabular):
             title += f"; sandwich errors ({self.sandwich})"
         if np.any(host(self.scale) != 1):
             title += f"; scale {np.array2string(np.asarray(self.scale), precision=5)}"
-        firsts = Contrasts.of(self.fit).firsts
-        coding = "levels against the first" * bool(firsts.size)
+        coding = "levels against the first" * bool(Contrasts.of(self.fit).firsts.size)
         title = "; ".join(filter(None, [title, coding, positive_class(self.fit)]))
-        values, errors, lower, upper = self._reported(0.95)
-        columns = values, errors, *self._tests(values, errors), lower, upper
-        header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
-        numbers = list(zip(header, map(np.asarray, columns), strict=True))
-        if isinstance(predictor := self.fit.predictor, LinearPredictor):
-            names, order = predictor.layout(self.params, estimated=True)
-            shown = np.flatnonzero(~np.isin(order, firsts))
-            names, numbers = picked(names, shown), picked(numbers, order[shown])
-        else:
-            names = [("term", self.names)]
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
         notes = [self._overall(), note * (not np.isnan(self.log_likelihood))]
-        return Table(title, names + numbers, "; ".join(filter(None, notes)))
+        return Table(title, self._tidy(), "; ".join(filter(None, notes)))
 
     def _overall(self) -> str:
         """How much a linear model's columns explain, and the test that they explain nothing."""
@@ -353,12 +354,6 @@ class Laplace(Tabular):
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         return np.shape(self.valid)
-
-
-@exact_matmul
-@np.errstate(all="ignore")
-def _covariance(found: Estimates) -> Any:
-    return found.jacobian @ found.working_cov @ found.jacobian.T
 
 
 @jit

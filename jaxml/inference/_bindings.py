@@ -13,12 +13,10 @@ from jaxml._runtime.trees import host
 from jaxml.families._weighted import ClassWeighted
 from jaxml.inference._custom_density import CustomDensity
 from jaxml.inference._density import Density, Likelihood
-from jaxml.inference._joint_density import JointDensity, KinkedDensity
 from jaxml.inference._linear_density import LinearDensity
 from jaxml.models._custom.staged import BoundCustom
 from jaxml.models._groups import checked_model
 from jaxml.models._linear.bound import BoundLinear
-from jaxml.models._linear.joint import BoundJoint
 
 
 class Bindings(NamedTuple):
@@ -37,11 +35,7 @@ class Bindings(NamedTuple):
 
 
 def _density_class(model: Bound) -> Any:
-    if not isinstance(model, BoundLinear):
-        return CustomDensity
-    if isinstance(model, BoundJoint):
-        return JointDensity
-    return KinkedDensity if model.family.kinked else LinearDensity
+    return LinearDensity if isinstance(model, BoundLinear) else CustomDensity
 
 
 def density_of(model: Bound, data: Data, weight_kind: str) -> Density:

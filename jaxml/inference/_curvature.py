@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import chex
 import jax
+import numpy as np
 
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.special import HALF_LOG_TWO_PI
+from jaxml._objective.linear import RowGradients
 from jaxml._runtime.precision import exact_matmul
 from jaxml.inference._bindings import density_of
 from jaxml.inference._density import Derivatives, raveled
@@ -53,6 +56,22 @@ class Estimates(NamedTuple):
     targets: Array
     deviances: Array | None
 
+    @exact_matmul
+    @np.errstate(all="ignore")
+    def covariance(self) -> Array:
+        """That of the user's parameters."""
+        return linalg.sparse_product(self.jacobian, self.mixed_covariance().T)
+
+    def mixed_covariance(self) -> Array:
+        """That of the user's parameters with the working ones."""
+        return linalg.sparse_product(self.jacobian, self.working_cov)
+
+    @exact_matmul
+    @np.errstate(all="ignore")
+    def variances(self) -> Array:
+        """The diagonal of `covariance`."""
+        return namespace(self).vecdot(self.mixed_covariance(), self.jacobian)
+
 
 class Soundness(NamedTuple):
     """What the approximation needs to be true, in the order in which to report a failure."""
@@ -70,17 +89,17 @@ class Expansion(NamedTuple):
 
     Attributes:
         inverse: The inverse Hessian.
-        information: The loss's part in the Hessian.
-        scores: As in `Density`, if they were asked for.
-        leverages: Likewise.
+        prior: The penalty's part in the Hessian.
+        scores: Each row's gradient, for sandwich errors.
+        leverages: Each row's, for HC2 and HC3.
         span: That of a linear model, if it may have a likelihood ratio test.
     """
 
     estimates: Estimates
     soundness: Soundness
     inverse: Array
-    information: Array
-    scores: Array | None
+    prior: Array
+    scores: RowGradients | None
     leverages: Array | None
     span: Span | None
 
@@ -130,14 +149,13 @@ def expand(
     losses, penalty = density.losses(theta), density.penalty(theta)
     chex.assert_shape(losses, (len(weight), *likelihood.scale_shape))
     magnitude = (weight @ abs(losses)).sum() + abs(penalty)
-    of_loss, prior = density.loss_derivatives(theta, expected), density.penalty_derivatives(theta)
-    chex.assert_shape([of_loss.hessian, prior.hessian], (point.size, point.size))
-    objective = Derivatives(of_loss.gradient + prior.gradient, of_loss.hessian + prior.hessian)
+    objective = density.derivatives(theta, expected)
+    chex.assert_shape([objective.hessian, objective.prior], (point.size, point.size))
     idle = density.idle(theta, objective, magnitude)
-    inverse = invert(objective, point, ~idle.mask, density.nullity(rank))
+    inverse = invert(objective, point, ~idle.mask, density.nullity(rank), density.levels)
 
     # A prior leaves fewer parameters to the data: the trace of the hat matrix.
-    size = inverse.rank.astype(point.dtype) - (inverse.matrix * prior.hessian).sum()
+    size = inverse.rank.astype(point.dtype) - xp.vdot(inverse.matrix, objective.prior)
     df = n - size / scale.size
     # Survey weights are in any units, and say nothing of a row's variance.
     typical = weight.sum() * likelihood.per_row / n if weight_kind == "sampling" else 1
@@ -189,8 +207,8 @@ def expand(
         leverages = density.leverages(theta, inverse.matrix, expected)
     span, testable = None, not sandwich and (is_traced(penalty) or penalty == 0)
     if testable and isinstance(density, LinearDensity):
-        span = span_of(density.design, model.intercept, data)  # type: ignore[attr-defined]
-    return Expansion(estimates, soundness, inverse.matrix, of_loss.hessian, scores, leverages, span)
+        span = span_of(density.objective.rows.design, density.model.linear.intercept, data)
+    return Expansion(estimates, soundness, inverse.matrix, objective.prior, scores, leverages, span)
 
 
 def _moments(data: Data) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array
+from jaxml._objective.linear import RowGradients
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen, static
@@ -90,19 +91,16 @@ class CustomDensity(Density):
     def losses(self, theta: Theta) -> Array:
         return self.likelihood.factor * self.model.losses(self._outputs(theta), self.data)
 
-    def loss_derivatives(self, theta: Theta, expected: bool) -> Derivatives:
-        curved = self._at_mean(theta) if expected else self
-        return Derivatives(_gradient(self._loss)(theta), _partials(_gradient(curved._loss), theta))
+    def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
+        curved, slope = self._at_mean(theta) if expected else self, _gradient(self.penalty)
+        prior, gradient = _partials(slope, theta), _gradient(self._loss)(theta) + slope(theta)
+        return Derivatives(gradient, _partials(_gradient(curved._loss), theta) + prior, prior)
 
-    def scores(self, theta: Theta) -> Array:
-        return _partials(self.losses, theta)
+    def scores(self, theta: Theta) -> RowGradients:
+        return RowGradients(_partials(self.losses, theta))
 
     def penalty(self, theta: Theta) -> Array:
         return self.likelihood.factor * self.model.penalty(self.params(theta), self.data)
-
-    def penalty_derivatives(self, theta: Theta) -> Derivatives:
-        gradient = _gradient(self.penalty)
-        return Derivatives(gradient(theta), _partials(gradient, theta))
 
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         return -self.model.penalty(self.params(theta), self.data)

@@ -1,11 +1,13 @@
 """The delta method, in two stages: one that is near linear, and a monotone one to the mean."""
 
 import copy
+import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Predictor
@@ -14,14 +16,16 @@ from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import Array, loop_map, namespace, portable, special_functions
 from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
+from jaxml._math.rows import by_rows, map_blocks
+from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family, binomial, gaussian
-from jaxml.families._ordinal import Ordinal
+from jaxml.families._ordinal import Cumulative, Thresholds
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
-from jaxml.inference._inverse import square_root
+from jaxml.inference._inverse import NullSpace, square_root
 from jaxml.models._linear.predictor import LinearPredictor
 
 
@@ -44,16 +48,17 @@ class Delta(NamedTuple):
 
 
 class _Linearized(NamedTuple):
-    """The first stage.
-
-    Attributes:
-        slopes: In the working coordinates, which lead.
-        unseen: Where it depends on a column that never varied, at another value.
-    """
+    """The first stage's value, its variance, and where the data determine it."""
 
     z: Array
-    slopes: Array
-    unseen: Array
+    variance: Array
+    known: Array
+
+    @staticmethod
+    def of(z: Array, slopes: Array, spreads: Array, null_space: NullSpace) -> "_Linearized":
+        """From its slopes in the working coordinates, which lead, and `cov @ slopes`."""
+        known = ~null_space.moves(slopes) & namespace(z).isfinite(z)
+        return _Linearized(z, (slopes * spreads).sum(axis=0), known)
 
 
 @frozen
@@ -76,32 +81,45 @@ class _LinearRows:
     def _of_levels(self, slopes: Array, own: Array) -> tuple[Array, Array]:
         """An ordinal model's log-probabilities and their slopes, given the thresholds' too."""
         xp, z, count = namespace(self, slopes), self.z, len(own) + 1
-        joint, given = Ordinal(count), Ordinal(count).given(self.levels)
+        extra, given = Thresholds(count), Cumulative(self.levels.thresholds)
         codes = np.arange(count, dtype=np.int32)[:, None].repeat(len(z), 1)
 
         def of_level(y: Array) -> Array:
-            scores = joint.own_derivatives(self.levels, z, y[None], 0 * z).scores
+            scores = extra.derivatives(self.levels, z, y[None], 0 * z).scores
             return -given.slope(z, y)[:, None] * slopes - scores.T @ own
 
         return given.output(z), xp.swapaxes(loop_map(of_level, codes), 0, 1)
 
     def linearized(self, found: Estimates) -> _Linearized:
-        xp, z, x, (n, d) = namespace(self, found), self.z, self.x.dense(), self.x.shape
-        assert found.constants is not None
-        linear = (d + 1) * math.prod(z.shape[1:])
-        jacobian = found.jacobian[:linear].reshape(d + 1, *z.shape[1:], -1)
-        slopes = xp.tensordot(x, jacobian[:d], 1) + jacobian[d:]
+        mixed, (n, *shape) = found.mixed_covariance(), self.z.shape
+
+        def of_block(take: Callable[[Array], Array]) -> _Linearized:
+            z, x, unseen = by_rows(take, (self.z, self.x, self.unseen))
+            rows = dataclasses.replace(self, z=z, x=x)
+            (z, slopes), (_, spreads) = rows._along(found.jacobian), rows._along(mixed)
+            stage, constants = _Linearized.of(z, slopes, spreads, found.null_space), found.constants
+            assert constants is not None
+            # A column that never varied may have another value here.
+            apart = abs(x.dense() - constants[None]) > 8 * self.eps * abs(constants)[None]
+            unseen = (unseen | apart.any(axis=1)).reshape(len(z), *[1] * (z.ndim - 1))
+            return stage._replace(known=stage.known & ~unseen)
+
+        return map_blocks(of_block, n, 4 * BLOCK_FLOATS // (mixed.shape[1] * math.prod(shape)))
+
+    def _along(self, moves: Array) -> tuple[Array, Array]:
+        """The value, and its slopes along some columns of moves in the user's parameters."""
+        xp, z, (n, d) = namespace(self, moves), self.z, self.x.shape
+        outputs, count = math.prod(z.shape[1:]), moves.shape[1]
+        by_term = moves[: (d + 1) * outputs].reshape(d + 1, outputs * count)
+        slopes = (self.x.times(by_term[:d]) + by_term[d:]).reshape(n, *z.shape[1:], count)
         if self.levels is not None:
-            z, slopes = self._of_levels(slopes, found.jacobian[linear:])
+            z, slopes = self._of_levels(slopes, moves[d + 1 :])
         if self.logits:
             logs = log_softmax(z)
             others = xp.where(np.eye(z.shape[1], dtype=bool)[None], -np.inf, logs[:, None])
             rest = special_functions(others).logsumexp(others, axis=2)
             z, slopes = logs - rest, slopes - xp.exp(others - rest[..., None]) @ slopes
-        constants = found.constants[None]
-        unseen = (abs(x - constants) > 8 * self.eps * abs(constants)).any(axis=1)
-        unseen |= self.unseen
-        return _Linearized(z, xp.moveaxis(slopes, -1, 0), unseen.reshape(n, *[1] * (z.ndim - 1)))
+        return z, xp.moveaxis(slopes, -1, 0)
 
 
 @frozen
@@ -121,7 +139,10 @@ class _CustomRows:
             return self.predict(params, self.x, self.offset)
 
         z, product = jax.linearize(output, raveled(arrays))
-        return _Linearized(z, jax.vmap(product)(found.jacobian.T), np.False_)
+        slopes = jax.vmap(product)(found.jacobian.T)
+        return _Linearized.of(
+            z, slopes, jnp.tensordot(found.working_cov, slopes, 1), found.null_space
+        )
 
 
 @frozen
@@ -164,6 +185,7 @@ def delta(
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
     x, _, unseen, _ = predictor.features.read(inputs)
     levels = host(params) if logits and predictor.own_names else None
+    unseen = namespace(unseen).broadcast_to(unseen, len(z))
     rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), levels, logits)
     family = binomial() if logits else predictor.family(params)
     if family.portable and family.has_mean_slope:
@@ -180,10 +202,7 @@ def _propagate(
     found: Estimates,
     critical: Array,
 ) -> Delta:
-    z, slopes, unseen = rows.linearized(found)
-    chex.assert_shape(slopes, (len(found.working_cov), *z.shape))
-    xp = namespace(z, slopes)
-    spread = square_root((slopes * xp.tensordot(found.working_cov, slopes, 1)).sum(axis=0))
+    z, variance, known = rows.linearized(found)
+    spread = square_root(variance)
     ends = [link.mean(z + sign * critical * spread) for sign in (-1, 1)]
-    known = ~(found.null_space.moves(slopes) | unseen) & xp.isfinite(z)
     return Delta(z, spread, abs(link.change(z, spread)), ends, known)

@@ -10,6 +10,8 @@ import numpy as np
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.special import HALF_LOG_TWO_PI
+from jaxml._objective.elimination import Levels
+from jaxml._objective.linear import RowGradients
 from jaxml._runtime.params import Parts
 from jaxml.inference._weights import observations, precisions
 
@@ -64,10 +66,15 @@ class Likelihood(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """The first two derivatives of a function, in the `raveled` coordinates."""
+    """The objective's first two derivatives, in the `raveled` coordinates.
+
+    Attributes:
+        prior: The penalty's part in the Hessian.
+    """
 
     gradient: Array
     hessian: Array
+    prior: Array
 
 
 class Idle(NamedTuple):
@@ -83,8 +90,13 @@ class Idle(NamedTuple):
 
 
 class Density(abc.ABC):
-    """A model with its rows, which are masked. Losses and penalties include `Likelihood.factor`."""
+    """A model with its rows, which are masked. Losses and penalties include `Likelihood.factor`.
 
+    Attributes:
+        levels: The coordinates in which the Hessian is block-diagonal, once it is `at` a fit.
+    """
+
+    levels: Levels = Levels()
     data: Data
     likelihood: Likelihood
 
@@ -119,27 +131,23 @@ class Density(abc.ABC):
         """Each row's loss, shape `(n, *scale_shape)`."""
 
     @abc.abstractmethod
-    def loss_derivatives(self, theta: Theta, expected: bool) -> Derivatives:
-        """Those of the weighted loss. If `expected`, the Hessian is Fisher's information."""
+    def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
+        """For a smooth penalty. If `expected`, the loss's Hessian is Fisher's information."""
 
     @abc.abstractmethod
-    def scores(self, theta: Theta) -> Array:
-        """The gradient of each row's loss, shape `(coordinates, n)`."""
+    def scores(self, theta: Theta) -> RowGradients:
+        """The gradient of each row's loss."""
 
     @abc.abstractmethod
     def penalty(self, theta: Theta) -> Array:
         """The model's penalty."""
 
     @abc.abstractmethod
-    def penalty_derivatives(self, theta: Theta) -> Derivatives:
-        """Those of a penalty that is smooth."""
-
-    @abc.abstractmethod
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The prior density of the user's parameters, constants included. A flat one is 1."""
 
     def at(self, params: Any) -> Self:
-        """The density without the coordinates that a fit has sent to infinity."""
+        """The density in coordinates that suit a fit: without those that it sent to infinity."""
         return self
 
     def live(self, theta: Theta) -> Theta:

@@ -8,6 +8,8 @@ import numpy as np
 from jaxml._input.checks import is_traced
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._objective.elimination import Elimination, Levels
+from jaxml._objective.hessians import on_free
 from jaxml._runtime.batching import looped
 from jaxml.inference._density import Derivatives
 
@@ -21,18 +23,21 @@ class NullSpace(NamedTuple):
     """The directions in which an objective is flat.
 
     Attributes:
-        projector: Onto those directions, over the relative error that rounding leaves in them.
-        unit: The size of each coordinate in which the Hessian's diagonal is 1.
+        basis: Those directions as rows, over the relative error that rounding leaves in them. If
+            it is traced, it has rows of zeros too.
+        unit: The size of each coordinate in which the Hessian's diagonal is 1, or 0 if the
+            coordinate has no effect.
     """
 
-    projector: Any
-    unit: Any
+    basis: Array
+    unit: Array
 
-    def moves(self, slopes: Any) -> Any:
+    def moves(self, slopes: Array) -> Array:
         """Which of some functions change along it, given their slopes, `(coordinates, ...)`."""
-        flat = slopes.reshape(len(slopes), -1)
-        along, whole = abs(self.projector @ flat), abs(self.unit[:, None] * flat)
-        return (along.max(axis=0) > whole.max(axis=0)).reshape(slopes.shape[1:])
+        xp, flat = namespace(self, slopes), slopes.reshape(len(slopes), -1)
+        sizes, idle = abs(flat), (self.unit == 0).astype(flat.dtype)
+        along = xp.maximum(abs(self.basis @ flat).max(axis=0, initial=0), _IDLE_UNIT * idle @ sizes)
+        return (along > (self.unit[:, None] * sizes).max(axis=0)).reshape(slopes.shape[1:])
 
 
 class Inverse(NamedTuple):
@@ -75,7 +80,9 @@ def _near_identity(matrix: Array) -> tuple[Array, Array]:
     return _with_exact_slopes(matrix) if is_traced(matrix) else _first_order(matrix)
 
 
-def invert(objective: Derivatives, point: Array, live: Array, nullity: Array | None) -> Inverse:
+def invert(
+    objective: Derivatives, point: Array, live: Array, nullity: Array | None, levels: Levels
+) -> Inverse:
     """Inverts a Hessian in the coordinates that are `live`, with derivatives of every order.
 
     Args:
@@ -83,14 +90,15 @@ def invert(objective: Derivatives, point: Array, live: Array, nullity: Array | N
         point: The mode, as nearly as a solver found it.
         live: Which coordinates have any effect.
         nullity: How many combinations of them are flat, or None to tell from the eigenvalues.
+        levels: The coordinates to eliminate, before the others' eigenvalues are found.
     """
-    xp, both = namespace(objective), live[:, None] & live[None]
-    eps, idle = xp.finfo(point.dtype).eps, xp.diag(~live).astype(point.dtype)
-    hessian = xp.where(both, objective.hessian, idle)
-    held, gradient, point = stop_gradient((hessian, xp.where(live, objective.gradient, 0), point))
-    unit = held.diagonal() ** -0.5
-    values, vectors = looped(linalg.eigh)(held * unit[:, None] * unit[None])
-    rounding = 20 * eps * values[-1]
+    xp, eps = namespace(objective), np.finfo(point.dtype).eps
+    hessian = on_free(objective.hessian, xp.zeros_like(point), live)
+    parts, unit = Elimination.of(hessian, levels), stop_gradient(hessian.diagonal()) ** -0.5
+    held, gradient, point = stop_gradient((parts, xp.where(live, objective.gradient, 0), point))
+    scale = levels.outside(unit)[:, None]
+    values, vectors = looped(linalg.eigh)(held.complement * scale * scale.T)
+    rounding, axes = 20 * eps * xp.maximum(values[-1], 1), scale * vectors
     if nullity is None:
         # Beside a valley that bends, as that of `a * b` does, the gradient lends it curvature.
         bending = 10 * xp.linalg.norm(gradient * unit) / xp.linalg.norm(live * point / unit)
@@ -100,26 +108,29 @@ def invert(objective: Derivatives, point: Array, live: Array, nullity: Array | N
     noise = xp.maximum(rounding, xp.max(abs(values), where=null, initial=0))
     least = xp.min(values, where=~null, initial=np.inf)
     error = xp.clip(10 * noise / least, eps**0.6, 0.01)
-    projector = xp.where(both, (vectors * null[None]) @ vectors.T, 0) / error
+    flat = held.extended(axes * null[None] if is_traced(null) else axes[:, null]).T / unit[None]
+    flat = flat * live[None] / xp.maximum(xp.linalg.norm(flat, axis=1, keepdims=True), 1) / error
 
     kept = xp.where(null, 1, values)
-    root = unit[:, None] * vectors * xp.where(null, 0, kept**-0.5)[None]
+    root = axes * xp.where(null, 0, kept**-0.5)[None]
     # `eigh` need not carry derivatives, since the Hessian in its basis does.
-    whitened, log_det = _near_identity(root.T @ hessian @ root + xp.diag(null))
-    inverse = xp.where(both, root @ whitened @ root.T, 0)
-    log_det += xp.log(kept).sum() - 2 * xp.log(unit).sum()
+    whitened, log_det = _near_identity(root.T @ parts.complement @ root + xp.diag(null))
+    inverse = parts.inverse(root @ whitened @ root.T)
+    log_det += parts.log_det + xp.log(kept).sum() - 2 * xp.log(scale).sum()
+    of_levels = levels.inside(gradient) @ held.alone(gradient[:, None])[:, 0]
+    along = held.reduced(gradient[:, None])[:, 0] @ axes
     return Inverse(
-        matrix=(inverse + inverse.T) / 2,
+        matrix=xp.where(live[:, None] & live[None], inverse + inverse.T, 0) / 2,
         log_det=log_det + xp.where(null.any(), np.nan, 0).astype(point.dtype),
-        null_space=NullSpace(projector * unit[None] + _IDLE_UNIT * idle, unit * live),
-        entangled=abs(projector).max(axis=0) > 1,
+        null_space=NullSpace(flat * unit[None], unit * live),
+        entangled=(abs(flat) > 1).any(axis=0),
         rank=live.sum() - null.sum(),
         regular=least > rounding,
-        decrement=(((gradient * unit) @ vectors) ** 2 / xp.where(null, noise, values)).sum(),
+        decrement=of_levels + (along**2 / xp.where(null, noise, values)).sum(),
     )
 
 
-def square_root(variance: Any) -> Any:
+def square_root(variance: Array) -> Array:
     """The root of a variance, which at 0 does not turn the other derivatives into NaN."""
     xp, zero = namespace(variance), variance == 0
     return xp.where(zero, 0, xp.sqrt(abs(xp.where(zero, 1, variance))))

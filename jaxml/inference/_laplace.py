@@ -21,6 +21,8 @@ from jaxml._runtime.precision import in_float64, to_device
 from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
 from jaxml.families._cox import Cox
+from jaxml.families._family import Family
+from jaxml.families._kinked import AtKink
 from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
@@ -152,7 +154,7 @@ def laplace(
         codes = None if clusters is None else cluster_codes(clusters, bindings)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
-        placed = host if bindings.portable and on_host(bindings.data) else to_device
+        placed = host if _runs_on_host(bindings, sandwich) else to_device
         arrays = placed((bindings.model, bindings.data, inputs.floats(fit.objective), known, rank))
         presumed = scale is None and not sandwich and _has_own_loss(model, bindings)
         presumed = presumed and not is_traced(arrays)
@@ -163,7 +165,8 @@ def laplace(
         if sandwich:
             soundness = soundness._replace(spare_rows=found.df > 1e-3)
         if kinked:
-            _require_rows(host(model.family).fewest_rows(), found.n, inputs)
+            fewest = AtKink.of(*host((model.family, bindings.data.weight))).fewest_rows()
+            _require_rows(fewest, found.n, inputs)
         _require(soundness, _REFUSALS._replace(regular=_TIED) if kinked else _REFUSALS, fit)
         if presumed and not is_traced(expansion):
             _require_units(expansion, host(bindings.data.weight), kind)
@@ -214,6 +217,14 @@ def _model_of(fit: Fit) -> Any:
     return model
 
 
+def _runs_on_host(bindings: Bindings, sandwich: str | None) -> bool:
+    """A coupled family that gives no `scores` needs JAX for its sandwich errors."""
+    if not (bindings.portable and on_host(bindings.data)):
+        return False
+    family = bindings.model.family.given(bindings.model.init)  # type: ignore[attr-defined]
+    return not (sandwich and family.couples_rows and type(family).scores is Family.scores)
+
+
 def _size(fit: Fit) -> int:
     return sum(np.size(a) for a in fitted(fit.solution.params))
 
@@ -243,11 +254,13 @@ def _require_units(expansion: Expansion, weight: np.ndarray, weight_kind: str) -
     A prior adds to neither, so it is left out of the plain errors here.
     """
     estimates = expansion.estimates
+    assert expansion.scores is not None
     response = (estimates.jacobian @ expansion.inverse)[estimates.determined].astype(float)
     each = weight if weight_kind == "frequency" else weight**2
-    sandwich = (response @ expansion.scores) ** 2 @ each
-    plain = ((response @ expansion.information) * response).sum(axis=1)
-    if not (informed := plain > 0).any():
+    sandwich = expansion.scores.times(response) ** 2 @ each
+    whole = (response * estimates.jacobian[estimates.determined]).sum(axis=1)
+    plain = whole - ((response @ expansion.prior) * response).sum(axis=1)
+    if not (informed := plain > 100 * np.finfo(weight.dtype).eps * whole).any():
         return
     ratio = np.median(np.sqrt(sandwich[informed] / plain[informed]))
     if ratio > _MOST_MISFIT or (ratio < 1 / _MOST_MISFIT and estimates.df >= _FEWEST_SPARE_ROWS):

@@ -4,16 +4,20 @@ import dataclasses
 
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
-from jaxml._data.designs import Design
+from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math.arrays import Array, namespace, put, stop_gradient
 from jaxml._math.output import Output
 from jaxml._math.special import HALF_LOG_TWO_PI, stirling_error
+from jaxml._objective.elimination import Levels
+from jaxml._objective.hessians import Curvature, Hessians
+from jaxml._objective.linear import LinearObjective, RowGradients, as_theta
+from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import frozen, static
-from jaxml.families._family import rows_last
+from jaxml.families._extra import ExtraDerivatives
+from jaxml.families._kinked import AtKink
 from jaxml.inference._density import (
     Density,
     Derivatives,
@@ -23,7 +27,7 @@ from jaxml.inference._density import (
     raveled,
     unknown_mean,
 )
-from jaxml.inference._linear_derivatives import curvature_of, hessian_of, null_predictor, slope_of
+from jaxml.inference._null_model import null_losses
 from jaxml.inference._weights import observations, precisions
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.penalties._norms import L2
@@ -46,157 +50,189 @@ def _contrasts(present: Array, dtype: np.dtype) -> Array:
 
 @frozen
 class LinearDensity(Density):
-    """`theta` is a matrix of coefficients and, if there is one, a vector of intercepts.
+    """`theta` is a matrix of coefficients, any intercepts, and a step from any extra parameters.
 
-    Softmax logits sum to 0, so their coordinates are contrasts. The derivatives are for a smooth
-    penalty, with which the coefficients and the intercepts share one basis.
+    That step is always 0. Softmax logits sum to 0, so their coordinates are contrasts. The
+    derivatives are for a smooth penalty, with which coefficients and intercepts share one basis.
 
     Attributes:
-        design: A column of ones, then the standardised columns.
+        objective: With the family's extra parameters fixed at those of `model.init`.
         present: False for each class of a softmax that has probability 0.
     """
 
     model: BoundLinear
     data: Data
-    scaling: Scaling
-    design: Design
+    objective: LinearObjective
     present: Array
     likelihood: Likelihood = static()
+    levels: Levels = static(default=Levels())
 
     @staticmethod
     def likelihood_of(model: BoundLinear, data: Data, weight_kind: str) -> Likelihood:
         """What the model's losses mean."""
         family = model.family
         scale_shape = family.shape if family.noise == "normal" else ()
-        return Likelihood(family.noise, weight_kind, family.loss_factor, scale_shape)
+        precisions = not family.couples_rows
+        return Likelihood(family.noise, weight_kind, family.loss_factor, scale_shape, 1, precisions)
 
     @staticmethod
     def of(model: BoundLinear, data: Data, likelihood: Likelihood) -> "LinearDensity":
         """The density, on either namespace."""
-        scaling = model.scaling(data)
+        linear = model.linear if model.init is None else model.linear.given(model.init)
+        scaling = linear.scaling(data)
         data = data.masked() if is_traced(data) or not data.weight.all() else data
-        design = data.x.standardized(scaling.center, scaling.factor)
-        present = np.ones(model.family.outputs, bool)
-        return LinearDensity(model, data, scaling, design, present, likelihood)
+        objective = LinearObjective.of(linear, data, scaling)
+        if isinstance(objective.family, AtKink):
+            count = observations(likelihood.weight_kind, data.weight).sum()
+            objective = objective._replace(
+                family=dataclasses.replace(objective.family, count=count)
+            )
+        return LinearDensity(
+            model, data, objective, np.ones(model.family.outputs, bool), likelihood
+        )
 
-    def initial(self) -> Coefficients:
+    def at(self, params: LinearParams) -> "LinearDensity":
+        xp, objective, present = namespace(self, params), self.objective, self.present
+        width, levels = len(self._bases()[0]), Levels()
+        if not objective.family.couples_rows:
+            levels = Levels.of(self.data.x.factors, self.model.linear.penalty, width)
+        if levels.stop:  # Centring a factor's levels would fill in their block of the Hessian.
+            terms = np.arange(len(self.scaling.center)) * width
+            inside = (levels.start <= terms) & (terms < levels.stop) & self.scaling.varies
+            scaling = dataclasses.replace(
+                self.scaling, center=xp.where(inside, 0, self.scaling.center)
+            )
+            objective = objective._replace(
+                rows=Rows.standardized(self.data, scaling), scaling=scaling
+            )
+        offset = objective.rows.offset
+        if self.model.family.extra.replaces_intercept:
+            offset = offset + objective.from_user(params)[0, :, :1]
+        if self.model.family.shift_invariant:
+            present = params.intercept != -np.inf
+            offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
+        objective = objective._replace(rows=objective.rows._replace(offset=offset))
+        return dataclasses.replace(self, objective=objective, present=present, levels=levels)
+
+    def initial(self) -> LinearParams:
         x, shape = self.data.x, self.model.family.shape
         zeros = (np.zeros(each, self.data.weight.dtype) for each in ((x.shape[1], *shape), shape))
         return self.model.init or Coefficients(*zeros)
 
     def params(self, theta: Theta) -> Coefficients:
-        working, shape = self._working(theta), self.model.family.shape
-        coef = working[1:] / self.scaling.scale[:, None]
-        intercept = working[0] - self.scaling.center @ coef
-        return Coefficients(coef.reshape(len(coef), *shape), intercept.reshape(shape))
+        return self.objective.to_user(self._working(theta))
 
-    def coordinates(self, params: Coefficients) -> Theta:
-        coef = params.coef.reshape(len(params.coef), self.model.family.outputs)
-        level = namespace(self.present, params).where(self.present, params.intercept.reshape(-1), 0)
-        level = level + self.scaling.center @ coef
-        theta = [coef * self.scaling.scale[:, None], level][: 1 + self.model.intercept]
-        return [a @ basis.T for a, basis in zip(theta, self._bases(), strict=False)]
+    def coordinates(self, params: LinearParams) -> Theta:
+        present = self.present.reshape(params.intercept.shape)
+        level = namespace(present, params).where(present, params.intercept, 0)
+        working = self.objective.from_user(Coefficients(params.coef, level))[0].T
+        slopes, levels = self._bases()
+        theta = [working[1:] @ slopes.T, working[0] @ levels.T][: 1 + self._has_intercept]
+        return theta + [np.zeros(a.size, a.dtype) for a in params[2:]]
 
     def jacobian(self, theta: Theta) -> Array:
         xp, factor, dtype = namespace(theta), self.scaling.factor, self.data.weight.dtype
         coef = np.eye(len(factor), len(self._order), dtype=dtype) * factor[:, None]
         level = np.eye(1, len(self._order), len(factor), dtype=dtype)
-        by_column = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
-        return xp.kron(by_column, self._bases()[0].T)
+        linear = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
+        linear = linear if len(self.present) == 1 else xp.kron(linear, self._bases()[0].T)
+        if not (k := self._extra.size):
+            return linear
+        absorbed = self.model.family.extra.replaces_intercept * linear[-1:]
+        linear = xp.concatenate([linear[:-1], linear[-1:] - absorbed, -absorbed.repeat(k, 0)])
+        return xp.hstack(
+            [linear, xp.pad(xp.diag(self._extra_units), [(len(linear) - k, 0), (0, 0)])]
+        )
 
     def log_jacobian(self, theta: Theta) -> Array:
-        logs = namespace(self.scaling).log(self.scaling.scale)
-        return -(self.live(theta)[0] * logs[:, None]).sum()
+        xp = namespace(self.scaling, self._extra)
+        logs = self.live(theta)[0] * xp.log(self.scaling.scale)[:, None]
+        return xp.log(self._extra_units).sum() - logs.sum()
 
     def losses(self, theta: Theta) -> Array:
-        losses = self.likelihood.factor * self.model.family.loss(self._predictor(theta), self._y)
+        losses = self.likelihood.factor * self.objective.row_losses(self._working(theta))
         return losses.T if self.likelihood.scale_shape else losses.sum(axis=0)
 
-    def loss_derivatives(self, theta: Theta, expected: bool) -> Derivatives:
-        family, z, basis = self.model.family, self._predictor(theta), self._bases()[0]
-        weight, order = self.likelihood.factor * self.data.weight, self._order
-        curvature = family.information(z, self._y) if expected else curvature_of(family, z, self._y)
-        if curvature is None:
-            raise unknown_mean()
-        slopes = basis @ slope_of(family, z, self._y) * weight[None]
-        gradient = self.design.transpose_times(slopes.T)[order].ravel()
-        hessian = hessian_of(self.design, weight, curvature, family.coupling(z, self._y))
-        hessian = hessian.transpose(1, 3, 0, 2)[order][:, order]
-        if family.shift_invariant:
-            hessian = basis[None, None] @ hessian @ basis.T[None, None]
-        return Derivatives(gradient, hessian.swapaxes(1, 2).reshape(gradient.size, gradient.size))
+    def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
+        xp, objective, working = namespace(self, theta), self.objective, self._working(theta)
+        gradient = (self._bases()[0] @ objective.gradient(working)[0]).T[self._order].ravel()
+        # A kinked loss has a subgradient of 0 at its optimum.
+        gradient = gradient * (self.likelihood.factor * (not objective.family.kinked))
+        hessian = self._in_coordinates(objective.hessian(self._curvature(working, expected)))
+        prior = self._in_coordinates(Hessians(objective.penalty.matrix()[None]))
+        if not (k := self._extra.size):
+            return Derivatives(gradient, hessian, prior)
+        extra, weight = self._extra_derivatives(working), self.data.weight
+        mixed = objective.rows.transpose_times(weight[None] * extra.mixed)[:, self._order]
+        hessian = xp.block([[hessian, mixed.T], [mixed, extra.hessian]])
+        return Derivatives(
+            xp.append(gradient, extra.scores @ weight), hessian, xp.pad(prior, (0, k))
+        )
 
-    def scores(self, theta: Theta) -> Array:
-        slopes = self._bases()[0] @ slope_of(self.model.family, self._predictor(theta), self._y)
-        columns = self.design.dense().T[self._order]
-        scores = columns[:, None] * (self.likelihood.factor * slopes)[None]
-        return scores.reshape(-1, len(self.data.weight))
+    def scores(self, theta: Theta) -> RowGradients:
+        working = self._working(theta)
+        scores = self.objective.row_gradients(working, self._order)
+        if scores.slopes is None:
+            return scores
+        slopes = self.likelihood.factor * self._bases()[0] @ scores.slopes
+        return scores._replace(slopes=slopes, dense=self._extra_derivatives(working).scores)
 
     def penalty(self, theta: Theta) -> Array:
-        unit = self.scaling.unit(self.model.standardize)
-        return self.likelihood.factor * self.model.shrinkage_of(self.params(theta).coef, unit)
-
-    def penalty_derivatives(self, theta: Theta) -> Derivatives:
-        xp = namespace(theta)
-        ridge = self.likelihood.factor * xp.reshape(self.model.shrinkage.ridge(), (-1, 1))
-        ridge = self._penalised(self._penalised(ridge * self.live(theta)[0]))
-        diagonal = raveled([ridge.astype(theta[0].dtype), *map(xp.zeros_like, theta[1:])])
-        hessian, factor = xp.diag(diagonal), self.scaling.factor
-        if (form := self.model.shrinkage.form()) is not None:
-            outputs = xp.diag(self._bases()[0].any(axis=1).astype(form.dtype))
-            form = xp.kron(self.likelihood.factor * form * xp.outer(factor, factor), outputs)
-            hessian = hessian + xp.pad(form, (0, len(hessian) - len(form)))
-        return Derivatives(hessian @ raveled(theta), hessian)
+        return self.likelihood.factor * self.objective.penalty.value(self._working(theta))[0]
 
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The penalty over the dispersion, normalised. At any scale, its mode is the fit's."""
-        xp, penalty, coef = namespace(theta, scale), self.model.shrinkage, self._penalised(theta[0])
-        if penalty.form() is not None:
-            return self._normal_log_prior(theta, scale)
-        penalty = L2(penalty.ridge()) if penalty.smooth else penalty
+        xp, scaled, live = namespace(theta, scale), self.objective.penalty, self.live(theta)[0]
+        model, coef = self.model.linear, xp.where(live, theta[0], 0)
+        penalty = L2(model.penalty.ridge()) if scaled.smooth else model.penalty
         precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape)
-        logs = penalty.log_prior(coef[..., None], precision[..., None])[..., 0]
-        if self.model.standardize:
+        logs = penalty.log_prior((coef * scaled.unit[0].T)[..., None], precision[..., None])[..., 0]
+        if model.standardize:
             logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
-        return xp.where(self.live(theta)[0], logs, 0).sum()
+        terms = scaled.blocks.terms - 1
+        total = xp.where(put(live, terms, False), logs, 0).sum()
+        return (
+            total + self._log_prior_of_blocks(terms, coef[terms], precision[0])
+            if len(terms)
+            else total
+        )
 
-    def _normal_log_prior(self, theta: Theta, scale: Array) -> Array:
-        """That of a quadratic form and a ridge, which is flat in the directions that they miss."""
-        xp, penalty, varies = namespace(theta, scale), self.model.shrinkage, self.scaling.varies
-        ridge = penalty.ridge() * self.scaling.unit(self.model.standardize) ** 2
-        matrix = (penalty.form() + xp.diag(ridge)) * xp.outer(varies, varies)
-        values, coef = xp.linalg.eigvalsh(matrix), theta[0] * self.scaling.factor[:, None]
+    def _log_prior_of_blocks(self, terms: np.ndarray, coef: Array, precision: Array) -> Array:
+        """A normal one, which is flat in the directions that the blocks and the ridge miss."""
+        xp, penalty = namespace(self, coef, precision), self.objective.penalty
+        matrix = penalty.blocks.restricted(terms + 1) + xp.diag(penalty.ridge[0, 0, terms + 1])
+        scale = (self.scaling.scale * self.scaling.varies)[terms]
+        values = xp.linalg.eigvalsh(matrix * xp.outer(scale, scale))
         proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]
-        precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape[1:])
         logs = xp.log(xp.outer(xp.where(proper, values, 1), precision)) / 2 - HALF_LOG_TWO_PI
         counted = proper[:, None] & self._bases()[0].any(axis=1)[None]
-        return (
-            xp.where(counted, logs, 0).sum() - (coef * (matrix @ coef)).sum(axis=0) @ precision / 2
-        )
+        squares = (coef * (matrix @ coef)).sum(axis=0)
+        return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
     def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
-        family, z = self.model.family, self._predictor(theta)
-        if family.shift_invariant or (family.outputs > 1 and not family.least_squares):
+        family, p = self.model.family, self.objective.rows.design.shape[1]
+        if (
+            family.couples_rows
+            or family.kinked
+            or (family.outputs > 1 and not family.least_squares)
+        ):
             raise no_leverages()
-        curvature = family.information(z, self._y) if expected else curvature_of(family, z, self._y)
-        columns, own = self.design.dense()[:, self._order], np.s_[:: family.outputs]
-        reach = ((columns @ inverse[own, own]) * columns).sum(axis=1)
-        return self.likelihood.factor * curvature[0] * reach  # type: ignore[index]
+        first, cells = (
+            inverse[:: family.outputs, :: family.outputs],
+            np.ix_(self._order, self._order),
+        )
+        inverse = put(np.zeros((p, p), inverse.dtype), cells, self.likelihood.factor * first)
+        return self.objective.leverages(self._curvature(self._working(theta), expected), inverse)
 
     def deviances(self, losses: Array) -> Array | None:
-        family, weight = self.model.family, self.data.weight
-        if (least := family.least_loss(self._y)) is None:
+        weight, shape = self.data.weight, self.likelihood.scale_shape
+        if (least := self.objective.family.least_loss(self.objective.rows.y)) is None:
             return None
-        null = (
-            family.loss(null_predictor(family, self.data, self.model.intercept), self._y) @ weight
+        null = null_losses(self.model.linear, self.data) @ weight
+        both = namespace(null, losses).stack(
+            [weight @ losses, null.reshape(shape) if shape else null.sum()]
         )
-        null = (
-            null.reshape(self.likelihood.scale_shape) if self.likelihood.scale_shape else null.sum()
-        )
-        return 2 * (
-            namespace(null, losses).stack([weight @ losses, null])
-            - (weight @ least[0].astype(weight.dtype))
-        )
+        return 2 * (both - weight @ least[0].astype(weight.dtype))
 
     def row_log_likelihoods(self, losses: Array, scale: Array) -> Array:
         if self.likelihood.noise != "gamma":
@@ -207,36 +243,32 @@ class LinearDensity(Density):
         return observations(kind, weight) * (at_mean - shape * losses)
 
     def pearson(self, theta: Theta, losses: Array) -> Array:
-        family = self.model.family
+        family, working = self.objective.family, self._working(theta)
         if family.noise == "normal" or family.outputs > 1:
             return super().pearson(theta, losses)
-        z = self._predictor(theta)
+        z = self.objective.predictor(working)[0]
         if family.noise == "gamma":
             return (self.data.y / Output(family.kind, family.output(z[0])).mean - 1) ** 2
-        if (variance := family.information(z, self._y)) is None:
+        if (variance := family.information(z, self.objective.rows.y)) is None:
             return super().pearson(theta, losses)
-        slope = slope_of(family, z, self._y)
+        slope = self.objective.slopes(working)
         return (slope**2 / namespace(slope).where(slope == 0, 1, variance))[0]
-
-    def at(self, params: Coefficients) -> "LinearDensity":
-        if not self.model.family.shift_invariant:
-            return self
-        return dataclasses.replace(self, present=params.intercept != -np.inf)
 
     def live(self, theta: Theta) -> Theta:
         slopes, levels = (basis.any(axis=1) for basis in self._bases())
-        return [self.scaling.varies[:, None] & slopes[None], levels][: len(theta)]
+        linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self._has_intercept]
+        return [*linear, self._extra < np.inf][: len(theta)]
 
     def nullity(self, rank: Array | None) -> Array | None:
         if rank is None:
             return None
         outputs = self._bases()[1].any(axis=1).sum()
-        return (self.model.intercept + self.scaling.varies.sum() - rank) * outputs
+        return (self._has_intercept + self.scaling.varies.sum() - rank) * outputs
 
     def undetermined(self) -> Array:
         outputs = self._bases()[1].any(axis=0)
         coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
-        return ~raveled([coef, outputs | (not self.model.intercept)])
+        return ~raveled([coef, outputs | (not self._has_intercept), self._extra < np.inf])
 
     @property
     def constants(self) -> Array:
@@ -244,14 +276,66 @@ class LinearDensity(Density):
         return namespace(scaling).where(scaling.varies | scaling.held, np.nan, scaling.center)
 
     @property
-    def _y(self) -> Array:
-        return rows_last(self.data.y)
+    def scaling(self) -> Scaling:
+        """That of the objective's columns."""
+        assert self.objective.scaling is not None
+        return self.objective.scaling
+
+    @property
+    def _has_intercept(self) -> bool:
+        return self.model.linear.intercept and not self.model.family.extra.replaces_intercept
 
     @property
     def _order(self) -> np.ndarray:
         """The design's columns in the order of `theta`."""
-        p = self.design.shape[1]
-        return np.arange(1, p + self.model.intercept) % p
+        p = self.objective.rows.design.shape[1]
+        return np.arange(1, p + self._has_intercept) % p
+
+    @property
+    def _extra(self) -> Array:
+        """The extra parameters, as one vector."""
+        return raveled([np.zeros(0, self.data.weight.dtype), *self.initial()[2:]])
+
+    @property
+    def _extra_units(self) -> Array:
+        """The extra parameters' derivatives in their coordinates."""
+        extra = self._extra
+        return namespace(extra).where((extra < np.inf) & self.model.family.extra.positive, extra, 1)
+
+    def _extra_derivatives(self, working: Array) -> ExtraDerivatives:
+        z, rows = self.objective.predictor(working)[0, 0], self.objective.rows
+        return self.model.family.extra.derivatives(self.initial(), z, rows.y, rows.weight)
+
+    def _curvature(self, working: Array, expected: bool) -> Curvature:
+        """A kinked family's is an estimate of the expected one already."""
+        family, y = self.objective.family, self.objective.rows.y
+        if not expected or family.kinked:
+            return self.objective.curvature(working)
+        if self.model.family.couples_rows:
+            raise ValueError("This model has no information='expected'. Use 'observed'.")
+        z = self.objective.predictor(working)[0]
+        if (information := family.information(z, y)) is None:
+            raise unknown_mean()
+        return Curvature(information, family.coupling(z, y), None)
+
+    def _in_coordinates(self, hessians: Hessians) -> Array:
+        """A Hessian in the working coefficients, as one in the linear part of `theta`."""
+        xp, matrices, basis = namespace(hessians, self.present), hessians.matrices, self._bases()[0]
+        (size, outputs), p, terms = (
+            basis.shape,
+            self.objective.rows.design.shape[1],
+            len(self._order),
+        )
+        if matrices.shape[-1] == outputs * p:
+            blocks = matrices.reshape(outputs, p, outputs, p).transpose(1, 3, 0, 2)
+        else:
+            blocks = (
+                matrices.transpose(1, 2, 0)[..., None] * np.eye(outputs, dtype=bool)[None, None]
+            )
+        blocks = xp.roll(blocks, -1, (0, 1))[:terms, :terms]
+        if self.model.family.shift_invariant:
+            blocks = basis[None, None] @ blocks @ basis.T[None, None]
+        return self.likelihood.factor * blocks.swapaxes(1, 2).reshape(terms * size, terms * size)
 
     def _bases(self) -> list[Array]:
         """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
@@ -261,25 +345,11 @@ class LinearDensity(Density):
             return [identity, identity]
         contrasts = _contrasts(self.present, dtype)
         # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
-        return [contrasts if self.model.shrinkage.smooth else identity, contrasts]
+        return [contrasts if self.objective.penalty.smooth else identity, contrasts]
 
     def _working(self, theta: Theta) -> Array:
-        """The design's coefficients, shape `(1 + d, outputs)`."""
+        """The objective's coefficients."""
         xp, (slopes, levels) = namespace(self.scaling, theta), self._bases()
-        level = theta[1] @ levels if self.model.intercept else xp.zeros_like(levels[0])
+        level = theta[1] @ levels if self._has_intercept else xp.zeros_like(levels[0])
         coef = xp.where(self.scaling.varies[:, None], theta[0], 0) @ slopes
-        return xp.concatenate([level[None], coef])
-
-    def _penalised(self, coef: Array) -> Array:
-        """Working coefficients on the scale that is penalised."""
-        coef = namespace(self.scaling, coef).where(self.scaling.varies[:, None], coef, 0)
-        return coef * (self.scaling.unit(self.model.standardize) / self.scaling.scale)[:, None]
-
-    def _predictor(self, theta: Theta) -> Array:
-        """The linear predictor, shape `(outputs, n)`."""
-        z = self.design.times(self._working(theta)).T
-        z = z if self.data.offset is None else z + rows_last(self.data.offset)
-        if not self.model.family.shift_invariant:
-            return z
-        lowest = stop_gradient(z.min(axis=0, keepdims=True))
-        return namespace(z).where(self.present[:, None], z, lowest - _UNDERFLOW)
+        return as_theta(Coefficients(coef, level))

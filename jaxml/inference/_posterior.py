@@ -306,7 +306,7 @@ def _require_prior(model: Bound) -> None:
             f"The {model.family.name} family fits numbers of its own, which have no prior. Use "
             "jm.laplace, or write the model and its priors with models.custom."
         )
-    if isinstance(model, BoundLinear) and not model.shrinkage.has_log_prior:
+    if isinstance(model, BoundLinear) and not model.linear.penalty.has_log_prior:
         raise ValueError(
             "The model's penalty has no log_prior, so there is no posterior. Give its class that "
             "method."

@@ -1,8 +1,8 @@
 """Sandwich errors: the covariance that the rows' own influences on the estimate imply."""
 
+from collections.abc import Callable
 from typing import Any
 
-import chex
 import narwhals.stable.v2 as nw
 import numpy as np
 
@@ -10,6 +10,8 @@ from jaxml._data.inputs import Inputs, numbered
 from jaxml._input.arrays import wrap
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, segment_sum
+from jaxml._math.rows import map_blocks
+from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import host
 from jaxml.inference._bindings import Bindings
@@ -85,32 +87,44 @@ def with_sandwich(
     """
     found, inverse, scores = expansion.estimates, expansion.inverse, expansion.scores
     assert scores is not None
-    chex.assert_shape(scores, (len(inverse), len(weight)))
     xp, spare = namespace(found, scores, weight, clusters), found.df / found.n
-    influence = inverse @ scores
+    eps, factor = float(np.finfo(weight.dtype).eps), xp.ones_like(weight)
     if (leverages := expansion.leverages) is not None:
         rest = 1 - leverages * (weight > 0 if weight_kind == "frequency" else weight)
-        enough = rest > float(np.finfo(weight.dtype).eps) ** 0.5
+        enough = rest > eps**0.5
         rule = f"be below 1 for {sandwich} (a level's only row has 1, and needs HC1)"
         inputs.require(enough, "Each row's leverage", 1 - rest, rule)
-        influence = influence / (rest if sandwich == "HC3" else xp.sqrt(rest))[None]
-    weighted = influence * weight[None]
-    if clusters is None:
-        # Repeats of a row vary independently. Any other weight scales one row's influence.
-        cov = weighted @ (influence if weight_kind == "frequency" else weighted).T
-        cov, df = cov / (spare if sandwich == "HC1" else 1), xp.full_like(found.df, np.inf)
-    else:
-        n, cov, df = observations(weight_kind, weight).sum(), 0, np.inf
-        # Pairs of rows that share both clusters would otherwise count twice.
-        for codes, sign in zip(clusters, (1, 1, -1), strict=False):
-            totals = _by_cluster(weighted.T, codes)
-            count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
-            cov = cov + totals.T @ totals * (sign * count / (count - 1) * (n - 1) / (n * spare))
-            df = xp.minimum(df, count - 1)
+        factor = 1 / rest ** (2 if sandwich == "HC3" else 1)
+    # Repeats of a row vary independently. Any other weight scales one row's influence.
+    each = factor * (weight if weight_kind == "frequency" else weight**2)
+    df, gains = xp.full_like(found.df, np.inf), []
+    # Pairs of rows that share both clusters would otherwise count twice.
+    for codes, sign in zip(clusters or (), (1, 1, -1), strict=False):
+        n = observations(weight_kind, weight).sum()
+        count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
+        gains.append(sign * count / (count - 1) * (n - 1) / (n * spare))
+        df = xp.minimum(df, count - 1)
+
+    def of_coordinates(take: Callable[[Array], Array]) -> tuple[Array, Array]:
+        """Some rows of the inverse times the meat, and those coordinates' unclustered variances."""
+        influence = scores.times(take(inverse))
+        weighted = influence * each[None] / (spare if sandwich == "HC1" else 1)
+        variances = xp.vecdot(weighted, influence)
+        if clusters is not None:
+            rows, weighted = influence.T * weight[:, None], 0
+            for codes, gain in zip(clusters, gains, strict=True):
+                weighted += (gain * _by_cluster(rows, codes))[codes].T * weight[None]
+        return scores.transpose_times(weighted), variances
+
+    stored = len(inverse) if scores.design is None else scores.design.per_row
+    half, variances = map_blocks(
+        of_coordinates, len(inverse), max(stored, 4 * BLOCK_FLOATS // len(weight))
+    )
+    cov = half @ inverse
+    robust = found._replace(working_cov=(cov + cov.T) / 2, df=df)
     # No row moves a parameter that only its prior holds, nor does a cluster move its own mean.
     # Two ways of clustering may even give a negative variance.
-    each = weight if weight_kind == "frequency" else weight**2
-    dispersion = (influence * scores).sum(axis=0) @ each / len(inverse)
-    ours, plain = (((found.jacobian @ a) * found.jacobian).sum(axis=1) for a in (cov, inverse))
-    cancelled = ours < _CANCELLED * dispersion * plain
-    return found._replace(working_cov=cov, df=df, determined=found.determined & ~cancelled)
+    dispersion = (variances / xp.where(variances > 0, inverse.diagonal(), 1)).mean()
+    plain = found._replace(working_cov=inverse).variances()
+    cancelled = robust.variances() < _CANCELLED * dispersion * plain
+    return robust._replace(determined=found.determined & ~cancelled)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._data.designs import Design, with_first
+from jaxml._data.designs import Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, stop_gradient
@@ -67,7 +67,7 @@ def span_of(design: Design, intercept: bool, data: Data) -> Span:
     design, weight, offset = stop_gradient((design, data.weight, data.offset))
     xp, (n, p), counts = namespace(design, data), design.shape, (weight > 0).astype(weight.dtype)
     gram = design.gram(counts)
-    live = with_first(intercept, gram.diagonal()[1:] > 0)
+    live = prepend_intercept(intercept, gram.diagonal()[1:] > 0)
     unit = live / xp.sqrt(xp.where(live, gram.diagonal(), 1))
     gram = gram * unit[:, None] * unit[None]
     jitter = 10 * xp.finfo(gram.dtype).eps * (abs(gram).sum(axis=0).max() + 1)

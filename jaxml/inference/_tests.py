@@ -15,7 +15,7 @@ from jaxml._math.arrays import Array, cond, namespace, special_functions, stop_g
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
-from jaxml.fitting._warnings import listed
+from jaxml.fitting._advice import listed
 from jaxml.inference._contrasts import Contrasts, without_errors
 from jaxml.inference._curvature import Estimates
 from jaxml.models._linear.predictor import LinearPredictor
@@ -127,7 +127,7 @@ def wald(contrasts: Contrasts, values: Array, cov: Array, estimates: Estimates) 
     def estimable() -> tuple[Array, Array, Array]:
         """The same in a basis whose leading combinations move along the null space."""
         scale = live / xp.where(live, sizes, 1)
-        moves = (slopes * scale[:, None]) @ null_space.projector.T
+        moves = (slopes * scale[:, None]) @ null_space.basis.T
         directions, lengths, _ = linalg.svd(xp.hstack([moves, 2 * xp.diag(~live)], dtype=cov.dtype))
         # Each target has its own null space and its own units, which the basis must not mix.
         noise = stop_gradient(estimates.scale).ravel()
@@ -143,5 +143,5 @@ def wald(contrasts: Contrasts, values: Array, cov: Array, estimates: Estimates) 
     correlation, ratios = cov / errors[:, None] / errors[None], xp.where(tested, values / errors, 0)
     margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * identity
     regular = linalg.is_positive_definite(correlation - margin) & (rank > 0)
-    squares = blanked(regular, ratios @ linalg.inverse(correlation) @ ratios)
+    squares = blanked(regular, ratios @ linalg.solve_positive(correlation, ratios))
     return Test.of("Wald test", squares, rank, estimates.df)

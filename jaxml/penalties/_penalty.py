@@ -11,6 +11,7 @@ import numpy as np
 from jaxml._input.spelling import as_named
 from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import frozen
+from jaxml.penalties._blocks import QuadraticBlock
 
 
 class Face(NamedTuple):
@@ -119,6 +120,11 @@ class Penalty(abc.ABC):
     def form(self) -> Array | None:
         """A further quadratic part, `coef @ form @ coef / 2` in the user's units, if it has one."""
         return None
+
+    def blocks(self) -> tuple[QuadraticBlock, ...]:
+        """The `form` as matrices that are each over some terms only."""
+        form = self.form()
+        return () if form is None else (QuadraticBlock(tuple(range(form.shape[-1])), form),)
 
     def vanishes(self) -> Array:
         """Whether the rest is known to be 0 everywhere."""
@@ -270,7 +276,7 @@ class Sum(_Pair):
 
     @property
     def has_log_prior(self) -> bool:
-        return self.smooth or (self.second.has_log_prior and self.form() is None)
+        return self.smooth or (self.second.has_log_prior and not self.blocks())
 
     def prox(self, coef: Array, step: Array) -> Array:
         return self.second.prox(coef, step)
@@ -278,9 +284,8 @@ class Sum(_Pair):
     def ridge(self) -> Array:
         return self.first.ridge() + self.second.ridge()
 
-    def form(self) -> Array | None:
-        forms = [form for part in self.parts if (form := part.form()) is not None]
-        return sum(forms[1:], forms[0]) if forms else None
+    def blocks(self) -> tuple[QuadraticBlock, ...]:
+        return self.first.blocks() + self.second.blocks()
 
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
         return self.second.violation(coef, gradient, step)

@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 from jaxml._input.domains import FINITE
-from jaxml._math.arrays import Array, namespace, put, stop_gradient
+from jaxml._math.arrays import Array, namespace, stop_gradient
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
+from jaxml.penalties._blocks import QuadraticBlock
 from jaxml.penalties._penalty import Penalty, places_of
 
 # The asymmetry, beside the largest entry, that rounding may have left.
@@ -23,13 +24,15 @@ class QuadraticForm(Penalty):
     """`coef @ matrix @ coef / 2` for each output, in the user's units.
 
     Attributes:
-        names: Until it is bound, the columns whose terms the matrix is for, or None for all.
+        names: The columns whose terms the matrix is for, or None for all.
+        terms: Once it is bound, those terms.
         unit: If `standardized`, what the coefficients have been multiplied by.
     """
 
     portable = smooth = separable = has_log_prior = True
     matrix: Array
     names: tuple[Any, ...] | None = static(default=None)
+    terms: tuple[int, ...] = static(default=())
     unit: Array = None
 
     @staticmethod
@@ -69,14 +72,13 @@ class QuadraticForm(Penalty):
                 f"matrix has {len(self.matrix)} rows, but needs one for each of {len(set(terms))} "
                 "terms. Each level of a categorical column is a term. Name its columns in columns=."
             )
-        whole = np.zeros((len(columns),) * 2, self.matrix.dtype)
-        return QuadraticForm(put(whole, np.ix_(terms, terms), self.matrix))
+        return dataclasses.replace(self, terms=tuple(terms.tolist()))
 
     def standardized(self, unit: Array) -> "QuadraticForm":
         return dataclasses.replace(self, unit=unit)
 
     def value(self, coef: Array) -> Array:
-        coef = coef if self.unit is None else coef / self.unit
+        coef = (coef if self.unit is None else coef / self.unit)[np.array(self.terms)]
         return (coef * namespace(self, coef).tensordot(self.matrix, coef, 1)).sum(axis=(0, 1)) / 2
 
     def prox(self, coef: Array, step: Array) -> Array:
@@ -85,8 +87,8 @@ class QuadraticForm(Penalty):
     def confines(self) -> Array:
         return np.False_  # Solvers see from the Hessian which directions it leaves free.
 
-    def form(self) -> Array:
-        return self.matrix
+    def blocks(self) -> tuple[QuadraticBlock]:
+        return (QuadraticBlock(self.terms, self.matrix),)
 
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
         return abs(gradient)

@@ -6,15 +6,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
 from jaxml._runtime.precision import following
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import host
 from jaxml.families._custom import Custom
 from jaxml.families._family import Family
-from jaxml.families._joint import Joint
 from jaxml.families._weighted import ClassWeight
-from jaxml.models._linear.joint import JointGLM, JointPredictor
 from jaxml.models._linear.model import GLM
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._penalty import Penalty
@@ -77,14 +74,13 @@ def _read_penalty(nodes: Any, source: Reader, like: Any) -> Penalty | None:
 def read(node: Any, source: Reader, like: Any) -> tuple[LinearPredictor, Any]:
     """Undoes `write`."""
     family, snapshots = _read_family(node["family"], source, like)
-    joint, options = isinstance(family, Joint), source.fields(node, _OPTIONS)
-    kind = getattr(family, "params", Coefficients) if joint else Coefficients
+    kind, options = family.extra.params, source.fields(node, _OPTIONS)
     params = kind(**source.fields(node["params"], kind._fields))
     if params.coef.shape[1:] != params.intercept.shape:
         raise ValueError(f"The parameters have shapes {jax.tree.map(np.shape, params)}.")
     require(family.kind == node["output"], "what its family's output means")
     weights, classes = source(node["class_weight"]), options["classes"]
-    model = (JointGLM if joint else GLM)(
+    model = GLM(
         penalty=_read_penalty(node["penalties"], source, like),
         solver=None,
         family=family,
@@ -94,5 +90,4 @@ def read(node: Any, source: Reader, like: Any) -> tuple[LinearPredictor, Any]:
         snapshots=snapshots,
         **options,
     )
-    predictor = JointPredictor if joint else LinearPredictor
-    return predictor(family.kind, classes, model, source(node["targets"])), params
+    return LinearPredictor(family.kind, classes, model, source(node["targets"])), params

@@ -22,14 +22,14 @@ from jaxml._runtime.trees import host
 def added_losses(scored: Work, params: Any, alone: bool) -> Array:
     """The losses per unit of the weight that `scored` holds out, shape `(models, folds, seeds)`.
 
-    If `alone`, as training rows are, there are no others.
+    If `alone`, the rows are scored as a set of their own, with no others.
     """
-    arrays = scored, params, np.bool_(alone)
-    return host(_added(*(arrays if on_host(arrays) else to_device(arrays))))
+    arrays = scored, params
+    return host(_added(*(arrays if on_host(arrays) else to_device(arrays)), alone))
 
 
-@portable
-def _added(scored: Work, params: Any, alone: Array) -> Array:
+@portable(static="alone")
+def _added(scored: Work, params: Any, alone: bool) -> Array:
     xp, models, (count, folds, seeds) = namespace(scored, params), scored.models, scored.shape
     which, data = models.indices.repeat(seeds), scored.data
     available = scored.folds.available
@@ -48,8 +48,8 @@ def _added(scored: Work, params: Any, alone: Array) -> Array:
 
         weight = data.weight @ tests.astype(data.weight.dtype)
         trains = scored.folds.trains(fold) if available is None else available[fold]
-        others = trains & ~tests & ~alone
-        added = weighted_sum(losses(tests | others) - losses(others), data.weight[None])
+        changes = losses(tests) if alone else losses(tests | trains) - losses(trains & ~tests)
+        added = weighted_sum(changes, data.weight[None])
         return added.reshape(count, seeds) / xp.where(weight > 0, weight, 1)
 
     found = loop_map(of_fold, np.arange(folds, dtype=np.int32), heavy=scored.folds.n > 5000)

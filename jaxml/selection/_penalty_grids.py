@@ -4,11 +4,11 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
+from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Model
 from jaxml._core.status import Status, usable
 from jaxml._data.designs import Dense, Design
@@ -18,18 +18,20 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import count, is_traced, require
 from jaxml._math.arrays import Array, namespace, portable
+from jaxml._objective.linear import LinearObjective
+from jaxml._objective.model import PenalizedLoss, linear_predictor
+from jaxml._objective.rows import Rows
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import Batch, host, recast, take
+from jaxml._runtime.trees import Batch, host, take
 from jaxml.families._family import rows_last
 from jaxml.fitting import _training
 from jaxml.models._groups import Candidate, Group, bind
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.model import GLM
-from jaxml.models._linear.predictor import LinearPredictor, linear_predictor
+from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._norms import L2
 from jaxml.selection._grid import Grid
 from jaxml.solvers._glm.exact import Exact
-from jaxml.solvers._glm.problem import Rows
 
 _SIZES = {"l1": 50, "l2": 20, "group": 30}
 
@@ -40,7 +42,7 @@ def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group
     if not isinstance(predictor := group.predictors[0], LinearPredictor):
         raise ValueError(f"{caller} needs generalised linear models. Give the grid yourself.")
     parts = predictor.model.penalty.parts if predictor.model.penalty else ()
-    if not all(p.smooth or p.restricts or p is predictor.model.blocks for p in parts):
+    if not all(p.smooth or p.restricts or p is predictor.model.group_lasso for p in parts):
         raise ValueError(f"{caller} takes no penalty of your own. Give the grid yourself.")
     return group._replace(data=group.data.weighted(inputs.training_weight)), predictor.model
 
@@ -63,7 +65,7 @@ def _per_unit(
     a, b = pairs.get(kind, (np.ones(()), 2))
     proportional = namespace(a, b).allclose(b, 2 * a, atol=0)
     inputs.require(proportional, "model's penalties", "not so", f"be proportional to its {keyword}")
-    factors = once.blocks.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
+    factors = once.group_lasso.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
     return group, kind, factors
 
 
@@ -81,11 +83,13 @@ def _least_zeroing(
     free = host(factors == 0)
     inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
     index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
-    l2 = host(bound.shrinkage).ridge()
-    if data.x.factors and bound.standardize:  # Apart from their factor, levels get standardised.
-        l2 = l2 * host(_metric(data, bound.intercept))
+    l2 = host(bound.linear.penalty).ridge()
+    if (
+        data.x.factors and bound.linear.standardize
+    ):  # Apart from their factor, levels get standardised.
+        l2 = l2 * host(_metric(bound.linear, data))
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
-    null = recast(bound, BoundLinear, shrinkage=L2(l2), solver=Exact(), init=None)
+    null = BoundLinear(bound.having(penalty=L2(l2)).linear, Exact(), None)
     kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
     if len(index):
         kept = _columns(data.x, index, free if is_traced(free) else None)
@@ -98,7 +102,7 @@ def _least_zeroing(
             f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
             "Give them an l2, or an l1 above 0."
         )
-    top = host(_largest_slope(null, data, found.params, kept, factors, blocks))
+    top = host(_largest_slope(bound.linear, data, found.params, kept, factors, blocks))
     require(top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column")
     # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
     # the first value.
@@ -119,9 +123,9 @@ def _default_ratio(data: Data) -> float:
     return 1e-2 if d > n else 1e-3
 
 
-@portable(static="intercept")
-def _metric(data: Data, intercept: bool) -> Array:
-    return data.x.moments(data.weight, intercept).metric(True)
+@portable
+def _metric(model: PenalizedLoss, data: Data) -> Array:
+    return model.scaling(data).metric(True)
 
 
 @portable
@@ -133,17 +137,19 @@ def _columns(x: Design, index: Array, kept: Array | None) -> Design:
 @portable
 @exact_matmul
 def _largest_slope(
-    model: BoundLinear, data: Data, params: Coefficients, kept: Design, factors: Array, blocks: Any
+    model: PenalizedLoss,
+    data: Data,
+    params: LinearParams,
+    kept: Design,
+    factors: Array,
+    blocks: Any,
 ) -> Array:
     """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
     xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).counted()
-    scaling = data.x[0].moments(data.weight, model.intercept)
-    rows = Rows.of(data.x[0].standardized(scaling.center, scaling.factor), data)
-    z = rows_last(linear_predictor(params, data.x[1], None)) + rows.offset
-    gradient = rows.transpose_times(
-        data.weight[None] * model.family.on(rows.y, data.weight).slope(z, rows.y)
-    )[:, 1:]
-    slopes = gradient * scaling.metric(model.standardize)[None] ** -0.5
+    objective = LinearObjective.of(model, dataclasses.replace(data, x=data.x[0]))
+    z = rows_last(linear_predictor(Coefficients(*params[:2]), data.x[1], data.offset))[None]
+    gradient = objective.at(0 * objective.column, z).gradient
+    slopes = (gradient[..., 1:] / objective.penalty.unit)[0]
     steepest = (
         abs(slopes).max(axis=0) if blocks is None else blocks.norms(slopes.T[..., None]).ravel()
     )
@@ -152,13 +158,13 @@ def _largest_slope(
 
 @portable
 @exact_matmul
-def _curvature(model: BoundLinear, data: Data) -> Array:
+def _curvature(model: PenalizedLoss, data: Data) -> Array:
     """The loss's mean curvature for a unit of weight, at the first intercept."""
     xp, data = namespace(data), data.counted()
     rows, share = Rows.of(data.x, data), data.weight / data.weight.sum()
-    level = model.intercept * model.family.start(rows.y, share, rows.offset)
+    level = rows.start(model, share)
     z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
-    curvatures = abs(model.family.on(rows.y, data.weight).curvature(z, rows.y)) @ share
+    curvatures = abs(model.family_on(rows.y, data.weight).curvature(z, rows.y)) @ share
     present = xp.isfinite(level) | ~xp.isfinite(level).any()
     return xp.mean(curvatures, where=xp.broadcast_to(present, curvatures.shape))
 
@@ -166,7 +172,7 @@ def _curvature(model: BoundLinear, data: Data) -> Array:
 @portable
 @exact_matmul
 def _ridge_range(
-    model: BoundLinear, data: Data, factors: Array, curvature: Array
+    model: PenalizedLoss, data: Data, factors: Array, curvature: Array
 ) -> tuple[Array, Array]:
     """From ten times the curvature of all the rows, down to a small share of one row's.
 
@@ -204,16 +210,17 @@ def resolved(
             others = functools.partial(make, **keywords)
             group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
             data = _training.placed(group, Folds.everything(inputs.n))
-            curvature = host(_curvature(group.models[0], data))
+            model = cast(BoundLinear, group.models[0]).linear
+            curvature = host(_curvature(model, data))
             if kind != "l2":
-                blocks = group.predictors[0].model.blocks if kind == "group" else None  # type: ignore[attr-defined]
+                blocks = group.predictors[0].model.group_lasso if kind == "group" else None  # type: ignore[attr-defined]
                 top, ok = _least_zeroing(group, factors, inputs, blocks)
                 inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
                 # The top grows with the curvature, and the noise in a slope only with its root.
                 excess = namespace(curvature).fmax(curvature, 1) ** 0.5
                 ends.append((top, top * _default_ratio(group.data) / excess))
             else:
-                ends.append(host(_ridge_range(group.models[0], data, factors, curvature)))
+                ends.append(host(_ridge_range(model, data, factors, curvature)))
         xp = namespace(ends)
         top, bottom = xp.asarray(ends)[:, 0].max(), xp.asarray(ends)[:, 1].min()
         if not is_traced(top) and not top > 0:

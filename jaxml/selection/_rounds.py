@@ -160,7 +160,8 @@ def _scores(
         held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
         part[side] = held.scores(plan.metrics, predictor, weight.dtype)
         if coupled:
-            part[side]["loss"] = added_losses(scored, params, alone=side == "train")
+            alone = side == "train" or not models[0].scored_beside_training
+            part[side]["loss"] = added_losses(scored, params, alone)
         if predicting:
             part["predictions"] = held.predictions(predictor)
     return part if solution.curves is None else part | {"curves": solution.curves}

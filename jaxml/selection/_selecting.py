@@ -19,7 +19,7 @@ from jaxml._math.output import Kind
 from jaxml._runtime import progress
 from jaxml._runtime.trees import Batch, frozen, host, signature, stack, static, take
 from jaxml.fitting import _training
-from jaxml.fitting._warnings import listed
+from jaxml.fitting._advice import listed
 from jaxml.metrics._scoring import scoring_of
 from jaxml.models._groups import Group
 from jaxml.selection._choosing import Choosing
@@ -103,6 +103,10 @@ class BoundTuned(Choosing):
     @property
     def couples_scores(self) -> bool:
         return any(batch[0].couples_scores for batch in self.batches)
+
+    @property
+    def scored_beside_training(self) -> bool:
+        return any(batch[0].scored_beside_training for batch in self.batches)
 
     @property
     def loss_name(self) -> str | None:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxml._core.contracts import Bound, Problem, Solution, Solver
 from jaxml._core.status import Status, usable
 from jaxml._data.rows import Data
+from jaxml._math.order_statistics import typical_size
 from jaxml._runtime.trees import frozen, select
-from jaxml.families._quantile import typical_size
 from jaxml.solvers._generic import Converging
 
 # The last width, over a typical row's loss, by bytes per number. The parameters err by about that.

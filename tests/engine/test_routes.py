@@ -100,7 +100,7 @@ def test_every_fold_is_optimal(family, penalty, route, dtype, tolerance, only, n
 @pytest.mark.parametrize("family", ["linear", "softmax"])
 def test_a_ridge_on_the_single_route_needs_no_factors_of_its_rows(family, only, monkeypatch):
     only(None)
-    monkeypatch.setattr(single, "factorised", lambda *_: pytest.fail("factorised"))
+    monkeypatch.setattr(single, "solve_qr", lambda *_: pytest.fail("factorised"))
     x, y = simulate(family, 0, 200, 6)
     x[:, 4], x[:, 5] = x[:, 0] + x[:, 1], np.arange(200) < 2
     check(family, x, y, np.arange(200) % 4, {"l2": [0.01, 100.0, 1.0]}, 1e-10)

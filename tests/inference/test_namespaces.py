@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import families, models, preprocessing
-from jaxml.inference import _linear_derivatives
 
 X, Y = simulate("linear")
 LABELS, CLASSES, COUNTS = (simulate(name)[1] for name in ("logistic", "softmax", "poisson"))
@@ -115,7 +114,7 @@ def test_the_expected_information_of_a_probit_on_labels():
 
 def test_blocks_of_rows_add_up(monkeypatch):
     wanted = errors_of("softmax", "HC1", np.float64).cov
-    monkeypatch.setattr(_linear_derivatives, "BLOCK_FLOATS", 128)
+    monkeypatch.setattr("jaxml._objective.hessians.BLOCK_FLOATS", 32)
     assert_allclose(errors_of("softmax", "HC1", np.float64).cov, wanted, atol=1e-12)
 
 

@@ -219,3 +219,16 @@ def test_differences_between_levels_leave_one_as_the_reference():
     assert np.isfinite(jm.laplace(fit, x, Y).se.coef).all()
     with pytest.raises(ValueError, match="by position"):
         penalties.quadratic(pd.DataFrame(ROUGH))
+
+
+@pytest.mark.parametrize("terms", [8, 18, 40])
+def test_a_spline_that_spans_the_intercept_is_rank_deficient_at_any_strength(terms):
+    t = np.random.default_rng(terms).random(200)
+    knots = np.arange(-3, terms + 1) / (terms - 3)
+    x, y = scipy.interpolate.BSpline.design_matrix(t, knots, 3).toarray(), np.sin(5 * t)
+    bends = np.diff(np.eye(terms), 2, axis=0)
+    for strength in 10.0 ** np.arange(-2, 7):
+        fit = jm.fit(models.linear(penalty=penalties.quadratic(strength * bends.T @ bends)), x, y)
+        coef = np.linalg.solve(x.T @ x + strength * bends.T @ bends, x.T @ y)
+        assert fit.status == jm.Status.RANK_DEFICIENT
+        assert_allclose(jm.predict(fit, x), x @ coef, atol=1e-7)

@@ -6,40 +6,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxml._core.coefficients import Coefficients
+from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Bound, Problem, Solver
 from jaxml._data.factors import Factors, with_unseen_effects
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._math.arrays import Array, namespace, vmap
+from jaxml._math.arrays import Array, vmap
 from jaxml._math.output import Kind
 from jaxml._math.rows import Block, by_rows, sum_blocks
+from jaxml._objective.hessians import BLOCK_FLOATS
+from jaxml._objective.linear import LinearObjective, as_theta, to_user
+from jaxml._objective.model import PenalizedLoss
+from jaxml._objective.penalty import ScaledPenalty
 from jaxml._runtime import devices
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, frozen, static, take
 from jaxml.families import Family
-from jaxml.families._family import rows_last
 from jaxml.families._weighted import ClassWeighted
-from jaxml.models._linear.predictor import linear_predictor
-from jaxml.penalties import Penalty
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS
 from jaxml.solvers._glm.rescaled import first_coefficients
-
-
-def _per_column(values: jax.Array, coef: jax.Array) -> jax.Array:
-    return values.reshape(-1, *[1] * (coef.ndim - 1))
 
 
 @frozen
 class BoundLinear(Bound):
     """`init` is the start that the user gave."""
 
-    family: Family
-    shrinkage: Penalty
+    linear: PenalizedLoss
     solver: Solver
-    init: Coefficients | None
-    standardize: bool = static()
-    intercept: bool = static()
+    init: LinearParams | None
+
+    def having(self, **parts: Any) -> "BoundLinear":
+        """With another `family` or `penalty`."""
+        return dataclasses.replace(self, linear=dataclasses.replace(self.linear, **parts))
+
+    @property
+    def family(self) -> Family:
+        return self.linear.family
 
     @property
     def kind(self) -> Kind:  # type: ignore[override]
@@ -59,12 +60,24 @@ class BoundLinear(Bound):
 
     @property
     def portable(self) -> bool:
-        return self.family.portable and self.shrinkage.portable and self.solver.portable
+        return self.family.portable and self.linear.penalty.portable and self.solver.portable
 
-    def evaluate(self, params: Coefficients, data: Data) -> tuple[Array, Array]:
-        z = linear_predictor(params, data.x, data.offset)
-        family = self.family.on(rows_last(data.y), data.weight)
-        return family.output(z), family.row_losses(z, data.y)
+    @property
+    def couples_scores(self) -> bool:
+        return self.family.couples_rows and self.family.extra.shape is None
+
+    @property
+    def scored_beside_training(self) -> bool:
+        return self.family.extra.implicit
+
+    @exact_matmul
+    def evaluate(self, params: LinearParams, data: Data) -> tuple[Array, Array]:
+        # The losses need no columns' scales, which only the penalty takes.
+        model = dataclasses.replace(self.linear.given(params), standardize=False)
+        objective = LinearObjective.in_user_units(model, data)
+        z, family = objective.predictor(objective.from_user(params))[0], objective.family
+        raw = family.output(z.T.reshape(len(data.weight), *self.family.shape))
+        return raw, family.loss(z, objective.rows.y).sum(axis=0)
 
     def revealing(self, params: Any, data: Data, absent: Any) -> Data:
         if absent is not None and (self.family.couples_rows or self.family.kinked):
@@ -76,6 +89,9 @@ class BoundLinear(Bound):
         self, models: Batch["BoundLinear"], which: Array, params: Coefficients, rows: Data
     ) -> tuple[Array, Array]:
         """One matrix product serves all the fits of a block."""
+        coupled = self.family.couples_rows
+        if coupled and (jax.tree.leaves(self.family) or not self.couples_scores):
+            return super().evaluate_blocks(models, which, params, rows)
         (blocks, n), fits, outputs = rows.weight.shape, len(which), self.family.outputs
         d = params.coef.shape[2]
         coef = params.coef.reshape(blocks, fits, d, outputs).swapaxes(2, 3)
@@ -91,7 +107,13 @@ class BoundLinear(Bound):
             family = models[fit[0]].family
             return family.output(fit[1]), family.loss(fit[1], y)
 
-        if jax.tree.leaves(self.family):
+        def of_block(block: tuple[Array, Array, Array]) -> Array:
+            z, y, weight = block
+            return self.linear.given(params).family_on(y, weight).loss(z, y[None])
+
+        if coupled:
+            raw, losses = self.family.output(z), vmap(of_block, (z, y, rows.weight))
+        elif jax.tree.leaves(self.family):
             raw, losses = (a.swapaxes(0, 1) for a in vmap(of_fit, (which, z.swapaxes(0, 1))))
         else:
             raw, losses = self.family.output(z), self.family.loss(z, y[:, None])
@@ -100,13 +122,13 @@ class BoundLinear(Bound):
 
     def for_scoring(self) -> "BoundLinear":
         weighted = isinstance(self.family, ClassWeighted)
-        return dataclasses.replace(self, family=self.family.family) if weighted else self  # type: ignore[attr-defined]
+        return self.having(family=self.family.family) if weighted else self  # type: ignore[attr-defined]
 
     @exact_matmul
     def objectives(
         self, models: Batch["BoundLinear"], params: Coefficients, data: Data, absent: Any
     ) -> Array:
-        if absent is not None:
+        if absent is not None or self.family.couples_rows:
             return super().objectives(models, params, data, absent)
         data, shape = data.counted(), params.intercept.shape[:2]
         which = models.indices.repeat(shape[1])
@@ -119,50 +141,35 @@ class BoundLinear(Bound):
 
         size = max(128, 2 * BLOCK_FLOATS // (len(which) * self.family.outputs))
         loss = sum_blocks(of_block, len(data.weight), size, devices.row_shards())
-        unit = self.penalised_unit(data)
-        penalty = vmap(lambda fit: models[fit[0]].shrinkage_of(fit[1], unit), (which, fits.coef))
-        return (loss + penalty).reshape(shape)
+        unit, theta = self.linear.units(data), vmap(as_theta, fits)
 
-    def initial(self, data: Data, key: jax.Array) -> Coefficients | None:
+        def penalty(fit: tuple[Array, Array]) -> Array:
+            return ScaledPenalty.of(models[fit[0]].linear, unit).value(fit[1])[0]
+
+        return (loss + vmap(penalty, (which, theta))).reshape(shape)
+
+    def initial(self, data: Data, key: jax.Array) -> LinearParams | None:
         return self.init
 
     @exact_matmul
-    def penalty(self, params: Coefficients, data: Data) -> Array:
-        return self.shrinkage_of(params.coef, self.penalised_unit(data))
-
-    def penalised_unit(self, data: Data) -> Array:
-        """The penalised size of each column's unit coefficient."""
-        if self.standardize:
-            return data.x.moments(data.weight, self.intercept).unit(True)
-        return namespace(data).ones(data.x.shape[1], data.weight.dtype)
-
-    def shrinkage_of(self, coef: Array, unit: Array) -> Array:
-        """The penalty on the user's coefficients, given the `penalised_unit`."""
-        coef, unit = coef.reshape(len(coef), self.family.outputs, 1), unit[:, None, None]
-        return self.shrinkage.standardized(unit).value(coef * unit)[0]
-
-    def scaling(self, data: Data) -> Scaling:
-        """That of the columns which have a coefficient to fit."""
-        return data.x.moments(data.weight, self.intercept).keeping(self.shrinkage.form())
+    def penalty(self, params: LinearParams, data: Data) -> Array:
+        return ScaledPenalty.of(self.linear, self.linear.units(data)).value(as_theta(params))[0]
 
     @exact_matmul
     def problem(self, data: Data, key: jax.Array) -> "_LinearProblem":
-        scaling, shape, dtype = self._working(data), self.family.shape, data.weight.dtype
-        coef, intercept = self.init or Coefficients(
-            jnp.zeros((data.x.shape[1], *shape), dtype), jnp.zeros(shape, dtype)
+        model, shape, dtype = self.linear, self.family.shape, data.weight.dtype
+        moments, factors = model.scaling(data), data.x.factors
+        center = jnp.where(moments.varies & (not model.standardize), 0, moments.center)
+        scaling = Scaling(center, moments.unit(model.standardize), moments.varies)
+        first = self.init or Coefficients(
+            jnp.zeros((len(center), *shape), dtype), jnp.zeros(shape, dtype)
         )
         if self.init is None and not self.family.convex:
-            coef, intercept = first_coefficients(self.family, data, self.intercept)
-        stretch = jnp.where(scaling.varies, scaling.scale, 0)
-        start = [coef * _per_column(stretch, coef), intercept + scaling.center @ coef]
-        model, factors = dataclasses.replace(self, solver=None), data.x.factors  # type: ignore[arg-type]
+            first = first_coefficients(self.family, data, model.intercept)
+        stretch = jnp.where(scaling.varies, scaling.scale, 0).reshape(-1, *[1] * len(shape))
+        start = [first.coef * stretch, first.intercept + center @ first.coef]
         shares = data.x.shares(data.weight) if factors else None
         return _LinearProblem(start, model, scaling, shares, factors)
-
-    def _working(self, data: Data) -> Scaling:
-        scaling = self.scaling(data)
-        center = jnp.where(scaling.varies & (not self.standardize), 0, scaling.center)
-        return Scaling(center, scaling.unit(self.standardize), scaling.varies)
 
 
 @frozen
@@ -170,23 +177,23 @@ class _LinearProblem(Problem):
     """Works on standardised columns, or on the user's own with `standardize=False`."""
 
     start: list[jax.Array]
-    model: BoundLinear
+    model: PenalizedLoss
     scaling: Scaling
     shares: jax.Array | None
     factors: Factors = static()
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
-        family = self.model.family
-        z = data.x.working_times(self.scaling, theta[0].reshape(len(theta[0]), family.outputs))
-        z = z.reshape(len(z), *family.shape) + self.model.intercept * theta[1][None]
-        return family.row_losses(z if data.offset is None else z + data.offset, data.y)
+        objective = LinearObjective.of(self.model, data, self.scaling)
+        return objective.row_losses(self._working(theta)).sum(axis=0)
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
-        unit = self.scaling.scale
-        return self.model.shrinkage_of(theta[0] / _per_column(unit, theta[0]), unit)
+        return ScaledPenalty.standardized(self.model, self.scaling).value(self._working(theta))[0]
 
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:
-        coef = theta[0] / _per_column(self.scaling.scale, theta[0])
-        intercept = self.model.intercept * theta[1] - self.scaling.center @ coef
+        center, factor = self.scaling.center, 1 / self.scaling.scale
+        coef, intercept = to_user(self._working(theta)[0], center, factor, self.model.family.shape)
         return Coefficients(with_unseen_effects(self.factors, self.shares, coef), intercept)
+
+    def _working(self, theta: list[jax.Array]) -> jax.Array:
+        return as_theta(Coefficients(theta[0], self.model.intercept * theta[1]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
+from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Bound, Model, Predictor, Solver
 from jaxml._data.classes import Classes
 from jaxml._data.designs import Design
@@ -20,19 +20,23 @@ from jaxml._input.checks import is_traced
 from jaxml._input.labels import Categories
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array
+from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime.copies import copied
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.families import Family
+from jaxml.families._overdispersed import Overdispersed
 from jaxml.families._weighted import ClassWeight, ClassWeighted
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._bounds import by_term
 from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.preprocessing._kept import kept_steps
+from jaxml.solvers._glm.concentration import BestConcentration
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
 
@@ -98,15 +102,15 @@ class GLM(Model):
         if x.factors and not is_traced(l2):
             features, x = _coded(features, x, l2, l1, own, self.intercept, inputs)
         options = self.standardize, self.intercept, classes, ()
-        kept = type(self)(
+        kept = GLM(
             l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
         )
-        shrinkage: Penalty = L2(kept.per_term(l2))
-        shrinkage = shrinkage if l1 is None else shrinkage + L1(kept.per_term(l1))
-        shrinkage = shrinkage if own is None else shrinkage + own
-        start = None if init is None else _start(init, inputs, x.shape[1], family.shape)
-        solver: Solver = Exact() if family.convex or family.log_scale else Rescaled()
-        bound = BoundLinear(family, shrinkage, solver, start, self.standardize, self.intercept)
+        penalty: Penalty = L2(kept.per_term(l2))
+        penalty = penalty if l1 is None else penalty + L1(kept.per_term(l1))
+        penalty = penalty if own is None else penalty + own
+        start = None if init is None else _start(init, inputs, x.shape[1], family)
+        linear = PenalizedLoss(family, penalty, self.standardize, self.intercept)
+        bound = BoundLinear(linear, _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
@@ -114,15 +118,15 @@ class GLM(Model):
         return bound, data, LinearPredictor(family.kind, classes, kept, inputs.targets)
 
     @property
-    def blocks(self) -> Group | None:
+    def group_lasso(self) -> Group | None:
         """Its group lasso, if it has one."""
         parts = self.penalty.parts if self.penalty else ()
         return next((part for part in parts if isinstance(part, Group)), None)
 
     @property
     def group(self) -> Array | None:
-        """The strength of that."""
-        return self.blocks and self.blocks.strength
+        """The strength of its group lasso."""
+        return self.group_lasso and self.group_lasso.strength
 
     def per_term(self, strength: Array) -> Array:
         """One number, or one for each column of a fit, as one for each of its terms."""
@@ -139,6 +143,12 @@ class GLM(Model):
         if (rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)).any():
             raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
+
+
+def _default_solver(family: Family) -> Exact:
+    if isinstance(family, Overdispersed):
+        return BestConcentration()
+    return Exact() if family.convex or family.log_scale else Rescaled()
 
 
 def _present(x: Design, inputs: Inputs) -> Array:
@@ -193,14 +203,14 @@ def _coded(
 
 def _left_alone(own: Penalty, sizes: np.ndarray) -> np.ndarray:
     """Two flags for each column: a penalty ignores its terms, or their overall level."""
-    starts, shrinks, form = sizes.cumsum() - sizes, own.shrinks(), own.form()
-    if is_traced(shrinks, form):
+    starts, shrinks, d = sizes.cumsum() - sizes, own.shrinks(), int(sizes.sum())
+    if is_traced(shrinks, blocks := QuadraticBlocks(d, own.blocks())):
         return np.zeros((2, len(sizes)), bool)
-    free = ~np.logical_or.reduceat(np.broadcast_to(shrinks, sizes.sum()), starts)
-    if form is None:
-        return np.stack([free, free])
-    size, pull = np.maximum.reduceat(form.diagonal(), starts), np.add.reduceat(form, starts)
-    return free & np.stack([size == 0, abs(pull).max(axis=1) <= 1e-5 * size])
+    free = ~np.logical_or.reduceat(np.broadcast_to(shrinks, d), starts)
+    size, pull = np.maximum.reduceat(blocks.diagonal(), starts), np.zeros(len(sizes))
+    for column in np.flatnonzero(size):
+        pull[column] = abs(blocks.times(np.arange(len(sizes)).repeat(sizes) == column)).max()
+    return free & np.stack([size == 0, pull <= 1e-5 * size])
 
 
 def _require_zero_allowed(own: Penalty, encoding: Encoding, dtype: Any) -> None:
@@ -215,8 +225,10 @@ def _require_zero_allowed(own: Penalty, encoding: Encoding, dtype: Any) -> None:
             )
 
 
-def _start(init: Any, inputs: Inputs, width: int, shape: tuple[int, ...]) -> Coefficients:
-    if not isinstance(init, tuple | list) or len(init) != 2:
-        raise ValueError("The parameters must be a pair, (coef, intercept).")
-    coef = shaped("coef", init[0], (width, *shape), inputs)
-    return Coefficients(coef, shaped("intercept", init[1], shape, inputs))
+def _start(init: Any, inputs: Inputs, width: int, family: Family) -> LinearParams:
+    kind = family.extra.params
+    if not isinstance(init, tuple | list) or len(init) != len(kind._fields):
+        pair = "a pair, " * (len(kind._fields) == 2)
+        raise ValueError(f"The parameters must be {pair}({', '.join(kind._fields)}).")
+    shapes = (width, *family.shape), family.shape, family.extra.shape or ()
+    return kind(*(shaped(*each, inputs) for each in zip(kind._fields, init, shapes, strict=False)))

@@ -13,9 +13,7 @@ from jaxml._input.checks import one_of
 from jaxml._input.domains import NONNEGATIVE
 from jaxml._math.arrays import namespace
 from jaxml._runtime.options import hyperparameter
-from jaxml.families._joint import Joint
 from jaxml.families._weighted import ClassWeight
-from jaxml.models._linear.joint import JointGLM
 from jaxml.models._linear.model import GLM, NamedStrengths
 from jaxml.penalties import Penalty
 from jaxml.preprocessing._features import steps_of
@@ -57,8 +55,12 @@ def linear_model(
     for step in steps[-1:]:
         step.require_intercept(bool(intercept))
     options = bool(standardize), bool(intercept), declared(classes), steps
-    if solver is not None and family.couples_rows:
-        raise ValueError("The concentration is estimated by the default solver. Leave solver out.")
-    return (JointGLM if isinstance(family, Joint) else GLM)(
+    for name, option in ("solver", solver), ("class_weight", class_weight):
+        if option is not None and family.couples_rows:
+            raise ValueError(
+                f"The {family.name} family's loss depends on all its rows together, which only the "
+                f"default solver and equal classes allow. Leave {name} out."
+            )
+    return GLM(
         l2, l1, penalty, checked_solver(solver), family, ClassWeight.of(class_weight), *options
     )

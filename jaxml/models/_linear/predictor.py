@@ -1,7 +1,6 @@
 """What a fit keeps of a generalised linear model."""
 
 import dataclasses
-import math
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ import numpy as np
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Predictor
 from jaxml._core.display import Columns, crossed, entries
-from jaxml._data.designs import Design
 from jaxml._data.encoding import Encoding
 from jaxml._data.factors import unseen_effects
 from jaxml._data.inputs import Inputs
@@ -17,22 +15,11 @@ from jaxml._data.reading import shaped_offset
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
 from jaxml._math.output import Kind
+from jaxml._objective.model import linear_predictor
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
 from jaxml.preprocessing._features import Features
-
-
-@portable
-@exact_matmul
-def linear_predictor(params: Coefficients, x: Design, offset: Array | None) -> Array:
-    """`x @ coef + intercept + offset`."""
-    (n, d), shape = x.shape, params.intercept.shape
-    z = (
-        x.times(params.coef.reshape(d, math.prod(shape))).reshape(n, *shape)
-        + params.intercept[None]
-    )
-    return z if offset is None else z + offset
 
 
 @portable
@@ -65,17 +52,17 @@ class LinearPredictor(Predictor):
 
     def family(self, params: Any) -> Family:
         """The family of new rows."""
-        return self.model.family
+        return self.model.family.given(host(params))
 
     @property
     def has_intercept(self) -> bool:
         """Whether one was estimated."""
-        return self.model.intercept
+        return self.model.intercept and not self.model.family.extra.replaces_intercept
 
     @property
     def own_names(self) -> list[str]:
-        """Those of the numbers that the family fitted, which follow the intercept in `params`."""
-        return []
+        """The names of the family's extra parameters, which follow the intercept in `params`."""
+        return self.model.family.extra.names(self.classes)
 
     @property
     def features(self) -> Features:

@@ -2,7 +2,4 @@
 
 `exact` is the entry. `routes` sends a batch of fits down `gram`, `leave_one_out` or `lockstep`,
 and whatever fails the check in `optimality` to `single`.
-
-The rows are last throughout. Working coefficients, `theta`, have shape `(fits, outputs, p)`, with
-the intercept first among the `p`. A linear predictor, `z`, has shape `(fits, outputs, n)`.
 """

@@ -1,9 +1,11 @@
-"""Solves one positive definite system from its products."""
+"""Newton's step for one fit, from products with its Hessian."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxml._math.arrays import Array, namespace, while_loop
+from jaxml._objective.linear import LinearObjective
+from jaxml.solvers._glm.hessians import without_shift
 
 _MAX_PRODUCTS = 1000
 
@@ -18,17 +20,27 @@ class Iterate(NamedTuple):
     products: Array
 
 
-def solve(
-    product: Callable[[Array], Array],
-    precondition: Callable[[Array], Array],
-    vector: Array,
-    share: Array,
+def newton_step(
+    objective: LinearObjective,
+    gradient: Array,
+    hessian_product: Callable[[Array], Array],
+    approximate_inverse: Callable[[Array], Array],
+    share: Array | float,
 ) -> Iterate:
-    """Goes on until the residual is that `share` of the `vector`."""
-    xp = namespace(vector)
+    """Preconditioned conjugate gradients, until the residual is a `share` of the gradient.
+
+    The step moves the free coefficients alone, and never all of a softmax's outputs together.
+    """
+    xp, live = namespace(gradient), objective.live
+
+    def projected(vectors: Array) -> Array:
+        return without_shift(vectors, objective.family, live) * objective.free
+
+    def precondition(residual: Array) -> Array:
+        return projected(approximate_inverse(residual))
 
     def advance(state: Iterate) -> Iterate:
-        change = product(state.direction)
+        change = hessian_product(state.direction) * objective.free
         length = state.size / xp.vdot(state.direction, change)
         residual = state.residual - length * change
         scaled = precondition(residual)
@@ -37,6 +49,7 @@ def solve(
         direction = scaled + size / state.size * state.direction
         return Iterate(step, residual, direction, size, state.products + 1)
 
+    vector = -projected(gradient)
     scaled = precondition(vector)
     size = xp.vdot(vector, scaled)
     first = Iterate(scaled * 0, vector, scaled, size, xp.int32(0))

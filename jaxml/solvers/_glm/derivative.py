@@ -1,95 +1,102 @@
 """Makes exact solutions of generalised linear models differentiable."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxml._core.coefficients import Coefficients
-from jaxml._core.contracts import Solution, Work
+from jaxml._core.contracts import Work
 from jaxml._core.status import Status, usable
-from jaxml._data.designs import Design, with_first
+from jaxml._data.designs import Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling, differ
+from jaxml._math import linalg
 from jaxml._math.special import with_slope_of
+from jaxml._objective.linear import LinearObjective, to_user
+from jaxml._objective.model import PenalizedLoss
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml._programs import jit
 from jaxml._runtime.failures import differentiable_where, undefined_unless
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import take
-from jaxml.solvers._glm.problem import in_user_units
 from jaxml.solvers._glm.vertex import at_vertex
 from jaxml.solvers._implicit import at_optimum
 
 
 @jit
 @exact_matmul
-def attach(work: Work, found: Solution) -> Coefficients:
-    """The parameters of `found`, shape `(models, folds)`, as functions of `work`."""
+def attach(work: Work, optima: Coefficients, statuses: jax.Array) -> Coefficients:
+    """The `optima`, shape `(models, folds)`, as functions of `work`."""
     shape = work.shape[:2]
 
     @jax.checkpoint
     def one(index: jax.Array) -> Coefficients:
         place = jnp.unravel_index(index, shape)
-        model, data, solution = work.models[place[0]], work.training(place[1]), take(found, place)
-        family, fixed = model.family, jax.lax.stop_gradient(data)
-        params = jax.tree.map(lambda a: jnp.where(usable(solution.status), a, 0), solution.params)
+        bound, data, status = work.models[place[0]], work.training(place[1]), statuses[place]
+        model, family, fixed = bound.linear, bound.family, jax.lax.stop_gradient(data)
+        params = jax.tree.map(lambda a: jnp.where(usable(status), a[place], 0), optima)
         scaling = jax.lax.stop_gradient(model.scaling(fixed))
-        data = model.revealing(params, data, work.absent)
+        data = bound.revealing(params, data, work.absent)
         if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
             same = _adds_no_term(fixed.x, scaling)
             data = data.revealing(work.absent, data.revealed & same)
-        params, held = _on_kinks(model, params, data)
+        data = data.masked()
+        objective = LinearObjective.in_user_units(model, data)
+        params, held = _on_kinks(objective.penalty, params)
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
-        free = with_first(model.intercept, ~held.T & scaling.varies[None]) & live
+        free = prepend_intercept(model.intercept, ~held.T & scaling.varies[None]) & live
 
         def moved(step: jax.Array) -> Coefficients:
             step = jnp.where(free, step, 0)
             if family.shift_invariant:
                 # The solution sums to 0 over the classes, except where kinks decide otherwise.
-                gauged = (jnp.arange(step.shape[1]) == 0) | model.shrinkage.smooth
+                gauged = (jnp.arange(step.shape[1]) == 0) | model.penalty.smooth
                 step -= jnp.where(gauged[None] & free, step.sum(0, keepdims=True) / live.sum(), 0)
             return jax.tree.map(jnp.add, params, _change(scaling, step, family.shape))
 
+        def theta(step: jax.Array) -> jax.Array:
+            return objective.from_user(moved(step))
+
         zero = jnp.zeros(free.shape, params.coef.dtype)
-        collinear = solution.status == int(Status.RANK_DEFICIENT)
+        collinear = status == int(Status.RANK_DEFICIENT)
         if family.kinked:
-            return moved(at_vertex(model, moved, free, data, scaling))
-        best = moved(at_optimum(lambda step: model.objective(moved(step), data), zero, collinear))
+            return moved(at_vertex(objective, theta, free, Rows.standardized(data, scaling)))
+        best = moved(at_optimum(lambda step: objective.value(theta(step)), zero, collinear))
         if not data.x.can_be_dense:
             return jax.tree.map(lambda a: undefined_unless(~collinear, a), best)
         return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
-    penalty, zeros = work.models[0].shrinkage, jnp.zeros((work.data.x.shape[1], 1, 1))
+    penalty, zeros = work.models[0].linear.penalty, jnp.zeros((work.data.x.shape[1], 1, 1))
     if not (penalty.smooth or penalty.piecewise_linear) and penalty.kinks(zeros) is None:
         params = jax.tree.map(lambda a: undefined_unless(jnp.array(False), a), params)
-    return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, found.params)
+    return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, optima)
 
 
 def _adds_no_term(design: Design, scaling: Scaling) -> jax.Array:
     """Which rows have the value of each column that does not vary. The probe cannot cancel."""
     constant = (~scaling.varies & ~scaling.held).astype(scaling.center.dtype)
     probe = jnp.sqrt(jnp.arange(2, 2 + len(constant), dtype=constant.dtype)) * constant
-    apart = design.standardized(scaling.center, constant).times(with_first(0, probe)[:, None])
+    apart = design.standardized(scaling.center, constant).times(
+        prepend_intercept(0, probe)[:, None]
+    )
     return ~differ(apart[:, 0] + abs(scaling.center) @ probe, abs(scaling.center) @ probe)
 
 
 def _change(scaling: Scaling, step: jax.Array, shape: tuple[int, ...]) -> Coefficients:
-    return in_user_units(step, scaling.center, scaling.factor, shape)
+    return to_user(step, scaling.center, scaling.factor, shape)
 
 
-def _on_kinks(model: Any, params: Coefficients, data: Data) -> tuple[Coefficients, jax.Array]:
+def _on_kinks(scaled: ScaledPenalty, params: Coefficients) -> tuple[Coefficients, jax.Array]:
     """Ties the coefficients on the penalty's kinks to them, as a small change leaves them there.
 
     Returns:
         The parameters, and which coefficients those are, shape `(columns, outputs)`.
     """
-    coef = params.coef.reshape(len(params.coef), model.family.outputs)
-    if model.shrinkage.smooth:
+    coef = params.coef.reshape(len(params.coef), params.intercept.size)
+    if scaled.smooth:
         return params, jnp.zeros(coef.shape, bool)
-    unit = model.penalised_unit(data)[:, None]
+    penalty, unit = scaled.unscaled, scaled.unit[0].T
     point = jax.lax.stop_gradient(coef * unit)[..., None]
-    penalty = model.shrinkage.standardized(unit[..., None])
     if not penalty.piecewise_linear:
         held = penalty.kinks(point)
         return params, jnp.zeros(coef.shape, bool) if held is None else held[..., 0]
@@ -99,16 +106,15 @@ def _on_kinks(model: Any, params: Coefficients, data: Data) -> tuple[Coefficient
     return params._replace(coef=tied.reshape(params.coef.shape)), held
 
 
-def _least_norm(params: Coefficients, model: Any, data: Data) -> Coefficients:
+def _least_norm(params: Coefficients, model: PenalizedLoss, data: Data) -> Coefficients:
     """Projects an optimum onto that of least norm, whose place depends on the columns' scales.
 
     The optimum is there already, so this changes its derivatives alone.
     """
-    data = data.masked()
-    scaling, form = model.scaling(data), model.shrinkage.form()
+    scaling = model.scaling(data)
     columns, metric = scaling.columns(data.x.dense()), scaling.metric(model.standardize)
-    gram = (columns.T * data.weight[None]) @ columns + jnp.diag(model.shrinkage.ridge() * metric)
-    gram = gram if form is None else gram + form * jnp.outer(scaling.factor, scaling.factor)
+    penalty = ScaledPenalty.standardized(model, scaling).matrix()[1:, 1:]
+    gram = linalg.gram(columns, data.weight) + penalty * jnp.outer(scaling.varies, scaling.varies)
     identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
     null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram
     coef = params.coef.reshape(len(gram), model.family.outputs) * scaling.scale[:, None]
@@ -120,5 +126,5 @@ def _least_norm(params: Coefficients, model: Any, data: Data) -> Coefficients:
     outside = jnp.linalg.norm(columns @ null, axis=1) > eps**0.25 * jnp.linalg.norm(columns, axis=1)
     jumps = outside & (data.weight == 0)
     excess += differentiable_where(~jumps, jnp.where(jumps, data.weight, 0)).sum()
-    step = with_first(0, -undefined_unless(agrees, excess).T)
+    step = prepend_intercept(0, -undefined_unless(agrees, excess).T)
     return jax.tree.map(jnp.add, params, _change(scaling, step, model.family.shape))

@@ -6,20 +6,22 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
+from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Solution, Solver, Work
 from jaxml._data.factors import untied, with_unseen_effects
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient
+from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient, vmap
+from jaxml._objective.model import linear_predictor
 from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
-from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, frozen, host
+from jaxml._runtime.precision import exact_matmul, to_device
+from jaxml._runtime.trees import Batch, frozen, host, take
+from jaxml.families._family import rows_last
 from jaxml.solvers._glm import derivative, routes, single
-from jaxml.solvers._glm.problem import Found, Linear, Problems
+from jaxml.solvers._glm.problem import FitResults, Problems
 
 T = TypeVar("T")
 
@@ -31,36 +33,44 @@ class Exact(Solver):
     portable = True
 
     def solve(self, work: Work) -> Solution:
-        seeds, folds, bound = work.shape[2], work.folds.exclusions(), work.models.stacked
-        one = np.ones(1, work.data.weight.dtype)
-        penalties = host(Batch(bound.shrinkage, work.models.size))
-        confined = not is_traced(penalties) and all(
-            np.all(penalties[index].confines()) for index in range(penalties.size)
-        )
-        options = bound.standardize, bound.intercept, confined
-        models = Linear(bound.family, bound.shrinkage, one, one, *options)
-        data = work.data
-        if not (confined or is_traced(penalties) or single.is_factorable(data.x)):
-            raise ValueError(
-                f"x has {data.x.shape[1]:,} terms, and the limit for a sparse or categorical x "
-                f"without a penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a "
-                "value above 0."
-            )
-        problems = stop_gradient(Problems(Batch(models, work.models.size), data, folds))
+        seeds = work.shape[2]
+        return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), self.fits(work))
+
+    def fits(self, work: Work) -> Solution:
+        """The solutions, shape `(models, folds)`."""
+        folds, model, data = work.folds.exclusions(), work.models.stacked.linear, work.data
+        models, d = Batch(model, work.models.size), data.x.shape[1]
+        penalties, unconfined = host(Batch(model.penalty, models.size)), d
+        if not is_traced(penalties):
+            confined = (np.broadcast_to(penalties[i].confines(), d).sum() for i in models.indices)
+            unconfined = d - int(min(confined))
+            if unconfined and not single.is_factorable(data.x):
+                raise ValueError(
+                    f"x has {d:,} terms, and the limit for a sparse or categorical x without a "
+                    f"penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a value "
+                    "above 0."
+                )
+        problems = stop_gradient(Problems(models, data, folds, unconfined))
         problems = problems if on_host(problems) else to_device(problems)
         routes.require_room(problems)
         params, status, steps, rank = self.optima(problems, folds)
-        found = Solution(params, status, steps, None, rank=rank)
-        if bound.shrinkage.restricts:
-            found = dataclasses.replace(found, params=_feasible(params, problems))
+        if model.penalty.restricts:
+            params = _feasible(params, problems)
+        work = dataclasses.replace(work, folds=folds, keys=work.keys[:0])
         if is_traced(work):
-            work = dataclasses.replace(work, folds=folds, keys=work.keys[:0])
-            found = dataclasses.replace(found, params=derivative.attach(*to_device((work, found))))
+            params = derivative.attach(*to_device((work, params, status)))
         if any(factor.unpenalised or factor.tied for factor in data.x.factors):
-            found = dataclasses.replace(found, params=_levels_settled(found.params, data, folds))
-        return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), found)
+            params = _levels_settled(params, data, folds)
+        if (extra := model.family.extra).shape is not None:
+            arrays = dataclasses.replace(work, keys=None), params
+            params = _with_extra(*(arrays if on_host(arrays) else to_device(arrays)))
+        if extra.replaces_intercept:
+            xp, rank = namespace(penalties), host(rank) - np.int32(1)
+            shrinks = vmap(lambda i: xp.asarray(penalties[i].shrinks()).all(), models.indices)
+            params, status = extra.judged(*host((params, status, shrinks[:, None])))
+        return Solution(params, status, steps, None, rank=rank)
 
-    def optima(self, problems: Problems, folds: Folds) -> Found:
+    def optima(self, problems: Problems, folds: Folds) -> FitResults:
         """Gives each device of a mesh some of the models, or some folds if those are too few."""
         ways, models = devices.count(devices.FITS), problems.models.size
         if ways == 1 or models * len(folds) == 1:
@@ -107,17 +117,36 @@ def _levels_settled(params: Coefficients, data: Data, folds: Folds) -> Coefficie
     return _transposed(loop_map(of_fold, np.arange(len(folds), dtype=np.int32)))
 
 
-def _transposed(found: T) -> T:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
+@portable
+@exact_matmul
+def _with_extra(work: Work, params: Coefficients) -> LinearParams:
+    """Adds the family's extra parameters to each optimum of its profile loss."""
+
+    def of_fold(fold: Array) -> LinearParams:
+        data = work.models[0].revealing(None, work.training(fold), work.absent).counted()
+
+        def of_model(item: tuple[Array, Coefficients]) -> LinearParams:
+            extra, fit = work.models[item[0]].family.extra, item[1]
+            z = linear_predictor(fit, data.x, data.offset)
+            return extra.fitted(fit, z, rows_last(data.y), data.weight)
+
+        return loop_map(of_model, (work.models.indices, take(params, np.s_[:, fold])))
+
+    folds = np.arange(len(work.folds), dtype=np.int32)
+    return _transposed(loop_map(of_fold, folds, heavy=work.folds.n > 5000))
+
+
+def _transposed(fits: T) -> T:
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), fits)
 
 
 @jit
-def _some_models(problems: Problems, indices: jax.Array) -> Found:
+def _some_models(problems: Problems, indices: jax.Array) -> FitResults:
     models = Batch(jax.vmap(problems.models.__getitem__)(indices), len(indices))
     return routes.optima(dataclasses.replace(problems, models=models), problems.folds)
 
 
 @jit
-def _some_folds(problems: Problems, indices: jax.Array) -> Found:
+def _some_folds(problems: Problems, indices: jax.Array) -> FitResults:
     folds = Folds(problems.folds.ids[indices], 1)
     return _transposed(routes.optima(dataclasses.replace(problems, folds=folds), folds))

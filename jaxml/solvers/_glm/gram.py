@@ -5,70 +5,74 @@ from typing import Any
 
 import jax
 
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
 from jaxml._math.subsets import Factors
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm import quadratic, ties
-from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.path import along_path
-from jaxml.solvers._glm.pool import GRAM_FLOOR, Pool, Training
-from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.shared_design import GRAM_FLOOR, FoldStatistics, SharedDesign
 
 
-def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
-    pool, models = Pool(problems, blocks), problems.models
+    shared, models = SharedDesign(problems, blocks), problems.models
     xp = namespace(problems)
 
-    def of_chunk(layer: Array, members: Array) -> tuple[Found, Array]:
-        training = pool.training(layer, members)
-        gram, free = Hessians(training.sums.gram), training.free
-        cross, squares = training.sums.cross[:, 1:], training.sums.squares[:, 1:, None]
+    def of_chunk(layer: Array, members: Array) -> tuple[FitResults, Array]:
+        statistics = shared.statistics(layer, members)
+        gram, free = Hessians(statistics.sums.gram, shared.eliminated), statistics.free
+        cross, squares = statistics.sums.cross[:, 1:], statistics.sums.squares[:, 1:, None]
         scales = Scales(
-            training.total,
-            training.column,
+            statistics.total,
+            statistics.column,
             xp.ones_like(squares),
-            xp.sqrt(squares / training.total),
+            xp.sqrt(squares / statistics.total),
         )
         diagonal, factors = gram.diagonal(cross.shape), Factors()
 
         # The steps are cheap, so they aim at what a fit with small residuals would be allowed.
-        first = with_first(cross[..., :1] / training.total, xp.zeros_like(cross[..., 1:])) * free
-        aim = scales.allowance(first, squares / 100, STRICTNESS[cross.dtype.itemsize])
+        first = (
+            prepend_intercept(cross[..., :1] / statistics.total, xp.zeros_like(cross[..., 1:]))
+            * free
+        )
+        aim = scales.kkt_tolerance(first, squares / 100, STRICTNESS[cross.dtype.itemsize])
 
-        def of_model(_: Array, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
-            if shrinkage.smooth:
+        def of_model(_: Array, penalty: ScaledPenalty, start: Array, memory: None) -> Any:
+            if penalty.smooth:
                 start, gradient = xp.zeros_like(start), -cross
             else:
-                gradient = gram.times(start) - cross + shrinkage.gradient(start)
+                gradient = gram.times(start) - cross + penalty.gradient(start)
             problem = Quadratic(gram.times, diagonal, gram, start, gradient, free, factors)
-            theta = quadratic.minimize(problem, shrinkage, aim)
-            return xp.where(xp.isfinite(theta), theta, 0), memory, (theta, shrinkage)
+            theta = quadratic.minimize(problem, penalty, aim)
+            return xp.where(xp.isfinite(theta), theta, 0), memory, (theta, penalty)
 
-        def shrinkage_of(index: Array) -> Shrinkage:
-            return Shrinkage.of(models[index], training.unit)
+        def penalty_of(index: Array) -> ScaledPenalty:
+            return ScaledPenalty.of(models[index], statistics.unit)
 
-        def violation(fit: tuple[Array, Array, Shrinkage]) -> Array:
-            theta, slope, shrinkage = fit
-            gradient = slope + shrinkage.gradient(theta)
-            return shrinkage.violation(theta, gradient, shrinkage.rates(diagonal))
+        def violation(fit: tuple[Array, Array, ScaledPenalty]) -> Array:
+            theta, slope, penalty = fit
+            gradient = slope + penalty.gradient(theta)
+            return penalty.violation(theta, gradient, penalty.rates(diagonal))
 
-        work = (gram.matrices.size, first.shape[-1]) if pool.model.penalty.smooth else None
-        theta, shrinkages = along_path(problems, shrinkage_of, of_model, first, None, work=work)
+        work = (gram.matrices.size, first.shape[-1]) if shared.model.penalty.smooth else None
+        theta, penalties = along_path(problems, penalty_of, of_model, first, None, work=work)
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
-        allowance = jax.tree.map(lambda a: a[None], scales).allowance(theta, residual)
+        tolerance = jax.tree.map(lambda a: a[None], scales).kkt_tolerance(theta, residual)
         unique = xp.ones(len(members), bool)
-        if not pool.model.penalty.smooth:
-            unique = pool.unique(training, shrinkages.ridge.min(axis=0))
-        if pool.model.penalty.piecewise_linear:
+        if not shared.model.penalty.smooth:
+            unique = shared.unique(statistics, penalties.ridge.min(axis=0))
+        if shared.model.penalty.piecewise_linear:
             geometry, fits = (
-                pool.geometry(training, ~unique, xp.ones_like(training.total)),
-                (theta, slope, shrinkages, allowance),
+                shared.geometry(statistics, ~unique, xp.ones_like(statistics.total)),
+                (theta, slope, penalties, tolerance),
             )
             theta, slope = cond(
                 unique.all(),
@@ -77,46 +81,50 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             )
             unique = xp.ones_like(unique)
         optimal = check_optimality(
-            vmap(violation, (theta, slope, shrinkages)), allowance, free[None]
+            vmap(violation, (theta, slope, penalties)), tolerance, free[None]
         )
         # An active-set method needs no unique optimum, but only the single route reports a rank.
-        smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), shrinkages.penalty)
-        regular = _regular(pool, training, shrinkages, smooth)
-        accepted = optimal & regular & (training.resolved & unique)[None]
-        return pool.found(theta, training, xp.ones_like(optimal)), accepted
+        smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), penalties.unscaled)
+        regular = _regular(shared, statistics, penalties, smooth)
+        accepted = optimal & regular & (statistics.resolved & unique)[None]
+        return shared.found(theta, statistics, xp.ones_like(optimal)), accepted
 
     size = problems.design.shape[1] * models.stacked.family.outputs
-    return pool.by_chunks(of_chunk, models.size * size)
+    return shared.by_chunks(of_chunk, models.size * size)
 
 
 def _untied(
-    geometry: ties.Geometry, fit: tuple[Array, Array, Shrinkage, Array]
+    geometry: ties.Geometry, fit: tuple[Array, Array, ScaledPenalty, Array]
 ) -> tuple[Array, Array]:
     """One model's optima of least norm, and the loss's gradients there."""
-    theta, slope, shrinkage, tolerance = fit
-    gradient = slope + shrinkage.gradient(theta)
-    new, sound = ties.least_norm(geometry, shrinkage, theta, gradient, tolerance)
+    theta, slope, penalty, tolerance = fit
+    gradient = slope + penalty.gradient(theta)
+    new, sound = ties.least_norm(geometry, penalty, theta, gradient, tolerance)
     new = namespace(new).where(sound[:, None, None], new, theta)
     return new, slope + geometry.gram.times(new - theta)
 
 
-def _regular(pool: Pool, training: Training, shrinkages: Shrinkage, asked: Array) -> Array:
+def _regular(
+    shared: SharedDesign, statistics: FoldStatistics, penalties: ScaledPenalty, asked: Array
+) -> Array:
     """Which fits' matrices are far from singular, or true for a model that is not `asked`."""
-    ridges, forms = shrinkages.ridge[:, :, 0], shrinkages.form
+    ridges, none = penalties.ridge[:, :, 0], QuadraticBlocks(penalties.blocks.size)
     xp, floor = namespace(ridges), GRAM_FLOOR[ridges.dtype.itemsize]
 
     def of_fold(item: tuple[Array, Array, Array]) -> Array:
         gram, free, ridges = item
 
-        def test(model: tuple[Array, Array, Array | None]) -> Array:
-            asked, ridge, form = model
-            whole = gram if form is None else gram + form
-            return cond(asked, lambda: pool.is_regular(whole, free, ridge, floor), lambda: ~asked)
+        def test(model: tuple[Array, Array, QuadraticBlocks]) -> Array:
+            asked, ridge, blocks = model
+            whole = gram + blocks.dense() if blocks else gram
+            return cond(asked, lambda: shared.is_regular(whole, free, ridge, floor), lambda: ~asked)
 
         # What holds for the weakest ridge holds for all.
-        safe = test((asked.any(), ridges.min(axis=0), None))
+        safe = test((asked.any(), ridges.min(axis=0), none))
         return cond(
-            safe, lambda: xp.ones_like(asked), lambda: loop_map(test, (asked, ridges, forms))
+            safe,
+            lambda: xp.ones_like(asked),
+            lambda: loop_map(test, (asked, ridges, penalties.blocks)),
         )
 
-    return loop_map(of_fold, (training.sums.gram, training.free[:, 0], ridges.swapaxes(0, 1))).T
+    return loop_map(of_fold, (statistics.sums.gram, statistics.free[:, 0], ridges.swapaxes(0, 1))).T

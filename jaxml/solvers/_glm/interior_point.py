@@ -11,16 +11,17 @@ import jax
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, cond, loop_map, namespace, while_loop
 from jaxml._math.order_statistics import typical_size
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.newton import status_of
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
-from jaxml.solvers._glm.problem import Found, Problems, Rows
+from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.shrinkage import Shrinkage
 from jaxml.solvers._glm.single import MOST_FACTORISED, Fold, is_factorable, widened
 from jaxml.solvers._glm.whiten import Basis, whitener
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
@@ -36,7 +37,7 @@ class _Penalty(NamedTuple):
     """What the method needs of one.
 
     Attributes:
-        minimum: Of a `Quadratic` plus the penalty, to within an allowance.
+        minimum: Of a `Quadratic` plus the penalty, to within an tolerance.
         gradient: That of its quadratic part.
         violation: Given coefficients, the smooth terms' gradient and their Hessian's diagonal.
     """
@@ -73,9 +74,9 @@ def require_size(problems: Problems) -> None:
         raise ValueError(f"x has {design.shape[1]:,} terms, and a quantile's limit is {limit}.")
 
 
-def solve(problems: Problems, fold: Array, wanted: Array) -> Found:
+def solve(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models to a fold."""
-    xp, first, blank = namespace(problems), problems.models[0], Found.blank(problems, ())
+    xp, first, blank = namespace(problems), problems.models[0], FitResults.blank(problems, ())
     own = Fold.of(problems, widened(problems.training(fold)))
     scale = typical_size((own.rows.y - own.rows.offset)[0], own.rows.weight)
     rows, eps = (
@@ -84,42 +85,42 @@ def solve(problems: Problems, fold: Array, wanted: Array) -> Found:
     )
     basis_for = whitener(first, own.columns(first, float(eps))) if first.penalty.smooth else None
 
-    def fit(index: Array) -> Found:
+    def fit(index: Array) -> FitResults:
         model = problems.models[index]
-        shrinkage, slopes = own.shrinkage(model, 1 / scale), model.family.slopes()
+        penalty, slopes = own.penalty(model, 1 / scale), model.family.slopes()
         if basis_for is None:
-            free = with_first(model.intercept, own.scaling.varies)
-            last = _minimize(rows, slopes, scale, _kinked(shrinkage), free)
+            free = prepend_intercept(model.intercept, own.scaling.varies)
+            last = _minimize(rows, slopes, scale, _kinked(penalty), free)
             found = own.found(model, last.ahead[0], last.status, last.steps, 0)
         else:
-            basis = basis_for(shrinkage.ridge[0, 0, 1:], None, shrinkage.form)
+            basis = basis_for(penalty.ridge[0, 0, 1:], None, penalty.blocks.dense())
             whitened = rows._replace(design=basis.design)
             last = _minimize(whitened, slopes, scale, _smooth(basis), basis.live)
             theta = last.ahead[0] @ basis.to_theta.T
             found = own.found(model, theta, last.status, last.steps, basis.deficiency)
         return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
 
-    def of_model(item: tuple[Array, Array]) -> Found:
+    def of_model(item: tuple[Array, Array]) -> FitResults:
         return cond(item[1], lambda: fit(item[0]), lambda: blank)
 
     return loop_map(of_model, (problems.models.indices, xp.asarray(wanted)))
 
 
 def _smooth(basis: Basis) -> _Penalty:
-    def minimum(problem: Quadratic, allowance: Array) -> Array:
+    def minimum(problem: Quadratic, tolerance: Array) -> Array:
         assert problem.hessian is not None
-        hessian, eps = problem.hessian.plus(basis.ridge), np.finfo(allowance.dtype).eps
+        hessian, eps = problem.hessian.plus(basis.ridge), np.finfo(tolerance.dtype).eps
         jitter = 4 * len(basis.live) ** 0.5 * eps * hessian.matrices.max(keepdims=True)
         return problem.origin - hessian.solve(jitter, problem.gradient, problem.free)
 
     return _Penalty(minimum, lambda theta: theta @ basis.ridge, lambda _, slope, __: abs(slope))
 
 
-def _kinked(shrinkage: Shrinkage) -> _Penalty:
+def _kinked(penalty: ScaledPenalty) -> _Penalty:
     return _Penalty(
-        lambda problem, allowance: quadratic.minimize(problem, shrinkage, allowance),
-        shrinkage.gradient,
-        lambda theta, slope, diagonal: shrinkage.violation(theta, slope, shrinkage.rates(diagonal)),
+        lambda problem, tolerance: quadratic.minimize(problem, penalty, tolerance),
+        penalty.gradient,
+        lambda theta, slope, diagonal: penalty.violation(theta, slope, penalty.rates(diagonal)),
     )
 
 
@@ -147,7 +148,7 @@ def _minimize(
             """Newton's step to these products of parts and slacks, and how much of it is inside."""
             pull = curvature * (signs * (products / slacks - parts)).sum(axis=0)
             problem = Quadratic.of(hessian, theta, gradient(theta, slope + pull), free)
-            ahead = penalty.minimum(problem, scales.allowance(theta, squares, STRICTNESS[size]))
+            ahead = penalty.minimum(problem, scales.kkt_tolerance(theta, squares, STRICTNESS[size]))
             turn = signs * (pull + curvature * rows.times(ahead - theta)[0, 0])[None]
             change = (products - parts * turn) / slacks - parts
             fall = xp.maximum(-turn / slacks, -change / parts).max()
@@ -160,7 +161,7 @@ def _minimize(
         parts, slacks = parts + length * change, slacks + length * turn
         reached = gradient(ahead, slope + turn[0])
         violation = penalty.violation(ahead, reached, hessian.diagonal(theta.shape))
-        optimal = check_optimality(violation, scales.allowance(ahead, squares), free)[0]
+        optimal = check_optimality(violation, scales.kkt_tolerance(ahead, squares), free)[0]
         now = gap(parts, slacks)
         status = status_of(
             ((now <= least) & optimal & (length > 0.9), Status.CONVERGED),

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, loop_map, namespace, while_loop
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
-from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.single import Fold
 from jaxml.solvers._glm.whiten import whitener
 
@@ -28,7 +28,7 @@ class _Fits(NamedTuple):
     steps: Array
 
 
-def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     xp, first, data = namespace(problems), problems.models[0], problems.data
     whole, eps = Fold.of(problems, data.masked()), float(np.finfo(data.weight.dtype).eps)
@@ -50,18 +50,18 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
     resolved = (change > -0.9).all(axis=1) & (left > least).all(axis=1)
     scales = Scales((1 - share)[:, None, None], 1, 1, spread[..., None])
 
-    def of_model(index: Array) -> tuple[Found, Array]:
-        shrinkage = whole.shrinkage(problems.models[index])
-        ridge = shrinkage.ridge[0, 0]
-        basis = basis_for(ridge[1:], None, shrinkage.form)
+    def of_model(index: Array) -> tuple[FitResults, Array]:
+        penalty = whole.penalty(problems.models[index])
+        ridge = penalty.ridge[0, 0]
+        basis = basis_for(ridge[1:], None, penalty.blocks.dense())
         design, to_theta, c = basis.design.dense(), basis.to_theta, basis.least_squares
         weighted = share[:, None] * design
         slack = 1 - xp.vecdot(weighted, design)
         hessian, residual = weighted.T @ design + basis.ridge, design @ c.T - targets
         common = (residual.T @ weighted + c @ basis.ridge)[None]
         squares = (share @ residual**2)[None] - share[:, None] * residual**2
-        allowance = scales.allowance(c[None], squares[..., None])
-        strict = scales.allowance(c[None], squares[..., None], STRICTNESS[share.dtype.itemsize])
+        tolerance = scales.kkt_tolerance(c[None], squares[..., None])
+        strict = scales.kkt_tolerance(c[None], squares[..., None], STRICTNESS[share.dtype.itemsize])
         regular = resolved & (slack > least)
 
         def times(vectors: Array, matrix: Array) -> Array:
@@ -72,13 +72,13 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
             own = residual + xp.vecdot(shift, design[:, None])
             gradient = common + times(shift, hessian) - own[..., None] * weighted[:, None]
             if first.standardize:
-                extra = (ridge[None] * with_first(0, change))[:, None]
+                extra = (ridge[None] * prepend_intercept(0, change))[:, None]
                 gradient += times(extra * times(fits.c, to_theta.T), to_theta)
             along = xp.vecdot(gradient, design[:, None]) / slack[:, None]
             # A row of high leverage magnifies what is left of the gradient.
             violation = abs(gradient) / slack[:, None, None] ** 0.5
             optimal, exact = (
-                check_optimality(violation, a, basis.live[None, None]) for a in (allowance, strict)
+                check_optimality(violation, a, basis.live[None, None]) for a in (tolerance, strict)
             )
             step = gradient + along[..., None] * weighted[:, None]
             return _Fits(

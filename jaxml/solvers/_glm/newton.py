@@ -1,90 +1,20 @@
 """Proximal Newton's method for one fit. Its callers differ only in how they find a step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._math.arrays import Array, cond, namespace, while_loop
-from jaxml.families._family import Family
-from jaxml.solvers._glm.hessians import Curvature, without_shift
-from jaxml.solvers._glm.optimality import Scales, check_optimality
-from jaxml.solvers._glm.problem import Rows
+from jaxml._objective.linear import LinearObjective, Point
+from jaxml.solvers._glm.hessians import without_shift
 
 # A step that moves no linear predictor by more than this changes no curvature by much.
 _SHORT = 0.25
 _SHORTEST = 1e-20
 # The `reach` of a step whose own error, about its square, is rounding. By bytes per number.
 _LAST_STEP = {4: 1e-3, 8: 1e-7}
-
-
-class Regulariser(Protocol):
-    """What the method needs of a penalty: see `Shrinkage`."""
-
-    @property
-    def smooth(self) -> bool: ...
-    def gradient(self, theta: Array) -> Array: ...
-    def rest(self, theta: Array) -> Array: ...
-
-
-class Objective(NamedTuple):
-    """One fit's loss and penalty.
-
-    Attributes:
-        free: Which coefficients are fitted, shaped like `theta`.
-        column: The root mean square of each column of the design, shape `(1, 1, p)`.
-    """
-
-    family: Family
-    rows: Rows
-    penalty: Regulariser
-    free: Array
-    column: Array
-
-    @property
-    def live(self) -> Array:
-        """The outputs that have any free coefficient."""
-        return self.free[0].any(axis=1)
-
-    def at(self, theta: Array, z: Array) -> "Point":
-        """One pass over the rows, given the coefficients' linear predictor."""
-        family, rows = self.family, self.rows
-        slope = family.slope(z, rows.y[None])
-        weighted = rows.weight[None, None] * slope
-        gradient = rows.transpose_times(weighted) + self.penalty.gradient(theta)
-        squares = namespace(slope).vecdot(weighted, slope)[..., None]
-        return Point(theta, z, gradient, squares, Curvature.at(family, rows, z))
-
-
-class Point(NamedTuple):
-    """Some coefficients, and what a pass over the rows tells of them.
-
-    Attributes:
-        gradient: Of the loss and the penalty's quadratic part.
-        squares: Each output's weighted sum of squared slopes.
-    """
-
-    theta: Array
-    z: Array
-    gradient: Array
-    squares: Array
-    curvature: Curvature
-
-    def scales(self, objective: Objective) -> Scales:
-        xp, weight = namespace(self.z), objective.rows.weight
-        total, diagonal = weight.sum(), self.curvature.diagonal
-        curvature = (diagonal @ weight / total)[None, :, None]
-        if objective.family.least_squares:
-            level = xp.sqrt(objective.rows.y**2 @ weight / total)[None, :, None]
-        else:
-            offset = xp.where(diagonal > 0, objective.rows.offset, 0)
-            level = 1 + xp.sqrt(offset**2 @ weight / total)[None, :, None]
-        return Scales(total, objective.column, curvature, level)
-
-    def is_optimal(self, objective: Objective, violation: Array) -> Array:
-        allowance = self.scales(objective).allowance(self.theta, self.squares)
-        return check_optimality(violation, allowance, objective.free)[0]
 
 
 class Step(NamedTuple):
@@ -121,7 +51,7 @@ def status_of(*outcomes: tuple[Array, Status]) -> Array:
     return status
 
 
-def reach(objective: Objective, move: Array, z: Array) -> Array:
+def reach(objective: LinearObjective, move: Array, z: Array) -> Array:
     """The most that a move changes a linear predictor, relative to 1 plus its size."""
     return (abs(without_shift(move, objective.family, objective.live)) / (1 + abs(z))).max()
 
@@ -132,14 +62,14 @@ def is_last(reach: Array, last_reach: Array) -> Array:
 
 
 def minimize(
-    objective: Objective,
+    objective: LinearObjective,
     propose: Callable[[Point, Any], Step],
     theta: Array,
     memory: Any,
     limit: int,
 ) -> State:
     """Takes proposed steps, each shortened until it surely lowers the objective."""
-    family, rows, penalty, _, _ = objective
+    family, rows, penalty = objective.family, objective.rows, objective.penalty
     xp, y = namespace(theta), rows.y[None]
 
     def advance(state: State) -> State:
@@ -175,8 +105,9 @@ def minimize(
         theta = xp.where(length == 1, step.theta, theta + length * change)
         return State(theta, z + length * step.move, state.steps + 1, status, step.memory)
 
-    z = rows.times(theta) + rows.offset[None]
-    first = State(theta, z, xp.int32(0), xp.int32(Status.STEP_LIMIT), memory)
+    first = State(
+        theta, objective.predictor(theta), xp.int32(0), xp.int32(Status.STEP_LIMIT), memory
+    )
     return while_loop(
         lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < limit), advance, first
     )

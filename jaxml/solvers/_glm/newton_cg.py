@@ -10,18 +10,14 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, loop_map, namespace
+from jaxml._objective.hessians import Hessians, on_free
+from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import (
-    LARGEST_WHOLE,
-    Hessians,
-    anchored,
-    resolves_form,
-    without_shift,
-)
-from jaxml.solvers._glm.newton import Objective, Point, State, Step
-from jaxml.solvers._glm.problem import Rows
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, first_curvature
+from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.optimality import is_stationary
 
 _MAX_STEPS = 50
 # The least ridge, beside the mean curvature, that rounding leaves its effect. By bytes per number.
@@ -55,32 +51,28 @@ def _by_output(family: Family, p: int) -> bool:
     return family.outputs > 1 and (not family.shift_invariant or family.outputs * p > LARGEST_WHOLE)
 
 
-def suits(objective: Objective, shrinkage: Shrinkage) -> Array:
-    """Whether the ridge alone makes the optimum unique, and the Hessian fit to invert."""
-    family, rows, _, free, _ = objective
-    curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).max()
-    least = _LEAST_RIDGE[rows.weight.dtype.itemsize] * curvature
-    unique = ((shrinkage.ridge > least) | ~free)[..., 1:].all()
-    return unique & resolves_form(family, rows, shrinkage)
+def weakly_penalised(objective: LinearObjective) -> Array:
+    """The columns whose ridge is too weak to make their optimum unique, shape `(p - 1,)`."""
+    least = _LEAST_RIDGE[objective.rows.weight.dtype.itemsize] * first_curvature(objective).max()
+    return (~(objective.penalty.ridge > least) & objective.free)[0, :, 1:].any(axis=0)
 
 
 def minimize(
-    objective: Objective, shrinkage: Shrinkage, start: Array, kept: Preconditioner
+    objective: LinearObjective, start: Array, kept: Preconditioner
 ) -> tuple[State, Preconditioner]:
     """Minimises over the coefficients of standardised columns."""
-    family, rows, _, free, _ = objective
+    family, rows, penalty, free = objective[:4]
     xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
     patience = 2 + (rows.design.per_row * m // start.shape[-1]) // _PER_PRODUCT + 30 * by_output
-    ridge = xp.broadcast_to(shrinkage.ridge, free.shape).reshape(blocks, m)
+    ridge = xp.broadcast_to(penalty.ridge, free.shape).reshape(blocks, m)
 
     def inverses(matrices: Array) -> Array:
         def inverse(item: tuple[Array, Array, Array]) -> Array:
             matrix, ridge, free = item
-            diagonal = xp.where(free, ridge + m**0.5 * eps * matrix.diagonal(), 1)
-            return linalg.inverse(matrix * xp.outer(free, free) + xp.diag(diagonal))
+            return linalg.inverse(on_free(matrix, ridge + m**0.5 * eps * matrix.diagonal(), free))
 
-        matrices = Hessians(matrices).plus(shrinkage.form).matrices
+        matrices = Hessians(matrices).plus(penalty.blocks.dense()).matrices
         return loop_map(inverse, (matrices, ridge, free.reshape(blocks, m)))
 
     def propose(point: Point, memory: _Memory) -> Step:
@@ -92,23 +84,18 @@ def minimize(
         )
         first = memory.reach == np.inf
         inverse = cond(stale | first, lambda: inverses(matrices), lambda: memory.inverses)
-        times = point.curvature.product(rows)
-
-        def precondition(residual: Array) -> Array:
-            scaled = (residual.reshape(blocks, 1, m) @ inverse).reshape(residual.shape)
-            return without_shift(scaled, family, live) * free
-
         share = 1e-8 if family.least_squares else xp.clip(memory.reach, 1e-3, 0.1)
-        solved = conjugate_gradients.solve(
-            lambda vectors: (times(vectors) + shrinkage.gradient(vectors)) * free,
-            precondition,
-            -without_shift(point.gradient, family, live) * free,
+        solved = conjugate_gradients.newton_step(
+            objective,
+            point.gradient,
+            objective.hessian_product(point.curvature),
+            lambda residual: (residual.reshape(blocks, 1, m) @ inverse).reshape(residual.shape),
             xp.maximum(share, eps**0.5),
         )
         move = rows.times(solved.step)
         reach = newton.reach(objective, move, point.z)
         last = (reach < _LAST_STEP) | newton.is_last(reach, memory.reach)
-        done = cond(last, lambda: point.is_optimal(objective, abs(point.gradient)), lambda: last)
+        done = cond(last, lambda: is_stationary(objective, point), lambda: last)
         memory = _Memory(Preconditioner(matrices, solved.products), inverse, reach)
         status = newton.status_of((done, Status.CONVERGED))
         return Step(point.theta + solved.step, move, status, memory)

@@ -11,6 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math.arrays import Array, namespace
+from jaxml._objective.hessians import Curvature
+from jaxml._objective.linear import LinearObjective, Point
+from jaxml.solvers._glm.hessians import anchored
 
 # The cosines that count as 0, by bytes per number. Routes take a last step after passing.
 _TOLERANCE = {4: 2e-5, 8: 2e-7}
@@ -18,6 +21,11 @@ _TOLERANCE = {4: 2e-5, 8: 2e-7}
 STRICTNESS = {4: 10, 8: 2000}
 # How many roundings of the linear predictor a gradient may be out by.
 _ROUNDINGS = 4
+# The most that one coefficient's last step may move a linear predictor, even a rare level's. By
+# bytes per number.
+LAST_STEP = {4: 0.05, 8: 1e-3}
+# The least eigenvalue of a Hessian that shows an optimum to be finite, by bytes per number.
+_HESSIAN_FLOOR = {4: 1e-5, 8: 1e-10}
 
 
 class Scales(NamedTuple):
@@ -35,6 +43,19 @@ class Scales(NamedTuple):
     curvature: Array
     level: Array
 
+    @staticmethod
+    def at(objective: LinearObjective, point: Point) -> "Scales":
+        """Those of one fit."""
+        xp, rows = namespace(point.z), objective.rows
+        total, diagonal = rows.weight.sum(), point.curvature.diagonal
+        curvature = (diagonal @ rows.weight / total)[None, :, None]
+        if objective.family.least_squares:
+            level = xp.sqrt(rows.y**2 @ rows.weight / total)[None, :, None]
+        else:
+            offset = xp.where(diagonal > 0, rows.offset, 0)
+            level = 1 + xp.sqrt(offset**2 @ rows.weight / total)[None, :, None]
+        return Scales(total, objective.column, curvature, level)
+
     def rounding(self, theta: Array) -> Array:
         """The error in a typical row's linear predictor."""
         xp = namespace(self, theta)
@@ -42,7 +63,7 @@ class Scales(NamedTuple):
         size = xp.sqrt(xp.vecdot(terms, terms))[..., None]
         return _ROUNDINGS * float(np.finfo(theta.dtype).eps) * (self.level + size)
 
-    def allowance(self, theta: Array, squares: Array, strictness: Array = 1) -> Array:
+    def kkt_tolerance(self, theta: Array, squares: Array, strictness: Array = 1) -> Array:
         """The largest violations that count as none, given the weighted sums of squared slopes."""
         residual = namespace(self, squares).sqrt(abs(squares) / self.total)
         tolerance = _TOLERANCE[theta.dtype.itemsize] / strictness
@@ -50,6 +71,28 @@ class Scales(NamedTuple):
         return self.column * (self.total * noise)
 
 
-def check_optimality(violation: Array, allowance: Array, free: Array) -> Array:
+def check_optimality(violation: Array, tolerance: Array, free: Array) -> Array:
     """Whether all the `free` coefficients of each fit are optimal. NaN and overflow fail."""
-    return (((violation <= allowance) & (allowance < np.inf)) | ~free).all(axis=(-2, -1))
+    return (((violation <= tolerance) & (tolerance < np.inf)) | ~free).all(axis=(-2, -1))
+
+
+def is_stationary(objective: LinearObjective, point: Point) -> Array:
+    """`check_optimality` for one fit with a smooth penalty."""
+    tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
+    return check_optimality(abs(point.gradient), tolerance, objective.free)[0]
+
+
+def last_step(
+    objective: LinearObjective, gradient: Array, curvature: Curvature
+) -> tuple[Array, Array]:
+    """Newton's step from a stationary point, and whether it shows one finite optimum there.
+
+    Under separation the gradient vanishes too, but a step with the fit's own Hessian is long.
+    """
+    rows, live = objective.rows, namespace(gradient).ones(objective.family.outputs, bool)
+    hessian = anchored(objective.hessian(curvature), objective.family, live)
+    # Taking the floor from the diagonal fails the solve if the Hessian is below it.
+    floor = _HESSIAN_FLOOR[gradient.dtype.itemsize] * hessian.diagonal(gradient.shape)
+    step = -hessian.solve(-floor, gradient, objective.free)
+    short = (abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]
+    return step, short.all()

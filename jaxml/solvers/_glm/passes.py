@@ -6,26 +6,24 @@ import jax
 
 from jaxml._math.arrays import Array, loop_map, map_small, namespace, vmap
 from jaxml._math.rows import Block, sum_blocks
+from jaxml._objective.hessians import BLOCK_FLOATS
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
 from jaxml.families._family import Family
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS
-from jaxml.solvers._glm.optimality import Scales
-from jaxml.solvers._glm.pool import Pool, Training
-from jaxml.solvers._glm.problem import Rows
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.penalties._blocks import QuadraticBlocks
+from jaxml.solvers._glm.optimality import LAST_STEP, Scales
+from jaxml.solvers._glm.shared_design import FoldStatistics, SharedDesign
 
-# The most that one coefficient's last step may move a linear predictor, even a rare level's. By
-# bytes per number.
-LAST_STEP = {4: 0.05, 8: 1e-3}
 _MOST_STRICTNESS = {4: 10, 8: 1000}
 
 
 class Models(NamedTuple):
-    """Some of the models. Each has its ridge on each fold, its form, and its guide's matrices."""
+    """Some models, each with its ridge on each fold, its blocks, and its warm start's Hessian."""
 
     index: Array
     ridge: Array
-    form: Array | None
+    blocks: QuadraticBlocks
     matrices: Array
 
 
@@ -38,25 +36,27 @@ class Passes:
         solvable: The folds whose sums are accurate, and whose best intercepts are finite.
     """
 
-    def __init__(self, pool: Pool, training: Training, rows: Rows, weights: Array) -> None:
-        self.pool, self.training, self.weights = pool, training, weights
-        self.models, self.rows, self.free = pool.problems.models, rows, training.free[None]
+    def __init__(
+        self, shared: SharedDesign, statistics: FoldStatistics, rows: Rows, weights: Array
+    ) -> None:
+        self.shared, self.statistics, self.weights = shared, statistics, weights
+        self.models, self.rows, self.free = shared.problems.models, rows, statistics.free[None]
         self.families = None
-        if (family := pool.model.family).couples_rows:
-            self.families = loop_map(lambda weight: family.on(rows.y, weight), weights)
+        if shared.model.family.couples_rows:
+            self.families = loop_map(lambda weight: shared.model.family_on(rows.y, weight), weights)
             self.rows = rows._replace(design=rows.design.rows(lambda array: array))
         levels, curvature, offset = map_small(self._without_columns, (weights, self.families))
-        sizes = training.total, training.column, curvature[..., None], 1 + offset[..., None]
+        sizes = statistics.total, statistics.column, curvature[..., None], 1 + offset[..., None]
         self.scales = Scales(*(size[None] for size in sizes))
-        self.solvable = training.resolved & namespace(levels).isfinite(levels).all(axis=1)
+        self.solvable = statistics.resolved & namespace(levels).isfinite(levels).all(axis=1)
 
-    def shrinkage(self, index: Array) -> Shrinkage:
+    def penalty(self, index: Array) -> ScaledPenalty:
         """One model's penalty on each fold."""
-        return Shrinkage.of(self.models[index], self.training.unit)
+        return ScaledPenalty.of(self.models[index], self.statistics.unit)
 
     def gradients(self, theta: Array, models: Models) -> tuple[Array, Array]:
         """One pass: the smooth terms' gradients, and the weighted sums of squared slopes."""
-        xp, family = namespace(self.weights), self.pool.model.family
+        xp, family = namespace(self.weights), self.shared.model.family
 
         def of_block(block: Block) -> tuple[Array, Array]:
             rows = self.rows.block(block)
@@ -65,7 +65,7 @@ class Passes:
                 return self.models[item[0]].family.slope(item[1], rows.y[None])
 
             z = rows.times(theta)
-            if self.pool.problems.data.offset is not None:
+            if self.shared.problems.data.offset is not None:
                 z = z + rows.offset[None, None]
             if jax.tree.leaves(family):
                 slope = vmap(of_model, (models.index, z))
@@ -80,23 +80,23 @@ class Passes:
             gradient, squares = sum_blocks(of_block, n, max(128, size), devices.row_shards())
         else:
             gradient, squares = self._by_fold(theta)
-        if models.form is not None:
-            gradient = gradient + theta @ models.form[:, None]
+        if models.blocks:
+            gradient = gradient + jax.tree.map(lambda a: a[:, None], models.blocks).times(theta)
         return (gradient + models.ridge * theta) * self.free, squares
 
-    def allowance(self, theta: Array, squares: Array, steps: Array) -> Array:
-        """As for `Scales`. The last step gains little where fits are slow, so those get less."""
+    def kkt_tolerance(self, theta: Array, squares: Array, steps: Array) -> Array:
+        """`Scales.kkt_tolerance`, but stricter for slow fits, whose last step gains little."""
         xp, scales = namespace(theta), self.scales
         slowness = xp.maximum(steps - 3, 0).astype(theta.dtype)[..., None, None]
         strictness = xp.minimum(2 ** (slowness / 2), _MOST_STRICTNESS[theta.dtype.itemsize])
-        # Theirs are the losses that have flattened out, and so feel less of the rounding.
+        # Slow fits have low curvature, so reduce their rounding tolerance.
         scales = scales._replace(curvature=scales.curvature / xp.clip(slowness, 1, 24))
-        return scales.allowance(theta, squares, strictness)
+        return scales.kkt_tolerance(theta, squares, strictness)
 
     def is_last(self, theta: Array, step: Array) -> Array:
         """Which steps are too short to need another."""
         # No row of a column exceeds its root mean square by more than the root of their number.
-        limit = LAST_STEP[theta.dtype.itemsize] / self.pool.problems.folds.n**0.5
+        limit = LAST_STEP[theta.dtype.itemsize] / self.shared.problems.folds.n**0.5
         limit = limit + 30 * self.scales.rounding(theta)
         return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
 
@@ -116,7 +116,7 @@ class Passes:
 
     def _without_columns(self, fold: tuple[Array, Family | None]) -> tuple[Array, Array, Array]:
         """A fold's first intercepts, its mean curvature there, and the size of its offsets."""
-        (weight, family), rows, model = fold, self.rows, self.pool.model
+        (weight, family), rows, model = fold, self.rows, self.shared.model
         share, level = weight / weight.sum(), rows.start(model, weight)
         curvature = (family or model.family).curvature(level[:, None] + rows.offset, rows.y) @ share
         return level, curvature, namespace(weight).sqrt(rows.offset**2 @ share)

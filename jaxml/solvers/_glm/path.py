@@ -7,15 +7,15 @@ import jax
 import numpy as np
 
 from jaxml._math.arrays import Array, is_launch_bound, namespace, scan
+from jaxml._objective.penalty import ScaledPenalty
 from jaxml._programs import lanes
 from jaxml.solvers._glm.problem import Problems
-from jaxml.solvers._glm.shrinkage import Shrinkage
 
 
 def along_path(
     problems: Problems,
-    shrinkage_of: Callable[[Array], Shrinkage],
-    solve: Callable[[Array, Shrinkage, Array, Any], tuple[Array, Any, Any]],
+    penalty_of: Callable[[Array], ScaledPenalty],
+    solve: Callable[[Array, ScaledPenalty, Array, Any], tuple[Array, Any, Any]],
     first: Array,
     memory: Any,
     wanted: Array = True,
@@ -25,7 +25,7 @@ def along_path(
 
     Args:
         problems: The models.
-        shrinkage_of: The penalty of the model at an index.
+        penalty_of: The penalty of the model at an index.
         solve: Takes that index and penalty, a start and the memory. Gives the coefficients from
             which to go on, the new memory and a result.
         first: The first start.
@@ -37,7 +37,7 @@ def along_path(
     count = problems.models.size
     if work and is_launch_bound(count * work[0], work[1]):
         return lanes.side_by_side(
-            lambda index: solve(index, shrinkage_of(index), first, memory)[2],
+            lambda index: solve(index, penalty_of(index), first, memory)[2],
             problems.models.indices,
             count,
         )
@@ -51,13 +51,13 @@ def along_path(
 
     def advance(carry: tuple[Array, Array, Any], item: tuple[Array, Array]) -> Any:
         (last, before, memory), (index, ratio) = carry, item
-        shrinkage, start = shrinkage_of(index), last + ratio * (last - before)
-        if shrinkage.penalty.piecewise_linear:
-            face = shrinkage.face(last, xp.zeros_like(last))
+        penalty, start = penalty_of(index), last + ratio * (last - before)
+        if penalty.unscaled.piecewise_linear:
+            face = penalty.face(last, xp.zeros_like(last))
             start = xp.minimum(xp.maximum(start, face.low), face.high)
-        elif shrinkage.penalty.restricts:
-            start = shrinkage.prox(start, xp.zeros_like(start))
-        theta, memory, result = solve(index, shrinkage, start, memory)
+        elif penalty.unscaled.restricts:
+            start = penalty.prox(start, xp.zeros_like(start))
+        theta, memory, result = solve(index, penalty, start, memory)
         return (theta, last, memory), result
 
     results = scan(advance, (first, first, memory), (order, ratios))[1]

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math.arrays import Array, cond, loop_map, namespace, while_any
+from jaxml._objective.hessians import Hessians
 from jaxml._runtime.trees import take
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.quadratic import Quadratic
@@ -51,25 +51,25 @@ def _corrected(state: _State, gradient: Array) -> Array:
 
 
 def descend(passes: Passes, start: Array, models: Models) -> Progress:
-    """Starts with the guides' Hessians, and gives up on the fits that are slow."""
-    xp, training, scales = namespace(start), passes.training, take(passes.scales, 0)
+    """Starts with the starts' Hessians, and gives up on the fits that are slow."""
+    xp, statistics, scales = namespace(start), passes.statistics, take(passes.scales, 0)
     strictness, heavy = STRICTNESS[start.dtype.itemsize], start.shape[-1] >= _MANY
 
     def step_of(item: tuple[Array, _State, Array, Array]) -> _State:
         index, state, gradient, squares = item
         (theta, steps, solved), going = state.progress, state.going
-        shrinkage, free = passes.shrinkage(index), training.free
+        penalty, free = passes.penalty(index), statistics.free
         matrices = _corrected(state, gradient)
         problem = Quadratic.of(Hessians(matrices), theta, gradient, free & going[:, None, None])
-        violation = shrinkage.violation(theta, gradient, shrinkage.rates(problem.diagonal))
-        allowance = passes.allowance(theta[None], squares[None], steps[None] + 3)[0]
-        optimal = check_optimality(violation, allowance, free)
-        new = quadratic.minimize(problem, shrinkage, scales.allowance(theta, squares, strictness))
+        violation = penalty.violation(theta, gradient, penalty.rates(problem.diagonal))
+        tolerance = passes.kkt_tolerance(theta[None], squares[None], steps[None] + 3)[0]
+        optimal = check_optimality(violation, tolerance, free)
+        new = quadratic.minimize(problem, penalty, scales.kkt_tolerance(theta, squares, strictness))
         step = new - theta
         solved = solved | (going & optimal & passes.is_last(theta[None], step[None])[0])
         sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < _MAX_PASSES[heavy])
-        gradient = gradient + problem.times(step) + shrinkage.gradient(step)
-        tolerance = scales.allowance(theta, squares)
+        gradient = gradient + problem.times(step) + penalty.gradient(step)
+        tolerance = scales.kkt_tolerance(theta, squares)
         progress = Progress(new, steps + going, solved)
         return _State(progress, gradient, tolerance, going & ~solved & sound, step, matrices)
 
@@ -77,8 +77,8 @@ def descend(passes: Passes, start: Array, models: Models) -> Progress:
         gradient, squares = passes.gradients(state.progress.theta, models)
         return loop_map(step_of, (models.index, state, gradient, squares), heavy=heavy)
 
-    unique = passes.pool.unique(training, models.ridge.min(axis=0) / scales.curvature)
-    has_faces = passes.pool.model.penalty.piecewise_linear
+    unique = passes.shared.unique(statistics, models.ridge.min(axis=0) / scales.curvature)
+    has_faces = passes.shared.model.penalty.piecewise_linear
     wanted = xp.broadcast_to((passes.solvable & (unique | has_faces))[None], start.shape[:2])
     progress = Progress(start, xp.zeros(wanted.shape, "int32"), xp.zeros_like(wanted))
     matrices = xp.broadcast_to(models.matrices, (*wanted.shape, *models.matrices.shape[2:]))
@@ -87,12 +87,12 @@ def descend(passes: Passes, start: Array, models: Models) -> Progress:
     last = while_any(lambda s: s.going.any(axis=1), advance, first, models)
     if not has_faces:
         return last.progress
-    geometry = passes.pool.geometry(training, ~unique, scales.curvature)
+    geometry = passes.shared.geometry(statistics, ~unique, scales.curvature)
 
     def untied(item: tuple[Array, Progress, Array, Array]) -> Progress:
         index, fits, gradient, tolerance = item
         solved = geometry._replace(free=geometry.free & fits.solved[:, None, None])
-        theta, sound = least_norm(solved, passes.shrinkage(index), fits.theta, gradient, tolerance)
+        theta, sound = least_norm(solved, passes.penalty(index), fits.theta, gradient, tolerance)
         return fits._replace(theta=theta, solved=fits.solved & sound)
 
     fits = models.index, last.progress, last.gradient, last.tolerance

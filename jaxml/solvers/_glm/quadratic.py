@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxml._math.arrays import Array, cond, fori_loop, namespace, while_loop
 from jaxml._math.subsets import Factors
-from jaxml.solvers._glm.hessians import Hessians
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml.penalties._blocks import QuadraticBlocks
 
 _ROUNDS = 50
 _FACES_AT_FIRST = 12
@@ -49,12 +50,14 @@ class Quadratic(NamedTuple):
         diagonal = hessian.diagonal(origin.shape)
         return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free, Factors())
 
-    def plus(self, form: Array) -> "Quadratic":
-        """With a penalty's matrix as part of the Hessian."""
+    def plus(self, blocks: QuadraticBlocks) -> "Quadratic":
+        """With a penalty's blocks as part of the Hessian."""
         if self.hessian is not None:
-            return Quadratic.of(self.hessian.plus(form), self.origin, self.gradient, self.free)
-        diagonal = self.diagonal + form.diagonal()[None, None]
-        return self._replace(times=lambda v: self.times(v) + v @ form, diagonal=diagonal)
+            return Quadratic.of(
+                self.hessian.plus(blocks.dense()), self.origin, self.gradient, self.free
+            )
+        diagonal = self.diagonal + blocks.diagonal()[None, None]
+        return self._replace(times=lambda v: self.times(v) + blocks.times(v), diagonal=diagonal)
 
 
 class _Point(NamedTuple):
@@ -67,15 +70,18 @@ class _Point(NamedTuple):
     count: Array
 
 
-def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Array:
-    """The coefficients whose violations are within the `allowance`, or else the best found."""
-    if shrinkage.form is not None:
-        problem, shrinkage = problem.plus(shrinkage.form), shrinkage._replace(form=None)
-    if shrinkage.smooth and problem.hessian is not None:
-        step = problem.hessian.solve(shrinkage.ridge, problem.gradient, problem.free)
+def minimize(problem: Quadratic, penalty: ScaledPenalty, tolerance: Array) -> Array:
+    """The coefficients whose violations are within the `tolerance`, or else the best found."""
+    if blocks := penalty.blocks:
+        problem, penalty = (
+            problem.plus(blocks),
+            penalty._replace(blocks=QuadraticBlocks(blocks.size)),
+        )
+    if penalty.smooth and problem.hessian is not None:
+        step = problem.hessian.solve(penalty.ridge, problem.gradient, problem.free)
         return problem.origin - step
-    xp, solver = namespace(problem.origin), _Solver(problem, shrinkage, allowance)
-    has_faces = shrinkage.penalty.piecewise_linear
+    xp, solver = namespace(problem.origin), _Solver(problem, penalty, tolerance)
+    has_faces = penalty.unscaled.piecewise_linear
 
     def one_round(carry: tuple[_Point, Array]) -> tuple[_Point, Array]:
         point, rounds = carry
@@ -85,7 +91,7 @@ def minimize(problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> Arra
             point = while_loop(
                 lambda p: p.unsolved.any() & (p.count < limit), solver.on_face, first
             )
-        elif problem.hessian is not None and shrinkage.majorant(point.theta) is not None:
+        elif problem.hessian is not None and penalty.majorant(point.theta) is not None:
             first = point._replace(count=xp.zeros_like(point.count))
             point = while_loop(
                 lambda p: p.unsolved.any() & (p.count < _RIDGES * (rounds > 1)),
@@ -104,27 +110,27 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 class _Solver:
-    def __init__(self, problem: Quadratic, shrinkage: Shrinkage, allowance: Array) -> None:
-        self.problem, self.shrinkage, self.allowance = problem, shrinkage, allowance
+    def __init__(self, problem: Quadratic, penalty: ScaledPenalty, tolerance: Array) -> None:
+        self.problem, self.penalty, self.tolerance = problem, penalty, tolerance
         self.xp = namespace(problem.origin)
-        self.diagonal = problem.diagonal + shrinkage.ridge
+        self.diagonal = problem.diagonal + penalty.ridge
         self.free = problem.free & (self.diagonal > 0)
-        self.rates = shrinkage.rates(self.diagonal)
+        self.rates = penalty.rates(self.diagonal)
         rounding = 2 * problem.origin[0].size ** 0.5 * float(np.finfo(self.diagonal.dtype).eps)
-        self.ridge = shrinkage.ridge + max(rounding, _LEAST_JITTER) * self.diagonal
+        self.ridge = penalty.ridge + max(rounding, _LEAST_JITTER) * self.diagonal
 
     def times(self, vectors: Array) -> Array:
-        return self.problem.times(vectors) + self.shrinkage.gradient(vectors)
+        return self.problem.times(vectors) + self.penalty.gradient(vectors)
 
     def examined(self, theta: Array, gradient: Array, count: Array) -> _Point:
-        violation = self.shrinkage.violation(theta, gradient, self.rates)
-        violators = (violation > self.allowance) & self.free
+        violation = self.penalty.violation(theta, gradient, self.rates)
+        violators = (violation > self.tolerance) & self.free
         return _Point(theta, gradient, violators, violators.any(axis=(1, 2), keepdims=True), count)
 
     def on_face(self, point: _Point) -> _Point:
         """A Newton step in the coefficients that are off their kinks, or leaving them."""
         xp, theta, hessian = self.xp, point.theta, self.problem.hessian
-        face = self.shrinkage.face(theta, point.gradient * point.entering)
+        face = self.penalty.face(theta, point.gradient * point.entering)
         assert hessian is not None
         moving = self.free & (face.low < face.high) & point.unsolved
         gradient = point.gradient + face.slope
@@ -151,7 +157,7 @@ class _Solver:
             stopped = reach[:, None] <= lengths
             ends = xp.where(stopped, inside[:, None], theta[:, None] + lengths * step[:, None])
             moves = ends - theta[:, None]
-            changes = hessian.times(moves) + self.shrinkage.ridge[:, None] * moves
+            changes = hessian.times(moves) + self.penalty.ridge[:, None] * moves
             gains = _dot(moves, gradient[:, None] + changes / 2)
             best = xp.arange(len(theta)), xp.argmin(gains[:, :, 0, 0], axis=1)
             new = self.examined(ends[best], point.gradient + changes[best], point.count + 1)
@@ -164,7 +170,7 @@ class _Solver:
 
     def ridged(self, point: _Point) -> _Point:
         """Minimises with the penalty's majorant, which lowers the objective whatever the units."""
-        xp, hessian, majorant = self.xp, self.problem.hessian, self.shrinkage.majorant(point.theta)
+        xp, hessian, majorant = self.xp, self.problem.hessian, self.penalty.majorant(point.theta)
         assert hessian is not None and majorant is not None
         ridge, moving = majorant[0], self.free & ~majorant[1] & point.unsolved
         gradient = point.gradient + ridge * point.theta
@@ -182,7 +188,7 @@ class _Solver:
 
         def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             theta, ahead, age = state
-            new = xp.where(free, self.shrinkage.prox(ahead - rates * gradient(ahead), rates), theta)
+            new = xp.where(free, self.penalty.prox(ahead - rates * gradient(ahead), rates), theta)
             age = xp.where(_dot((ahead - new) / rates, new - theta) > 0, 0, age + 1)
             return new, new + age / (age + 3) * (new - theta), age
 

@@ -15,11 +15,13 @@ from jax.scipy.sparse.linalg import cg
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
+from jaxml._objective.linear import to_user
+from jaxml._objective.rows import Rows
 from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host
@@ -27,7 +29,7 @@ from jaxml.families._custom import total_loss
 from jaxml.families._family import Family
 from jaxml.solvers import default_solver
 from jaxml.solvers._glm.exact import Exact
-from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
+from jaxml.solvers._glm.problem import FitResults, Problems
 
 _REACH = 2.0 ** np.arange(-3, 11)
 _PROBES = np.concatenate([-_REACH, [0], _REACH])
@@ -74,14 +76,16 @@ class _InNaturalUnits(Exact):
     portable = False
     units: Units
 
-    def optima(self, problems: Problems, folds: Folds) -> Found:
+    def optima(self, problems: Problems, folds: Folds) -> FitResults:
         (level, width, _), data = self.units, problems.data
         units, models = jax.tree.map(lambda a: a[None], self.units), problems.models.stacked
         family, gain = _InUnits(models.family, units), 1 / units.height
         models = dataclasses.replace(models, family=family, stretch=units.width, gain=gain)
         if data.offset is not None:
             data = dataclasses.replace(data, offset=host(data.offset) / width)
-        problems = Problems(Batch(models, problems.models.size), data, problems.folds)
+        problems = dataclasses.replace(
+            problems, models=Batch(models, problems.models.size), data=data
+        )
         found = super().optima(to_device(problems), folds)
         coef, intercept = found.params
         return found._replace(params=Coefficients(width * coef, level + width * intercept))
@@ -96,7 +100,7 @@ class Rescaled(Exact):
     def solve(self, work: Work) -> Solution:
         units, convex = host(_survey(to_device(work)))
         engine = _InNaturalUnits(units)
-        if not work.models.stacked.shrinkage.smooth:
+        if not work.models.stacked.linear.penalty.smooth:
             found = engine.solve(work)
             status = namespace(found, convex).where(convex, found.status, int(Status.STALLED))
             return dataclasses.replace(found, status=status)
@@ -121,9 +125,9 @@ def _survey(work: Work) -> tuple[Units, Array]:
     All rows take part, but the optimum of a convex loss depends on nothing that is found here.
     """
     models, data = jax.lax.stop_gradient((work.models, work.data))
-    first, share = models[0], data.weight / data.weight.sum()
+    first, share = models[0].linear, data.weight / data.weight.sum()
     family, counts = first.family, data.weight > 0
-    _, y, offset, _ = Rows.of(data.x, data)
+    _, y, offset, _ = Rows.of(data.x, data).masked()
     level = first.intercept * family.start(y, share, offset)[0]
     z = level + offset
 
@@ -155,11 +159,11 @@ def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficie
     """The best constant or, if its loss is less, least squares on the first column of `y`."""
     family, data = jax.lax.stop_gradient((family, data))
     share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, intercept)
-    rows = Rows.of(data.masked().x.standardized(scaling.center, scaling.factor), data)
+    rows = Rows.standardized(data.masked(), scaling)
     y, offset = rows.y, rows.offset
 
     def times(slopes: Array) -> Array:
-        return rows.times(with_first(0, slopes))
+        return rows.times(prepend_intercept(0, slopes))
 
     def sums(values: Array) -> Array:
         return rows.transpose_times(share * values)[1:]
@@ -174,5 +178,5 @@ def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficie
     better = total_loss(family, line + offset, y, share) < total_loss(
         family, constant + offset, y, share
     )
-    theta = with_first(jnp.where(better, mean, level[0]), jnp.where(better, slopes, 0))
-    return in_user_units(theta[None], scaling.center, scaling.factor, ())
+    theta = prepend_intercept(jnp.where(better, mean, level[0]), jnp.where(better, slopes, 0))
+    return to_user(theta[None], scaling.center, scaling.factor, ())

@@ -23,18 +23,19 @@ from jaxml._math.arrays import (
     sized_for_device,
     vmap,
 )
+from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._programs import transforming
 from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS, LARGEST_WHOLE, repays_a_hessian, resolves_form
-from jaxml.solvers._glm.problem import Found, Problems
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, repays_a_hessian, resolves_blocks
+from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
-SharedRoute = Callable[[Problems, Blocks], tuple[Found, Array]]
-SingleRoute = Callable[[Problems, Array, Array], Found]
+SharedRoute = Callable[[Problems, Blocks], tuple[FitResults, Array]]
+SingleRoute = Callable[[Problems, Array, Array], FitResults]
 
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
 SMALL = 1e7
@@ -53,6 +54,8 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if family.log_scale and not family.convex:  # A shared start might decide the optimum.
         return None
+    if family.couples_rows and jax.tree.leaves(family):  # A shared pass prepares one family.
+        return None
     one_out = folds.k == n == len(folds) > 2 and problems.design.can_be_dense
     if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
         return leave_one_out.solve
@@ -61,55 +64,65 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if d > n or (p > LARGEST_HESSIAN and not smooth) or not single.is_factorable(problems.design):
         return None
-    if model.confined and not repays_a_hessian(problems.design):
+    if _is_iterative(problems):
         return None
     if family.least_squares:
         return gram.solve
     floats = outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
-    # With kinks, the guide is as much work as one fold, and a softmax may have many optima.
-    if models * floats > _HESSIAN_FLOATS or (
-        not smooth and (len(folds) == 1 or not single.has_guide(problems))
+    # With kinks, the warm start is as much work as one fold, and a softmax may have many optima.
+    shares_start = len(folds) > 1 and outputs == 1 and d < LARGEST_HESSIAN
+    if models * floats > _HESSIAN_FLOATS or not (
+        smooth or (shares_start and repays_a_hessian(problems.design))
     ):
         return None
     return lockstep.solve
 
 
-def optima(problems: Problems, folds: Folds) -> Found:
+def _is_iterative(problems: Problems) -> bool:
+    """Whether products with a sparse design serve better than its Hessian would."""
+    most = FEW_TERMS * problems.models.stacked.penalty.smooth
+    return problems.unconfined <= most and not repays_a_hessian(problems.design)
+
+
+def optima(problems: Problems, folds: Folds) -> FitResults:
     """Every fit, shape `(models, folds)`. `folds` are those of `problems`, on the host if known."""
     route, shape = shared_route(problems), (problems.models.size, len(folds))
     if route is None:
-        return solve_rejected(problems, Found.blank(problems, shape), np.ones(shape, bool))
+        return solve_rejected(problems, FitResults.blank(problems, shape), np.ones(shape, bool))
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
     blocks = folds.blocks(sized_for_device(in_cache, not on_host(problems)))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         found, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, found.status], shape)
-    if problems.models.stacked.penalty.form() is not None:
-        accepted = accepted & host(_resolve_forms(problems))[:, None]
+    if problems.models.stacked.penalty.blocks():
+        accepted = accepted & host(_resolve_blocks(problems))[:, None]
     if not is_traced(accepted) and accepted.all():
         return found
     return solve_rejected(problems, found, ~accepted)
 
 
-def solve_rejected(problems: Problems, found: Found, rejected: Array) -> Found:
+def solve_rejected(problems: Problems, found: FitResults, rejected: Array) -> FitResults:
     """Replaces the rejected fits by those of the single route."""
     design, model = problems.design, problems.models.stacked
     if model.family.kinked:
         return _replaced(found, interior_point.solve, problems, rejected)
     if not single.is_factorable(design):
-        route = single.ridged if model.penalty.smooth else single.kinked
+        route = single.solve_ridge if model.penalty.smooth else single.solve_nonsmooth
         return _replaced(found, route, problems, rejected)
     if model.penalty.smooth:
-        if model.confined and (design.shape[1] <= design.shape[0] or not design.can_be_dense):
-            found = _replaced(found, single.ridged, problems, rejected)
+        tall = design.shape[1] <= design.shape[0] or not design.can_be_dense
+        if (problems.confined and tall) or _is_iterative(problems):
+            found = _replaced(found, single.solve_ridge, problems, rejected)
             rejected = rejected & ~usable(found.status)
-        return _replaced(found, single.factorised, problems, rejected)
+        return _replaced(found, single.solve_qr, problems, rejected)
     smooth = host(_without_kinks(problems))[:, None]
-    found = _replaced(found, single.factorised, problems, rejected & smooth)
-    return _replaced(found, single.kinked, problems, rejected & ~smooth)
+    found = _replaced(found, single.solve_qr, problems, rejected & smooth)
+    return _replaced(found, single.solve_nonsmooth, problems, rejected & ~smooth)
 
 
-def _replaced(found: Found, route: SingleRoute, problems: Problems, wanted: Array) -> Found:
+def _replaced(
+    found: FitResults, route: SingleRoute, problems: Problems, wanted: Array
+) -> FitResults:
     """Most data never need these programs, so they are compiled only if some fit is wanted."""
     if not is_traced(wanted) and not wanted.any():
         return found
@@ -150,19 +163,19 @@ class _Rejected:
 
 @portable(static="route")
 @exact_matmul
-def _shared(route: SharedRoute, problems: Problems, blocks: Blocks) -> tuple[Found, Array]:
+def _shared(route: SharedRoute, problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
     return looped(route)(problems, blocks)
 
 
 @portable
 @exact_matmul
-def _singly(rejected: _Rejected, places: Array) -> Found:
-    def solve(rejected: _Rejected, places: Array) -> Found:
+def _singly(rejected: _Rejected, places: Array) -> FitResults:
+    def solve(rejected: _Rejected, places: Array) -> FitResults:
         problems = rejected.problems
 
-        def of_fold(fold: Array) -> Found:
+        def of_fold(fold: Array) -> FitResults:
             wanted = rejected.wanted[:, fold]
-            blank = Found.blank(problems, wanted.shape)
+            blank = FitResults.blank(problems, wanted.shape)
             return cond(wanted.any(), lambda: rejected.route(problems, fold, wanted), lambda: blank)
 
         if compiling():
@@ -181,15 +194,11 @@ def _without_kinks(problems: Problems) -> Array:
 
 
 @portable
-def _resolve_forms(problems: Problems) -> Array:
+def _resolve_blocks(problems: Problems) -> Array:
     """Which models have a quadratic form that is not too stiff for the shared routes."""
     whole = single.Fold.of(problems, problems.data.counted())
-
-    def of_model(index: Array) -> Array:
-        model = problems.models[index]
-        return resolves_form(whole.rows.family(model), whole.rows, whole.shrinkage(model))
-
-    return loop_map(of_model, problems.models.indices)
+    models = problems.models
+    return loop_map(lambda index: resolves_blocks(whole.objective(models[index])), models.indices)
 
 
 def require_room(problems: Problems) -> None:

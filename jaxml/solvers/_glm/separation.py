@@ -8,13 +8,16 @@ starts afresh from the first linear predictors, on which the answer does not dep
 import functools
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, fori_loop, namespace, scan, while_loop
-from jaxml.solvers._glm.hessians import Curvature, Hessians, anchored, without_shift
-from jaxml.solvers._glm.newton import Objective
-from jaxml.solvers._glm.problem import Linear
+from jaxml._objective.hessians import Curvature, Hessians
+from jaxml._objective.linear import LinearObjective
+from jaxml._objective.model import PenalizedLoss
+from jaxml.penalties._blocks import QuadraticBlocks
+from jaxml.solvers._glm.hessians import anchored, without_shift
 
 _MAX_STEPS = 16
 _LONGEST_STEP = 4
@@ -24,7 +27,7 @@ _FAR = 100
 _FLAT = (1.1, 0.95, 0.8, 0.65, 0.5)
 
 
-def open_columns(model: Linear, held: Array, dtype: np.dtype) -> Array:
+def open_columns(model: PenalizedLoss, held: Array, dtype: np.dtype) -> Array:
     """The columns that may separate the classes, given those with a coefficient on a kink.
 
     A bound that holds a column back rules it out. A softmax is the exception: it can shift all its
@@ -34,17 +37,18 @@ def open_columns(model: Linear, held: Array, dtype: np.dtype) -> Array:
     held = held & penalty.restricts
     if not model.family.shift_invariant:
         return unconfined & ~held
-    if (form := penalty.form()) is None:
+    if not (blocks := QuadraticBlocks(len(held), penalty.blocks())):
         return unconfined
     ends = xp.broadcast_to(np.array([-np.inf, np.inf], dtype), (len(held), 1, 2))
     for part in penalty.parts:
         ends = part.prox(ends, 0) if part.restricts else ends
     away = unconfined * (xp.sign(ends) * xp.isinf(ends)).sum(axis=(1, 2))
-    free = (abs(form @ away) <= 16 * np.finfo(dtype).eps * (abs(form) @ abs(away))).all()
-    return unconfined & ~(held & (form.diagonal() > 0) & ~free)
+    rounding = 16 * np.finfo(dtype).eps * jax.tree.map(abs, blocks).times(abs(away))
+    free = (abs(blocks.times(away)) <= rounding).all()
+    return unconfined & ~(held & model.tied(len(held)) & ~free)
 
 
-def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:
+def falls_for_ever(objective: LinearObjective, move: Array, tie: Array) -> Array:
     """Whether the loss falls without end as `z` goes along `move`.
 
     `tie` is the share of a typical row's move that counts as none.
@@ -66,7 +70,7 @@ def falls_for_ever(objective: Objective, move: Array, tie: Array) -> Array:
     return (slope(10 / tie) <= rounding * size).all() & still_falling.any()
 
 
-def _normalised(objective: Objective, move: Array) -> Array:
+def _normalised(objective: LinearObjective, move: Array) -> Array:
     move = without_shift(move, objective.family, objective.live)
     return move / abs(move).max()
 
@@ -75,7 +79,7 @@ def _jitter(hessian: Hessians) -> Array:
     return 30 * float(np.finfo(hessian.matrices.dtype).eps) * hessian.matrices.max(keepdims=True)
 
 
-def _leads_to_proof(objective: Objective, guess: Array, tie: Array) -> Array:
+def _leads_to_proof(objective: LinearObjective, guess: Array, tie: Array) -> Array:
     """Tries a direction, and then its part that leaves alone the rows that it barely moves."""
     family, rows = objective.family, objective.rows
     move = rows.times(guess)
@@ -101,14 +105,14 @@ class _Search(NamedTuple):
     moving: Array
 
 
-def is_separated(objective: Objective, theta: Array, hessian: Hessians, tie: Array) -> Array:
+def is_separated(objective: LinearObjective, theta: Array, hessian: Hessians, tie: Array) -> Array:
     """Whether the loss has no minimum, given where Newton's method ended in a `Basis`."""
     family, rows, xp = objective.family, objective.rows, namespace(theta)
     free = objective.free.ravel()
     values, axes = linalg.eigh(hessian.matrices[0] * xp.outer(free, free) + xp.diag(~free))
 
     def advance(flat: Array, state: _Search) -> _Search:
-        z = rows.offset[None] + rows.times(state.theta)
+        z = objective.predictor(state.theta)
         gradient = rows.transpose_times(rows.weight[None, None] * family.slope(z, rows.y[None]))
         whole = anchored(Curvature.at(family, rows, z).hessian(rows), family, objective.live)
         along = Hessians(axes.T[None] @ whole.matrices @ axes[None])

@@ -11,23 +11,36 @@ import jax
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import Dense, Design, with_first
+from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
 from jaxml._math.subsets import Factors
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.linear import LinearObjective, to_user
+from jaxml._objective.model import PenalizedLoss
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml.solvers._glm import newton_cg, separation, ties, truncated, whitened, working_set
-from jaxml.solvers._glm.hessians import Hessians, repays_a_hessian, without_shift
-from jaxml.solvers._glm.newton import Objective, State
+from jaxml.solvers._glm.hessians import (
+    first_curvature,
+    repays_a_hessian,
+    resolves_blocks,
+    without_shift,
+)
+from jaxml.solvers._glm.newton import State
 from jaxml.solvers._glm.newton_cg import Preconditioner
+from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
-from jaxml.solvers._glm.problem import Found, Linear, Problems, Rows, in_user_units
+from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
 from jaxml.solvers._glm.refine import descent_direction
-from jaxml.solvers._glm.shrinkage import Shrinkage
 from jaxml.solvers._glm.whiten import Basis, Columns, whitener
 
 # The most columns of a sparse design whose Gram matrix is decomposed.
 MOST_FACTORISED = 5000
+
+# Working coefficients, their status, their steps, and what the next model of a path may reuse.
+_Solved = tuple[Array, Array, Array, Preconditioner | None]
 
 
 class Fold(NamedTuple):
@@ -47,9 +60,8 @@ class Fold(NamedTuple):
     @staticmethod
     def of(problems: Problems, data: Data) -> "Fold":
         xp, model, total = namespace(data), problems.models[0], data.weight.sum()
-        scaling = data.x.moments(data.weight, model.intercept).keeping(problems.forms())
-        design = data.x.standardized(scaling.center, scaling.factor)
-        rows = Rows.of(design, data.weighted(data.weight / total))
+        scaling = problems.models.stacked.scaling(data)
+        rows = Rows.standardized(data.weighted(data.weight / total), scaling)
         level = rows.start(model, rows.weight)
         offset = rows.offset + level[:, None]
         if model.family.least_squares:
@@ -58,23 +70,28 @@ class Fold(NamedTuple):
             rows = rows._replace(offset=offset)
         return Fold(rows, scaling, total, level)
 
-    def columns(self, model: Linear, eps: float) -> Columns:
+    def columns(self, model: PenalizedLoss, eps: float) -> Columns:
         targets = self.rows.y.T if model.family.least_squares else self.rows.y.T[:, :0]
         design, _, _, share = self.rows
         return Columns(design, self.scaling, share, targets.astype(share.dtype), eps)
 
-    def shrinkage(self, model: Linear, curvature: Array = 1) -> Shrinkage:
-        xp, scaling = namespace(self), self.scaling
-        unit = xp.where(scaling.varies, scaling.unit(model.standardize) / scaling.scale, 1)
-        return Shrinkage.of(model, unit[None], self.total * curvature, scaling.scale)
+    def objective(self, model: PenalizedLoss) -> LinearObjective:
+        """A model's objective over the total weight. An absent class has no free coefficient."""
+        objective = LinearObjective.on(model, self.rows, self.scaling, self.total)
+        present = namespace(self).isfinite(self.level)[None, :, None]
+        return objective._replace(free=objective.free & present)
 
-    def is_settled(self, model: Linear) -> Array:
+    def penalty(self, model: PenalizedLoss, curvature: Array | float = 1) -> ScaledPenalty:
+        """The `objective`'s, if that is divided by a typical curvature too."""
+        return ScaledPenalty.standardized(model, self.scaling, self.total * curvature)
+
+    def is_settled(self, model: PenalizedLoss) -> Array:
         """With one class left, or no count above 0, the intercept alone is the answer."""
         return namespace(self).isfinite(self.level).sum() < min(2, model.family.outputs)
 
     def found(
-        self, model: Linear, theta: Array, status: Array, steps: Array, deficiency: Array
-    ) -> Found:
+        self, model: PenalizedLoss, theta: Array, status: Array, steps: Array, deficiency: Array
+    ) -> FitResults:
         """The fit with working coefficients `(..., outputs, p)`, and the status that it reached."""
         xp, family, scaling = namespace(theta), model.family, self.scaling
         settled = self.is_settled(model)
@@ -82,7 +99,7 @@ class Fold(NamedTuple):
         level = without_shift(theta[..., :1], family, xp.isfinite(self.level))
         level = level + self.level.reshape(*[1] * (theta.ndim - 2), -1, 1)
         theta = xp.concatenate([level, theta[..., 1:]], axis=-1)
-        params = in_user_units(theta, scaling.center, scaling.factor, family.shape)
+        params = to_user(theta, scaling.center, scaling.factor, family.shape)
         limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
         broken = ~xp.isfinite(theta[..., 1:]).all(axis=(-2, -1)) | xp.isnan(level).any(
             axis=(-2, -1)
@@ -94,11 +111,11 @@ class Fold(NamedTuple):
         ):
             status = xp.maximum(status, int(code) * holds)
         rank = xp.broadcast_to(model.intercept + scaling.varies.sum() - deficiency, status.shape)
-        return Found(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
+        return FitResults(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
 
 
 def is_factorable(design: Design) -> bool:
-    """Whether `factorised` can take it."""
+    """Whether `solve_qr` can take it."""
     return design.can_be_dense or design.shape[1] <= MOST_FACTORISED
 
 
@@ -108,22 +125,25 @@ def widened(data: Data) -> Data:
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a, data)
 
 
-def _factorising(problems: Problems, fold: Array) -> Callable[[Linear, Array | None, Array], Found]:
+def _factorising(
+    problems: Problems, fold: Array
+) -> Callable[[PenalizedLoss, Array | None, Array], FitResults]:
     """Fits a model's smooth terms on the columns that are kept, with its ridge or without."""
     xp, first, dtype = namespace(problems), problems.models[0], problems.data.weight.dtype
     data = widened(problems.training(fold))
     own, d = Fold.of(problems, data), data.x.shape[1]
     basis_for = whitener(first, own.columns(first, float(np.finfo(dtype).eps)))
-    blank = Found.blank(problems, ())
+    blank = FitResults.blank(problems, ())
 
-    def fit(model: Linear, kept: Array | None, penalised: Array) -> Found:
-        family, rows, curvature = own.rows.family(model), own.rows, xp.ones_like(own.total)
+    def fit(model: PenalizedLoss, kept: Array | None, penalised: Array) -> FitResults:
+        objective, curvature = own.objective(model), xp.ones_like(own.total)
+        family, rows = objective.family, objective.rows
         if not family.least_squares:
-            curvature = (family.curvature(rows.offset, rows.y) @ rows.weight).mean()
+            curvature = first_curvature(objective).mean()
             curvature = xp.where(own.is_settled(model), 1, curvature)
-        shrinkage = own.shrinkage(model, curvature)
-        ridge = xp.where(penalised, shrinkage.ridge[0, 0, 1:], 0)
-        basis = basis_for(ridge, kept, shrinkage.form)
+        penalty = own.penalty(model, curvature)
+        ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)
+        basis = basis_for(ridge, kept, penalty.blocks.dense())
         rows = rows._replace(weight=rows.weight / curvature)
         last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
         theta = last.theta[0] @ basis.to_theta.T
@@ -142,22 +162,22 @@ def _factorising(problems: Problems, fold: Array) -> Callable[[Linear, Array | N
     return fit
 
 
-def factorised(problems: Problems, fold: Array, wanted: Array) -> Found:
+def solve_qr(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models to a fold, by QR and SVD factors and Newton's method.
 
     Only a penalty's unconfined columns can separate the classes. So where it confines some others,
     those are first left out.
     """
     xp, first, d = namespace(problems), problems.models[0], problems.design.shape[1]
-    fit, blank = _factorising(problems, fold), Found.blank(problems, ())
+    fit, blank = _factorising(problems, fold), FitResults.blank(problems, ())
 
-    def of_model(item: tuple[Array, Array]) -> Found:
+    def of_model(item: tuple[Array, Array]) -> FitResults:
         model, asked = problems.models[item[0]], item[1]
         if first.family.least_squares or not np.ndim(first.penalty.confines()):
             return cond(asked, lambda: fit(model, None, True), lambda: blank)
         unconfined = model.unconfined(d)
 
-        def of_stage(stage: tuple[Array, Array]) -> Found:
+        def of_stage(stage: tuple[Array, Array]) -> FitResults:
             run, whole = stage
             return cond(asked & run, lambda: fit(model, unconfined | whole, whole), lambda: blank)
 
@@ -177,7 +197,7 @@ def _refined(data: Data, own: Fold, basis: Basis, c: Array) -> Array:
     return theta + (downhill @ basis.to_theta - c @ basis.ridge) @ basis.to_theta.T
 
 
-def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
+def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     own = Fold.of(problems, widened(problems.training(fold)))
@@ -185,32 +205,39 @@ def ridged(problems: Problems, fold: Array, wanted: Array) -> Found:
     linear = first.family.least_squares and not small
     gram = design.gram_product(own.rows.weight) if linear else None
 
-    def solve(objective: Objective, shrinkage: Shrinkage, start: Array, kept: Any) -> Any:
-        def fit() -> Any:
-            if small:
-                last, memory = newton_cg.minimize(objective, shrinkage, start, kept)
+    def solve(objective: LinearObjective, start: Array, kept: Preconditioner | None) -> _Solved:
+        weak = newton_cg.weakly_penalised(objective) & is_factorable(problems.design)
+
+        def fit() -> _Solved:
+            if kept is not None:
+                last, memory = newton_cg.minimize(objective, start, kept)
             else:
-                last, memory = truncated.minimize(objective, shrinkage, start, gram), None
+                reached, memory = truncated.minimize(objective, start, gram), None
+                last = cond(
+                    weak.any(),
+                    lambda: truncated.confirmed(objective, reached, weak),
+                    lambda: reached,
+                )
             return last.theta, last.status, last.steps, memory
 
-        suits = newton_cg.suits(objective, shrinkage) if is_factorable(problems.design) else True
+        suits = (weak.sum() <= FEW_TERMS * (not small)) & resolves_blocks(objective)
         return cond(suits, fit, lambda: (start, xp.int32(Status.STALLED), xp.int32(0), kept))
 
     kept = Preconditioner.blank(first.family, own.rows) if small else None
     return _walk(problems, own, wanted, solve, kept)[0]
 
 
-def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
+def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models along their path, by proximal Newton steps."""
     xp, first = namespace(problems), problems.models[0]
     own = Fold.of(problems, problems.training(fold))
     untied = _tie_breaker(problems, own)
 
-    def solve(objective: Objective, shrinkage: Shrinkage, start: Array, memory: None) -> Any:
-        last = working_set.minimize(objective, shrinkage, start)
-        return untied(objective, shrinkage, last), last.status, last.steps, memory
+    def solve(objective: LinearObjective, start: Array, memory: None) -> _Solved:
+        last = working_set.minimize(objective, start)
+        return untied(objective, last), last.status, last.steps, memory
 
-    if first.confined or first.family.least_squares or not is_factorable(problems.design):
+    if problems.confined or first.family.least_squares or not is_factorable(problems.design):
         return _walk(problems, own, wanted, solve, None)[0]
     indices, d = problems.models.indices, problems.design.shape[1]
 
@@ -232,10 +259,10 @@ def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
 
     def loose(fit: tuple[Array, Array]) -> Array:
         model = problems.models[fit[0]]
-        held = own.shrinkage(model).held(fit[1][None])[0, :, 1:].any(axis=0)
+        held = own.penalty(model).held(fit[1][None])[0, :, 1:].any(axis=0)
         return separation.open_columns(model, held, problems.data.weight.dtype)
 
-    if first.family.shift_invariant and first.penalty.restricts and first.penalty.form() is None:
+    if first.family.shift_invariant and first.penalty.restricts and not first.penalty.blocks():
         # A softmax can shift all its classes away from a bound, so the verdict needs no fit.
         separated = separated_by(loop_map(lambda i: problems.models[i].unconfined(d), indices))
         found, _ = _walk(problems, own, wanted & ~separated, solve, None)
@@ -245,62 +272,60 @@ def kinked(problems: Problems, fold: Array, wanted: Array) -> Found:
     return found._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), found.status))
 
 
-def has_guide(problems: Problems) -> bool:
-    """Whether fits with kinks may go in lockstep, and so start from one that saw held-out rows."""
-    (n, d), family = problems.design.shape, problems.models.stacked.family
-    small = d <= n and d < working_set.LARGEST_HESSIAN and repays_a_hessian(problems.design)
-    return small and family.outputs == 1 and not family.least_squares
-
-
-def _tie_breaker(problems: Problems, own: Fold) -> Callable[[Objective, Shrinkage, State], Array]:
+def _tie_breaker(problems: Problems, own: Fold) -> Callable[[LinearObjective, State], Array]:
     """Ties end as they do on the shared routes, since held-out rows may decide a fit's route."""
     design, model = problems.design, problems.models.stacked
     shared = design.shape[1] < working_set.LARGEST_HESSIAN and (
-        repays_a_hessian(design) or not model.confined
+        repays_a_hessian(design) or not problems.confined
     )
     if not (shared and model.penalty.piecewise_linear):
-        return lambda objective, shrinkage, last: last.theta
+        return lambda objective, last: last.theta
     xp, rows, scaling = namespace(own), own.rows, own.scaling
     gram, factors = rows.design.gram(rows.weight), Factors()
     norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
-    free = with_first(model.intercept, scaling.varies)
-    unique = ties.is_unique(gram, free, 0, design.factors, model.penalty)
+    free = prepend_intercept(model.intercept, scaling.varies)
+    unique = ties.is_unique(design.factors, model.penalty, gram, free, 0)
 
-    def untied(objective: Objective, shrinkage: Shrinkage, last: State) -> Array:
+    def untied(objective: LinearObjective, last: State) -> Array:
         point = objective.at(last.theta, last.z)
-        scales = point.scales(objective)
+        scales = Scales.at(objective, point)
         geometry = ties.Geometry(
             Hessians(gram[None]), objective.free, norm, scales.curvature, factors
         )
-        tolerance = scales.allowance(point.theta, point.squares)
-        theta, sound = ties.least_norm(geometry, shrinkage, last.theta, point.gradient, tolerance)
+        tolerance = scales.kkt_tolerance(point.theta, point.squares)
+        theta, sound = ties.least_norm(
+            geometry, objective.penalty, last.theta, point.gradient, tolerance
+        )
         return xp.where(sound[0], theta, last.theta)
 
-    return lambda *fit: cond(unique, lambda: fit[2].theta, lambda: untied(*fit))
+    return lambda objective, last: cond(unique, lambda: last.theta, lambda: untied(objective, last))
 
 
 def _walk(
-    problems: Problems, own: Fold, wanted: Array, solve: Callable[..., Any], memory: Any
-) -> tuple[Found, Array]:
-    """The fits, and their working coefficients. `solve` gives those, a status, steps and memory."""
+    problems: Problems,
+    own: Fold,
+    wanted: Array,
+    solve: Callable[..., _Solved],
+    memory: Preconditioner | None,
+) -> tuple[FitResults, Array]:
+    """The fits along the models' path, and their working coefficients."""
     xp, first = namespace(problems), problems.models[0]
-    free = with_first(first.intercept, own.scaling.varies)[None] & xp.isfinite(own.level)[:, None]
-    zeros = xp.zeros((1, *free.shape), own.total.dtype)
+    zeros = xp.zeros((1, first.family.outputs, own.rows.design.shape[1]), own.total.dtype)
 
-    def of_model(index: Array, shrinkage: Shrinkage, start: Array, memory: Any) -> Any:
-        family = own.rows.family(problems.models[index])
-        objective = Objective(family, own.rows, shrinkage, free[None], zeros[:, :1] + 1)
+    def of_model(
+        index: Array, _: ScaledPenalty, start: Array, memory: Preconditioner | None
+    ) -> Any:
         theta, status, steps, memory = cond(
             wanted[index] & ~own.is_settled(first),
-            lambda: solve(objective, shrinkage, start, memory),
+            lambda: solve(own.objective(problems.models[index]), start, memory),
             lambda: (zeros, xp.int32(0), xp.int32(0), memory),
         )
         return xp.where(status == 0, theta, 0), memory, (theta[0], status, steps)
 
-    def shrinkage_of(index: Array) -> Shrinkage:
-        return own.shrinkage(problems.models[index])
+    def penalty_of(index: Array) -> ScaledPenalty:
+        return own.penalty(problems.models[index])
 
-    fits = along_path(problems, shrinkage_of, of_model, zeros, memory, wanted)
+    fits = along_path(problems, penalty_of, of_model, zeros, memory, wanted)
     found = own.found(first, fits[0], fits[1], fits[2], 0)
-    blank = Found.blank(problems, ())
+    blank = FitResults.blank(problems, ())
     return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank), fits[0]

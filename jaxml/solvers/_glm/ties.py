@@ -6,16 +6,17 @@ predictor within one face. Its point of least norm depends on no start and no ro
 
 from typing import NamedTuple
 
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._data.factors import Factors, references
 from jaxml._math import linalg, subsets
 from jaxml._math.arrays import Array, cond, fori_loop, namespace
+from jaxml._objective.hessians import Hessians, on_free
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._bounds import Bounds
 from jaxml.penalties._penalty import Penalty
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.hessians import Hessians
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.shrinkage import Shrinkage
 
 # The least eigenvalue of a Gram matrix with a unit diagonal that is not 0, by bytes per number.
 _SINGULAR = {4: 1e-4, 8: 1e-8}
@@ -41,46 +42,44 @@ class Geometry(NamedTuple):
     factors: subsets.Factors
 
 
-def is_unique(gram: Array, free: Array, ridge: Array, factors: Factors, penalty: Penalty) -> Array:
+def is_unique(factors: Factors, penalty: Penalty, gram: Array, free: Array, ridge: Array) -> Array:
     """Whether a fold's columns are far enough from collinear to allow one optimum alone.
 
     A factor's levels may still shift together where that is no tie: a curved penalty such as the
     group lasso has one best shift, and `factors.untied` sets that of a lasso.
 
     Args:
+        factors: The design's.
+        penalty: Any of the models'.
         gram: The fold's Gram matrix, shape `(p, p)`.
         free: The coefficients that are fitted, shape `(p,)`.
         ridge: The weakest of the models' ridges, on the scale of `gram`.
-        factors: The design's.
-        penalty: Any of the models'.
     """
-    xp, curved = namespace(gram, free, ridge), not penalty.piecewise_linear
+    curved = not penalty.piecewise_linear
     shifting = tuple(
         f._replace(referenced=not f.referenced and (f.tied or curved)) for f in factors
     )
-    free = free & ~with_first(False, references(shifting, free[1:]))
+    free = free & ~prepend_intercept(False, references(shifting, free[1:]))
     margin = ridge - _SINGULAR[gram.dtype.itemsize] * gram.diagonal()
-    return linalg.is_positive_definite(
-        gram * xp.outer(free, free) + xp.diag(xp.where(free, margin, 1))
-    )
+    return linalg.is_positive_definite(on_free(gram, margin, free))
 
 
 def least_norm(
-    geometry: Geometry, shrinkage: Shrinkage, theta: Array, gradient: Array, tolerance: Array
+    geometry: Geometry, penalty: ScaledPenalty, theta: Array, gradient: Array, tolerance: Array
 ) -> tuple[Array, Array]:
     """The optimum of least norm, given any other and the `tolerance` of its gradient.
 
     Returns:
         The coefficients, and false where the columns are nearly collinear but not quite.
     """
-    xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], shrinkage.form
+    xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], penalty.blocks.dense()
     gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
     factors = geometry.factors if form is None else subsets.Factors()
     # A coefficient on a kink is part of a tie if a slope within the tolerance would lift it off.
-    low = shrinkage.face(theta, gradient + 3 * tolerance).low
-    high = shrinkage.face(theta, gradient - 3 * tolerance).high
-    free, norm = geometry.free & (low < high), with_first(0, geometry.norm)
-    ridge = shrinkage.ridge / geometry.curvature
+    low = penalty.face(theta, gradient + 3 * tolerance).low
+    high = penalty.face(theta, gradient - 3 * tolerance).high
+    free, norm = geometry.free & (low < high), prepend_intercept(0, geometry.norm)
+    ridge = penalty.ridge / geometry.curvature
     ridge = xp.where(ridge > small * norm, ridge, 0)
     damping = ridge + small * norm
 
@@ -103,7 +102,8 @@ def least_norm(
     def within_face() -> Array:
         """The point of the face that is nearest to `nearest`, if leaving the tie costs dearly."""
         ones, move = xp.ones_like(theta[..., 1:]), inside - nearest
-        box = Shrinkage(Bounds(low[..., 1:].T, high[..., 1:].T), ones, 1, ones, damping, None)
+        none = QuadraticBlocks(theta.shape[-1])
+        box = ScaledPenalty(Bounds(low[..., 1:].T, high[..., 1:].T), ones, 1, ones, damping, none)
         diagonal, slope = gram.diagonal(theta.shape), gram.times(move) + damping * move
         problem = Quadratic(gram.times, diagonal, gram, inside, slope, free & blocked, factors)
         point = quadratic.minimize(problem, box, small * noise * xp.sqrt(norm + diagonal) / 10)

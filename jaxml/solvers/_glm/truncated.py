@@ -5,13 +5,16 @@ Conjugate gradients need only products with the design, and the Hessian's diagon
 
 from collections.abc import Callable
 
+import numpy as np
+
 from jaxml._core.status import Status
-from jaxml._math.arrays import Array, cond, namespace
+from jaxml._data.designs import prepend_intercept
+from jaxml._math.arrays import Array, added, cond, namespace, on_largest
+from jaxml._objective.linear import LinearObjective, Point
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.hessians import without_shift
-from jaxml.solvers._glm.newton import Objective, Point, State, Step
-from jaxml.solvers._glm.optimality import check_optimality
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.optimality import Scales, check_optimality, last_step
+from jaxml.solvers._glm.problem import FEW_TERMS
 
 _MAX_STEPS = 100
 # A step aims to leave this share of the violation that is allowed.
@@ -21,38 +24,31 @@ _FORCING = 0.03
 
 
 def minimize(
-    objective: Objective,
-    shrinkage: Shrinkage,
-    start: Array,
-    gram: Callable[[Array], Array] | None,
+    objective: LinearObjective, start: Array, gram: Callable[[Array], Array] | None
 ) -> State:
     """Minimises over the coefficients of standardised columns.
 
     For least squares, `gram` multiplies by the design's Gram matrix.
     """
-    family, rows, _, free, column = objective
-    xp, live = namespace(start), objective.live
+    xp, rows, penalty, free = namespace(start), objective.rows, objective.penalty, objective.free
 
     def hessian_at(point: Point) -> Callable[[Array], Array]:
-        return point.curvature.product(rows) if gram is None else lambda v: gram(v[0].T).T[None]
-
-    def diagonal_at(point: Point) -> Array:
-        return rows.design.squares((point.curvature.diagonal * rows.weight[None]).T).T[None]
+        if gram is None:
+            return objective.hessian_product(point.curvature)
+        return lambda vectors: gram(vectors[0].T).T[None] + penalty.gradient(vectors)
 
     def propose(point: Point, diagonal: Array) -> Step:
-        allowance = point.scales(objective).allowance(point.theta, point.squares)
-        optimal = check_optimality(abs(point.gradient), allowance, free)[0]
+        tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
+        optimal = check_optimality(abs(point.gradient), tolerance, free)[0]
         if gram is None:
-            diagonal = cond(diagonal.any(), lambda: diagonal, lambda: diagonal_at(point))
+            diagonal = cond(diagonal.any(), lambda: diagonal, lambda: point.curvature.squares(rows))
 
         def solved() -> tuple[Array, Array]:
-            scale, times = free / (diagonal + shrinkage.ridge + ~free), hessian_at(point)
-            excess = xp.where(free, abs(point.gradient) / allowance, 0).max()
-            step = conjugate_gradients.solve(
-                lambda vectors: times(vectors) + shrinkage.gradient(vectors),
-                lambda residual: without_shift(residual * scale, family, live),
-                -without_shift(point.gradient, family, live),
-                xp.maximum(_AIM / excess, _FORCING * (gram is None)),
+            scale = 1 / (diagonal + penalty.ridge + penalty.blocks.diagonal()[None, None] + ~free)
+            excess = xp.where(free, abs(point.gradient) / tolerance, 0).max()
+            share = xp.maximum(_AIM / excess, _FORCING * (gram is None))
+            step = conjugate_gradients.newton_step(
+                objective, point.gradient, hessian_at(point), lambda vectors: vectors * scale, share
             ).step
             return step, rows.times(step)
 
@@ -60,5 +56,21 @@ def minimize(
         status = newton.status_of((optimal, Status.CONVERGED))
         return Step(point.theta + step, move, status, diagonal)
 
-    diagonal = xp.zeros_like(start) if gram is None else xp.broadcast_to(column, start.shape)
+    diagonal = xp.zeros_like(start) if gram is None else xp.ones_like(start)
     return newton.minimize(objective, propose, start, diagonal, _MAX_STEPS)
+
+
+def confirmed(objective: LinearObjective, last: State, weak: Array) -> State:
+    """Stalls unless the Hessian of the few `weak` columns shows one finite optimum in them."""
+    xp, point = namespace(last.theta), objective.at(last.theta, last.z)
+    chosen = prepend_intercept(True, weak)
+
+    def on_columns(index: Array) -> State:
+        some = objective.columns(index)
+        some = some._replace(free=some.free & chosen[index][None, None])
+        step, finite = last_step(some, point.gradient[..., index], point.curvature)
+        status = xp.where(finite, last.status, np.int32(Status.STALLED))
+        return last._replace(theta=added(last.theta, np.s_[..., index], step), status=status)
+
+    keys = prepend_intercept(2, weak.astype(last.theta.dtype))
+    return on_largest(on_columns, keys, chosen.sum(), min(len(keys), 1 + FEW_TERMS))

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxml._data.designs import Dense, Design, with_first
+from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, put
 from jaxml._math.subsets import solve_subsets
+from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime import devices
-from jaxml.solvers._glm.problem import Linear
 
 
 class Basis(NamedTuple):
@@ -62,16 +62,18 @@ class Columns(NamedTuple):
 Whitener = Callable[[Array, Array | None, Array | None], Basis]
 
 
-def whitener(model: Linear, columns: Columns) -> Whitener:
+def whitener(model: PenalizedLoss, columns: Columns) -> Whitener:
     """Does the work that all the models share on these rows."""
     n, p = columns.design.shape
     if not columns.design.can_be_dense:
         return _from_gram(model, columns)
-    return (_wide if p - 1 > n and model.penalty.form() is None else _tall)(model, columns)
+    return (_wide if p - 1 > n and not model.penalty.blocks() else _tall)(model, columns)
 
 
-def _free(model: Linear, scaling: Scaling, kept: Array | None) -> Array:
-    return with_first(model.intercept, scaling.varies if kept is None else scaling.varies & kept)
+def _free(model: PenalizedLoss, scaling: Scaling, kept: Array | None) -> Array:
+    return prepend_intercept(
+        model.intercept, scaling.varies if kept is None else scaling.varies & kept
+    )
 
 
 class _Axes(NamedTuple):
@@ -82,17 +84,19 @@ class _Axes(NamedTuple):
     Attributes:
         vectors: The directions as columns, or None for the coordinates' own.
         root: Rows whose Gram matrix is the form in these directions.
+        errors: The relative error of each direction that it leaves free, and 0 for the others.
     """
 
     vectors: Array | None
     root: Array
+    errors: Array
 
     @staticmethod
     def of(form: Array | None, free: Array, eps: float) -> "_Axes":
         """For the `free` part of a form. A coordinate that it omits stays an axis."""
         xp, p = namespace(form, free), len(free)
         if form is None:
-            return _Axes(None, xp.zeros((0, p), "float32"))
+            return _Axes(None, xp.zeros((0, p), "float32"), xp.zeros(p, "float32"))
         used = free & (form.diagonal() > 0)
         norm = xp.sqrt(xp.where(used, form.diagonal(), 1))
         # Distinct negative eigenvalues keep the omitted coordinates apart, and first.
@@ -102,7 +106,10 @@ class _Axes(NamedTuple):
         vectors, null = vectors / norm[:, None], values <= 4 * eps * abs(values[-1])
         orthonormal = linalg.qr(vectors)[0] * (used[:, None] == (values[None] >= -0.5))
         root = xp.diag(xp.sqrt(xp.where(null, 0, values)))
-        return _Axes(xp.where(null[None], orthonormal, vectors), root)
+        # Rounding turns an eigenvector by more, the nearer the next eigenvalue is.
+        error = 10 * eps * abs(values[-1]) / xp.min(values, where=~null, initial=np.inf)
+        errors = xp.where(null & (values >= -0.5), xp.minimum(error, 1e-2), 0)
+        return _Axes(xp.where(null[None], orthonormal, vectors), root, errors)
 
     def turned(self, rows: Array) -> Array:
         """Rows that multiply the coefficients, as rows that multiply these directions."""
@@ -113,7 +120,7 @@ class _Axes(NamedTuple):
         return columns if self.vectors is None else self.vectors @ columns
 
 
-def _from_gram(model: Linear, columns: Columns) -> Whitener:
+def _from_gram(model: PenalizedLoss, columns: Columns) -> Whitener:
     """It tells a combination of columns from 0 with half the digits that QR would."""
     design, scaling, share, targets, eps = columns
     xp, gram = namespace(share), design.gram(share)
@@ -121,7 +128,7 @@ def _from_gram(model: Linear, columns: Columns) -> Whitener:
     floor = max(100 * len(gram) ** 0.5 * float(np.finfo(share.dtype).eps), (10 * eps) ** 2)
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
-        free, ridge = _free(model, scaling, kept), with_first(0, ridge)
+        free, ridge = _free(model, scaling, kept), prepend_intercept(0, ridge)
         axes = _Axes.of(form, free, eps)
         matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
         if form is not None:
@@ -142,17 +149,19 @@ def _from_gram(model: Linear, columns: Columns) -> Whitener:
     return basis
 
 
-def _tall(model: Linear, columns: Columns) -> Whitener:
+def _tall(model: PenalizedLoss, columns: Columns) -> Whitener:
     _, scaling, share, targets, eps = columns
     xp, design = namespace(share), columns.design.dense()
     p = design.shape[1]
     factor = _triangle(xp.sqrt(share)[:, None] * xp.hstack([design, targets]))
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-    rounding = with_first(0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0))
+    rounding = prepend_intercept(
+        0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0)
+    )
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free = _free(model, scaling, kept)
-        root, axes = xp.sqrt(with_first(0, ridge)), _Axes.of(form, free, eps)
+        root, axes = xp.sqrt(prepend_intercept(0, ridge)), _Axes.of(form, free, eps)
         stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
         stacked = xp.vstack([axes.turned(stacked), axes.root])
         norm = xp.linalg.norm(stacked, axis=0) + ~stacked.any(axis=0)
@@ -160,7 +169,7 @@ def _tall(model: Linear, columns: Columns) -> Whitener:
         along = right.T / norm[:, None]
         whole = axes.coefficients(along)
         noise = xp.minimum(abs(rounding) @ abs(whole), 1e-2)
-        live = singular > _noise(eps, len(share), p) * singular[0]
+        live = singular > _noise(eps, len(share), p) * singular[0] + axes.errors @ abs(along)
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], whole, 0)
         stretch = xp.where(live, 1 / singular, 0)[None]
@@ -189,14 +198,14 @@ def _triangle(matrix: Array) -> Array:
 
 
 def _least_norm(
-    model: Linear, scaling: Scaling, to_theta: Array, directions: Array, live: Array
+    model: PenalizedLoss, scaling: Scaling, to_theta: Array, directions: Array, live: Array
 ) -> Array:
     """Slides along the null directions to the solution with the least penalised norm."""
     if _are_alike(model, scaling):
         return to_theta
     xp, eps = namespace(directions), float(np.finfo(directions.dtype).eps)
     null = xp.where(~live[None] & (abs(directions) > 100 * eps), directions, 0)
-    metric = with_first(0, scaling.metric(model.standardize))
+    metric = prepend_intercept(0, scaling.metric(model.standardize))
     weighted = xp.where(null != 0, metric[:, None] * null, 0)
     gram, slopes = null.T @ weighted, weighted.T @ to_theta
     ridge, free = 4 * len(gram) ** 0.5 * eps * gram.diagonal(), ~live & (gram.diagonal() > 0)
@@ -204,12 +213,12 @@ def _least_norm(
     return to_theta - null @ solved[0].T
 
 
-def _are_alike(model: Linear, scaling: Scaling) -> bool:
+def _are_alike(model: PenalizedLoss, scaling: Scaling) -> bool:
     """Whether every working coefficient is penalised in the same units."""
     return model.standardize and not np.ndim(scaling.levels)
 
 
-def _wide(model: Linear, columns: Columns) -> Whitener:
+def _wide(model: PenalizedLoss, columns: Columns) -> Whitener:
     """The solution lies in the span of the rows, so `n` coordinates do in place of `d`."""
     _, scaling, share, targets, eps = columns
     values = columns.design.dense()[:, 1:]
@@ -241,13 +250,20 @@ def _wide(model: Linear, columns: Columns) -> Whitener:
         relative = metric * xp.where(level > 0, xp.maximum(ridge / metric / level, floor), 1)
         singular, live, directions, projected = uniform or decompose(relative, kept)
         shrink = xp.where(live, (singular**2 + level) ** -0.5, 0)
-        design = with_first(float(model.intercept), projected * shrink[None])
-        to_theta = put(with_first(0, directions * shrink[None]), (0, 0), float(model.intercept))
-        penalty = xp.diag(with_first(0, level * shrink**2))
+        design = prepend_intercept(float(model.intercept), projected * shrink[None])
+        to_theta = put(
+            prepend_intercept(0, directions * shrink[None]), (0, 0), float(model.intercept)
+        )
+        penalty = xp.diag(prepend_intercept(0, level * shrink**2))
         deficiency = (level == 0) * (kept.sum() - live.sum())
         fitted = (share[:, None] * targets).T @ design
         return Basis(
-            Dense(design), to_theta, penalty, with_first(model.intercept, live), deficiency, fitted
+            Dense(design),
+            to_theta,
+            penalty,
+            prepend_intercept(model.intercept, live),
+            deficiency,
+            fitted,
         )
 
     return basis

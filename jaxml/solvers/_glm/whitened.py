@@ -1,6 +1,5 @@
 """Newton's method for one fit with a ridge or no penalty, in whitened coordinates."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +8,16 @@ from jaxml._core.status import Status
 from jaxml._data.designs import Design
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, while_loop
+from jaxml._objective.hessians import Curvature, Hessians
+from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm import conjugate_gradients, newton, separation
-from jaxml.solvers._glm.hessians import (
-    LARGEST_COUPLED,
-    Curvature,
-    Hessians,
-    anchored,
-    without_shift,
-)
-from jaxml.solvers._glm.newton import Objective, Point, State, Step
-from jaxml.solvers._glm.problem import Rows
+from jaxml.solvers._glm.hessians import LARGEST_COUPLED, anchored
+from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.optimality import is_stationary
 from jaxml.solvers._glm.whiten import Basis
 
 _MAX_STEPS = 100
@@ -30,17 +28,6 @@ _TIE = {4: 4e-6, 8: 1e-12}
 # Newton's steps alone come no nearer than this to a separating direction.
 _TIE_WITHOUT_SEARCH = 1e-8
 _MOST_RESTARTS = 2
-
-
-class _Ridge(NamedTuple):
-    matrix: Array
-    smooth: bool = True
-
-    def gradient(self, theta: Array) -> Array:
-        return theta @ self.matrix
-
-    def rest(self, theta: Array) -> Array:
-        return 0
 
 
 class _Run(NamedTuple):
@@ -70,14 +57,15 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
     tie = _TIE[dtype.itemsize] * xp.maximum(1, abs(basis.to_theta).max() / 30)
     tie = tie if searched else xp.maximum(tie, _TIE_WITHOUT_SEARCH)
 
-    def objective_in(design: Design, ridge: Array) -> Objective:
+    def objective_in(design: Design, ridge: Array) -> LinearObjective:
         present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
         free = xp.broadcast_to((basis.live[None] & present)[None], (1, outputs, r))
         column = xp.ones((1, 1, r), dtype)
         if not family.least_squares:
             squares = design.squares(rows.weight[:, None] / rows.weight.sum())
             column = xp.sqrt(xp.maximum(squares.T[None], 1))
-        return Objective(family, rows._replace(design=design), _Ridge(ridge), free, column)
+        penalty = ScaledPenalty.quadratic(QuadraticBlocks.whole(ridge), dtype)
+        return LinearObjective(family, rows._replace(design=design), penalty, free, column)
 
     if family.least_squares:
         return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
@@ -130,30 +118,38 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
     return last._replace(theta=last.theta @ axes.T)
 
 
-def _hessian(objective: Objective, curvature: Curvature) -> Hessians:
-    family, rows, ridge = objective.family, objective.rows, objective.penalty.matrix  # type: ignore[attr-defined]
+def _hessian(objective: LinearObjective, curvature: Curvature) -> Hessians:
+    family, rows = objective.family, objective.rows
     if family.least_squares:
-        return Hessians((rows.design.gram(rows.weight) + ridge)[None])
-    return anchored(curvature.hessian(rows), family, objective.live).plus(ridge)
+        return Hessians(rows.design.gram(rows.weight)[None]).plus(objective.penalty.matrix())
+    return anchored(objective.hessian(curvature), family, objective.live)
 
 
-def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
+def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> State:
     """It stops at a step that proves separation, unless `tie` is None or NaN."""
     xp, family, (_, outputs, r) = namespace(start), objective.family, start.shape
     eps = float(np.finfo(start.dtype).eps)
 
+    def iterative(point: Point) -> Array:
+        """Newton's step for many outputs, preconditioned by the Hessian's diagonal."""
+        product, ridge = objective.hessian_product(point.curvature), objective.penalty.blocks
+        diagonal = point.curvature.squares(objective.rows) + ridge.diagonal()[None, None] + eps
+        return conjugate_gradients.newton_step(
+            objective, point.gradient, lambda v: product(v) + eps * v, lambda v: v / diagonal, 1e-3
+        ).step
+
     def direction(point: Point) -> Array:
         if outputs > 1 and outputs * r > LARGEST_COUPLED and not family.least_squares:
-            return _conjugate_gradients(objective, point, objective.penalty.matrix, eps)  # type: ignore[attr-defined]
+            return iterative(point)
         hessian = _hessian(objective, point.curvature)
         jitter = 4 * r**0.5 * eps * hessian.matrices.max(keepdims=True)
-        return hessian.solve(jitter, point.gradient, objective.free)
+        return -hessian.solve(jitter, point.gradient, objective.free)
 
     def propose(point: Point, last_reach: Array) -> Step:
-        optimal = point.is_optimal(objective, abs(point.gradient))
+        optimal = is_stationary(objective, point)
         # The factors gave least squares more digits than a step with its gradient could.
         exact = optimal & family.least_squares
-        step = -cond(exact, lambda: xp.zeros_like(point.theta), lambda: direction(point))
+        step = cond(exact, lambda: xp.zeros_like(point.theta), lambda: direction(point))
         move = objective.rows.times(step)
         reach = newton.reach(objective, move, point.z)
         outcomes = [(optimal & newton.is_last(reach, last_reach), Status.CONVERGED)]
@@ -166,21 +162,3 @@ def _newton(objective: Objective, start: Array, tie: Array | None) -> State:
         return Step(point.theta + step, move, newton.status_of(*outcomes), reach)
 
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)
-
-
-def _conjugate_gradients(objective: Objective, point: Point, ridge: Array, eps: float) -> Array:
-    """Newton's step for many outputs, preconditioned by the Hessian's diagonal."""
-    rows, free = objective.rows, objective.free
-    product: Callable[[Array], Array] = point.curvature.product(rows)
-    diagonal = rows.design.squares((point.curvature.diagonal * rows.weight[None]).T).T
-    diagonal = (diagonal + ridge.diagonal()[None] + eps)[None]
-
-    def precondition(residual: Array) -> Array:
-        return without_shift(residual / diagonal, objective.family, objective.live) * free
-
-    return conjugate_gradients.solve(
-        lambda vectors: product(vectors) + vectors @ ridge + eps * vectors,
-        precondition,
-        without_shift(point.gradient, objective.family, objective.live),
-        1e-3,
-    ).step

@@ -8,28 +8,29 @@ import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._math.arrays import Array, cond, namespace, on_largest, put
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.linear import LinearObjective, Point
 from jaxml.solvers._glm import newton, quadratic
-from jaxml.solvers._glm.hessians import Hessians, resolves_form
-from jaxml.solvers._glm.newton import Objective, Point, State, Step
-from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
+from jaxml.solvers._glm.hessians import resolves_blocks
+from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.shrinkage import Shrinkage
 
 LARGEST_HESSIAN = 2048
 _MAX_STEPS = 100
 _LEAST_ENTERING = 32
 
 
-def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
+def minimize(objective: LinearObjective, start: Array) -> State:
     """Minimises over the coefficients of standardised columns."""
-    family, rows, _, free, _ = objective
+    family, rows, penalty, free = objective[:4]
     xp, (n, p), outputs = namespace(start), rows.design.shape, family.outputs
     strictness = STRICTNESS[start.dtype.itemsize]
-    stiff = ~resolves_form(family, rows, shrinkage)
+    stiff = ~resolves_blocks(objective)
     most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
-    most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if shrinkage.penalty.separable else p)
+    most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if penalty.unscaled.separable else p)
 
-    def on_columns(index: Array, point: Point, allowance: Array) -> tuple[Array, Array]:
+    def on_columns(index: Array, point: Point, tolerance: Array) -> tuple[Array, Array]:
         some = rows._replace(design=rows.design.columns(index))
         if family.least_squares:
             hessian = Hessians(some.design.gram(rows.weight)[None])
@@ -37,39 +38,41 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
             hessian = point.curvature.hessian(some)
         arrays = (a[..., index] for a in (point.theta, point.gradient, free))
         problem = Quadratic.of(hessian, *arrays)
-        penalty = shrinkage.columns(index) if shrinkage.penalty.separable else shrinkage
-        theta = quadratic.minimize(problem, penalty, allowance[..., index])
+        restricted = penalty.columns(index) if penalty.unscaled.separable else penalty
+        theta = quadratic.minimize(problem, restricted, tolerance[..., index])
         return put(point.theta, np.s_[..., index], theta), some.times(theta - problem.origin)
 
-    def on_all(point: Point, allowance: Array, diagonal: Array) -> tuple[Array, Array]:
+    def on_all(point: Point, tolerance: Array, diagonal: Array) -> tuple[Array, Array]:
         product = point.curvature.product(rows)
         problem = Quadratic(product, diagonal, None, point.theta, point.gradient, free)
-        theta = quadratic.minimize(problem, shrinkage, allowance)
+        theta = quadratic.minimize(problem, penalty, tolerance)
         return theta, rows.times(theta - point.theta)
 
     def propose(point: Point, last_error: Array) -> Step:
-        scales = point.scales(objective)
+        scales = Scales.at(objective, point)
         diagonal = scales.total * scales.curvature * scales.column**2
-        violation = shrinkage.violation(point.theta, point.gradient, shrinkage.rates(diagonal))
-        strict = scales.allowance(point.theta, point.squares, strictness)
+        violation = penalty.violation(point.theta, point.gradient, penalty.rates(diagonal))
+        strict = scales.kkt_tolerance(point.theta, point.squares, strictness)
         excess = xp.where(free & (violation != 0), violation / strict, 0)
         error, broken = excess.max(), xp.isnan(excess).any()
-        optimal = check_optimality(violation, scales.allowance(point.theta, point.squares), free)[0]
+        optimal = check_optimality(
+            violation, scales.kkt_tolerance(point.theta, point.squares), free
+        )[0]
         done = optimal & ((error <= 1) | (error > last_error / 2))
 
         def solved() -> tuple[Array, Array]:
             # Far from the optimum, a quadratic model is not worth solving to the last digit.
-            allowance = strict * xp.maximum(0.5, error / (1e6 if family.least_squares else 1e3))
-            if not shrinkage.penalty.separable:
+            tolerance = strict * xp.maximum(0.5, error / (1e6 if family.least_squares else 1e3))
+            if not penalty.unscaled.separable:
                 if most < p:
-                    return on_all(point, allowance, diagonal)
-                return on_columns(xp.arange(p), point, allowance)
+                    return on_all(point, tolerance, diagonal)
+                return on_columns(xp.arange(p), point, tolerance)
             used = put((point.theta[0] != 0).any(axis=0), 0, True)
             urgency = xp.where(used, np.inf, excess[0].max(axis=0))
             entering = ((urgency > 1) & ~used).sum()
             count = used.sum() + xp.minimum(entering, xp.maximum(_LEAST_ENTERING, used.sum() // 2))
             # Of the columns that do not violate, those with the most slope are likeliest to.
-            steepness = abs(point.gradient[0]).max(axis=0) / shrinkage_unit
+            steepness = abs(point.gradient[0]).max(axis=0) / penalised_unit
             # The largest coefficients are least likely to leave, so their factor comes first.
             size = abs(point.theta[0]).max(axis=0)
             keys = xp.where(
@@ -80,12 +83,12 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
             def on_some() -> tuple[Array, Array]:
                 size = xp.minimum(count + _LEAST_ENTERING // 2, most)
                 return on_largest(
-                    lambda index: on_columns(index, point, allowance), keys, size, most
+                    lambda index: on_columns(index, point, tolerance), keys, size, most
                 )
 
             if most == p:
                 return on_some()
-            return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, allowance, diagonal))
+            return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, tolerance, diagonal))
 
         theta, move = cond(
             stiff | done | broken, lambda: (point.theta, xp.zeros_like(point.z)), solved
@@ -95,5 +98,5 @@ def minimize(objective: Objective, shrinkage: Shrinkage, start: Array) -> State:
         )
         return Step(theta, move, status, error)
 
-    shrinkage_unit = xp.concatenate([xp.ones(1, start.dtype), shrinkage.unit[0, 0]])
+    penalised_unit = xp.concatenate([xp.ones(1, start.dtype), penalty.unit[0, 0]])
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)

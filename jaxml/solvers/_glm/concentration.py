@@ -6,7 +6,6 @@ reached is in doubt. If so, the model is fitted within each of several windows o
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -17,10 +16,9 @@ from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, host, recast, take
+from jaxml._runtime.trees import Batch, frozen, host, take
 from jaxml.families._counts import Poisson
-from jaxml.families._overdispersed import Windowed
-from jaxml.models._linear.bound import BoundLinear
+from jaxml.families._overdispersed import Overdispersed
 from jaxml.solvers._glm.exact import Exact
 
 # Each window of the log-concentration runs from one of these to a little beyond the next, and is
@@ -34,26 +32,34 @@ _APART = 8
 _GAIN_PER_TERM = 2
 
 
-def best_optima(solve: Callable[[Work], Solution], work: Work) -> Solution:
-    """The fits for one seed, given a function that finds a local optimum for each."""
-    fixed = stop_gradient(dataclasses.replace(work, keys=np.zeros((1, 2), np.uint32)))
-    if not is_traced(fixed):
-        fits = solve(work)
-        if not _is_in_doubt(fixed, host(stop_gradient(fits.params))):
-            return fits
-    windows = np.stack([_ENDS[:-1], _ENDS[1:] + _OVERLAP], axis=1).astype(work.data.weight.dtype)
-    count, size = len(windows), work.models.size
-    window, model = np.divmod(np.arange(count * size), size)
-    stacked = jax.tree.map(lambda a: a if len(a) == 1 else a[model], work.models.stacked)
-    models = Batch(dataclasses.replace(stacked, family=Windowed(windows[window])), count * size)
-    fits = solve(dataclasses.replace(work, models=models))
-    values = _objectives(*stop_gradient((dataclasses.replace(fixed, models=models), fits.params)))
-    xp = namespace(fits, values)
-    values = xp.where(xp.isnan(values), np.inf, values).reshape(count, size, -1)
-    best = values.argmin(axis=0) * size + np.arange(size)[:, None]
-    fits = take(fits, (best, np.arange(len(work.folds))[None]))
-    lost = xp.isnan(fits.params.concentration) & usable(fits.status)
-    return dataclasses.replace(fits, status=xp.where(lost, np.int32(Status.STALLED), fits.status))
+@frozen
+class BestConcentration(Exact):
+    """Finds each fit's best optimum."""
+
+    def fits(self, work: Work) -> Solution:
+        fixed = stop_gradient(dataclasses.replace(work, keys=np.zeros((1, 2), np.uint32)))
+        if not is_traced(fixed):
+            fits = super().fits(work)
+            if not _is_in_doubt(fixed, take(host(stop_gradient(fits.params)), np.s_[:, :, None])):
+                return fits
+        windows = np.stack([_ENDS[:-1], _ENDS[1:] + _OVERLAP], axis=1).astype(
+            work.data.weight.dtype
+        )
+        count, size = len(windows), work.models.size
+        window, model = np.divmod(np.arange(count * size), size)
+        stacked = jax.tree.map(lambda a: a if len(a) == 1 else a[model], work.models.stacked)
+        models = Batch(stacked.having(family=Overdispersed(windows[window])), count * size)
+        fits = host(super().fits(dataclasses.replace(work, models=models)))
+        params = take(stop_gradient(fits.params), np.s_[:, :, None])
+        values = _objectives(stop_gradient(dataclasses.replace(fixed, models=models)), params)
+        xp = namespace(fits, values)
+        values = xp.where(xp.isnan(values), np.inf, values).reshape(count, size, -1)
+        best = values.argmin(axis=0) * size + np.arange(size)[:, None]
+        fits = take(fits, (best, np.arange(len(work.folds))[None]))
+        lost = xp.isnan(fits.params.concentration) & usable(fits.status)
+        return dataclasses.replace(
+            fits, status=xp.where(lost, np.int32(Status.STALLED), fits.status)
+        )
 
 
 def _is_in_doubt(work: Work, params: CountCoefficients) -> bool:
@@ -76,7 +82,7 @@ def _is_in_doubt(work: Work, params: CountCoefficients) -> bool:
         return True
     if not higher.any():
         return False
-    limit = recast(work.models.stacked, BoundLinear, family=Poisson(), solver=Exact(), init=None)
+    limit = work.models.stacked.having(family=Poisson())
     poisson = Exact().solve(dataclasses.replace(work, models=Batch(limit, work.models.size)))
     return comes_within(0, host(poisson.params), higher)
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxml._data import factors
-from jaxml._data.designs import Dense, Standardized, with_first
+from jaxml._data.designs import Dense, Standardized, prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
 from jaxml._math.arrays import (
@@ -28,18 +28,21 @@ from jaxml._math.arrays import (
 )
 from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
 from jaxml._math.subsets import Factors
+from jaxml._objective.elimination import Elimination, Levels
+from jaxml._objective.hessians import BLOCK_FLOATS, Hessians, on_free
+from jaxml._objective.linear import to_user
+from jaxml._objective.rows import Rows
 from jaxml._programs import lanes
 from jaxml._runtime import devices
 from jaxml.solvers._glm import ties
-from jaxml.solvers._glm.hessians import BLOCK_FLOATS, Hessians
-from jaxml.solvers._glm.problem import Found, Problems, Rows, in_user_units
+from jaxml.solvers._glm.problem import FitResults, Problems
 
 _SAMPLE = 31
 _FLOATS_AT_ONCE = 2**24
 # The least eigenvalue of a Gram matrix with a unit diagonal, by bytes per number. A solve with it
 # loses as many digits as this has zeros.
 GRAM_FLOOR = {4: 1e-3, 8: 1e-7}
-# A variance below this share of the mean square about the pool's centre has lost too many digits.
+# A variance below this share of the mean square about the shared centre has lost too many digits.
 _LEAST_SPREAD = 1e-3
 
 
@@ -48,7 +51,7 @@ class Sums(NamedTuple):
 
     Attributes:
         gram: Of the design's products.
-        cross: Of the design's products with the pool's `targets`, shape `(targets, p)`.
+        cross: Of the design's products with the shared `targets`, shape `(targets, p)`.
         squares: Of those targets' squares.
     """
 
@@ -57,12 +60,12 @@ class Sums(NamedTuple):
     squares: Array
 
 
-class Training(NamedTuple):
+class FoldStatistics(NamedTuple):
     """Some folds' training rows. Every array leads with the folds.
 
     Attributes:
         free: Which of the intercept and the coefficients are fitted, shape `(folds, 1, p)`.
-        column: Each column's root mean square about the pool's centre, likewise.
+        column: Each column's root mean square about the shared centre, likewise.
         spread: Each column's standard deviation, or 1 if it is constant, shape `(folds, columns)`.
         unit: The penalised size of a unit coefficient, likewise.
         resolved: Whether the sums show each column's spread accurately.
@@ -77,7 +80,7 @@ class Training(NamedTuple):
     resolved: Array
 
 
-class Pool:
+class SharedDesign:
     """All the rows, in the working coordinates that the folds share.
 
     Attributes:
@@ -97,7 +100,10 @@ class Pool:
         if design.factors:
             self.levels = factors.levels(design.factors, design.shape[1])
             self.references = factors.references(design.factors, design.shares(data.weight) > 0)
-        self.rows = rows = Rows.of(Standardized(problems.design, self.center, None), data)
+        self.rows = rows = Rows.of(Standardized(design, self.center, None), data).masked()
+        # Only numbers are centred, so a factor's block of a Gram matrix stays diagonal.
+        smooth, penalty = self.model.penalty.smooth, self.model.penalty
+        self.eliminated = Levels.of(design.factors, penalty, shift=1) if smooth else Levels()
         # Unlike a column's square, its product with these can neither underflow nor cancel.
         self.targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=data.weight.dtype))[None]
         self.level = xp.zeros(self.model.family.outputs, data.weight.dtype)
@@ -105,7 +111,7 @@ class Pool:
             self.level = Dense((rows.y - rows.offset).T).medians(sample) * intercept
             self.targets = xp.vstack([self.targets, rows.y - rows.offset - self.level[:, None]])
 
-    def training(self, layer: Array, members: Array) -> Training:
+    def statistics(self, layer: Array, members: Array) -> FoldStatistics:
         """The training rows of some distinct folds of one layer."""
         xp, folds, weight = namespace(self.rows), self.problems.folds, self.rows.weight
         ids, (n, p) = folds.ids[layer], self.rows.design.shape
@@ -138,21 +144,21 @@ class Pool:
             (data, kept), counted = with_weight((data, weights.T), weights[0])
             data, weights = self.problems.without_repeats(data, kept.T * (counted > 0)[None])
         design = Standardized(data.x, self.center, None)
-        return Rows.of(design, data.weighted(weights[0])), weights[1:]
+        return Rows.of(design, data.weighted(weights[0])).masked(), weights[1:]
 
     def by_chunks(
-        self, solve: Callable[[Array, Array], Any], floats_per_fold: int, apart: bool = False
+        self, solve: Callable[[Array, Array], Any], floats_per_fold: int, per_fold: bool = False
     ) -> Any:
         """Calls `solve(layer, members)` on few enough folds at once to bound memory.
 
-        Its results lead with `(models, members)`, and come back with all the folds. If `apart`,
+        Its results lead with `(models, members)`, and come back with all the folds. If `per_fold`,
         each call has one fold, and the calls are vectorised.
         """
         xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
         most = sized_for_device(_FLOATS_AT_ONCE, compiling(), 16) // max(
             floats_per_fold, self.rows.design.shape[1] ** 2
         )
-        chunks = -(-k // int(np.clip(most, 1, 1 if apart else 256)))
+        chunks = -(-k // int(np.clip(most, 1, 1 if per_fold else 256)))
         size = -(-k // chunks)
         # The last chunk may overlap the one before.
         begins = np.minimum(size * np.arange(chunks), k - size)
@@ -173,50 +179,53 @@ class Pool:
         indices = tuple(a.astype("int32") for a in items)
         found = (
             lanes.side_by_side(of_chunk, indices, layers * k)
-            if apart
+            if per_fold
             else loop_map(of_chunk, indices)
         )
         return jax.tree.map(arrange, found)
 
     def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
         """Whether one fold's Gram matrix, with a ridge, is far from singular."""
-        xp, eps = namespace(gram), float(np.finfo(gram.dtype).eps)
+        eps = float(np.finfo(gram.dtype).eps)
         # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-        noise = floor * gram.diagonal() + with_first(0, gram[0, 0] * (10 * eps * self.center) ** 2)
-        margin = xp.where(free[:, None] & free[None], gram, 0)
-        return linalg.is_positive_definite(margin + xp.diag(xp.where(free, ridge - noise, 1)))
+        noise = floor * gram.diagonal() + prepend_intercept(
+            0, gram[0, 0] * (10 * eps * self.center) ** 2
+        )
+        margin = Elimination.of(on_free(gram, ridge - noise, free), self.eliminated)
+        return linalg.is_positive_definite(margin.complement)
 
-    def unique(self, training: Training, ridge: Array) -> Array:
+    def unique(self, statistics: FoldStatistics, ridge: Array) -> Array:
         """The folds that allow no ties, given the weakest ridge on each, shape `(folds, 1, p)`."""
         factors, penalty = self.problems.design.factors, self.model.penalty
-        folds = training.sums.gram, training.free[:, 0], ridge[:, 0]
-        return loop_map(lambda fold: ties.is_unique(*fold, factors, penalty), folds)
+        folds = statistics.sums.gram, statistics.free[:, 0], ridge[:, 0]
+        return loop_map(lambda fold: ties.is_unique(factors, penalty, *fold), folds)
 
-    def geometry(self, training: Training, tied: Array, curvature: Array) -> ties.Geometry:
+    def geometry(self, statistics: FoldStatistics, tied: Array, curvature: Array) -> ties.Geometry:
         """What `ties.least_norm` needs to move the fits of the `tied` folds."""
         free, norm = (
-            training.free & tied[:, None, None],
-            training.total * training.spread[:, None] ** 2,
+            statistics.free & tied[:, None, None],
+            statistics.total * statistics.spread[:, None] ** 2,
         )
-        return ties.Geometry(Hessians(training.sums.gram), free, norm, curvature, Factors())
+        return ties.Geometry(Hessians(statistics.sums.gram), free, norm, curvature, Factors())
 
-    def found(self, theta: Array, training: Training, steps: Array) -> Found:
+    def found(self, theta: Array, statistics: FoldStatistics, steps: Array) -> FitResults:
         """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""
         xp, shape = namespace(theta), theta.shape[:2]
         theta = (
             theta
-            + with_first(1, xp.zeros_like(theta[:1, :1, :, 1:])) * self.level[None, None, :, None]
+            + prepend_intercept(1, xp.zeros_like(theta[:1, :1, :, 1:]))
+            * self.level[None, None, :, None]
         )
-        params = in_user_units(theta, self.center, None, self.model.family.shape)
-        rank = xp.broadcast_to(training.free.sum(axis=(1, 2), dtype="int32")[None], shape)
-        return Found(params, xp.zeros(shape, "int32"), steps.astype("int32"), rank)
+        params = to_user(theta, self.center, None, self.model.family.shape)
+        rank = xp.broadcast_to(statistics.free.sum(axis=(1, 2), dtype="int32")[None], shape)
+        return FitResults(params, xp.zeros(shape, "int32"), steps.astype("int32"), rank)
 
     @property
     def _is_large(self) -> bool:
         design = self.rows.design
         return design.shape[0] * design.per_row > 2 * BLOCK_FLOATS
 
-    def _described(self, sums: Sums, xp: Any) -> Training:
+    def _described(self, sums: Sums, xp: Any) -> FoldStatistics:
         total, intercept = sums.gram[:, :1, 0], self.model.intercept
         squares = xp.diagonal(sums.gram, axis1=1, axis2=2)[:, 1:] / total
         variance = squares - intercept * (sums.gram[:, 0, 1:] / total) ** 2
@@ -231,16 +240,15 @@ class Pool:
         resolved = (variance > _LEAST_SPREAD * squares) & (squares > least)
         targets = sums.squares[:, 1:] / total
         spread = targets - intercept * (sums.cross[:, 1:, 0] / total) ** 2
-        # A fold that lacks a reference has another of its own, and a form fits even a constant.
-        needed, form = self.references, self.problems.forms()
-        needed = needed if form is None else needed | (form.diagonal() > 0)
+        # A fold that lacks a reference has another of its own, and a block fits even a constant.
+        needed = self.references | self.problems.models.stacked.tied(len(self.center))
         resolved = xp.where(varies, resolved, ~needed[None]).all(axis=1)
         resolved &= (spread >= _LEAST_SPREAD * targets).all(axis=1)
         varies &= ~self.references[None]
         spread = xp.sqrt(xp.where(varies, variance, 1))
         unit = xp.where(~self.levels[None] & self.model.standardize, spread, 1)
-        free, column = with_first(intercept, varies), with_first(1, xp.sqrt(squares))
-        return Training(
+        free, column = prepend_intercept(intercept, varies), prepend_intercept(1, xp.sqrt(squares))
+        return FoldStatistics(
             sums, total[:, None], free[:, None], column[:, None], spread, unit, resolved
         )
 

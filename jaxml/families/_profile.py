@@ -1,78 +1,27 @@
-"""Families with numbers of their own, which are fitted jointly with the coefficients.
-
-The solvers see the profile loss: that at the best such numbers for each linear predictor. It is a
-function of `z` alone, and couples the rows.
-"""
+"""Profile losses: those at the best extra parameters for each linear predictor."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxml._core.coefficients import Coefficients
-from jaxml._data.classes import Classes
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, loop_map, weighted_sum
 from jaxml._runtime.trees import frozen
 from jaxml.families._family import Family
 
 
-class OwnDerivatives(NamedTuple):
-    """Those of the loss in coordinates for a family's `k` own numbers.
-
-    Attributes:
-        scores: Each row's first ones, shape `(k, n)`.
-        mixed: Their derivatives in the row's `z`, likewise.
-        hessian: The weighted sum of the second ones.
-    """
-
-    scores: Array
-    mixed: Array
-    hessian: Array
-
-
-class Joint(Family):
-    """Its `on` gives the profile loss.
-
-    Attributes:
-        params: The type of a fit's parameters. Its own numbers, if reported, are the third.
-        has_intercept: False if its own numbers can stand in for one.
-        positive: Whether those are, so that their coordinates are their logarithms.
-    """
+class Profiled(Family):
+    """A likelihood with extra parameters. Until it is `on` some rows, all have a weight of 1."""
 
     couples_rows = portable = comparable = True
     noise = "fixed"
-    params: ClassVar[Any] = Coefficients
-    has_intercept: ClassVar[bool] = False
-    positive: ClassVar[bool] = False
 
     @abc.abstractmethod
     def on(self, y: Array, weight: Array) -> Family:
         """The profile loss of some rows."""
-
-    @abc.abstractmethod
-    def given(self, params: Any) -> Family:
-        """The loss at a fit's own numbers."""
-
-    def completed(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> Any:
-        """The `params` of a fit, given its linear predictor, shape `(n,)`."""
-        return fit
-
-    def own_derivatives(self, params: Any, z: Array, y: Array, weight: Array) -> OwnDerivatives:
-        """Those at a fit, given its linear predictor, shape `(n,)`."""
-        none = np.zeros((0, len(z)), z.dtype)
-        return OwnDerivatives(none, none, none[:, :0])
-
-    def own_names(self, classes: Classes | None) -> list[str]:
-        """What a table calls its own numbers."""
-        return []
-
-    @property
-    def own_shape(self) -> tuple[int, ...]:
-        """Their shape."""
-        return ()
 
     def loss(self, z: Array, y: Array) -> Array:
         return self._unweighted(y).loss(z, y)

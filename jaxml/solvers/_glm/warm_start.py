@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import with_first
+from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, cond, namespace
+from jaxml._objective.hessians import Curvature, Hessians
+from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.penalty import ScaledPenalty
+from jaxml._objective.rows import Rows
 from jaxml.solvers._glm import newton, quadratic
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, Curvature, Hessians, anchored, without_shift
-from jaxml.solvers._glm.newton import Objective, Point, Step
+from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
+from jaxml.solvers._glm.newton import Step
+from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
-from jaxml.solvers._glm.pool import Pool, Training
-from jaxml.solvers._glm.problem import Rows
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.shrinkage import Shrinkage
+from jaxml.solvers._glm.shared_design import FoldStatistics, SharedDesign
 
 _MAX_STEPS = 20
 # Steps that ignore the outputs' coupling converge slowly, so the quasi-Newton ones take over soon.
@@ -29,7 +32,7 @@ _STALE = 0.25
 _SHORT_ROW = 40
 
 
-class Guide(NamedTuple):
+class WarmStart(NamedTuple):
     """Working coefficients `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`."""
 
     theta: Array
@@ -44,27 +47,27 @@ class _Cache(NamedTuple):
     mass: Array
 
 
-def _typical(training: Training) -> Training:
+def _typical(statistics: FoldStatistics) -> FoldStatistics:
     """The mean of some folds, in which every column varies that does so in any."""
-    xp, varies = namespace(training), training.free[:, 0, 1:]
-    count = varies.sum(axis=0, keepdims=True, dtype=training.unit.dtype)
-    unit = xp.where(count > 0, (training.unit * varies).sum(axis=0, keepdims=True) / count, 1)
-    total, column = (a.mean(axis=0, keepdims=True) for a in (training.total, training.column))
-    free = training.free.any(axis=0, keepdims=True)
-    return training._replace(total=total, free=free, column=column, unit=unit)
+    xp, varies = namespace(statistics), statistics.free[:, 0, 1:]
+    count = varies.sum(axis=0, keepdims=True, dtype=statistics.unit.dtype)
+    unit = xp.where(count > 0, (statistics.unit * varies).sum(axis=0, keepdims=True) / count, 1)
+    total, column = (a.mean(axis=0, keepdims=True) for a in (statistics.total, statistics.column))
+    free = statistics.free.any(axis=0, keepdims=True)
+    return statistics._replace(total=total, free=free, column=column, unit=unit)
 
 
-def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
+def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmStart:
     """Newton's method along the path, with the total weight and the columns of a typical fold."""
-    problems, model, typical = pool.problems, pool.model, _typical(training)
+    problems, model, typical = shared.problems, shared.model, _typical(statistics)
     xp, outputs, (n, p) = namespace(problems), model.family.outputs, rows.design.shape
     rows = rows._replace(weight=rows.weight * (typical.total[0, 0, 0] / rows.weight.sum()))
     free = xp.broadcast_to(typical.free, (1, outputs, p))
     by_output = outputs > 1 and outputs * p > LARGEST_WHOLE
-    baseline = with_first(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
+    baseline = prepend_intercept(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
     baseline = baseline * rows.start(model, rows.weight)[None, :, None]
 
-    def refreshed(cache: _Cache, curvature: Curvature, objective: Objective) -> _Cache:
+    def refreshed(cache: _Cache, curvature: Curvature, objective: LinearObjective) -> _Cache:
         weighted = curvature.diagonal * rows.weight[None]
         mass = weighted.sum()
         profile = weighted / mass
@@ -77,21 +80,18 @@ def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
         fresh = abs(profile - cache.profile).sum() < _STALE * (rows.design.per_row > _SHORT_ROW)
         return cond(fresh, lambda: cache._replace(mass=mass), anew)
 
-    def of_model(index: Array, shrinkage: Shrinkage, start: Array, cache: _Cache) -> Any:
-        objective = Objective(
-            rows.family(problems.models[index]), rows, shrinkage, free, typical.column
-        )
+    def of_model(index: Array, penalty: ScaledPenalty, start: Array, cache: _Cache) -> Any:
+        family = problems.models[index].family_on(rows.y, rows.weight)
+        objective = LinearObjective(family, rows, penalty, free, typical.column)
 
         def propose(point: Point, cache: _Cache) -> Step:
             cache = refreshed(cache, point.curvature, objective)
             hessian = Hessians(cache.mass * cache.matrices)
             problem = Quadratic.of(hessian, point.theta, point.gradient, free)
-            allowance = None
-            if not shrinkage.smooth:
-                allowance = point.scales(objective).allowance(point.theta, point.squares)
-            theta = without_shift(
-                quadratic.minimize(problem, shrinkage, allowance), objective.family
-            )
+            tolerance = None
+            if not penalty.smooth:
+                tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
+            theta = without_shift(quadratic.minimize(problem, penalty, tolerance), objective.family)
             step = theta - point.theta
             move = rows.times(step)
             near = (step * hessian.times(step)).sum() < _NEAR**2 * cache.mass
@@ -101,12 +101,12 @@ def solve(pool: Pool, training: Training, rows: Rows) -> Guide:
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
         last = newton.minimize(objective, propose, start, cache, limit)
         theta = xp.where(last.status <= int(Status.STEP_LIMIT), last.theta, baseline)
-        return theta, last.memory, Guide(theta, last.memory.mass * last.memory.matrices)
+        return theta, last.memory, WarmStart(theta, last.memory.mass * last.memory.matrices)
 
-    def shrinkage_of(index: Array) -> Shrinkage:
-        return Shrinkage.of(problems.models[index], typical.unit)
+    def penalty_of(index: Array) -> ScaledPenalty:
+        return ScaledPenalty.of(problems.models[index], typical.unit)
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
     work = (n * outputs * p, shape[-1]) if model.penalty.smooth else None
-    return along_path(problems, shrinkage_of, of_model, baseline, blank, work=work)
+    return along_path(problems, penalty_of, of_model, baseline, blank, work=work)

@@ -1,0 +1,167 @@
+"""A model's penalty as a function of working coefficients."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxml._data.designs import prepend_intercept
+from jaxml._data.scaling import Scaling
+from jaxml._math.arrays import Array, namespace
+from jaxml._objective.model import PenalizedLoss
+from jaxml.penalties._blocks import QuadraticBlock, QuadraticBlocks
+from jaxml.penalties._norms import L2
+from jaxml.penalties._penalty import Face, Penalty
+
+
+class ScaledPenalty(NamedTuple):
+    """`gain * unscaled(unit * theta[..., 1:])`, for one model's fits.
+
+    Its quadratic part is one operator: the diagonal `ridge`, plus the `blocks`.
+
+    Attributes:
+        unit: Shape `(fits, 1, columns)`.
+        slope_unit: `gain * unit`.
+        ridge: Shape `(fits, 1, p)`.
+    """
+
+    unscaled: Penalty
+    unit: Array
+    gain: Array
+    slope_unit: Array
+    ridge: Array
+    blocks: QuadraticBlocks
+
+    @staticmethod
+    def of(
+        model: PenalizedLoss, unit: Array, total: Array | float = 1, scale: Array | None = None
+    ) -> "ScaledPenalty":
+        """For a loss that is divided by `total`.
+
+        Args:
+            model: Whose penalty it is.
+            unit: The penalised size of each unit working coefficient, shape `(fits, columns)`.
+            total: What the weights were divided by.
+            scale: What the user's columns were divided by, if anything, shape `(columns,)`.
+        """
+        xp, stretch = namespace(model, unit), 1 if model.stretch is None else model.stretch
+        gain = (1 if model.gain is None else model.gain) / total
+        scale = np.ones(unit.shape[1], unit.dtype) if scale is None else scale
+        unscaled = model.penalty.standardized((unit * scale[None]).T[:, None])
+        unit = unit[:, None] * stretch
+        ridge = gain * xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1) * unit * unit
+
+        def scaled(block: QuadraticBlock) -> QuadraticBlock:
+            factor = stretch / scale[block.index]
+            matrix = (gain * block.matrix * xp.outer(factor, factor)).astype(unit.dtype)
+            return QuadraticBlock(tuple(term + 1 for term in block.terms), matrix)
+
+        blocks = QuadraticBlocks(1 + len(scale), tuple(map(scaled, model.penalty.blocks())))
+        return ScaledPenalty(unscaled, unit, gain, gain * unit, prepend_intercept(0, ridge), blocks)
+
+    @staticmethod
+    def standardized(
+        model: PenalizedLoss, scaling: Scaling, total: Array | float = 1
+    ) -> "ScaledPenalty":
+        """For one fit, on the working columns of a scaling."""
+        unit = scaling.unit(model.standardize) / scaling.scale
+        unit = namespace(scaling).where(scaling.varies, unit, 1)
+        return ScaledPenalty.of(model, unit[None], total, scaling.scale)
+
+    @staticmethod
+    def quadratic(blocks: QuadraticBlocks, dtype: np.dtype) -> "ScaledPenalty":
+        """Some blocks alone, which are in working coefficients already."""
+        zeros = np.zeros((1, 1, blocks.size), dtype)
+        ones = 1 + zeros[..., 1:]
+        return ScaledPenalty(L2(zeros.sum()), ones, ones.dtype.type(1), ones, zeros, blocks)
+
+    @property
+    def smooth(self) -> bool:
+        return self.unscaled.smooth
+
+    def value(self, theta: Array) -> Array:
+        """Each fit's whole penalty."""
+        return self.gain * self.unscaled.value(self._coef(theta))
+
+    def gradient(self, theta: Array) -> Array:
+        """That of the quadratic part, which is also its Hessian's product."""
+        return self.ridge * theta + self.blocks.times(theta) if self.blocks else self.ridge * theta
+
+    def matrix(self) -> Array:
+        """The first fit's Hessian of the quadratic part, shape `(p, p)`."""
+        ridge = namespace(self.ridge).diag(self.ridge[0, 0])
+        return ridge + self.blocks.dense() if self.blocks else ridge
+
+    def rest(self, theta: Array) -> Array:
+        """Each fit's penalty without its quadratic part."""
+        return self.value(theta) - (self.gradient(theta) * theta).sum(axis=(1, 2)) / 2
+
+    def rates(self, diagonal: Array) -> Array:
+        """Steps for `prox` that are no longer than the reciprocals of a Hessian's diagonal."""
+        xp = namespace(diagonal, self.unit)
+        rates = 1 / xp.where(diagonal > 0, diagonal, 1)
+        if self.unscaled.separable:
+            return rates
+        steps = xp.where(diagonal[..., 1:] > 0, rates[..., 1:] * self.unit**2, np.inf)
+        least = self.unscaled.steps(steps.T).T
+        least = xp.broadcast_to(xp.where(least < np.inf, least, 1), steps.shape)
+        return xp.concatenate([rates[..., :1], least / self.unit**2], axis=-1)
+
+    def prox(self, theta: Array, rates: Array) -> Array:
+        """The proximal step of the rest."""
+        coef = self.unscaled.prox(self._coef(theta), self._step(rates))
+        return namespace(coef).concatenate([theta[..., :1], coef.T / self.unit], axis=-1)
+
+    def violation(self, theta: Array, gradient: Array, rates: Array) -> Array:
+        """Each coefficient's distance from optimality, given the smooth terms' gradient."""
+        if self.smooth:
+            return abs(gradient)
+        terms = self.unscaled.violation(self._coef(theta), self._slope(gradient), self._step(rates))
+        parts = [abs(gradient[..., :1]), terms.T * self.slope_unit]
+        return namespace(parts).concatenate(parts, axis=-1)
+
+    def face(self, theta: Array, gradient: Array) -> Face:
+        """`Penalty.face`, in working coefficients."""
+        face = self.unscaled.face(self._coef(theta), self._slope(gradient))
+        slope = prepend_intercept(0, face.slope.T * self.slope_unit)
+        low, high = face.low.T / self.unit, face.high.T / self.unit
+        return Face(slope, prepend_intercept(-np.inf, low), prepend_intercept(np.inf, high))
+
+    def held(self, theta: Array) -> Array:
+        """Which coefficients are on a kink of a piecewise linear part, such as a bound."""
+        coef, held = self._coef(theta), namespace(theta).zeros(theta[..., 1:].T.shape, bool)
+        for part in self.unscaled.parts:
+            if part.piecewise_linear:
+                face = part.face(coef, 0 * coef)
+                held = held | (face.low == face.high)
+        return prepend_intercept(False, held.T)
+
+    def majorant(self, theta: Array) -> tuple[Array, Array] | None:
+        """`Penalty.majorant`, in working coefficients, and those that are on its kinks."""
+        coef = self._coef(theta)
+        if self.unscaled.piecewise_linear or (ridge := self.unscaled.majorant(coef)) is None:
+            return None
+        held: Array = self.unscaled.kinks(coef)
+        return prepend_intercept(0, ridge.T * self.slope_unit * self.unit), prepend_intercept(
+            False, held.T
+        )
+
+    def columns(self, index: Array) -> "ScaledPenalty":
+        """On some of the `p` coefficients, of which the intercept must be the first."""
+        terms, blocks = index[1:] - 1, QuadraticBlocks(len(index))
+        blocks = QuadraticBlocks.whole(self.blocks.restricted(index)) if self.blocks else blocks
+        unscaled, unit = self.unscaled.columns(terms, self.unit.shape[-1]), self.unit[..., terms]
+        return ScaledPenalty(
+            unscaled, unit, self.gain, self.gain * unit, self.ridge[..., index], blocks
+        )
+
+    def _coef(self, theta: Array) -> Array:
+        return (theta[..., 1:] * self.unit).T
+
+    def _slope(self, gradient: Array) -> Array:
+        return (gradient[..., 1:] / self.slope_unit).T
+
+    def _step(self, rates: Array) -> Array:
+        steps = (rates[..., 1:] * self.slope_unit * self.unit).T
+        if self.unscaled.separable:
+            return steps
+        return steps[:, :1] if self.unscaled.blockwise else steps[:1, :1]

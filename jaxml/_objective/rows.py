@@ -1,0 +1,61 @@
+"""A design with its targets, offsets and weights: all that has an entry for each row."""
+
+import math
+from typing import NamedTuple
+
+from jaxml._data.designs import Design
+from jaxml._data.rows import Data
+from jaxml._data.scaling import Scaling
+from jaxml._math.arrays import Array, namespace
+from jaxml._math.rows import Block, first_row
+from jaxml._objective.model import PenalizedLoss
+from jaxml.families._family import rows_last
+
+
+class Rows(NamedTuple):
+    """A design with its targets `(columns, n)`, offsets `(outputs or 1, n)` and weights `(n,)`."""
+
+    design: Design
+    y: Array
+    offset: Array
+    weight: Array
+
+    @staticmethod
+    def of(design: Design, data: Data) -> "Rows":
+        """The data's rows, with another design in place of `x`."""
+        offset = namespace(data).zeros_like(data.weight) if data.offset is None else data.offset
+        return Rows(design, rows_last(data.y), rows_last(offset), data.weight)
+
+    @staticmethod
+    def standardized(data: Data, scaling: Scaling) -> "Rows":
+        """With a column of ones, and then the working columns of a scaling."""
+        return Rows.of(data.x.standardized(scaling.center, scaling.factor), data)
+
+    def masked(self) -> "Rows":
+        """A row of weight 0 takes the target of another, since its own need not be valid."""
+        xp, counts = namespace(self), self.weight > 0
+        y = xp.where(counts[None], self.y, first_row(self.y.T, counts).T)
+        return self._replace(y=y, offset=xp.where(counts[None], self.offset, 0))
+
+    def block(self, block: Block) -> "Rows":
+        """Some of the rows."""
+        y, offset = (block.take(array, -1) for array in (self.y, self.offset))
+        return Rows(self.design.rows(block.take), y, offset, block.weigh(self.weight))
+
+    def times(self, theta: Array) -> Array:
+        """The change in `z` that these coefficients make."""
+        flat = theta.reshape(math.prod(theta.shape[:-1]), theta.shape[-1])
+        return self.design.times(flat.T).T.reshape(*theta.shape[:-1], self.design.shape[0])
+
+    def transpose_times(self, slope: Array) -> Array:
+        """The gradient in the coefficients, given one in `z`."""
+        sums = self.design.transpose_times(slope.reshape(-1, slope.shape[-1]).T).T
+        return sums.reshape(*slope.shape[:-1], sums.shape[-1])
+
+    def start(self, model: PenalizedLoss, weight: Array) -> Array:
+        """The first intercepts for these weights, shape `(outputs,)`."""
+        xp, family = namespace(self), model.family
+        if not model.intercept:
+            return xp.zeros(family.outputs, weight.dtype)
+        level = family.start(self.y, weight / weight.sum(), self.offset)
+        return xp.broadcast_to(level, (family.outputs,))
