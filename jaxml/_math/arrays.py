@@ -18,8 +18,7 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._programs import jit, lanes, platform, transforming
 
-# A NumPy or a JAX array. Their union would make a type checker reject most arithmetic on it.
-Array: TypeAlias = Any
+Array: TypeAlias = np.ndarray | jax.Array
 
 T = TypeVar("T")
 
