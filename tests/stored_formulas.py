@@ -1,7 +1,7 @@
 """Formulas that version 1 of the format read in its own way.
 
 `python tests/stored_formulas.py FOLDER` saves their fits, with what they predict. The files in
-`tests/leaving/version_1/formulas` came from that with jaxml 0.3.0, and must never change.
+`tests/saving/version_1/formulas` came from that with jaxml 0.3.0, and must never change.
 """
 
 import json

@@ -3,9 +3,9 @@
 import socket
 
 import pytest
-from devices import job
-from devices.processes import run
 from numpy.testing import assert_allclose
+from runtime import job
+from runtime.processes import run
 
 
 @pytest.fixture(scope="module")

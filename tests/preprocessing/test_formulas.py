@@ -283,7 +283,7 @@ def test_threads_never_touch_the_warning_filters():
 
 @pytest.mark.parametrize("name", stored_formulas.FORMULAS)
 def test_a_file_of_version_1_keeps_its_reading(name, tmp_path):
-    folder, model = Path(__file__).parents[1] / "leaving/version_1/formulas", stored_formulas.model
+    folder, model = Path(__file__).parents[1] / "saving/version_1/formulas", stored_formulas.model
     old = jm.load(folder / f"{name}.jaxml", like=model(name))
     jm.save(old, tmp_path / "again")
     expected = json.loads((folder / "expected.json").read_text())[name]

@@ -6,9 +6,9 @@ All the models in all the ways take ten minutes, so that is run only with `EVERY
 import os
 
 import pytest
-from devices import placed
-from devices.processes import run
 from numpy.testing import assert_allclose
+from runtime import placed
+from runtime.processes import run
 
 SOME = [["ridge"], ["network:committed:jit, set_mesh", "k-means:sharded", "logistic:both axes"]]
 ALL = [[name] for name in placed.MODELS]
