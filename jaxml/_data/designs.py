@@ -8,7 +8,7 @@ import numpy as np
 from jaxml._data.factors import Factors
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, loop_map, namespace
+from jaxml._math.arrays import Array, Numeric, loop_map, namespace
 from jaxml._math.rows import HasRows
 from jaxml._runtime.trees import frozen
 
@@ -314,7 +314,7 @@ def _mapped(x: Array, center: Array | None, factor: Array | None) -> Array:
     return x if factor is None else x * factor[None]
 
 
-def prepend_intercept(value: Array, rest: Array) -> Array:
+def prepend_intercept(value: Numeric, rest: Array) -> Array:
     """Puts the intercept's entry before the columns', along the last axis."""
     xp = namespace(value, rest)
     return xp.concatenate([xp.full((*rest.shape[:-1], 1), value, rest.dtype), rest], axis=-1)

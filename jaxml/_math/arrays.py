@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
+from jax.typing import DTypeLike
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._programs import jit, lanes, platform, transforming
 
 Array: TypeAlias = np.ndarray | jax.Array
+# NumPy reduces an array to a scalar, where JAX gives an array with no axes.
+Flag: TypeAlias = Array | np.bool_ | bool
+Numeric: TypeAlias = Array | np.number | np.bool_ | float
 
 T = TypeVar("T")
 
@@ -119,12 +123,12 @@ def stop_gradient(tree: T) -> T:
     return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
-def widest(dtype: Any) -> np.dtype:
+def widest(dtype: DTypeLike) -> np.dtype:
     """The float dtype in which to do delicate work on data of this one."""
     return np.dtype(dtype if compiling() else np.float64)
 
 
-def put(array: Array, index: Any, values: Array) -> Array:
+def put(array: Array, index: Any, values: Numeric) -> Array:
     """A copy of an array with other values at an index."""
     if namespace(array, index, values) is jnp:
         return jnp.asarray(array).at[index].set(values)
@@ -133,7 +137,7 @@ def put(array: Array, index: Any, values: Array) -> Array:
     return array
 
 
-def added(array: Array, index: Any, values: Array) -> Array:
+def added(array: Array, index: Any, values: Numeric) -> Array:
     """A copy of an array with values added at an index, which may repeat."""
     if namespace(array, index, values) is jnp:
         return jnp.asarray(array).at[index].add(values)
@@ -161,14 +165,14 @@ def segment_max(values: Array, segments: Array, count: int) -> Array:
     return found
 
 
-def cond(condition: Array, yes: Callable[[], T], no: Callable[[], T]) -> T:
+def cond(condition: Flag, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """Runs one of two functions."""
     if not _eager.get() and is_traced(condition):
         return lanes.either(condition, yes, no)
     return yes() if condition else no()
 
 
-def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
+def while_loop(going: Callable[[T], Flag], advance: Callable[[T], T], state: T) -> T:
     """Advances a state for as long as it is going."""
     if compiling():
         return jax.lax.while_loop(going, advance, state)
@@ -186,12 +190,12 @@ def fori_loop(start: Any, stop: Any, advance: Callable[[Any, T], T], state: T) -
     return state
 
 
-def _split(items: Any) -> list[Any]:
+def _split(items: T) -> list[T]:
     leaves, structure = jax.tree.flatten(items)
     return [jax.tree.unflatten(structure, each) for each in zip(*leaves, strict=True)]
 
 
-def _stacked(results: list[Any]) -> Any:
+def _stacked(results: list[T]) -> T:
     structure = jax.tree.structure(results[0])
     leaves = zip(*map(jax.tree_util.tree_leaves, results), strict=True)
     return jax.tree.unflatten(structure, map(np.array, leaves))
@@ -208,7 +212,7 @@ def scan(advance: Callable[[T, Any], tuple[T, Any]], state: T, items: Any) -> tu
     return state, _stacked(results)
 
 
-def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False) -> Any:
+def loop_map(function: Callable[[Any], T], items: Any, *, heavy: bool = False) -> T:
     """Maps over the first axis, an item at a time. The host gives `heavy` items to its cores."""
     if compiling():
         return jax.lax.map(function, items)
@@ -216,7 +220,7 @@ def loop_map(function: Callable[[Any], Any], items: Any, *, heavy: bool = False)
     return _stacked(threads.parallel(function, each) if heavy else list(map(function, each)))
 
 
-def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) -> Any:
+def vmap(function: Callable[[Any], T], items: Any, most: int | None = None) -> T:
     """Maps over the first axis: in a loop on the host, and in JAX on at `most` so many at once."""
     if not compiling():
         return loop_map(function, items)
@@ -225,14 +229,12 @@ def vmap(function: Callable[[Any], Any], items: Any, most: int | None = None) ->
     return jax.lax.map(function, items, batch_size=most)
 
 
-def map_small(function: Callable[[Any], Any], items: Any) -> Any:
+def map_small(function: Callable[[Any], T], items: Any) -> T:
     """Maps a short function with no branches: in a loop on a CPU, and else on all items at once."""
     return loop_map(function, items) if on_cpu() else vmap(function, items)
 
 
-def while_any(
-    going: Callable[[T], Array], advance: Callable[[T, Any], T], state: T, fixed: Any
-) -> T:
+def while_any(going: Callable[[T], Any], advance: Callable[[T, Any], T], state: T, fixed: Any) -> T:
     """Advances a batch until none of it is going, and drops finished items to save work.
 
     Args:
