@@ -15,7 +15,6 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs, column
 from jaxml._input import tables
 from jaxml._input.domains import FINITE, NONNEGATIVE, POSITIVE
-from jaxml._input.labels import Categories
 from jaxml._math.arrays import namespace
 from jaxml._math.quantiles import libraries, root
 from jaxml._math.special import HALF_LOG_TWO_PI
@@ -131,8 +130,7 @@ class Dirichlet(Conjugate):
         return jax.random.dirichlet(key, alpha, (draws,), alpha.dtype)
 
     def _rows(self, inputs: Inputs) -> tuple[Any, ...]:  # type: ignore[override]
-        inputs.categories = Categories(self.classes, ordered=True)
-        return (inputs.codes(self.classes),)
+        return (inputs.with_classes(self.classes).codes(self.classes),)
 
     def _updated(self, weight: Any, *rows: Any) -> "Dirichlet":
         xp = namespace(weight, rows)

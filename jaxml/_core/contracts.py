@@ -15,8 +15,8 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace, portable, vmap
 from jaxml._math.output import Kind, Output
 from jaxml._math.rows import by_rows
+from jaxml._programs.staging import Staged
 from jaxml._runtime.keys import KIND
-from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import Batch, frozen, is_float, static, take
 
 LOG_LOSS = "log loss"
@@ -361,7 +361,7 @@ class Work:
         absent: If the weights are traced, the rows whose own weight is 0. No value depends on
             them, but the derivatives in their weights do.
         checkpoint: That of the `Solution` from which to go on, if any.
-        lasting: Whether the fits outlive the call, so that a later one may go on from them.
+        keep_fits: Whether the fits outlive the call, so that a later one may go on from them.
     """
 
     models: Batch[Any]
@@ -370,7 +370,7 @@ class Work:
     keys: Any
     absent: Any = None
     checkpoint: Any = None
-    lasting: bool = static(default=False)
+    keep_fits: bool = static(default=False)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -1,9 +1,10 @@
-"""Checks the user's data, and turns it into the arrays that solvers take."""
+"""One call's data, and their conversions into the arrays that models take."""
 
-import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Literal, TypeVar
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,8 @@ from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
-from jaxml._input.columns import header
-from jaxml._input.domains import FLAG, as_array
-from jaxml._input.frames import Columns, Frame, is_raw
+from jaxml._input.domains import as_array
+from jaxml._input.frames import Columns, Frame
 from jaxml._input.indexes import RowLabels, require_one_order
 from jaxml._input.labels import (
     Categories,
@@ -25,9 +25,8 @@ from jaxml._input.labels import (
     require_one_spelling,
     require_own_order,
 )
-from jaxml._input.separators import require_split
 from jaxml._input.unboxing import comparable, sort_of
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._programs import jit
 from jaxml._runtime.devices import Layout
 from jaxml._runtime.failures import differentiable_where, nan_if_invalid
@@ -47,43 +46,15 @@ def _all_finite(array: jax.Array) -> jax.Array:
     return jnp.isfinite(array).all()
 
 
-def read_tree(name: str, value: Any, read: Any = tables.numbers) -> Any:
-    """Reads an array, or a tuple or dict of them. A list is an array of rows."""
-
-    def leaf(path: Any, node: Any) -> Any:
-        array = read(name + jax.tree_util.keystr(path), node)
-        if array.ndim == 0:
-            raise ValueError(f"{name} must have one entry per row, but it is {node!r}.")
-        return array
-
-    return jax.tree.map_with_path(leaf, value, is_leaf=tables.is_array)
-
-
-def read_features(x: Any, name: str = "x") -> Any:
-    """`read_tree`, unless `x` holds more than complete numbers. Then it waits for a model."""
-    if isinstance(x, Design):
-        return x
-    return Frame(x) if is_raw(x) else read_tree(name, x)
-
-
-def count_rows(features: Any) -> int:
-    """The rows in a result of `read_features`."""
-    if isinstance(features, Design):
-        return features.shape[0]
-    if not jax.tree.leaves(features):
-        raise ValueError("x holds no arrays.")
-    return len(jax.tree.leaves(features)[0])
-
-
-def column(name: str, array: Any) -> Any:
+def column(name: str, array: Any) -> Array:
     """A vector, given one or a one-column matrix."""
     if not hasattr(array, "shape") or array.shape[1:] not in ((), (1,)) or not array.shape:
-        found = jax.tree.map(np.shape, array)
-        raise ValueError(f"{name} must be a single column, but it has shape {found}.")
+        shape = jax.tree.map(np.shape, array)
+        raise ValueError(f"{name} must be a single column, but it has shape {shape}.")
     return array if array.ndim == 1 else array.reshape(-1)
 
 
-def numbered(name: str, labels: Any, n: int, categories: Categories | None = None) -> Any:
+def numbered(name: str, labels: Any, n: int, categories: Categories | None = None) -> Array:
     """One label per row, of any type, as integers from 0.
 
     `categories` are those of labels that have already become an array.
@@ -97,96 +68,106 @@ def numbered(name: str, labels: Any, n: int, categories: Categories | None = Non
     require(labels == labels, name, labels, "have no missing values")
     if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < n:
         return np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1  # No need to sort.
-    found, codes = np.unique(labels, return_inverse=True)
-    if found.dtype.kind == "U":
-        require_one_spelling(name, found.tolist(), [categories])
+    distinct, codes = np.unique(labels, return_inverse=True)
+    if distinct.dtype.kind == "U":
+        require_one_spelling(name, distinct.tolist(), [categories])
     return codes.astype(np.int32)
 
 
-class Inputs:
-    """One call's data while models read it. Each conversion is done once for the whole grid.
-
-    `x` comes from `read_features`, and `source` is what the user gave for it.
+class Context(NamedTuple):
+    """What a call knows beside its data. The first three only ever gain entries.
 
     Attributes:
-        columns: The names of the columns of `x`, if it has any. `targets` has those of `y`, and
-            `offset_columns` those of the offset.
-        categories: Those of `y`.
-        indexes: The pandas indexes of the arguments, by name.
-        weight: The rows' weights, with 0 for unlabelled rows.
-        all_weight: The weights of labelled and unlabelled rows.
-        labelled: Which rows have a real `y`, or None if all do.
-        lasting: Whether fits outlive the call, and so need snapshots of the user's functions.
+        checks: The outcomes of checks on traced values, which cannot raise as concrete ones do.
+        conversions: The forms of the data that some model has asked for.
+        shared: What candidates have learnt from the `training` rows.
         training: If models are being bound for one fold, its training rows.
         key: The call's random key, if it has one, and `groups` its rows' groups.
-        valid: False if a traced value broke a rule. Concrete values raise instead.
+        keep_fits: Whether fits outlive the call, and so need snapshots of the user's functions.
     """
 
-    def __init__(
-        self,
-        precision: Precision,
-        x: Any,
-        y: Any = None,
-        weight: Any = None,
-        offset: Any = None,
-        columns: tuple[Any, ...] | None = None,
-        labelled: Any = None,
-        source: Any = None,
-    ) -> None:
-        self.precision, self.columns = precision, columns
-        self.targets, self.categories = tables.column_names(y, "y"), categories_of("y", y)
-        self.offset_columns = header("offset", offset)
-        self.indexes: dict[str, RowLabels] = {}
-        self.lasting = True
-        self.valid: Any = True
-        self.n, self._features, self._source = count_rows(x), x, source
-        self.key: Any = None
-        self.groups: Any = None
-        self.training: Any = None
-        self.labelled = None
-        if isinstance(y, tuple) and len(y) != self.n and all(map(tables.is_array, y)):
-            y = tuple(tables.read("y", part) for part in y)  # Such as times and events, in lists.
-        if labelled is not None:
-            flags = self._aligned(
-                "labelled", column("labelled", tables.numbers("labelled", labelled))
-            )
-            self.require(FLAG.contains(flags), "labelled", flags, FLAG.rule)
-            self.labelled = host(flags) == 1
-            self.require(self.labelled.any(), "labelled", False, "be true for some row")
-            y = tables.filled(y, self.labelled)
-        y = read_tree("y", y, tables.read)
-        if getattr(x, "shape", ())[1:] == (0,):
-            require_split(self.targets, y, weighted=weight is not None)
-        self.raw_y = self._aligned("y", y)
-        self.offset_is_scalar = (
-            offset is not None
-            and not isinstance(offset, dict)
-            and getattr(offset, "ndim", 1 - np.isscalar(offset)) == 0
-        )
-        if self.offset_is_scalar:
-            offset = host(tables.numbers("offset", offset)) * np.ones(self.n, np.float32)
-        self._raw_offset = read_tree("offset", offset)
-        self.offset = self._checked("offset", self.floats(self._raw_offset))
-        self.weight: Any = np.ones(self.n, precision.dtype)
-        if weight is not None:
-            weight = self.floats(column("weight", host(tables.numbers("weight", weight))))
-            self.weight = self._checked("weight", weight)
-            self.require(self.weight >= 0, "weight", self.weight, "not be negative")
-            total = self.weight.sum()
-            self.require(total > 0, "weight's sum", total, "be positive")
-        self.all_weight = self.weight
-        if self.labelled is not None:
-            self.weight = namespace(self.weight, self.labelled).where(self.labelled, self.weight, 0)
-        self._codes: dict[tuple[Any, ...], Any] = {}
-        self._shared: dict[Hashable, Any] = {}
-        self.layout: Layout | None = None
+    checks: list[jax.Array]
+    conversions: dict[Hashable, Any]
+    shared: dict[Hashable, Any]
+    training: Array | None = None
+    key: jax.Array | None = None
+    groups: Array | None = None
+    keep_fits: bool = True
+
+
+def _memoised(memo: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:
+    if key not in memo:
+        memo[key] = make()
+    return memo[key]
+
+
+def _conversion(method: Callable[["Inputs"], T]) -> T:
+    """A property that is computed once for all of a call's candidates and folds."""
+
+    def get(self: "Inputs") -> T:
+        return _memoised(self.context.conversions, method.__name__, lambda: method(self))
+
+    return cast(T, property(get))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Inputs:
+    """One call's data, from `read_inputs`, as models read them.
+
+    Attributes:
+        features: From `read_features`. `source` is what the user gave for them.
+        weight: The rows' weights, with 0 for unlabelled rows.
+        all_weight: The weights of labelled and unlabelled rows.
+        targets: The names of the columns of `y`, if it has any. `columns` has those of `x`, and
+            `offset_columns` those of the offset.
+        categories: Those of `y`.
+        labelled: Which rows have a real `y`, or None if all do.
+        indexes: The pandas indexes of the arguments, by name.
+        layout: Where the real rows lie, if they were padded for a mesh.
+    """
+
+    context: Context
+    precision: Precision
+    n: int
+    features: Any
+    weight: Array
+    all_weight: Array
+    targets: tuple[Hashable, ...] | None
+    categories: Categories
+    offset_columns: tuple[Hashable, ...] | None
+    raw_y: Any = None
+    raw_offset: Any = None
+    offset: Any = None
+    offset_is_scalar: bool = False
+    labelled: Array | None = None
+    source: object = None
+    columns: tuple[Hashable, ...] | None = None
+    indexes: dict[str, RowLabels] = dataclasses.field(default_factory=dict)
+    layout: Layout | None = None
+
+    def using(self, **context: Any) -> "Inputs":
+        """The same data, with other values for some fields of the context."""
+        return dataclasses.replace(self, context=self.context._replace(**context))
+
+    def within(self, rows: Array | None) -> "Inputs":
+        """The same data, of which models may learn from these rows alone."""
+        return self.using(training=rows, shared={})
+
+    def isolated(self, **conversions: Any) -> "Inputs":
+        """For an inner trace, whose tracers must not outlive it. It may be given another `x`."""
+        known, shared = self.context.conversions | conversions, dict(self.context.shared)
+        return self.using(checks=[], conversions=known, shared=shared)
+
+    def with_classes(self, classes: tuple[Hashable, ...]) -> "Inputs":
+        """The same data, with labels that have this order, as they had for an earlier fit."""
+        return dataclasses.replace(self, categories=Categories(classes, ordered=True))
 
     def needs_float64(self) -> bool:
         """Whether float32 would lose the digits of `y`, of the offset, or of a part of `x`."""
-        targets = jax.tree.leaves((self.raw_y, self._raw_offset))
+        targets = jax.tree.leaves((self.raw_y, self.raw_offset))
         if any(is_out_of_range(a) or (is_traced(a) and a.dtype == np.float64) for a in targets):
             return True
-        parts = (a for a in jax.tree.leaves(self._features) if is_float(a))
+        parts = (a for a in jax.tree.leaves(self.features) if is_float(a))
         ratios = self._level_to_spread("y"), self._level_to_spread("offset")
         return max(*ratios, *map(level_to_spread, parts)) >= WIDENS
 
@@ -201,63 +182,44 @@ class Inputs:
 
     def _level_to_spread(self, name: Literal["y", "offset"]) -> float:
         """An offset is in the units of the link, where a spread below 1 is no concern."""
-        y, offset = self.raw_y, self._raw_offset
+        y, offset = self.raw_y, self.raw_offset
         values, less, floor = (y, offset, 0) if name == "y" else (offset, None, 1)
         ratios = (level_to_spread(a, self.weight, less, floor) for a in jax.tree.leaves(values))
         return max(ratios, default=0.0)
 
-    def spread(self, mesh: Any) -> None:
-        """Joins all processes' rows, padded with rows of weight 0 so that they divide evenly."""
-        layout = self.layout = Layout.of(mesh, self.n)
-        if layout.moves_features:
-            if isinstance(self._features, Frame):
-                raise ValueError(
-                    "Rows that are spread over devices or processes, by mesh= or jax.set_mesh, "
-                    "must be dense numbers with no gaps. Encode and fill x first, or spread the "
-                    "fits over one process's devices."
-                )
-            self.x = self._given_x = self._features = layout.features(self.x)
-            self._source = None
-        self.n = len(layout.real)
-        columns = self.raw_y, self.offset, self.labelled, (self.weight, self.all_weight)
-        self.raw_y, self.offset, self.labelled, weights = layout.gathered(columns)
-        self._raw_offset = self.offset
-        self.weight, self.all_weight = (weight * layout.real for weight in weights)
-
-    @contextlib.contextmanager
-    def within(self, rows: Any) -> Iterator[None]:
-        """Lets the models that are bound meanwhile learn from these rows alone."""
-        before = self.training, self._shared
-        self.training, self._shared = rows, {}
-        try:
-            yield
-        finally:
-            self.training, self._shared = before
-
     @property
-    def training_weight(self) -> Any:
+    def training_weight(self) -> Array:
         """`weight`, with 0 outside the rows that models may learn from."""
-        if self.training is None:
+        if (rows := self.context.training) is None:
             return self.weight
-        return namespace(self.training, self.weight).where(self.training, self.weight, 0)
+        return namespace(rows, self.weight).where(rows, self.weight, 0)
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """Makes something once, for all the candidates that are bound to the same training rows."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
+        return _memoised(self.context.shared, key, make)
 
-    def is_finite(self, array: Any) -> bool:
-        """False if a concrete array holds NaN or an infinity. A traced one is recorded."""
-        finite = _all_finite(array) if isinstance(array, jax.Array) else np.isfinite(array).all()
-        if is_traced(finite):
-            self.valid = self.valid & finite
-        return is_traced(finite) or bool(finite)
+    @property
+    def valid(self) -> jax.Array | bool:
+        """False if a traced value broke a rule."""
+        return functools.reduce(operator.and_, self.context.checks, True)
 
-    def without_influence_at_zero(self) -> None:
-        """Makes the derivative in a weight of 0 NaN, for a caller that never evaluates that row."""
-        if is_traced(self.weight):
-            self.weight = differentiable_where(self.weight > 0, self.weight)
+    def holds(self, ok: Array) -> bool:
+        """False if a concrete `ok` is false anywhere. A traced one is left to `valid`."""
+        if not is_traced(ok):
+            return ok if isinstance(ok, bool) else bool(ok.all())
+        self.context.checks.append(jnp.all(ok))
+        return True
+
+    def is_finite(self, array: Array) -> bool:
+        """Whether it `holds` that an array has no NaN and no infinity."""
+        on_device = isinstance(array, jax.Array)
+        return self.holds(_all_finite(array) if on_device else np.isfinite(array))
+
+    def without_influence_at_zero(self) -> "Inputs":
+        """With a NaN derivative in each weight of 0, for a caller that never evaluates that row."""
+        if not is_traced(self.weight):
+            return self
+        return dataclasses.replace(self, weight=differentiable_where(self.weight > 0, self.weight))
 
     @property
     def real_n(self) -> int:
@@ -274,22 +236,21 @@ class Inputs:
         )
         return Folds(ids, folds.k, train, groups, available=available)
 
-    def require(self, ok: Any, name: str, values: Any, rule: str) -> None:
-        """Raises if a concrete `ok` is false anywhere, and records a traced one."""
-        require(ok, name, values, rule)
-        if is_traced(ok):
-            self.valid = self.valid & jnp.all(ok)
+    def require(self, ok: Array, name: str, values: object, rule: str) -> None:
+        """Raises unless `ok` `holds`."""
+        if not self.holds(ok):
+            require(ok, name, values, rule)
 
     def require_in_order(self, **options: Any) -> None:
         """Raises if a model's option has the index of the data in another order."""
         require_one_order(**self.indexes, **options)
 
-    def require_of_y(self, ok: Any, y: Any, rule: str) -> None:
+    def require_of_y(self, ok: Array, y: Array, rule: str) -> None:
         """Like `require`, for the targets of the rows that have weight."""
         ignored = (self.weight == 0).reshape((-1,) + (1,) * (y.ndim - 1))
         self.require(ok | ignored, "y", y, rule)
 
-    def deliver(self, tree: Any, valid: Any = True) -> Any:
+    def deliver(self, tree: T, valid: Array | bool = True) -> T:
         """Results in the user's kind of array, and NaN if anything traced was not valid."""
         return self.precision.deliver(nan_if_invalid(self.valid & valid, tree))
 
@@ -306,62 +267,59 @@ class Inputs:
         """A family or a penalty with its fields as arrays of floats of the call's width."""
         return self.floats(jax.tree.map(lambda leaf: host(as_array(leaf)), part))
 
-    @functools.cached_property
+    @_conversion
     def frame(self) -> Frame:
         """The features as the steps and the encoding of a built-in model take them."""
-        x = self._features
+        x = self.features
         if isinstance(x, Frame):
             return x
         if not hasattr(x, "shape") or x.ndim > 2:
-            found = jax.tree.map(np.shape, x)
-            raise ValueError(f"x must have shape (rows, columns), but it has shape {found}.")
+            shape = jax.tree.map(np.shape, x)
+            raise ValueError(f"x must have shape (rows, columns), but it has shape {shape}.")
         numbers = Columns(x[:, None] if x.ndim == 1 else x, {})
-        return Frame(
-            x if self.columns is None or self._source is None else self._source,
-            self.columns,
-            numbers,
-        )
+        named = self.columns is not None and self.source is not None
+        return Frame(self.source if named else x, self.columns, numbers)
 
-    @functools.cached_property
+    @_conversion
     def design(self) -> Design | None:
         """`x`, if it is one already."""
-        return self.precision.cast(self._features) if isinstance(self._features, Design) else None
+        return self.precision.cast(self.features) if isinstance(self.features, Design) else None
 
     @property
     def has_labels(self) -> bool:
         """Whether some column of `x` holds anything but numbers."""
-        x = self._features
+        x = self.features
         return isinstance(x, Frame) and not x.is_sparse and bool(x.columns.labels)
 
-    @functools.cached_property
+    @_conversion
     def _given_x(self) -> Any:
-        x = self._features
-        return self._checked("x", tables.numbers("x", x.source) if isinstance(x, Frame) else x)
+        x = self.features
+        return self.checked("x", tables.numbers("x", x.source) if isinstance(x, Frame) else x)
 
-    @functools.cached_property
+    @_conversion
     def x(self) -> Any:
         """The features as a user's function takes them."""
         return self._widened("x", self._given_x)
 
-    @functools.cached_property
-    def matrix(self) -> Any:
+    @_conversion
+    def matrix(self) -> Array:
         """`x` as an `(n, d)` array of floats. A vector is one column."""
         x = self._given_x
         return self.floats(x.reshape(len(x), self.frame.width))
 
-    def snapshot(self, function: Any, *args: Any) -> Snapshot:
+    def snapshot(self, function: Callable[..., Any], *args: Any) -> Snapshot:
         """The traces of a user's function that the fits of this call need."""
-        return snapshot(function, *args) if self.lasting else ()
+        return snapshot(function, *args) if self.context.keep_fits else ()
 
-    @functools.cached_property
+    @_conversion
     def y(self) -> Any:
         """The targets as finite numbers."""
         y = jax.tree.map(lambda y: tables.numbers("y", y), self._given_y)
         self.require_digits("y")
-        return self._widened("y", self._checked("y", y))
+        return self._widened("y", self.checked("y", y))
 
-    @functools.cached_property
-    def labels(self) -> Any:
+    @_conversion
+    def labels(self) -> Array:
         """The targets as one column of class labels."""
         if len(self.targets or ()) > 1:
             raise ValueError(
@@ -376,28 +334,33 @@ class Inputs:
             self.require(labels == labels, "y", labels, "have no missing values")
         return labels
 
-    @functools.cached_property
+    @property
     def classes(self) -> tuple[Any, ...] | None:
         """The labels of the rows that have weight, in order, or None if `y` is traced."""
         if is_traced(self.labels):
             return None
-        counted = self.labels if is_traced(self.weight) else self.labels[self.weight > 0]
-        found = np.unique(counted).tolist()
-        return tuple(in_order(found, [self.categories]) if self.categories.ordered else found)
 
-    def codes(self, classes: tuple[Any, ...]) -> Any:
+        def ordered() -> tuple[Hashable, ...]:
+            counted = self.labels if is_traced(self.weight) else self.labels[self.weight > 0]
+            labels = np.unique(counted).tolist()
+            return tuple(in_order(labels, [self.categories]) if self.categories.ordered else labels)
+
+        return _memoised(self.context.conversions, ("classes", self.categories), ordered)
+
+    def codes(self, classes: tuple[Hashable, ...]) -> Array:
         """Each label's position among `classes`, which must be in the labels' own order."""
-        if classes not in self._codes:
-            xp = namespace(self.labels)
-            known = comparable(classes)
+
+        def coded() -> Array:
+            xp, known = namespace(self.labels), comparable(classes)
             if sort_of(known) != sort_of(self.labels):
                 raise ValueError(f"y holds {self.labels.dtype}, but the classes are {classes}.")
             require_own_order(classes, self.categories)
             codes = positions(self.labels, known, xp)
             listed = xp.asarray(known)[codes] == self.labels
             self.require_of_y(listed, self.labels, f"be one of {classes}")
-            self._codes[classes] = codes.astype("int32")
-        return self._codes[classes]
+            return codes.astype("int32")
+
+        return _memoised(self.context.conversions, ("codes", classes, self.categories), coded)
 
     @property
     def _given_y(self) -> Any:
@@ -405,7 +368,8 @@ class Inputs:
             raise ValueError("y is missing, and this model needs targets.")
         return self.raw_y
 
-    def _aligned(self, name: str, tree: Any) -> Any:
+    def aligned(self, name: str, tree: T) -> T:
+        """Returns arrays that have one entry for each row, and raises for others."""
         for leaf in jax.tree.leaves(tree):
             if len(leaf) != self.n:
                 raise ValueError(f"{name} has {len(leaf)} rows but x has {self.n}.")
@@ -415,7 +379,7 @@ class Inputs:
         """Integers as the widest signed ones that JAX has here, where arithmetic wraps least."""
         wide = jax.dtypes.canonicalize_dtype(np.int64)
 
-        def widen(leaf: Any) -> Any:
+        def widen(leaf: Array) -> Array:
             if leaf.dtype == wide or not jnp.issubdtype(leaf.dtype, jnp.integer):
                 return leaf
             if isinstance(leaf, jax.Array) and (leaf.dtype, leaf.shape[1:][-1:]) == _RAW_KEYS:
@@ -429,8 +393,9 @@ class Inputs:
 
         return jax.tree.map(widen, tree)
 
-    def _checked(self, name: str, tree: Any) -> Any:
-        tree = self.precision.cast(self._aligned(name, tree))
+    def checked(self, name: str, tree: T) -> T:
+        """`aligned` arrays at the call's width, whose numbers must be finite and fit in it."""
+        tree = self.precision.cast(self.aligned(name, tree))
         for path, leaf in jax.tree.leaves_with_path(tree):
             if is_float(leaf):
                 if not self.is_finite(leaf):

@@ -14,9 +14,10 @@ from jax.tree_util import Partial
 from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced
 from jaxml._programs import checks, indices, jit
+from jaxml._programs.staging import Staged
+from jaxml._runtime.failures import map_traced_floats
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import Staged
-from jaxml._runtime.trees import host, is_float, take
+from jaxml._runtime.trees import host, take
 
 
 def check_integers(
@@ -42,14 +43,12 @@ def check_integers(
         weight: One per row, or None if they are not the user's rows and all count.
         at_once: The most rows to take together.
     """
-    if not checks.can_fail(function.program):
+    if not checks.can_fail(function):
         return
-    arguments = jax.tree.map(_constant, (function, shared, rows, weight))
+    arguments = map_traced_floats(jax.lax.stop_gradient, (function, shared, rows, weight))
     with contextlib.nullcontext() if is_traced(arguments) else jax.core.eval_context():
         failed, row, error = host(_first_failure(*to_device(arguments), at_once))
-    if is_traced(failed):
-        inputs.valid = inputs.valid & ~failed
-    elif failed:
+    if not inputs.holds(~failed):
         cause = str(error.get()).removesuffix(" (`check` failed)")
         if cause.startswith(checks.OVERFLOWS):
             place = "them" if weight is None else f"row {row}"
@@ -59,10 +58,6 @@ def check_integers(
             )
         place = name if weight is None else f"row {row} of {name}"
         raise ValueError(f"In your function of {place}, {cause}. {indices.REMEDY}")
-
-
-def _constant(leaf: Any) -> Any:
-    return jax.lax.stop_gradient(leaf) if is_traced(leaf) and is_float(leaf) else leaf
 
 
 @jit(static="at_once")
@@ -79,11 +74,10 @@ def _first_failure(
         weight = jnp.ones(max(map(len, jax.tree.leaves(rows)), default=1))
 
     def of_row(each: tuple[tuple[Any, ...], jax.Array]) -> tuple[jax.Array, checkify.Error]:
-        operands = jax.tree.leaves((function.consts, shared, each[0]))
-        error = checks.first_error(function.program, *operands)
+        error = checks.first_error(function, *shared, *each[0])
         flags = [leaf for leaf in jax.tree.leaves(error) if jnp.result_type(leaf).kind == "b"]
         return jnp.array([False, *flags]).any() & (each[1] > 0), error
 
-    size = None if checks.has_while(function.program) else at_once or len(weight)
+    size = None if checks.has_while(function) else at_once or len(weight)
     failed, errors = jax.lax.map(of_row, (rows, weight), batch_size=size)
     return failed.any(), failed.argmax(), take(errors, failed.argmax())

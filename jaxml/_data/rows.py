@@ -48,7 +48,7 @@ class Data:
             index = xp.where(weight > 0, index, first)
         return by_rows(lambda a: take_rows(a, index), self).weighted(weight)
 
-    def counted(self) -> "Data":
+    def drop_zero_weight(self) -> "Data":
         """The data without the rows of weight 0 or, where shapes cannot change, `masked`."""
         rows, weight = with_weight(self.weighted(None), self.weight)
         return rows.weighted(weight)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxml._data.inputs import Inputs
+from jaxml._programs.staging import Staged
 from jaxml._runtime.snapshots import Snapshots, recall
-from jaxml._runtime.staging import Staged
 
 
 class Stager:

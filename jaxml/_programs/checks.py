@@ -15,7 +15,7 @@ from jax.experimental import checkify
 from jax.extend.core.primitives import closed_call_p
 
 from jaxml._programs import indices, jaxprs
-from jaxml._programs.traces import Program
+from jaxml._programs.staging import Staged
 
 OVERFLOWS = "overflows"
 
@@ -25,19 +25,19 @@ _ARITHMETIC |= {"reduce_sum", "reduce_prod", "cumsum", "cumprod", "dot_general"}
 _CALLS = {"jit", "remat2", "scan", "while", "cond", closed_call_p.name, *jaxprs.CUSTOM_RULES}
 
 
-def can_fail(program: Program) -> bool:
+def can_fail(function: Staged) -> bool:
     """Whether `first_error` has anything to check."""
-    return program.has_variable_index or _may_overflow(program)
+    return function.program.has_variable_index or _may_overflow(function)
 
 
-def has_while(program: Program) -> bool:
+def has_while(function: Staged) -> bool:
     """Whether it has a loop of unknown length, whose checks JAX cannot vectorise."""
-    return any(eqn.primitive.name == "while" for eqn in jaxprs.equations(program.jaxpr))
+    return any(eqn.primitive.name == "while" for eqn in jaxprs.equations(function.program.jaxpr))
 
 
-def first_error(program: Program, *operands: jaxprs.Operand) -> checkify.Error:
-    """What goes wrong first in a program. Compiled, it computes only what the checks need."""
-    jaxpr, overflow = program.jaxpr, _may_overflow(program)
+def first_error(function: Staged, *args: Any) -> checkify.Error:
+    """What goes wrong first in a function. Compiled, it computes only what the checks need."""
+    jaxpr, overflow = function.program.jaxpr, _may_overflow(function)
     powers = dict(item for each in jaxprs.walk(jaxpr) for item in _integer_powers(each))
 
     def rule(eqn: Any, parent: Any) -> Any:
@@ -51,13 +51,13 @@ def first_error(program: Program, *operands: jaxprs.Operand) -> checkify.Error:
         return None if eqn.primitive.name in _CALLS else eqn
 
     checked = checkify.checkify(jaxprs.as_function(jaxprs.rewritten(jaxpr, rule)))
-    return checked(*program.cast(operands))[0]
+    return checked(*function.operands(*args))[0]
 
 
-def _may_overflow(program: Program) -> bool:
-    """Whether a program has signed integers among its arguments, and does arithmetic on such."""
-    signed = any(map(_is_signed, program.jaxpr.invars[program.constants :]))
-    return signed and any(map(_is_arithmetic, jaxprs.equations(program.jaxpr)))
+def _may_overflow(function: Staged) -> bool:
+    """Whether a function has signed integers among its arguments, and does arithmetic on such."""
+    signed = any(map(_is_signed, function.program.jaxpr.invars[len(function.consts) :]))
+    return signed and any(map(_is_arithmetic, jaxprs.equations(function.program.jaxpr)))
 
 
 def _is_signed(atom: jaxprs.Atom) -> bool:

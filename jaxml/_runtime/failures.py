@@ -64,11 +64,6 @@ def nan_if_invalid(valid: Any, tree: Any) -> Any:
     return jax.tree.map(lambda a: a * factor.astype(a.dtype) if is_float(a) else a, tree)
 
 
-def failures_zeroed(ok: Any, values: jax.Array) -> jax.Array:
-    """Zeros in place of failed fits' parameters, whose leading axes are those of `ok`."""
-    return replaced(ok, values, 0.0)
-
-
 @jit
 def replaced(ok: jax.Array, values: jax.Array, filler: float) -> jax.Array:
     """The `filler` where `ok` is false, with the slopes of the values there too."""

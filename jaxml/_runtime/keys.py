@@ -20,3 +20,8 @@ def checked_key(key: Any) -> Any:
 def fixed_key() -> jax.Array:
     """A key for what must come out the same each time, or is not random at all."""
     return jax.random.key(0, impl=KIND)
+
+
+def abstract_key() -> jax.ShapeDtypeStruct:
+    """The shape and dtype of the random keys that solvers use."""
+    return jax.eval_shape(fixed_key)

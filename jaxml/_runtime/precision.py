@@ -58,7 +58,7 @@ def to_device(tree: T) -> T:
 
 
 @contextlib.contextmanager
-def following(
+def precision_for(
     features: Any, float32: Callable[[], bool] = bool, float64: bool = False
 ) -> Iterator[Precision]:
     """Enters the precision that a pytree of feature arrays calls for, on their device.

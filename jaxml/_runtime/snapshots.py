@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._programs.staging import Staged, abstract, stage
 from jaxml._runtime.trees import is_float, is_plain
 
 # Traces of one function, at different dtypes.

@@ -16,9 +16,9 @@ from jaxml._data.integers import check_integers
 from jaxml._data.stager import Stager
 from jaxml._math.arrays import Array
 from jaxml._math.output import Kind
+from jaxml._programs.staging import Staged, abstract, map_rows
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.snapshots import Snapshots, recall, snapshot
-from jaxml._runtime.staging import Staged, abstract, map_rows
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family, Targets, has_one_column, measurements, two_classes
 

@@ -15,7 +15,7 @@ from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
 from jaxml._runtime.trees import Batch, host
 from jaxml.models._estimated import Estimated
-from jaxml.models._groups import Group
+from jaxml.models._groups import CandidateBatch
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._norms import L2
@@ -49,7 +49,9 @@ _ESTIMATED = {
 }
 
 
-def advice(status: Status, group: Group, member: int, folds: Folds, fold: int) -> Iterator[str]:
+def advice(
+    status: Status, group: CandidateBatch, member: int, folds: Folds, fold: int
+) -> Iterator[str]:
     """Sentences on the failure of one of a group's models, on one fold."""
     model, predictor = group.models[member], group.predictors[member]
     if status == Status.NO_OPTIMUM and isinstance(predictor, LinearPredictor):

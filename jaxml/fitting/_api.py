@@ -14,6 +14,7 @@ from jaxml._core.contracts import Bound, Model, Solver
 from jaxml._core.fit import Batched, Fit, check_fit, for_each
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs, numbered
+from jaxml._data.read_inputs import read_inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced, require_parameters
 from jaxml._input.unboxing import exact
@@ -25,7 +26,7 @@ from jaxml._runtime.copies import like, own_copy
 from jaxml._runtime.failures import nan_if_invalid
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import with_floats_for_integers
-from jaxml._runtime.precision import following, in_float64, to_device
+from jaxml._runtime.precision import in_float64, precision_for, to_device
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.fitting import _going_on, _training
 from jaxml.fitting._warnings import warn_of_failures
@@ -93,19 +94,16 @@ def _fit(
     folds = inputs.padded(
         Folds.everything(n, None if groups is None else numbered("groups", groups, n))
     )
-    inputs.key, inputs.groups = key, folds.groups
+    inputs = inputs.using(key=key, groups=folds.groups)
     if earlier is not None:
         model = _going_on.model_from(earlier, model, inputs)
-    batch = bind([model], inputs, init)
-    keys = _training.seed_keys(key, 1, batch)
-    predictor = batch[0].predictors[0]
-    checkpoint = earlier and _going_on.checkpoint_of(earlier, predictor, inputs)
-    trained = _training.train(
-        batch[0], folds, keys, inputs.valid, lasting=True, checkpoint=checkpoint
-    )
-    found = host(_training.with_objective(*trained))
-    warn_of_failures(found.status[0], [""], batch, folds)
-    solution = take(found, (0, 0, 0))
+    (batch,) = bind([model], inputs, init)
+    keys, predictor = _training.seed_keys(key, 1, [batch]), batch.predictors[0]
+    start = earlier and _going_on.checkpoint_of(earlier, predictor, inputs)
+    trained = _training.train(batch, folds, keys, inputs.valid, keep_fits=True, checkpoint=start)
+    solution = host(_training.with_objective(*trained))
+    warn_of_failures(solution.status[0], [""], [batch], folds)
+    solution = take(solution, (0, 0, 0))
     solution = solution if earlier is None else _going_on.joined(earlier, solution, inputs)
     solution = inputs.precision.deliver(solution)
     return Fit(solution, predictor, inputs.columns, inputs.offset is not None).settled()
@@ -135,8 +133,8 @@ def minimize(
     earlier = params if isinstance(params, Fit) else None
     params = with_floats_for_integers(params) if earlier is None else _going_on.start_of(earlier)
     numbers = [a for a in jax.tree.leaves(params) if is_float(a)] or [np.zeros(())]
-    with following(numbers) as precision:
-        return _fit(model, Inputs(precision, np.zeros(1)), params, key, None, earlier)
+    with precision_for(numbers) as precision:
+        return _fit(model, read_inputs(precision, np.zeros(1)), params, key, None, earlier)
 
 
 def is_minimum(predictor: Any) -> bool:
@@ -185,23 +183,23 @@ def classify(fit: Fit | Batched, x: Any, *, offset: Any = None) -> Any:
 
 
 def _labels(fit: Fit, x: Any, offset: Any) -> Any:
-    found = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
+    codes = from_output(fit, x, offset, lambda raw: _codes(fit.predictor.kind, raw))
     if fit.classes is None:
         raise ValueError("The fit was not given one class label per row. Use predict.")
     labels = exact(np.asarray(fit.classes), fit.classes)
-    if is_traced(found):
-        if labels.dtype.kind not in "biuf" or _changes_integers(labels, found.dtype):
+    if is_traced(codes):
+        if labels.dtype.kind not in "biuf" or _changes_integers(labels, codes.dtype):
             raise ValueError(
-                f"Traced labels must be numbers that {found.dtype} can hold. Use predict and "
+                f"Traced labels must be numbers that {codes.dtype} can hold. Use predict and "
                 "fit.classes."
             )
-        return jnp.where(jnp.isnan(found), found, jnp.asarray(labels)[found.astype(int)])
-    if np.isnan(host(found)).any():
+        return jnp.where(jnp.isnan(codes), codes, jnp.asarray(labels)[codes.astype(int)])
+    if np.isnan(host(codes)).any():
         raise ValueError(f"The fit predicts NaN, so it has no classes. Its status: {fit.status}.")
-    chosen = labels[np.asarray(found, int)]
+    chosen = labels[np.asarray(codes, int)]
     dtype = jax.dtypes.canonicalize_dtype(int)
     suits_jax = labels.dtype.kind in "bi" and not _changes_integers(labels, dtype)
-    return like(found, chosen) if suits_jax else chosen
+    return like(codes, chosen) if suits_jax else chosen
 
 
 def _changes_integers(labels: np.ndarray, dtype: np.dtype) -> bool:

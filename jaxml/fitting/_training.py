@@ -13,7 +13,8 @@ import numpy as np
 from jaxml._core.contracts import Solution, Work
 from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import Inputs, read_features
+from jaxml._data.inputs import Inputs
+from jaxml._data.read_inputs import read_features, read_inputs, spread
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced
@@ -25,10 +26,10 @@ from jaxml._programs import jit
 from jaxml._runtime import devices, placement
 from jaxml._runtime.failures import map_traced_floats, replaced, undefined_unless
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import can_widen, following, to_device
+from jaxml._runtime.precision import can_widen, precision_for, to_device
 from jaxml._runtime.rounding import is_out_of_range
 from jaxml._runtime.trees import host, is_float, take
-from jaxml.models._groups import Group
+from jaxml.models._groups import CandidateBatch
 
 # The fits times the numbers in the data, at which the host takes about as long as compiling does.
 _REPAYS_COMPILING = 1.5e11
@@ -48,8 +49,8 @@ def reading(
     """Reads a call's data, inside the precision that they call for, and onto the current mesh.
 
     That is the precision of `x`, unless float32 would lose another argument's digits. `float32` and
-    `float64` are as for `following`. `others` are the call's further arguments with one entry per
-    row, of which only the order is checked.
+    `float64` are as for `precision_for`. `others` are the call's further arguments with one entry
+    per row, of which only the order is checked.
     """
     x, y, weight, offset, labelled = (
         placement.untyped(a) if isinstance(a, jax.Array | tuple | dict) else a
@@ -60,27 +61,26 @@ def reading(
     require_one_order(**indexes)
     weight = None if weight is None else tables.numbers("weight", weight)
     floats = features.floats() if isinstance(features, Frame) else features
-    given = features, y, weight, offset, tables.feature_names(x), labelled, x
+    given = features, y, weight, offset, labelled
+    fields = {"columns": tables.feature_names(x), "source": x, "indexes": indexes}
     with contextlib.ExitStack() as stack:
         precision = stack.enter_context(
-            following(floats, float32, float64 or is_out_of_range(weight))
+            precision_for(floats, float32, float64 or is_out_of_range(weight))
         )
-        inputs = Inputs(precision, *given)
+        inputs = read_inputs(precision, *given, **fields)
         if precision.dtype == np.float32 and can_widen() and inputs.needs_float64():
-            precision = stack.enter_context(following(floats, float64=True))
-            inputs = Inputs(precision, *given)
+            precision = stack.enter_context(precision_for(floats, float64=True))
+            inputs = read_inputs(precision, *given, **fields)
         if precision.beyond_jax and (y is not None or weight is not None):
-            inputs.precision = precision._replace(numpy=True)  # What is learnt keeps its digits.
+            # What is learnt keeps its digits.
+            inputs = dataclasses.replace(inputs, precision=precision._replace(numpy=True))
         inputs.require_digits("offset")
-        inputs.indexes = indexes
-        if (mesh := devices.current()) is not None:
-            inputs.spread(mesh)
-        yield inputs
+        yield inputs if (mesh := devices.current()) is None else spread(inputs, mesh)
 
 
-def seed_keys(key: Any, seeds: int, groups: Sequence[Group]) -> Any:
+def seed_keys(key: Any, seeds: int, batches: Sequence[CandidateBatch]) -> Any:
     """The raw data of one key per seed. Only a random fit needs the user's key."""
-    if not any(group.models[0].random for group in groups):
+    if not any(batch.models[0].random for batch in batches):
         return np.zeros((seeds, 2), np.uint32)
     if key is None:
         raise ValueError(
@@ -95,78 +95,78 @@ def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
     return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
 
 
-def placed(group: Group, folds: Folds) -> Data:
-    """The group's data: as they are if they are to run on NumPy, and otherwise as JAX arrays."""
-    return group.data if stays_on_host(group, folds) else to_device(group.data)
+def placed(batch: CandidateBatch, folds: Folds) -> Data:
+    """The batch's data: as they are if they are to run on NumPy, and otherwise as JAX arrays."""
+    return batch.data if stays_on_host(batch, folds) else to_device(batch.data)
 
 
-def stays_on_host(group: Group, folds: Folds) -> bool:
-    """Whether a group is to run on NumPy."""
+def stays_on_host(batch: CandidateBatch, folds: Folds) -> bool:
+    """Whether a batch is to run on NumPy."""
     if not (
-        group.models[0].portable and devices.current() is None and on_host(group.models, group.data)
+        batch.models[0].portable and devices.current() is None and on_host(batch.models, batch.data)
     ):
         return False
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(group.data))
-    return numbers * group.models.size * len(folds) < _REPAYS_COMPILING or on_cpu()
+    numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.data))
+    return numbers * batch.models.size * len(folds) < _REPAYS_COMPILING or on_cpu()
 
 
 def train(
-    group: Group,
+    batch: CandidateBatch,
     folds: Folds,
     keys: Any,
     valid: Any = True,
     *,
-    lasting: bool = False,
+    keep_fits: bool = False,
     checkpoint: Any = None,
     watch: Callable[[Work, Solution], Any] | None = None,
 ) -> tuple[Work, Solution]:
-    """Solves a group on every fold and seed. Where `valid` is false, the result is NaN.
+    """Solves a batch on every fold and seed. Where `valid` is false, the result is NaN.
 
-    `lasting` and `checkpoint` are as for `Work`. What `watch` gives after each epoch becomes the
+    `keep_fits` and `checkpoint` are as for `Work`. What `watch` gives after each epoch becomes the
     solution's `curves`.
     """
-    weight, solver = group.data.weight, group.models[0].solver
+    weight, solver = batch.data.weight, batch.models[0].solver
     absent = weight == 0 if is_traced(weight) else None
-    work = Work(group.models, placed(group, folds), folds, keys, absent, checkpoint, lasting)
+    work = Work(batch.models, placed(batch, folds), folds, keys, absent, checkpoint, keep_fits)
     if watch is None:
-        found = solver.solve(work)
+        solution = solver.solve(work)
     else:
-        found = solver.solve_by_epoch(work, functools.partial(watch, work))
+        solution = solver.solve_by_epoch(work, functools.partial(watch, work))
     if is_traced(valid, folds, weight):
         valid = (valid & (folds.training_counts(weight > 0) > 0))[None, :, None]
-        status = jnp.where(valid, found.status, int(Status.BAD_INPUT))
-        found = jax.tree.map(lambda a: replaced(valid, a, np.nan) if is_float(a) else a, found)
-        found = dataclasses.replace(found, status=status)
+        status = jnp.where(valid, solution.status, int(Status.BAD_INPUT))
+        blank = jax.tree.map(lambda a: replaced(valid, a, np.nan) if is_float(a) else a, solution)
+        solution = dataclasses.replace(blank, status=status)
     if is_traced(work):
-        found = _tied_to_inputs(work, found)
-    return work, found
+        solution = _tied_to_inputs(work, solution)
+    return work, solution
 
 
 @jit
-def _tied_to_inputs(work: Work, found: Solution) -> Solution:
+def _tied_to_inputs(work: Work, solution: Solution) -> Solution:
     """Makes a failed fit depend on all its inputs, so that the NaN of its slopes reaches each."""
     shared = sum(leaf.sum() for leaf in jax.tree.leaves(work.data) if is_float(leaf))
     stacked = filter(is_float, jax.tree.leaves(work.models))
-    own = sum(leaf.sum(tuple(range(1, leaf.ndim))) for leaf in stacked)
-    inputs = jnp.where(usable(found.status), 0, jnp.reshape(shared + own, (-1, 1, 1)))
+    by_model = sum(leaf.sum(tuple(range(1, leaf.ndim))) for leaf in stacked)
+    inputs = jnp.where(usable(solution.status), 0, jnp.reshape(shared + by_model, (-1, 1, 1)))
 
-    def tie(leaf: jax.Array) -> jax.Array:
+    def tie(leaf: jax.Array) -> Array:
         link = inputs.reshape(inputs.shape + (1,) * (leaf.ndim - 3)).astype(leaf.dtype)
         return with_slope_of(leaf, leaf + link)
 
-    return jax.tree.map(lambda leaf: tie(leaf) if is_float(leaf) else leaf, found)
+    return jax.tree.map(lambda leaf: tie(leaf) if is_float(leaf) else leaf, solution)
 
 
-def with_objective(work: Work, found: Solution) -> Solution:
+def with_objective(work: Work, solution: Solution) -> Solution:
     """The solution as a `Fit` holds it, with the objectives filled in if the solver did not."""
-    if found.objective is None:
-        found = dataclasses.replace(found, objective=_objectives(work, found.params))
-    return failures_marked(found)
+    if solution.objective is None:
+        solution = dataclasses.replace(solution, objective=_objectives(work, solution.params))
+    return failures_marked(solution)
 
 
-def failures_marked(found: Solution) -> Solution:
+def failures_marked(solution: Solution) -> Solution:
     """The same values. Those of a fit that failed have NaN for derivatives."""
-    return map_traced_floats(lambda leaf: undefined_unless(usable(found.status), leaf), found)
+    return map_traced_floats(lambda leaf: undefined_unless(usable(solution.status), leaf), solution)
 
 
 @portable

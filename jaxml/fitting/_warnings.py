@@ -10,18 +10,18 @@ from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.fitting._advice import advice, listed
-from jaxml.models._groups import Group
+from jaxml.models._groups import CandidateBatch
 
 
 def warn_of_failures(
-    status: Any, names: Sequence[str], groups: Sequence[Group], folds: Folds
+    status: Any, names: Sequence[str], batches: Sequence[CandidateBatch], folds: Folds
 ) -> None:
     """Names the failed fits and the absent classes in one warning.
 
     Args:
         status: Shape `(candidates, folds)`.
         names: What to call each candidate.
-        groups: The candidates.
+        batches: The candidates.
         folds: The folds.
     """
     if is_traced(status):
@@ -38,21 +38,21 @@ def warn_of_failures(
         )
         detail = f" ({listed(places, '; ')})" if any(places) else ""
         sentences = [f"{subject} failed: {Status(code)}{detail}."]
-        for group in groups:
-            for member, fold in np.argwhere(status[group.members] == code)[:1].tolist():
-                sentences += advice(Status(code), group, member, folds, fold)
+        for batch in batches:
+            for member, fold in np.argwhere(status[batch.members] == code)[:1].tolist():
+                sentences += advice(Status(code), batch, member, folds, fold)
         lines.append(" ".join(dict.fromkeys(sentences)))
-    lines += dict.fromkeys(line for group in groups for line in _absent_classes(group, folds))
+    lines += dict.fromkeys(line for batch in batches for line in _absent_classes(batch, folds))
     if lines:
         warn("\n".join(lines))
 
 
-def _absent_classes(group: Group, folds: Folds) -> Iterator[str]:
-    classes, (y, weight) = group.predictors[0].classes, (group.data.y, group.data.scored.weight)
+def _absent_classes(batch: CandidateBatch, folds: Folds) -> Iterator[str]:
+    classes, (y, weight) = batch.predictors[0].classes, (batch.data.y, batch.data.scored.weight)
     if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
         return
     y, weight, folds = host((y, weight, folds))
-    if np.any(y % 1) or group.predictors[0].kind == "clusters":
+    if np.any(y % 1) or batch.predictors[0].kind == "clusters":
         return
     for code, label in enumerate(classes):
         empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)

@@ -17,7 +17,7 @@ from jaxml._programs import jit
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import exact_matmul, following, to_device
+from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
@@ -237,7 +237,7 @@ class Laplace(Tabular):
         Those that the data do not determine are NaN.
         """
         params = self.fit.solution.params
-        with following(fitted(params)) as precision:
+        with precision_for(fitted(params)) as precision:
             arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
             found = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
             return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
@@ -277,7 +277,7 @@ class Laplace(Tabular):
             lower = xp.where(positive, values / ratio, values - width)
             return lower, xp.where(positive, values * ratio, values + width)
         arrays = fitted(self.fit.solution.params)
-        with following(arrays) as precision:
+        with precision_for(arrays) as precision:
             return host(_shifted(*to_device(precision.cast((self.space, arrays, width)))))
 
     def _shaped(self, vector: Any) -> Any:

@@ -114,8 +114,8 @@ class BayesianLinear(Tabular):
         if weight_kind is None and len(self.weight_kinds) == 1:
             (weight_kind,) = self.weight_kinds
         with self._reading(x, y, weight) as inputs:
-            summary = self._held(inputs).summary
-            found = _posterior(summary, inputs, read_kind(weight_kind, inputs))
+            kind, inputs = read_kind(weight_kind, inputs)
+            found = _posterior(self._held(inputs).summary, inputs, kind)
         kinds = self.weight_kinds | _named(weight, weight_kind)
         return dataclasses.replace(found, columns=self.columns, weight_kinds=kinds)
 
@@ -303,7 +303,7 @@ def bayesian_linear(
     with _training.reading(x, y, weight) as inputs:
         if not inputs.n:
             raise ValueError("x has no rows.")
-        width, kind = inputs.matrix.shape[1], read_kind(weight_kind, inputs)
+        width, (kind, inputs) = inputs.matrix.shape[1], read_kind(weight_kind, inputs)
         loc = _per_column("prior_loc", prior_loc, FINITE, width)
         spread = _per_column("prior_scale", prior_scale, _WIDTH, width)
         prior = inputs.floats((loc, spread, scale, namespace(noise_prior).asarray(noise_prior)))

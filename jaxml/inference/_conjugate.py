@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxml._core.display import Table, Tabular
 from jaxml._data.inputs import Inputs, column
+from jaxml._data.read_inputs import read_inputs
 from jaxml._input import tables
 from jaxml._input.checks import count
 from jaxml._input.domains import Domain
@@ -19,7 +20,7 @@ from jaxml._math.arrays import namespace
 from jaxml._math.quantiles import tail_of
 from jaxml._programs import jit
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import following, to_device
+from jaxml._runtime.precision import precision_for, to_device
 from jaxml._runtime.trees import host
 from jaxml._runtime.vmapped import leading
 from jaxml.inference._weights import read_kind
@@ -116,13 +117,13 @@ class Conjugate(Tabular):
 
     def sample(self, key: jax.Array, draws: int) -> Any:
         """Values of the parameter, with a first axis of draws."""
-        with following(self) as precision:
+        with precision_for(self) as precision:
             held = to_device(precision.cast(self))
             return precision.deliver(_sample(held, checked_key(key), count("draws", draws)))
 
     def _weighted(self, inputs: Inputs, options: dict[str, Any], kind: str) -> tuple[Any, ...]:
         """The weights and the rows, with a row that counts in place of each that does not."""
-        kind = read_kind(kind, inputs)
+        kind, inputs = read_kind(kind, inputs)
         weight, rows = host((inputs.weight, self._rows(inputs, **options)))
         xp = namespace(weight, rows)
         if inputs.n:
@@ -153,8 +154,8 @@ def _reading(y: Any, weight: Any, options: dict[str, Any]) -> Iterator[Inputs]:
     weight = None if weight is None else host(tables.numbers("weight", weight)).ravel()
     if weight is not None and len(weight) != len(y):
         raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
-    with following(given) as precision:
-        yield Inputs(precision, np.zeros(len(y)), y, weight)
+    with precision_for(given) as precision:
+        yield read_inputs(precision, np.zeros(len(y)), y, weight)
 
 
 @jit(static="draws")

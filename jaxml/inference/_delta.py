@@ -1,6 +1,5 @@
 """The delta method, in two stages: one that is near linear, and a monotone one to the mean."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Callable
@@ -18,8 +17,8 @@ from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml._math.rows import by_rows, map_blocks
 from jaxml._objective.hessians import BLOCK_FLOATS
+from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family, binomial, gaussian
 from jaxml.families._ordinal import Cumulative, Thresholds
@@ -175,8 +174,7 @@ def delta(
     if not isinstance(predictor, LinearPredictor):
 
         def predict(params: Any, x: Any, offset: Array | None) -> Array:
-            traced = copy.copy(inputs)
-            traced.x, traced.offset = x, offset
+            traced = dataclasses.replace(inputs.isolated(x=x), offset=offset)
             return predictor.predict(params, traced)
 
         arrays = params, inputs.x, inputs.offset

@@ -12,10 +12,10 @@ from jaxml._core.fit import Fit
 from jaxml._input.checks import callables
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.precision import exact_matmul, following, to_device
-from jaxml._runtime.staging import Staged, stage
+from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.trees import frozen, host
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
@@ -69,7 +69,7 @@ def derived(fit: Fit, found: Estimates, function: Callable[[Any], Any]) -> Deriv
         value = function(fit.predictor.unpack(refilled(params, arrays)))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, arrays[0].dtype), value)
 
-    with following(fitted(params)) as precision:
+    with precision_for(fitted(params)) as precision:
         arrays, found = precision.cast((fitted(params), found))
         staged = exact_matmul(stage)(of_arrays, arrays)
         if not jax.tree.leaves(staged.shape):

@@ -141,7 +141,7 @@ def laplace(
         threads.one_blas_thread() if small else contextlib.nullcontext(),
         _training.reading(x, y, weight, offset, labelled, float32, float64) as inputs,
     ):
-        kind = read_kind(weight_kind, inputs, sandwich=True)
+        kind, inputs = read_kind(weight_kind, inputs, sandwich=True)
         try:
             bindings = bound_to(model, inputs, fit.params, kind)
         except OutsideError as error:

@@ -14,19 +14,19 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._core.display import Table, Tabular, cell, path_name
 from jaxml._core.user_losses import returned_scalar
-from jaxml._data.inputs import read_tree
+from jaxml._data.read_inputs import read_tree
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, refuse_distribution, require_parameters
 from jaxml._input.frames import is_raw
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged, abstract, stage
 from jaxml._runtime.copies import copied
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import split
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import recalled, snapshot
-from jaxml._runtime.staging import Staged, abstract, stage
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
@@ -176,7 +176,7 @@ class Posterior(Tabular):
         given = self._given
         float32 = functools.partial(all_in_float32, [given.model], given.init)
         with _training.reading(*given.rows, float32=float32) as inputs:
-            kind = read_kind(given.weight_kind, inputs)
+            kind, inputs = read_kind(given.weight_kind, inputs)
             yield bound_to(given.model, inputs, given.init if params is None else params, kind)
 
     def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
@@ -357,7 +357,8 @@ def log_posterior(
     refuse_distribution("scale", scale)
     float32 = functools.partial(all_in_float32, [model], init)
     with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
-        bindings = bound_to(model, inputs, init, read_kind(weight_kind, inputs))
+        kind, inputs = read_kind(weight_kind, inputs)
+        bindings = bound_to(model, inputs, init, kind)
         require_likelihood(bindings, scale, "use jm.laplace with robust=True")
         _require_prior(bindings.model)
         noise = bindings.likelihood.noise

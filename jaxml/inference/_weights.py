@@ -14,8 +14,10 @@ _UNSTATED = (
 )
 
 
-def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> str:
-    """The kind of the call's weights. Weights of 0 and 1 only select rows, and need none.
+def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> tuple[str, Inputs]:
+    """The kind of the call's weights, and its inputs as inference takes them.
+
+    Weights of 0 and 1 only select rows, and need no kind.
 
     Args:
         kind: The user's `weight_kind`.
@@ -28,12 +30,11 @@ def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> str:
             "weight_kind is 'sampling', but survey weights give no likelihood, and so no "
             "posterior. Use jm.laplace, which gives them sandwich errors."
         )
-    # Raising a weight from 0 adds a row, which can change the degrees of freedom by a step.
-    inputs.without_influence_at_zero()
     if kind is None:
         weight = host(inputs.weight)
         inputs.require((weight == 0) | (weight == 1), "weight", weight, _UNSTATED)
-    return kind or "frequency"
+    # Raising a weight from 0 adds a row, which can change the degrees of freedom by a step.
+    return kind or "frequency", inputs.without_influence_at_zero()
 
 
 def observations(kind: str, weight: Any) -> Any:

@@ -1,6 +1,5 @@
 """Binds candidates to the data, and groups those that can be solved as one batch."""
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -24,12 +23,12 @@ def checked_model(model: Any) -> Model:
     raise ValueError(f"model must come from jaxml.models, but it is {model!r:.60}.{hint}")
 
 
-class Group(NamedTuple):
+class CandidateBatch(NamedTuple):
     """Candidates that take the same data and differ only in numbers, so share one program.
 
     Attributes:
         members: Their positions among all candidates.
-        data: Groups that take the same data hold the same object.
+        data: Batches that take the same data hold the same object.
     """
 
     members: list[int]
@@ -90,13 +89,15 @@ class _CandidateData:
         return derivation(lambda: self.leaves(self.bind_again(), True))
 
 
-def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) -> list[Group]:
+def bind(
+    models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None
+) -> list[CandidateBatch]:
     """Checks each model against the data, and groups those that can be batched."""
 
     def bind_again(model: Model | Candidate) -> Data:
-        return made(model).bind(copy.copy(inputs), init)[1]
+        return made(model).bind(inputs.isolated(), init)[1]
 
-    batches: dict[Hashable, list[tuple[int, Bound, Data, Predictor]]] = {}
+    by_structure: dict[Hashable, list[tuple[int, Bound, Data, Predictor]]] = {}
     by_features: dict[int, list[_CandidateData]] = {}
     reordered = column_order("offset", inputs.offset_columns, "y", inputs.targets)
     for position, model in enumerate(models):
@@ -112,15 +113,15 @@ def bind(models: Sequence[Model | Candidate], inputs: Inputs, init: Any = None) 
         if match is new:
             known.append(new)
         key = signature(bound), predictor.classes, id(match)
-        batches.setdefault(key, []).append((position, bound, match.data, predictor))
-    groups = []
-    for entries in batches.values():
+        by_structure.setdefault(key, []).append((position, bound, match.data, predictor))
+    batches = []
+    for entries in by_structure.values():
         members, bounds, datas, predictors = map(list, zip(*entries, strict=True))
-        groups.append(Group(members, Batch.of(bounds), datas[0], predictors))
-    return groups
+        batches.append(CandidateBatch(members, Batch.of(bounds), datas[0], predictors))
+    return batches
 
 
-def places(groups: Sequence[Group]) -> tuple[tuple[int, int], ...]:
-    """Each candidate's group, and its position in that group."""
-    place = {m: (g, i) for g, group in enumerate(groups) for i, m in enumerate(group.members)}
+def places(batches: Sequence[CandidateBatch]) -> tuple[tuple[int, int], ...]:
+    """Each candidate's batch, and its position in that batch."""
+    place = {m: (g, i) for g, batch in enumerate(batches) for i, m in enumerate(batch.members)}
     return tuple(place[member] for member in range(len(place)))

@@ -13,8 +13,8 @@ from jaxml._core.display import path_name
 from jaxml._input import tables
 from jaxml._input.checks import require
 from jaxml._programs import jit
-from jaxml._runtime.precision import exact_matmul, following, to_device
-from jaxml._runtime.staging import Staged, stage
+from jaxml._programs.staging import Staged, stage
+from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 
 
 class Landscape:
@@ -52,7 +52,7 @@ class Landscape:
 
     def values(self, points: np.ndarray) -> np.ndarray:
         """The function at each row."""
-        with following(self.leaves) as precision:
+        with precision_for(self.leaves) as precision:
             points = precision.cast(points)
             function = stage(lambda point: self._value(self._tree(point)), points[0])
             return np.asarray(_each(*to_device((function, points))), float)
@@ -73,7 +73,7 @@ class Landscape:
             new = point + jnp.concatenate([jnp.ravel(a) for a in jax.tree.leaves(change)]), memory
             return jax.tree.map(lambda a, like: jnp.asarray(a, like.dtype), new, (point, state))
 
-        with following(self.leaves) as precision:
+        with precision_for(self.leaves) as precision:
             first = precision.cast(first)
             init = stage(lambda point: optimizer.init(self._tree(point)), first)
             rest = _run(*to_device((init, stage(step, first, init.shape), first)), steps)

@@ -11,7 +11,7 @@ from jaxml import conjugate
 from jaxml._input import tables
 from jaxml._input.checks import one_of, require
 from jaxml._math.quantiles import tail_of
-from jaxml._runtime.precision import following
+from jaxml._runtime.precision import precision_for
 from jaxml.inference._conjugate import Conjugate
 from jaxml.plot._canvas import GREY, canvas, concrete, legend, titles
 from jaxml.plot._labels import vector
@@ -177,7 +177,7 @@ def _exact(before: Any, after: Any, grid: np.ndarray | None, tail: float) -> _Cu
 def _on_grid(
     prior: Callable[[Any], Any], likelihood: Callable[[Any], Any], grid: np.ndarray, tail: float
 ) -> _Curves:
-    with following(grid), np.errstate(divide="ignore", invalid="ignore"):
+    with precision_for(grid), np.errstate(divide="ignore", invalid="ignore"):
         logs = np.array(
             [[np.sum(np.asarray(f(v))) for v in grid] for f in (prior, likelihood)], float
         )

@@ -106,7 +106,7 @@ class Impute(Step):
         fills = np.zeros(len(places), numbers.dtype)
         if not isinstance(self.strategy, str):
             fills += self.strategy
-        elif (needed := np.flatnonzero(gaps | inputs.lasting)).size:
+        elif (needed := np.flatnonzero(gaps | inputs.context.keep_fits)).size:
             statistic = _means if self.strategy == "mean" else _medians
             fills = put(fills, needed, host(statistic(numbers[:, needed], inputs.training_weight)))
         if self.indicator and not is_traced(weight := inputs.training_weight):

@@ -15,9 +15,9 @@ from jaxml._input.frames import Frame
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array, on_host
 from jaxml._math.rows import with_weight
+from jaxml._programs.staging import abstract, map_rows, stage
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import abstract, map_rows, stage
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.preprocessing._polynomial import Polynomial
 from jaxml.preprocessing._step import Learnt, Step

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jaxml._data.inputs import Inputs
+from jaxml._data.read_inputs import read_inputs
 from jaxml._runtime.params import Parts
-from jaxml._runtime.precision import following
+from jaxml._runtime.precision import precision_for
 from jaxml._runtime.trees import host
 from jaxml.fitting._api import is_minimum
 from jaxml.models._custom.distribution import Distribution
@@ -24,14 +25,14 @@ _DISTRIBUTION = "name", "fixed", "size", "labels"
 
 @contextlib.contextmanager
 def _reading(rows: Any, params: Parts) -> Iterator[Inputs]:
-    with following(params.free) as precision:
-        yield Inputs(precision, rows[0], offset=rows[1])
+    with precision_for(params.free) as precision:
+        yield read_inputs(precision, rows[0], offset=rows[1])
 
 
 def _predicted(predictor: CustomPredictor, params: Parts, rows: Any) -> Any:
     with _reading(rows, params) as inputs:
         # Made-up integers may overflow or be out of range, which only rows with weight must not.
-        inputs.weight = np.zeros_like(inputs.weight)
+        inputs = dataclasses.replace(inputs, weight=np.zeros_like(inputs.weight))
         return host(predictor.predict(params, inputs))
 
 

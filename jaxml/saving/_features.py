@@ -9,9 +9,9 @@ import numpy as np
 from jaxml._data.encoding import Encoding, Levels
 from jaxml._data.factors import Factor
 from jaxml._input.tables import names_or_positions
-from jaxml._runtime.precision import exact_matmul, following, to_device
+from jaxml._programs.staging import abstract, map_rows
+from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.snapshots import recall, snapshot
-from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.trees import host
 from jaxml.preprocessing._features import Features
 from jaxml.preprocessing._formula.step import Evaluated
@@ -86,7 +86,7 @@ def _write_step(step: Learnt, out: Writer) -> dict[str, Any]:
 
 @exact_matmul
 def _mapped(step: Mapped, rows: np.ndarray) -> Any:
-    with following(rows):
+    with precision_for(rows):
         return host(map_rows(*to_device((recall(step.traces, step.flat, abstract(rows, 1)), rows))))
 
 
@@ -104,7 +104,7 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
         source(node["probe"]),
         {"function": "function", "preprocessor": "Preprocessor"}[kind],
     )
-    with following(rows):
+    with precision_for(rows):
         if kind == "function":
             mapped = Mapped(required(like, RowFunction, "your function in preprocess").function)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._runtime.precision import following
+from jaxml._runtime.precision import precision_for
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import host
 from jaxml.families._custom import Custom
@@ -24,7 +24,7 @@ _OPTIONS = "l2", "l1", "standardize", "intercept", "classes"
 
 
 def _linked(family: Family, snapshots: Snapshots, z: np.ndarray) -> Any:
-    with following(z) as precision:
+    with precision_for(z) as precision:
         return host(precision.cast(host(family)).fitted_output(z, snapshots))
 
 
@@ -53,7 +53,7 @@ def _read_family(node: Any, source: Reader, like: Any) -> tuple[Family, Snapshot
         return read_part(FAMILIES, node, source), {}
     family, z = required(like, GLM, "your family").family, source(node["probe"])
     require(type(family).__name__ == node["class"], "its family")
-    with following(z):
+    with precision_for(z):
         snapshots = family.link_snapshots(z.dtype) if isinstance(family, Custom) else {}
     link = functools.partial(_linked, family, snapshots)
     require_outputs(link, z, source(node["outputs"]), "the inverse link")

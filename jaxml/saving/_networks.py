@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxml._runtime.precision import following, to_device
+from jaxml._programs.staging import abstract, map_rows
+from jaxml._runtime.precision import precision_for, to_device
 from jaxml._runtime.snapshots import snapshot
-from jaxml._runtime.staging import abstract, map_rows
 from jaxml._runtime.trees import host
 from jaxml.models._custom.mlp import MLP, Layer, NetworkPredictor
 from jaxml.saving._features import read_features, write_features
@@ -17,7 +17,7 @@ from jaxml.saving._values import Reader, Writer
 
 
 def _activated(predictor: NetworkPredictor, rows: np.ndarray) -> Any:
-    with following(rows):
+    with precision_for(rows):
         return host(map_rows(*to_device((predictor.network(rows.dtype).activations[0], rows))))
 
 
@@ -50,7 +50,7 @@ def read(node: Any, source: Reader, like: Any) -> tuple[NetworkPredictor, list[L
         function = required(like, MLP, "your activation").activation
     else:
         function = ACTIVATIONS[activation["name"]]
-    with following(layers):
+    with precision_for(layers):
         traces = [snapshot(function, abstract(a.bias)) if own else () for a in layers[:-1]]
     features = read_features(node["features"], source, like, len(layers[0].weight))
     rest = shape, node["output"], source(node["classes"])

@@ -10,13 +10,13 @@ import numpy as np
 from jaxml._core.contracts import Model
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
-from jaxml._input.checks import count, is_traced, one_of
+from jaxml._input.checks import count, one_of
 from jaxml._runtime import devices
 from jaxml._runtime import progress as bars
 from jaxml._runtime.trees import host
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
-from jaxml.models._groups import Candidate, Group, all_in_float32, any_learns, bind
+from jaxml.models._groups import Candidate, CandidateBatch, all_in_float32, any_learns, bind
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
@@ -24,6 +24,7 @@ from jaxml.selection._penalty_grids import resolved
 from jaxml.selection._read_folds import folds_for, read_groups
 from jaxml.selection._read_metrics import named_metrics
 from jaxml.selection._result import CrossValidation
+from jaxml.selection._rounds import Plan
 
 
 def cross_validate(
@@ -88,35 +89,27 @@ def cross_validate(
         ) as inputs,
         bars.bar(progress),
     ):
-        n, inputs.key, inputs.lasting = inputs.real_n, key, "fits" in keep
-        labels = inputs.groups = inputs.padded(Folds.everything(n, read_groups(groups, n))).groups
+        n = inputs.real_n
+        labels = inputs.padded(Folds.everything(n, read_groups(groups, n))).groups
+        inputs = inputs.using(key=key, groups=labels, keep_fits="fits" in keep)
         given = folds_for(folds, models[0], inputs)
         splits = inputs.padded(given)
-        inputs.groups = splits.groups if labels is None else labels
+        inputs = inputs.using(groups=splits.groups) if labels is None else inputs
         check_folds(splits, inputs)
         learns = any_learns(models, inputs)
-        with inputs.within(splits.trains(0) if learns else None):
-            axes = resolved(axes, model, inputs, None if learns else splits)  # type: ignore[arg-type]
-            models = candidates(model, axes)
-            batches = bind(models, inputs)
+        first = inputs.within(splits.trains(0) if learns else None)
+        axes = resolved(axes, model, first, None if learns else splits)  # type: ignore[arg-type]
+        models = candidates(model, axes)
+        batches = bind(models, first)
 
-        def rebind(fold: int) -> list[Group]:
-            with inputs.within(splits.trains(fold)):
-                return bind(models, inputs) if fold else batches
+        def rebind(fold: int) -> list[CandidateBatch]:
+            return bind(models, inputs.within(splits.trains(fold))) if fold else batches
 
         splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
-        inputs.valid = inputs.valid & whole
+        valid = inputs.valid & whole
         keys = _training.seed_keys(key, seeds, batches)
-        result = evaluate(
-            batches,
-            splits,
-            keys,
-            axes,
-            functions,
-            keep,
-            inputs.valid,
-            rebind=rebind if learns else None,
-        )
+        plan = Plan(keys, functions, keep, valid, influence=True)
+        result = evaluate(batches, splits, axes, plan, rebind if learns else None)
         warn_of_failures(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
         if result.fits is not None:
             fits = dataclasses.replace(
@@ -161,7 +154,5 @@ def check_folds(folds: Folds, inputs: Inputs) -> None:
     if folds.k < inputs.real_n:
         sides["held-out"] = folds.totals(counts.astype("int32")) > 0
     for side, filled in sides.items():
-        if is_traced(filled):
-            inputs.valid = inputs.valid & filled.all()
-        elif not filled.all():
+        if not inputs.holds(filled):
             raise ValueError(f"folds has no {side} row with weight in fold {np.argmin(filled)}.")

@@ -9,10 +9,7 @@ import numpy as np
 
 from jaxml._core.contracts import Model
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import column, count_rows, read_features
-from jaxml._input import tables
 from jaxml._input.checks import is_traced, require
-from jaxml._input.indexes import require_one_order
 from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
 from jaxml._runtime.copies import like
@@ -21,7 +18,7 @@ from jaxml.fitting._training import reading
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
-from jaxml.selection._read_folds import depends_on_rows, folds_for, read_folds, read_groups
+from jaxml.selection._read_folds import folds_for, read_groups
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._splits import draws
 
@@ -72,18 +69,15 @@ def learning_curve(
         raise ValueError(
             f"learning_curve takes no {unfit.pop()}. To choose a candidate, use jm.tune."
         )
-    require_one_order(x=x, y=y, folds=folds, groups=options.get("groups"))
-    n = count_rows(read_features(x))
-    if is_traced(options.get("weight")):
+    weight, groups = options.get("weight"), options.pop("groups", None)
+    if is_traced(weight):
         raise ValueError("learning_curve counts the rows with weight, so weight must be concrete.")
-    weighted, labelled = (_nonzero(name, options.get(name), n) for name in ("weight", "labelled"))
-    counted = Counted(weighted & labelled, weighted & labelled)
-    groups = read_groups(options.pop("groups", None), n)
-    if depends_on_rows(folds):
-        with reading(x, y, options.get("weight"), labelled=options.get("labelled")) as inputs:
-            inputs.key, inputs.groups = key, groups
-            folds = folds_for(folds, model, inputs)
-    splits = grouped("folds", read_folds(folds, n), groups, counted)[0]
+    with reading(x, y, weight, None, options.get("labelled"), folds=folds, groups=groups) as inputs:
+        groups = read_groups(groups, inputs.n)
+        folds = folds_for(folds, model, inputs.using(key=key, groups=groups))
+    n, weighted = inputs.n, inputs.all_weight > 0
+    scored = weighted if is_traced(inputs.weight) else inputs.weight > 0
+    splits = grouped("folds", folds, groups, Counted(scored, scored))[0]
     trains, tests = splits.masks()
     trains = trains & weighted[None]
     draw = draws(key, 1, n, 0)[0]
@@ -120,13 +114,3 @@ def learning_curve(
         )
 
     return dataclasses.replace(gather(results), train=gather([result.train for result in results]))
-
-
-def _nonzero(name: str, values: Any, n: int) -> np.ndarray:
-    """Which rows an optional argument does not rule out. A traced one rules out none here."""
-    if values is None or is_traced(values):
-        return np.ones(n, bool)
-    values = column(name, host(tables.numbers(name, values)))
-    if len(values) != n:
-        raise ValueError(f"{name} has {len(values)} rows but x has {n}.")
-    return values != 0

@@ -16,40 +16,30 @@ from jaxml._math.arrays import namespace
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import Batch, identical, signature
 from jaxml.metrics._scoring import declared, scoring_of
-from jaxml.models._groups import Group, places
+from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
-from jaxml.selection._read_metrics import Metrics
 from jaxml.selection._result import CrossValidation
 from jaxml.selection._rounds import Plan, Rebind, in_grid_order, run, scored_weights
 
 
 def evaluate(
-    groups: Sequence[Group],
-    folds: Folds,
-    keys: Any,
-    grid: Grid,
-    metrics: Metrics,
-    keep: Sequence[str] = (),
-    valid: Any = True,
-    influence: bool = True,
-    rebind: Rebind | None = None,
+    batches: Sequence[CandidateBatch], folds: Folds, grid: Grid, plan: Plan, rebind: Rebind | None
 ) -> CrossValidation:
     """Cross-validates. A fold with no weight on either side is left out of the means.
 
-    Without `influence`, the scores must not be differentiated in a weight of 0. With `rebind`,
-    each fold has its own candidates, and `groups` only describe them.
+    With `rebind`, each fold has its own candidates, and `batches` only describe them.
     """
-    weights = scored_weights(groups)
-    score_empty_folds = influence and is_traced(weights) and folds.k == folds.n
-    plan = Plan(keys, metrics, keep, valid, influence, score_empty_folds)
-    (joined, kept), sides = run(groups, folds, plan, rebind), plan.sides(folds)
-    coverage = _coverage(groups, weights, sides)
+    weights, metrics, keep = scored_weights(batches), plan.metrics, plan.keep
+    score_empty_folds = plan.influence and is_traced(weights) and folds.k == folds.n
+    plan = plan._replace(score_empty_folds=score_empty_folds)
+    (joined, kept), sides = run(batches, folds, plan, rebind), plan.sides(folds)
+    coverage = _coverage(batches, weights, sides)
     filled, worst = coverage["filled"], joined["status"].max(axis=2)
-    status = worst * (filled if valid is True else filled | ~valid)
+    status = worst * (filled if plan.valid is True else filled | ~plan.valid)
     directions = [(n, getattr(declared(f), "higher_is_better", None)) for n, f in metrics.items()]
-    classes, loss = classes_of(p for g in groups for p in g.predictors), loss_name(groups)
+    classes, loss = classes_of(p for g in batches for p in g.predictors), loss_name(batches)
     symmetric = [name for name, metric in metrics.items() if is_symmetric(metric, classes)]
 
     def on_grid(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
@@ -83,7 +73,7 @@ def evaluate(
             symmetric=(*["loss"] * (loss == LOG_LOSS), *symmetric),
         )
 
-    extras: dict[str, Any] = {"targets": _checksum(groups, weights)}
+    extras: dict[str, Any] = {"targets": _checksum(batches, weights)}
     if score_empty_folds:
         means = {n: s for n, s in joined["test"].items() if n == "loss" or scoring_of(metrics[n])}
         extras["limits"] = averaged(means, usable(worst) & joined["evaluated"])
@@ -96,7 +86,9 @@ def evaluate(
     return dataclasses.replace(result("test"), **extras)
 
 
-def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Folds]) -> Any:
+def _coverage(
+    batches: Sequence[CandidateBatch], weights: list[Any], sides: dict[str, Folds]
+) -> Any:
     """Which folds count and, for each side, their weights and how often they score a row.
 
     The arrays lead with the candidates, or with an axis of 1 if all have the same weights.
@@ -118,37 +110,37 @@ def _coverage(groups: Sequence[Group], weights: list[Any], sides: dict[str, Fold
 
     if all(weight is weights[0] for weight in weights):
         return repeated(of(weights[0]), 1)
-    pairs = zip(groups, weights, strict=True)
-    return in_grid_order(groups, [repeated(of(w), len(group.members)) for group, w in pairs])
+    pairs = zip(batches, weights, strict=True)
+    return in_grid_order(batches, [repeated(of(w), len(batch.members)) for batch, w in pairs])
 
 
-def loss_name(groups: Sequence[Group]) -> str | None:
+def loss_name(batches: Sequence[CandidateBatch]) -> str | None:
     """The name of the loss that all candidates share, or None if they differ."""
-    losses = [Batch(g.models.stacked.loss_identity, g.models.size) for g in groups]
-    names = {group.models[0].loss_name for group in groups}
+    losses = [Batch(g.models.stacked.loss_identity, g.models.size) for g in batches]
+    names = {batch.models[0].loss_name for batch in batches}
     first = losses[0][0]
     if is_traced(losses):
-        same = all(signature(batch[0]) == signature(first) for batch in losses)
+        same = all(signature(each[0]) == signature(first) for each in losses)
     else:
-        same = all(identical(batch[i], first) for batch in losses for i in range(batch.size))
+        same = all(identical(each[i], first) for each in losses for i in range(each.size))
     return names.pop() if same and len(names) == 1 else None
 
 
-def _checksum(groups: Sequence[Group], weights: list[Any]) -> int | None:
+def _checksum(batches: Sequence[CandidateBatch], weights: list[Any]) -> int | None:
     """Of each candidate's scored targets, whatever the order of the classes."""
-    if is_traced([group.data.y for group in groups], weights):
+    if is_traced([batch.data.y for batch in batches], weights):
         return None
     sums = []
-    for group, weight in zip(groups, weights, strict=True):
-        parts = [np.asarray(leaf)[weight > 0] for leaf in jax.tree.leaves(group.data.y)]
-        order = ranks(classes_of(group.predictors[:1]))
+    for batch, weight in zip(batches, weights, strict=True):
+        parts = [np.asarray(leaf)[weight > 0] for leaf in jax.tree.leaves(batch.data.y)]
+        order = ranks(classes_of(batch.predictors[:1]))
         if order != sorted(order) and parts[0].ndim == 1:
             parts = [np.take(order, parts[0].astype(int))]
         with np.errstate(over="ignore"):
             sums.append(zlib.crc32(b"".join(part.astype(np.float32).tobytes() for part in parts)))
     if len(set(sums)) == 1:
         return sums[0]
-    return zlib.crc32(repr([sums[group] for group, _ in places(groups)]).encode())
+    return zlib.crc32(repr([sums[batch] for batch, _ in places(batches)]).encode())
 
 
 def _arrange(predictions: Any, status: Any, folds: Folds, grid: Grid) -> Any:

@@ -4,7 +4,6 @@ Many of them can fit the folds' noise, so the descent stops early. It is first r
 set aside in turn, and then on all the folds for as many steps as served those folds best.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -22,12 +21,12 @@ from jaxml._input.domains import POSITIVE
 from jaxml._input.tables import by_position
 from jaxml._math.arrays import namespace
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import frozen, host, select, static, take
 from jaxml.fitting import _training
-from jaxml.models._groups import Group, bind, made
+from jaxml.models._groups import CandidateBatch, bind, made
 from jaxml.selection._classes import classes_of
 from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
@@ -87,12 +86,12 @@ class _Binding:
 
         return _Binding(stage(traced, values), *found[0])
 
-    def __call__(self, values: Values) -> list[Group]:
+    def __call__(self, values: Values) -> list[CandidateBatch]:
         leaves = (
             a if b is None else b for a, b in zip(self.traced(values), self.constant, strict=True)
         )
         pairs, no_predictor = jax.tree.unflatten(self.structure, leaves), cast(Any, None)
-        return [Group([0], models, data, [no_predictor]) for models, data in pairs]
+        return [CandidateBatch([0], models, data, [no_predictor]) for models, data in pairs]
 
 
 class _Scores(NamedTuple):
@@ -121,20 +120,19 @@ def descended(
         )
     counts = host(inputs.training_weight) > 0
     trains, tests = (mask & counts[None] for mask in host(folds).masks())
-    learns = model.learns(inputs)
+    learns, context = model.learns(inputs), inputs.context
 
     def bound(values: Values) -> Any:
-        own, found = copy.copy(inputs), []  # Its caches must not keep this trace's arrays.
-        own.lasting = False
-        for rows in trains if learns else [inputs.training]:
-            # A fold with no rows is dropped, but its steps must still have some to learn from.
-            with own.within(namespace(rows).where(rows.any(), rows, counts) if learns else rows):
-                found += bind([make(**values)], own, init)
-        return [(each.models, each.data) for each in found]
+        inner = inputs.isolated().using(keep_fits=False)
+        # A fold with no rows is dropped, but its steps must still have some to learn from.
+        filled = (namespace(rows).where(rows.any(), rows, counts) for rows in trains)
+        by_fold = map(inner.within, filled if learns else [context.training])
+        batches = (bind([make(**values)], each, init)[0] for each in by_fold)
+        return [(each.models, each.data) for each in batches]
 
-    keys = _training.seed_keys(inputs.key, 1, groups)
+    keys = _training.seed_keys(context.key, 1, groups)
     aside = np.arange(len(folds))[-_MOST_SET_ASIDE:]
-    masks = trains, tests, folds.groups if inputs.groups is None else inputs.groups
+    masks = trains, tests, folds.groups if context.groups is None else context.groups
     arrays = to_device((_Binding.of(bound, first), first, masks, np.append(aside, -1), keys))
     paths, scores, sound = host(_paths(*arrays, steps=start.steps))
     if not is_traced(sound) and not sound[-1].all():
@@ -212,7 +210,7 @@ def _held_out(
     folds = Folds((tests & (within | own[:, None])).astype("int32") - 1, 1, trains & within, labels)
     groups = binding(values)
     rebind = (lambda fold: [groups[fold]]) if len(groups) > 1 else None
-    found = run(groups[:1], folds, Plan(keys, {}, (), True, False, False), rebind)[0]
+    found = run(groups[:1], folds, Plan(keys, {}, ()), rebind)[0]
     loss, status = found["test"]["loss"][0, :, 0], found["status"][0, :, 0]
     weight = groups[0].data.scored.weight
     weight = folds.totals(weight).astype(loss.dtype) * (folds.training_counts(weight > 0) > 0)

@@ -15,7 +15,7 @@ from jaxml._runtime.trees import frozen, host, signature, static, take
 from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
-from jaxml.models._groups import Candidate, Group, bind
+from jaxml.models._groups import Candidate, CandidateBatch, bind
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.selection._classes import classes_of, positive_of, titled
@@ -25,10 +25,10 @@ from jaxml.selection._penalty_grids import l1_grid, resolved
 from jaxml.selection._rounds import in_grid_order
 
 
-def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[Group]:
+def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[CandidateBatch]:
     groups = bind(models, inputs)
 
-    def kind(group: Group) -> Any:
+    def kind(group: CandidateBatch) -> Any:
         model = group.predictors[0].model  # type: ignore[attr-defined]
         return signature(group.models[0]), model.classes, id(model.features.steps)
 

@@ -25,7 +25,7 @@ from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, host, take
 from jaxml.families._family import rows_last
 from jaxml.fitting import _training
-from jaxml.models._groups import Candidate, Group, bind
+from jaxml.models._groups import Candidate, CandidateBatch, bind
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.model import GLM
 from jaxml.models._linear.predictor import LinearPredictor
@@ -36,7 +36,7 @@ from jaxml.solvers._glm.exact import Exact
 _SIZES = {"l1": 50, "l2": 20, "group": 30}
 
 
-def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group, GLM]:
+def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[CandidateBatch, GLM]:
     """The model on the training rows, and as a fit would keep it."""
     (group,) = bind([model], inputs)
     if not isinstance(predictor := group.predictors[0], LinearPredictor):
@@ -49,7 +49,7 @@ def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[Group
 
 def _per_unit(
     make: Callable[..., Model], keyword: str, kinds: tuple[str, ...], inputs: Inputs, caller: str
-) -> tuple[Group, str, Array]:
+) -> tuple[CandidateBatch, str, Array]:
     """The bound model, which of the `kinds` of penalty a keyword sets, and each term's factor."""
     (group, once), (_, twice) = (
         _bound(Candidate(make, {keyword: value}), inputs, caller) for value in (1.0, 2.0)
@@ -70,7 +70,7 @@ def _per_unit(
 
 
 def _least_zeroing(
-    group: Group, factors: Array, inputs: Inputs, blocks: Any = None
+    group: CandidateBatch, factors: Array, inputs: Inputs, blocks: Any = None
 ) -> tuple[Array, Array]:
     """The least `l1` that zeroes all that it penalises, and whether that is known.
 
@@ -145,7 +145,7 @@ def _largest_slope(
     blocks: Any,
 ) -> Array:
     """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
-    xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).counted()
+    xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).drop_zero_weight()
     objective = LinearObjective.of(model, dataclasses.replace(data, x=data.x[0]))
     z = rows_last(linear_predictor(Coefficients(*params[:2]), data.x[1], data.offset))[None]
     gradient = objective.at(0 * objective.column, z).gradient
@@ -160,7 +160,7 @@ def _largest_slope(
 @exact_matmul
 def _curvature(model: PenalizedLoss, data: Data) -> Array:
     """The loss's mean curvature for a unit of weight, at the first intercept."""
-    xp, data = namespace(data), data.counted()
+    xp, data = namespace(data), data.drop_zero_weight()
     rows, share = Rows.of(data.x, data), data.weight / data.weight.sum()
     level = rows.start(model, share)
     z = xp.nan_to_num(level, neginf=-30, posinf=30)[:, None] + rows.offset
@@ -179,7 +179,11 @@ def _ridge_range(
     Large counts have a large curvature, but their coefficients are no smaller, so the best ridge
     is no stronger. The lower end therefore takes a curvature of at most 1.
     """
-    xp, n, data = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype), data.counted()
+    xp, n, data = (
+        namespace(data),
+        (data.weight > 0).sum(dtype=data.weight.dtype),
+        data.drop_zero_weight(),
+    )
     scaling = data.x.moments(data.weight, model.intercept)
     used = scaling.varies & (factors > 0)
     sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
@@ -202,8 +206,7 @@ def resolved(
         counted = host(inputs.training_weight) > 0
         rows = counted & host(folds).ever_trains(counted)
         # Folds that leave no row are refused later, by name.
-        with inputs.within(namespace(rows).where(rows.any(), rows, counted)):
-            return resolved(grid, make, inputs)
+        inputs = inputs.within(namespace(rows).where(rows.any(), rows, counted))
     for name in grid.auto:
         ends, caller = [], f"grid[{name!r}] = 'auto'"
         for keywords in grid.with_axis(name, [1.0]).candidates():
@@ -215,7 +218,7 @@ def resolved(
             if kind != "l2":
                 blocks = group.predictors[0].model.group_lasso if kind == "group" else None  # type: ignore[attr-defined]
                 top, ok = _least_zeroing(group, factors, inputs, blocks)
-                inputs.valid = inputs.valid & ok if is_traced(ok) else inputs.valid
+                inputs.holds(ok)
                 # The top grows with the curvature, and the noise in a slope only with its root.
                 excess = namespace(curvature).fmax(curvature, 1) ** 0.5
                 ends.append((top, top * _default_ratio(group.data) / excess))
@@ -261,7 +264,7 @@ def l1_grid(
         [4.0, 2.0, 1.0]
     """
     with _training.reading(x, y, weight, offset, labelled) as inputs:
-        inputs.without_influence_at_zero()
+        inputs = inputs.without_influence_at_zero()
         parameters = inspect.signature(model).parameters.values() if callable(model) else ()
         if callable(model) and any(p.name == "l1" or p.kind == p.VAR_KEYWORD for p in parameters):
             group, _, factors = _per_unit(model, "l1", ("l1",), inputs, "l1_grid")

@@ -34,7 +34,8 @@ def folds_for(folds: Any, model: Model | Candidate, inputs: Inputs) -> Folds:
         return _from_splitter(folds, inputs)
     if not is_whole(folds):
         return read_folds(folds, inputs.real_n)
-    if inputs.key is None:
+    key, groups = inputs.context.key, inputs.context.groups
+    if key is None:
         raise ValueError(
             f"key is missing, and {folds} folds are drawn at random. Pass key=jax.random.key(0) "
             f"or, to keep the rows in order, the folds jm.kfold(None, {inputs.real_n}, {folds})."
@@ -43,9 +44,9 @@ def folds_for(folds: Any, model: Model | Candidate, inputs: Inputs) -> Folds:
     codes, counts = host(made(model).class_codes(inputs)), host(inputs.training_weight) > 0
     # The other rows are a stratum of their own, so that their labels move no training row.
     strata = namespace(codes, counts).where(counts, 0 if codes is None else codes, MOST_CLASSES)
-    groups = None if inputs.groups is None else inputs.groups[real]
+    groups = None if groups is None else groups[real]
     k = count("folds", folds, 2)
-    return kfold(inputs.key, inputs.real_n, k, stratify=strata[real], groups=groups)
+    return kfold(key, inputs.real_n, k, stratify=strata[real], groups=groups)
 
 
 def is_whole(folds: Any) -> bool:
@@ -66,20 +67,21 @@ def depends_on_rows(folds: Any) -> bool:
 
 def _from_splitter(splitter: Any, inputs: Inputs) -> Folds:
     """Shows it the training rows alone, as a search inside scikit-learn's cross-validation does."""
-    if is_traced(inputs.training, inputs.groups):
+    training, groups = inputs.context.training, inputs.context.groups
+    if is_traced(training, groups):
         raise ValueError(
             "A splitter in folds needs concrete groups and outer folds. Make them outside of jit, "
             "or pass a number of folds."
         )
     real = np.ones(inputs.n, bool) if inputs.layout is None else inputs.layout.real
-    trains = real if inputs.training is None else real & host(inputs.training)
+    trains = real if training is None else real & host(training)
     rows = np.flatnonzero(trains)
     # Most splitters only count the rows, so they can split data that they cannot be shown.
-    x: Any = inputs._source if inputs.layout is None else None
+    x: Any = inputs.source if inputs.layout is None else None
     shown = isinstance(x, np.ndarray | jax.Array) or is_into_dataframe(x) or is_into_series(x)
     x = rows_of(host(x), rows) if shown and not is_traced(x) else np.empty((len(rows), 0))
     y = None if is_traced(inputs.raw_y) else targets_of(inputs.raw_y, rows)
-    groups = None if inputs.groups is None else host(inputs.groups)[rows]
+    groups = None if groups is None else host(groups)[rows]
     try:
         folds = read_folds(list(splitter.split(x, y, groups)), len(rows))
     except (TypeError, ValueError) as error:

@@ -12,20 +12,20 @@ from jaxml._core.contracts import Model, Work
 from jaxml._core.display import Table, Tabular, entries, entry_names
 from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
-from jaxml._data.inputs import Inputs, read_features, read_tree
 from jaxml._data.integers import check_integers
+from jaxml._data.read_inputs import read_features, read_inputs, read_tree
 from jaxml._input import tables
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order
 from jaxml._math.arrays import namespace
 from jaxml._math.quantiles import tail_of
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged, abstract, stage
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import Precision, following, to_device
-from jaxml._runtime.staging import Staged, abstract, stage
+from jaxml._runtime.precision import Precision, precision_for, to_device
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
@@ -198,12 +198,12 @@ def _resample(
 
 
 def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) -> BiasVariance:
-    with following(jnp.zeros(()) if data is None else data) as precision:
+    with precision_for(jnp.zeros(()) if data is None else data) as precision:
         one = abstract(keys, 1)
         if data is None:
             function = stage(lambda key, _: estimator(sample(key)), one, None)
         else:
-            inputs = Inputs(precision, data)
+            inputs = read_inputs(precision, data)
             data = to_device(inputs.x)
             function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
             whole = stage(estimator, data)
@@ -283,7 +283,7 @@ def _of_model(
         if simulated:
             # Binding all samples as one data set checks and encodes them in one go.
             joined = jax.tree.map(lambda a: a.reshape(repeats * n, *a.shape[2:]), drawn)
-            together = Inputs(precision, *joined)
+            together = read_inputs(precision, *joined)
             _, rows, overall = model.bind(together)
             valid = together.valid
             if overall.classes != predictor.classes:
@@ -292,7 +292,7 @@ def _of_model(
         models = with_fresh_metrics(group.models)
         work = Work(models, group.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
         params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
-        new = Inputs(precision, read_features(tables.with_columns(at, inputs.columns), "at"))
+        new = read_inputs(precision, read_features(tables.with_columns(at, inputs.columns), "at"))
 
         def predict(params: Any, status: Any) -> Any:
             raw = jax.vmap(lambda params: predictor.predict(params, new))(to_device(params))

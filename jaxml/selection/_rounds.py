@@ -17,18 +17,17 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import namespace
 from jaxml._runtime import progress
-from jaxml._runtime.failures import failures_zeroed
+from jaxml._runtime.failures import replaced
 from jaxml._runtime.trees import Batch, host, identical, is_float, stack
 from jaxml.fitting import _training
-from jaxml.models._groups import Group, places
+from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._added_losses import added_losses
-from jaxml.selection._choosing import Choosing
 from jaxml.selection._fits import Kept
 from jaxml.selection._read_metrics import Metrics
-from jaxml.selection._scores import HeldOut
+from jaxml.selection._scores import Choosing, HeldOut
 
 # The candidates, as they bind to one fold's training rows.
-Rebind = Callable[[int], Sequence[Group]]
+Rebind = Callable[[int], Sequence[CandidateBatch]]
 Trained = tuple[Work, Solution]
 
 # Two folds of fewer rows than this only contend for the interpreter.
@@ -36,18 +35,19 @@ _WORTH_A_THREAD = 5000
 
 
 class Plan(NamedTuple):
-    """What to do with the folds: see `evaluate`.
+    """What to do with the folds.
 
     Attributes:
+        influence: Whether the scores may be differentiated in a weight of 0.
         score_empty_folds: Whether leave-one-out's folds of weight 0 need scores.
     """
 
     keys: Any
     metrics: Metrics
     keep: Collection[str]
-    valid: Any
-    influence: bool
-    score_empty_folds: bool
+    valid: jax.Array | bool = True
+    influence: bool = False
+    score_empty_folds: bool = False
 
     def sides(self, folds: Folds) -> dict[str, Folds]:
         """The rows to score."""
@@ -63,30 +63,30 @@ class _Scored(NamedTuple):
 
 
 def run(
-    groups: Sequence[Group], folds: Folds, plan: Plan, rebind: Rebind | None
+    batches: Sequence[CandidateBatch], folds: Folds, plan: Plan, rebind: Rebind | None
 ) -> tuple[dict[str, Any], list[Kept]]:
     """The results, which lead with `(candidates, folds)`, and the fits if they are to be kept."""
     if rebind is None:
         scored = []
-        for number, weight in enumerate(scored_weights(groups)):
-            trained = _train(groups, number, folds, plan)
-            scored.append(_score(groups[number], weight, folds, plan, *trained))
-        return _in_one_result(groups, scored)
+        for number, weight in enumerate(scored_weights(batches)):
+            trained = _train(batches, number, folds, plan)
+            scored.append(_score(batches[number], weight, folds, plan, *trained))
+        return _in_one_result(batches, scored)
 
-    def train_fold(batches: Sequence[Group], only: Folds) -> list[Trained]:
-        return [_train(batches, number, only, plan) for number in range(len(batches))]
+    def train_fold(rebound: Sequence[CandidateBatch], only: Folds) -> list[Trained]:
+        return [_train(rebound, number, only, plan) for number in range(len(rebound))]
 
     parts, kept, layers = [], [], [None] * len(folds.ids)
-    together = threads.cores() if _share_cores(groups, folds) else 1
+    together = threads.cores() if _share_cores(batches, folds) else 1
     chunks = np.array_split(np.arange(len(folds)), max(1, len(folds) // together))
     for number, members in enumerate(chunk.tolist() for chunk in chunks):
         rounds = [(rebind(fold), folds.only(fold)) for fold in members]
         with progress.part(number, len(chunks)):
             solved = threads.parallel(lambda each: train_fold(*each), rounds)
-        for fold, (batches, only), results in zip(members, rounds, solved, strict=True):
-            each = zip(batches, scored_weights(batches), results, strict=True)
+        for fold, (rebound, only), results in zip(members, rounds, solved, strict=True):
+            each = zip(rebound, scored_weights(rebound), results, strict=True)
             scored = [_score(batch, weight, only, plan, *result) for batch, weight, result in each]
-            part, fits = _in_one_result(batches, scored)
+            part, fits = _in_one_result(rebound, scored)
             if "predictions" in part:
                 layer, new = fold // folds.k, part.pop("predictions")
                 overlay = functools.partial(_overlaid, only.tests(0))
@@ -97,11 +97,11 @@ def run(
     return _joined(parts) | predictions, kept
 
 
-def _share_cores(groups: Sequence[Group], folds: Folds) -> bool:
+def _share_cores(batches: Sequence[CandidateBatch], folds: Folds) -> bool:
     """Whether folds can train side by side. JAX's settings, and so binding, keep to one thread."""
     plain = (
         _training.stays_on_host(g, folds) and not isinstance(g.models.stacked, Choosing)
-        for g in groups
+        for g in batches
     )
     return folds.n >= _WORTH_A_THREAD and all(plain)
 
@@ -130,24 +130,26 @@ def _with_even_curves(parts: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any
     return [part | {"curves": jax.tree.map(pad, part["curves"])} for part in parts]
 
 
-def _train(groups: Sequence[Group], number: int, folds: Folds, plan: Plan) -> Trained:
+def _train(batches: Sequence[CandidateBatch], number: int, folds: Folds, plan: Plan) -> Trained:
     """Trains one of the batches, as its share of the progress bar."""
-    group, watch, keep_fits = groups[number], None, "fits" in plan.keep
+    batch, watch, keep_fits = batches[number], None, "fits" in plan.keep
     if "curves" in plan.keep:
         plain = plan._replace(keep=set(plan.keep) - {"predictions"}, score_empty_folds=False)
-        watch = functools.partial(_scores, group, scored_weights([group])[0], folds, plain)
-    with progress.part(number, len(groups)):
-        return _training.train(group, folds, plan.keys, plan.valid, lasting=keep_fits, watch=watch)
+        watch = functools.partial(_scores, batch, scored_weights([batch])[0], folds, plain)
+    with progress.part(number, len(batches)):
+        return _training.train(
+            batch, folds, plan.keys, plan.valid, keep_fits=keep_fits, watch=watch
+        )
 
 
 def _scores(
-    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
+    batch: CandidateBatch, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
 ) -> dict[str, Any]:
-    """One group's statuses, and its scores on each side."""
-    params, predictor = solution.params, group.predictors[0]
+    """One batch's statuses, and its scores on each side."""
+    params, predictor = solution.params, batch.predictors[0]
     if is_traced(params):
         ok = usable(solution.status)
-        params = jax.tree.map(lambda a: failures_zeroed(ok, a) if is_float(a) else a, params)
+        params = jax.tree.map(lambda a: replaced(ok, a, 0.0) if is_float(a) else a, params)
     part = {"status": host(solution.status)}
     models = Batch(work.models.stacked.for_scoring(), work.models.size)
     coupled = models[0].couples_scores
@@ -168,32 +170,32 @@ def _scores(
 
 
 def _score(
-    group: Group, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
+    batch: CandidateBatch, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
 ) -> _Scored:
     """All that is kept of a trained batch."""
-    scores = _scores(group, weight, folds, plan, work, solution)
+    scores = _scores(batch, weight, folds, plan, work, solution)
     if "fits" not in plan.keep:
         return _Scored(scores, None, None)
     solution = _training.with_objective(work, dataclasses.replace(solution, curves=None))
-    first = group.predictors[0].seen(work.training(0))
-    rest = (group.predictors[0].seen(work.training(fold)) for fold in range(1, len(folds)))
+    first = batch.predictors[0].seen(work.training(0))
+    rest = (batch.predictors[0].seen(work.training(fold)) for fold in range(1, len(folds)))
     return _Scored(scores, host(solution), None if first is None else stack([first, *rest]))
 
 
 def _in_one_result(
-    groups: Sequence[Group], scored: Sequence[_Scored]
+    batches: Sequence[CandidateBatch], scored: Sequence[_Scored]
 ) -> tuple[dict[str, Any], list[Kept]]:
     parts, solutions, seen = zip(*scored, strict=True)
-    results = in_grid_order(groups, _with_even_curves(parts))
+    results = in_grid_order(batches, _with_even_curves(parts))
     if solutions[0] is None:
         return results, []
-    where = places(groups)
-    predictors = tuple(groups[group].predictors[position] for group, position in where)
+    where = places(batches)
+    predictors = tuple(batches[batch].predictors[position] for batch, position in where)
     return results, [Kept(solutions, seen, predictors, where)]
 
 
-def scored_weights(groups: Sequence[Group]) -> list[Any]:
-    """The weights by which each group is scored. Equal ones are one object."""
+def scored_weights(batches: Sequence[CandidateBatch]) -> list[Any]:
+    """The weights by which each batch is scored. Equal ones are one object."""
     seen: list[tuple[Any, Any]] = []
 
     def of(data: Data) -> Any:
@@ -204,7 +206,7 @@ def scored_weights(groups: Sequence[Group]) -> list[Any]:
         seen.append((parts, host(Data(None, None, parts[0], None, parts[1])).scored.weight))
         return seen[-1][1]
 
-    return [of(group.data) for group in groups]
+    return [of(batch.data) for batch in batches]
 
 
 def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
@@ -223,9 +225,9 @@ def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
     return dataclasses.replace(work, data=data.weighted(weight)), evaluated
 
 
-def in_grid_order(groups: Sequence[Group], parts: Sequence[Any]) -> Any:
-    """Joins pytrees that lead with each group's members into one that leads with all candidates."""
+def in_grid_order(batches: Sequence[CandidateBatch], parts: Sequence[Any]) -> Any:
+    """Joins pytrees that lead with each batch's members into one that leads with all candidates."""
     if len(parts) == 1:
         return parts[0]
-    order = np.argsort(np.concatenate([group.members for group in groups]))
+    order = np.argsort(np.concatenate([batch.members for batch in batches]))
     return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves)[order], *parts)

@@ -1,5 +1,6 @@
 """Scores fitted models on the rows that their folds held out."""
 
+import abc
 import copy
 import dataclasses
 import functools
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.contracts import Predictor, Work
+from jaxml._core.contracts import Bound, Predictor, Work
 from jaxml._data.folds import Blocks
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
@@ -29,14 +30,13 @@ from jaxml._math.arrays import (
     weighted_sum,
 )
 from jaxml._programs import jit, transforming
+from jaxml._programs.staging import Staged, stage
 from jaxml._runtime import memory
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import Staged, stage
 from jaxml._runtime.trees import Batch, host, is_float, stack, take
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.selection import _influence
-from jaxml.selection._choosing import Choosing
 from jaxml.selection._influence import first_for_others
 from jaxml.selection._metric_scores import built_in_scores, call_declared, flattened, fold_outputs
 from jaxml.selection._read_metrics import Metrics
@@ -44,6 +44,14 @@ from jaxml.selection._read_metrics import Metrics
 # A linear model's blocks are scored together, up to about this many numbers at once.
 _FLOATS_AT_ONCE = 2**20
 _HOST_BLOCK = 2048
+
+
+class Choosing(Bound):
+    """A model whose fits each choose among candidates, which may read `y` differently."""
+
+    @abc.abstractmethod
+    def targets(self, params: Any, data: Data) -> tuple[list[Any], Any]:
+        """The distinct targets, and for each of a batch of fits, the position of its own."""
 
 
 class HeldOut:

@@ -21,12 +21,13 @@ from jaxml._runtime.trees import Batch, frozen, host, signature, stack, static, 
 from jaxml.fitting import _training
 from jaxml.fitting._advice import listed
 from jaxml.metrics._scoring import scoring_of
-from jaxml.models._groups import Group
-from jaxml.selection._choosing import Choosing
+from jaxml.models._groups import CandidateBatch
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped, keep_together
 from jaxml.selection._read_metrics import named_metrics
+from jaxml.selection._rounds import Plan
+from jaxml.selection._scores import Choosing
 
 Places = tuple[tuple[int, int], ...]
 
@@ -155,7 +156,7 @@ class Selecting(Solver):
     grid: Grid
     rule: Rule
     predictors: tuple[Predictor, ...]
-    rebind: Callable[[Any], list[Group]] | None = static()
+    rebind: Callable[[Any], list[CandidateBatch]] | None = static()
     keeps_scores: bool = static()
     record: Any = None
 
@@ -190,7 +191,7 @@ class Selecting(Solver):
         self, model: BoundTuned, data: Data, keys: Any, labels: Any, valid: Any, lone: bool
     ) -> tuple[Solution, set[str]]:
         groups = [
-            Group(
+            CandidateBatch(
                 [m for m, place in enumerate(model.places) if place[0] == g],
                 batch,
                 model.data_of(g, data),
@@ -203,11 +204,9 @@ class Selecting(Solver):
         valid = valid & whole
         metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
         rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
-        inner = evaluate(groups, folds, keys, self.grid, metrics, (), valid, False, rebind)
-        name, worst = (
-            next(iter(metrics), "loss"),
-            inner.status.reshape(len(self.grid), -1).max(axis=1),
-        )
+        inner = evaluate(groups, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
+        name = next(iter(metrics), "loss")
+        worst = inner.status.reshape(len(self.grid), -1).max(axis=1)
         xp = namespace(inner)
         if xp is np and not (inner.weight > 0).any():
             raise ValueError(
@@ -216,18 +215,15 @@ class Selecting(Solver):
                 "than the first outer fold does."
             )
         inner = _informative(inner, name)
-        hopeless = xp is np and not usable(worst).any()
-        index = (
-            np.int32(0)
-            if hopeless
-            else inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
-        )
+        index = np.int32(0)
+        if xp is not np or usable(worst).any():
+            index = inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
         chosen, position = xp.asarray(model.places)[index]
         refits = []
         for group in groups:
             one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
             alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
-            trained = _training.train(*alone, lasting=self.keeps_scores)
+            trained = _training.train(*alone, keep_fits=self.keeps_scores)
             refits.append(take(host(_training.with_objective(*trained)), (0, 0, 0)))
         params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
         reports = [dataclasses.replace(refit, params=None) for refit in refits]
@@ -240,19 +236,16 @@ class Selecting(Solver):
         lost = xp.where(usable(worst[index]), int(Status.BAD_INPUT), worst[index])
         won = xp.isfinite(inner.mean[name].ravel()[index])
         status = xp.where(won, report.status, lost).astype("int32")
-        labels = self.grid.labels()
-        failed = (
-            set()
-            if is_traced(worst)
-            else {f"{labels[i]} ({Status(worst[i])})" for i in np.flatnonzero(~usable(worst))}
-        )
+        names = self.grid.labels()
+        losers = () if is_traced(worst) else np.flatnonzero(~usable(worst))
+        failed = {f"{names[i]} ({Status(worst[i])})" for i in losers}
         # Each outer fold has other targets, and their solutions are stacked.
         scores = (
             self.record or dataclasses.replace(inner, targets=None) if self.keeps_scores else None
         )
         return dataclasses.replace(report, params=params, status=status, selection=scores), failed
 
-    def _within(self, folds: Folds, outer: Array, fold: int) -> list[Group]:
+    def _within(self, folds: Folds, outer: Array, fold: int) -> list[CandidateBatch]:
         """The candidates for one of its folds, among the `outer` training rows."""
         assert self.rebind is not None
         rows, found = host(folds.trains(fold)), []
@@ -268,9 +261,8 @@ class Selecting(Solver):
 def _informative(result: Any, name: str) -> Any:
     """Leaves out folds that score no candidate, such as those of one class, unless all are so."""
     xp, scores = namespace(result), result.scores[name].reshape(len(result.axes), -1)
-    blank = (~xp.isfinite(scores)).all(axis=0) & usable(result.status.reshape(scores.shape)).all(
-        axis=0
-    )
+    fitted = usable(result.status.reshape(scores.shape))
+    blank = (fitted & ~xp.isfinite(scores)).all(axis=0)
     weight = xp.where(blank.reshape(*[1] * (result.weight.ndim - 1), -1), 0, result.weight)
     left = weight.sum(axis=-1, keepdims=True) > 0
     return dataclasses.replace(result, weight=xp.where(left, weight, result.weight))

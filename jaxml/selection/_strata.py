@@ -30,14 +30,14 @@ def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> 
         Each row's stratum, from 0, and whether those are runs of numbers with few rows each.
     """
     if stratify is None:
-        return np.zeros(n, np.int32), np.False_
+        return np.zeros(n, np.int32), np.array(False)
     values = host(tables.read("stratify", stratify))
     if is_float(values):
         require(values == values, "stratify", values, "have no missing values")
         size = {"size": values.size} if is_traced(values) else {}
         values = namespace(values).unique(values, return_inverse=True, **size)[1]
     if values.dtype.kind not in "iu" or categories_of("stratify", stratify).levels:
-        return numbered("stratify", values, n), np.False_
+        return numbered("stratify", values, n), np.array(False)
     ids = numbered("stratify", values, n)
     xp = namespace(ids)
     sizes = jnp.bincount(ids, length=n) if xp is jnp else np.bincount(ids)
@@ -54,7 +54,7 @@ def read_strata(stratify: Any, n: int, parts: int, width: int, members: Any) -> 
     return xp.where(binned, bins, xp.arange(len(sizes)))[ids], small
 
 
-def _of_groups(ids: np.ndarray, members: np.ndarray, width: int) -> np.ndarray:
+def _of_groups(ids: Array, members: np.ndarray, width: int) -> np.ndarray:
     """Bins whole groups by their rows' mean rank, with at least `width` groups in each bin."""
     means = np.bincount(members, ids) / np.bincount(members)
     bins = np.clip(len(means) // width, 1, _BINS_FOR_GROUPS)

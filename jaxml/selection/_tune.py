@@ -44,7 +44,7 @@ class Tuned(Model):
     def learns(self, inputs: Inputs) -> bool:
         drawn = bool(self.grid.auto) or self.start is not None or depends_on_rows(self._folds)
         # A fit that is kept must know which levels its own training rows had.
-        kept = inputs.lasting and inputs.has_labels
+        kept = inputs.context.keep_fits and inputs.has_labels
         return drawn or kept or _groups.any_learns(candidates(self.make, self.grid), inputs)
 
     def class_codes(self, inputs: Inputs) -> Any:
@@ -57,40 +57,42 @@ class Tuned(Model):
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         inputs.require_in_order(inner_folds=self._folds)
         folds = inputs.padded(folds_for(self._folds, candidates(self.make, self.grid)[0], inputs))
-        grid, outer, record = resolved(self.grid, self.make, inputs, folds), inputs.training, None
+        grid, record = resolved(self.grid, self.make, inputs, folds), None
         if self.start is not None:
             grid, record = descended(self.start, self.make, folds, inputs, init)
         models = candidates(self.make, grid)
-        groups = _groups.bind(models, inputs, init)
+        batches = _groups.bind(models, inputs, init)
 
-        def rebind(rows: Any) -> list[_groups.Group]:
-            with inputs.within(rows if outer is None else rows & outer):
-                return _groups.bind(models, inputs, init)
+        def rebind(rows: Any) -> list[_groups.CandidateBatch]:
+            outer = inputs.context.training
+            return _groups.bind(
+                models, inputs.within(rows if outer is None else rows & outer), init
+            )
 
-        places = _groups.places(groups)
-        predictors = tuple(groups[group].predictors[position] for group, position in places)
+        places = _groups.places(batches)
+        predictors = tuple(batches[batch].predictors[position] for batch, position in places)
         first = max(predictors, key=lambda predictor: len(predictor.classes or ()))
         if len({(p.kind, None if p.kind == "clusters" else p.classes) for p in predictors}) > 1:
             raise ValueError("tune's candidates must all predict the same kind of output.")
-        distinct = {id(group.data): group.data for group in groups}
-        sources = tuple(list(distinct).index(id(group.data)) for group in groups)
-        forms = tuple(own.weighted(_share(own, inputs)) for own in distinct.values())
-        data = Data(forms, groups[0].data.y, inputs.all_weight, None, inputs.labelled)
+        distinct = {id(batch.data): batch.data for batch in batches}
+        sources = tuple(list(distinct).index(id(batch.data)) for batch in batches)
+        forms = tuple(each.weighted(_share(each, inputs)) for each in distinct.values())
+        data = Data(forms, batches[0].data.y, inputs.all_weight, None, inputs.labelled)
         targets = tuple(
-            next(i for i, form in enumerate(forms) if identical(form.y, group.data.y))
-            for group in groups
+            next(i for i, form in enumerate(forms) if identical(form.y, batch.data.y))
+            for batch in batches
         )
         solver = Selecting(
             folds,
             grid,
             self.rule,
-            tuple(g.predictors[0] for g in groups),
+            tuple(g.predictors[0] for g in batches),
             rebind if _groups.any_learns(models, inputs) else None,
-            inputs.lasting,
-            record if inputs.lasting else None,
+            inputs.context.keep_fits,
+            record if inputs.context.keep_fits else None,
         )
-        batches, name = tuple(group.models for group in groups), loss_name(groups)
-        bound = BoundTuned(batches, solver, places, sources, targets, first.kind, name)
+        stacked, name = tuple(batch.models for batch in batches), loss_name(batches)
+        bound = BoundTuned(stacked, solver, places, sources, targets, first.kind, name)
         return (
             bound,
             data,
@@ -104,8 +106,8 @@ def _share(data: Data, inputs: Inputs) -> Any:
         return None
     if data.weight is inputs.weight and inputs.labelled is not None:
         return inputs.labelled
-    own, whole = host((data.weight, inputs.all_weight))
-    return own / namespace(whole).where(whole > 0, whole, 1)
+    weight, whole = host((data.weight, inputs.all_weight))
+    return weight / namespace(whole).where(whole > 0, whole, 1)
 
 
 @frozen

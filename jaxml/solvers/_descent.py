@@ -16,10 +16,10 @@ from jaxml._input.checks import callables, count, is_traced, require
 from jaxml._input.domains import BELOW_ONE
 from jaxml._math.arrays import namespace, scan
 from jaxml._programs import transforming
+from jaxml._programs.staging import abstract
 from jaxml._runtime import progress as bars
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.options import hyperparameter
-from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import Batch, frozen, host, select, static, take
 from jaxml.solvers._checkpoint import Checkpoint, Progress, going_on, revalidated
 from jaxml.solvers._cost import Cost
@@ -43,7 +43,7 @@ class Descent(OneByOne):
         full_batches: Whether each epoch's short last batch is left out.
         leg: If the call is run in parts, the steps or epochs in each.
         earlier: One fit's checkpoint, from an earlier call or the last leg.
-        lasting: Whether that fit is to leave one.
+        keep_fits: Whether that fit is to leave one.
     """
 
     optimizer: Any = static()
@@ -60,7 +60,7 @@ class Descent(OneByOne):
     full_batches: bool = static(default=False)
     leg: int | None = static(default=None)
     earlier: Checkpoint | None = None
-    lasting: bool = static(default=False)
+    keep_fits: bool = static(default=False)
 
     @property
     def random(self) -> bool:
@@ -113,7 +113,7 @@ class Descent(OneByOne):
         leg = 1 if self.in_epochs else min(batches, self.length)
         model, legs = work.models.stacked, -(-self.length // leg)
         model = dataclasses.replace(model, solver=dataclasses.replace(model.solver, leg=leg))
-        parts = dataclasses.replace(work, models=Batch(model, work.models.size), lasting=True)
+        parts = dataclasses.replace(work, models=Batch(model, work.models.size), keep_fits=True)
 
         def advance(found: Solution, number: Any) -> tuple[Solution, Any]:
             with bars.part(0 if transforming() else int(number), legs):
@@ -125,13 +125,15 @@ class Descent(OneByOne):
         history, validation = jax.tree.map(
             lambda leaf: leaf.reshape(*work.shape, -1)[..., : self.length], costs
         )
-        checkpoint = found.checkpoint if work.lasting else None
+        checkpoint = found.checkpoint if work.keep_fits else None
         return dataclasses.replace(
             found, history=history, validation=validation, checkpoint=checkpoint, curves=curves
         )
 
     def for_fit(self, work: Work, place: tuple[Any, ...]) -> "Descent":
-        return dataclasses.replace(self, earlier=take(work.checkpoint, place), lasting=work.lasting)
+        return dataclasses.replace(
+            self, earlier=take(work.checkpoint, place), keep_fits=work.keep_fits
+        )
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
         init_key, loop_key, split_key = jax.random.split(key, 3)
@@ -141,7 +143,7 @@ class Descent(OneByOne):
         loop = Loop(self, problem, data, validation_rows, loop_key)
         end, (history, validation) = loop.run(self._start(loop, key), self.leg or self.length)
         resumed = self.earlier is not None and not self.leg
-        noisy = self.lasting and (self.batch_size or _TYPICAL_BATCH) < _TYPICAL_BATCH
+        noisy = self.keep_fits and (self.batch_size or _TYPICAL_BATCH) < _TYPICAL_BATCH
         end, objective = loop.concluded(end, thorough=resumed or noisy)
         last, sound = end.result(loop.stepper), end.last_cost <= end.iterate.ceiling
         sound = (sound & jnp.isfinite(objective)) | (end.rounds < self.length)
@@ -158,7 +160,7 @@ class Descent(OneByOne):
             objective,
             history,
             validation=validation,
-            checkpoint=Checkpoint.of(end, loop.stepper, self.in_epochs) if self.lasting else None,
+            checkpoint=Checkpoint.of(end, loop.stepper, self.in_epochs) if self.keep_fits else None,
         )
 
     def _start(self, loop: Loop, key: jax.Array) -> Progress:

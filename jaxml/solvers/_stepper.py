@@ -11,7 +11,8 @@ import numpy as np
 from jaxml._core.user_losses import returned_scalar
 from jaxml._input.checks import is_traced
 from jaxml._programs.draws import with_verbatim_draws
-from jaxml._runtime.staging import Staged, abstract_key, stage
+from jaxml._programs.staging import Staged, stage
+from jaxml._runtime.keys import abstract_key
 from jaxml._runtime.trees import frozen, is_float, is_plain, static
 from jaxml.solvers._protocols import Optimizer, is_random, reseeded
 

@@ -1,5 +1,7 @@
 """Data as users hold it, and the errors for data that is wrong."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxml as jm
 from jaxml import models
+from jaxml.fitting._training import reading
 
 X, Y = simulate("logistic")
 TABLE = pd.DataFrame(X, columns=list("abcd"), index=2 * np.arange(N))
@@ -78,3 +81,29 @@ def spoil(array, value, index=3):
 def test_errors_name_the_argument_and_the_cause(changes, message):
     with pytest.raises(ValueError, match=message):
         jm.cross_validate(**{"model": MODEL, "x": X, "y": Y, "folds": FOLDS} | changes)
+
+
+def test_binding_leaves_the_inputs_as_they_were():
+    x, y = np.arange(12.0).reshape(6, 2) ** 0.5, np.array(["b", "a", "a", "b", "a", "b"])
+    kept = jm.fit(models.logistic(l2=1.0), x, y).predictor.model
+    with reading(x, y) as inputs:
+        before = dict(vars(inputs))
+        fold = inputs.within(np.arange(6) < 4)
+        kept.bind(fold)
+        kept.bind(inputs)
+    assert vars(inputs).keys() == before.keys()
+    assert all(getattr(inputs, name) is value for name, value in before.items())
+    assert (inputs.training_weight.sum(), fold.training_weight.sum()) == (6, 4)
+    assert fold.labels is inputs.labels
+    with pytest.raises(AttributeError, match="cannot assign"):
+        inputs.weight = None
+
+
+def test_a_traced_check_counts_for_every_fold_but_not_beyond_an_inner_trace():
+    def valid(value):
+        with reading(np.ones(3)) as inputs:
+            jax.eval_shape(lambda a: inputs.isolated().holds(a < 0), value)
+            inputs.within(np.arange(3) < 2).require(value > 0, "value", value, "be positive")
+            return inputs.valid
+
+    assert jax.vmap(valid)(jnp.array([1.0, -1.0])).tolist() == [True, False]

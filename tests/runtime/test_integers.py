@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose
 import jaxml as jm
 from jaxml import families, likelihoods, losses, metrics, models, preprocessing
 from jaxml._data import integers
-from jaxml._data.inputs import Inputs
+from jaxml._data.read_inputs import read_inputs
+from jaxml._programs.staging import abstract, stage
 from jaxml._runtime.precision import Precision
-from jaxml._runtime.staging import abstract, stage
 
 NARROW = [np.int8, np.uint8, np.int16, np.uint32, np.uint64]
 A, B = np.array([120, 3, 100, 7]), np.array([5, 110, 101, 0])
@@ -45,7 +45,7 @@ def test_traced_narrow_labels_among_many_classes():
 
 
 def check(function, rows, weight):
-    inputs = Inputs(Precision(np.dtype("float32"), True), rows)
+    inputs = read_inputs(Precision(np.dtype("float32"), True), rows)
     integers.check_integers(inputs, "x", stage(function, abstract(rows, 1)), (), (rows,), weight)
 
 

@@ -17,10 +17,10 @@ from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
 from jaxml._input.checks import callables, one_of
 from jaxml._math.output import Kind
-from jaxml._runtime.keys import fixed_key
+from jaxml._programs.staging import abstract, stage
+from jaxml._runtime.keys import abstract_key, fixed_key
 from jaxml._runtime.params import CHANGES_STATE, split
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom import space as _space
 from jaxml.models._custom.functions import FunctionModel, Traced

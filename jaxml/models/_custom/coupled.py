@@ -14,9 +14,9 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
 from jaxml._math.output import Kind
-from jaxml._runtime.keys import fixed_key
+from jaxml._programs.staging import Staged, abstract, stage
+from jaxml._runtime.keys import abstract_key, fixed_key
 from jaxml._runtime.params import Parts
-from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, static, take
 from jaxml.models._custom.functions import FunctionModel, Traced
 from jaxml.models._custom.space import Space

@@ -1,6 +1,5 @@
 """A distribution of the rows of `x`, as a model with no targets."""
 
-import copy
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -20,8 +19,8 @@ from jaxml._input import domains, tables
 from jaxml._input.checks import is_traced
 from jaxml._input.indexes import RowLabels, require_one_order, row_labels
 from jaxml._math.arrays import namespace
+from jaxml._programs.staging import abstract
 from jaxml._runtime.snapshots import Snapshots
-from jaxml._runtime.staging import abstract
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.models._custom.constructor import Custom, custom
 from jaxml.models._custom.recipes import RECIPES, Params
@@ -105,9 +104,7 @@ class Distribution(Model):
             trials = trials_of(self.fixed["trials"], self.index, inputs)
             inputs.require((y <= trials) | ignored, "The sample", y, "not exceed trials")
             y = namespace(y, trials).stack([y, trials + 0 * y], axis=1)
-        rows = copy.copy(inputs)
-        rows.x = y
-        return rows
+        return inputs.isolated(x=y)
 
     def _sized(self, inputs: Inputs) -> "Distribution":
         if self.name != "categorical" or self.size is not None:

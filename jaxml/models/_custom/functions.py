@@ -16,10 +16,11 @@ from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
 from jaxml._input.checks import callables
 from jaxml._math.output import Kind
+from jaxml._programs.staging import Staged, abstract, stage
+from jaxml._runtime.keys import abstract_key
 from jaxml._runtime.params import Parts, Skeleton, all_float32, split
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
-from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom.padding import require_weights_used
 from jaxml.models._custom.staged import BoundFunctions, CustomPredictor, Forward, Functions

@@ -21,10 +21,10 @@ from jaxml._input.checks import count, one_of
 from jaxml._input.domains import BELOW_ONE, NONNEGATIVE, as_array
 from jaxml._math.output import Kind
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gaussian

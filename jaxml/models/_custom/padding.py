@@ -5,9 +5,9 @@ import jax.numpy as jnp
 
 from jaxml._data.inputs import Inputs
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.staging import Staged
 from jaxml._runtime.trees import agree, host, take
 
 # Rows of weight 0 add exact zeros, so only a step that sorts its rows should differ at all.
@@ -17,12 +17,11 @@ _ROUNDING = 1e-4
 def require_weights_used(learn: Staged, inputs: Inputs) -> None:
     """Gives half the rows weight 0, and requires that what they hold changes nothing."""
     unmoved = host(_ignores_padding(*to_device((learn, inputs.x, inputs.weight))))
-    if not isinstance(unmoved, jax.core.Tracer) and not unmoved:
+    if not inputs.holds(unmoved):
         raise ValueError(
             "preprocess learns from rows of weight 0, which only pad a fold. Its fit(x, weight) "
             "must use the weights, as jnp.average(x, 0, weight) does."
         )
-    inputs.valid = inputs.valid & unmoved
 
 
 @jit

@@ -23,11 +23,11 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import vmap
 from jaxml._math.output import Kind
 from jaxml._programs import jit
+from jaxml._programs.staging import Staged, abstract, map_rows
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts, Skeleton, unchanging
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
-from jaxml._runtime.staging import Staged, abstract, map_rows
 from jaxml._runtime.trees import frozen, static
 from jaxml.models._custom.space import Space
 

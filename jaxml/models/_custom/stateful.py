@@ -13,9 +13,9 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import callables
 from jaxml._math.output import Kind
-from jaxml._runtime.keys import fixed_key
+from jaxml._programs.staging import Staged, abstract, stage
+from jaxml._runtime.keys import abstract_key, fixed_key
 from jaxml._runtime.params import Carried, Parts, Skeleton, carried, split, unchanging
-from jaxml._runtime.staging import Staged, abstract, abstract_key, stage
 from jaxml._runtime.trees import frozen, is_float, recast, static, take
 from jaxml.models._custom.constructor import Custom, custom
 from jaxml.models._custom.functions import Traced

@@ -130,7 +130,7 @@ class BoundLinear(Bound):
     ) -> Array:
         if absent is not None or self.family.couples_rows:
             return super().objectives(models, params, data, absent)
-        data, shape = data.counted(), params.intercept.shape[:2]
+        data, shape = data.drop_zero_weight(), params.intercept.shape[:2]
         which = models.indices.repeat(shape[1])
         fits = jax.tree.map(lambda leaf: leaf.reshape(len(which), *leaf.shape[2:]), params)
 

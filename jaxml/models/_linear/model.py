@@ -17,7 +17,6 @@ from jaxml._data.reading import shaped, shaped_offset
 from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
 from jaxml._input.checks import is_traced
-from jaxml._input.labels import Categories
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array
 from jaxml._objective.model import PenalizedLoss
@@ -87,7 +86,7 @@ class GLM(Model):
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         features, x = self._design(inputs)
         if self.features is not None and self.classes is not None:
-            inputs.categories = Categories(self.classes, ordered=True)
+            inputs = inputs.with_classes(self.classes)
         stage = Stager(inputs, self.snapshots)
         family, y, classes = self.family.bind(inputs, self.classes, stage)
         offset = shaped_offset(inputs, family.shape, classes, inputs.targets)

@@ -123,7 +123,7 @@ def _with_extra(work: Work, params: Coefficients) -> LinearParams:
     """Adds the family's extra parameters to each optimum of its profile loss."""
 
     def of_fold(fold: Array) -> LinearParams:
-        data = work.models[0].revealing(None, work.training(fold), work.absent).counted()
+        data = work.models[0].revealing(None, work.training(fold), work.absent).drop_zero_weight()
 
         def of_model(item: tuple[Array, Coefficients]) -> LinearParams:
             extra, fit = work.models[item[0]].family.extra, item[1]

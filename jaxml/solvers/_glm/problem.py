@@ -44,7 +44,7 @@ class Problems:
 
     def training(self, fold: Array) -> Data:
         """One fold's training rows."""
-        data = self.data.weighted(self.data.weight * self.folds.trains(fold)).counted()
+        data = self.data.weighted(self.data.weight * self.folds.trains(fold)).drop_zero_weight()
         rows, weight = self.without_repeats(data, data.weight)
         return rows.weighted(weight)
 

@@ -196,7 +196,7 @@ def _without_kinks(problems: Problems) -> Array:
 @portable
 def _resolve_blocks(problems: Problems) -> Array:
     """Which models have a quadratic form that is not too stiff for the shared routes."""
-    whole = single.Fold.of(problems, problems.data.counted())
+    whole = single.Fold.of(problems, problems.data.drop_zero_weight())
     models = problems.models
     return loop_map(lambda index: resolves_blocks(whole.objective(models[index])), models.indices)
 

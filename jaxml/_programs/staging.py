@@ -1,15 +1,24 @@
-"""Traces a function into a program of its operations, and the numbers that it closes over."""
+"""Turns a user's Python function into a pytree, so that `jit` can cache on what it computes.
 
+`jit` knows a function by its identity. A fresh closure or Optax optimiser would then recompile,
+and a function whose globals changed would run stale. Here the function is traced on every call.
+The operations become the pytree's structure, and every number that it closed over becomes a leaf.
+Two closures that differ only in numbers share one program and can be stacked into a batch.
+"""
+
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.extend import core
 
+from jaxml._input.checks import is_traced
 from jaxml._programs import fingerprints, indices, jaxprs
-from jaxml._programs.cache import nested
+from jaxml._programs.cache import jit, nested
 from jaxml._programs.closures import require_current_width
 from jaxml._programs.guards import with_early_guards
 from jaxml._programs.jaxprs import Atom, Operand
@@ -19,54 +28,25 @@ class Program:
     """A jaxpr that equals any other with the same operations and derivative rules.
 
     Attributes:
-        jaxpr: Its operands are the constants and then the arguments' leaves. Pickling drops it.
+        jaxpr: Its operands are the constants and then the arguments' leaves.
         arguments: The shapes and dtypes at which it was traced.
         results: The structure of its results.
-        constants: How many of its operands are constants.
         x64: Whether JAX's 64-bit mode was on.
         matmul: JAX's default precision of matrix products, as it was.
         has_variable_index: Whether it has an index that is not a constant.
+        was_pickled: Whether it has lost its jaxpr so, and can only be compared by its `checksum`.
     """
+
+    was_pickled = False
 
     def __init__(
         self, jaxpr: core.Jaxpr, arguments: tuple[Any, ...], results: Any, has_variable_index: bool
     ) -> None:
         self.jaxpr, self.arguments, self.results = jaxpr, arguments, results
-        self.constants = len(jaxpr.invars) - len(jax.tree.leaves(arguments))
         self.has_variable_index = has_variable_index
         self.x64, self.matmul = jax.enable_x64.value, jax.default_matmul_precision.value
         self.key = fingerprints.describe(jaxpr), results, self.x64
         self.hash = hash(self.key)
-
-    def __call__(self, *operands: Operand) -> Any:
-        flat = jaxprs.as_function(self.jaxpr)(*self.cast(operands))
-        return jax.tree.unflatten(self.results, flat)
-
-    def cast(self, operands: Sequence[Operand]) -> list[Operand]:
-        """Operands in the dtypes at which it was traced."""
-        return list(map(_cast, operands, self.jaxpr.invars))
-
-    @property
-    def shape(self) -> Any:
-        """The shapes and dtypes of the results."""
-        avals: list[Any] = [var.aval for var in self.jaxpr.outvars]
-        shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-        return jax.tree.unflatten(self.results, shapes)
-
-    @property
-    def operations(self) -> list[str]:
-        """The names of its outermost operations, other than casts."""
-        names = [eqn.primitive.name for eqn in self.jaxpr.eqns]
-        return [name for name in names if name != "convert_element_type"]
-
-    def reads(self, position: int) -> bool:
-        """Whether the argument leaf at this position leads to any result."""
-        return self.jaxpr.invars[self.constants + position] in jaxprs.live(self.jaxpr)[1]
-
-    @property
-    def was_pickled(self) -> bool:
-        """Whether it can no longer run, and can only be compared by its `checksum`."""
-        return self.jaxpr is None
 
     @functools.cached_property
     def checksum(self) -> int:
@@ -82,16 +62,69 @@ class Program:
     def __getstate__(self) -> dict[str, object]:
         summary = dict.fromkeys(("checksum", "key", "hash"), self.checksum)
         kept = {name: getattr(self, name) for name in ("arguments", "x64", "matmul")}
-        return {"jaxpr": None, **kept, **summary}
+        return {"was_pickled": True, **kept, **summary}
 
     def __deepcopy__(self, memo: object) -> "Program":
         return self
 
 
-def trace(
-    function: Callable[..., Any], arguments: tuple[Any, ...]
-) -> tuple[list[Operand], Program]:
-    """A function's constants, float literals included, and its program at abstract arguments."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Staged:
+    """A traced function. Call it with arguments shaped like those it was staged with."""
+
+    consts: list[Operand]
+    program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *args: Any) -> Any:
+        flat = jaxprs.as_function(self.program.jaxpr)(*self.operands(*args))
+        return jax.tree.unflatten(self.program.results, flat)
+
+    def operands(self, *args: Any) -> list[Operand]:
+        """The constants and the arguments, as the jaxpr takes them."""
+        return list(map(_cast, [*self.consts, *jax.tree.leaves(args)], self.program.jaxpr.invars))
+
+    @property
+    def shape(self) -> Any:
+        """The shapes and dtypes of the results."""
+        avals = [var.aval for var in self.program.jaxpr.outvars]
+        return jax.tree.unflatten(self.program.results, abstract(avals))
+
+    def digest(self) -> str:
+        """A short name for the operations and, unless they are traced, the numbers."""
+        numbers = [] if is_traced(self.consts) else list(map(_narrowed, self.consts))
+        names = [eqn.primitive.name for eqn in self.program.jaxpr.eqns]
+        operations = [name for name in names if name != "convert_element_type"]
+        return f"{zlib.crc32(repr((operations, numbers)).encode()):08x}"
+
+    def has_numbers_of(self, other: "Staged") -> bool:
+        """Whether the constants that are known agree, to the precision that any call keeps."""
+        pairs = zip(self.consts, other.consts, strict=True)
+        return all(is_traced(a, b) or _narrowed(a) == _narrowed(b) for a, b in pairs)
+
+    def reads(self, position: int) -> bool:
+        """Whether the argument leaf at this position leads to any result."""
+        jaxpr = self.program.jaxpr
+        return jaxpr.invars[len(self.consts) + position] in jaxprs.live(jaxpr)[1]
+
+
+@jit
+def map_rows(function: Staged, *rows: Any) -> Any:
+    """Applies a function of one row to each."""
+    return jax.vmap(function)(*rows)
+
+
+def abstract(tree: Any, drop: int = 0) -> Any:
+    """The shapes and dtypes of a pytree, less `drop` leading axes."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
+
+
+def stage(function: Callable[..., Any], *args: Any) -> Staged:
+    """Traces `function` at arguments with the shapes and dtypes of `args`.
+
+    A constant index that is out of range is an error.
+    """
+    arguments = abstract(args)
     with nested(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         # The lambda is new each time, which keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)
@@ -113,12 +146,13 @@ def trace(
     lifted = jaxpr.replace(constvars=[], invars=names + list(jaxpr.invars))
     lifted = lifted.replace(eqns=eqns, outvars=outvars)
     with nested():
-        return consts, Program(lifted, arguments, jax.tree.structure(shapes), has_variable_index)
+        program = Program(lifted, arguments, jax.tree.structure(shapes), has_variable_index)
+    return Staged(consts, program)
 
 
 def _detached(const: Operand) -> Operand:
     """A constant that shares nothing with an array that the user can change."""
-    if isinstance(const, jax.core.Tracer) or jaxprs.has_dtype(const, jax.dtypes.extended):
+    if is_traced(const) or jaxprs.has_dtype(const, jax.dtypes.extended):
         return const
     return np.asarray(const).view() if isinstance(const, jax.Array) else np.array(const)
 
@@ -132,6 +166,13 @@ def _with_copied_constants(eqn: core.JaxprEqn, parent: core.Jaxpr) -> core.Jaxpr
     inner = jaxprs.rewritten(inner, _with_copied_constants)
     inner = inner.replace(consts=list(map(_detached, consts)))
     return eqn.replace(params=eqn.params | {"jaxpr": inner})
+
+
+def _narrowed(const: Operand) -> Hashable:
+    """The bytes of a constant's numbers in float32."""
+    is_key = jaxprs.has_dtype(const, jax.dtypes.extended)
+    with np.errstate(over="ignore"):
+        return fingerprints.contents(const if is_key else np.asarray(const).astype(np.float32))
 
 
 def _cast(operand: Operand, var: Any) -> Operand:
