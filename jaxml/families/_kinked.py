@@ -55,14 +55,12 @@ class AtKink(Family):
         return self.family.least_loss(y)
 
     def slope(self, z: Array, y: Array) -> Array:
-        """On the kink, the subgradient that makes the slopes' mean 0, as near as may be."""
+        """It is 0 on the kink, so a group whose targets are all equal has no error."""
         xp, residual = namespace(self, z, y), (y - z).ravel()
         # Where most rows are on the kink, the median residual is itself a solver's tolerance.
-        size = xp.minimum(abs(residual) @ self.share, self._target_spread(y.ravel()))
+        size = self._residual_size(residual, self._target_spread(y.ravel()))
         zero = on_kink(residual, y.ravel(), xp.maximum(size, typical_size(residual, self.share)))
-        slope = xp.where(zero, 0, xp.where(residual > 0, *self.slopes()))
-        balance = -(slope @ self.share) / xp.maximum(zero @ self.share, np.finfo(z.dtype).tiny)
-        return xp.where(zero, xp.clip(balance, *self.slopes()), slope).reshape(z.shape)
+        return xp.where(zero, 0, xp.where(residual > 0, *self.slopes())).reshape(z.shape)
 
     def curvature(self, z: Array, y: Array) -> Array:
         """Powell's estimate of its mean: an Epanechnikov kernel of Hall and Sheather's width."""
@@ -86,15 +84,18 @@ class AtKink(Family):
         level = weighted_quantile(y, self.share, 0.5)
         deviation = xp.sqrt((residual - residual @ self.share) ** 2 @ self.share)
         deviation = xp.where(on_kink(deviation, level, _FLOOR * spread), 0, deviation)
-        size = xp.clip(abs(residual) @ self.share, _FLOOR * spread, spread)
+        size = self._residual_size(residual, spread)
         size = xp.where(self._interquartile(y) > 0, size, _DEGENERATE * spread)
         middle = self._interquartile(residual)
         tied = on_kink(middle, level, size)
         return xp.where(tied, deviation, xp.minimum(deviation, middle / 1.34))
 
+    def _residual_size(self, residual: Array, spread: Array) -> Array:
+        return namespace(self, residual).clip(abs(residual) @ self.share, _FLOOR * spread, spread)
+
     def _target_spread(self, y: Array) -> Array:
-        """A typical distance from the median, in which, unlike a residual, no solver has a part."""
-        return typical_size(y - weighted_quantile(y, self.share, 0.5), self.share)
+        """A typical distance from the quantile, to which a solver's tolerance is relative."""
+        return typical_size(y - weighted_quantile(y, self.share, self.quantile), self.share)
 
     def _interquartile(self, values: Array) -> Array:
         low, high = (weighted_quantile(values, self.share, level) for level in (0.25, 0.75))

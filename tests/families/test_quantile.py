@@ -175,3 +175,27 @@ def test_an_exact_fit_has_no_errors():
     y = X @ np.arange(4.0) + 0.7
     with pytest.raises(ValueError, match="residuals are tied"):
         jm.laplace(jm.fit(models.quantile(), X, y), X, y)
+
+
+@pytest.mark.parametrize("level, noise", [(0.1, 1000), (3, 1), (1000, 0.1)])
+@pytest.mark.parametrize("quantile", [0.3, 0.5, 0.7])
+def test_a_group_of_equal_targets_has_no_error(quantile, level, noise):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        groups = np.repeat(list("abc"), [rng.choice([40, 120, 300]), *rng.integers(45, 70, 2)])
+        y = np.where(groups == "a", level, noise * rng.normal(size=len(groups)))
+        x = pd.DataFrame({"group": groups})
+        fit = jm.fit(models.quantile(quantile, intercept=False), x, y)
+        se = jm.laplace(fit, x, y).se.coef / noise
+        assert np.isnan(se[0]) and (se[1:] > 0.02).all()
+
+
+def test_a_start_beside_many_tied_targets_reaches_the_optimum():
+    spread = np.linspace(-3000, 1000, 59), np.linspace(-500, 9000, 57)
+    x, y = np.eye(3).repeat([120, 59, 57], axis=0), np.r_[np.full(120, 0.1), *spread]
+    y[np.flatnonzero(y > 0.1)[y[y > 0.1].argmin()]] = 0.2
+    quantile = (y <= 0.1).mean() + 1e-3
+    fit = jm.fit(models.quantile(quantile, intercept=False), x, y)
+    expected = [np.quantile(y[rows > 0], quantile, method="inverted_cdf") for rows in x.T]
+    assert fit.converged and fit.steps < 40
+    assert_allclose(fit.params.coef, expected, 1e-6)

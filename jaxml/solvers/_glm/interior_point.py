@@ -172,7 +172,9 @@ def _minimize(
         )
 
     zeros = xp.zeros(free.shape, weight.dtype)
-    parts = xp.maximum(signs * (rows.y - rows.offset), 0) + scale
+    parts = xp.maximum(signs * (rows.y - rows.offset), 0)
+    # If most targets nearly tie, a start within `scale` of the boundary allows only short steps.
+    parts = parts + xp.maximum(scale, parts.sum(axis=0) @ share)
     slacks = (slopes[1] - slopes[0]) * parts[::-1] / parts.sum(axis=0, keepdims=True)
     first = _State(zeros, parts, slacks, zeros, xp.int32(0), xp.int32(Status.STEP_LIMIT))
     return while_loop(
