@@ -124,12 +124,18 @@ class Encoding:
         )
         return dataclasses.replace(self, factors=factors)
 
+    def present(self) -> np.ndarray:
+        """Which levels had a training row. If that is traced, all are taken to."""
+        if is_traced(self.shares):
+            return np.ones(self.sizes.sum(), bool)
+        return np.asarray(self.shares) > 0
+
     def estimated(self) -> np.ndarray:
         """Which terms a regression table shows: no reference, and no level without a row."""
         d = int(self.sizes.sum())
         if not self.factors:
             return np.ones(d, bool)
-        present = np.asarray(self.shares) > 0
+        present = self.present()
         shown = present | ~_factors.levels(self.factors, d)
         return shown & ~_factors.references(self.factors, present)
 
@@ -153,10 +159,7 @@ class Encoding:
     def unseen(self, frame: Frame) -> tuple[np.ndarray, list[str]]:
         """Where rows have a level with no term, and words for those that no training row had."""
         codes, notes = self._split(frame)[1], []
-        absent = (
-            np.zeros(self.sizes.sum(), bool) if is_traced(self.shares) else host(self.shares) == 0
-        )
-        flags, columns = (codes < 0) | absent[codes], frame.columns.each()
+        flags, columns = (codes < 0) | ~self.present()[codes], frame.columns.each()
         for own, rows in zip(self.levels, flags.T, strict=True):
             if rows.any():
                 notes.append(

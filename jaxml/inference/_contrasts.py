@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._core.fit import Fit
+from jaxml._data.factors import levels
+from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted
@@ -23,11 +25,13 @@ class Contrasts(NamedTuple):
         places: Each reported number's place among the fitted ones.
         firsts: The places of the first levels that are taken away, shape `(factors, outputs)`.
         shifts: Each reported number's row of `_shifts`.
+        valid: False if the fit is traced, and a level that was taken to have rows has none.
     """
 
     places: np.ndarray
     firsts: np.ndarray
     shifts: np.ndarray
+    valid: Array = np.True_
 
     @staticmethod
     def of(fit: Fit) -> "Contrasts":
@@ -53,10 +57,15 @@ class Contrasts(NamedTuple):
             by_term[whole.start : whole.stop] = gain
         firsts: list[int] = []
         for start, stop, *_ in factors:
-            if len(present := np.flatnonzero(np.asarray(encoding.shares)[start:stop])) > 1:
+            if len(present := np.flatnonzero(encoding.present()[start:stop])) > 1:
                 by_term[start:stop] = gain + (2 + len(firsts)) * outputs
                 firsts.append(start + present[0])
-        return Contrasts(places, np.add.outer(outputs * np.array(firsts, int), gain - 1), shifts)
+        contrasts = Contrasts(
+            places, np.add.outer(outputs * np.array(firsts, int), gain - 1), shifts
+        )
+        if not is_traced(encoding.shares):
+            return contrasts
+        return contrasts._replace(valid=encoding.shares[levels(encoding.factors, terms)].all())
 
     def __call__(self, array: Array) -> Array:
         """Applies the map to an array's first axis."""
@@ -64,7 +73,7 @@ class Contrasts(NamedTuple):
 
     def rows(self, index: np.ndarray) -> "Contrasts":
         """The map to some of the reported numbers."""
-        return Contrasts(self.places[index], self.firsts, self.shifts[index])
+        return self._replace(places=self.places[index], shifts=self.shifts[index])
 
     def variances(self, cov: Array) -> Array:
         """Those of the reported numbers, from a few rows of the covariance and its diagonal."""

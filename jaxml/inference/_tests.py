@@ -143,5 +143,7 @@ def wald(contrasts: Contrasts, values: Array, cov: Array, estimates: Estimates) 
     correlation, ratios = cov / errors[:, None] / errors[None], xp.where(tested, values / errors, 0)
     margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * identity
     regular = linalg.is_positive_definite(correlation - margin) & (rank > 0)
-    squares = blanked(regular, ratios @ linalg.solve_positive(correlation, ratios))
+    squares = blanked(
+        regular & contrasts.valid, ratios @ linalg.solve_positive(correlation, ratios)
+    )
     return Test.of("Wald test", squares, rank, estimates.df)

@@ -123,3 +123,12 @@ def test_an_absent_class_leaves_the_others_test(absent):
     test = errors(models.softmax(classes=4), X, y).wald("u")
     expected = errors(models.softmax(), X, GRADES).wald("u")
     assert_allclose([test.statistic, test.df], [expected.statistic, 2], 1e-6)
+
+
+@pytest.mark.parametrize("l2", [0.0, 1.0])
+def test_a_factor_is_tested_inside_jit(l2):
+    statistic, model = jax.jit(lambda result: result.wald("g").statistic), models.linear(l2)
+    y = Y.to_numpy("float32")
+    whole = errors(model, X.astype({"u": "float32"}), y)
+    assert_allclose(statistic(whole), whole.wald("g").statistic, 1e-4)
+    assert np.isnan(statistic(errors(model, X.astype({"u": "float32"}), y, 1.0 * (X["g"] != "a"))))
