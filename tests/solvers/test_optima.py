@@ -93,6 +93,19 @@ def test_a_stiff_smoothing_penalty_keeps_the_straight_line(make, dtype, strength
         assert jm.fit(make(l1=1e-3, penalty=penalty), x, y).status == Status.STALLED
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("terms, order", [(2, 1), (100, 1), (12, 2), (120, 2), (25, 3)])
+def test_a_direction_that_neither_rows_nor_form_determine(terms, order, dtype):
+    """A whole basis sums to the intercept, and differences leave its level free."""
+    rng = np.random.default_rng(terms)
+    u, differences = rng.random(1500), np.diff(np.eye(terms), order, axis=0)
+    x = np.maximum(0, 1 - abs(u[:, None] * (terms - 1) - np.arange(terms)))
+    y, form = np.sin(6 * u) + rng.normal(size=1500), 1.37 * differences.T @ differences
+    fit = jm.fit(models.linear(penalty=penalties.quadratic(form)), x.astype(dtype), y)
+    assert fit.status == Status.RANK_DEFICIENT and abs(fit.params.coef).max() < 3
+    assert_allclose(jm.predict(fit, x), x @ np.linalg.solve(x.T @ x + form, x.T @ y), atol=1e-5)
+
+
 def test_a_stiff_penalty_on_a_design_too_large_to_be_dense():
     rng, line = np.random.default_rng(2), np.vander(np.linspace(-1, 1, 60), 2)
     x, bends = sparse.random(40_000, 60, 0.02, "csr", rng=rng), np.diff(np.eye(60), 2, axis=0)

@@ -107,13 +107,22 @@ class _Axes(NamedTuple):
         orthonormal = linalg.qr(vectors)[0] * (used[:, None] == (values[None] >= -0.5))
         root = xp.diag(xp.sqrt(xp.where(null, 0, values)))
         # Rounding turns an eigenvector by more, the nearer the next eigenvalue is.
-        error = 10 * eps * abs(values[-1]) / xp.min(values, where=~null, initial=np.inf)
-        errors = xp.where(null & (values >= -0.5), xp.minimum(error, 1e-2), 0)
+        error = eps * abs(values[-1]) / xp.min(values, where=~null, initial=np.inf) / p**0.5
+        errors = xp.where(null & (values >= -0.5), xp.minimum(error, 1e-3), 0)
         return _Axes(xp.where(null[None], orthonormal, vectors), root, errors)
 
     def turned(self, rows: Array) -> Array:
         """Rows that multiply the coefficients, as rows that multiply these directions."""
         return rows if self.vectors is None else rows @ self.vectors
+
+    def sizes(self, sizes: Array) -> Array:
+        """Each direction's size before anything cancels, from those of the coefficients.
+
+        Scaled by what is left after, a direction that nothing determines would be all rounding.
+        """
+        if self.vectors is not None:
+            sizes = namespace(sizes).hypot(sizes @ abs(self.vectors), self.root.diagonal())
+        return sizes + (sizes == 0)
 
     def coefficients(self, columns: Array) -> Array:
         """Combinations of these directions, as coefficients."""
@@ -131,9 +140,9 @@ def _from_gram(model: PenalizedLoss, columns: Columns) -> Whitener:
         free, ridge = _free(model, scaling, kept), prepend_intercept(0, ridge)
         axes = _Axes.of(form, free, eps)
         matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
+        norm = axes.sizes(xp.sqrt(matrix.diagonal()))
         if form is not None:
             matrix = axes.turned(axes.turned(matrix).T) + axes.root**2
-        norm = xp.sqrt(matrix.diagonal() + (matrix.diagonal() == 0))
         values, vectors = linalg.eigh(matrix / xp.outer(norm, norm))
         live = values > floor * values[-1]
         along, stretch = vectors / norm[:, None], xp.where(live, values**-0.5, 0)[None]
@@ -163,13 +172,13 @@ def _tall(model: PenalizedLoss, columns: Columns) -> Whitener:
         free = _free(model, scaling, kept)
         root, axes = xp.sqrt(prepend_intercept(0, ridge)), _Axes.of(form, free, eps)
         stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
+        norm = axes.sizes(xp.linalg.norm(stacked, axis=0))
         stacked = xp.vstack([axes.turned(stacked), axes.root])
-        norm = xp.linalg.norm(stacked, axis=0) + ~stacked.any(axis=0)
         left, singular, right = linalg.svd(stacked / norm[None])
         along = right.T / norm[:, None]
         whole = axes.coefficients(along)
         noise = xp.minimum(abs(rounding) @ abs(whole), 1e-2)
-        live = singular > _noise(eps, len(share), p) * singular[0] + axes.errors @ abs(along)
+        live = singular > _noise(eps, len(share), p) * singular[0] + abs(right) @ axes.errors
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], whole, 0)
         stretch = xp.where(live, 1 / singular, 0)[None]
