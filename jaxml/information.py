@@ -18,6 +18,7 @@ from jaxml._input.arguments import matched
 from jaxml._input.checks import contrasted, one_of
 from jaxml._input.domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
 from jaxml._math import divergences
+from jaxml._math.arrays import Array
 from jaxml._math.covariance import check_covariance, gaussian_batch
 from jaxml._math.logits import log_softmax, safe_log, times
 
@@ -36,9 +37,9 @@ __all__ = [
 Unit = Literal["nats", "bits"]
 
 
-def _result(nats: jax.Array, unit: Unit, *ok: Any) -> jax.Array:
+def _result(nats: Array, unit: Unit, *ok: Any) -> jax.Array:
     one_of("unit", unit, ("nats", "bits"))
-    return nan_unless(nats if unit == "nats" else nats / math.log(2), *ok)
+    return nan_unless(domains.on_device(nats if unit == "nats" else nats / math.log(2)), *ok)
 
 
 def _distributions(logits: bool, **given: ArrayLike) -> tuple[list[jax.Array], list[Any]]:

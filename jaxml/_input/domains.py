@@ -3,15 +3,18 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxml._input.arrays import unmasked
 from jaxml._input.checks import contrasted, is_traced, refuse_distribution, require
 from jaxml._programs import transforming
+
+A = TypeVar("A", bound=np.ndarray | jax.Array)
 
 
 def as_array(values: Any, name: str = "An array") -> Any:
@@ -71,9 +74,9 @@ def broadcasts_to(shape: tuple[int, ...], full: tuple[int, ...]) -> bool:
     return len(shape) <= len(full) and all(own in (1, size) for own, size in sizes)
 
 
-def with_rank(array: jax.Array, rank: int) -> jax.Array:
+def with_rank(array: A, rank: int) -> A:
     """Adds leading axes up to `rank`."""
-    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+    return cast(A, array.reshape((1,) * (rank - array.ndim) + array.shape))
 
 
 def aligned(**values: Any) -> list[jax.Array]:
@@ -147,6 +150,13 @@ def no_nan(**arrays: Any) -> None:
     for name, values in arrays.items():
         if not is_traced(values):
             NUMBER(name, values)
+
+
+def density_arguments(y: ArrayLike, **parameters: ArrayLike) -> tuple[list[jax.Array], list[Any]]:
+    """`aligned` arrays, and the parameters' masks. A `loc` must be finite, any other positive."""
+    no_nan(y=y)
+    ok = [(FINITE if name == "loc" else POSITIVE)(name, v) for name, v in parameters.items()]
+    return aligned(y=y, **parameters), ok
 
 
 def all_along(ok: Any, axis: int | tuple[int, ...] | None = -1) -> Any:

@@ -160,15 +160,15 @@ def segment_max(values: Array, segments: Array, count: int) -> Array:
     """The largest of the entries of the first axis that share a segment, or `-inf` of none."""
     if namespace(values, segments) is jnp:
         return jax.ops.segment_max(values, segments, count)
-    found = np.full((count, *values.shape[1:]), -np.inf, values.dtype)
-    np.maximum.at(found, segments, values)
-    return found
+    largest = np.full((count, *values.shape[1:]), -np.inf, values.dtype)
+    np.maximum.at(largest, segments, values)
+    return largest
 
 
 def cond(condition: Flag, yes: Callable[[], T], no: Callable[[], T]) -> T:
     """Runs one of two functions."""
     if not _eager.get() and is_traced(condition):
-        return lanes.either(condition, yes, no)
+        return lanes.either(jnp.asarray(condition), yes, no)
     return yes() if condition else no()
 
 
@@ -286,15 +286,15 @@ def padded_sizes(most: int, least: int) -> list[int]:
 def weighted_sum(values: Array, weight: Array) -> Array:
     """The sum along the last axis, to which a weight of 0 adds 0 even if its value is infinite."""
     xp = namespace(values, weight)
-    if xp is np and not np.isnan(found := np.vecdot(values, weight)).any():
-        return found
+    if xp is np and not np.isnan(total := np.vecdot(values, weight)).any():
+        return total
     return (xp.where(weight > 0, values, 0) * weight).sum(axis=-1)
 
 
 def reverse_cummin(values: Array) -> Array:
     """The least of each entry and those after it, along the last axis."""
     if is_traced(values):
-        return jax.lax.cummin(values, values.ndim - 1, reverse=True)
+        return jax.lax.cummin(jnp.asarray(values), values.ndim - 1, reverse=True)
     return np.minimum.accumulate(values[..., ::-1], axis=-1)[..., ::-1]
 
 
@@ -314,11 +314,11 @@ def running_log_sums(logs: Array) -> Array:
         return jnp.pad(sums, [(0, 0)] * (logs.ndim - 1) + [(1, 0)], constant_values=-np.inf)
     top = logs.max(axis=-1, keepdims=True)
     sums = running_sums(np.exp(logs - top))
-    found = np.log(sums) + top
+    log_sums = np.log(sums) + top
     # Only the first few sums can be too small for that.
     lost = np.count_nonzero(sums < np.finfo(logs.dtype).tiny ** 0.5, axis=-1).max() - 1
-    found[..., 1 : lost + 1] = np.logaddexp.accumulate(logs[..., :lost], -1)
-    return found
+    log_sums[..., 1 : lost + 1] = np.logaddexp.accumulate(logs[..., :lost], -1)
+    return log_sums
 
 
 def places_in(rising: Array, values: Array) -> Array:

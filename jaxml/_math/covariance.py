@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxml._input import domains
 from jaxml._input.checks import contrasted, is_traced, require
+from jaxml._math.arrays import Array
 
 
 def gaussian_batch(vectors: dict[str, Any], matrices: dict[str, Any]) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ def check_covariance(name: str, given: Any) -> Any:
     return True
 
 
-def whiten(lower: jax.Array, vectors: jax.Array) -> jax.Array:
+def whiten(lower: Array, vectors: Array) -> jax.Array:
     """Solves `lower @ z = v` for each vector, sharing one factor across a batch where it can."""
     solve = jnp.vectorize(
         lambda matrix, v: jax.scipy.linalg.solve_triangular(matrix, v, lower=True),

@@ -6,23 +6,24 @@ import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 
+from jaxml._math.arrays import Array
 from jaxml._math.covariance import whiten
 from jaxml._math.logits import below_top, log_softmax, safe_log
 from jaxml._math.special import divergence, high_bits, log_ratio
 from jaxml._programs import jit
 
 
-def _sum(values: jax.Array) -> jax.Array:
+def _sum(values: Array) -> Array:
     return values.sum(axis=-1, keepdims=True)
 
 
-def _shares(mass: jax.Array) -> jax.Array:
+def _shares(mass: Array) -> Array:
     unit = stop_gradient(_sum(mass))  # The derivative of a quotient squares its divisor.
     return mass / unit / (_sum(mass) / unit)
 
 
 @jit
-def normalised(mass: jax.Array) -> tuple[jax.Array, jax.Array]:
+def normalised(mass: Array) -> tuple[Array, Array]:
     """Probabilities and their logarithms, accurate even for a probability that rounds to 1."""
     p = _shares(mass)
     top, _ = below_top(p)
@@ -32,14 +33,14 @@ def normalised(mass: jax.Array) -> tuple[jax.Array, jax.Array]:
 class Pair(NamedTuple):
     """Two distributions, their logarithms, and `p - q` to full relative accuracy."""
 
-    p: jax.Array
-    q: jax.Array
-    log_p: jax.Array
-    log_q: jax.Array
-    gap: jax.Array
+    p: Array
+    q: Array
+    log_p: Array
+    log_q: Array
+    gap: Array
 
 
-def _compare_masses(a: jax.Array, b: jax.Array) -> Pair:
+def _compare_masses(a: Array, b: Array) -> Pair:
     # Normalising would round each probability by more than a small gap. So scale b by a short
     # constant, which is exact, subtract, and then remove what remains of the unequal totals.
     scale, high = high_bits(_sum(a) / _sum(b)), high_bits(b)
@@ -50,7 +51,7 @@ def _compare_masses(a: jax.Array, b: jax.Array) -> Pair:
     return Pair(p, q, safe_log(p), safe_log(q), gap)
 
 
-def _compare_logits(a: jax.Array, b: jax.Array) -> Pair:
+def _compare_logits(a: Array, b: Array) -> Pair:
     log_p, log_q = log_softmax(a), log_softmax(b)
     p, q = jnp.exp(log_p), jnp.exp(log_q)
     # Where the logits moved little, rough is p - q exp(c) for a constant c, without cancellation.
@@ -68,13 +69,13 @@ def _compare_logits(a: jax.Array, b: jax.Array) -> Pair:
 
 
 @jit(static="logits")
-def compare(a: jax.Array, b: jax.Array, logits: bool) -> Pair:
+def compare(a: Array, b: Array, logits: bool) -> Pair:
     """Normalises two arrays of logits or of masses along the last axis."""
     return _compare_logits(a, b) if logits else _compare_masses(a, b)
 
 
 @jit
-def kl(pair: Pair) -> jax.Array:
+def kl(pair: Pair) -> Array:
     """The Kullback-Leibler divergence."""
     ratio = jnp.where(jnp.isneginf(pair.log_p), -jnp.inf, pair.log_p - pair.log_q)
     # The test catches a p that has underflowed, though its logit allows the outcome.
@@ -83,7 +84,7 @@ def kl(pair: Pair) -> jax.Array:
 
 
 @jit
-def js(pair: Pair) -> jax.Array:
+def js(pair: Pair) -> Array:
     """The Jensen-Shannon divergence."""
     both, gaps = jnp.stack([pair.p, pair.q]), jnp.stack([pair.gap, -pair.gap])
     log_middle = safe_log(jnp.maximum((pair.p + pair.q) / 2, jnp.finfo(both.dtype).tiny))
@@ -91,7 +92,7 @@ def js(pair: Pair) -> jax.Array:
 
 
 @jit
-def dependence(table: jax.Array) -> jax.Array:
+def dependence(table: Array) -> Array:
     """The mutual information of a table on the last two axes."""
     table = table / stop_gradient(table.sum((-2, -1), keepdims=True))
     p = table / table.sum((-2, -1), keepdims=True)
@@ -100,20 +101,20 @@ def dependence(table: jax.Array) -> jax.Array:
     return divergence(p, p - rows * columns, ratio).sum((-2, -1))
 
 
-def _scale_term(p: jax.Array, q: jax.Array) -> jax.Array:
+def _scale_term(p: Array, q: Array) -> Array:
     """`r - 1 - log(r)`, where `r = (p / q)**2`."""
     gap = ((q - p) / q) * ((q + p) / q)
     return divergence(jnp.ones_like(gap), gap, 2 * (jnp.log(q) - jnp.log(p)))
 
 
 @jit
-def normal_kl(loc_p: jax.Array, p: jax.Array, loc_q: jax.Array, q: jax.Array) -> jax.Array:
+def normal_kl(loc_p: Array, p: Array, loc_q: Array, q: Array) -> Array:
     """The KL divergence of normals with standard deviations `p` and `q`."""
     return (_scale_term(p, q) + jnp.square((loc_p - loc_q) / q)) / 2
 
 
 @jit
-def gaussian_kl(shift: jax.Array, lower_p: jax.Array, lower_q: jax.Array) -> jax.Array:
+def gaussian_kl(shift: Array, lower_p: Array, lower_q: Array) -> Array:
     """The KL divergence of Gaussians, from the gap in their means and their Cholesky factors."""
     lower_p, lower_q = jnp.broadcast_arrays(lower_p, lower_q)
     relative = jax.scipy.linalg.solve_triangular(lower_q, lower_p - lower_q, lower=True)

@@ -25,7 +25,7 @@ def cholesky(matrix: Array) -> Array:
     """The lower factor."""
     # LAPACK stores by columns, so transposing a symmetric matrix saves a copy.
     if namespace(matrix) is jnp:
-        return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+        return jax.lax.linalg.cholesky(jnp.asarray(matrix.T), symmetrize_input=False)
     factor, failed = routine("potrf", matrix.dtype)(matrix.T, lower=True)
     return factor * np.nan if failed else factor
 
@@ -74,11 +74,11 @@ def symmetric_products(vectors: Array, matrices: Array) -> Array:
     """`vectors @ matrices`, of shapes `(G, r, m)` and `(G, m, m)`. The host skips zero vectors."""
     if namespace(vectors, matrices) is jnp or vectors.shape[1] > 4 or matrices.size < 2**17:
         return vectors @ matrices
-    found, symv = np.zeros(vectors.shape, vectors.dtype), blas.get_blas_funcs("symv", [matrices])
+    result, symv = np.zeros(vectors.shape, vectors.dtype), blas.get_blas_funcs("symv", [matrices])
     # Such matrices do not all fit in cache, and this reads half of each.
     for place, row in zip(*np.nonzero(vectors.any(axis=2)), strict=True):
-        found[place, row] = symv(1, matrices[place].T, vectors[place, row])
-    return found
+        result[place, row] = symv(1, matrices[place].T, vectors[place, row])
+    return result
 
 
 def product(a: Array, b: Array) -> Array:
@@ -90,7 +90,8 @@ def product(a: Array, b: Array) -> Array:
     parts = [slice(*pair) for pair in itertools.pairwise(ends)]
     if axis:
         return np.hstack(threads.parallel(lambda part: np.dot(a, b[:, part]), parts))
-    return sum(threads.parallel(lambda part: np.dot(a[:, part], b[part]), parts))
+    terms = threads.parallel(lambda part: np.dot(a[:, part], b[part]), parts)
+    return functools.reduce(np.add, terms)
 
 
 def _of_finite(name: str, matrix: Array, **options: Any) -> Any:
@@ -98,8 +99,8 @@ def _of_finite(name: str, matrix: Array, **options: Any) -> Any:
     xp = namespace(matrix)
     if xp is jnp or np.isfinite(matrix).all():
         return getattr(xp.linalg, name)(matrix, **options)
-    found = getattr(np.linalg, name)(np.zeros_like(matrix), **options)
-    return jax.tree.map(lambda part: part * np.nan, found)
+    factors = getattr(np.linalg, name)(np.zeros_like(matrix), **options)
+    return jax.tree.map(lambda part: part * np.nan, factors)
 
 
 def svd(matrix: Array) -> tuple[Array, Array, Array]:

@@ -3,13 +3,13 @@
 from typing import Literal, NamedTuple
 
 from jaxml._math.arrays import Array, namespace, special_functions
-from jaxml._math.logits import sigmoid
+from jaxml._math.logits import below_top, log_softmax, sigmoid
 
 Kind = Literal["mean", "log_mean", "logit", "logits", "clusters"]
 
 
 class Output(NamedTuple):
-    """A model's raw output for `n` rows.
+    """A model's raw output for `n` rows, after any leading axes.
 
     Attributes:
         kind: `"mean"` and `"log_mean"` are regressions. `"logit"` is the log-odds of the last of
@@ -44,6 +44,32 @@ class Output(NamedTuple):
         return self.raw
 
     @property
+    def class_count(self) -> int:
+        """The number of a classifier's classes."""
+        return 2 if self.kind == "logit" else self.logits.shape[-1]
+
+    @property
     def labels(self) -> Array:
         """The index of the most probable class."""
-        return namespace(self.raw).argmax(self.logits, axis=-1)
+        best = self.raw > 0 if self.kind == "logit" else self.logits.argmax(axis=-1)
+        return best.astype("int32")
+
+    @property
+    def scores(self) -> Array:
+        """Each class's log-odds against the rest, or of two the last one's. They never saturate."""
+        raw = self.raw
+        if self.class_count == 2:
+            return raw if self.kind == "logit" else raw[..., 1] - raw[..., 0]
+        xp, (top, shifted) = namespace(raw), below_top(raw)
+        others = xp.where(top, -xp.inf, shifted)
+        rest = special_functions(raw).logsumexp(others, axis=-1, keepdims=True)
+        log_p = others - xp.log1p(xp.exp(rest))
+        return xp.where(top, -rest, log_p - xp.log1p(-xp.exp(log_p)))
+
+    @property
+    def probabilities(self) -> Array:
+        """Each class's probability, or of two the last one's."""
+        if self.kind == "logit":
+            return self.mean
+        each = namespace(self.raw).exp(log_softmax(self.raw))
+        return each[..., 1] if self.class_count == 2 else each

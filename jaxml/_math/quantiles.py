@@ -55,11 +55,14 @@ def crossing(passed: Callable[[Any], Any], low: Any, high: Any) -> Any:
 
 def root(rising: Callable[[Any], Any], low: Any, high: Any) -> Any:
     """Where each element of `rising` is 0, between two bounds, differentiated implicitly."""
-    found = crossing(lambda u: rising(u) >= 0, low, high)
-    if not is_traced(found):
-        return found
+    zero = crossing(lambda u: rising(u) >= 0, low, high)
+    if not is_traced(zero):
+        return zero
     return jax.lax.custom_root(
-        rising, found, lambda _, found: found, lambda slope, gap: gap / slope(jnp.ones_like(gap))
+        rising,
+        zero,
+        lambda _, zero: zero,
+        lambda slope, gap: gap / slope(jnp.ones_like(gap)),
     )
 
 

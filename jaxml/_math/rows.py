@@ -78,7 +78,7 @@ def on_counts(function: Callable[[Array], T], values: Array) -> T:
         return function(values)
     if ((whole := values.astype(np.intp)) != values).any():
         return function(values)
-    table = function(np.arange(whole.max() + 1, dtype=values.dtype))
+    table = function(np.arange(int(whole.max()) + 1, dtype=values.dtype))
     return jax.tree.map(lambda column: column[whole], table)
 
 

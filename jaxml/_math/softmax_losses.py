@@ -5,6 +5,7 @@ the prediction is confident. These rules form it from the other classes instead,
 over the logits. They are themselves differentiable, to any order.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -24,7 +25,7 @@ def _minus(logits: Array, largest: Array) -> Array:
     return xp.where(logits == xp.inf, 0, logits - largest)
 
 
-def _shifted(logits: jax.Array) -> jax.Array:
+def _shifted(logits: Array) -> Array:
     return _minus(logits, jax.lax.stop_gradient(logits).max(axis=-1, keepdims=True))
 
 
@@ -33,20 +34,20 @@ def _label_parts(logits: Array, labels: Array) -> tuple[Array, Array]:
     chosen = one_hot(labels, logits.shape[-1])
     largest = stop_gradient(logits).max(axis=-1)
     index = xp.clip(labels, 0, logits.shape[-1] - 1)[..., None]
-    own = _minus(xp.take_along_axis(logits, index, -1)[..., 0], largest)
+    score = _minus(xp.take_along_axis(logits, index, -1)[..., 0], largest)
     others = xp.exp(xp.where(chosen, -xp.inf, _minus(logits, largest[..., None])))
-    rest, mass = others.sum(axis=-1), xp.exp(own)
+    rest, mass = others.sum(axis=-1), xp.exp(score)
     slope = xp.where(chosen, -rest[..., None], others) * (1 / (rest + mass))[..., None]
-    return xp.log1p(rest + (mass - 1)) - own, slope
+    return xp.log1p(rest + (mass - 1)) - score, slope
 
 
 @jax.custom_jvp
-def _label_loss(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def _label_loss(logits: Array, labels: Array) -> Array:
     return _label_parts(logits, labels)[0]
 
 
 @_label_loss.defjvp
-def _label_loss_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _label_loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     value, slope = _label_parts(*primals)
     return value, jnp.sum(slope * tangents[0], axis=-1)
 
@@ -57,29 +58,27 @@ def label_loss(logits: Array, labels: Array) -> Array:
     return _label_loss(logits, labels) if is_traced(logits) else _label_parts(logits, labels)[0]
 
 
-def _slope(masses: jax.Array, rest: jax.Array, target: jax.Array, total: Any) -> jax.Array:
+def _slope(masses: Array, rest: Array, target: Array, total: Any) -> Array:
     """`total * softmax - target`, where the softmax is `masses / (1 + rest)`."""
     return ((masses * total - target) - target * rest[..., None]) * (1 / (1 + rest))[..., None]
 
 
-def _signed(slope: jax.Array, target: jax.Array) -> jax.Array:
+def _signed(slope: Array, target: Array) -> Array:
     return jnp.where(target < 0, jnp.nan, slope)
 
 
-def _row_sums(*arrays: jax.Array) -> Any:
+def _row_sums(*arrays: Array) -> Any:
     """Sums over the last axis, as constants. For short rows one shared pass is twice as fast."""
     arrays = jax.lax.stop_gradient(arrays)
     if arrays[0].shape[-1] > 32:
         return [array.sum(axis=-1) for array in arrays]
     zeros = (np.zeros((), arrays[0].dtype),) * len(arrays)
-    return jax.lax.reduce(arrays, zeros, _add_each, (arrays[0].ndim - 1,))
+    return jax.lax.reduce(
+        arrays, zeros, functools.partial(jax.tree.map, jax.lax.add), (arrays[0].ndim - 1,)
+    )
 
 
-def _add_each(left: Any, right: Any) -> Any:
-    return jax.tree.map(jax.lax.add, left, right)
-
-
-def _cross_entropy_parts(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _cross_entropy_parts(logits: Array, target: Array) -> tuple[Array, Array]:
     shifted = _shifted(logits)
     masses = jnp.exp(shifted)
     leads = jnp.floor(masses)
@@ -92,7 +91,7 @@ def _cross_entropy_parts(logits: jax.Array, target: jax.Array) -> tuple[jax.Arra
     return total * jnp.log1p(rest) - distance, slope
 
 
-def _kl_parts(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _kl_parts(logits: Array, target: Array) -> tuple[Array, Array]:
     shifted = _shifted(logits)
     masses = jnp.exp(shifted)
     t = target * (1 / target.sum(axis=-1))[..., None]
@@ -109,20 +108,22 @@ def _kl_parts(logits: jax.Array, target: jax.Array) -> tuple[jax.Array, jax.Arra
 
 
 @jax.custom_jvp
-def _cross_entropy(logits: jax.Array, target: jax.Array) -> jax.Array:
+def _cross_entropy(logits: Array, target: Array) -> Array:
+    """`-sum(target * log_softmax(logits))`, or NaN if a target is negative."""
     return _cross_entropy_parts(logits, target)[0]
 
 
 @jax.custom_jvp
-def _kl(logits: jax.Array, target: jax.Array) -> jax.Array:
+def _kl(logits: Array, target: Array) -> Array:
+    """The KL divergence of the normalised target from the softmax, or NaN if it is negative."""
     return _kl_parts(logits, target)[0]
 
 
-def _along(slope: jax.Array, tangent: Any) -> Any:
+def _along(slope: Array, tangent: Any) -> Any:
     return 0 if isinstance(tangent, SymbolicZero) else jnp.sum(slope * tangent, axis=-1)
 
 
-def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     logits, target = primals
     change = _along(_cross_entropy_parts(logits, target)[1], tangents[0])
     if not isinstance(tangents[1], SymbolicZero):
@@ -131,7 +132,7 @@ def _cross_entropy_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
     return _cross_entropy(logits, target), change
 
 
-def _kl_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _kl_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     logits, target = primals
     value, change = _kl(logits, target), _along(_kl_parts(logits, target)[1], tangents[0])
     if not isinstance(tangents[1], SymbolicZero):
@@ -144,15 +145,4 @@ def _kl_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 _cross_entropy.defjvp(_cross_entropy_jvp, symbolic_zeros=True)
 _kl.defjvp(_kl_jvp, symbolic_zeros=True)
-
-
-@jit
-def target_loss(logits: jax.Array, target: jax.Array) -> jax.Array:
-    """`-sum(target * log_softmax(logits))`, or NaN if a target is negative."""
-    return _cross_entropy(logits, target)
-
-
-@jit
-def target_kl(logits: jax.Array, target: jax.Array) -> jax.Array:
-    """The KL divergence of the normalised target from the softmax, or NaN if it is negative."""
-    return _kl(logits, target)
+target_loss, target_kl = jit(_cross_entropy), jit(_kl)

@@ -1,5 +1,6 @@
 """Products with a matrix that stores only some entries: SciPy's on the host, and sums in JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -59,7 +60,7 @@ class OnHost:
             return (root.T.tocsr() @ root).toarray()
         size = max(matrix.shape[1], 2**19 // matrix.shape[1])
         blocks = (root[begin : begin + size].toarray() for begin in range(0, len(weight), size))
-        return sum(block.T @ block for block in blocks)
+        return functools.reduce(np.add, (block.T @ block for block in blocks))
 
     def gram_product(self, weight: Array) -> Callable[[Array], Array] | None:
         """By the sparse Gram matrix, if rows are short enough to make it cheap and it is small."""

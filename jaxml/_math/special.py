@@ -25,7 +25,7 @@ _ERFCX = (1, -1, 3, -15, 105, -945, 10395, -135135)
 NEAR = 1 / 3
 
 
-def _is_double(x: jax.Array) -> bool:
+def _is_double(x: Array) -> bool:
     return x.dtype == jnp.float64
 
 
@@ -69,7 +69,7 @@ def log_ratio(x: Array, log_m: Array) -> Array:
     return xp.where(x == 0, -xp.inf, safe_log(x) - log_m)
 
 
-def high_bits(x: jax.Array) -> jax.Array:
+def high_bits(x: Array) -> jax.Array:
     """A constant near `x` with half its digits, so that products of two such numbers are exact."""
     info = jnp.finfo(x.dtype)
     return jax.lax.reduce_precision(stop_gradient(x), info.nexp, (info.nmant - 1) // 2)
@@ -88,7 +88,7 @@ def erfcx(x: Array) -> Array:
     return xp.where(large, series, special_functions(x).erfcx(xp.where(large, 0, x)))
 
 
-def _series_start(x: jax.Array) -> int:
+def _series_start(x: Array) -> int:
     return 12 if _is_double(x) else 5
 
 
@@ -143,12 +143,8 @@ def with_slope_of(value: Array, twin: Array) -> Array:
 
 
 @jax.custom_jvp
-def _with_slope_of(value: jax.Array, twin: jax.Array) -> jax.Array:
+def _with_slope_of(value: Array, twin: Array) -> Array:
     return value
 
 
-@_with_slope_of.defjvp
-def _with_slope_of_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return _with_slope_of(*primals), tangents[1]
+_with_slope_of.defjvp(lambda primals, tangents: (_with_slope_of(*primals), tangents[1]))

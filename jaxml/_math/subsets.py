@@ -47,11 +47,12 @@ def solve_subsets(
     """
     if namespace(matrices, ridge, vectors, free) is jnp:
         return _compiled(matrices, ridge, vectors, free, factors is not None)
-    found, posv = np.zeros(vectors.shape, vectors.dtype), routine("posv", vectors.dtype)
+    matrices, ridge, vectors, free = map(np.asarray, (matrices, ridge, vectors, free))
+    solutions, posv = np.zeros(vectors.shape, vectors.dtype), routine("posv", vectors.dtype)
     (count, _, m), share = vectors.shape, len(vectors) // len(matrices)
     factors = factors if count * m**2 <= _KEPT_FLOATS else None
     for place, size in enumerate(free.sum(axis=1).tolist()):
-        matrix, solved, known = matrices[place // share], found[place].T, vectors[place].T
+        matrix, solved, known = matrices[place // share], solutions[place].T, vectors[place].T
         if factors is not None and size >= _WORTH_UPDATING:
             factor = _updated(factors.pop(place, None), matrix, ridge[place], free[place])
             if factor is None:
@@ -65,7 +66,7 @@ def solve_subsets(
             matrix.ravel()[:: size + 1] += ridge[place][index]
             _, solution, failed = posv(matrix.T, known[index], 1, 1)
             solved[index] = np.nan if failed else solution
-    return found
+    return solutions
 
 
 def _trtrs(upper: np.ndarray, vectors: np.ndarray, transposed: int) -> np.ndarray:

@@ -26,7 +26,7 @@ class Ranking(NamedTuple):
     def of(time: Array, event: Array) -> "Ranking":
         """Times must not be negative, so that their bits are in their order."""
         xp, (time, event) = namespace(time, event), stop_gradient((time, event))
-        bits = abs(time).view(f"u{time.dtype.itemsize}")
+        bits = xp.abs(time).view(f"u{time.dtype.itemsize}")
         keys = (~bits << 1) | (event > 0).astype(bits.dtype)
         order = xp.argsort(keys)
         keys, event = keys[order], event[order] > 0

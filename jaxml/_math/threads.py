@@ -82,7 +82,8 @@ def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             with _lock:
                 waiting.clear()
 
-    others = [_pool().submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
+    pool = _pool_of(os.getpid())  # A forked process has none of its parent's threads.
+    others = [pool.submit(contextvars.copy_context().run, work) for _ in range(workers - 1)]
     try:
         contextvars.copy_context().run(work)
     finally:
@@ -91,10 +92,6 @@ def parallel(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     for error in filter(None, errors):
         raise error
     return results
-
-
-def _pool() -> ThreadPoolExecutor:
-    return _pool_of(os.getpid())  # A forked process has none of its parent's threads.
 
 
 @functools.cache

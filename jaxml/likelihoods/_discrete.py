@@ -8,15 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxml._input import domains
 from jaxml._input.arguments import matched, matched_positions
-from jaxml._input.domains import (
-    NONNEGATIVE,
-    POSITIVE,
-    aligned,
-    as_array,
-    nan_unless,
-    no_nan,
-    shape_of,
-)
+from jaxml._input.domains import NONNEGATIVE, aligned, as_array, nan_unless, no_nan, shape_of
 from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.logits import binary_loss, softplus, times
 from jaxml._math.softmax_losses import label_loss
@@ -79,7 +71,7 @@ def categorical(y: ArrayLike, logits: ArrayLike) -> jax.Array:
 
 
 @jit
-def _poisson(y: jax.Array, z: jax.Array) -> jax.Array:
+def _poisson(y: jax.Array, z: jax.Array) -> Array:
     textbook = times(y, z) - jnp.exp(z) - log_gamma(y + 1)
     y, z = stop_gradient((y, z))
     rate = jnp.exp(z)
@@ -191,7 +183,7 @@ def negative_binomial(y: ArrayLike, log_mean: ArrayLike, concentration: ArrayLik
     ok = (
         NONNEGATIVE("y", y),
         domains.BELOW_INFINITY("log_mean", log_mean),
-        POSITIVE("concentration", concentration),
+        domains.POSITIVE("concentration", concentration),
     )
     arrays = aligned(y=y, log_mean=log_mean, concentration=concentration)
     return nan_unless(log_negative_binomial(*arrays), *ok)

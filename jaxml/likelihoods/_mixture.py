@@ -1,9 +1,9 @@
 """Finite mixtures of any log-likelihoods."""
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from inspect import signature
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jaxml._input import domains
 from jaxml._input.arguments import matched
 from jaxml._input.checks import is_traced, same_shape
 from jaxml._input.domains import as_array, nan_unless, shape_of
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.logits import log_softmax, safe_log
 from jaxml._programs import jit
 
@@ -41,7 +41,9 @@ def _row_axes(
             rows[depth:], jax.dtypes.canonicalize_dtype(as_array(y).dtype)
         )
         try:
-            value = jax.eval_shape(lambda y, own: family(y, **parameters | own), observation, one)
+            value = jax.eval_shape(
+                lambda y, varied: family(y, **parameters | varied), observation, one
+            )
         except (TypeError, ValueError):
             return None
         return None if value.shape else axes
@@ -78,8 +80,8 @@ def _stacked(
             )
         varying[name] = namespace(value).moveaxis(value, axis, 0)
 
-    def component(own: dict[str, Any]) -> jax.Array:
-        return family(y, **(parameters | own))
+    def component(varied: dict[str, Any]) -> jax.Array:
+        return family(y, **(parameters | varied))
 
     if not is_traced(y, parameters):
         # vmap hides the values from the family's checks, so show them each component first.
@@ -92,7 +94,7 @@ def _stacked(
 
 
 @jit
-def _combine_logits(logs: jax.Array, logits: jax.Array) -> jax.Array:
+def _combine_logits(logs: jax.Array, logits: jax.Array) -> Array:
     terms = jnp.where(logits == -jnp.inf, -jnp.inf, logs + log_softmax(logits))
     shift = jax.lax.stop_gradient(terms).max(axis=-1, keepdims=True)
     shift = jnp.where(jnp.isinf(shift), 0, shift)
@@ -100,7 +102,7 @@ def _combine_logits(logs: jax.Array, logits: jax.Array) -> jax.Array:
 
 
 @jit
-def _combine(logs: jax.Array, weights: jax.Array) -> jax.Array:
+def _combine(logs: jax.Array, weights: jax.Array) -> Array:
     # Weights multiply rather than enter as logarithms, so a zero weight has a finite gradient.
     shift = jax.lax.stop_gradient(jnp.where(weights > 0, logs, -jnp.inf).max(-1, keepdims=True))
     shift = jnp.where(jnp.isinf(shift), 0, shift)
@@ -155,7 +157,7 @@ def mixture(
         raise ValueError(f"{name} must have a last axis of components, but it is a scalar.")
     if "logits" in parameters and not (callable(components) and _takes_logits(components)):
         raise ValueError("Give mixture either weights or logits, and not both.")
-    if weights is None and callable(components) and "logits" in _parameters(components):
+    if weights is None and callable(components) and "logits" in signature(components).parameters:
         raise ValueError(
             "logits could be those of the mixture or of its family. Pass the mixture's as "
             "weights=jax.nn.softmax(...), or give components as a list of functions."
@@ -180,10 +182,6 @@ def mixture(
     return nan_unless((_combine_logits if weights is None else _combine)(*arrays), ok)
 
 
-def _parameters(family: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(family).parameters
-
-
 def _takes_logits(family: Callable[..., Any]) -> bool:
-    taken = _parameters(family)
+    taken = signature(family).parameters
     return "logits" in taken or any(p.kind is p.VAR_KEYWORD for p in taken.values())

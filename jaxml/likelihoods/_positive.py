@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from jaxml._input import domains
 from jaxml._input.arguments import matched
-from jaxml._input.domains import FINITE, POSITIVE, aligned, nan_unless, no_nan, shape_of
+from jaxml._input.domains import POSITIVE, aligned, density_arguments, nan_unless, shape_of
 from jaxml._math.special import HALF_LOG_TWO_PI, gamma_kernel, high_bits
 from jaxml._programs import jit
 
@@ -35,10 +35,8 @@ def exponential(y: ArrayLike, rate: ArrayLike) -> jax.Array:
         >>> exponential([2.0, -1.0], 1.0).tolist()
         [-2.0, -inf]
     """
-    no_nan(y=y)
-    ok = POSITIVE("rate", rate)
-    y, rate = aligned(y=y, rate=rate)
-    return nan_unless(jnp.where(y < 0, -jnp.inf, jnp.log(rate) - rate * y), ok)
+    (y, rate), ok = density_arguments(y, rate=rate)
+    return nan_unless(jnp.where(y < 0, -jnp.inf, jnp.log(rate) - rate * y), *ok)
 
 
 @matched
@@ -53,11 +51,9 @@ def half_normal(y: ArrayLike, scale: ArrayLike) -> jax.Array:
         >>> round(float(half_normal(0.0, 1.0)), 4)
         -0.2258
     """
-    no_nan(y=y)
-    ok = POSITIVE("scale", scale)
-    y, scale = aligned(y=y, scale=scale)
+    (y, scale), ok = density_arguments(y, scale=scale)
     value = -jnp.square(y / scale) / 2 - jnp.log(scale) + (math.log(2) - HALF_LOG_TWO_PI)
-    return nan_unless(jnp.where(y < 0, -jnp.inf, value), ok)
+    return nan_unless(jnp.where(y < 0, -jnp.inf, value), *ok)
 
 
 @matched
@@ -73,9 +69,7 @@ def log_normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
         >>> round(float(log_normal(1.0, 0.0, 1.0)), 4)
         -0.9189
     """
-    no_nan(y=y)
-    ok = FINITE("loc", loc), POSITIVE("scale", scale)
-    y, loc, scale = aligned(y=y, loc=loc, scale=scale)
+    (y, loc, scale), ok = density_arguments(y, loc=loc, scale=scale)
     log_y = jnp.log(jnp.where(y <= 0, 1, y))
     value = -jnp.square((log_y - loc) / scale) / 2 - jnp.log(scale) - HALF_LOG_TWO_PI - log_y
     return nan_unless(jnp.where(y <= 0, -jnp.inf, value), *ok)
@@ -108,9 +102,8 @@ def gamma(y: ArrayLike, shape: ArrayLike, rate: ArrayLike) -> jax.Array:
         >>> round(float(gamma(1e6, 1e6, 1.0)), 4)
         -7.8267
     """
-    no_nan(y=y)
-    ok = POSITIVE("shape", shape), POSITIVE("rate", rate)
-    return nan_unless(_gamma(*aligned(y=y, shape=shape, rate=rate)), *ok)
+    arrays, ok = density_arguments(y, shape=shape, rate=rate)
+    return nan_unless(_gamma(*arrays), *ok)
 
 
 def _simplex(y: jax.Array, log_y: jax.Array, a: jax.Array) -> jax.Array:
@@ -150,9 +143,8 @@ def beta(y: ArrayLike, a: ArrayLike, b: ArrayLike) -> jax.Array:
         >>> round(float(jnp.exp(beta(0.5, 2.0, 2.0))), 4)
         1.5
     """
-    no_nan(y=y)
-    ok = POSITIVE("a", a), POSITIVE("b", b)
-    return nan_unless(_beta(*aligned(y=y, a=a, b=b)), *ok)
+    arrays, ok = density_arguments(y, a=a, b=b)
+    return nan_unless(_beta(*arrays), *ok)
 
 
 @jit

@@ -7,16 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxml._input.arguments import matched
-from jaxml._input.domains import (
-    FINITE,
-    POSITIVE,
-    aligned,
-    all_along,
-    floats,
-    nan_unless,
-    no_nan,
-    with_rank,
-)
+from jaxml._input.domains import FINITE, all_along, density_arguments, floats, nan_unless, with_rank
 from jaxml._math.covariance import check_covariance, gaussian_batch, whiten
 from jaxml._math.special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 from jaxml._programs import jit
@@ -37,9 +28,7 @@ def normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
         >>> round(float(normal(1.0, 0.0, 1.0)), 4)
         -1.4189
     """
-    no_nan(y=y)
-    ok = FINITE("loc", loc), POSITIVE("scale", scale)
-    y, loc, scale = aligned(y=y, loc=loc, scale=scale)
+    (y, loc, scale), ok = density_arguments(y, loc=loc, scale=scale)
     return nan_unless(-jnp.square((y - loc) / scale) / 2 - jnp.log(scale) - HALF_LOG_TWO_PI, *ok)
 
 
@@ -58,9 +47,7 @@ def laplace(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
         >>> float(laplace(1.0, 0.0, 0.5))
         -2.0
     """
-    no_nan(y=y)
-    ok = FINITE("loc", loc), POSITIVE("scale", scale)
-    y, loc, scale = aligned(y=y, loc=loc, scale=scale)
+    (y, loc, scale), ok = density_arguments(y, loc=loc, scale=scale)
     return nan_unless(-jnp.sign(y - loc) * (y - loc) / scale - jnp.log(2 * scale), *ok)
 
 
@@ -109,9 +96,7 @@ def student_t(y: ArrayLike, loc: ArrayLike, scale: ArrayLike, df: ArrayLike) -> 
         >>> round(float(student_t(1.0, 0.0, 1.0, 1e7)), 4)
         -1.4189
     """
-    no_nan(y=y)
-    ok = FINITE("loc", loc), POSITIVE("scale", scale), POSITIVE("df", df)
-    y, loc, scale, df = aligned(y=y, loc=loc, scale=scale, df=df)
+    (y, loc, scale, df), ok = density_arguments(y, loc=loc, scale=scale, df=df)
     return nan_unless(_standard_t((y - loc) / scale, df) - jnp.log(scale), *ok)
 
 

@@ -25,9 +25,11 @@ def _pair(**arrays: ArrayLike) -> list[jax.Array]:
     return converted
 
 
-def _error(prediction: ArrayLike, target: ArrayLike) -> jax.Array:
+def _error(prediction: ArrayLike, target: ArrayLike, where: Any) -> tuple[Any, jax.Array]:
+    """The flags of `where`, and the error, which is 0 where they are false."""
+    mask, prediction, target = masked(where, prediction=prediction, target=target)
     prediction, target = _pair(prediction=prediction, target=target)
-    return prediction - target
+    return mask, prediction - target
 
 
 def _classes(logits: ArrayLike, target: ArrayLike) -> int:
@@ -63,8 +65,8 @@ def squared_error(
         >>> squared_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 4.0]
     """
-    mask, prediction, target = masked(where, prediction=prediction, target=target)
-    return zeroed(jnp.square(_error(prediction, target)), mask)
+    mask, error = _error(prediction, target, where)
+    return zeroed(jnp.square(error), mask)
 
 
 @matched
@@ -117,8 +119,7 @@ def absolute_error(
         >>> absolute_error([1.0, 4.0], [2.0, 2.0]).tolist()
         [1.0, 2.0]
     """
-    mask, prediction, target = masked(where, prediction=prediction, target=target)
-    error = _error(prediction, target)
+    mask, error = _error(prediction, target, where)
     return zeroed(((error > 0).astype(error.dtype) - (error < 0)) * error, mask)
 
 
@@ -147,15 +148,12 @@ def huber(
         >>> huber([0.5, 3.0], [0.0, 0.0]).tolist()
         [0.125, 2.5]
     """
-    mask, prediction, target = masked(where, prediction=prediction, target=target)
+    mask, error = _error(prediction, target, where)
     ok = domains.POSITIVE("delta", delta)
-    error, delta = aligned(prediction=_error(prediction, target), delta=delta)
+    error, delta = aligned(prediction=error, delta=delta)
     size = jnp.abs(error)
     inner = jnp.where(size > delta, 0, error)
-    return zeroed(
-        nan_unless(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), ok),
-        mask,
-    )
+    return zeroed(jnp.where(size > delta, delta * (size - delta / 2), inner * inner / 2), mask, ok)
 
 
 @matched
@@ -183,10 +181,10 @@ def pinball(
         >>> pinball([0.0, 2.0], [1.0, 1.0], 0.75).tolist()
         [0.75, 0.25]
     """
-    mask, prediction, target = masked(where, prediction=prediction, target=target)
+    mask, error = _error(prediction, target, where)
     ok = domains.PROBABILITY("quantile", quantile)
-    error, quantile = aligned(prediction=_error(prediction, target), quantile=quantile)
-    return zeroed(nan_unless(jnp.where(error >= 0, 1 - quantile, -quantile) * error, ok), mask)
+    error, quantile = aligned(prediction=error, quantile=quantile)
+    return zeroed(jnp.where(error >= 0, 1 - quantile, -quantile) * error, mask, ok)
 
 
 @matched_positions
@@ -288,7 +286,7 @@ def cross_entropy(
         ok = domains.labels_below(classes)("labels", labels)
         (logits,), index = floats(logits), jnp.asarray(as_array(labels).astype("int32"))
         if smoothing is None:
-            return zeroed(nan_unless(label_loss(logits, index), ok), mask)
+            return zeroed(label_loss(logits, index), mask, ok)
         target = jax.nn.one_hot(index, classes, dtype=logits.dtype)
     else:
         raise ValueError(
@@ -297,7 +295,7 @@ def cross_entropy(
         )
     if smoothing is not None:
         target = _smoothed(target, smoothing, classes)
-    return zeroed(nan_unless(target_loss(logits, target), ok), mask)
+    return zeroed(target_loss(logits, target), mask, ok)
 
 
 @matched_positions
@@ -331,7 +329,7 @@ def binary_cross_entropy(
     zeros = 1 - ones
     if smoothing is not None:
         ones, zeros = _smoothed(ones, smoothing, 2), _smoothed(zeros, smoothing, 2)
-    return zeroed(nan_unless(binary_loss(logits, ones, zeros), ok), mask)
+    return zeroed(binary_loss(logits, ones, zeros), mask, ok)
 
 
 @matched
@@ -363,4 +361,4 @@ def kl_divergence(
     _classes(logits, target_probabilities)
     z, target = _pair(logits=logits, target_probabilities=target_probabilities)
     ok = _is_target("target_probabilities", target_probabilities)
-    return zeroed(nan_unless(target_kl(z, target), ok), mask)
+    return zeroed(target_kl(z, target), mask, ok)

@@ -72,8 +72,9 @@ def by_class(where: Any, axis: int, logits: Any, target: Any = None) -> tuple[An
     return mask, _filled(by_entry, logits, 0), target
 
 
-def zeroed(losses: jax.Array, mask: Any) -> jax.Array:
-    """The losses, with 0 for the entries that were left out."""
+def zeroed(losses: jax.Array, mask: Any, ok: Any = True) -> jax.Array:
+    """The losses: NaN unless traced values are `ok`, and 0 for the entries that were left out."""
+    losses = nan_unless(losses, ok)
     if mask is None:
         return losses
     return nan_unless(jnp.where(mask != 0, losses, 0), domains.FLAG("where", mask))

@@ -72,9 +72,7 @@ def pseudo_label(
     mask, logits, _ = by_class(where, axis, logits)
     ok, z = domains.PROBABILITY.scalar("threshold", threshold), _class_logits(logits)
     loss = label_loss(z, jnp.argmax(z, axis=-1))
-    return zeroed(
-        nan_unless(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), ok), mask
-    )
+    return zeroed(jnp.where(jnp.exp(-loss) < jnp.asarray(threshold, z.dtype), 0, loss), mask, ok)
 
 
 def _directions(

@@ -13,7 +13,6 @@ from jaxml._math.arrays import Array
 from jaxml._math.output import Output
 from jaxml.metrics import _counts
 from jaxml.metrics._counts import confusion
-from jaxml.metrics._forms import labels
 from jaxml.metrics._kernels import delivered, evaluate
 from jaxml.metrics._labels import Classes, check_labels, check_spelling
 from jaxml.metrics._rows import paired
@@ -21,7 +20,7 @@ from jaxml.metrics._scoring import built_in, gives_array
 
 
 def _accuracy(output: Output, y: Array, weight: Array) -> Array:
-    return _counts.share_right(labels(output) == y, weight)
+    return _counts.share_right(output.labels == y, weight)
 
 
 def _balanced_accuracy(output: Output, y: Array, weight: Array) -> Array:
@@ -280,7 +279,7 @@ def fbeta(
     return _counts.FBETA.of_labels(prediction, target, *options, beta=beta)
 
 
-@built_in("labels", _counts.matthews_scorer, higher_is_better=True)
+@built_in("labels", _counts.MATTHEWS.scorer, higher_is_better=True)
 @matched
 def matthews(
     prediction: Any,
@@ -309,6 +308,6 @@ def matthews(
         >>> round(float(matthews([1, 1, 0, 0], [1, 0, 0, 0])), 4)
         0.5774
     """
-    binary = average == "overall" and classes is None and is_traced(prediction, target)
-    options = weight, average, classes, undefined, 2 if binary else None
-    return _counts.matthews_fraction(average).of_labels(prediction, target, *options)
+    if average == "overall" and classes is None and is_traced(prediction, target):
+        classes = 2
+    return _counts.MATTHEWS.of_labels(prediction, target, weight, average, classes, undefined)

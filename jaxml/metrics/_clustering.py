@@ -14,7 +14,6 @@ from jaxml._input.checks import is_traced
 from jaxml._input.domains import float_dtype, floats, nan_unless
 from jaxml._math.arrays import Array
 from jaxml._math.output import Output
-from jaxml.metrics import _forms
 from jaxml.metrics._kernels import evaluate, valid_if, within, working
 from jaxml.metrics._labels import WHOLE, Classes, check_labels, check_spelling, encode
 from jaxml.metrics._partitions import mean_silhouette, rand_index, shared_information
@@ -40,7 +39,7 @@ def _agreement(
 def _agreement_scorer(
     kernel: Callable[..., Array], output: Output, y: Array, weight: Array
 ) -> Array:
-    value = kernel(_forms.labels(output), y, weight)
+    value = kernel(output.labels, y, weight)
     whole = not jnp.issubdtype(y.dtype, jnp.floating)
     return value if whole else valid_if(within(WHOLE, y, weight), value)
 
@@ -53,10 +52,10 @@ def _require_rows(prediction: tuple[int, ...], x: tuple[int, ...]) -> None:
 
 
 def _silhouette_scorer(output: Output, x: Array, weight: Array, undefined: float) -> Array:
-    labels, rows = _forms.labels(output), weight.ndim - 1
+    labels, rows = output.labels, weight.ndim - 1
     _require_rows(labels.shape[rows:], x.shape[rows:])
     x, weight = working(x.reshape(*weight.shape, -1), weight)
-    value = mean_silhouette(labels, x, weight, max(_forms.class_count(output), 2), undefined)
+    value = mean_silhouette(labels, x, weight, max(output.class_count, 2), undefined)
     return valid_if(within(domains.FINITE, x, weight), value)
 
 

@@ -10,8 +10,7 @@ from jaxml._input.checks import one_of
 from jaxml._input.domains import float_dtype, with_rank
 from jaxml._math.arrays import Array, bin_last, namespace, portable
 from jaxml._math.output import Output
-from jaxml.metrics._forms import class_count, labels
-from jaxml.metrics._kernels import as_float, class_mean, evaluate, ratio, run
+from jaxml.metrics._kernels import as_float, evaluate, ratio, row_mean, run
 from jaxml.metrics._labels import Classes, encode
 from jaxml.metrics._rows import paired
 
@@ -50,7 +49,7 @@ def confusion(
 
 def confusion_of(output: Output, y: Array, weight: Array) -> Array:
     """The confusion matrix of a classifier's output."""
-    return _tally(labels(output), y, weight, class_count(output))
+    return _tally(output.labels, y, weight, output.class_count)
 
 
 def one_against_rest(matrix: Array) -> Counts:
@@ -70,7 +69,7 @@ class Fraction(NamedTuple):
 
     Attributes:
         terms: Its numerator and denominator, from the counts and any further options.
-        averages: The ways in which it combines the classes. `"overall"` is left to `terms`.
+        averages: The ways in which it combines the classes. For `"overall"`, `terms` takes an axis.
     """
 
     terms: Callable[..., tuple[Array, Array]]
@@ -83,19 +82,24 @@ class Fraction(NamedTuple):
         weight: Any,
         average: str | None,
         classes: Classes,
-        undefined: Any,
-        expected: int | None = None,
+        undefined: float,
         **options: Any,
     ) -> jax.Array:
         """The public metric."""
         ok = self._check(average, options)
-        expected = 2 if average == "binary" else expected
+        expected = 2 if average == "binary" else None
         matrix, dtype, valid = confusion(prediction, target, weight, classes, expected)
         arguments = self, average, matrix, undefined, *options.values()
         return evaluate(_averaged, float_dtype(dtype), ok & valid, *arguments)
 
     def scorer(
-        self, output: Output, y: Array, weight: Array, average: str, undefined: Any, **options: Any
+        self,
+        output: Output,
+        y: Array,
+        weight: Array,
+        average: str,
+        undefined: float,
+        **options: Any,
     ) -> Array:
         """The metric of a model's output."""
         self._check(average, options)
@@ -112,17 +116,19 @@ class Fraction(NamedTuple):
 
 @portable(static=("fraction", "average"))
 def _averaged(
-    fraction: Fraction, average: str | None, matrix: Array, undefined: Any, *options: Any
+    fraction: Fraction, average: str | None, matrix: Array, undefined: float, *options: Any
 ) -> Array:
     xp, counts = namespace(matrix), one_against_rest(matrix)
+    if average == "overall":
+        return ratio(*fraction.terms(counts, axis=-1), undefined)
     present = counts.tp + counts.fp + counts.fn > 0
     if average == "micro":
         counts = Counts(*(xp.where(present, each, 0).sum(axis=-1) for each in counts))
     values = ratio(*fraction.terms(counts, *options), undefined)
     if average == "macro":
-        return class_mean(values, present)
+        return row_mean(values, present)
     if average == "weighted":
-        return class_mean(values, counts.tp + counts.fn)
+        return row_mean(values, counts.tp + counts.fn)
     return values[..., 1] if average == "binary" else values
 
 
@@ -131,14 +137,11 @@ def _fbeta(c: Counts, beta: Any) -> tuple[Array, Array]:
     return (1 + square) * c.tp, (1 + square) * c.tp + square * c.fn + c.fp
 
 
-def _covariances(c: Counts) -> tuple[Array, Array, Array]:
-    """The covariance of the predicted and true indicators of each class, and their variances."""
-    return c.tp * c.tn - c.fp * c.fn, (c.tp + c.fp) * (c.tn + c.fn), (c.tp + c.fn) * (c.tn + c.fp)
-
-
-def _correlation(both: Array, first: Array, second: Array) -> tuple[Array, Array]:
-    xp = namespace(first, second)
-    return both, xp.sqrt(first) * xp.sqrt(second)
+def _correlation(c: Counts, axis: int | tuple[()] = ()) -> tuple[Array, Array]:
+    """Of each class's predicted and true indicators, with the moments summed over any `axis`."""
+    xp, covariance = namespace(c), (c.tp * c.tn - c.fp * c.fn).sum(axis)
+    predicted, true = (c.tp + c.fp) * (c.tn + c.fn), (c.tp + c.fn) * (c.tn + c.fp)
+    return covariance, xp.sqrt(predicted.sum(axis)) * xp.sqrt(true.sum(axis))
 
 
 PRECISION = Fraction(lambda c: (c.tp, c.tp + c.fp))
@@ -147,27 +150,14 @@ SPECIFICITY = Fraction(lambda c: (c.tn, c.tn + c.fp))
 FALSE_POSITIVE_RATE = Fraction(lambda c: (c.fp, c.fp + c.tn))
 F1 = Fraction(lambda c: (2 * c.tp, 2 * c.tp + c.fp + c.fn))
 FBETA = Fraction(_fbeta)
-_MATTHEWS = Fraction(lambda c: _correlation(*_covariances(c)), ("overall", *AVERAGES))
-_MATTHEWS_OVERALL = _MATTHEWS._replace(
-    terms=lambda c: _correlation(*(each.sum(axis=-1) for each in _covariances(c)))
-)
-
-
-def matthews_fraction(average: str | None) -> Fraction:
-    """The correlation of each class, or for `"overall"` that of the summed covariances."""
-    return _MATTHEWS_OVERALL if average == "overall" else _MATTHEWS
-
-
-def matthews_scorer(output: Output, y: Array, weight: Array, average: str, undefined: Any) -> Array:
-    """Matthews' correlation of a model's output."""
-    return matthews_fraction(average).scorer(output, y, weight, average, undefined)
+MATTHEWS = Fraction(_correlation, ("overall", *AVERAGES))
 
 
 @portable
 def mean_recall(matrix: Array) -> Array:
     """The mean recall of the classes that occur."""
     tp, _, fn, _ = one_against_rest(matrix)
-    return class_mean(ratio(tp, tp + fn, 0), tp + fn > 0)
+    return row_mean(ratio(tp, tp + fn, 0), tp + fn > 0)
 
 
 @portable

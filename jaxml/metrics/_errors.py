@@ -1,7 +1,5 @@
 """The kernels of the regression metrics. Each column is scored, and the scores are averaged."""
 
-from typing import Any
-
 from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.logits import safe_log
 from jaxml._math.special import divergence, log_ratio
@@ -49,7 +47,7 @@ def absolute(prediction: Array, target: Array, weight: Array) -> Array:
 
 
 @portable
-def explained(prediction: Array, target: Array, weight: Array, undefined: Any) -> Array:
+def explained(prediction: Array, target: Array, weight: Array, undefined: float) -> Array:
     """The share of the target's variance that the prediction explains."""
     xp, rows, target = namespace(prediction), weight.ndim - 1, masked(target, weight)
     # Measuring from one of the rows makes the spread of a constant target exactly 0.

@@ -5,19 +5,20 @@ The leading axes broadcast, and each of their entries gets a score. On the host 
 float64, so sums are accurate in any order, and data are subtracted and ranked before any rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxml._input.checks import is_traced
 from jaxml._input.domains import Domain, floats, nan_unless, on_device
 from jaxml._math.arrays import Array, namespace, portable
 
 
-def working(*arrays: Array) -> list[Array]:
+def working(*arrays: Array) -> Sequence[Array]:
     """Floats for a kernel: of JAX's common type if any is traced, else float64."""
     return floats(*arrays) if is_traced(arrays) else [np.asarray(a, np.float64) for a in arrays]
 
@@ -29,7 +30,7 @@ def widened(value: Any) -> Any:
     return np.asarray(value, np.float64 if jnp.issubdtype(value.dtype, jnp.floating) else None)
 
 
-def evaluate(kernel: Callable[..., Any], dtype: Any, ok: Any, *arguments: Any) -> jax.Array:
+def evaluate(kernel: Callable[..., Any], dtype: DTypeLike, ok: Any, *arguments: Any) -> jax.Array:
     """A kernel's result as a JAX array of `dtype`, which is NaN unless traced values are `ok`."""
     value = run(kernel, *arguments)
     return nan_unless(delivered(value, dtype), ok)
@@ -43,7 +44,7 @@ def run(kernel: Callable[..., Any], *arguments: Any) -> Any:
         return kernel(*map(widened, arguments))
 
 
-def delivered(value: Array, dtype: Any) -> jax.Array:
+def delivered(value: Array, dtype: DTypeLike) -> jax.Array:
     """Rounds a result and hands it to JAX, without compiling."""
     if isinstance(value, jax.Array):
         return value.astype(dtype)
@@ -61,7 +62,7 @@ def _by_row(weight: Array, values: Array) -> Array:
 
 
 @portable
-def masked(values: Array, weight: Array, fill: Any = 0) -> Array:
+def masked(values: Array, weight: Array, fill: float = 0) -> Array:
     """Replaces the rows of zero weight, before they can overflow or spread NaN."""
     xp = namespace(values, weight)
     if xp is np and weight.all():
@@ -71,19 +72,14 @@ def masked(values: Array, weight: Array, fill: Any = 0) -> Array:
 
 @portable
 def row_mean(values: Array, weight: Array) -> Array:
-    """The weighted mean over the rows."""
+    """The weighted mean over the rows, or over the classes."""
     share = (as_float(weight) / weight.max(axis=-1, keepdims=True)).astype(values.dtype)
     share, axis = _by_row(share, values), weight.ndim - 1
     return (share * masked(values, weight)).sum(axis=axis) / share.sum(axis=axis)
 
 
-def class_mean(values: Array, weight: Array) -> Array:
-    """The weighted mean of per-class values, ignoring those of zero weight."""
-    return row_mean(values, weight.astype(values.dtype))
-
-
 @portable
-def ratio(top: Array, bottom: Array, undefined: Any) -> Array:
+def ratio(top: Array, bottom: Array, undefined: float) -> Array:
     """`top / bottom`, or `undefined` where `bottom` is 0."""
     xp = namespace(top, bottom, undefined)
     quotient = top / xp.where(bottom == 0, 1, bottom)

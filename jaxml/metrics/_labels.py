@@ -54,41 +54,41 @@ def check_spelling(rows: Rows, among: Any = True, **arrays: Any) -> None:
         return
     kept = among if is_traced(rows.kept) else among & rows.kept
     texts = (labels if kept is True else labels[kept] for labels in arrays.values())
-    found = sorted(set().union(*(each.tolist() for each in texts)))
-    require_one_spelling(" and ".join(arrays), found, _categories(rows, arrays))
+    distinct = sorted(set().union(*(each.tolist() for each in texts)))
+    require_one_spelling(" and ".join(arrays), distinct, _categories(rows, arrays))
 
 
 def _categories(rows: Rows, names: Iterable[str]) -> list[Categories]:
     return [rows.categories[name] for name in names if name in rows.categories]
 
 
-def _found(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarray:
+def _inferred(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarray:
     """The classes of labels that came without `classes=`."""
     if is_traced(arrays):
         if expected is None:
             raise ValueError("Pass classes=, since traced labels do not reveal their classes.")
         return np.arange(expected)
     kept = slice(None) if rows.kept is True or is_traced(rows.kept) else rows.kept
-    found = np.unique(np.concatenate([labels[kept] for labels in arrays.values()]))
-    categories, distinct = _categories(rows, arrays), found.tolist()
+    seen = np.unique(np.concatenate([labels[kept] for labels in arrays.values()]))
+    categories, distinct = _categories(rows, arrays), seen.tolist()
     require_one_spelling(" and ".join(arrays), distinct, categories, listable=True)
-    if expected is None or len(found) == expected:
+    if expected is None or len(seen) == expected:
         if not any(each.ordered for each in categories):
-            return found
+            return seen
         places = {label: place for place, label in enumerate(distinct)}
-        return found[[places[label] for label in in_order(distinct, categories)]]
+        return seen[[places[label] for label in in_order(distinct, categories)]]
     for levels, ordered in categories:
         if ordered and len(levels) == expected and set(levels).issuperset(distinct):
             return comparable(levels)
-    if sort_of(found) == "numbers" and np.isin(found, np.arange(expected)).all():
+    if sort_of(seen) == "numbers" and np.isin(seen, np.arange(expected)).all():
         return np.arange(expected)
-    if len(found) < expected:
+    if len(seen) < expected:
         advice = "Pass all of them, in order, as classes=."
     else:
         advice = "More classes need average= for labels, or a column each for scores."
     raise ValueError(
-        f"Expected {expected} classes in {' and '.join(arrays)}, but found {len(found)}: "
-        f"{found[:10].tolist()}. {advice}"
+        f"Expected {expected} classes in {' and '.join(arrays)}, but found {len(seen)}: "
+        f"{seen[:10].tolist()}. {advice}"
     )
 
 
@@ -109,7 +109,7 @@ def _listed(classes: Any, expected: int | None) -> np.ndarray:
 def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) -> Encoded:
     """Encodes label arrays against one list of classes, of length `expected` if that is given."""
     ok = check_labels(rows, **arrays)
-    known = _found(arrays, rows, expected) if classes is None else _listed(classes, expected)
+    known = _inferred(arrays, rows, expected) if classes is None else _listed(classes, expected)
     are_indices = sort_of(known) == "numbers" and np.array_equal(known, np.arange(len(known)))
     indices = []
     for name, labels in arrays.items():

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from typing import Any
 
 from jaxml._math.arrays import (
     Array,
@@ -48,7 +47,7 @@ def _cells(a: Array, b: Array, weight: Array) -> list[Array]:
     return [as_float(each) for each in totals]
 
 
-def _own_share(weight: Array) -> Array:
+def _self_weight(weight: Array) -> Array:
     """How much of a row's weight is the row itself, and not a repeat of it."""
     return namespace(weight).minimum(weight, 1)
 
@@ -61,7 +60,7 @@ def rand_index(a: Array, b: Array, weight: Array) -> Array:
     def pairs(sizes: Array, partners: Array) -> Array:
         return (sizes / total * partners).sum(axis=-1) / total[..., 0]
 
-    both = pairs(cell, cell) - pairs(weight, _own_share(weight))
+    both = pairs(cell, cell) - pairs(weight, _self_weight(weight))
     only_a, only_b = pairs(cell, row - cell), pairs(cell, col - cell)
     neither = pairs(cell, (total - row) - (col - cell))
     spread = (both + only_a) * (only_a + neither) + (both + only_b) * (only_b + neither)
@@ -84,7 +83,7 @@ def shared_information(a: Array, b: Array, weight: Array) -> Array:
 
 
 @portable(static="k")
-def mean_silhouette(labels: Array, x: Array, weight: Array, k: int, undefined: Any) -> Array:
+def mean_silhouette(labels: Array, x: Array, weight: Array, k: int, undefined: float) -> Array:
     """The mean silhouette of `k` clusters, from tiles of distances."""
     xp = namespace(labels, x, weight)
     if labels.ndim > 1:
@@ -107,9 +106,12 @@ def mean_silhouette(labels: Array, x: Array, weight: Array, k: int, undefined: A
             return sums + segment_sum(other[2][:, None] * gaps, other[0], k), None
 
         sums = scan(add, xp.zeros((k, size), x.dtype), blocks)[0]
-        own, peers = tile[0][None] == xp.arange(k)[:, None], mass[tile[0]] - _own_share(tile[2])
-        inside = ratio(xp.sum(sums, axis=0, where=own), peers, 0)
-        outside = xp.where(own, xp.inf, ratio(sums, mass[:, None], xp.inf)).min(axis=0)
+        member, peers = (
+            tile[0][None] == xp.arange(k)[:, None],
+            mass[tile[0]] - _self_weight(tile[2]),
+        )
+        inside = ratio(xp.sum(sums, axis=0, where=member), peers, 0)
+        outside = xp.where(member, xp.inf, ratio(sums, mass[:, None], xp.inf)).min(axis=0)
         return xp.where(peers > 0, ratio(outside - inside, xp.maximum(inside, outside), 0), 0)
 
     scores = loop_map(of_tile, blocks, heavy=n > 4 * size).ravel()[:n]

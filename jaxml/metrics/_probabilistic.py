@@ -12,7 +12,6 @@ from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.logits import binary_loss, one_hot
 from jaxml._math.output import Output
 from jaxml._math.softmax_losses import label_loss
-from jaxml.metrics import _forms
 from jaxml.metrics._kernels import evaluate, masked, row_mean, working
 from jaxml.metrics._labels import Classes, encode_scored
 from jaxml.metrics._rows import scored
@@ -62,7 +61,7 @@ def _brier(p: Array, labels: Array, weight: Array) -> Array:
 
 
 def _brier_of_logits(output: Output, y: Array, weight: Array) -> Array:
-    return _brier(_forms.probabilities(output), y, weight)
+    return _brier(output.probabilities, y, weight)
 
 
 @built_in("logits", log_loss_of_logits, higher_is_better=False)

@@ -14,7 +14,6 @@ from jaxml._input.checks import is_traced, one_of, same_shape
 from jaxml._input.domains import float_dtype, floats, nan_unless
 from jaxml._math.arrays import Array
 from jaxml._math.output import Output
-from jaxml.metrics._forms import log_odds
 from jaxml.metrics._kernels import delivered, evaluate, run, valid_if, within
 from jaxml.metrics._labels import Classes, encode_scored
 from jaxml.metrics._rows import Rows, scored
@@ -92,7 +91,7 @@ def _scorer(
     fraction: Area, output: Output, y: Array, weight: Array, average: str, undefined: float
 ) -> Array:
     one_of("average", average, _AVERAGES)
-    scores = log_odds(output)
+    scores = output.scores
     value = area(fraction, average, scores, y, weight, undefined)
     return valid_if(within(domains.NUMBER, scores, weight), value)
 
@@ -166,8 +165,8 @@ def _curve(scores: Any, target: Any, weight: Any, classes: Classes) -> list[jax.
     scores, labels, ok, dtype = _prepare(scores, target, rows, classes)
     traced, others = is_traced(scores, labels, rows.weight), (labels, rows.weight)
     thresholds = floats(scores)[0].astype(dtype) if traced else scores.astype(float)
-    distinct, *found = run(points, thresholds, _sortable(scores, others), *others)
-    return [nan_unless(each, ok) if traced else delivered(each[distinct], dtype) for each in found]
+    distinct, *curves = run(points, thresholds, _sortable(scores, others), *others)
+    return [nan_unless(each, ok) if traced else delivered(each[distinct], dtype) for each in curves]
 
 
 @gives_array

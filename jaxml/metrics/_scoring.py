@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +13,6 @@ from jaxml._input import domains
 from jaxml._input.checks import callables, contrasted, one_of
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
-from jaxml.metrics._forms import FORMS, class_count
 from jaxml.metrics._kernels import all_rows, masked, valid_if, widened, within, working
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +52,9 @@ class Scoring:
     @property
     def keywords(self) -> dict[str, Any]:
         """A built-in metric's options, with the defaults of those not given."""
-        return _defaults(self.metric) | dict(self.options) if self.scorer else {}
+        options = list(_parameters(self.metric).values())[2:] if self.scorer else []
+        defaults = {p.name: p.default for p in options if p.name not in ("weight", "classes")}
+        return defaults | dict(self.options)
 
     def with_family(self, family: str | None) -> "Scoring":
         """Tells a metric that takes a family the model's, unless the user has named one."""
@@ -98,13 +99,13 @@ class Scoring:
         sound = raw == raw
         if output.kind == "logits":
             sound = sound.all(axis=-1) & (raw.max(axis=-1) > -np.inf)
-        known = domains.labels_below(class_count(output)).contains(y)
+        known = domains.labels_below(output.class_count).contains(y)
         return xp.where(known, y, 0).astype("int32"), all_rows(sound & known, weight)
 
     def _require_kind(self, output: Output) -> None:
         name, options, kind = self.name, self.keywords, output.kind
         if self.needs == "clusters":
-            class_count(output)
+            _ = output.class_count  # Raises for a regression.
         elif kind == "clusters":
             raise ValueError(
                 f"{name} cannot score clusters, whose numbering is "
@@ -121,9 +122,9 @@ class Scoring:
                 f"{name} scores a classifier, but the model predicts a mean. If a custom "
                 "model's predict returns logits, say so with models.custom(..., output='logits')."
             )
-        elif options.get("average") == "binary" and class_count(output) != 2:
+        elif options.get("average") == "binary" and output.class_count != 2:
             raise ValueError(
-                f"{name} scores two classes, but the model has {class_count(output)}. Choose an "
+                f"{name} scores two classes, but the model has {output.class_count}. Choose an "
                 f"average, as in functools.partial({name}, average='macro')."
             )
 
@@ -143,12 +144,6 @@ def _score(scoring: Scoring, kind: Kind, raw: Array, y: Array, weight: Array) ->
 @functools.cache
 def _parameters(metric: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(metric).parameters)
-
-
-def _defaults(metric: Callable[..., Any]) -> dict[str, Any]:
-    """The options that a built-in metric has when it scores a model."""
-    options = list(_parameters(metric).values())[2:]
-    return {each.name: each.default for each in options if each.name not in ("weight", "classes")}
 
 
 def scoring(needs: Needs, *, higher_is_better: bool) -> Callable[[F], F]:
@@ -171,7 +166,7 @@ def scoring(needs: Needs, *, higher_is_better: bool) -> Callable[[F], F]:
         >>> float(worst_error(np.array([1.0, 4.0]), np.array([2.0, 2.0])))
         2.0
     """
-    one_of("needs", needs, tuple(FORMS))
+    one_of("needs", needs, get_args(Needs))
     if not isinstance(higher_is_better, bool | np.bool_):
         raise ValueError(f"higher_is_better must be True or False, but it is {higher_is_better!r}.")
 
@@ -219,11 +214,12 @@ def declared(function: Any) -> Scoring | None:
     bound = False
     while isinstance(function, functools.partial):
         bound, function = bound or bool(function.args), function.func
-    found = getattr(function, "_scoring", None)
-    if not isinstance(found, Scoring):
+    declaration = getattr(function, "_scoring", None)
+    if not isinstance(declaration, Scoring):
         return None
     # A wrapper inherits the attribute, but may not compute what a built-in scorer does.
-    return None if found.scorer and (bound or found.metric is not function) else found
+    wrapped = bound or declaration.metric is not function
+    return None if declaration.scorer and wrapped else declaration
 
 
 def scoring_of(function: Any) -> Scoring | None:
@@ -232,25 +228,25 @@ def scoring_of(function: Any) -> Scoring | None:
     Raises:
         ValueError: If it is built in, but gives no single score or has an option that cannot apply.
     """
-    found, options = declared(function), dict[str, Any]()
+    declaration, options = declared(function), dict[str, Any]()
     while isinstance(function, functools.partial) and not function.args:
         options, function = function.keywords | options, function.func
-    found = found if found and found.scorer else None
-    by_class = found and options.get("average", "") is None
+    declaration = declaration if declaration and declaration.scorer else None
+    by_class = declaration and options.get("average", "") is None
     if by_class or (callable(function) and getattr(function, "_gives_array", None) is function):
         raise ValueError(
             f"metrics.{function.__name__} gives an array here, not one score. "
             "Keep the predictions and call it on those."
         )
-    if found is None:
+    if declaration is None:
         return None
     for name, value in options.items():
-        if name not in found.keywords or np.ndim(value):
+        if name not in declaration.keywords or np.ndim(value):
             raise ValueError(
-                f"{found.name} cannot take {name}={value!r} when it scores a model; "
-                f"its options there are the scalars {sorted(found.keywords)}."
+                f"{declaration.name} cannot take {name}={value!r} when it scores a model; "
+                f"its options there are the scalars {sorted(declaration.keywords)}."
             )
     plain = {name: np.asarray(value).item() for name, value in options.items()}
     # NaN is the default of `undefined`, and would make equal options compare unequal.
     pairs = [(k, v) for k, v in sorted(plain.items()) if k != "undefined" or v == v]
-    return dataclasses.replace(found, options=tuple(pairs))
+    return dataclasses.replace(declaration, options=tuple(pairs))

@@ -31,22 +31,22 @@ def _of_one(arrays: tuple[Array, ...]) -> tuple[Array, Array]:
 
     def narrow(level: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         values, masses, ends, below = state
-        ones, own = (((each >> (bits - 1 - level)) & 1) == 1 for each in (values, ranks))
+        ones, rank_bit = (((each >> (bits - 1 - level)) & 1) == 1 for each in (values, ranks))
         zeros = xp.cumsum(xp.append(False, ~ones), dtype=places.dtype)
         sums = running_sums(masses * ~ones)[ends]
         moved = xp.where(ones, zeros[-1] + places - zeros[:-1], zeros[:-1])
-        ends = xp.where(own[None], zeros[-1] + ends - zeros[ends], zeros[ends])
+        ends = xp.where(rank_bit[None], zeros[-1] + ends - zeros[ends], zeros[ends])
         values, masses = put(values, moved, values), put(masses, moved, masses)
-        return values, masses, ends, below + own * (sums[1] - sums[0])
+        return values, masses, ends, below + rank_bit * (sums[1] - sums[0])
 
-    first = ranks, weight, xp.stack([0 * stop, stop]), 0 * weight
+    first: tuple[Array, ...] = ranks, weight, xp.stack([0 * stop, stop]), 0 * weight
     _, masses, ends, below = fori_loop(0, bits, narrow, first)
-    tied, own = running_sums(masses)[ends], weight * event
-    return own @ (below + (tied[1] - tied[0]) / 2), own @ running_sums(weight)[stop]
+    tied, events = running_sums(masses)[ends], weight * event
+    return events @ (below + (tied[1] - tied[0]) / 2), events @ running_sums(weight)[stop]
 
 
 @portable
-def _concordance(risk: Array, time: Array, event: Array, weight: Array, undefined: Any) -> Array:
+def _concordance(risk: Array, time: Array, event: Array, weight: Array, undefined: float) -> Array:
     xp, weight = namespace(risk, time, event, weight), as_float(weight).astype(risk.dtype)
     arrays = xp.broadcast_arrays(risk, time, event, weight / weight.max(axis=-1, keepdims=True))
     flat = tuple(array.reshape(-1, array.shape[-1]) for array in arrays)

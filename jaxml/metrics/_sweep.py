@@ -1,7 +1,7 @@
 """The kernels of the ranking metrics: one sort, then running totals down the thresholds."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from jaxml._math.arrays import (
     take_last,
 )
 from jaxml._math.logits import one_hot
-from jaxml.metrics._kernels import as_float, class_mean, ratio
+from jaxml.metrics._kernels import as_float, ratio, row_mean
 
 
 class Sweep(NamedTuple):
@@ -64,7 +64,7 @@ def _sweep(scores: Array, positive: Array, weight: Array) -> Sweep:
     return Sweep(order, hits / total, tp / total, fp / total, last)
 
 
-def _padded(values: Array, fill: Any = 0, front: bool = True) -> Array:
+def _padded(values: Array, fill: float = 0, front: bool = True) -> Array:
     xp = namespace(values)
     edge = xp.full((*values.shape[:-1], 1), fill, values.dtype)
     return xp.concatenate([edge, values] if front else [values, edge], axis=-1)
@@ -86,7 +86,12 @@ def under_precision(sweep: Sweep) -> tuple[Array, Array]:
 
 @portable(static=("fraction", "average"))
 def area(
-    fraction: Area, average: str | None, scores: Array, labels: Array, weight: Array, undefined: Any
+    fraction: Area,
+    average: str | None,
+    scores: Array,
+    labels: Array,
+    weight: Array,
+    undefined: float,
 ) -> Array:
     """The area under a curve, of the last of two classes or averaged over more."""
 
@@ -105,7 +110,7 @@ def area(
     scores, positive, weight = (a.swapaxes(-2, -1) for a in (scores, positive, weight[..., None]))
     values = one(scores, positive, weight)
     if average == "weighted":
-        return class_mean(values, (positive * weight).sum(axis=-1))
+        return row_mean(values, (positive * weight).sum(axis=-1))
     return values.mean(axis=-1) if average == "macro" else values
 
 

@@ -14,7 +14,6 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind, Output
-from jaxml.metrics._forms import FORMS
 from jaxml.metrics._kernels import valid_if
 from jaxml.metrics._scoring import Scoring
 from jaxml.selection import _influence
@@ -171,6 +170,6 @@ def call_declared(
         target, ok = scoring.checked(output, y, np.ones(len(y), bool))
         if not is_traced(ok) and not ok:
             return np.full((), np.nan, dtype)
-        prediction = FORMS[scoring.needs](output)
+        prediction = getattr(output, scoring.needs)
     value = function(prediction, target)
     return valid_if(ok, value) if is_traced(ok) else value
