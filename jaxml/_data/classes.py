@@ -34,15 +34,15 @@ def resolve(classes: Classes | None, inputs: Inputs, fractions: bool = False) ->
     """The declared classes, or else those of `y`, which may be `fractions`, as half stars are."""
     if classes is not None:
         return classes
-    found = inputs.classes
-    if found is None:
+    labels = inputs.classes
+    if labels is None:
         raise ValueError("y is traced, so its classes are unknown. Give the model classes=.")
-    require_one_spelling("y", found, [inputs.categories], listable=True)
-    if len(found) < 2:
-        raise ValueError(f"y holds the single class {found}. Name the others with classes=.")
-    if len(found) > 2 and inputs.labels.dtype.kind == "f" and not fractions:
+    require_one_spelling("y", labels, [inputs.categories], listable=True)
+    if len(labels) < 2:
+        raise ValueError(f"y holds the single class {labels}. Name the others with classes=.")
+    if len(labels) > 2 and inputs.labels.dtype.kind == "f" and not fractions:
         whole = inputs.labels % 1 == 0
         inputs.require_of_y(whole, inputs.labels, "hold class labels, not measurements")
-    if len(found) > MOST_CLASSES:
-        raise ValueError(f"y holds {len(found)} classes, and the limit is {MOST_CLASSES}.")
-    return found
+    if len(labels) > MOST_CLASSES:
+        raise ValueError(f"y holds {len(labels)} classes, and the limit is {MOST_CLASSES}.")
+    return labels

@@ -14,8 +14,8 @@ from jaxml._runtime.trees import host
 
 def matrix_of_width(inputs: Inputs, width: int) -> Any:
     """New rows, which must have as many columns as those of the fit."""
-    if (found := inputs.matrix.shape[1]) != width:
-        raise ValueError(f"x has {found} columns, but the fit was given {width}.")
+    if (given := inputs.matrix.shape[1]) != width:
+        raise ValueError(f"x has {given} columns, but the fit was given {width}.")
     return inputs.matrix
 
 
@@ -32,9 +32,9 @@ def shaped_offset(
         return inputs.offset.reshape(-1, *[1] * len(shape)) * np.ones(
             (1, *shape), inputs.offset.dtype
         )
-    found, wanted = jax.tree.map(np.shape, inputs.offset), (inputs.n, *shape)
-    if found != wanted and not (found == (inputs.n, 1) and not shape):
-        raise ValueError(f"offset must have shape {wanted}, but it has shape {found}.")
+    given, wanted = jax.tree.map(np.shape, inputs.offset), (inputs.n, *shape)
+    if given != wanted and not (given == (inputs.n, 1) and not shape):
+        raise ValueError(f"offset must have shape {wanted}, but it has shape {given}.")
     names = inputs.offset_columns
     order = class_order(names, classes) or column_order("offset", names, "y", targets)
     return (inputs.offset if order is None else inputs.offset[:, order]).reshape(wanted)

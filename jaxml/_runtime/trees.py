@@ -62,8 +62,8 @@ def frozen(cls: type[T]) -> type[T]:
 
 def recast(instance: Any, subclass: type[T], **fields: Any) -> T:
     """A `frozen` instance as one of a subclass, with further or other fields."""
-    own = {name: value for name, value in vars(instance).items() if name != "node_type"}
-    return subclass(**own | fields)
+    current = {name: value for name, value in vars(instance).items() if name != "node_type"}
+    return subclass(**current | fields)
 
 
 class Identical:

@@ -50,14 +50,14 @@ _ESTIMATED = {
 
 
 def advice(
-    status: Status, group: CandidateBatch, member: int, folds: Folds, fold: int
+    status: Status, batch: CandidateBatch, member: int, folds: Folds, fold: int
 ) -> Iterator[str]:
-    """Sentences on the failure of one of a group's models, on one fold."""
-    model, predictor = group.models[member], group.predictors[member]
+    """Sentences on the failure of one of a batch's models, on one fold."""
+    model, predictor = batch.models[member], batch.predictors[member]
     if status == Status.NO_OPTIMUM and isinstance(predictor, LinearPredictor):
-        if not is_traced(group.data, model, folds):
+        if not is_traced(batch.data, model, folds):
             assert isinstance(model, BoundLinear)
-            data, trains = host((group.data, folds.trains(fold)))
+            data, trains = host((batch.data, folds.trains(fold)))
             data = data.weighted(data.weight * trains)
             yield _on_separation(host(model), data, predictor)
             yield from _pure_levels(data, predictor)

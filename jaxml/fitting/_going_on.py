@@ -61,26 +61,26 @@ def _require_same(kind: str, old: Any, new: Any, remedy: str) -> None:
             )
 
 
-def joined(earlier: Fit, found: Solution, inputs: Inputs) -> Solution:
+def joined(earlier: Fit, solution: Solution, inputs: Inputs) -> Solution:
     """The solution with the earlier fit's history before its own, if it went on from that."""
-    before, after = earlier.solution.checkpoint, found.checkpoint
+    before, after = earlier.solution.checkpoint, solution.checkpoint
     if before is None or after is None:
-        return found
+        return solution
     points = (host(each.progress.iterate.stepped.theta) for each in (before, after))
-    if identical(*points) and found.steps > earlier.steps:
+    if identical(*points) and solution.steps > earlier.steps:
         warn(
             "Going on from init changed no parameter. If the schedule has ended at a rate of 0, "
             "lengthen it, or start it afresh with init=fit.params."
         )
     if before.in_epochs != after.in_epochs:
-        return found
+        return solution
 
     def whole(old: Any, new: Any) -> Any:
         return namespace(old, new).concatenate([inputs.precision.cast(host(old)), new])
 
-    validation = found.validation
+    validation = solution.validation
     if validation is not None:
         old = earlier.validation
         validation = whole(host(earlier.history) * float("nan") if old is None else old, validation)
-    history = whole(earlier.history, found.history)
-    return dataclasses.replace(found, history=history, validation=validation)
+    history = whole(earlier.history, solution.history)
+    return dataclasses.replace(solution, history=history, validation=validation)

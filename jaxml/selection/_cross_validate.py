@@ -89,15 +89,16 @@ def cross_validate(
         ) as inputs,
         bars.bar(progress),
     ):
-        n = inputs.real_n
-        labels = inputs.padded(Folds.everything(n, read_groups(groups, n))).groups
+        if (labels := read_groups(groups, inputs.real_n)) is not None:
+            labels = inputs.padded(Folds.everything(len(labels), labels)).groups
         inputs = inputs.using(key=key, groups=labels, keep_fits="fits" in keep)
         given = folds_for(folds, models[0], inputs)
         splits = inputs.padded(given)
-        inputs = inputs.using(groups=splits.groups) if labels is None else inputs
+        if labels is None and splits.groups is not None:
+            inputs = inputs.using(groups=splits.groups)
         check_folds(splits, inputs)
         learns = any_learns(models, inputs)
-        first = inputs.within(splits.trains(0) if learns else None)
+        first = inputs.within(splits.trains(0)) if learns else inputs
         axes = resolved(axes, model, first, None if learns else splits)  # type: ignore[arg-type]
         models = candidates(model, axes)
         batches = bind(models, first)

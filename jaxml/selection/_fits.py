@@ -35,10 +35,10 @@ class Kept:
     """The fits to some folds that were solved together.
 
     Attributes:
-        solutions: Each group's.
-        seen: What each group's predictors must know of each fold, if anything.
+        solutions: Each batch's.
+        seen: What each batch's predictors must know of each fold, if anything.
         predictors: Each candidate's.
-        places: Each candidate's group, and its position in that.
+        places: Each candidate's batch, and its position in that.
     """
 
     solutions: tuple[Solution, ...]
@@ -58,17 +58,17 @@ class Kept:
 
     def one(self, candidate: int, fold: int, seed: int) -> Fit:
         """One fit, without what it knows of `x`."""
-        (group, position), predictor = self.places[candidate], self.predictors[candidate]
-        if self.seen[group] is not None:
-            predictor = predictor.having_seen(take(self.seen[group], fold))
-        return Fit(take(self.solutions[group], (position, fold, seed)), predictor, None, False)
+        (batch, position), predictor = self.places[candidate], self.predictors[candidate]
+        if self.seen[batch] is not None:
+            predictor = predictor.having_seen(take(self.seen[batch], fold))
+        return Fit(take(self.solutions[batch], (position, fold, seed)), predictor, None, False)
 
     def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
         """An attribute of each of some candidates' fits, which leads with `(folds, seeds)`."""
         pairs = ((self.places[each], self.predictors[each]) for each in candidates)
         fits = (
-            Fit(take(self.solutions[group], position), predictor, None, False)
-            for (group, position), predictor in pairs
+            Fit(take(self.solutions[batch], position), predictor, None, False)
+            for (batch, position), predictor in pairs
         )
         # These fits share their predictor, so they cannot be taken apart as a batch is.
         if name == "hyper":

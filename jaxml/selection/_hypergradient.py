@@ -37,7 +37,7 @@ Values = dict[str, Any]
 
 _MOST_FOLDS, _MOST_SET_ASIDE = 50, 10
 # About how far a step moves the logarithms: all of a keyword's together, and each on its own.
-_COMMON_RATE, _OWN_RATE = 0.5, 0.15
+_COMMON_RATE, _ENTRY_RATE = 0.5, 0.15
 # For this share of the steps they move together only, so the descent passes the best common scale.
 _COMMON_SHARE = 0.3
 
@@ -77,14 +77,14 @@ class _Binding:
 
     @staticmethod
     def of(make: Callable[[Values], Any], values: Values) -> "_Binding":
-        found = []
+        constants = []
 
         def traced(values: Values) -> list[Any]:
             leaves, structure = jax.tree.flatten(make(values))
-            found.append(([None if is_traced(a) else a for a in leaves], structure))
+            constants.append(([None if is_traced(a) else a for a in leaves], structure))
             return [leaf if is_traced(leaf) else None for leaf in leaves]
 
-        return _Binding(stage(traced, values), *found[0])
+        return _Binding(stage(traced, values), *constants[0])
 
     def __call__(self, values: Values) -> list[CandidateBatch]:
         leaves = (
@@ -112,8 +112,8 @@ def descended(
         )
     first = inputs.floats(start.values)
     model, halved = (made(make(**v)) for v in (first, jax.tree.map(lambda a: a / 2, first)))
-    groups = bind([model, halved], inputs, init)
-    if (name := loss_name(groups)) is None:
+    batches = bind([model, halved], inputs, init)
+    if (name := loss_name(batches)) is None:
         raise ValueError(
             "start changes the loss itself, so its values cannot be compared. Use a grid and a "
             "metric."
@@ -126,11 +126,11 @@ def descended(
         inner = inputs.isolated().using(keep_fits=False)
         # A fold with no rows is dropped, but its steps must still have some to learn from.
         filled = (namespace(rows).where(rows.any(), rows, counts) for rows in trains)
-        by_fold = map(inner.within, filled if learns else [context.training])
-        batches = (bind([make(**values)], each, init)[0] for each in by_fold)
-        return [(each.models, each.data) for each in batches]
+        views = map(inner.within, filled if learns else [context.training])
+        by_fold = (bind([make(**values)], view, init)[0] for view in views)
+        return [(batch.models, batch.data) for batch in by_fold]
 
-    keys = _training.seed_keys(context.key, 1, groups)
+    keys = _training.seed_keys(context.key, 1, batches)
     aside = np.arange(len(folds))[-_MOST_SET_ASIDE:]
     masks = trains, tests, folds.groups if context.groups is None else context.groups
     arrays = to_device((_Binding.of(bound, first), first, masks, np.append(aside, -1), keys))
@@ -154,7 +154,7 @@ def descended(
         fits=None,
         higher_is_better=(("loss", False),),
         loss_name=name,
-        classes=classes_of(groups[0].predictors),
+        classes=classes_of(batches[0].predictors),
     )
     mean = record.mean["loss"]
     best = xp.argmin(xp.where(xp.isnan(mean), np.inf, mean))
@@ -178,15 +178,15 @@ def _paths(
             sound = jnp.stack([jnp.isfinite(a).all() for a in slope.values()]).all()
             sound &= (step > 0) | jnp.stack([a.any() for a in slope.values()]).any()
             logs = {name: (slope[name] * value) for name, value in values.items()}
-            both = {name: (own.sum(), own) for name, own in logs.items()}
+            both = {name: (each.sum(), each) for name, each in logs.items()}
             slope, slopes = means[0].update(both, slopes)
             square, squares = means[1].update(jax.tree.map(lambda a: jnp.mean(a**2), both), squares)
             unit = jax.tree.map(_normalised, slope, square)
-            own_rate = jnp.where(step >= _COMMON_SHARE * steps, _OWN_RATE, 0)
+            entry_rate = jnp.where(step >= _COMMON_SHARE * steps, _ENTRY_RATE, 0)
             moved = {
                 name: values[name]
-                * jnp.exp(-_COMMON_RATE * common - own_rate * own * (own.size > 1))
-                for name, (common, own) in unit.items()
+                * jnp.exp(-_COMMON_RATE * common - entry_rate * each * (each.size > 1))
+                for name, (common, each) in unit.items()
             }
             return select(sound, (moved, (slopes, squares)), carry), (values, scores, sound)
 
@@ -206,15 +206,16 @@ def _held_out(
 ) -> tuple[jax.Array, _Scores]:
     """The other folds' mean loss, within the training rows of the fold that is set aside."""
     trains, tests, labels = masks
-    own, within = jnp.arange(len(trains)) == aside, (trains[aside] | (aside < 0))[None]
-    folds = Folds((tests & (within | own[:, None])).astype("int32") - 1, 1, trains & within, labels)
-    groups = binding(values)
-    rebind = (lambda fold: [groups[fold]]) if len(groups) > 1 else None
-    found = run(groups[:1], folds, Plan(keys, {}, ()), rebind)[0]
-    loss, status = found["test"]["loss"][0, :, 0], found["status"][0, :, 0]
-    weight = groups[0].data.scored.weight
+    is_aside, within = jnp.arange(len(trains)) == aside, (trains[aside] | (aside < 0))[None]
+    tests = tests & (within | is_aside[:, None])
+    folds = Folds(tests.astype("int32") - 1, 1, trains & within, labels)
+    batches = binding(values)
+    rebind = (lambda fold: [batches[fold]]) if len(batches) > 1 else None
+    scores = run(batches[:1], folds, Plan(keys, {}, ()), rebind)[0]
+    loss, status = scores["test"]["loss"][0, :, 0], scores["status"][0, :, 0]
+    weight = batches[0].data.scored.weight
     weight = folds.totals(weight).astype(loss.dtype) * (folds.training_counts(weight > 0) > 0)
-    counted = jnp.where(own, 0, weight)
+    counted = jnp.where(is_aside, 0, weight)
     mean = jnp.sum(counted * jnp.where(counted > 0, loss, 0)) / counted.sum()
     failed = jnp.any(~usable(status) & (counted > 0))
     loss, status = jnp.where(usable(status), loss, jnp.nan), status * (weight > 0)

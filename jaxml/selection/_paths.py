@@ -26,18 +26,18 @@ from jaxml.selection._rounds import in_grid_order
 
 
 def _bind_linear(models: list[Model | Candidate], inputs: Inputs) -> list[CandidateBatch]:
-    groups = bind(models, inputs)
+    batches = bind(models, inputs)
 
-    def kind(group: CandidateBatch) -> Any:
-        model = group.predictors[0].model  # type: ignore[attr-defined]
-        return signature(group.models[0]), model.classes, id(model.features.steps)
+    def kind(batch: CandidateBatch) -> Any:
+        model = batch.predictors[0].model  # type: ignore[attr-defined]
+        return signature(batch.models[0]), model.classes, id(model.features.steps)
 
-    linear = all(isinstance(group.models.stacked, BoundLinear) for group in groups)
-    if not linear or len(set(map(kind, groups))) > 1:
+    linear = all(isinstance(batch.models.stacked, BoundLinear) for batch in batches)
+    if not linear or len(set(map(kind, batches))) > 1:
         raise ValueError(
             "This needs generalised linear models that differ only in their penalties."
         )
-    return groups
+    return batches
 
 
 @frozen
@@ -125,15 +125,15 @@ def coefficient_path(
     axes = Grid.of(grid)
     with _training.reading(x, y, weight, offset, labelled) as inputs:
         axes = resolved(axes, make_model, inputs)
-        groups = _bind_linear(candidates(make_model, axes), inputs)
-        folds, keys = Folds.everything(inputs.n), _training.seed_keys(None, 1, groups)
-        parts = [host(_training.train(group, folds, keys, inputs.valid)[1]) for group in groups]
-        found = _training.failures_marked(in_grid_order(groups, parts))
-        warn_of_failures(found.status[:, :, 0], axes.labels(), groups, folds)
-        arrays = take((*found.params[:2], found.status), (slice(None), 0, 0))
+        batches = _bind_linear(candidates(make_model, axes), inputs)
+        folds, keys = Folds.everything(inputs.n), _training.seed_keys(None, 1, batches)
+        parts = [host(_training.train(batch, folds, keys, inputs.valid)[1]) for batch in batches]
+        solution = _training.failures_marked(in_grid_order(batches, parts))
+        warn_of_failures(solution.status[:, :, 0], axes.labels(), batches, folds)
+        arrays = take((*solution.params[:2], solution.status), (slice(None), 0, 0))
         coef, intercept, status = inputs.precision.deliver(
             [a.reshape(axes.shape + a.shape[1:]) for a in arrays]
         )
-    predictor = groups[0].predictors[0]
+    predictor = batches[0].predictors[0]
     assert isinstance(predictor, LinearPredictor)
     return CoefficientPath(coef, intercept, status, axes, predictor, inputs.columns)

@@ -38,20 +38,20 @@ _SIZES = {"l1": 50, "l2": 20, "group": 30}
 
 def _bound(model: Model | Candidate, inputs: Inputs, caller: str) -> tuple[CandidateBatch, GLM]:
     """The model on the training rows, and as a fit would keep it."""
-    (group,) = bind([model], inputs)
-    if not isinstance(predictor := group.predictors[0], LinearPredictor):
+    (batch,) = bind([model], inputs)
+    if not isinstance(predictor := batch.predictors[0], LinearPredictor):
         raise ValueError(f"{caller} needs generalised linear models. Give the grid yourself.")
     parts = predictor.model.penalty.parts if predictor.model.penalty else ()
     if not all(p.smooth or p.restricts or p is predictor.model.group_lasso for p in parts):
         raise ValueError(f"{caller} takes no penalty of your own. Give the grid yourself.")
-    return group._replace(data=group.data.weighted(inputs.training_weight)), predictor.model
+    return batch._replace(data=batch.data.weighted(inputs.training_weight)), predictor.model
 
 
 def _per_unit(
     make: Callable[..., Model], keyword: str, kinds: tuple[str, ...], inputs: Inputs, caller: str
 ) -> tuple[CandidateBatch, str, Array]:
     """The bound model, which of the `kinds` of penalty a keyword sets, and each term's factor."""
-    (group, once), (_, twice) = (
+    (batch, once), (_, twice) = (
         _bound(Candidate(make, {keyword: value}), inputs, caller) for value in (1.0, 2.0)
     )
     pairs = {kind: host((getattr(once, kind), getattr(twice, kind))) for kind in kinds}
@@ -66,17 +66,17 @@ def _per_unit(
     proportional = namespace(a, b).allclose(b, 2 * a, atol=0)
     inputs.require(proportional, "model's penalties", "not so", f"be proportional to its {keyword}")
     factors = once.group_lasso.thresholds if kind == "group" else once.per_term(inputs.floats(a))  # type: ignore[union-attr]
-    return group, kind, factors
+    return batch, kind, factors
 
 
 def _least_zeroing(
-    group: CandidateBatch, factors: Array, inputs: Inputs, blocks: Any = None
+    batch: CandidateBatch, factors: Array, inputs: Inputs, blocks: Any = None
 ) -> tuple[Array, Array]:
     """The least `l1` that zeroes all that it penalises, and whether that is known.
 
     Given the `blocks` of a group lasso, it is the least strength of that.
     """
-    bound, data = group.models[0], _training.placed(group, Folds.everything(inputs.n))
+    bound, data = batch.models[0], _training.placed(batch, Folds.everything(inputs.n))
     assert isinstance(bound, BoundLinear)
     n, d = data.x.shape
     factors = namespace(factors).broadcast_to(factors, (d,))
@@ -93,7 +93,7 @@ def _least_zeroing(
     kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
     if len(index):
         kept = _columns(data.x, index, free if is_traced(free) else None)
-    alone = group._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
+    alone = batch._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
     keys = np.zeros((1, 2), np.uint32)
     found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
     ok = usable(found.status) | ~free.any()
@@ -211,17 +211,17 @@ def resolved(
         ends, caller = [], f"grid[{name!r}] = 'auto'"
         for keywords in grid.with_axis(name, [1.0]).candidates():
             others = functools.partial(make, **keywords)
-            group, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
-            data = _training.placed(group, Folds.everything(inputs.n))
-            model = cast(BoundLinear, group.models[0]).linear
+            batch, kind, factors = _per_unit(others, name, tuple(_SIZES), inputs, caller)
+            data = _training.placed(batch, Folds.everything(inputs.n))
+            model = cast(BoundLinear, batch.models[0]).linear
             curvature = host(_curvature(model, data))
             if kind != "l2":
-                blocks = group.predictors[0].model.group_lasso if kind == "group" else None  # type: ignore[attr-defined]
-                top, ok = _least_zeroing(group, factors, inputs, blocks)
+                blocks = batch.predictors[0].model.group_lasso if kind == "group" else None  # type: ignore[attr-defined]
+                top, ok = _least_zeroing(batch, factors, inputs, blocks)
                 inputs.holds(ok)
                 # The top grows with the curvature, and the noise in a slope only with its root.
                 excess = namespace(curvature).fmax(curvature, 1) ** 0.5
-                ends.append((top, top * _default_ratio(group.data) / excess))
+                ends.append((top, top * _default_ratio(batch.data) / excess))
             else:
                 ends.append(host(_ridge_range(model, data, factors, curvature)))
         xp = namespace(ends)
@@ -267,9 +267,9 @@ def l1_grid(
         inputs = inputs.without_influence_at_zero()
         parameters = inspect.signature(model).parameters.values() if callable(model) else ()
         if callable(model) and any(p.name == "l1" or p.kind == p.VAR_KEYWORD for p in parameters):
-            group, _, factors = _per_unit(model, "l1", ("l1",), inputs, "l1_grid")
+            batch, _, factors = _per_unit(model, "l1", ("l1",), inputs, "l1_grid")
         else:
-            group, kept = _bound(
+            batch, kept = _bound(
                 Candidate(model, {}) if callable(model) else model, inputs, "l1_grid"
             )
             own: Array = (
@@ -278,8 +278,8 @@ def l1_grid(
                 else np.ones((), inputs.precision.dtype)
             )
             factors = kept.per_term(own)
-        ratio = _default_ratio(group.data) if ratio is None else ratio
+        ratio = _default_ratio(batch.data) if ratio is None else ratio
         require(0 < ratio < 1, "ratio", ratio, "lie between 0 and 1")
-        top, ok = _least_zeroing(group, factors, inputs)
+        top, ok = _least_zeroing(batch, factors, inputs)
         steps = np.geomspace(1, ratio, count("size", size))
         return inputs.deliver(top * steps.astype(top.dtype), ok)

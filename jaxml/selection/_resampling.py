@@ -277,8 +277,8 @@ def _of_model(
                 "The model learns before it fits, by a step, balanced classes or folds of its own, "
                 "and all the samples are fitted at once. Call jm.fit on each sample instead."
             )
-        (group,) = bind([model], inputs)
-        n, precision, predictor = inputs.n, inputs.precision, group.predictors[0]
+        (batch,) = bind([model], inputs)
+        n, precision, predictor = inputs.n, inputs.precision, batch.predictors[0]
         samples, valid = None, inputs.valid
         if simulated:
             # Binding all samples as one data set checks and encodes them in one go.
@@ -289,8 +289,8 @@ def _of_model(
             if overall.classes != predictor.classes:
                 raise ValueError("The samples hold different classes. Give the model classes=.")
             samples = jax.tree.map(lambda a: a.reshape(repeats, n, *a.shape[1:]), rows)
-        models = with_fresh_metrics(group.models)
-        work = Work(models, group.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
+        models = with_fresh_metrics(batch.models)
+        work = Work(models, batch.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
         params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
         new = read_inputs(precision, read_features(tables.with_columns(at, inputs.columns), "at"))
 
@@ -301,8 +301,8 @@ def _of_model(
             return blanked(ok, values)
 
         if truth is None:
-            seeds = _training.seed_keys(first, 1, [group])
-            whole = take(host(_training.train(group, work.folds, seeds)[1]), (0, 0))
+            seeds = _training.seed_keys(first, 1, [batch])
+            whole = take(host(_training.train(batch, work.folds, seeds)[1]), (0, 0))
             truth = predict(whole.params, whole.status)[0]
         result = _result(predict(params, status), truth, precision)
     cause = ""

@@ -34,7 +34,7 @@ Places = tuple[tuple[int, int], ...]
 
 @frozen
 class Choice:
-    """The chosen candidate's position in the grid, and a refit for each group of candidates."""
+    """The chosen candidate's position in the grid, and a refit for each batch of candidates."""
 
     index: Any
     params: tuple[Any, ...]
@@ -81,8 +81,8 @@ class BoundTuned(Choosing):
     """Its data's `x` holds the distinct forms of the data, each weighted by its `_share`.
 
     Attributes:
-        sources: Each group's form.
-        target_sources: The first form with each group's targets.
+        sources: Each batch's form.
+        target_sources: The first form with each batch's targets.
     """
 
     batches: tuple[Batch[Bound], ...]
@@ -122,24 +122,24 @@ class BoundTuned(Choosing):
         batches = tuple(Batch(each.stacked.for_scoring(), each.size) for each in self.batches)
         return dataclasses.replace(self, batches=batches, solver=None)  # type: ignore[arg-type]
 
-    def data_of(self, group: int, data: Data) -> Data:
-        own = data.x[self.sources[group]]
-        weight, share = host((data.weight, own.weight))
-        return own.weighted(weight if share is None else weight * share)
+    def data_of(self, number: int, data: Data) -> Data:
+        form = data.x[self.sources[number]]
+        weight, share = host((data.weight, form.weight))
+        return form.weighted(weight if share is None else weight * share)
 
     def targets(self, params: Choice, data: Data) -> tuple[list[Any], Any]:
-        forms, by_group = np.unique(self.target_sources, return_inverse=True)
-        index, by_candidate = host(params.index), by_group[[group for group, _ in self.places]]
+        forms, by_batch = np.unique(self.target_sources, return_inverse=True)
+        index, by_candidate = host(params.index), by_batch[[number for number, _ in self.places]]
         return [data.x[form].y for form in forms], namespace(index).asarray(by_candidate)[index]
 
     def evaluate(self, params: Choice, data: Data) -> tuple[Any, Array]:
         xp = namespace(params, data)
-        group, position = xp.asarray(self.places)[params.index]
+        chosen, position = xp.asarray(self.places)[params.index]
         results = [
             batch[xp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
             for number, (batch, fit) in enumerate(zip(self.batches, params.params, strict=True))
         ]
-        return picked(results, group)
+        return picked(results, chosen)
 
 
 @frozen
@@ -190,21 +190,17 @@ class Selecting(Solver):
     def _select(
         self, model: BoundTuned, data: Data, keys: Any, labels: Any, valid: Any, lone: bool
     ) -> tuple[Solution, set[str]]:
-        groups = [
-            CandidateBatch(
-                [m for m, place in enumerate(model.places) if place[0] == g],
-                batch,
-                model.data_of(g, data),
-                [self.predictors[g]],
-            )
-            for g, batch in enumerate(model.batches)
-        ]
-        counted = Counted.of([group.data for group in groups])
+        batches = []
+        for number, models in enumerate(model.batches):
+            members = [m for m, place in enumerate(model.places) if place[0] == number]
+            rows, predictors = model.data_of(number, data), [self.predictors[number]]
+            batches.append(CandidateBatch(members, models, rows, predictors))
+        counted = Counted.of([batch.data for batch in batches])
         folds, whole = grouped("tune's folds", self.folds, labels, counted)
         valid = valid & whole
         metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
         rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
-        inner = evaluate(groups, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
+        inner = evaluate(batches, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
         name = next(iter(metrics), "loss")
         worst = inner.status.reshape(len(self.grid), -1).max(axis=1)
         xp = namespace(inner)
@@ -220,9 +216,9 @@ class Selecting(Solver):
             index = inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
         chosen, position = xp.asarray(model.places)[index]
         refits = []
-        for group in groups:
-            one = Batch.of([group.models[xp.minimum(position, group.models.size - 1)]])
-            alone = group._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
+        for batch in batches:
+            one = Batch.of([batch.models[xp.minimum(position, batch.models.size - 1)]])
+            alone = batch._replace(models=one), Folds.everything(folds.n, folds.groups), keys, valid
             trained = _training.train(*alone, keep_fits=self.keeps_scores)
             refits.append(take(host(_training.with_objective(*trained)), (0, 0, 0)))
         params = Choice(xp.asarray(index, "int32"), tuple(refit.params for refit in refits))
@@ -248,14 +244,14 @@ class Selecting(Solver):
     def _within(self, folds: Folds, outer: Array, fold: int) -> list[CandidateBatch]:
         """The candidates for one of its folds, among the `outer` training rows."""
         assert self.rebind is not None
-        rows, found = host(folds.trains(fold)), []
+        rows, batches = host(folds.trains(fold)), []
         # Such a fold is dropped, but its steps must still have something to learn from.
         xp, outer = namespace(rows, outer), host(outer)
-        for group in self.rebind(xp.where((rows & outer).any(), rows, True)):
-            weight = host(group.data.weight)
+        for batch in self.rebind(xp.where((rows & outer).any(), rows, True)):
+            weight = host(batch.data.weight)
             weight = namespace(outer, weight).where(outer, weight, 0)
-            found.append(group._replace(data=group.data.weighted(weight)))
-        return found
+            batches.append(batch._replace(data=batch.data.weighted(weight)))
+        return batches
 
 
 def _informative(result: Any, name: str) -> Any:
