@@ -137,7 +137,7 @@ class Predictor(abc.ABC):
 
 
 @portable(static="kind")
-def _mean(kind: Kind, raw: jax.Array) -> jax.Array:
+def _mean(kind: Kind, raw: Array) -> Array:
     return Output(kind, raw).mean
 
 
@@ -175,9 +175,11 @@ class Bound(abc.ABC):
             Outputs and losses that lead with `(blocks, fits, rows)`.
         """
 
-        def of_block(block: tuple[Array, Any]) -> Any:
-            own, fits = by_rows(lambda leaf: leaf[block[0]], rows), (which, block[1])
-            return vmap(lambda fit: models[fit[0]].evaluate(fit[1], own), fits, _FITS_AT_ONCE)
+        def of_block(block: tuple[Array | int, Any]) -> Any:
+            block_rows, fits = by_rows(lambda leaf: leaf[block[0]], rows), (which, block[1])
+            return vmap(
+                lambda fit: models[fit[0]].evaluate(fit[1], block_rows), fits, _FITS_AT_ONCE
+            )
 
         if len(rows.weight) == 1:
             return take(of_block((0, take(params, 0))), None)

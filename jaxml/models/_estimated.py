@@ -28,9 +28,9 @@ class _OwnAlgorithm(OneByOne):
     ) -> Solution:
         if not model.iterates(data):
             return super().differentiable_fit(model, data, groups, key, absent)
-        found = self.fit(*jax.lax.stop_gradient((model, data)), groups, key)
-        data = model.revealing(found.params, data, absent)
-        return at_convergence(found, *model.follow(found.params, data))
+        solution = self.fit(*jax.lax.stop_gradient((model, data)), groups, key)
+        data = model.revealing(solution.params, data, absent)
+        return at_convergence(solution, *model.follow(solution.params, data))
 
 
 class Estimated(RowWise):

@@ -16,8 +16,7 @@ from jaxml.plot._bias_variance import bias_variance
 from jaxml.plot._boundary import decision_boundary
 from jaxml.plot._coefficients import coefficients
 from jaxml.plot._confusion import confusion_matrix
-from jaxml.plot._curve import curve
-from jaxml.plot._curves import curves
+from jaxml.plot._curve import curve, curves
 from jaxml.plot._descent import descent_path
 from jaxml.plot._history import history
 from jaxml.plot._path import coefficient_path

@@ -11,18 +11,7 @@ from jaxml._core.display import entries
 from jaxml._input import tables
 from jaxml._input.checks import require
 from jaxml.plot import _scales
-from jaxml.plot._canvas import (
-    GREY,
-    INK,
-    Style,
-    canvas,
-    concrete,
-    crosses,
-    drawable,
-    key,
-    legend,
-    titles,
-)
+from jaxml.plot._canvas import GREY, INK, Style, canvas, concrete, crosses, drawable, finish, key
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, short
 from jaxml.selection import BiasVariance
@@ -68,14 +57,14 @@ def bias_variance(
     ax = canvas(ax)
     if len(truth) == 1:
         _histogram(ax, estimates[:, 0], truth[0])
-        titles(ax, short(name or "estimate"), "samples")
+        across, up = "estimate", "samples"
     else:
         order = np.argsort(places)
         _bundle(ax, places[order], estimates[:, order], truth[order])
-        titles(ax, short(name or ("entry" if at is None else "x")), "estimate")
+        across, up = "entry" if at is None else "x", "estimate"
     failed = len(jax.tree.leaves(results.estimates)[0]) - len(estimates)
-    legend(ax, title=f"without {failed} that failed" if failed else None, title_fontsize="small")
-    return ax
+    title = f"without {failed} that failed" if failed else None
+    return finish(ax, short(name or across), up, title=title, title_fontsize="small")
 
 
 def _flat(result: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -117,9 +106,7 @@ def _against_capacity(results: Mapping[Any, Any], name: str, noise: Any, ax: Axe
             floor = max(np.nanmin([bias, variance]), total[best] / 1e3)
             ax.set(yscale="log", ylim=(floor / 2, 2 * np.nanmax(total)))
     crosses(ax, x[np.isnan(total)], INK, "a fit failed")
-    titles(ax, short(name), "mean squared error")
-    legend(ax)
-    return ax
+    return finish(ax, short(name), "mean squared error")
 
 
 def _histogram(ax: Axes, estimates: np.ndarray, truth: float) -> None:
@@ -135,8 +122,7 @@ def _histogram(ax: Axes, estimates: np.ndarray, truth: float) -> None:
 def _bundle(ax: Axes, x: np.ndarray, estimates: np.ndarray, truth: np.ndarray) -> None:
     ax.plot(x, estimates[:_MOST_DRAWN].T, color="C0", alpha=0.25, lw=0.7)
     shown = min(len(estimates), _MOST_DRAWN)
-    ax.plot(
-        x, estimates.mean(axis=0), color="C1", lw=2, label=f"mean of {len(estimates)} estimates"
-    )
+    mean = estimates.mean(axis=0)
+    ax.plot(x, mean, color="C1", lw=2, label=f"mean of {len(estimates)} estimates")
     ax.plot(x, truth, color=INK, ls="--", label="truth")
     key(ax, f"{shown} of the estimates", color="C0", alpha=0.5, lw=0.7)

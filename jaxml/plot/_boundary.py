@@ -14,7 +14,7 @@ from jaxml._input.indexes import require_one_order
 from jaxml._input.labels import Categories, categories_of, in_order, require_one_spelling
 from jaxml.fitting._api import from_output
 from jaxml.models._bayes.counted_classes import CountedPredictor
-from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, legend, palette, titles
+from jaxml.plot._canvas import GREY, INK, MARKERS, Style, canvas, concrete, finish, palette
 from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, literal, short
 
@@ -65,11 +65,8 @@ def decision_boundary(
         raise ValueError(f"x must have rows of two columns or more, but its shape is {rows.shape}.")
     assigned = _logits(fit, rows).argmax(axis=1)
     rows = rows if rows.dtype.kind == "f" else rows.astype(float)
-    names = (
-        tables.column_names(x)
-        or fit.columns
-        or tuple(tables.names_or_positions(None, rows.shape[1]))
-    )
+    width = rows.shape[1]
+    names = tuple(tables.column_names(x) or fit.columns or tables.names_or_positions(None, width))
     pair = _pair(columns, names)
     base, note = _held(rows, names, pair, held or {})
     known, labels = _labels(y, labelled, len(rows))
@@ -111,9 +108,9 @@ def decision_boundary(
     ax.set(xlim=across[[0, -1]], ylim=up[[0, -1]])
     if note:
         ax.set_title(literal(note), fontsize="small")
-    titles(ax, *(short(names[j]) for j in pair))
-    legend(ax, markerscale=(32 / size) ** 0.5 if known.all() else 1)
-    return ax
+    return finish(
+        ax, *(short(names[j]) for j in pair), markerscale=(32 / size) ** 0.5 if known.all() else 1
+    )
 
 
 def _position(argument: str, column: Any, names: tuple[Any, ...]) -> int:
@@ -197,12 +194,12 @@ def _over_plane(fit: Fit, base: np.ndarray, pair: list[int], across: Any, up: An
     plane = np.stack(np.meshgrid(across, up), axis=-1).reshape(-1, 2)
     if (family := _family(fit)) is not None:
         plane = np.maximum(plane if family == "multinomial" else plane.round(), 0)
-    found = []
+    logits = []
     for part in np.array_split(plane, 1 + len(plane) * len(base) // _CELLS_AT_ONCE):
         rows = np.tile(base, (len(part), 1))
         rows[:, pair] = part
-        found.append(_logits(fit, rows))
-    return np.concatenate(found).reshape(len(up), len(across), -1)
+        logits.append(_logits(fit, rows))
+    return np.concatenate(logits).reshape(len(up), len(across), -1)
 
 
 def _regions(ax: Axes, across: Any, up: Any, scores: np.ndarray, colours: list[Any]) -> None:

@@ -1,7 +1,7 @@
 """The Axes, and the colours, marks and legend that the pictures share."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import matplotlib
 import numpy as np
@@ -14,6 +14,7 @@ from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.plot._text import literal, short
 
+T = TypeVar("T")
 Style = dict[str, Any]
 
 INK, GREY, FAINT = "0.15", "0.5", "0.8"
@@ -35,7 +36,7 @@ def canvas(ax: Axes | None, height: float = 0, names: Iterable[str] = ()) -> Axe
     return ax
 
 
-def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
+def concrete(name: str, result: Any, kind: type[T], source: str) -> T:
     """A result with NumPy leaves, or an error that says what was passed in its place."""
     require_single(name, result)
     if not isinstance(result, kind):
@@ -47,17 +48,16 @@ def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
 
 def palette(count: int) -> list[Any]:
     """The style's colours while they last, else a range. Grey, for what is unnamed, is not one."""
-    own = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", [])
-    if count <= len(own):
-        return [to_rgba(INK if c == "#7f7f7f" else c) for c in map(to_hex, own[:count])]
+    colours = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", [])
+    if count <= len(colours):
+        return [to_rgba(INK if c == "#7f7f7f" else c) for c in map(to_hex, colours[:count])]
     return list(map(tuple, matplotlib.colormaps["turbo"](np.linspace(0.03, 0.97, count))))
 
 
 def successive(count: int) -> list[Any]:
     """Colours for several lines: None, which takes the Axes' next, unless those would repeat."""
-    return (
-        [None] * count if count <= len(matplotlib.rcParams["axes.prop_cycle"]) else palette(count)
-    )
+    repeat = count > len(matplotlib.rcParams["axes.prop_cycle"])
+    return palette(count) if repeat else [None] * count
 
 
 def drawable(values: Any) -> np.ndarray:
@@ -82,8 +82,14 @@ def crosses(
         key(ax, label, marker=marker, ls="")
 
 
-def legend(ax: Axes, *, beside: bool = False, **options: Any) -> None:
-    """Lists the labelled artists, and then the keys. A long list goes beside the Axes."""
+def finish(ax: Axes, x: str | None, y: str | None, *, beside: bool = False, **options: Any) -> Axes:
+    """Labels each axis, unless given None, and adds a legend with the keys last.
+
+    A long legend goes beside the Axes. The options are those of `Axes.legend`.
+    """
+    for axis, label in (ax.xaxis, x), (ax.yaxis, y):
+        if label is not None:
+            axis.set_label_text(literal(label))
     pairs = zip(*ax.get_legend_handles_labels(), strict=True)
     entries = sorted(pairs, key=lambda pair: getattr(pair[0], "get_gid", str)() == "key")
     if beside or len(entries) > _LONG_LEGEND:
@@ -91,8 +97,4 @@ def legend(ax: Axes, *, beside: bool = False, **options: Any) -> None:
         options |= {"frameon": False, "ncols": 1 + len(entries) // 25}
     if entries:
         ax.legend(*zip(*entries, strict=True), **{"loc": "best", "fontsize": "small", **options})
-
-
-def titles(ax: Axes, x: str, y: str) -> None:
-    """Labels both axes."""
-    ax.set(xlabel=literal(x), ylabel=literal(y))
+    return ax

@@ -10,10 +10,11 @@ from jaxml._core.display import entries
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._input.tables import names_or_positions
+from jaxml._math.arrays import Array
 from jaxml.inference import BayesianLinear, Laplace
 from jaxml.inference._contrasts import Contrasts
 from jaxml.models._linear.predictor import LinearPredictor
-from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, legend, palette, titles
+from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, finish, palette
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal
 
@@ -91,9 +92,8 @@ def coefficients(
         what += "\n(levels against the first)"
     if len(notes) == 1 and (note := notes.pop()):
         what += f"\n({note})"
-    titles(ax, what, f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes)))
-    legend(ax, beside=True)
-    return ax
+    shown = f"the largest {len(terms)} of {len(sizes)} terms" * (len(terms) < len(sizes))
+    return finish(ax, what, shown, beside=True)
 
 
 def _is_linear(result: Any) -> bool:
@@ -111,7 +111,8 @@ def _has_levels(result: Result) -> bool:
 
 
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
-    result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
+    kinds: Any = Result
+    result = concrete("result", result, kinds, "jm.fit, jm.laplace or jm.bayesian_linear")
     fit: Any = result.fit if isinstance(result, Laplace) else result
     if isinstance(fit, Fit) and not fit.usable:
         raise ValueError(f"The fit failed ({fit.status}), so its coefficients mean nothing.")
@@ -123,7 +124,7 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
             )
         result = fit = result.settled()
         values = Contrasts.of(fit)(entries(fit.params))
-        ends = [values * np.nan] * 2
+        ends: list[Array] = [values * np.nan] * 2
     elif isinstance(result, Laplace):
         values, _, *ends = result._reported(level)
     else:

@@ -9,7 +9,7 @@ from jaxml import metrics
 from jaxml._input import tables
 from jaxml._input.checks import one_of
 from jaxml._input.indexes import require_one_order
-from jaxml.plot._canvas import canvas, titles
+from jaxml.plot._canvas import canvas
 from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._scales import slant
 from jaxml.plot._text import distinct, literal
@@ -78,7 +78,7 @@ def confusion_matrix(
         ax.tick_params(labelsize="x-small")
     slant(ax, shown)
     ax.grid(False)
-    titles(ax, "predicted class", "true class")
+    ax.set(xlabel="predicted class", ylabel="true class")
     return ax
 
 

@@ -1,7 +1,7 @@
-"""Cross-validated scores along a grid."""
+"""Cross-validated scores along a grid, and as training went."""
 
 import itertools
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -17,14 +17,18 @@ from jaxml.plot._canvas import (
     concrete,
     crosses,
     drawable,
+    finish,
     key,
-    legend,
     successive,
 )
 from jaxml.plot._text import distinct, entry, literal, short
 from jaxml.selection import CrossValidation
 
 _MOST_LINES = 40
+_MARKS: dict[str, Style] = {
+    "best": {"marker": "*", "ms": 13, "zorder": 4},
+    "simplest within 1 se": {"marker": "D", "ms": 7, "zorder": 3},
+}
 _BAND = " (mean ± 1 se)"
 
 
@@ -48,7 +52,7 @@ def curve(
             or the `Fit` of a model from `jm.tune`.
         metric: The name of one of its scores.
         along: The keyword on the x-axis: by default the longest that holds numbers. Each value of
-            the other keywords gets its own line, or in a list of candidates its own point.
+            the other keywords gets its look line, or in a list of candidates its look point.
         higher_is_better: Lets a metric that declares no direction have a best candidate.
         one_se: Also marks the choice of the one-standard-error rule, as in `cv.best_by`.
         label: Names this result in the legend, among others on the same Axes.
@@ -56,10 +60,7 @@ def curve(
     """
     if isinstance(cv, Fit) and cv.cv is not None:
         cv = cv.cv
-    cv = cast(
-        CrossValidation,
-        concrete("cv", cv, CrossValidation, "jm.cross_validate, or jm.fit of a tuned model"),
-    )
+    cv = concrete("cv", cv, CrossValidation, "jm.cross_validate, or jm.fit of a tuned model")
     one_of("metric", metric, tuple(cv.scores))
     if not cv.grid:
         raise ValueError("cv has no grid, so there is no curve. Give cross_validate a grid.")
@@ -87,9 +88,9 @@ def curve(
         mean, colour = _line(ax, x, cv, metric, members, joined, color=colour, label=text)
         if cv.train is not None:
             style: Style = {"ls": "--" if joined else "", "mfc": "white", "zorder": 1.9}
-            own = {"label": "training"} if alone else {"color": colour}
+            look = {"label": "training"} if alone else {"color": colour}
             beside = 0 if numeric else 0.15 / len(names)
-            _line(ax, x + beside, cv.train, metric, members, joined, **style, **own)
+            _line(ax, x + beside, cv.train, metric, members, joined, **style, **look)
             key(ax, "training", marker="o", ms=3.5, **style)
         failed = ~usable(cv.status).all(axis=-1).ravel()[members]
         crosses(ax, x[failed], colour, "a fit failed", row)
@@ -97,11 +98,8 @@ def curve(
         for rule, position in chosen.items():
             if (here := members == position).any():
                 value = short(cv.axes.at(position).get(along, "default"))
-                mark: Style = (
-                    {"marker": "*", "ms": 13} if rule == "best" else {"marker": "D", "ms": 7}
-                )
                 text = entry(f"{rule}: {along} = {value}", *name) if label is None else ""
-                mark |= {"ls": "", "mec": INK, "gid": "key", "zorder": 4 - (rule != "best")}
+                mark = _MARKS[rule] | {"ls": "", "mec": INK, "gid": "key"}
                 ax.plot(x[here], mean[here], color=colour, label=text, **mark)
                 if label is not None:
                     key(ax, rule, mfc="white", **mark)
@@ -110,9 +108,8 @@ def curve(
     earlier = before.removesuffix(_BAND).split(" or ") if before.endswith(_BAND) else []
     band = _BAND if earlier or len(cv.folds) > 1 else ""
     ax.set_ylabel(" or ".join(dict.fromkeys([*earlier, scores])) + band)
-    ax.set_xlabel("training rows" if learning else literal(short(along)))
-    legend(ax, beside=not joined and len(names) > 1)
-    return ax
+    across = "training rows" if learning else short(along)
+    return finish(ax, across, None, beside=not joined and len(names) > 1)
 
 
 def _line(
@@ -150,3 +147,54 @@ def _can_rank(cv: CrossValidation, metric: str, higher_is_better: bool | None) -
     directed = higher_is_better is not None or dict(cv.higher_is_better)[metric] is not None
     comparable = metric != "loss" or cv.loss_name is not None
     return directed and comparable and bool(np.isfinite(cv.mean[metric]).any())
+
+
+def curves(
+    cv: CrossValidation, metric: str = "loss", *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Each candidate's mean held-out score after each epoch.
+
+    The band is one standard deviation of its fits' scores, over the folds and the seeds. Training
+    scores are dashed, if they were kept. A line ends where one of its fits diverged.
+
+    Args:
+        cv: From `jm.cross_validate` with `keep=("curves",)`.
+        metric: The name of one of its scores.
+        label: Names this result in the legend, among others on the same Axes.
+        ax: Where to draw. By default, a new figure.
+    """
+    cv = concrete("cv", cv, CrossValidation, "jm.cross_validate")
+    if cv.curves is None:
+        raise ValueError("cv has no curves. Give cross_validate keep=('curves',).")
+    one_of("metric", metric, tuple(cv.curves))
+    if len(cv.axes) > _MOST_LINES:
+        raise ValueError(
+            f"cv has {len(cv.axes)} candidates, and at most {_MOST_LINES} lines can be told apart. "
+            "Cross-validate the best few again."
+        )
+    ax, held_out = canvas(ax), _moments(cv, metric)
+    trained = None if cv.train is None else _moments(cv.train, metric)[0]
+    epochs = np.arange(1, held_out[0].shape[1] + 1)
+    dots = "o" if len(epochs) < 20 else ""
+    lines = zip(cv.axes.candidates(), successive(len(cv.axes)), *held_out, strict=True)
+    for place, (keywords, colour, mean, spread) in enumerate(lines):
+        name = entry(label, *(f"{k} = {short(v)}" for k, v in keywords.items())) or "held out"
+        colour = ax.plot(epochs, mean, marker=dots, ms=3, color=colour, label=name)[0].get_color()
+        ax.fill_between(epochs, mean - spread, mean + spread, color=colour, alpha=0.18, lw=0)
+        if trained is not None:
+            ax.plot(epochs, trained[place], ls="--", color=colour)
+            key(ax, "training", ls="--")
+    _scales.scale_y(ax, _scales.drawn(ax, 1))
+    ax.xaxis.set_major_locator(_scales.whole_ticks())
+    return finish(ax, "epoch", f"{short(metric)} (mean ± 1 sd)")
+
+
+def _moments(cv: CrossValidation, metric: str) -> tuple[np.ndarray, np.ndarray]:
+    """The means and standard deviations, shape `(candidates, epochs)`, weighted as `cv.mean` is."""
+    assert cv.curves is not None
+    scores = drawable(cv.curves[metric]).reshape(len(cv.axes), *cv.curves[metric].shape[-3:])
+    weight = cv.candidate_weight.reshape(len(scores), -1, 1, 1)
+    share = weight / (weight.sum(axis=1, keepdims=True) * scores.shape[2])
+    scores = np.where(weight > 0, scores, 0)
+    mean = (share * scores).sum(axis=(1, 2))
+    return mean, np.sqrt((share * (scores - mean[:, None, None]) ** 2).sum(axis=(1, 2)))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._input import tables
 from jaxml._input.checks import count
-from jaxml.plot._canvas import GREY, INK, Style, canvas, key, legend, successive, titles
+from jaxml.plot._canvas import GREY, INK, Style, canvas, finish, key, successive
 from jaxml.plot._iterates import Landscape
 from jaxml.plot._text import entry, short
 
@@ -69,13 +69,12 @@ def descent_path(
     for artist in earlier:
         artist.remove()
     (_graph if size == 1 else _contours)(ax, land, box)
-    if names is not None or not earlier:
-        titles(ax, short(given[0]), short(given[1]) if size == 2 else "objective")
     key(ax, "start", marker="o", mfc="white", ls="")
     if any(line.get_gid() == "end" for line in ax.lines):
         key(ax, "end", marker="*", ms=11, mfc="white", ls="")
-    legend(ax)
-    return ax
+    if names is None and earlier:
+        return finish(ax, None, None)
+    return finish(ax, short(given[0]), short(given[1]) if size == 2 else "objective")
 
 
 def _paths(
@@ -129,15 +128,15 @@ def _draw_path(ax: Axes, points: np.ndarray, values: np.ndarray, name: str, colo
 
 def _shown(ax: Axes, size: int) -> np.ndarray:
     """The points that the picture should hold: all of each path, or the first if it diverged."""
-    found = []
+    shown = []
     for line in ax.lines:
         xy = np.asarray(line.get_xydata())
         if line.get_gid() == "path":
-            found.append(xy)
+            shown.append(xy)
         elif line.get_gid() == "diverged":
             reach = abs(xy - xy[0])[:, :size].max(axis=1)
-            found.append(xy[np.logical_and.accumulate(reach <= 1.5 * reach[:2].max())][:6])
-    return np.concatenate(found)
+            shown.append(xy[np.logical_and.accumulate(reach <= 1.5 * reach[:2].max())][:6])
+    return np.concatenate(shown)
 
 
 def _goal(land: Landscape, points: np.ndarray) -> np.ndarray:

@@ -8,17 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxml._core.fit import Fit
 from jaxml._core.status import Status
-from jaxml.plot._canvas import (
-    INK,
-    Style,
-    canvas,
-    concrete,
-    drawable,
-    key,
-    legend,
-    successive,
-    titles,
-)
+from jaxml.plot._canvas import INK, Style, canvas, concrete, drawable, finish, key, successive
 from jaxml.plot._scales import whole_ticks
 from jaxml.plot._text import entry
 
@@ -47,9 +37,7 @@ def history(
         units.add(_draw(ax, one, entry(label, name), colour))
     _frame(ax)
     ax.xaxis.set_major_locator(whole_ticks())
-    titles(ax, " or ".join(sorted(units, reverse=True)), "cost")
-    legend(ax)
-    return ax
+    return finish(ax, " or ".join(sorted(units, reverse=True)), "cost")
 
 
 def _checked(fit: Any) -> Fit:
@@ -78,8 +66,8 @@ def _draw(ax: Axes, fit: Fit, name: str, colour: Any) -> str:
     (line,) = ax.plot(x, values, marker=dots, ms=3, color=colour, label=text, gid=role)
     if fit.validation is not None:
         held = drawable(fit.validation)
-        own: Style = {"label": "validation"} if alone else {"color": line.get_color()}
-        (line,) = ax.plot(np.arange(len(held)) + 1, held, ls="--", gid=role, **own)
+        look: Style = {"label": "validation"} if alone else {"color": line.get_color()}
+        (line,) = ax.plot(np.arange(len(held)) + 1, held, ls="--", gid=role, **look)
         key(ax, "validation", ls="--")
         if fit.usable and np.isfinite(held).any():
             best = np.nanargmin(held)

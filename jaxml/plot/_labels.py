@@ -31,7 +31,7 @@ def classes_of(classes: Any, weight: Any, given: dict[str, Any], **labels: np.nd
         return vector("classes", classes).tolist()
     same_shape(**labels, **({} if weight is None else {"weight": weight}))
     kept = slice(None) if weight is None else weight != 0
-    found = np.unique(np.concatenate([values[kept] for values in labels.values()])).tolist()
+    distinct = np.unique(np.concatenate([values[kept] for values in labels.values()])).tolist()
     categories = [categories_of(name, values) for name, values in given.items()]
-    require_one_spelling(" and ".join(labels), found, categories, listable=True)
-    return in_order(found, categories)
+    require_one_spelling(" and ".join(labels), distinct, categories, listable=True)
+    return in_order(distinct, categories)

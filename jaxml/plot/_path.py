@@ -10,18 +10,7 @@ from jaxml._core.fit import positive_class
 from jaxml._core.status import usable
 from jaxml._input.checks import count, one_of
 from jaxml.plot import _scales
-from jaxml.plot._canvas import (
-    FAINT,
-    GREY,
-    Style,
-    canvas,
-    concrete,
-    crosses,
-    key,
-    legend,
-    palette,
-    titles,
-)
+from jaxml.plot._canvas import FAINT, GREY, Style, canvas, concrete, crosses, finish, key, palette
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import entry, short
 from jaxml.selection import CoefficientPath
@@ -98,9 +87,7 @@ def coefficient_path(
     crosses(ax, places[~ok], "black", "the fit failed")
     if note := positive_class(path):
         what += f"\n({note})"
-    titles(ax, short(along), what)
-    legend(ax, beside=True)
-    return ax
+    return finish(ax, short(along), what, beside=True)
 
 
 def _position(name: str, values: Any, at: dict[str, Any]) -> int:

@@ -13,7 +13,7 @@ from jaxml._input.checks import one_of, require
 from jaxml._math.quantiles import tail_of
 from jaxml._runtime.precision import precision_for
 from jaxml.inference._conjugate import Conjugate
-from jaxml.plot._canvas import GREY, canvas, concrete, legend, titles
+from jaxml.plot._canvas import GREY, canvas, concrete, finish
 from jaxml.plot._labels import vector
 from jaxml.plot._text import literal, short
 
@@ -67,11 +67,11 @@ def posterior(
             f"but it is a {type(prior).__name__}."
         )
     usual = "parameter"
+    if category is not None and not isinstance(prior, conjugate.Dirichlet):
+        raise ValueError("category is for a Dirichlet prior only.")
     if isinstance(prior, Conjugate):
         prior = concrete("prior", prior, Conjugate, "jaxml.conjugate")
         before, usual = _marginal(prior, category)
-    elif category is not None:
-        raise ValueError("category is for a Dirichlet prior only.")
     if callable(likelihood):
         if grid is None:
             raise ValueError("grid is missing. Give the values at which to evaluate the functions.")
@@ -86,9 +86,7 @@ def posterior(
         raise ValueError("The prior is not conjugate, so likelihood must be a function.")
     ax = canvas(ax)
     _draw(ax, curves, level)
-    titles(ax, short(name or usual), "density")
-    legend(ax)
-    return ax
+    return finish(ax, short(name or usual), "density")
 
 
 def _draw(ax: Axes, curves: _Curves, level: float) -> None:
@@ -126,11 +124,9 @@ def _marginal(prior: Any, category: Any) -> tuple[Any, str]:
     """A conjugate prior as a SciPy distribution, and what its parameter is usually called."""
     if isinstance(prior, conjugate.Dirichlet):
         one_of("category", category, prior.classes)
-        own = float(prior.concentration[prior.classes.index(category)])
-        rest = float(prior.concentration.sum()) - own
-        return stats.beta(own, rest), f"probability of {short(category)}"
-    if category is not None:
-        raise ValueError("category is for a Dirichlet prior only.")
+        mass = float(prior.concentration[prior.classes.index(category)])
+        rest = float(prior.concentration.sum()) - mass
+        return stats.beta(mass, rest), f"probability of {short(category)}"
     if isinstance(prior, conjugate.Beta):
         return stats.beta(float(prior.a), float(prior.b)), "probability"
     if isinstance(prior, conjugate.Gamma):
@@ -158,20 +154,16 @@ def _exact(before: Any, after: Any, grid: np.ndarray | None, tail: float) -> _Cu
         low, high = spans[:2].min(), spans[:2].max()
         # A vague prior is shown only in part, or the posterior would be a spike.
         low, high = np.clip(spans[2], [2 * low - high, high], [low, 2 * high - low])
-        (first, last), width = after.support(), high - low
-        low, high = (
-            first if low - first < width / 4 else low,
-            last if last - high < width / 4 else high,
-        )
+        (first, last), near = after.support(), (high - low) / 4
+        low = first if low - first < near else low
+        high = last if last - high < near else high
         parts = [np.linspace(a, b, 300) for a, b in np.clip([*spans, (low, high)], low, high)]
         grid = np.unique(np.concatenate(parts))
     logs = np.array([d.logpdf(grid) for d in (before, data or after, after)])
     finite = (logs < 300).all(axis=0)
-    prior, likelihood, found = np.exp(logs[:, finite])
-    ends = after.ppf([tail, 1 - tail])
-    return _Curves(
-        grid[finite], prior, None if data is None else likelihood, found, ends, grid[[0, -1]]
-    )
+    prior, likelihood, posterior = np.exp(logs[:, finite])
+    likelihood, ends = None if data is None else likelihood, after.ppf([tail, 1 - tail])
+    return _Curves(grid[finite], prior, likelihood, posterior, ends, grid[[0, -1]])
 
 
 def _on_grid(

@@ -11,7 +11,7 @@ from jaxml._input.checks import require, same_shape
 from jaxml._input.columns import class_order, header
 from jaxml._input.indexes import require_one_order
 from jaxml.metrics._labels import columns_of
-from jaxml.plot._canvas import GREY, Style, canvas, key, legend, successive, titles
+from jaxml.plot._canvas import GREY, Style, canvas, finish, key, successive
 from jaxml.plot._labels import classes_of, vector
 from jaxml.plot._text import entry, short
 
@@ -119,11 +119,8 @@ def _contests(
         last = scores.reshape(len(scores), -1)[:, -1]
         return [_Contest(None, last, target == known[1], None)], weight, subject
     colours = successive(width)
-    return (
-        [_Contest(c, scores[:, j], target == c, colours[j]) for j, c in enumerate(known)],
-        weight,
-        " (one vs rest)",
-    )
+    contests = [_Contest(c, scores[:, j], target == c, colours[j]) for j, c in enumerate(known)]
+    return contests, weight, " (one vs rest)"
 
 
 def _entry(label: Any, name: Any, measure: str, area: float) -> str:
@@ -133,6 +130,4 @@ def _entry(label: Any, name: Any, measure: str, area: float) -> str:
 
 def _finish(ax: Axes, x: str, y: str) -> Axes:
     ax.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), aspect="equal")
-    titles(ax, x, y)
-    legend(ax)
-    return ax
+    return finish(ax, x, y)

@@ -12,6 +12,7 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._math.arrays import Array
 from jaxml._math.logits import safe_log
 from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul
@@ -51,7 +52,7 @@ class Tables:
 
     @jit
     @exact_matmul
-    def logits(self, x: jax.Array) -> jax.Array:
+    def logits(self, x: jax.Array) -> Array:
         p, prior = self.probabilities, safe_log(self.weights)[None]
         if self.family == "multinomial":
             return prior + _weighted_logs(x, p)
@@ -155,6 +156,6 @@ class CountedClasses(Generative):
         totals = counts.sum(axis=-1, keepdims=True)
         weights = mass if self.priors is None else jnp.where(mass > 0, self.priors, 0)
         probabilities = counts / jnp.where(totals > 0, totals, 1)
-        found = Tables(weights / weights.sum(), probabilities, self.family)
-        objective = -weight @ jnp.take_along_axis(found.logits(x), y[:, None], axis=1)[:, 0]
-        return Solution(found, ending(0, objective, mass), jnp.int32(1), objective)
+        tables = Tables(weights / weights.sum(), probabilities, self.family)
+        objective = -weight @ jnp.take_along_axis(tables.logits(x), y[:, None], axis=1)[:, 0]
+        return Solution(tables, ending(0, objective, mass), jnp.int32(1), objective)

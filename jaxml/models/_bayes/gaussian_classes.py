@@ -67,13 +67,15 @@ class GaussianClasses(Generative):
         sample, labels, mass, about, moments, estimator = self._by_labels(data)
         if self.iterates(data):
             starts = stack([(about, moments), (about, _widened(moments))])
-            found = em(sample, estimator, starts, self.tol, self.max_steps, labels)
+            solution = em(sample, estimator, starts, self.tol, self.max_steps, labels)
         else:
             densities = estimator(about, moments)
             cost = sample.expect(densities, labels)[1] - densities.log_jacobian
             status = jnp.where(densities.floored, Status.RANK_DEFICIENT, Status.CONVERGED)
-            found = Solution(densities, status, jnp.int32(1), cost * sample.total)
-        return dataclasses.replace(found, status=ending(found.status, found.objective, mass))
+            solution = Solution(densities, status, jnp.int32(1), cost * sample.total)
+        return dataclasses.replace(
+            solution, status=ending(solution.status, solution.objective, mass)
+        )
 
     def iterates(self, data: Data) -> bool:
         return data.labelled is not None

@@ -27,6 +27,9 @@ class Clusters(Model, Estimated):
     def random(self) -> bool:
         return self.start is None and self.k > 1
 
+    def iterates(self, data: Data) -> bool:
+        return True
+
 
 def clustered(inputs: Inputs, k: int) -> Data:
     """The rows to cluster. Any labels are numbered, and serve the metrics only."""

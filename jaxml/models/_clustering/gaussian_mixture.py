@@ -90,9 +90,6 @@ class GaussianMixture(Clusters):
         estimator = Estimator(self.form, sample.factor, floor)
         return em(sample, estimator, starts, self.tol, self.max_steps, accelerate=self.random)
 
-    def iterates(self, data: Data) -> bool:
-        return True
-
     def follow(self, params: Densities, data: Data) -> tuple[Densities, jax.Array]:
         sample = Sample.of(data.masked(), self.k, self.form)
         floor = jax.lax.stop_gradient(sample.floor(sample.expect(params, None)[0], self.floor))

@@ -88,14 +88,11 @@ class KMeans(Clusters):
             costs = jnp.zeros(1, starts.dtype)
         run = take(*lloyd(points, starts, costs, _SCREEN, self.tol, self.max_steps))
         means, weights = run.state
-        found = Centres(points.origin[None] + means * points.scale, weights)
+        centres = Centres(points.origin[None] + means * points.scale, weights)
         # Squared distances that underflow would put every row in the first cluster.
-        objective = jnp.where(points.scale**2 > 0, self.objective(found, data), jnp.nan)
+        objective = jnp.where(points.scale**2 > 0, self.objective(centres, data), jnp.nan)
         status = run._replace(cost=objective).status(self.tol, jnp.any(weights == 0))
-        return Solution(found, status, run.steps, objective, run.history * points.scale**2)
-
-    def iterates(self, data: Data) -> bool:
-        return True
+        return Solution(centres, status, run.steps, objective, run.history * points.scale**2)
 
     def follow(self, params: Centres, data: Data) -> tuple[Centres, jax.Array]:
         """A small change leaves each row in its cluster. An empty cluster could be anywhere."""
