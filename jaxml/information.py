@@ -16,10 +16,10 @@ from jax.typing import ArrayLike
 from jaxml._input import domains
 from jaxml._input.arguments import matched
 from jaxml._input.checks import contrasted, one_of
-from jaxml._input.domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of, with_rank
+from jaxml._input.domains import FINITE, POSITIVE, aligned, floats, nan_unless, shape_of
 from jaxml._math import divergences
 from jaxml._math.arrays import Array
-from jaxml._math.covariance import check_covariance, gaussian_batch
+from jaxml._math.covariance import read_gaussians
 from jaxml._math.logits import log_softmax, safe_log, times
 
 __all__ = [
@@ -278,10 +278,6 @@ def multivariate_normal_kl(
         >>> float(multivariate_normal_kl([1, 1], jnp.eye(2), [0, 0], jnp.eye(2)))
         1.0
     """
-    rank = len(gaussian_batch({"loc_p": loc_p, "loc_q": loc_q}, {"cov_p": cov_p, "cov_q": cov_q}))
-    finite = domains.all_along(FINITE("loc_p", loc_p)), domains.all_along(FINITE("loc_q", loc_q))
-    definite = check_covariance("cov_p", cov_p), check_covariance("cov_q", cov_q)
-    loc_p, loc_q, *covs = floats(loc_p, loc_q, cov_p, cov_q)
-    shift = with_rank(loc_p, rank + 1) - with_rank(loc_q, rank + 1)
-    lowers = (with_rank(jnp.linalg.cholesky(cov), rank + 2) for cov in covs)
-    return _result(divergences.gaussian_kl(shift, *lowers), unit, *finite, *definite)
+    locs, covs = {"loc_p": loc_p, "loc_q": loc_q}, {"cov_p": cov_p, "cov_q": cov_q}
+    (loc_p, loc_q), lowers, ok = read_gaussians(locs, covs)
+    return _result(divergences.gaussian_kl(loc_p - loc_q, *lowers), unit, *ok)

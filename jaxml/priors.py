@@ -237,14 +237,14 @@ class Parts:
             names = [name for name in self.named if f".{dotted(path)}".endswith(f".{name}")]
             return max(names, key=len, default=None)
 
-        found = jax.tree.leaves_with_path(
+        pieces = jax.tree.leaves_with_path(
             params, is_leaf=lambda path, _: match(path) is not None, is_leaf_takes_path=True
         )
-        if unused := sorted(set(self.named) - {match(path) for path, _ in found}):
-            paths = [dotted(path) for path, _ in found]
+        if unused := sorted(set(self.named) - {match(path) for path, _ in pieces}):
+            paths = [dotted(path) for path, _ in pieces]
             raise ValueError(f"The prior names {unused}, but the parts of params are {paths}.")
         terms = []
-        for path, part in found:
+        for path, part in pieces:
             name = match(path)
             if name is None and not _is_parameter(part):
                 continue

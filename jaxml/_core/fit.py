@@ -15,8 +15,6 @@ from jaxml._input.tables import with_columns
 from jaxml._runtime.trees import Opaque, frozen, static, take
 from jaxml._runtime.vmapped import Batchable, map_indices, map_members
 
-__all__ = ["Fit"]
-
 
 @frozen
 class Fit(Tabular):

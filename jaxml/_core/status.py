@@ -8,8 +8,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["FitWarning", "Status"]
-
 
 class Status(enum.IntEnum):
     """How a fit ended. Arrays of statuses hold these codes; a larger code is worse.

@@ -89,4 +89,5 @@ def untied(factors: Factors, shares: Array, coef: Array) -> tuple[Array, Array]:
             order = xp.argsort(xp.where(present[start:stop], own, np.inf), axis=0, stable=True)
             middle = xp.minimum(order[(count - 1) // 2], order[count // 2])
             shifts[place] = xp.take_along_axis(own, middle[None], axis=0)[0]
-    return coef - xp.where(present, xp.stack(shifts)[owner], 0), sum(shifts)
+    stacked = xp.stack(shifts)
+    return coef - xp.where(present, stacked[owner], 0), stacked.sum(axis=0)

@@ -5,21 +5,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxml._input import domains
 from jaxml._input.checks import contrasted, is_traced, require
 from jaxml._math.arrays import Array
 
 
-def gaussian_batch(vectors: dict[str, Any], matrices: dict[str, Any]) -> tuple[int, ...]:
-    """Checks shapes `(..., d)` and `(..., d, d)`, and returns the common leading shape."""
-    shapes = {name: domains.shape_of(value) for name, value in (vectors | matrices).items()}
-    core = dict.fromkeys(vectors, 1) | dict.fromkeys(matrices, 2)
+def read_gaussians(
+    vectors: dict[str, ArrayLike], covariances: dict[str, ArrayLike]
+) -> tuple[list[jax.Array], list[jax.Array], list[Any]]:
+    """Vectors and Cholesky factors with as many leading axes, and where traced ones are valid."""
+    shapes = {name: domains.shape_of(value) for name, value in (vectors | covariances).items()}
+    core = dict.fromkeys(vectors, 1) | dict.fromkeys(covariances, 2)
     size = next(iter(shapes.values()))[-1:]
     if not size or any(shapes[name][-rank:] != size * rank for name, rank in core.items()):
         rule = "vectors must be (..., d) and covariances (..., d, d)"
         raise ValueError(f"{contrasted(shapes)}; {rule}.")
-    return domains.common_shape(shapes, core)
+    rank = len(domains.common_shape(shapes, core))
+    ok = [domains.all_along(domains.FINITE(name, value)) for name, value in vectors.items()]
+    ok += [check_covariance(name, value) for name, value in covariances.items()]
+    arrays = domains.floats(*vectors.values(), *covariances.values())
+    lowers = [domains.with_rank(jnp.linalg.cholesky(a), rank + 2) for a in arrays[len(vectors) :]]
+    return [domains.with_rank(a, rank + 1) for a in arrays[: len(vectors)]], lowers, ok
 
 
 def check_covariance(name: str, given: Any) -> Any:
@@ -48,5 +56,4 @@ def whiten(lower: Array, vectors: Array) -> jax.Array:
         lambda matrix, v: jax.scipy.linalg.solve_triangular(matrix, v, lower=True),
         signature="(d,d),(d)->(d)",
     )
-    rank = max(lower.ndim - 2, vectors.ndim - 1)
-    return solve(domains.with_rank(lower, rank + 2), domains.with_rank(vectors, rank + 1))
+    return solve(lower, vectors)

@@ -120,11 +120,8 @@ class Block(NamedTuple):
 def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
     """Adds up a function over blocks of rows, so that its temporaries stay in cache.
 
-    Args:
-        function: Gives a pytree of arrays.
-        n: The number of rows.
-        most: The most rows that suit a CPU's cache. A block takes so many from each device.
-        shards: Over how many devices the rows are split.
+    The `n` rows are split over `shards` devices. A block takes from each device the `most` that
+    suit a CPU's cache.
     """
     n //= shards
     count = max(1, -(-n // sized_for_device(most, compiling())))
@@ -152,11 +149,8 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
 def map_blocks(function: Callable[[Callable[[Array], Array]], T], n: int, most: int) -> T:
     """Joins a function's results on blocks of `n` items, so that its temporaries stay small.
 
-    Args:
-        function: Takes one that cuts a block from the first axis of an array. Its results lead
-            with the block's items.
-        n: The number of items.
-        most: The most that suit a CPU's cache.
+    The function takes one that cuts a block from the first axis of an array, and its results lead
+    with the block's items. At `most` so many items suit a CPU's cache.
     """
     count = -(-n // max(_LEAST_BLOCK, sized_for_device(most, compiling())))
     if count <= 1:

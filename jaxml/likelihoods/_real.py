@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxml._input.arguments import matched
-from jaxml._input.domains import FINITE, all_along, density_arguments, floats, nan_unless, with_rank
-from jaxml._math.covariance import check_covariance, gaussian_batch, whiten
+from jaxml._input.domains import density_arguments, nan_unless
+from jaxml._math.covariance import read_gaussians, whiten
 from jaxml._math.special import HALF_LOG_TWO_PI, NEAR, atanh_excess, stirling_error
 from jaxml._programs import jit
 
@@ -116,11 +116,6 @@ def multivariate_normal(y: ArrayLike, loc: ArrayLike, cov: ArrayLike) -> jax.Arr
         >>> round(float(multivariate_normal([1.0, 0.0], [0.0, 0.0], jnp.eye(2))), 4)
         -2.3379
     """
-    rank = len(gaussian_batch({"y": y, "loc": loc}, {"cov": cov}))
-    finite = all_along(FINITE("y", y)), all_along(FINITE("loc", loc))
-    ok = check_covariance("cov", cov)
-    y, loc, cov = floats(y, loc, cov)
-    lower = jnp.linalg.cholesky(cov)
-    z = whiten(lower, with_rank(y, rank + 1) - with_rank(loc, rank + 1))
-    log_scales = with_rank(jnp.log(lower.diagonal(axis1=-2, axis2=-1)), rank + 1)
-    return nan_unless(-jnp.sum(z * z / 2 + log_scales + HALF_LOG_TWO_PI, axis=-1), ok, *finite)
+    (y, loc), (lower,), ok = read_gaussians({"y": y, "loc": loc}, {"cov": cov})
+    z, log_scales = whiten(lower, y - loc), jnp.log(lower.diagonal(axis1=-2, axis2=-1))
+    return nan_unless(-jnp.sum(z * z / 2 + log_scales + HALF_LOG_TWO_PI, axis=-1), *ok)

@@ -62,8 +62,10 @@ def _categories(rows: Rows, names: Iterable[str]) -> list[Categories]:
     return [rows.categories[name] for name in names if name in rows.categories]
 
 
-def _inferred(arrays: dict[str, Any], rows: Rows, expected: int | None) -> np.ndarray:
-    """The classes of labels that came without `classes=`."""
+def classes_of(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) -> np.ndarray:
+    """The classes as the user listed them, or else the labels of the rows with weight, in order."""
+    if classes is not None:
+        return _listed(classes, expected)
     if is_traced(arrays):
         if expected is None:
             raise ValueError("Pass classes=, since traced labels do not reveal their classes.")
@@ -109,7 +111,7 @@ def _listed(classes: Any, expected: int | None) -> np.ndarray:
 def encode(rows: Rows, classes: Classes, expected: int | None, **arrays: Any) -> Encoded:
     """Encodes label arrays against one list of classes, of length `expected` if that is given."""
     ok = check_labels(rows, **arrays)
-    known = _inferred(arrays, rows, expected) if classes is None else _listed(classes, expected)
+    known = classes_of(rows, classes, expected, **arrays)
     are_indices = sort_of(known) == "numbers" and np.array_equal(known, np.arange(len(known)))
     indices = []
     for name, labels in arrays.items():

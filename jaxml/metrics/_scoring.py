@@ -24,9 +24,6 @@ class Scoring:
     """What a metric has declared. A built-in one is also a hashable function of a model's output.
 
     Attributes:
-        metric: The public function.
-        needs: What it takes as its prediction.
-        higher_is_better: The direction in which to select.
         scorer: A built-in metric's kernel, as a function of `(output, y, weight, **options)`.
         options: Its keywords, as sorted pairs.
         target_columns: How many columns its target has for one of predictions, if not one.

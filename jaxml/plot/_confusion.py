@@ -7,10 +7,12 @@ from matplotlib.axes import Axes
 
 from jaxml import metrics
 from jaxml._input import tables
-from jaxml._input.checks import one_of
+from jaxml._input.checks import one_of, same_shape
 from jaxml._input.indexes import require_one_order
+from jaxml.metrics._labels import classes_of
+from jaxml.metrics._rows import weigh
 from jaxml.plot._canvas import canvas
-from jaxml.plot._labels import classes_of, vector
+from jaxml.plot._labels import vector
 from jaxml.plot._scales import slant
 from jaxml.plot._text import distinct, literal
 
@@ -46,7 +48,9 @@ def confusion_matrix(
     given = {"prediction": prediction, "target": target}
     prediction, target = vector("prediction", prediction), vector("target", target)
     weight = vector("weight", weight, tables.numbers)
-    classes = classes_of(classes, weight, given, prediction=prediction, target=target)
+    same_shape(prediction=prediction, target=target)
+    rows = weigh(weight, len(target), **given)
+    classes = classes_of(rows, classes, None, prediction=prediction, target=target).tolist()
     matrix = np.asarray(
         metrics.confusion_matrix(prediction, target, weight=weight, classes=classes), float
     )

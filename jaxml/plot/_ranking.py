@@ -7,12 +7,13 @@ from matplotlib.axes import Axes
 
 from jaxml import metrics
 from jaxml._input import tables
-from jaxml._input.checks import require, same_shape
+from jaxml._input.checks import require
 from jaxml._input.columns import class_order, header
 from jaxml._input.indexes import require_one_order
-from jaxml.metrics._labels import columns_of
+from jaxml.metrics._labels import classes_of, columns_of
+from jaxml.metrics._rows import weigh
 from jaxml.plot._canvas import GREY, Style, canvas, finish, key, successive
-from jaxml.plot._labels import classes_of, vector
+from jaxml.plot._labels import vector
 from jaxml.plot._text import entry, short
 
 _CHANCE: Style = {"ls": ":", "lw": 1, "zorder": 1}
@@ -94,12 +95,13 @@ def _contests(
 ) -> tuple[list[_Contest], Any, str]:
     """The curves to draw, the weights, and a note of the positive class."""
     require_one_order(scores=scores, target=target, weight=weight)
-    names, given = header("scores", scores), {"target": target}
+    names, given = header("scores", scores), target
     scores, target = np.asarray(tables.numbers("scores", scores)), vector("target", target)
     scores = scores[:, 0] if scores.shape[1:] == (1,) else scores
     weight = vector("weight", weight, tables.numbers)
     width = columns_of("scores", scores, target)
-    known = classes_of(classes, weight, given, target=target)
+    rows = weigh(weight, len(target), target=given)
+    known = classes_of(rows, classes, None, target=target).tolist()
     if order := class_order(names, known):
         scores = scores[:, order]
     if len(known) < 2:
@@ -109,8 +111,7 @@ def _contests(
             f"scores of shape {scores.shape} stand for {width} classes, but there are "
             f"{len(known)}: {known[:10]}. Give a column per class, and list them all in classes=."
         )
-    counts = np.ones(len(target), bool) if weight is None else weight != 0
-    same_shape(target=target, weight=counts)
+    counts = rows.weight != 0
     require(np.isin(target, known) | ~counts, "target", target, f"be one of {known[:10]}")
     if absent := [label for label in known if not (target[counts] == label).any()]:
         raise ValueError(f"target has no row of the classes {absent}, so a curve is undefined.")

@@ -25,12 +25,9 @@ class Generative(Model, Estimated):
     """
 
     kind = "logits"
+    loss_name = LOG_LOSS
     priors: Any
     classes: _classes.Classes | None
-
-    @property
-    def loss_name(self) -> str:
-        return LOG_LOSS
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         # A row that is impossible in every class has no conditional probabilities.

@@ -39,6 +39,7 @@ class GaussianMixture(Clusters):
     restarts: int = static()
     max_steps: int = static()
     start: Any = None
+    loss_name = "negative log-density"
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         data = clustered(inputs, self.k)
@@ -65,10 +66,6 @@ class GaussianMixture(Clusters):
                 check_covariance("init.covariances", filled)
         inputs.require(least >= 0, "the variances in init.covariances", least, "not be negative")
         return Gaussians(weights, means, cov)
-
-    @property
-    def loss_name(self) -> str:
-        return "negative log-density"
 
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         return -jax.nn.logsumexp(outputs, axis=-1)
