@@ -39,7 +39,7 @@ class Levels:
         return Levels(shift + start * width, shift + stop * width, width)
 
     def inside(self, array: Array) -> Array:
-        """Their part of an array's first axis."""
+        """The levels' part of an array's first axis."""
         return array[self.start : self.stop]
 
     def outside(self, array: Array) -> Array:
@@ -58,8 +58,8 @@ class Elimination(NamedTuple):
     """Of the block-diagonal `D` from `[[D, C], [C.T, R]]`. A singular block gives NaN.
 
     Attributes:
-        inverses: Those of the blocks.
-        log_det: That of `D`.
+        inverses: The inverse of each block of `D`.
+        log_det: The log-determinant of `D`.
         coupling: `inv(D) @ C`.
         complement: `R - C.T @ coupling`.
     """

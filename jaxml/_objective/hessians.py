@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, loop_map, namespace
+from jaxml._math.arrays import Array, loop_map, map_small, namespace
 from jaxml._math.rows import Block, map_blocks, sum_blocks
 from jaxml._math.subsets import Factors, solve_subsets
 from jaxml._objective.elimination import Elimination, Levels
@@ -34,9 +34,8 @@ class Hessians(NamedTuple):
 
     def times(self, vectors: Array) -> Array:
         count, m, _ = self.matrices.shape
-        return linalg.symmetric_products(vectors.reshape(count, -1, m), self.matrices).reshape(
-            vectors.shape
-        )
+        products = linalg.symmetric_products(vectors.reshape(count, -1, m), self.matrices)
+        return products.reshape(vectors.shape)
 
     def plus(self, matrix: Array | None) -> "Hessians":
         """With a `(p, p)` matrix added for each output."""
@@ -49,9 +48,20 @@ class Hessians(NamedTuple):
     def diagonal(self, shape: tuple[int, ...]) -> Array:
         xp, (count, m, _) = namespace(self), self.matrices.shape
         diagonals = xp.diagonal(self.matrices, axis1=1, axis2=2)[:, None]
-        return xp.broadcast_to(diagonals, (count, math.prod(shape) // (count * m), m)).reshape(
-            shape
-        )
+        runs = math.prod(shape) // (count * m)
+        return xp.broadcast_to(diagonals, (count, runs, m)).reshape(shape)
+
+    def inverses(self, ridge: Array, free: Array) -> Array:
+        """Each matrix's inverse, with a `ridge` and a little jitter, in its `free` coordinates."""
+        count, m, _ = self.matrices.shape
+        xp, jitter = namespace(self, ridge, free), m**0.5 * float(np.finfo(ridge.dtype).eps)
+
+        def inverse(item: tuple[Array, Array, Array]) -> Array:
+            matrix, ridge, free = item
+            return linalg.inverse(on_free(matrix, ridge + jitter * matrix.diagonal(), free))
+
+        ridge, free = (xp.resize(a, (count, m)) for a in (ridge, free))
+        return map_small(inverse, (self.matrices, ridge, free))
 
     def solve(
         self, ridge: Array, vectors: Array, free: Array, factors: Factors | None = None
@@ -59,25 +69,20 @@ class Hessians(NamedTuple):
         """Solves with a further diagonal. Outputs share their `free` set unless given `factors`."""
         xp, (count, m, _) = namespace(self, vectors), self.matrices.shape
         systems = max(count, len(vectors)) if factors is None else vectors.size // m
-        ridge, free = (
-            (a if a.shape == vectors.shape else xp.broadcast_to(a, vectors.shape)).reshape(
-                systems, -1, m
-            )[:, 0]
-            for a in (ridge, free)
-        )
-        known = vectors.reshape(systems, -1, m)
+
+        def by_system(array: Array) -> Array:
+            array = array if array.shape == vectors.shape else xp.broadcast_to(array, vectors.shape)
+            return array.reshape(systems, -1, m)
+
+        parts = self.matrices, by_system(ridge)[:, 0], by_system(vectors), by_system(free)[:, 0]
         if self.levels.stop and systems == count:
-            return loop_map(self._eliminating, (self.matrices, ridge, known, free)).reshape(
-                vectors.shape
-            )
-        return solve_subsets(self.matrices, ridge, known, free, factors).reshape(vectors.shape)
+            return loop_map(self._eliminating, parts).reshape(vectors.shape)
+        return solve_subsets(*parts, factors).reshape(vectors.shape)
 
     def _eliminating(self, system: tuple[Array, Array, Array, Array]) -> Array:
         matrix, ridge, known, free = system
-        parts, known = (
-            Elimination.of(on_free(matrix, ridge, free), self.levels),
-            (known * free[None]).T,
-        )
+        parts = Elimination.of(on_free(matrix, ridge, free), self.levels)
+        known = (known * free[None]).T
         rest = linalg.solve_positive(parts.complement, parts.reduced(known))
         return parts.extended(rest, parts.alone(known)).T
 
@@ -129,17 +134,15 @@ class Curvature(NamedTuple):
         def of_block(block: Block) -> tuple[Array, Array | None]:
             design, weight = rows.design.rows(block.take), block.weigh(rows.weight)
             weights = block.take(self.diagonal, -1) * weight[None]
-            grams = (
-                design.gram(weights[0])[None] if outputs == 1 else loop_map(design.gram, weights)
-            )
+            gram = design.gram
+            grams = gram(weights[0])[None] if outputs == 1 else loop_map(gram, weights)
             if coupling is None:
                 return grams, None
             columns = block.take(coupling, -1).T[:, :, None] * design.dense()[:, None]
             return grams, linalg.gram(columns.reshape(len(weight), -1), weight)
 
-        size = max(
-            2 * p, 4 * BLOCK_FLOATS // (rows.design.per_row if coupling is None else p * outputs)
-        )
+        per_row = rows.design.per_row if coupling is None else p * outputs
+        size = max(2 * p, 4 * BLOCK_FLOATS // per_row)
         grams, mixed = sum_blocks(of_block, n, size, devices.row_shards())
         if self.mixing is not None:
             grams = grams + _mixed_gram(rows, self.mixing)[None]
@@ -155,9 +158,8 @@ def _mixed_gram(rows: Rows, mixing: Callable[[Array], Array]) -> Array:
     (n, p), weight = rows.design.shape, rows.weight
 
     def of_columns(take: Callable[[Array], Array]) -> Array:
-        columns = rows.times(
-            (take(np.arange(p))[:, None] == np.arange(p)[None]).astype(weight.dtype)
-        )
+        units = take(np.arange(p))[:, None] == np.arange(p)[None]
+        columns = rows.times(units.astype(weight.dtype))
         return rows.transpose_times(weight[None] * mixing(columns))
 
     gram = map_blocks(of_columns, p, 4 * BLOCK_FLOATS // n)

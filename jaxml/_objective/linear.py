@@ -22,7 +22,7 @@ from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
 
 
-class Point(NamedTuple):
+class Evaluation(NamedTuple):
     """Some coefficients, and what a pass over the rows tells of them.
 
     Attributes:
@@ -119,11 +119,8 @@ class LinearObjective(NamedTuple):
         """On the user's own columns, so that it has a value at any parameters."""
         rows, d = Rows.of(Standardized(data.x, None, None), data), data.x.shape[1]
         ones = np.ones((1, 1, 1 + d), data.weight.dtype)
-        family, penalty = (
-            model.family_on(rows.y, rows.weight),
-            ScaledPenalty.of(model, model.units(data)),
-        )
-        return LinearObjective(family, rows, penalty, ones > 0, ones)
+        penalty = ScaledPenalty.of(model, model.units(data))
+        return LinearObjective(model.family_on(rows.y, rows.weight), rows, penalty, ones > 0, ones)
 
     @property
     def live(self) -> Array:
@@ -155,14 +152,12 @@ class LinearObjective(NamedTuple):
         """The objective."""
         return (self.row_losses(theta) @ self.rows.weight).sum() + self.penalty.value(theta)[0]
 
-    def at(self, theta: Array, z: Array) -> Point:
+    def at(self, theta: Array, z: Array) -> Evaluation:
         """A solver's pass over the rows, given the `predictor`. No curvature is negative."""
-        family, rows = self.family, self.rows
-        slope = family.slope(z, rows.y[None])
-        weighted = rows.weight[None, None] * slope
-        gradient = rows.transpose_times(weighted) + self.penalty.gradient(theta)
-        squares = namespace(slope).vecdot(weighted, slope)[..., None]
-        return Point(theta, z, gradient, squares, Curvature.at(family, rows, z))
+        rows, slope = self.rows, self.family.slope(z, self.rows.y[None])
+        gradient, squares = rows.slope_sums(slope, rows.weight[None, None])
+        gradient = gradient + self.penalty.gradient(theta)
+        return Evaluation(theta, z, gradient, squares, Curvature.at(self.family, rows, z))
 
     def slopes(self, theta: Array) -> Array:
         """The loss's derivative in `z`, shape `(outputs, n)`, which JAX can differentiate again.
@@ -187,12 +182,12 @@ class LinearObjective(NamedTuple):
         return Curvature(with_slope_of(value, twin), None, None)
 
     def gradient(self, theta: Array) -> Array:
-        """That of the loss and the penalty's quadratic part."""
+        """The gradient of the loss and the penalty's quadratic part."""
         weighted = self.slopes(theta) * self.rows.weight[None]
         return self.rows.transpose_times(weighted[None]) + self.penalty.gradient(theta)
 
     def hessian(self, curvature: Curvature) -> Hessians:
-        """That of the loss and the penalty's quadratic part."""
+        """The Hessian of the loss and the penalty's quadratic part."""
         return curvature.hessian(self.rows).plus(self.penalty.matrix())
 
     def hessian_product(self, curvature: Curvature) -> Callable[[Array], Array]:

@@ -61,7 +61,8 @@ class PenalizedLoss:
 
     def tied(self, d: int) -> Array:
         """Which of the `d` terms a quadratic block ties to others."""
-        return (QuadraticBlocks(d, self.penalty.blocks()).diagonal() > 0).reshape(-1, d).any(axis=0)
+        diagonals = QuadraticBlocks(d, self.penalty.blocks()).diagonal().reshape(-1, d)
+        return namespace(diagonals).any(diagonals > 0, axis=0)
 
     def unconfined(self, d: int) -> Array:
         """The columns whose coefficients nothing but the data keeps finite."""

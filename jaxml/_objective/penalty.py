@@ -26,7 +26,7 @@ class ScaledPenalty(NamedTuple):
 
     unscaled: Penalty
     unit: Array
-    gain: Array
+    gain: Array | float
     slope_unit: Array
     ridge: Array
     blocks: QuadraticBlocks
@@ -35,13 +35,9 @@ class ScaledPenalty(NamedTuple):
     def of(
         model: PenalizedLoss, unit: Array, total: Array | float = 1, scale: Array | None = None
     ) -> "ScaledPenalty":
-        """For a loss that is divided by `total`.
+        """For a loss that is divided by `total`, on columns that were divided by `scale`.
 
-        Args:
-            model: Whose penalty it is.
-            unit: The penalised size of each unit working coefficient, shape `(fits, columns)`.
-            total: What the weights were divided by.
-            scale: What the user's columns were divided by, if anything, shape `(columns,)`.
+        `unit` is the penalised size of each unit working coefficient, shape `(fits, columns)`.
         """
         xp, stretch = namespace(model, unit), 1 if model.stretch is None else model.stretch
         gain = (1 if model.gain is None else model.gain) / total
@@ -83,7 +79,7 @@ class ScaledPenalty(NamedTuple):
         return self.gain * self.unscaled.value(self._coef(theta))
 
     def gradient(self, theta: Array) -> Array:
-        """That of the quadratic part, which is also its Hessian's product."""
+        """The gradient of the quadratic part, which is also its Hessian's product."""
         return self.ridge * theta + self.blocks.times(theta) if self.blocks else self.ridge * theta
 
     def matrix(self) -> Array:
@@ -114,7 +110,7 @@ class ScaledPenalty(NamedTuple):
     def violation(self, theta: Array, gradient: Array, rates: Array) -> Array:
         """Each coefficient's distance from optimality, given the smooth terms' gradient."""
         if self.smooth:
-            return abs(gradient)
+            return namespace(gradient).abs(gradient)
         terms = self.unscaled.violation(self._coef(theta), self._slope(gradient), self._step(rates))
         parts = [abs(gradient[..., :1]), terms.T * self.slope_unit]
         return namespace(parts).concatenate(parts, axis=-1)
@@ -140,19 +136,17 @@ class ScaledPenalty(NamedTuple):
         coef = self._coef(theta)
         if self.unscaled.piecewise_linear or (ridge := self.unscaled.majorant(coef)) is None:
             return None
-        held: Array = self.unscaled.kinks(coef)
-        return prepend_intercept(0, ridge.T * self.slope_unit * self.unit), prepend_intercept(
-            False, held.T
-        )
+        held, ridge = self.unscaled.kinks(coef), ridge.T * self.slope_unit * self.unit
+        assert held is not None
+        return prepend_intercept(0, ridge), prepend_intercept(False, held.T)
 
     def columns(self, index: Array) -> "ScaledPenalty":
         """On some of the `p` coefficients, of which the intercept must be the first."""
         terms, blocks = index[1:] - 1, QuadraticBlocks(len(index))
         blocks = QuadraticBlocks.whole(self.blocks.restricted(index)) if self.blocks else blocks
         unscaled, unit = self.unscaled.columns(terms, self.unit.shape[-1]), self.unit[..., terms]
-        return ScaledPenalty(
-            unscaled, unit, self.gain, self.gain * unit, self.ridge[..., index], blocks
-        )
+        ridge = self.ridge[..., index]
+        return ScaledPenalty(unscaled, unit, self.gain, self.gain * unit, ridge, blocks)
 
     def _coef(self, theta: Array) -> Array:
         return (theta[..., 1:] * self.unit).T

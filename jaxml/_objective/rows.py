@@ -52,6 +52,11 @@ class Rows(NamedTuple):
         sums = self.design.transpose_times(slope.reshape(-1, slope.shape[-1]).T).T
         return sums.reshape(*slope.shape[:-1], sums.shape[-1])
 
+    def slope_sums(self, slope: Array, weight: Array) -> tuple[Array, Array]:
+        """The weighted loss's gradient, and each output's weighted sum of squared slopes."""
+        xp, weighted = namespace(slope, weight), weight * slope
+        return self.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
+
     def start(self, model: PenalizedLoss, weight: Array) -> Array:
         """The first intercepts for these weights, shape `(outputs,)`."""
         xp, family = namespace(self), model.family

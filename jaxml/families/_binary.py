@@ -37,7 +37,7 @@ class Binomial(Family):
     name, kind, loss_name, deviance, portable = "binomial", "logit", LOG_LOSS, "bernoulli", True
     comparable = True
     outcome, noise = "successes", "fixed"
-    trials: Array = None
+    trials: Array | None = None
     index: RowLabels | None = static(default=None, repr=False)
 
     def loss(self, z: Array, y: Array) -> Array:
@@ -57,8 +57,7 @@ class Binomial(Family):
         density = logistic_density(z)
         return density if y.shape[-2] == 1 else y.sum(axis=-2, keepdims=True) * density
 
-    def information(self, z: Array, y: Array) -> Array:
-        return self.curvature(z, y)
+    information = curvature  # The link is canonical.
 
     def least_loss(self, y: Array) -> Array:
         xp = namespace(y)
@@ -93,7 +92,7 @@ class Binomial(Family):
             raise ValueError(f"y must be two columns, successes and failures, but it is {y.shape}.")
         return Targets(bare, y)
 
-    def _failure_slope(self, z: Array, sign: Array) -> Array:
+    def _failure_slope(self, z: Array, sign: Array | int) -> Array:
         """The slope of one failure's loss or, with a `sign` of -1, of one success's."""
         # `sigmoid(z) - y` would round to 0 on the rows that are classified best.
         return sign / (1 + namespace(z).exp(-sign * z))
@@ -152,7 +151,7 @@ class Probit(Binomial):
     def mean_slope(self, z: Array) -> Array:
         return namespace(z).exp(-(z**2) / 2 - HALF_LOG_TWO_PI)
 
-    def _failure_slope(self, z: Array, sign: Array) -> Array:
+    def _failure_slope(self, z: Array, sign: Array | int) -> Array:
         return sign * _hazard(sign * z)
 
     def _link(self, successes: Array, failures: Array) -> Array:

@@ -7,11 +7,11 @@ from jaxml._data.stager import Stager
 from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._math.softmax_losses import label_loss
 from jaxml._runtime.trees import frozen, static
-from jaxml.families._family import Family, Targets
+from jaxml.families._family import Targets, ZeroAtBest
 
 
 @frozen
-class Categorical(Family):
+class Categorical(ZeroAtBest):
     """One logit for each class. `y` holds the classes' positions.
 
     Each derivative takes the likeliest class's `1 - p` from the other classes, since it would
@@ -28,9 +28,9 @@ class Categorical(Family):
         return label_loss(z.swapaxes(-1, -2), labels)[..., None, :]
 
     def slope(self, z: Array, y: Array) -> Array:
-        own, mass = self._one_hot(y, z), _masses(z)
-        others = mass * (1 - own)
-        return (others - own * _total(others)) / _total(mass)
+        observed, mass = self._one_hot(y, z), _masses(z)
+        others = mass * (1 - observed)
+        return (others - observed * _total(others)) / _total(mass)
 
     def curvature(self, z: Array, y: Array) -> Array:
         mass = _masses(z)
@@ -38,15 +38,11 @@ class Categorical(Family):
         rest = _total(mass - lead) + (_total(lead) - 1)
         return mass * (rest + (1 - mass)) / (1 + rest) ** 2
 
+    information = curvature  # The link is canonical.
+
     def coupling(self, z: Array, y: Array) -> Array:
         mass = _masses(z)
         return mass / _total(mass)
-
-    def information(self, z: Array, y: Array) -> Array:
-        return self.curvature(z, y)
-
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         xp = namespace(y, weight, offset)

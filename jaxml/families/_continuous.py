@@ -6,11 +6,11 @@ from jaxml._data.stager import Stager
 from jaxml._input.domains import Domain
 from jaxml._math.arrays import Array, namespace, special_functions
 from jaxml._runtime.trees import frozen, static
-from jaxml.families._family import Family, Targets, log_mean_exp, measurements
+from jaxml.families._family import Targets, ZeroAtBest, log_mean_exp, measurements
 
 
 @frozen
-class Gaussian(Family):
+class Gaussian(ZeroAtBest):
     """Half the squared error, of one target or several."""
 
     name, loss_name, deviance, noise = "gaussian", "half squared error", "normal", "normal"
@@ -26,11 +26,7 @@ class Gaussian(Family):
     def curvature(self, z: Array, y: Array) -> Array:
         return namespace(z).ones_like(z)
 
-    def information(self, z: Array, y: Array) -> Array:
-        return self.curvature(z, y)
-
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
+    information = curvature  # The link is canonical.
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return (y - offset) @ weight
@@ -41,7 +37,7 @@ class Gaussian(Family):
 
 
 @frozen
-class Gamma(Family):
+class Gamma(ZeroAtBest):
     """Half the gamma deviance, with a log link."""
 
     name, kind, loss_name = "gamma", "log_mean", "half gamma deviance"
@@ -63,9 +59,6 @@ class Gamma(Family):
 
     def information(self, z: Array, y: Array) -> Array:
         return namespace(z).ones_like(z)
-
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros(y[..., :1, :].shape, y.dtype)
 
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
         shape = size / dispersion

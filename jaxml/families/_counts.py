@@ -46,8 +46,7 @@ class Poisson(_Counts):
     def curvature(self, z: Array, y: Array) -> Array:
         return namespace(z).exp(z)
 
-    def information(self, z: Array, y: Array) -> Array:
-        return self.curvature(z, y)
+    information = curvature  # The link is canonical.
 
     def cdf(self, y: Array, z: Array, size: Array, dispersion: Array) -> Array:
         return special_functions(y, z).gammaincc(y + 1, namespace(z).exp(z))

@@ -30,13 +30,13 @@ from jaxml._math.arrays import (
 from jaxml._math.survival import Ranking, narrowed
 from jaxml._runtime.trees import frozen, host
 from jaxml.families._extra import Extra
-from jaxml.families._family import Family, Targets
+from jaxml.families._family import Family, Targets, ZeroAtBest
 from jaxml.families._profile import Anchored, Profiled, by_row
 
 
 @frozen
-class PartialLikelihood(Family):
-    """The negative log of it, which `on` gives its rows. Its arrays are in the ranking's order.
+class _RiskSets(ZeroAtBest):
+    """The negative log partial likelihood of some rows. Its arrays are in the ranking's order.
 
     Attributes:
         places: Each row's place in that order.
@@ -46,13 +46,14 @@ class PartialLikelihood(Family):
 
     name, kind = "cox", "log_mean"
     portable = couples_rows = True
-    ranking: Ranking = None  # type: ignore[assignment]
-    places: Array = None
-    weight: Array = None
-    mass: Array = None
-    fraction: Array = None
+    ranking: Ranking
+    places: Array
+    weight: Array
+    mass: Array
+    fraction: Array
 
-    def on(self, y: Array, weight: Array) -> "PartialLikelihood":
+    @staticmethod
+    def of(y: Array, weight: Array) -> "_RiskSets":
         xp, ranking = namespace(y, weight), Ranking.of(y[0], y[1])
         order, event, start, stop = ranking
         weight, n = xp.asarray(weight)[order], len(order)
@@ -62,7 +63,7 @@ class PartialLikelihood(Family):
         mass = counted * segment_sum(weight, start, n)[start] / count
         fraction = counted * (before[:-1] - before[start]).astype(weight.dtype) / count
         places = put(xp.zeros_like(order), order, xp.arange(n, dtype=order.dtype))
-        return PartialLikelihood(ranking, places, weight, mass, fraction)
+        return _RiskSets(ranking, places, weight, mass, fraction)
 
     def loss(self, z: Array, y: Array) -> Array:
         xp, z = namespace(self, z), self._sorted(z)
@@ -102,8 +103,10 @@ class PartialLikelihood(Family):
         means = self._at_risk(risk * self._sorted(columns)) * inverse
         tied = segment_sum(means.T, start, len(start))[start].T
         count = segment_sum(event[0].astype(z.dtype), start, len(stop))[start]
-        own = event * tied / xp.maximum(count, 1)[None]
-        shared = self._unsorted(own - risk * self._accumulated(means * (self.mass[None] * inverse)))
+        at_event = event * tied / xp.maximum(count, 1)[None]
+        shared = self._unsorted(
+            at_event - risk * self._accumulated(means * (self.mass[None] * inverse))
+        )
         return shared + self.slope(z, y) * columns
 
     def separates(self, move: Array, y: Array, tie: Array) -> Array:
@@ -115,9 +118,6 @@ class PartialLikelihood(Family):
         )
         event = self.mass > 0
         return ((highest <= move + tie) | ~event).all() & ((move > lowest + 1e-3) & event).any()
-
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros_like(y[..., :1, :])
 
     def _sorted(self, values: Array) -> Array:
         return namespace(self, values).take(values, self.ranking.order, -1)
@@ -170,8 +170,18 @@ def _needless_rise(z: Array) -> Array:
     return xp.maximum(jumps + math.log(np.finfo(z.dtype).eps) - 5, 0).cumsum(axis=-1)
 
 
+@frozen
+class PartialLikelihood(Profiled):
+    """The loss by which a fit is scored, with no term that anchors its linear predictor."""
+
+    name, kind = "cox", "log_mean"
+
+    def on(self, y: Array, weight: Array) -> Family:
+        return _RiskSets.of(y, weight)
+
+
 class BaselineHazard(Extra):
-    """The partial likelihood is the profile over it."""
+    """The baseline hazard, over which the partial likelihood is the profile."""
 
     replaces_intercept = implicit = True
 
@@ -194,7 +204,7 @@ class Cox(Profiled):
 
     def on(self, y: Array, weight: Array) -> Family:
         share = weight / weight.sum()
-        return Anchored(PartialLikelihood().on(y, weight), share, y[1] @ share)
+        return Anchored(_RiskSets.of(y, weight), share, y[1] @ share)
 
     def given(self, params: LinearParams) -> Family:
         return PartialLikelihood()

@@ -35,7 +35,7 @@ class Custom(Family):
 
     Attributes:
         functions: The user's loss and inverse link, until it is bound.
-        traces: From then on, their traces.
+        traces: Their traces, once it is bound.
         row: The shape of one row of `y`.
         noise: Also `"none"` for a loss that is no likelihood, or `"unknown"`.
     """

@@ -10,7 +10,7 @@ from jaxml._math.arrays import Array
 
 
 class ExtraDerivatives(NamedTuple):
-    """Those of the loss, in coordinates for `k` extra parameters.
+    """The loss's derivatives, in coordinates for `k` extra parameters.
 
     Attributes:
         scores: Each row's first derivatives, shape `(k, n)`.
@@ -31,8 +31,8 @@ class Extra:
 
     Attributes:
         params: The type of a fit's parameters, in which they follow the intercept.
-        shape: Theirs, or None if a fit keeps none.
-        positive: Whether they are, so that their coordinates are their logarithms.
+        shape: That of the extra parameters, or None if a fit keeps none.
+        positive: Whether the extra parameters are positive, and so fitted as logarithms.
         replaces_intercept: Whether they take up any shift of the linear predictor.
         implicit: Whether they are found anew on any rows, as Cox's baseline hazard is. Held-out
             rows are then scored by what they add to the training rows' loss.
@@ -51,7 +51,7 @@ class Extra:
     def derivatives(
         self, params: LinearParams, z: Array, y: Array, weight: Array
     ) -> ExtraDerivatives:
-        """Those at a fit, given its linear predictor, shape `(n,)`."""
+        """The loss's derivatives at a fit, given its linear predictor, shape `(n,)`."""
         none = np.zeros((0, len(z)), z.dtype)
         return ExtraDerivatives(none, none, none[:, :0])
 

@@ -178,12 +178,12 @@ class Family(abc.ABC):
 
     @property
     def loss_name(self) -> str:
-        """As for a `Bound`."""
+        """What reports call the loss."""
         return self.name
 
     @property
     def loss_identity(self) -> Any:
-        """As for a `Bound`."""
+        """Equal for two families of one `loss_name` only if their losses are on one scale."""
         return None if self.comparable else self
 
     @property
@@ -211,9 +211,21 @@ class Family(abc.ABC):
         return self.loss(rows_last(z), rows_last(y)).sum(axis=0)
 
 
+class ZeroAtBest(Family):
+    """A family whose loss is 0 for a perfect prediction."""
+
+    def least_loss(self, y: Array) -> Array:
+        return namespace(y).zeros_like(y[..., :1, :])
+
+
 @portable
 def _output(family: Family, z: Array) -> Array:
     return family.output(z)
+
+
+def inherited(name: str) -> Any:
+    """A member that a wrapper takes from the `family` inside it."""
+    return property(lambda self: getattr(self.family, name))
 
 
 NOT_NEGATIVE = Domain("not be negative", lambda y: y >= 0)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxml._math.arrays import Array, namespace, special_functions
 from jaxml._math.order_statistics import typical_size, weighted_quantile
 from jaxml._runtime.trees import frozen
-from jaxml.families._family import Family
+from jaxml.families._family import Family, inherited
 
 # Residuals below this share of a typical one are 0, by bytes per number.
 _ZERO = {4: 1e-4, 8: 1e-8}
@@ -31,6 +31,8 @@ class AtKink(Family):
     share: Array
     count: Array
 
+    slopes, loss, output, least_loss = map(inherited, ("slopes", "loss", "output", "least_loss"))
+
     @staticmethod
     def of(family: Family, weight: Array) -> "AtKink":
         """Each row that has weight is one observation."""
@@ -41,18 +43,6 @@ class AtKink(Family):
         """The share of the targets that lie below the optimum."""
         below, above = self.slopes()
         return namespace(self).asarray(below / (below - above), self.share.dtype)
-
-    def slopes(self) -> tuple[Array, Array]:
-        return self.family.slopes()
-
-    def loss(self, z: Array, y: Array) -> Array:
-        return self.family.loss(z, y)
-
-    def output(self, z: Array) -> Array:
-        return self.family.output(z)
-
-    def least_loss(self, y: Array) -> Array | None:
-        return self.family.least_loss(y)
 
     def slope(self, z: Array, y: Array) -> Array:
         """It is 0 on the kink, so a group whose targets are all equal has no error."""
@@ -91,7 +81,8 @@ class AtKink(Family):
         return xp.where(tied, deviation, xp.minimum(deviation, middle / 1.34))
 
     def _residual_size(self, residual: Array, spread: Array) -> Array:
-        return namespace(self, residual).clip(abs(residual) @ self.share, _FLOOR * spread, spread)
+        xp = namespace(self, residual)
+        return xp.clip(xp.abs(residual) @ self.share, _FLOOR * spread, spread)
 
     def _target_spread(self, y: Array) -> Array:
         """A typical distance from the quantile, to which a solver's tolerance is relative."""

@@ -30,7 +30,7 @@ from jaxml._math.logits import sigmoid, softplus
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._extra import Extra, ExtraDerivatives
 from jaxml.families._family import Family, Targets
-from jaxml.families._profile import Anchored, Profiled, at_root, each_fit
+from jaxml.families._profile import Anchored, Profile, Profiled, at_root
 
 MOST_LEVELS = 200
 _MAX_STEPS = 100
@@ -49,7 +49,7 @@ class _Terms(NamedTuple):
 
 @frozen
 class Cumulative(Family):
-    """The loss at known `thresholds`. Those that bound no level with rows may be infinite."""
+    """The loss at known `thresholds`. Any that bound no level with rows may be infinite."""
 
     name, kind, portable = "ordinal", "logits", True
     thresholds: Array
@@ -114,7 +114,7 @@ def _finite(values: Array) -> Array:
 
 
 @frozen
-class _Profile(Family):
+class _Profile(Profile):
     """The loss at the best thresholds. Its levels are those that have rows, numbered from 0.
 
     Attributes:
@@ -122,24 +122,14 @@ class _Profile(Family):
         counts: For each of the family's levels, how many of those are no higher.
     """
 
-    portable = couples_rows = True
-    codes: Array
+    y: Array
     share: Array
     mass: Array
     counts: Array
 
-    def loss(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: self._best(z).loss(z, self.codes), self._masked(z))
-
-    def slope(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: self._best(z).slope(z, self.codes), self._masked(z))
-
-    def curvature(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: self._best(z).curvature(z, self.codes), self._masked(z))
-
     def mixing(self, z: Array, y: Array) -> Callable[[Array], Array]:
-        xp, z, codes = namespace(self, z), self._masked(z)[0], self.codes
-        best, levels = self._best(z), len(self.mass)
+        xp, z, codes = namespace(self, z), self.masked(z)[0], self.y
+        best, levels = self.best(z), len(self.mass)
         terms = best.terms(z, codes)
         inverse = self._inverse(best.in_thresholds(terms, codes, self.share)[1])
 
@@ -157,18 +147,15 @@ class _Profile(Family):
         """Whether the move puts each level's rows no lower than those of the level before."""
         xp, levels = namespace(self, move), len(self.mass)
         highest, lowest = (
-            sign * segment_max(xp.where(self.share > 0, sign * move, -np.inf), self.codes, levels)
+            sign * segment_max(xp.where(self.share > 0, sign * move, -np.inf), self.y, levels)
             for sign in (1, -1)
         )
         return (highest[:-1] <= lowest[1:] + tie).all() & (highest.max() > lowest.min() + 0.5)
 
     def thresholds(self, z: Array) -> Array:
-        """Those between all the family's levels. A level with no rows has no width."""
-        xp, best = namespace(self, z), self._best(self._masked(z))
+        """The thresholds between all the family's levels. A level with no rows has no width."""
+        xp, best = namespace(self, z), self.best(self.masked(z))
         return xp.pad(best.thresholds, 1, constant_values=(-np.inf, np.inf))[self.counts[:-1]]
-
-    def _masked(self, z: Array) -> Array:
-        return namespace(self, z).where((self.share > 0).reshape(*[1] * (z.ndim - 1), -1), z, 0)
 
     def _at(self, point: Array) -> Cumulative:
         return Cumulative(namespace(self, point).where(self.mass[1:] > 0, point, np.inf))
@@ -180,12 +167,12 @@ class _Profile(Family):
 
     def _derivatives(self, point: Array, z: Array) -> tuple[Array, Array]:
         family = self._at(point)
-        return family.in_thresholds(family.terms(z, self.codes), self.codes, self.share)
+        return family.in_thresholds(family.terms(z, self.y), self.y, self.share)
 
-    def _best(self, z: Array) -> Cumulative:
+    def best(self, z: Array) -> Cumulative:
         def gradient(point: Array) -> Array:
-            found = self._derivatives(point, z)[0]
-            return namespace(found).where(self.mass[1:] > 0, found, point)
+            slopes = self._derivatives(point, z)[0]
+            return namespace(slopes).where(self.mass[1:] > 0, slopes, point)
 
         root = stop_gradient(self)._solved(stop_gradient(z))
         return self._at(at_root(gradient, root, (self, z)))
@@ -195,7 +182,7 @@ class _Profile(Family):
         xp, live, mean = namespace(self, z), self.mass[1:] > 0, z @ self.share
         spread, eps = xp.sqrt(1 + 0.346 * (z - mean) ** 2 @ self.share), np.finfo(z.dtype).eps
         odds = xp.cumsum(self.mass)[:-1] / xp.where(live, xp.cumsum(self.mass[::-1])[-2::-1], 1)
-        reach = 5 + abs(z - mean).max()
+        reach = 5 + xp.abs(z - mean).max()
 
         def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             point, _, steps = state
@@ -203,25 +190,29 @@ class _Profile(Family):
             step = -self._inverse(hessian) @ gradient
             # No level may lose more than half its width. Narrow ones count their changes so.
             change = xp.where(live[1:], xp.diff(step) / xp.minimum(xp.diff(point), 1), 0)
-            size = xp.maximum(abs(step).max(), abs(change).max(initial=0))
+            size = xp.maximum(xp.abs(step).max(), xp.abs(change).max(initial=0))
             shrinks = xp.where(live[1:], -xp.diff(step) / xp.diff(point), 0).max(initial=0)
-            step = step / xp.maximum(xp.maximum(1, 2 * shrinks), abs(step).max() / reach)
+            step = step / xp.maximum(xp.maximum(1, 2 * shrinks), xp.abs(step).max() / reach)
 
             def overshoots(step: Array) -> Array:
                 ahead = self._derivatives(point + step, z)[0] @ step
-                return (abs(step).max() > _SHORT) & (ahead > 0)
+                return (xp.abs(step).max() > _SHORT) & (ahead > 0)
 
             def shortened() -> Array:
                 return while_loop(overshoots, lambda step: step / 2, step)
 
-            return point + cond(abs(step).max() > _SHORT, shortened, lambda: step), size, steps + 1
+            return (
+                point + cond(xp.abs(step).max() > _SHORT, shortened, lambda: step),
+                size,
+                steps + 1,
+            )
 
         first = live * (mean + spread * xp.log(odds)), xp.ones_like(mean), xp.int32(0)
         return while_loop(lambda s: (s[1] > eps**0.5) & (s[2] < _MAX_STEPS), advance, first)[0]
 
 
 class Thresholds(Extra):
-    """One between each of some levels and the next."""
+    """A threshold between each of some levels and the next."""
 
     params, replaces_intercept = OrdinalCoefficients, True
 
@@ -280,15 +271,15 @@ class Ordinal(Profiled):
         return namespace(y, weight, offset).where(several, -(offset @ weight), -np.inf)
 
     def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
-        found = resolve(classes, inputs, fractions=True)
-        if classes is None and isinstance(found[0], str) and not inputs.categories.ordered:
+        levels = resolve(classes, inputs, fractions=True)
+        if classes is None and isinstance(levels[0], str) and not inputs.categories.ordered:
             raise ValueError(
-                f"y holds the labels {found!r:.200}, whose order is unknown. Make it an ordered "
+                f"y holds the labels {levels!r:.200}, whose order is unknown. Make it an ordered "
                 "categorical or a Polars Enum, or give the levels numbers."
             )
-        if len(found) > MOST_LEVELS:
-            raise ValueError(f"y holds {len(found)} levels, and the limit is {MOST_LEVELS}.")
-        return Targets(Ordinal(len(found)), inputs.codes(found), found)
+        if len(levels) > MOST_LEVELS:
+            raise ValueError(f"y holds {len(levels)} levels, and the limit is {MOST_LEVELS}.")
+        return Targets(Ordinal(len(levels)), inputs.codes(levels), levels)
 
 
 def _profile(levels: int, y: Array, weight: Array) -> _Profile:

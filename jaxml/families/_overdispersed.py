@@ -14,7 +14,7 @@ from jaxml._runtime.trees import frozen
 from jaxml.families._counts import NegativeBinomial, Poisson
 from jaxml.families._extra import Extra, ExtraDerivatives
 from jaxml.families._family import NOT_NEGATIVE, Family
-from jaxml.families._profile import Profiled, at_root, by_row, each_fit
+from jaxml.families._profile import Profile, Profiled, at_root
 
 _MAX_STEPS = 60
 # Beyond this concentration over the typical mean, rounding hides the way from Poisson's family.
@@ -29,44 +29,30 @@ def _at(concentration: Array) -> NegativeBinomial:
 
 def _in_log_concentration(size: Array, mean: Array, y: Array, slopes: Any) -> tuple[Array, Array]:
     """Two derivatives of each row's loss, given `stirling_slopes(y + size)`."""
-    xp, own, excess = namespace(size, mean, y), stirling_slopes(size), (y - mean) / (mean + size)
-    logs = xp.where(
-        excess > -0.5, xp.log1p(xp.maximum(excess, -0.5)), xp.log((y + size) / (mean + size))
-    )
-    score = size * (excess - logs + (own[0] - slopes[0]))
-    return score, score + size**2 * (own[1] - slopes[1] - excess**2 / (y + size))
+    xp, base, excess = namespace(size, mean, y), stirling_slopes(size), (y - mean) / (mean + size)
+    near = xp.log1p(xp.maximum(excess, -0.5))
+    logs = xp.where(excess > -0.5, near, xp.log((y + size) / (mean + size)))
+    score = size * (excess - logs + (base[0] - slopes[0]))
+    return score, score + size**2 * (base[1] - slopes[1] - excess**2 / (y + size))
 
 
 @frozen
-class _Profile(Family):
-    """The loss at the best concentration.
+class _Profile(Profile):
+    """The loss at the best concentration, whose logarithm is within the family's `window`.
 
     It gives no `mixing`, whose expectation is 0, and which could make a Hessian indefinite.
-
-    Attributes:
-        window: The least and the greatest logarithm of the concentration, or None for any.
     """
 
-    portable = couples_rows = True
     y: Array
     share: Array
-    window: Array = None
+    window: Array | None
 
-    def loss(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: _at(self.best(z)).loss(z, self.y), self._masked(z))
+    def best(self, z: Array) -> NegativeBinomial:
+        return _at(self.concentration(z))
 
-    def slope(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: _at(self.best(z)).slope(z, self.y), self._masked(z))
-
-    def curvature(self, z: Array, y: Array) -> Array:
-        return each_fit(lambda z: _at(self.best(z)).curvature(z, self.y), self._masked(z))
-
-    def start(self, y: Array, weight: Array, offset: Array) -> Array:
-        return Poisson().start(y, weight, offset)
-
-    def best(self, z: Array) -> Array:
-        """The concentration for one fit."""
-        xp, mean = namespace(self, z), namespace(z).exp(self._masked(z))
+    def concentration(self, z: Array) -> Array:
+        """The best concentration for one fit."""
+        xp, mean = namespace(self, z), namespace(z).exp(self.masked(z))
         root, finite = stop_gradient(self)._solved(stop_gradient(mean))
         inside = finite & ~self.is_held(root)
 
@@ -75,12 +61,10 @@ class _Profile(Family):
 
         return xp.where(finite, xp.exp(at_root(score, root[None], (self, z))[0]), np.inf)
 
-    def is_held(self, log_size: Array) -> Array:
+    def is_held(self, log_size: Array) -> Array | np.bool_:
         """Whether the concentration is at a finite end of the window, but for rounding."""
-        return np.False_ if self.window is None else (abs(log_size - self.window) < 1e-4).any()
-
-    def _masked(self, z: Array) -> Array:
-        return namespace(self, z).where(by_row(self.share > 0, z), z, 0)
+        xp, window = namespace(self, log_size), self.window
+        return np.False_ if window is None else (xp.abs(log_size - window) < 1e-4).any()
 
     def _derivatives(self, log_size: Array, mean: Array) -> tuple[Array, Array]:
         size = namespace(log_size).exp(log_size)
@@ -99,14 +83,14 @@ class _Profile(Family):
         def advance(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
             point, last, longest, steps = state
             first, second = self._derivatives(point, mean)
-            longest = xp.where(first * last > 0, xp.minimum(longest, abs(last) / 2), longest)
-            step = xp.clip(-first / abs(second), -longest, longest)
+            longest = xp.where(first * last > 0, xp.minimum(longest, xp.abs(last) / 2), longest)
+            step = xp.clip(-first / xp.abs(second), -longest, longest)
             step = xp.clip(step, low - point, high - point)
             return point + step, step, longest, steps + 1
 
         def going(state: tuple[Array, Array, Array, Array]) -> Array:
             point, last, _, steps = state
-            return (point < top) & ((abs(last) > eps**0.5) | (steps == 0)) & (steps < _MAX_STEPS)
+            return (point < top) & ((xp.abs(last) > eps**0.5) | (steps == 0)) & (steps < _MAX_STEPS)
 
         start = xp.clip(start, low, high)
         point = while_loop(going, advance, (start, 0 * top, 0 * top + 2, xp.int32(0)))[0]
@@ -114,7 +98,7 @@ class _Profile(Family):
 
 
 class Concentration(Extra):
-    """The negative binomial's. One at a finite end of the family's window is given as NaN."""
+    """A negative binomial's concentration. One at a finite end of its window is given as NaN."""
 
     params, shape, positive = CountCoefficients, (), True
 
@@ -134,7 +118,7 @@ class Concentration(Extra):
 
     def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> CountCoefficients:
         xp, profile = namespace(self.family, z), self.family.on(y, weight)
-        best = profile.best(z)
+        best = profile.concentration(z)
         return CountCoefficients(*fit, xp.where(profile.is_held(xp.log(best)), np.nan, best))
 
 
@@ -148,7 +132,7 @@ class Overdispersed(Profiled):
 
     name, kind, loss_name = "negative_binomial", "log_mean", Poisson.loss_name
     support, outcome = NOT_NEGATIVE, "count"
-    window: Array = dataclasses.field(default=None, repr=False)
+    window: Array | None = dataclasses.field(default=None, repr=False)
 
     @property
     def extra(self) -> Concentration:

@@ -2,15 +2,14 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, loop_map, weighted_sum
+from jaxml._math.arrays import Array, loop_map, namespace, weighted_sum
 from jaxml._runtime.trees import frozen
-from jaxml.families._family import Family
+from jaxml.families._family import Family, inherited
 
 
 class Profiled(Family):
@@ -37,13 +36,42 @@ class Profiled(Family):
         return self.on(y, np.ones(y.shape[1], y.dtype))
 
 
+class Profile(Family):
+    """The loss of some rows, with targets `y` and each a `share` of the weight, at its `best`."""
+
+    portable = couples_rows = True
+    y: Array
+    share: Array
+
+    @abc.abstractmethod
+    def best(self, z: Array) -> Family:
+        """The family with the best extra parameters for one fit's `masked` linear predictor."""
+
+    def loss(self, z: Array, y: Array) -> Array:
+        return self._each_fit(lambda z: self.best(z).loss(z, self.y), z)
+
+    def slope(self, z: Array, y: Array) -> Array:
+        return self._each_fit(lambda z: self.best(z).slope(z, self.y), z)
+
+    def curvature(self, z: Array, y: Array) -> Array:
+        return self._each_fit(lambda z: self.best(z).curvature(z, self.y), z)
+
+    def masked(self, z: Array) -> Array:
+        """The linear predictor, with 0 for the rows that have no weight."""
+        return namespace(self, z).where(by_row(self.share > 0, z), z, 0)
+
+    def _each_fit(self, function: Callable[[Array], Array], z: Array) -> Array:
+        flat = self.masked(z).reshape(-1, z.shape[-1])
+        return (function(flat[0]) if len(flat) == 1 else loop_map(function, flat)).reshape(z.shape)
+
+
 @frozen
 class Anchored(Family):
     """A loss that no intercept changes, plus a term whose optimum is a mean `z` of 0.
 
     Attributes:
-        share: Each row's, of the weight.
-        strength: That term's curvature, which should be near the loss's.
+        share: Each row's share of the weight.
+        strength: The added term's curvature, which should be near the loss's.
     """
 
     portable = couples_rows = True
@@ -51,24 +79,18 @@ class Anchored(Family):
     share: Array
     strength: Array
 
+    curvature, separates = map(inherited, ("curvature", "separates"))
+
     def loss(self, z: Array, y: Array) -> Array:
         return self.family.loss(z, y) + self.strength * self._mean(z) ** 2 / 2
 
     def slope(self, z: Array, y: Array) -> Array:
         return self.family.slope(z, y) + self.strength * self._mean(z)
 
-    def curvature(self, z: Array, y: Array) -> Array:
-        return self.family.curvature(z, y)
-
     def mixing(self, z: Array, y: Array) -> Callable[[Array], Array]:
-        own: Any = self.family.mixing(z, y)
-        return lambda moves: own(moves) + self.strength * self._mean(moves)
-
-    def separates(self, move: Array, y: Array, tie: Array) -> Array | None:
-        return self.family.separates(move, y, tie)
-
-    def start(self, y: Array, weight: Array, offset: Array) -> Array:
-        return -(offset @ weight)
+        mixing = self.family.mixing(z, y)
+        assert mixing is not None
+        return lambda moves: mixing(moves) + self.strength * self._mean(moves)
 
     def _mean(self, z: Array) -> Array:
         return weighted_sum(z, by_row(self.share, z))[..., None]
@@ -79,13 +101,7 @@ def by_row(values: Array, like: Array) -> Array:
     return values.reshape(*[1] * (like.ndim - 1), -1)
 
 
-def each_fit(function: Callable[[Array], Array], z: Array) -> Array:
-    """Applies a function of one fit's `(n,)` linear predictor to all those of `z`."""
-    flat = z.reshape(-1, z.shape[-1])
-    return (function(flat[0]) if len(flat) == 1 else loop_map(function, flat)).reshape(z.shape)
-
-
-def at_root(function: Callable[[Array], Array], root: Array, traced: Any) -> Array:
+def at_root(function: Callable[[Array], Array], root: Array, traced: object) -> Array:
     """A small vector at which a function is 0, with the derivatives that this implies."""
     if not is_traced(traced):
         return root

@@ -3,11 +3,11 @@
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.order_statistics import weighted_quantile
 from jaxml._runtime.trees import frozen
-from jaxml.families._family import Family
+from jaxml.families._family import ZeroAtBest
 
 
 @frozen
-class Pinball(Family):
+class Pinball(ZeroAtBest):
     """`max(quantile * r, (quantile - 1) * r)` for `r = y - z`."""
 
     name, loss_name, noise = "quantile", "pinball loss", "none"
@@ -25,9 +25,6 @@ class Pinball(Family):
 
     def curvature(self, z: Array, y: Array) -> Array:
         return namespace(z).zeros_like(z)
-
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros_like(y[..., :1, :])
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         return weighted_quantile((y - offset)[0], weight, self.quantile)[None]

@@ -9,24 +9,24 @@ from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.logits import times
 from jaxml._runtime.trees import frozen, static
-from jaxml.families._family import NOT_NEGATIVE, Family, Targets, log_mean_exp
+from jaxml.families._family import NOT_NEGATIVE, Targets, ZeroAtBest, log_mean_exp
 
 # Below this, six terms of the series of `expm1(u) / u` are exact to rounding.
 _SMALL = 1e-2
 
 
 def _integral(rate: Array, t: Array) -> Array:
-    """That of `exp(rate * s)` from 0 to `t`, with its derivatives at a rate of 0 too."""
+    """The integral of `exp(rate * s)` from 0 to `t`, with its derivatives at a rate of 0 too."""
     xp = namespace(rate, t)
     if not is_traced(rate):
         return xp.expm1(rate * t) / rate if rate else t
-    near = abs(u := rate * t) < _SMALL
+    near = xp.abs(u := rate * t) < _SMALL
     series = t * sum(xp.where(near, u, 0) ** k / math.factorial(k + 1) for k in range(6))
     return xp.where(near, series, xp.expm1(u) / xp.where(near, 1, rate))
 
 
 @frozen
-class Tweedie(Family):
+class Tweedie(ZeroAtBest):
     """Half the deviance, with a log link. It is convex up to a `power` of 2."""
 
     name, kind, support, noise = "tweedie", "log_mean", NOT_NEGATIVE, "quasi"
@@ -54,9 +54,6 @@ class Tweedie(Family):
     def information(self, z: Array, y: Array) -> Array:
         return self._terms(z, y)[0]
 
-    def least_loss(self, y: Array) -> Array:
-        return namespace(y).zeros_like(y[..., :1, :])
-
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         xp, total = namespace(self, y, weight, offset), y[0] @ weight
         share = xp.where(total > 0, y[0] * weight / total, weight)
@@ -64,10 +61,10 @@ class Tweedie(Family):
         return observed - log_mean_exp((2 - self.power) * offset, weight)
 
     def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
-        found = super().bind(inputs, classes, stage)
-        allowed = (found.y > 0) | (self.power < 2)
-        inputs.require_of_y(allowed, found.y, "be positive for a power of 2 or more")
-        return found
+        targets = super().bind(inputs, classes, stage)
+        allowed = (targets.y > 0) | (self.power < 2)
+        inputs.require_of_y(allowed, targets.y, "be positive for a power of 2 or more")
+        return targets
 
     def _terms(self, z: Array, y: Array) -> tuple[Array, Array]:
         xp = namespace(self, z, y)

@@ -12,11 +12,7 @@ from jaxml._input.unboxing import comparable
 from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, host, static
-from jaxml.families._family import Family
-
-
-def _inherited(name: str) -> Any:
-    return property(lambda self: getattr(self.family, name))
+from jaxml.families._family import Family, inherited
 
 
 @frozen
@@ -27,11 +23,10 @@ class ClassWeighted(Family):
     family: Family
     weights: Array
 
-    name, kind, shape, portable = map(_inherited, ("name", "kind", "shape", "portable"))
-    convex, shift_invariant, deviance = map(_inherited, ("convex", "shift_invariant", "deviance"))
-    loss_name, loss_identity, loss_factor = map(
-        _inherited, ("loss_name", "loss_identity", "loss_factor")
-    )
+    name, kind, shape, portable = map(inherited, ("name", "kind", "shape", "portable"))
+    convex, shift_invariant, deviance = map(inherited, ("convex", "shift_invariant", "deviance"))
+    loss_name, loss_identity = map(inherited, ("loss_name", "loss_identity"))
+    loss_factor, output = map(inherited, ("loss_factor", "output"))
 
     def loss(self, z: Array, y: Array) -> Array:
         return self._of(y) * self.family.loss(z, y)
@@ -49,9 +44,6 @@ class ClassWeighted(Family):
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         weight = weight * self._of(y)[0]
         return self.family.start(y, weight / weight.sum(), offset)
-
-    def output(self, z: Array) -> Array:
-        return self.family.output(z)
 
     def _of(self, y: Array) -> Array:
         return namespace(self, y).asarray(self.weights)[y.astype("int32")]

@@ -19,7 +19,7 @@ def group(strength: ArrayLike, groups: Any = None) -> Penalty:
     """The group lasso, `strength * sum(sqrt(size) * norm(coef))`, which drops whole groups.
 
     A group's size is its number of terms in the training rows. Its norm is over all their outputs.
-    As for `l1`, columns of numbers are standardised, and levels are not.
+    Columns of numbers are standardised, and levels are not, as with `l1`.
 
     Args:
         strength: A number.
@@ -63,7 +63,7 @@ def bounds(low: Any = None, high: Any = None) -> Penalty:
     Args:
         low: A number, one per column or per term, or a dict by column. None is no bound. A
             categorical column's bound holds for each of its levels.
-        high: Likewise.
+        high: The upper bounds, in any form that `low` takes.
 
     Examples:
         >>> import jaxml as jm

@@ -36,7 +36,7 @@ class QuadraticBlocks:
 
     @property
     def terms(self) -> np.ndarray:
-        """Those that are in any block, in order."""
+        """The terms that are in any block, in order."""
         return np.array(sorted({term for block in self.blocks for term in block.terms}), np.int32)
 
     def times(self, vectors: Array) -> Array:
@@ -46,18 +46,18 @@ class QuadraticBlocks:
 
     def diagonal(self) -> Array:
         """Shape `(size,)`, after the axes of stacked matrices."""
-        diagonals = (self._spread(b, b.matrix.diagonal(0, -2, -1)) for b in self.blocks)
-        return sum(diagonals) if self else np.zeros(self.size, np.float32)
+        parts = [self._spread(b, b.matrix.diagonal(0, -2, -1)) for b in self.blocks]
+        return sum(parts[1:], parts[0]) if parts else np.zeros(self.size, np.float32)
 
     def restricted(self, terms: Array) -> Array:
-        """The matrix over some distinct terms."""
-        xp, total = namespace(self, terms), 0
+        """The matrix over some distinct terms, if it has a block."""
+        xp, parts = namespace(self, terms), []
         for block in self.blocks:
             places = np.full(self.size, -1, np.int32)
             places[block.index] = np.arange(len(block.terms))
             places = xp.asarray(places)[terms]
-            total = total + xp.pad(block.matrix, (0, 1))[places][:, places]
-        return total
+            parts.append(xp.pad(block.matrix, (0, 1))[places][:, places])
+        return sum(parts[1:], parts[0])
 
     def dense(self) -> Array | None:
         """The whole matrix, for adding to a Hessian that is dense too. None if it is empty."""

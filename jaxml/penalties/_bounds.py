@@ -9,7 +9,7 @@ import numpy as np
 from jaxml._input.checks import is_traced
 from jaxml._input.domains import NUMBER
 from jaxml._input.tables import by_position
-from jaxml._math.arrays import Array, namespace, put
+from jaxml._math.arrays import Array, Flag, namespace, put
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._penalty import Face, InTurn, Penalty, by_column, places_of
@@ -23,7 +23,7 @@ class Bounds(Penalty):
     """0 from `low` to `high`, and infinite elsewhere. Once bound, they have an entry for each term.
 
     Attributes:
-        names: Until then, the columns that each is for, if it was a dict.
+        names: Before it is bound, the columns that each is for, if it was a dict.
     """
 
     portable = separable = piecewise_linear = restricts = True
@@ -52,25 +52,22 @@ class Bounds(Penalty):
 
     def standardized(self, unit: Array) -> "Bounds":
         xp = namespace(self, unit)
-        low, high = (
-            xp.where(xp.isinf(end), end, xp.where(xp.isinf(end), 0, end) * unit)
-            for end in self._ends
-        )
-        return Bounds(low, high)
+        ends = [xp.where(xp.isinf(e), e, xp.where(xp.isinf(e), 0, e) * unit) for e in self._ends]
+        return Bounds(ends[0], ends[1])
 
     def value(self, coef: Array) -> Array:
         xp, nearest = namespace(self, coef), self.prox(coef, 0)
-        inside = abs(coef - nearest) <= _margin(nearest)
+        inside = xp.abs(coef - nearest) <= _margin(nearest)
         return xp.where(inside.all(axis=(0, 1)), 0, np.inf).astype(coef.dtype)
 
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         xp, (low, high) = namespace(self, coef), self._ends
         return xp.minimum(xp.maximum(coef, low), high)
 
     def confines(self) -> Array:
         return (self.low > -np.inf) & (self.high < np.inf)
 
-    def shrinks(self) -> Array:
+    def shrinks(self) -> Flag:
         return np.False_
 
     def vanishes(self) -> Array:
@@ -105,7 +102,7 @@ class _Intersection(InTurn):
 
 
 def _margin(coef: Array) -> Array:
-    return _ROUNDINGS * float(np.finfo(coef.dtype).eps) * abs(coef)
+    return _ROUNDINGS * float(np.finfo(coef.dtype).eps) * namespace(coef).abs(coef)
 
 
 def by_term(name: str, end: Array, names: Any, default: float, columns: list[Any]) -> Array:
@@ -130,8 +127,7 @@ def _require_order(low: Array, high: Array, columns: list[Any] | None) -> Array:
     if not is_traced(ordered) and not ordered.all():
         place = np.argmin(ordered)
         pair = [np.broadcast_to(end, ordered.shape).flat[place] for end in (low, high)]
-        column = (
-            f" for column {columns[place] if columns else int(place)!r}" if ordered.ndim else ""
-        )
-        raise ValueError(f"The bounds cross{column}: low is {pair[0]}, and high is {pair[1]}.")
+        column = columns[place] if columns else int(place)
+        where = f" for column {column!r}" if ordered.ndim else ""
+        raise ValueError(f"The bounds cross{where}: low is {pair[0]}, and high is {pair[1]}.")
     return ordered

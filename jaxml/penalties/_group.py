@@ -1,6 +1,7 @@
 """The group lasso."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,8 @@ class Group(Penalty):
     portable = blockwise = counts_levels = True
     strength: Array
     groups: Groups | None = static()
-    ids: Array = None
-    roots: Array = None
+    ids: Array | None = None
+    roots: Array | None = None
 
     def bind(self, columns: list[Any], present: Array) -> "Group":
         ids = _term_groups(self.groups, columns)
@@ -40,26 +41,26 @@ class Group(Penalty):
     @property
     def thresholds(self) -> Array:
         """The factor on the norm of each term's group."""
+        assert self.roots is not None
         return self.strength * self.roots
 
     def norms(self, coef: Array) -> Array:
-        """That of each term's group, shape `(terms, 1, fits)`, with a derivative of 0 at 0."""
-        xp, squares = namespace(self, coef), self._totals(coef**2)[self.ids]
+        """The norm of each term's group, shape `(terms, 1, fits)`, with a derivative of 0 at 0."""
+        xp, squares = namespace(self, coef), self._totals(coef**2)
         return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
 
     def value(self, coef: Array) -> Array:
-        terms = self._totals(namespace(self, coef).ones_like(coef[:, :1, :1]))[self.ids]
+        terms = self._totals(namespace(self, coef).ones_like(coef[:, :1, :1]))
         return (by_column(self.thresholds) / terms * self.norms(coef)).sum(axis=(0, 1))
 
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         """Shortens each group's vector."""
         xp, norms = namespace(self, coef), self.norms(coef)
         limit = step * by_column(self.thresholds)
         return xp.where(norms > limit, coef * (1 - limit / xp.where(norms > 0, norms, 1)), 0)
 
     def steps(self, longest: Array) -> Array:
-        shortest = -segment_max(-longest.min(axis=1, keepdims=True), self.ids, len(self.ids))
-        return shortest[self.ids]
+        return -self._by_group(segment_max, -longest.min(axis=1, keepdims=True))
 
     def confines(self) -> Array:
         return self.thresholds > 0
@@ -73,9 +74,8 @@ class Group(Penalty):
 
     def majorant(self, coef: Array) -> Array:
         xp, norms = namespace(self, coef), self.norms(coef)
-        return xp.broadcast_to(
-            by_column(self.thresholds) / xp.where(norms > 0, norms, 1), coef.shape
-        )
+        ridge = by_column(self.thresholds) / xp.where(norms > 0, norms, 1)
+        return xp.broadcast_to(ridge, coef.shape)
 
     def after(self, other: Penalty) -> Penalty:
         if not other.separable:
@@ -83,7 +83,11 @@ class Group(Penalty):
         return (InTurn if isinstance(other, L1) else _Bisected)(other, self)
 
     def _totals(self, values: Array) -> Array:
-        return segment_sum(values.sum(axis=1, keepdims=True), self.ids, len(self.ids))
+        return self._by_group(segment_sum, values.sum(axis=1, keepdims=True))
+
+    def _by_group(self, reduce: Callable[[Array, Array, int], Array], values: Array) -> Array:
+        assert self.ids is not None
+        return reduce(values, self.ids, len(self.ids))[self.ids]
 
 
 @frozen
@@ -96,7 +100,7 @@ class _Bisected(InTurn):
 
     second: Group
 
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         xp, limit = namespace(self, coef, step), step * by_column(self.second.thresholds)
 
         def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -145,12 +149,11 @@ def _term_groups(groups: Groups | None, columns: list[Any]) -> np.ndarray:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(labels))}
         by_name = {name: numbers[label] for name, label in zip(names, labels, strict=True)}
         return np.array([by_name[column] for column in columns], int)
-    found, listed = np.full(len(columns), -1), [column for group in groups for column in group]
+    ids, listed = np.full(len(columns), -1), [column for group in groups for column in group]
     owners = np.arange(len(groups)).repeat(list(map(len, groups)))
-    for column, terms, owner in zip(
-        listed, places_of("groups", listed, columns), owners, strict=True
-    ):
-        if found[terms[0]] >= 0:
+    places = places_of("groups", listed, columns)
+    for column, terms, owner in zip(listed, places, owners, strict=True):
+        if ids[terms[0]] >= 0:
             raise ValueError(f"groups must not overlap, but column {column!r} is there twice.")
-        found[terms] = owner
-    return found
+        ids[terms] = owner
+    return ids

@@ -7,21 +7,17 @@ import numpy as np
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.special import erfcx
 from jaxml._runtime.trees import frozen
-from jaxml.penalties._penalty import Face, Penalty, by_column
+from jaxml.penalties._penalty import Face, Penalty, Smooth, by_column
 
 
 @frozen
-class L2(Penalty):
+class L2(Smooth):
     """`strength * sum(coef**2) / 2`: a normal prior."""
 
-    portable = smooth = separable = True
     strength: Array
 
     def value(self, coef: Array) -> Array:
         return (by_column(self.strength) * coef**2).sum(axis=(0, 1)) / 2
-
-    def prox(self, coef: Array, step: Array) -> Array:
-        return coef
 
     def confines(self) -> Array:
         return self.strength > 0
@@ -29,10 +25,7 @@ class L2(Penalty):
     def ridge(self) -> Array:
         return self.strength
 
-    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
-        return abs(gradient)
-
-    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+    def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:
         xp, ridge = namespace(self, coef, precision), (ridge + by_column(self.strength)) * precision
         normaliser = xp.log(2 * math.pi / xp.where(ridge > 0, ridge, 1)) / 2
         return xp.where(ridge > 0, -normaliser - ridge * coef**2 / 2, 0)
@@ -46,9 +39,9 @@ class L1(Penalty):
     strength: Array
 
     def value(self, coef: Array) -> Array:
-        return (by_column(self.strength) * abs(coef)).sum(axis=(0, 1))
+        return (by_column(self.strength) * namespace(coef).abs(coef)).sum(axis=(0, 1))
 
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         """Soft thresholding."""
         xp, limit = namespace(self, coef), step * by_column(self.strength)
         return coef - xp.minimum(xp.maximum(coef, -limit), limit)
@@ -68,12 +61,12 @@ class L1(Penalty):
 
     def face(self, coef: Array, gradient: Array) -> Face:
         xp, strength = namespace(self, coef), by_column(self.strength)
-        sign = xp.sign(coef - gradient * ((coef == 0) & (abs(gradient) > strength)))
+        sign = xp.sign(coef - gradient * ((coef == 0) & (xp.abs(gradient) > strength)))
         # A sign of 0 gives a NaN side, which `fmin` and `fmax` pass over.
         side, kinkless = sign * np.inf, xp.where(strength == 0, coef.dtype.type(np.inf), 0)
         return Face(strength * sign, xp.fmin(side, -kinkless), xp.fmax(side, kinkless))
 
-    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+    def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:
         xp = namespace(self, coef, precision)
         lasso, ridge = by_column(self.strength) * precision, ridge * precision
         safe = xp.where(ridge > 0, ridge, 1)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxml._input.spelling import as_named
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._runtime.trees import frozen
 from jaxml.penalties._blocks import QuadraticBlock
 
@@ -59,7 +59,7 @@ class Penalty(abc.ABC):
         """The whole penalty of each fit, shape `(fits,)`."""
 
     @abc.abstractmethod
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         """The `c` that minimises `step * rest(c) + sum((c - coef)**2) / 2`.
 
         `step` broadcasts against `coef`. It is one number for each fit unless `separable` or
@@ -67,7 +67,7 @@ class Penalty(abc.ABC):
         """
 
     @abc.abstractmethod
-    def confines(self) -> Array:
+    def confines(self) -> Flag:
         """Whether it grows without limit in a column's coefficients: one flag, or one per column.
 
         Only the other columns can separate classes.
@@ -84,7 +84,7 @@ class Penalty(abc.ABC):
         """
         return self
 
-    def shrinks(self) -> Array:
+    def shrinks(self) -> Flag:
         """Whether it sets the overall level of a factor's terms, which then need no reference."""
         return self.confines()
 
@@ -113,7 +113,7 @@ class Penalty(abc.ABC):
             "that of their sum does not follow. Write the sum as one Penalty."
         )
 
-    def ridge(self) -> Array:
+    def ridge(self) -> Array | float:
         """The second derivative of the quadratic part: one number, or one per column."""
         return 0.0
 
@@ -126,7 +126,7 @@ class Penalty(abc.ABC):
         form = self.form()
         return () if form is None else (QuadraticBlock(tuple(range(form.shape[-1])), form),)
 
-    def vanishes(self) -> Array:
+    def vanishes(self) -> Flag:
         """Whether the rest is known to be 0 everywhere."""
         return self.smooth
 
@@ -136,9 +136,10 @@ class Penalty(abc.ABC):
         Args:
             coef: The coefficients.
             gradient: That of the loss and the quadratic part.
-            step: As for `prox`, and near the reciprocal of their curvature.
+            step: One that `prox` takes, near the reciprocal of their curvature.
         """
-        return abs(coef - self.prox(coef - step * gradient, step)) / step
+        move = coef - self.prox(coef - step * gradient, step)
+        return namespace(move).abs(move) / step
 
     def face(self, coef: Array, gradient: Array) -> Face:
         """If `piecewise_linear`, the piece into which going down `gradient` leads from `coef`.
@@ -151,7 +152,7 @@ class Penalty(abc.ABC):
         """A `separable` penalty on some of its `d` columns."""
         return jax.tree.map(lambda a: a[index] if a.shape[:2] in ((d,), (d, 1)) else a, self)
 
-    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+    def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:
         """The log-density of each coefficient, which is 0 where it is flat.
 
         Args:
@@ -186,7 +187,19 @@ class Penalty(abc.ABC):
         return functools.reduce(lambda total, part: Sum(part, total), smooth[::-1], last)
 
 
-def by_column(values: Array) -> Array:
+class Smooth(Penalty):
+    """A penalty that its quadratic part is all of."""
+
+    portable = smooth = separable = True
+
+    def prox(self, coef: Array, step: Array | float) -> Array:
+        return coef
+
+    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
+        return namespace(gradient).abs(gradient)
+
+
+def by_column(values: Any) -> Array:
     """One number or one per column, shaped to broadcast against coefficients."""
     return values.reshape(-1, 1, 1) if getattr(values, "ndim", 0) else values
 
@@ -220,13 +233,13 @@ class _Pair(Penalty):
     def value(self, coef: Array) -> Array:
         return self.first.value(coef) + self.second.value(coef)
 
-    def confines(self) -> Array:
+    def confines(self) -> Flag:
         return self.first.confines() | self.second.confines()
 
-    def shrinks(self) -> Array:
+    def shrinks(self) -> Flag:
         return self.first.shrinks() | self.second.shrinks()
 
-    def vanishes(self) -> Array:
+    def vanishes(self) -> Flag:
         return self.first.vanishes() & self.second.vanishes()
 
     def _map(self, function: Any) -> Penalty:
@@ -242,7 +255,7 @@ class InTurn(_Pair):
 
     piecewise_linear = _of_both("piecewise_linear", all)
 
-    def prox(self, coef: Array, step: Array) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         return self.second.prox(self.first.prox(coef, step), step)
 
     def face(self, coef: Array, gradient: Array) -> Face:
@@ -257,9 +270,9 @@ class InTurn(_Pair):
         one, other = self.first.majorant(coef), self.second.majorant(coef)
         return None if one is None or other is None else one + other
 
-    def kinks(self, coef: Array) -> Array:
-        face = self.first.face(coef, 0 * coef)
-        return (face.low == face.high) | self.second.kinks(coef)
+    def kinks(self, coef: Array) -> Array | None:
+        face, kinks = self.first.face(coef, 0 * coef), self.second.kinks(coef)
+        return None if kinks is None else (face.low == face.high) | kinks
 
 
 @frozen
@@ -269,31 +282,22 @@ class Sum(_Pair):
     first: Penalty
     second: Penalty
 
-    smooth, separable, piecewise_linear, kinks, majorant = (
-        _of("second", name)
-        for name in ("smooth", "separable", "piecewise_linear", "kinks", "majorant")
-    )
+    smooth, separable = (_of("second", name) for name in ("smooth", "separable"))
+    piecewise_linear, face = (_of("second", name) for name in ("piecewise_linear", "face"))
+    prox, violation = (_of("second", name) for name in ("prox", "violation"))
+    kinks, majorant = (_of("second", name) for name in ("kinks", "majorant"))
 
     @property
     def has_log_prior(self) -> bool:
         return self.smooth or (self.second.has_log_prior and not self.blocks())
 
-    def prox(self, coef: Array, step: Array) -> Array:
-        return self.second.prox(coef, step)
-
-    def ridge(self) -> Array:
+    def ridge(self) -> Array | float:
         return self.first.ridge() + self.second.ridge()
 
     def blocks(self) -> tuple[QuadraticBlock, ...]:
         return self.first.blocks() + self.second.blocks()
 
-    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
-        return self.second.violation(coef, gradient, step)
-
-    def face(self, coef: Array, gradient: Array) -> Face:
-        return self.second.face(coef, gradient)
-
-    def log_prior(self, coef: Array, precision: Array, ridge: Array = 0.0) -> Array:
+    def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:
         return self.second.log_prior(coef, precision, ridge + by_column(self.first.ridge()))
 
 

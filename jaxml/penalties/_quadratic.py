@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxml._input.checks import is_traced
 from jaxml._input.domains import FINITE
-from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math.arrays import Array, Flag, namespace, stop_gradient
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._blocks import QuadraticBlock
-from jaxml.penalties._penalty import Penalty, places_of
+from jaxml.penalties._penalty import Smooth, places_of
 
 # The asymmetry, beside the largest entry, that rounding may have left.
 _ASYMMETRY = 1e-5
@@ -20,7 +20,7 @@ _ROUNDING = 5e-7
 
 
 @frozen
-class QuadraticForm(Penalty):
+class QuadraticForm(Smooth):
     """`coef @ matrix @ coef / 2` for each output, in the user's units.
 
     Attributes:
@@ -29,11 +29,11 @@ class QuadraticForm(Penalty):
         unit: If `standardized`, what the coefficients have been multiplied by.
     """
 
-    portable = smooth = separable = has_log_prior = True
+    has_log_prior = True
     matrix: Array
     names: tuple[Any, ...] | None = static(default=None)
     terms: tuple[int, ...] = static(default=())
-    unit: Array = None
+    unit: Array | None = None
 
     @staticmethod
     def of(matrix: Any, columns: Any) -> "QuadraticForm":
@@ -81,24 +81,18 @@ class QuadraticForm(Penalty):
         coef = (coef if self.unit is None else coef / self.unit)[np.array(self.terms)]
         return (coef * namespace(self, coef).tensordot(self.matrix, coef, 1)).sum(axis=(0, 1)) / 2
 
-    def prox(self, coef: Array, step: Array) -> Array:
-        return coef
-
-    def confines(self) -> Array:
+    def confines(self) -> Flag:
         return np.False_  # Solvers see from the Hessian which directions it leaves free.
 
     def blocks(self) -> tuple[QuadraticBlock]:
         return (QuadraticBlock(self.terms, self.matrix),)
-
-    def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
-        return abs(gradient)
 
 
 def _is_semidefinite(matrix: Array) -> Array:
     """Judges each row on the scale of its own diagonal, so that a large one excuses no other."""
     xp, info = namespace(matrix), np.finfo(matrix.dtype)
     # Cancellation may leave this much where an entry should be 0.
-    noise = 2 * float(info.eps) * abs(matrix).max() + float(info.tiny) ** 0.5
+    noise = 2 * float(info.eps) * xp.abs(matrix).max() + float(info.tiny) ** 0.5
     norm = xp.sqrt(abs(matrix.diagonal()) + noise / _ROUNDING)
     values = xp.linalg.eigvalsh(matrix / norm[:, None] / norm[None])
     return values[0] >= -_ROUNDING * xp.maximum(values[-1], 2)

@@ -26,7 +26,7 @@ class Iterate(NamedTuple):
         state: The model's.
         average: The moving average, if one is kept.
         steps: How many have been taken since training began.
-        epochs: Likewise.
+        epochs: How many epochs have begun since then.
         ceiling: The cost above which the fit has diverged.
     """
 
@@ -83,8 +83,8 @@ class Checkpoint:
     """Progress that NumPy can hold: the optimiser's random keys are raw data.
 
     Attributes:
-        layout: That of the optimiser's state.
-        in_epochs: Whether the fit's history is.
+        layout: The path and the shape of each leaf of the optimiser's state.
+        in_epochs: Whether the fit's history has an entry for each epoch, not each step.
     """
 
     progress: Progress

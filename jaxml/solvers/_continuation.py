@@ -15,7 +15,7 @@ from jaxml.solvers._generic import Converging
 
 # The last width, over a typical row's loss, by bytes per number. The parameters err by about that.
 _NARROWEST = {4: 3e-4, 8: 1e-8}
-# If the steps run out below this one, the fit is near enough to use.
+# If the steps run out below this width, the fit is near enough to use.
 _NARROW = 1e-2
 _SHRINKAGE = 10
 _MAX_STAGES = 40
@@ -30,7 +30,7 @@ class _Stage(NamedTuple):
 
 
 def _typical_loss(problem: Problem, data: Data, theta: list[jax.Array]) -> jax.Array:
-    """It passes over the rows on the kink, unless most are."""
+    """A typical row's loss. It passes over the rows on the kink, unless most are."""
     losses, share = problem.losses(theta, data, None), data.weight / data.weight.sum()
     first = typical_size(problem.losses(problem.start, data, None), share)
     return jnp.maximum(typical_size(losses, share), 1e-4 * first)
@@ -49,23 +49,23 @@ class Continuation(Converging):
         data, running = data.masked(), jnp.int32(-1)
 
         def advance(stage: _Stage) -> _Stage:
-            own = dataclasses.replace(problem.smoothed(stage.width), start=stage.theta)  # type: ignore[type-var]
-            found = self.inner.minimize(own, data)
-            typical = _typical_loss(problem, data, found.params)
+            smoothed = dataclasses.replace(problem.smoothed(stage.width), start=stage.theta)  # type: ignore[type-var]
+            solved = self.inner.minimize(smoothed, data)
+            typical = _typical_loss(problem, data, solved.params)
             last = _NARROWEST[typical.dtype.itemsize] * typical
             # Past the margin, a hinge is flat where its smoothed form still falls.
-            perfect = problem.objective(found.params, data) == 0
-            slow = (found.status <= int(Status.STALLED)) & (stage.width < _NARROW * typical)
-            sound = usable(found.status)
+            perfect = problem.objective(solved.params, data) == 0
+            slow = (solved.status <= int(Status.STALLED)) & (stage.width < _NARROW * typical)
+            sound = usable(solved.status)
             status = jnp.select(
                 [perfect | (sound & (stage.width <= 1.01 * last)), sound, slow],
                 [jnp.int32(Status.CONVERGED), running, jnp.int32(Status.FINISHED)],
-                found.status,
+                solved.status,
             )
-            better = problem.objective(found.params, data) <= problem.objective(stage.theta, data)
-            theta = select(sound | better | ~slow, found.params, stage.theta)
+            better = problem.objective(solved.params, data) <= problem.objective(stage.theta, data)
+            theta = select(sound | better | ~slow, solved.params, stage.theta)
             width = jnp.maximum(jnp.minimum(stage.width, typical) / _SHRINKAGE, last)
-            return _Stage(theta, width, stage.steps + found.steps, stage.number + 1, status)
+            return _Stage(theta, width, stage.steps + solved.steps, stage.number + 1, status)
 
         width, zero = _typical_loss(problem, data, problem.start), jnp.int32(0)
         last = jax.lax.while_loop(

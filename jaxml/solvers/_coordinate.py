@@ -74,8 +74,8 @@ class Coordinate(Converging):
         diagonal = jnp.diag(jax.vmap(product)(jnp.eye(point.size, dtype=point.dtype)))
         free = gradient**2 < 1e3 * diagonal * still.resolution(point, diagonal)
         kinks = jax.lax.map(lambda index: _kink(moving, point, index), jnp.arange(point.size))
-        found = at_optimum(lambda others: moving(jnp.where(free, others, kinks)), point)
-        return moving.unravel(jnp.where(free, found, kinks))
+        optimum = at_optimum(lambda others: moving(jnp.where(free, others, kinks)), point)
+        return moving.unravel(jnp.where(free, optimum, kinks))
 
 
 def _kink(flat: Flat, point: jax.Array, index: jax.Array) -> jax.Array:

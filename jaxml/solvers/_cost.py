@@ -7,7 +7,7 @@ from jaxml._core.contracts import Problem
 from jaxml._data.rows import Data
 from jaxml._math.rows import by_rows
 from jaxml._runtime.trees import frozen, static
-from jaxml.solvers._privacy import RowGradients
+from jaxml.solvers._privacy import GradientParts
 
 
 @frozen
@@ -35,17 +35,17 @@ class Cost:
         value = jnp.sum(self.rows.weight * losses) + self.problem.penalty(theta)
         return value / (self.total * self.problem.unit), state
 
-    def by_row(self, theta: list[jax.Array]) -> RowGradients:
+    def by_row(self, theta: list[jax.Array]) -> GradientParts:
         """The gradient, in its parts."""
         if self.coupled:
             raise ValueError("It needs one gradient per row, but this model's loss couples rows.")
         problem, share = self.problem, 1 if self.share is None else self.share
 
         def loss(theta: list[jax.Array], row: jax.Array, key: jax.Array) -> jax.Array:
-            own = by_rows(lambda leaf: leaf[row][None], self.rows)
-            return problem.losses(theta, own, key)[0] / problem.unit
+            alone = by_rows(lambda leaf: leaf[row][None], self.rows)
+            return problem.losses(theta, alone, key)[0] / problem.unit
 
         keys = jax.random.split(self.key, len(self.rows.weight))
         rows = jax.vmap(jax.grad(loss), (None, 0, 0))(theta, jnp.arange(len(keys)), keys)
         prior = jax.grad(lambda theta: problem.penalty(theta) / (self.total * problem.unit))(theta)
-        return RowGradients(rows, self.rows.weight * share, self.total * share, prior)
+        return GradientParts(rows, self.rows.weight * share, self.total * share, prior)

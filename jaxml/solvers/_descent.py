@@ -36,7 +36,7 @@ _TYPICAL_BATCH = 32
 
 @frozen
 class Descent(OneByOne):
-    """See `descent`. Binding replaces the optimiser and its schedule with the `stepper`.
+    """Steps of an Optax optimiser. Binding replaces it and its schedule with the `stepper`.
 
     Attributes:
         restarts: Whether the schedule counts from the start of the call, not that of training.
@@ -115,19 +115,19 @@ class Descent(OneByOne):
         model = dataclasses.replace(model, solver=dataclasses.replace(model.solver, leg=leg))
         parts = dataclasses.replace(work, models=Batch(model, work.models.size), keep_fits=True)
 
-        def advance(found: Solution, number: Any) -> tuple[Solution, Any]:
+        def advance(solution: Solution, number: Any) -> tuple[Solution, Any]:
             with bars.part(0 if transforming() else int(number), legs):
-                found = self.solve(dataclasses.replace(parts, checkpoint=found.checkpoint))
-            return found, (watch(found), found.history, found.validation)
+                solution = self.solve(dataclasses.replace(parts, checkpoint=solution.checkpoint))
+            return solution, (watch(solution), solution.history, solution.validation)
 
-        found, by_leg = scan(advance, self.blank(parts), np.arange(legs))
+        solution, by_leg = scan(advance, self.blank(parts), np.arange(legs))
         curves, *costs = jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, 0, 3), by_leg)
         history, validation = jax.tree.map(
             lambda leaf: leaf.reshape(*work.shape, -1)[..., : self.length], costs
         )
-        checkpoint = found.checkpoint if work.keep_fits else None
+        checkpoint = solution.checkpoint if work.keep_fits else None
         return dataclasses.replace(
-            found, history=history, validation=validation, checkpoint=checkpoint, curves=curves
+            solution, history=history, validation=validation, checkpoint=checkpoint, curves=curves
         )
 
     def for_fit(self, work: Work, place: tuple[Any, ...]) -> "Descent":

@@ -43,17 +43,17 @@ class OneByOne(Solver):
         if self.random:  # Any weight at all would change which rows are drawn.
             return self.fit(model, data.revealing(absent, False), groups, key)
         still, rows = jax.lax.stop_gradient((model, data))
-        found = jax.lax.stop_gradient(self).fit(still, rows, groups, key)
-        twin = self.fit(model, model.revealing(found.params, data, absent), groups, key)
-        return with_slopes_of(found, twin)
+        solution = jax.lax.stop_gradient(self).fit(still, rows, groups, key)
+        twin = self.fit(model, model.revealing(solution.params, data, absent), groups, key)
+        return with_slopes_of(solution, twin)
 
     def for_fit(self, work: Work, place: tuple[Any, ...]) -> "OneByOne":
         """The solver with what it needs to know of the fit at one place of `Work.shape`."""
         return self
 
     def solve(self, work: Work) -> Solution:
-        found = in_chunks(_program(), _placed(work), math.prod(work.shape))
-        return jax.tree.map(lambda leaf: leaf.reshape(*work.shape, *leaf.shape[1:]), found)
+        solution = in_chunks(_program(), _placed(work), math.prod(work.shape))
+        return jax.tree.map(lambda leaf: leaf.reshape(*work.shape, *leaf.shape[1:]), solution)
 
     def blank(self, work: Work) -> Solution:
         """Zeros in the form of what `solve` gives."""
@@ -74,8 +74,8 @@ class Converging(OneByOne):
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
         problem = model.problem(data, jax.random.split(key)[0])
-        found = self.minimize(problem, data)
-        return dataclasses.replace(found, params=problem.params(found.params))
+        solution = self.minimize(problem, data)
+        return dataclasses.replace(solution, params=problem.params(solution.params))
 
     def differentiable_fit(
         self, model: Bound, data: Data, groups: Any, key: jax.Array, absent: Any
@@ -83,15 +83,15 @@ class Converging(OneByOne):
         key = jax.random.split(key)[0]
         still, rows = jax.lax.stop_gradient((model, data))
         problem = still.problem(rows, key)
-        found = self.minimize(problem, rows)
-        near = select(usable(found.status), found.params, problem.start)
+        solution = self.minimize(problem, rows)
+        near = select(usable(solution.status), solution.params, problem.start)
         if absent is not None:
             data = model.revealing(problem.params(near), data, absent)
             data = data.revealing(absent, data.revealed & _has_slope(problem, near, rows))
         moving, data = model.problem(data, key), data.masked()
         theta = self.follow(moving, data, near)
-        found = dataclasses.replace(found, params=problem.params(found.params))
-        return at_convergence(found, moving.params(theta), moving.objective(theta, data))
+        solution = dataclasses.replace(solution, params=problem.params(solution.params))
+        return at_convergence(solution, moving.params(theta), moving.objective(theta, data))
 
 
 def _has_slope(problem: Problem, theta: list[jax.Array], data: Data) -> jax.Array:
@@ -106,13 +106,13 @@ def with_slopes_of(values: Any, twins: Any) -> Any:
     return jax.tree.map(lambda a, b: with_slope_of(a, b) if is_float(a) else a, values, twins)
 
 
-def at_convergence(found: Solution, params: Any, objective: jax.Array) -> Solution:
+def at_convergence(solution: Solution, params: Any, objective: jax.Array) -> Solution:
     """A solution with the derivatives of its optimum. The way there has none."""
-    history = found.history
+    history = solution.history
     if history is not None:
         history = undefined_unless(np.False_, jnp.broadcast_to(objective, history.shape))
-    twin = dataclasses.replace(found, params=params, objective=objective, history=history)
-    return with_slopes_of(found, twin)
+    twin = dataclasses.replace(solution, params=params, objective=objective, history=history)
+    return with_slopes_of(solution, twin)
 
 
 def _program() -> Jitted:

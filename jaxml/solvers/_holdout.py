@@ -72,12 +72,8 @@ def _stratified(
     A unit's stratum is the class of which it holds the largest share. The strata divide `wanted` by
     the method of largest remainders, and each gives up its first units.
 
-    Args:
-        counts: Each unit's rows of each class, shape `(n, classes)`.
-        count: How many units there are.
-        wanted: How many to choose.
-        exclusive: Whether a row has one label. With many, each row may be the last of some label,
-            and then none is protected.
+    `counts` holds each unit's rows of each class. Unless a row's one label is `exclusive`, each row
+    may be the last of some label, and then none is protected.
     """
     order = jnp.arange(len(counts))
     present, totals = order < count, counts.sum(axis=0)

@@ -2,23 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jax.scipy.sparse.linalg import cg, gmres
 
+from jaxml._math.arrays import Array, Flag
 from jaxml._runtime.precision import exact_matmul
 
 _LARGEST_MATRIX = 512
 # A curvature below this many roundings of the largest is flat, even when measured on its own.
 _FLAT = 1e-3
 
+T = TypeVar("T")
 Product = Callable[[jax.Array], jax.Array]
 
 
-def at_optimum(objective: Callable[[Any], jax.Array], theta: Any, singular: Any = False) -> Any:
+def at_optimum(objective: Callable[[T], Array], theta: T, singular: Flag = False) -> T:
     """Returns `theta`, which minimises `objective`, with the derivatives that this implies.
 
     It does not move in a flat direction. If the Hessian is known to be `singular`, any curvature
@@ -28,11 +30,13 @@ def at_optimum(objective: Callable[[Any], jax.Array], theta: Any, singular: Any 
     return _at_root(jax.grad(objective), theta, dense, symmetric=True)
 
 
-def at_fixed_point(step: Callable[[Any], Any], state: Any) -> Any:
+def at_fixed_point(step: Callable[[T], T], state: T) -> T:
     """Returns `state`, which `step` leaves as it is, with the derivatives that this implies."""
-    return _at_root(
-        lambda s: jax.tree.map(jnp.subtract, s, step(s)), state, _dense, symmetric=False
-    )
+
+    def gap(state: T) -> T:
+        return jax.tree.map(jnp.subtract, state, step(state))
+
+    return _at_root(gap, state, _dense, symmetric=False)
 
 
 @exact_matmul
@@ -52,9 +56,9 @@ def _at_root(function: Callable[[Any], Any], root: Any, dense: Any, symmetric: b
 
 def _iterative(method: Any, product: Product, vector: jax.Array) -> jax.Array:
     eps = jnp.finfo(vector.dtype).eps
-    found = method(product, vector, tol=10 * eps**0.75, maxiter=5000 if method is cg else 250)[0]
-    solved = jnp.linalg.norm(product(found) - vector) <= eps**0.25 * jnp.linalg.norm(vector)
-    return jnp.where(solved, found, jnp.nan)
+    solution = method(product, vector, tol=10 * eps**0.75, maxiter=5000 if method is cg else 250)[0]
+    solved = jnp.linalg.norm(product(solution) - vector) <= eps**0.25 * jnp.linalg.norm(vector)
+    return jnp.where(solved, solution, jnp.nan)
 
 
 def _products(product: Product, columns: jax.Array) -> jax.Array:
@@ -65,7 +69,7 @@ def _dense(product: Product, vector: jax.Array) -> jax.Array:
     return jnp.linalg.solve(_products(product, jnp.eye(vector.size, dtype=vector.dtype)), vector)
 
 
-def _dense_symmetric(singular: Any, product: Product, vector: jax.Array) -> jax.Array:
+def _dense_symmetric(singular: Flag, product: Product, vector: jax.Array) -> jax.Array:
     """Inverts a Hessian, except in its flat directions, such as a constant column's.
 
     Rounding in the matrix hides curvatures below `eps` of the largest. A product with one direction
@@ -91,5 +95,5 @@ def _dense_symmetric(singular: Any, product: Product, vector: jax.Array) -> jax.
         return jnp.linalg.pinv(finer, rtol=_FLAT / 10, hermitian=True) @ along
 
     doubtful = (sizes < eps**0.5 * largest).sum() > (diagonal == 0).sum()
-    found = jax.lax.cond(doubtful, measured_again, lambda: clear * jnp.sign(values) * along)
-    return basis @ found
+    solution = jax.lax.cond(doubtful, measured_again, lambda: clear * jnp.sign(values) * along)
+    return basis @ solution

@@ -1,6 +1,6 @@
 """Optax's L-BFGS, with a test of convergence that does not trust its curvature estimate."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,25 +14,14 @@ from jaxml._input.checks import count
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.solvers._generic import Converging
-from jaxml.solvers._stationary import Flat
+from jaxml.solvers._stationary import Flat, Search
 
 _PROBES = 16
 
 
-class _State(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    scale: jax.Array
-    newton: jax.Array
-    hidden_gain: jax.Array
-    steps: jax.Array
-    status: jax.Array
-    history: jax.Array
-
-
 @frozen
 class LBFGS(Converging):
-    """See `lbfgs`."""
+    """L-BFGS, restarted in rescaled coordinates until a Newton step would gain nothing."""
 
     max_steps: int = static()
     memory: int = static()
@@ -40,19 +29,13 @@ class LBFGS(Converging):
     @exact_matmul
     def minimize(self, problem: Problem, data: Data) -> Solution:
         flat = Flat(problem, data)
-        value, running = flat(flat.start), jnp.int32(Status.STEP_LIMIT)
-        history = jnp.full(self.max_steps, jnp.nan, value.dtype)
-        scale, zero = jnp.ones_like(flat.start), jnp.zeros_like(value)
-        first = _State(flat.start, value, scale, 0 * scale, zero, jnp.int32(0), running, history)
-        last = jax.lax.while_loop(
-            lambda state: (state.status == running) & (state.steps < self.max_steps),
-            lambda state: _examine(flat, self._run(flat, state), state),
-            first,
-        )
-        status = flat.verdict(last.point, last.newton, last.hidden_gain, last.status)
-        return Solution(flat.unravel(last.point), status, last.steps, last.value, last.history)
 
-    def _run(self, flat: Flat, state: _State) -> _State:
+        def advance(state: Search) -> Search:
+            return _examine(flat, self._run(flat, state), state)
+
+        return flat.minimize(advance, flat(flat.start), 1, self.max_steps)
+
+    def _run(self, flat: Flat, state: Search) -> Search:
         """Runs L-BFGS in scaled coordinates until it stops gaining, or is due a new scaling."""
         optimizer = optax.lbfgs(memory_size=self.memory)
         unit = jnp.where(state.value == 0, 1, jnp.abs(state.value))
@@ -82,7 +65,7 @@ class LBFGS(Converging):
         return state._replace(point=point, value=value * unit, steps=steps, history=history)
 
 
-def _examine(flat: Flat, state: _State, before: _State) -> _State:
+def _examine(flat: Flat, state: Search, before: Search) -> Search:
     """Measures the true curvature: to rescale, and to see what a Newton step would still gain."""
     point = state.point
     gradient, product = jax.linearize(jax.grad(flat), point)
@@ -116,7 +99,8 @@ def _examine(flat: Flat, state: _State, before: _State) -> _State:
     alone = jnp.where(diagonal > 0, -gradient / diagonal, 0)
     newton = jnp.where(jnp.abs(alone) > jnp.abs(newton), alone, newton)
     hidden_gain = flat.hidden_gain(jnp.maximum(decrement, diagonal_gain), resolution, bulk)
-    return _State(point, value, scale, newton, hidden_gain, state.steps, status, state.history)
+    state = state._replace(point=point, value=value, scale=scale, status=status)
+    return state._replace(newton=newton, hidden_gain=hidden_gain)
 
 
 def lbfgs(*, max_steps: int = 2000, memory: int = 10) -> Solver:

@@ -21,25 +21,12 @@ def _far_above(cost: jax.Array) -> jax.Array:
 
 
 class Loop:
-    """A round is a step or an epoch, whichever the solver counts.
-
-    Args:
-        options: The bound `Descent`.
-        problem: The objective.
-        data: The training rows.
-        validation_rows: Those of early stopping, if any.
-        key: For shuffling and for the model's noise.
-    """
+    """One fit by a bound `Descent`. A round is a step or an epoch, whichever that counts."""
 
     def __init__(
-        self,
-        options: Any,
-        problem: Problem,
-        data: Data,
-        validation_rows: Data | None,
-        key: jax.Array,
+        self, options: Any, problem: Problem, data: Data, validation: Data | None, key: jax.Array
     ) -> None:
-        self.options, self.problem, self.validation_rows = options, problem, validation_rows
+        self.options, self.problem, self.validation_rows = options, problem, validation
         self.stepper: Stepper = options.stepper
         self.whole, self.total = data.masked(), data.weight.sum()
         shuffle_key, self.noise_key = jax.random.split(key)

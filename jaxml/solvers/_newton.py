@@ -1,6 +1,6 @@
 """Newton's method in a trust region, for models with few parameters."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jaxml._input.checks import count
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.solvers._generic import Converging
-from jaxml.solvers._stationary import Flat
+from jaxml.solvers._stationary import Flat, Search
 
 _MOST_PARAMETERS = 5000
 # The longest step in the logarithm or log-odds of a constrained parameter. Beyond a few of these
@@ -20,21 +20,9 @@ _MOST_PARAMETERS = 5000
 _LONGEST_LOG_STEP = 5.0
 
 
-class _State(NamedTuple):
-    point: jax.Array
-    value: jax.Array
-    damping: jax.Array
-    size: jax.Array
-    newton: jax.Array
-    hidden_gain: jax.Array
-    steps: jax.Array
-    status: jax.Array
-    history: jax.Array
-
-
 @frozen
 class Newton(Converging):
-    """See `newton`."""
+    """Newton's method in a trust region."""
 
     max_steps: int = static()
 
@@ -46,22 +34,11 @@ class Newton(Converging):
                 f"newton takes up to {_MOST_PARAMETERS} parameters, but the model has "
                 f"{flat.start.size}. Use solvers.lbfgs or solvers.descent."
             )
-        value, running = jnp.zeros((), flat.start.dtype), jnp.int32(Status.STEP_LIMIT)
-        history = jnp.full(self.max_steps, jnp.nan, value.dtype)
-        damping, zeros = jnp.ones_like(value), jnp.zeros_like(flat.start)
-        first = _State(
-            flat.start, value, damping, zeros, zeros, value, jnp.int32(0), running, history
-        )
-        last = jax.lax.while_loop(
-            lambda state: (state.status == running) & (state.steps < self.max_steps),
-            lambda state: _advance(flat, state),
-            first,
-        )
-        status = flat.verdict(last.point, last.newton, last.hidden_gain, last.status)
-        return Solution(flat.unravel(last.point), status, last.steps, last.value, last.history)
+        value = jnp.zeros((), flat.start.dtype)  # The first step evaluates the start.
+        return flat.minimize(lambda state: _advance(flat, state), value, 0, self.max_steps)
 
 
-def _advance(flat: Flat, state: _State) -> _State:
+def _advance(flat: Flat, state: Search) -> Search:
     point, eps = state.point, flat.eps
 
     def expand(point: jax.Array) -> Any:
@@ -77,12 +54,12 @@ def _advance(flat: Flat, state: _State) -> _State:
     # Scaling by the diagonal removes the parameters' units. Where the diagonal vanishes, as in a
     # linear stretch of the loss, the gradient supplies a scale.
     floor = gradient**2 / (jnp.abs(state.value) + resolution)
-    own = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
+    local = jnp.maximum(jnp.abs(jnp.diag(hessian)), jnp.where(floor > 0, floor * eps**0.5, 0))
     # With no curvature at all, that would send a parameter of tiny slope absurdly far.
     straight = jnp.abs(gradient) / jnp.maximum(jnp.abs(point), 1)
-    own = jnp.where(jnp.diag(hessian) == 0, jnp.maximum(own, straight), own)
+    local = jnp.where(jnp.diag(hessian) == 0, jnp.maximum(local, straight), local)
     # A diagonal that dips as it changes sign must not free its parameter to leap.
-    size = jnp.maximum(own, state.size / 2)
+    size = jnp.maximum(local, state.scale / 2)
     scale = jnp.where(size > 0, size**-0.5, 1)
     curvature, axes = jnp.linalg.eigh(hessian * scale[:, None] * scale[None])
     slopes = (scale * gradient) @ axes
@@ -121,7 +98,7 @@ def _advance(flat: Flat, state: _State) -> _State:
     damping, trial, value, ratio, tries = jax.lax.while_loop(rejected, attempt, first)
     stuck = (tries >= 60) | ~jnp.isfinite(value)
     # A remembered scale can hide a gain, so it is forgotten before the last test.
-    converged = close & jnp.all(size <= 4 * own)
+    converged = close & jnp.all(size <= 4 * local)
     # With no way down, a gain that the noise in the values hides is still convergence.
     converged |= stuck & (decrement <= 1e3 * resolution) & ~emerging
     status = jnp.select(
@@ -129,11 +106,11 @@ def _advance(flat: Flat, state: _State) -> _State:
         jnp.int32([Status.CONVERGED, Status.DIVERGED, Status.STALLED]),
         state.status,
     )
-    return _State(
+    return Search(
         jnp.where(stuck, point, trial),
         jnp.where(stuck, state.value, value),
-        damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
         jnp.where(close, 0, size),
+        damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
         newton,
         flat.hidden_gain(decrement, resolution, bulk),
         state.steps + 1,

@@ -6,8 +6,8 @@ axis. Here rows have weights, which are 0 for padding and held-out rows, so the 
     (sum(weight * clipped gradient) + noise) / sum(weight) + the prior's gradient.
 
 The aggregate is sealed in a chain with what follows it, and so are its clipping norm and its noise
-level. But it rebuilds the pytree that it is given, and `_Rows` takes that moment to read its result
-and to put another in its place.
+level. But it rebuilds the pytree that it is given, and `_PerRow` takes that moment to read its
+result and to put another in its place.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ import optax
 Arrays = list[jax.Array]
 
 
-class RowGradients(NamedTuple):
+class GradientParts(NamedTuple):
     """The parts of a batch's gradient, which is `weight @ rows / total + prior`."""
 
     rows: Arrays
@@ -30,7 +30,7 @@ class RowGradients(NamedTuple):
 
 
 @jax.tree_util.register_pytree_node_class
-class _Rows:
+class _PerRow:
     """Gradients that lead with the rows. Rebuilt from other arrays, it is `rebuild` of those."""
 
     def __init__(self, grads: Arrays, rebuild: Callable[[Arrays], Any]) -> None:
@@ -65,7 +65,7 @@ def with_row_gradients(
                 seen.append(arrays)
                 return replacement
 
-            result = optimizer.update(_Rows(rows, rebuild), state, params, **extra)
+            result = optimizer.update(_PerRow(rows, rebuild), state, params, **extra)
             return seen[0], result
 
         cost = extra["value_fn"].cost

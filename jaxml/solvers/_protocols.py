@@ -155,18 +155,18 @@ PROTOCOLS: dict[type, Protocol] = {
 
 def _parts(state: Any) -> list[Any]:
     """The states within a state that have a protocol, in the order of `PROTOCOLS`."""
-    found = []
+    parts = []
     for outer in jax.tree.leaves(state, is_leaf=lambda node: type(node) in PROTOCOLS):
         if type(outer) not in PROTOCOLS:
             continue
-        found.append(outer)
+        parts.append(outer)
         for field, value in outer._asdict().items():
             for inner in _parts(value):
                 if field in PROTOCOLS[type(inner)].barred:
                     names = (PROTOCOLS[type(part)].name for part in (inner, outer))
                     raise ValueError("{} has no meaning inside {}.".format(*names))
-                found.append(inner)
-    return sorted(found, key=lambda part: list(PROTOCOLS).index(type(part)))
+                parts.append(inner)
+    return sorted(parts, key=lambda part: list(PROTOCOLS).index(type(part)))
 
 
 @contextlib.contextmanager

@@ -64,10 +64,7 @@ class Batches:
     ) -> tuple[Data, jax.Array]:
         """A batch, weighted so that its loss estimates that of all rows, and its share of those.
 
-        Args:
-            epoch: Counted from the start of training.
-            place: The batch's, in that epoch.
-            order: The epoch's whole `order`, if it is at hand.
+        `place` counts the epoch's batches. `order` is the epoch's whole order, if it is at hand.
         """
         positions = place * self.size + jnp.arange(self.size)
         if order is None:

@@ -1,11 +1,14 @@
 """A test of convergence that depends on the units of neither the objective nor the parameters."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.contracts import Problem
+from jaxml._core.contracts import Problem, Solution
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
 
@@ -13,6 +16,26 @@ from jaxml._data.rows import Data
 _LOG_STEP, _PROBES = 3.0, 7
 # Slopes within this ratio count as equal. Those of `distance ** 0.1` differ by 1.35.
 _SAME_SLOPE = 1.25
+
+
+class Search(NamedTuple):
+    """Where Newton's method or L-BFGS is.
+
+    Attributes:
+        scale: The method's measure of each parameter's units.
+        damping: The damping of Newton's trust region. L-BFGS leaves it alone.
+        newton: Newton's last step, which with `hidden_gain` shows whether the optimum is finite.
+    """
+
+    point: jax.Array
+    value: jax.Array
+    scale: jax.Array
+    damping: jax.Array
+    newton: jax.Array
+    hidden_gain: jax.Array
+    steps: jax.Array
+    status: jax.Array
+    history: jax.Array
 
 
 class Flat:
@@ -40,10 +63,7 @@ class Flat:
     ) -> jax.Array:
         """The least fall in the objective that rounding does not hide.
 
-        Args:
-            point: The parameters.
-            curvature: The diagonal of the Hessian, or an estimate of it.
-            size: The second result of `with_size`, if it is at hand.
+        `curvature` is about the Hessian's diagonal, and `size` is `with_size`'s second result.
         """
         size = self.with_size(point)[1] if size is None else size
         # Where the objective tends to 0, the rounding of the parameters is the limit.
@@ -56,7 +76,21 @@ class Flat:
         hidden = jnp.clip(gain, resolution, 1e3 * resolution)
         return jnp.where(resolution > 4 * self.eps * size, hidden, 0)
 
-    def verdict(
+    def minimize(
+        self, advance: Callable[[Search], Search], value: jax.Array, scale: float, max_steps: int
+    ) -> Solution:
+        """Advances from the start, with this first value and scale, until the status changes."""
+        running, steps = jnp.int32(Status.STEP_LIMIT), jnp.int32(0)
+        zero, zeros = jnp.zeros_like(value), jnp.zeros_like(self.start)
+        history, units = jnp.full(max_steps, jnp.nan, value.dtype), zeros + scale
+        first = Search(self.start, value, units, zero + 1, zeros, zero, steps, running, history)
+        last = jax.lax.while_loop(
+            lambda state: (state.status == running) & (state.steps < max_steps), advance, first
+        )
+        status = self._verdict(last.point, last.newton, last.hidden_gain, last.status)
+        return Solution(self.unravel(last.point), status, last.steps, last.value, last.history)
+
+    def _verdict(
         self, point: jax.Array, step: jax.Array, hidden_gain: jax.Array, status: jax.Array
     ) -> jax.Array:
         """Corrects a status if `point` is not finite, or lies on a tail that falls for ever.

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxml._core.contracts import Solution
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
+from jaxml._math.arrays import Array
 from jaxml._runtime.trees import frozen, select, static, take
 from jaxml.solvers._clustering.gaussians import Densities, Estimator, Moments, deviations
 from jaxml.solvers._clustering.restarts import Run, lowest, race
@@ -30,7 +31,7 @@ class Sample:
     x: jax.Array
     share: jax.Array
     total: jax.Array
-    center: jax.Array
+    center: Array
     factor: jax.Array
     k: int = static()
     form: str = static()
@@ -172,16 +173,16 @@ def em(
 
 
 def follow(
-    sample: Sample, estimator: Estimator, found: Densities, labels: jax.Array | None = None
+    sample: Sample, estimator: Estimator, fitted: Densities, labels: jax.Array | None = None
 ) -> tuple[Densities, jax.Array]:
-    """The fixed point of EM that was `found`, and its objective, as functions of the sample."""
-    about = found.gaussians.means
+    """The `fitted` fixed point of EM, and its objective, as functions of the sample."""
+    about = fitted.gaussians.means
 
     def step(moments: Moments) -> Moments:
         densities = estimator(about, moments)
         back = (about - densities.gaussians.means) * sample.factor[None]
         return sample.expect(densities, labels)[0].moved(back)
 
-    densities = estimator(about, at_fixed_point(step, sample.expect(found, labels)[0]))
+    densities = estimator(about, at_fixed_point(step, sample.expect(fitted, labels)[0]))
     cost = sample.expect(densities, labels)[1] - densities.log_jacobian
     return densities, cost * sample.total

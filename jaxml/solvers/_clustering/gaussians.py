@@ -66,8 +66,8 @@ class Densities:
         """The weighted log-densities of rows `(n, d)`, shape `(n, k)`."""
         means = self.gaussians.means
         blocks = cut(x, block_size(len(x), means.size))
-        found = jax.lax.map(lambda x: self.log_joint(deviations(x, means, self.factor)), blocks)
-        return joined(found, len(x)) + self.log_jacobian
+        logs = jax.lax.map(lambda x: self.log_joint(deviations(x, means, self.factor)), blocks)
+        return joined(logs, len(x)) + self.log_jacobian
 
 
 def deviations(x: jax.Array, means: jax.Array, factor: jax.Array) -> jax.Array:
@@ -147,11 +147,11 @@ def _floored(cov: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array
 @_floored.defjvp
 def _floored_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     # The derivative of eigh is NaN at equal eigenvalues, though the density is smooth there.
-    found = cov, whitening, _, low = _floored(*primals)
+    outputs = cov, whitening, _, low = _floored(*primals)
     change = whitening @ (tangents[0] + tangents[0].T) @ whitening.T / 2
     change, root = change * (1 - jnp.outer(low, low)), whitening @ cov
     slopes = root.T @ change @ root, -change @ whitening / 2, jnp.trace(change), 0 * low
-    return found, slopes
+    return outputs, slopes
 
 
 @frozen
@@ -160,7 +160,7 @@ class Estimator:
 
     Attributes:
         form: One of `FORMS`.
-        factor: As in `Densities`.
+        factor: Turns each column into working units. It is 0 for a constant.
         floor: The least variance along each column, in working units.
         shrinkage: How far to move each covariance towards the diagonal of the pooled one.
         priors: Fixed weights, or None to estimate them.
@@ -180,7 +180,9 @@ class Estimator:
         weights = weights / weights.sum()
         estimate = self._matrices if moments.second.ndim == 3 else self._variances
         cov, whitening, log_det, low = estimate(moments, scale)
-        log_peak = safe_log(weights) - (log_det + varies.sum() * math.log(2 * math.pi)) / 2
+        log_peak = (
+            jnp.asarray(safe_log(weights)) - (log_det + varies.sum() * math.log(2 * math.pi)) / 2
+        )
         gaussians = Gaussians(weights, about + shift * scale[None], cov)
         return Densities(gaussians, self.factor, whitening, log_peak, low | (mass == 0).any())
 

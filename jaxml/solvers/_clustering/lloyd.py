@@ -12,10 +12,10 @@ from jaxml.solvers._clustering.row_blocks import summed
 from jaxml.solvers._clustering.seeding import Points, distances
 
 
-def _memberships(found: jax.Array) -> jax.Array:
+def _memberships(squares: jax.Array) -> jax.Array:
     """Marks the first of the nearest centres, given distances of shape `(..., k, rows)`."""
-    index = jax.lax.broadcasted_iota(found.dtype, found.shape, found.ndim - 2)
-    nearest = found == found.min(axis=-2, keepdims=True)
+    index = jax.lax.broadcasted_iota(squares.dtype, squares.shape, squares.ndim - 2)
+    nearest = squares == squares.min(axis=-2, keepdims=True)
     return index == jnp.where(nearest, index, jnp.inf).min(axis=-2, keepdims=True)
 
 
@@ -24,8 +24,8 @@ def _refilled(points: Points, centres: jax.Array, empty: jax.Array) -> tuple[jax
 
     def gaps(block: tuple[jax.Array, ...]) -> jax.Array:
         x, norms, share = block
-        found = jnp.where(empty[:, None], jnp.inf, distances(x, norms, centres, jnp.bool_(True)))
-        return jnp.where(share > 0, found.min(axis=0), 0)
+        squares = jnp.where(empty[:, None], jnp.inf, distances(x, norms, centres, jnp.bool_(True)))
+        return jnp.where(share > 0, squares.min(axis=0), 0)
 
     gap = jax.lax.map(gaps, points.blocks)
     block, row = jnp.unravel_index(jnp.argmax(gap), gap.shape)
@@ -40,10 +40,10 @@ def _step(points: Points, runs: Run) -> Run:
 
     def totals(block: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         x, norms, share = block
-        found = distances(x, norms, centres, exact)
-        held = jnp.where(_memberships(found), share[None, None], 0)
+        squares = distances(x, norms, centres, exact)
+        held = jnp.where(_memberships(squares), share[None, None], 0)
         with_ones = jnp.concatenate([x, jnp.ones_like(x[:1])])
-        return jnp.einsum("rkb,db->rkd", held, with_ones), found.min(axis=1) @ share
+        return jnp.einsum("rkb,db->rkd", held, with_ones), squares.min(axis=1) @ share
 
     sums, before = summed(totals, points.blocks)
     mass = sums[..., -1:]

@@ -102,14 +102,14 @@ def plus_plus(points: Points, k: int, restarts: int, key: jax.Array) -> tuple[ja
 
         def cost(block: tuple[jax.Array, ...]) -> jax.Array:
             x, norms, share, nearest = block
-            found = distances(x, norms, candidates, points.need_differences(costs))
-            return jnp.minimum(found, nearest[:, None]) @ share
+            squares = distances(x, norms, candidates, points.need_differences(costs))
+            return jnp.minimum(squares, nearest[:, None]) @ share
 
         outcomes = summed(cost, (*points.blocks, nearest))
         chosen, costs = candidates[jnp.arange(restarts), outcomes.argmin(1)], outcomes.min(1)
         exact = points.need_differences(costs)
-        found = jax.lax.map(lambda b: distances(b[0], b[1], chosen, exact), points.blocks)
-        return (jnp.minimum(nearest, found), costs), chosen
+        squares = jax.lax.map(lambda b: distances(b[0], b[1], chosen, exact), points.blocks)
+        return (jnp.minimum(nearest, squares), costs), chosen
 
     far = jnp.full((len(points.x), restarts, points.x.shape[-1]), jnp.inf, dtype)
     (_, costs), centres = jax.lax.scan(add, (far, far[0, :, 0]), levels)

@@ -34,7 +34,7 @@ _GAIN_PER_TERM = 2
 
 @frozen
 class BestConcentration(Exact):
-    """Finds each fit's best optimum."""
+    """If the first optimum is in doubt, keeps the best from each window of concentrations."""
 
     def fits(self, work: Work) -> Solution:
         fixed = stop_gradient(dataclasses.replace(work, keys=np.zeros((1, 2), np.uint32)))
@@ -42,9 +42,8 @@ class BestConcentration(Exact):
             fits = super().fits(work)
             if not _is_in_doubt(fixed, take(host(stop_gradient(fits.params)), np.s_[:, :, None])):
                 return fits
-        windows = np.stack([_ENDS[:-1], _ENDS[1:] + _OVERLAP], axis=1).astype(
-            work.data.weight.dtype
-        )
+        dtype = work.data.weight.dtype
+        windows = np.stack([_ENDS[:-1], _ENDS[1:] + _OVERLAP], axis=1, dtype=dtype)
         count, size = len(windows), work.models.size
         window, model = np.divmod(np.arange(count * size), size)
         stacked = jax.tree.map(lambda a: a if len(a) == 1 else a[model], work.models.stacked)
@@ -57,9 +56,8 @@ class BestConcentration(Exact):
         best = values.argmin(axis=0) * size + np.arange(size)[:, None]
         fits = take(fits, (best, np.arange(len(work.folds))[None]))
         lost = xp.isnan(fits.params.concentration) & usable(fits.status)
-        return dataclasses.replace(
-            fits, status=xp.where(lost, np.int32(Status.STALLED), fits.status)
-        )
+        status = xp.where(lost, np.int32(Status.STALLED), fits.status)
+        return dataclasses.replace(fits, status=status)
 
 
 def _is_in_doubt(work: Work, params: CountCoefficients) -> bool:

@@ -10,7 +10,7 @@ from jaxml.solvers._glm.hessians import without_shift
 _MAX_PRODUCTS = 1000
 
 
-class Iterate(NamedTuple):
+class _State(NamedTuple):
     """`size` is the squared norm of the residual, by the preconditioner."""
 
     step: Array
@@ -26,7 +26,7 @@ def newton_step(
     hessian_product: Callable[[Array], Array],
     approximate_inverse: Callable[[Array], Array],
     share: Array | float,
-) -> Iterate:
+) -> _State:
     """Preconditioned conjugate gradients, until the residual is a `share` of the gradient.
 
     The step moves the free coefficients alone, and never all of a softmax's outputs together.
@@ -39,7 +39,7 @@ def newton_step(
     def precondition(residual: Array) -> Array:
         return projected(approximate_inverse(residual))
 
-    def advance(state: Iterate) -> Iterate:
+    def advance(state: _State) -> _State:
         change = hessian_product(state.direction) * objective.free
         length = state.size / xp.vdot(state.direction, change)
         residual = state.residual - length * change
@@ -47,12 +47,11 @@ def newton_step(
         size = xp.vdot(residual, scaled)
         step = state.step + length * state.direction
         direction = scaled + size / state.size * state.direction
-        return Iterate(step, residual, direction, size, state.products + 1)
+        return _State(step, residual, direction, size, state.products + 1)
 
     vector = -projected(gradient)
     scaled = precondition(vector)
     size = xp.vdot(vector, scaled)
-    first = Iterate(scaled * 0, vector, scaled, size, xp.int32(0))
-    return while_loop(
-        lambda s: (s.size > share**2 * size) & (s.products < _MAX_PRODUCTS), advance, first
-    )
+    first = _State(scaled * 0, vector, scaled, size, xp.int32(0))
+    aim = share**2 * size
+    return while_loop(lambda s: (s.size > aim) & (s.products < _MAX_PRODUCTS), advance, first)

@@ -10,6 +10,7 @@ from jaxml._data.designs import Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling, differ
 from jaxml._math import linalg
+from jaxml._math.arrays import Array
 from jaxml._math.special import with_slope_of
 from jaxml._objective.linear import LinearObjective, to_user
 from jaxml._objective.model import PenalizedLoss
@@ -24,12 +25,12 @@ from jaxml.solvers._implicit import at_optimum
 
 @jit
 @exact_matmul
-def attach(work: Work, optima: Coefficients, statuses: jax.Array) -> Coefficients:
+def attach(work: Work, optima: Coefficients, statuses: Array) -> Coefficients:
     """The `optima`, shape `(models, folds)`, as functions of `work`."""
     shape = work.shape[:2]
 
     @jax.checkpoint
-    def one(index: jax.Array) -> Coefficients:
+    def one(index: Array) -> Coefficients:
         place = jnp.unravel_index(index, shape)
         bound, data, status = work.models[place[0]], work.training(place[1]), statuses[place]
         model, family, fixed = bound.linear, bound.family, jax.lax.stop_gradient(data)
@@ -45,15 +46,15 @@ def attach(work: Work, optima: Coefficients, statuses: jax.Array) -> Coefficient
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
         free = prepend_intercept(model.intercept, ~held.T & scaling.varies[None]) & live
 
-        def moved(step: jax.Array) -> Coefficients:
+        def moved(step: Array) -> Coefficients:
             step = jnp.where(free, step, 0)
             if family.shift_invariant:
                 # The solution sums to 0 over the classes, except where kinks decide otherwise.
                 gauged = (jnp.arange(step.shape[1]) == 0) | model.penalty.smooth
                 step -= jnp.where(gauged[None] & free, step.sum(0, keepdims=True) / live.sum(), 0)
-            return jax.tree.map(jnp.add, params, _change(scaling, step, family.shape))
+            return _moved(params, scaling, step)
 
-        def theta(step: jax.Array) -> jax.Array:
+        def theta(step: Array) -> Array:
             return objective.from_user(moved(step))
 
         zero = jnp.zeros(free.shape, params.coef.dtype)
@@ -72,21 +73,23 @@ def attach(work: Work, optima: Coefficients, statuses: jax.Array) -> Coefficient
     return jax.tree.map(lambda a, b: with_slope_of(b, a.reshape(b.shape)), params, optima)
 
 
-def _adds_no_term(design: Design, scaling: Scaling) -> jax.Array:
+def _adds_no_term(design: Design, scaling: Scaling) -> Array:
     """Which rows have the value of each column that does not vary. The probe cannot cancel."""
     constant = (~scaling.varies & ~scaling.held).astype(scaling.center.dtype)
     probe = jnp.sqrt(jnp.arange(2, 2 + len(constant), dtype=constant.dtype)) * constant
-    apart = design.standardized(scaling.center, constant).times(
-        prepend_intercept(0, probe)[:, None]
-    )
-    return ~differ(apart[:, 0] + abs(scaling.center) @ probe, abs(scaling.center) @ probe)
+    probes = prepend_intercept(0, probe)[:, None]
+    apart = design.standardized(scaling.center, constant).times(probes)
+    size = jnp.abs(scaling.center) @ probe
+    return ~differ(apart[:, 0] + size, size)
 
 
-def _change(scaling: Scaling, step: jax.Array, shape: tuple[int, ...]) -> Coefficients:
-    return to_user(step, scaling.center, scaling.factor, shape)
+def _moved(params: Coefficients, scaling: Scaling, step: Array) -> Coefficients:
+    """The parameters after a step in working coefficients."""
+    change = to_user(step, scaling.center, scaling.factor, params.intercept.shape)
+    return jax.tree.map(jnp.add, params, change)
 
 
-def _on_kinks(scaled: ScaledPenalty, params: Coefficients) -> tuple[Coefficients, jax.Array]:
+def _on_kinks(scaled: ScaledPenalty, params: Coefficients) -> tuple[Coefficients, Array]:
     """Ties the coefficients on the penalty's kinks to them, as a small change leaves them there.
 
     Returns:
@@ -113,8 +116,9 @@ def _least_norm(params: Coefficients, model: PenalizedLoss, data: Data) -> Coeff
     """
     scaling = model.scaling(data)
     columns, metric = scaling.columns(data.x.dense()), scaling.metric(model.standardize)
+    varies = scaling.varies[:, None] & scaling.varies[None]
     penalty = ScaledPenalty.standardized(model, scaling).matrix()[1:, 1:]
-    gram = linalg.gram(columns, data.weight) + penalty * jnp.outer(scaling.varies, scaling.varies)
+    gram = linalg.gram(columns, data.weight) + penalty * varies
     identity, eps = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
     null = identity - jnp.linalg.pinv(gram, rtol=10 * len(gram) * eps, hermitian=True) @ gram
     coef = params.coef.reshape(len(gram), model.family.outputs) * scaling.scale[:, None]
@@ -127,4 +131,4 @@ def _least_norm(params: Coefficients, model: PenalizedLoss, data: Data) -> Coeff
     jumps = outside & (data.weight == 0)
     excess += differentiable_where(~jumps, jnp.where(jumps, data.weight, 0)).sum()
     step = prepend_intercept(0, -undefined_unless(agrees, excess).T)
-    return jax.tree.map(jnp.add, params, _change(scaling, step, model.family.shape))
+    return _moved(params, scaling, step)

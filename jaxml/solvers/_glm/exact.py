@@ -95,9 +95,8 @@ def _feasible(params: Coefficients, problems: Problems) -> Coefficients:
 
     old = params.coef.reshape(models, folds, d, -1)
     new = loop_map(of_model, (problems.models.indices, old))
-    shift = (loop_map(means, np.arange(folds, dtype=np.int32))[None, :, :, None] * (new - old)).sum(
-        2
-    )
+    centers = loop_map(means, np.arange(folds, dtype=np.int32))
+    shift = (centers[None, :, :, None] * (new - old)).sum(2)
     shift = xp.reshape(shift * problems.models.stacked.intercept, params.intercept.shape)
     return Coefficients(new.reshape(params.coef.shape), params.intercept - shift)
 

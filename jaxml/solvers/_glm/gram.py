@@ -1,6 +1,6 @@
 """Least squares with any penalty, for every fold and model, from the folds' Gram matrices."""
 
-import functools
+from functools import partial
 from typing import Any
 
 import jax
@@ -29,19 +29,13 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         statistics = shared.statistics(layer, members)
         gram, free = Hessians(statistics.sums.gram, shared.eliminated), statistics.free
         cross, squares = statistics.sums.cross[:, 1:], statistics.sums.squares[:, 1:, None]
-        scales = Scales(
-            statistics.total,
-            statistics.column,
-            xp.ones_like(squares),
-            xp.sqrt(squares / statistics.total),
-        )
+        level = xp.sqrt(squares / statistics.total)
+        scales = Scales(statistics.total, statistics.column, xp.ones_like(squares), level)
         diagonal, factors = gram.diagonal(cross.shape), Factors()
 
-        # The steps are cheap, so they aim at what a fit with small residuals would be allowed.
-        first = (
-            prepend_intercept(cross[..., :1] / statistics.total, xp.zeros_like(cross[..., 1:]))
-            * free
-        )
+        means = cross[..., :1] / statistics.total
+        first = prepend_intercept(means, xp.zeros_like(cross[..., 1:])) * free
+        # The steps are cheap, so they aim at the tolerance of a fit with small residuals.
         aim = scales.kkt_tolerance(first, squares / 100, STRICTNESS[cross.dtype.itemsize])
 
         def of_model(_: Array, penalty: ScaledPenalty, start: Array, memory: None) -> Any:
@@ -70,24 +64,17 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         if not shared.model.penalty.smooth:
             unique = shared.unique(statistics, penalties.ridge.min(axis=0))
         if shared.model.penalty.piecewise_linear:
-            geometry, fits = (
-                shared.geometry(statistics, ~unique, xp.ones_like(statistics.total)),
-                (theta, slope, penalties, tolerance),
-            )
-            theta, slope = cond(
-                unique.all(),
-                lambda: fits[:2],
-                lambda: loop_map(functools.partial(_untied, geometry), fits),
-            )
+            geometry = shared.geometry(statistics, ~unique, xp.ones_like(statistics.total))
+            untied, fits = partial(_untied, geometry), (theta, slope, penalties, tolerance)
+            theta, slope = cond(unique.all(), lambda: fits[:2], lambda: loop_map(untied, fits))
             unique = xp.ones_like(unique)
-        optimal = check_optimality(
-            vmap(violation, (theta, slope, penalties)), tolerance, free[None]
-        )
+        violations = vmap(violation, (theta, slope, penalties))
+        optimal = check_optimality(violations, tolerance, free[None])
         # An active-set method needs no unique optimum, but only the single route reports a rank.
         smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), penalties.unscaled)
         regular = _regular(shared, statistics, penalties, smooth)
         accepted = optimal & regular & (statistics.resolved & unique)[None]
-        return shared.found(theta, statistics, xp.ones_like(optimal)), accepted
+        return shared.results(theta, statistics, xp.ones_like(optimal)), accepted
 
     size = problems.design.shape[1] * models.stacked.family.outputs
     return shared.by_chunks(of_chunk, models.size * size)
@@ -99,8 +86,7 @@ def _untied(
     """One model's optima of least norm, and the loss's gradients there."""
     theta, slope, penalty, tolerance = fit
     gradient = slope + penalty.gradient(theta)
-    new, sound = ties.least_norm(geometry, penalty, theta, gradient, tolerance)
-    new = namespace(new).where(sound[:, None, None], new, theta)
+    new = ties.least_norm(geometry, penalty, theta, gradient, tolerance)[0]
     return new, slope + geometry.gram.times(new - theta)
 
 
@@ -116,15 +102,12 @@ def _regular(
 
         def test(model: tuple[Array, Array, QuadraticBlocks]) -> Array:
             asked, ridge, blocks = model
-            whole = gram + blocks.dense() if blocks else gram
+            whole = gram if (form := blocks.dense()) is None else gram + form
             return cond(asked, lambda: shared.is_regular(whole, free, ridge, floor), lambda: ~asked)
 
         # What holds for the weakest ridge holds for all.
-        safe = test((asked.any(), ridges.min(axis=0), none))
-        return cond(
-            safe,
-            lambda: xp.ones_like(asked),
-            lambda: loop_map(test, (asked, ridges, penalties.blocks)),
-        )
+        safe = test((xp.any(asked), ridges.min(axis=0), none))
+        models = asked, ridges, penalties.blocks
+        return cond(safe, lambda: xp.ones_like(asked), lambda: loop_map(test, models))
 
     return loop_map(of_fold, (statistics.sums.gram, statistics.free[:, 0], ridges.swapaxes(0, 1))).T

@@ -13,7 +13,7 @@ from jaxml.families._family import Family
 LARGEST_COUPLED = 768
 # Beyond this many, a preconditioner for each output costs less than the passes that it adds.
 LARGEST_WHOLE = 400
-# About a hundred of them, each some thirty times as slow for a stored number as BLAS is.
+# A Hessian saves about 100 products, each some 30 times as slow for a stored number as BLAS is.
 _PRODUCTS_SAVED = 3000
 _LARGEST_SPARSE = 2048
 # A curvature of this many roundings is known to three digits.
@@ -21,7 +21,7 @@ _MARGIN = 1e3
 
 
 def repays_a_hessian(design: Design) -> bool:
-    """Whether factorising one costs less than the products with the design that it saves."""
+    """Whether factorising a Hessian costs less than the products with the design that it saves."""
     n, d = design.shape
     return design.can_be_dense or (
         d <= _LARGEST_SPARSE and d**3 <= _PRODUCTS_SAVED * n * design.per_row
@@ -40,7 +40,7 @@ def resolves_blocks(objective: LinearObjective) -> Array:
     A stiff smoothing penalty drowns it, in the directions that the penalty leaves free.
     """
     if not (blocks := objective.penalty.blocks):
-        return np.True_
+        return np.array(True)
     xp, form = namespace(objective), blocks.restricted(blocks.terms)
     eps = float(np.finfo(objective.penalty.unscaled.blocks()[0].matrix.dtype).eps)
     curvature = first_curvature(objective).max()
@@ -52,7 +52,7 @@ def resolves_blocks(objective: LinearObjective) -> Array:
 def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:
     """Gives a shift of all the `live` outputs a typical curvature, where the loss has none.
 
-    That keeps a whole Hessian regular, and its steps summing to 0 over the outputs.
+    A whole Hessian is then regular, and its steps sum to 0 over the outputs.
     """
     xp, outputs = namespace(hessian), family.outputs
     if not family.shift_invariant or len(hessian.matrices) > 1:
@@ -62,6 +62,12 @@ def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:
     share = live.astype(blocks.dtype) / live.sum(dtype=blocks.dtype)
     shift = xp.outer(share, share)[:, None, :, None] * xp.einsum("kikj->ij", blocks)[None, :, None]
     return Hessians((blocks + shift).reshape(hessian.matrices.shape))
+
+
+def jittered_step(hessian: Hessians, gradient: Array, free: Array) -> Array:
+    """Newton's step, with a ridge just large enough to outweigh the Hessian's rounding."""
+    rounding = 4 * gradient.shape[-1] ** 0.5 * float(np.finfo(gradient.dtype).eps)
+    return -hessian.solve(rounding * hessian.matrices.max(keepdims=True), gradient, free)
 
 
 def without_shift(values: Array, family: Family, live: Array | None = None) -> Array:

@@ -4,26 +4,25 @@ Each residual is split into a part above 0 and a part below, and each step is we
 with the model's own penalty. Some tens of them close the duality gap to rounding.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
-from jaxml._math.arrays import Array, cond, loop_map, namespace, while_loop
+from jaxml._math.arrays import Array, cond, loop_map, namespace
 from jaxml._math.order_statistics import typical_size
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.newton import status_of
+from jaxml.solvers._glm.hessians import jittered_step
+from jaxml.solvers._glm.newton import status_of, until_stopped
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.single import MOST_FACTORISED, Fold, is_factorable, widened
-from jaxml.solvers._glm.whiten import Basis, whitener
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
 _MAX_STEPS = 200
@@ -31,20 +30,6 @@ _MAX_STEPS = 200
 _GAP = {4: 2e-6, 8: 1e-11}
 # The share of the way to the boundary that a step may go.
 _INSIDE = 0.995
-
-
-class _Penalty(NamedTuple):
-    """What the method needs of one.
-
-    Attributes:
-        minimum: Of a `Quadratic` plus the penalty, to within an tolerance.
-        gradient: That of its quadratic part.
-        violation: Given coefficients, the smooth terms' gradient and their Hessian's diagonal.
-    """
-
-    minimum: Callable[[Quadratic, Array], Array]
-    gradient: Callable[[Array], Array]
-    violation: Callable[[Array, Array, Array], Array]
 
 
 class _State(NamedTuple):
@@ -68,37 +53,31 @@ def require_size(problems: Problems) -> None:
     """Raises if a step's matrix would be too large."""
     design, smooth = problems.design, problems.models.stacked.penalty.smooth
     if not (is_factorable(design) if smooth else design.shape[1] < LARGEST_HESSIAN):
-        limit = (
-            f"{MOST_FACTORISED:,} if x is sparse" if smooth else f"{LARGEST_HESSIAN - 1:,} with l1"
-        )
+        sparse, lasso = f"{MOST_FACTORISED:,} if x is sparse", f"{LARGEST_HESSIAN - 1:,} with l1"
+        limit = sparse if smooth else lasso
         raise ValueError(f"x has {design.shape[1]:,} terms, and a quantile's limit is {limit}.")
 
 
 def solve(problems: Problems, fold: Array, wanted: Array) -> FitResults:
-    """Fits the `wanted` models to a fold."""
+    """Fits the `wanted` models to a fold, by the interior point method."""
     xp, first, blank = namespace(problems), problems.models[0], FitResults.blank(problems, ())
-    own = Fold.of(problems, widened(problems.training(fold)))
-    scale = typical_size((own.rows.y - own.rows.offset)[0], own.rows.weight)
-    rows, eps = (
-        own.rows._replace(weight=own.rows.weight * scale),
-        np.finfo(blank.params.coef.dtype).eps,
-    )
-    basis_for = whitener(first, own.columns(first, float(eps))) if first.penalty.smooth else None
+    train = Fold.of(problems, widened(problems.training(fold)))
+    scale = typical_size((train.rows.y - train.rows.offset)[0], train.rows.weight)
+    rows = train.rows._replace(weight=train.rows.weight * scale)
+    basis_for = train.whitener(first) if first.penalty.smooth else None
 
     def fit(index: Array) -> FitResults:
         model = problems.models[index]
-        penalty, slopes = own.penalty(model, 1 / scale), model.family.slopes()
+        penalty, slopes = train.penalty(model, 1 / scale), model.family.slopes()
         if basis_for is None:
-            free = prepend_intercept(model.intercept, own.scaling.varies)
-            last = _minimize(rows, slopes, scale, _kinked(penalty), free)
-            found = own.found(model, last.ahead[0], last.status, last.steps, 0)
-        else:
-            basis = basis_for(penalty.ridge[0, 0, 1:], None, penalty.blocks.dense())
-            whitened = rows._replace(design=basis.design)
-            last = _minimize(whitened, slopes, scale, _smooth(basis), basis.live)
-            theta = last.ahead[0] @ basis.to_theta.T
-            found = own.found(model, theta, last.status, last.steps, basis.deficiency)
-        return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
+            free = prepend_intercept(model.intercept, train.scaling.varies)
+            last = _minimize(rows, slopes, scale, penalty, free)
+            return train.results(model, last.ahead[0], last.status, last.steps, 0)
+        basis = basis_for(penalty.ridge[0, 0, 1:], None, penalty.blocks.dense())
+        penalty = ScaledPenalty.quadratic(QuadraticBlocks.whole(basis.ridge), rows.weight.dtype)
+        last = _minimize(rows._replace(design=basis.design), slopes, scale, penalty, basis.live)
+        theta = last.ahead[0] @ basis.to_theta.T
+        return train.results(model, theta, last.status, last.steps, basis.deficiency)
 
     def of_model(item: tuple[Array, Array]) -> FitResults:
         return cond(item[1], lambda: fit(item[0]), lambda: blank)
@@ -106,26 +85,8 @@ def solve(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     return loop_map(of_model, (problems.models.indices, xp.asarray(wanted)))
 
 
-def _smooth(basis: Basis) -> _Penalty:
-    def minimum(problem: Quadratic, tolerance: Array) -> Array:
-        assert problem.hessian is not None
-        hessian, eps = problem.hessian.plus(basis.ridge), np.finfo(tolerance.dtype).eps
-        jitter = 4 * len(basis.live) ** 0.5 * eps * hessian.matrices.max(keepdims=True)
-        return problem.origin - hessian.solve(jitter, problem.gradient, problem.free)
-
-    return _Penalty(minimum, lambda theta: theta @ basis.ridge, lambda _, slope, __: abs(slope))
-
-
-def _kinked(penalty: ScaledPenalty) -> _Penalty:
-    return _Penalty(
-        lambda problem, tolerance: quadratic.minimize(problem, penalty, tolerance),
-        penalty.gradient,
-        lambda theta, slope, diagonal: penalty.violation(theta, slope, penalty.rates(diagonal)),
-    )
-
-
 def _minimize(
-    rows: Rows, slopes: tuple[Array, Array], scale: Array, penalty: _Penalty, free: Array
+    rows: Rows, slopes: tuple[Array, Array], scale: Array, penalty: ScaledPenalty, free: Array
 ) -> _State:
     xp, weight, free = namespace(rows, slopes), rows.weight, free[None, None]
     share, size, signs = weight / scale, weight.dtype.itemsize, np.array([[1], [-1]], weight.dtype)
@@ -147,8 +108,12 @@ def _minimize(
         def toward(products: Array) -> tuple[Array, Array, Array, Array]:
             """Newton's step to these products of parts and slacks, and how much of it is inside."""
             pull = curvature * (signs * (products / slacks - parts)).sum(axis=0)
-            problem = Quadratic.of(hessian, theta, gradient(theta, slope + pull), free)
-            ahead = penalty.minimum(problem, scales.kkt_tolerance(theta, squares, STRICTNESS[size]))
+            push = gradient(theta, slope + pull)
+            if penalty.smooth:
+                ahead = theta + jittered_step(hessian.plus(penalty.blocks.dense()), push, free)
+            else:
+                aim = scales.kkt_tolerance(theta, squares, STRICTNESS[size])
+                ahead = quadratic.minimize(Quadratic.of(hessian, theta, push, free), penalty, aim)
             turn = signs * (pull + curvature * rows.times(ahead - theta)[0, 0])[None]
             change = (products - parts * turn) / slacks - parts
             fall = xp.maximum(-turn / slacks, -change / parts).max()
@@ -160,16 +125,15 @@ def _minimize(
         ahead, change, turn, length = toward(xp.maximum(aim, least / 4) - length * change * turn)
         parts, slacks = parts + length * change, slacks + length * turn
         reached = gradient(ahead, slope + turn[0])
-        violation = penalty.violation(ahead, reached, hessian.diagonal(theta.shape))
+        violation = penalty.violation(ahead, reached, penalty.rates(hessian.diagonal(theta.shape)))
         optimal = check_optimality(violation, scales.kkt_tolerance(ahead, squares), free)[0]
         now = gap(parts, slacks)
         status = status_of(
             ((now <= least) & optimal & (length > 0.9), Status.CONVERGED),
             (~xp.isfinite(now), Status.DIVERGED),
         )
-        return _State(
-            theta + length * (ahead - theta), parts, slacks, ahead, state.steps + 1, status
-        )
+        theta = theta + length * (ahead - theta)
+        return _State(theta, parts, slacks, ahead, state.steps + 1, status)
 
     zeros = xp.zeros(free.shape, weight.dtype)
     parts = xp.maximum(signs * (rows.y - rows.offset), 0)
@@ -177,6 +141,4 @@ def _minimize(
     parts = parts + xp.maximum(scale, parts.sum(axis=0) @ share)
     slacks = (slopes[1] - slopes[0]) * parts[::-1] / parts.sum(axis=0, keepdims=True)
     first = _State(zeros, parts, slacks, zeros, xp.int32(0), xp.int32(Status.STEP_LIMIT))
-    return while_loop(
-        lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < _MAX_STEPS), advance, first
-    )
+    return until_stopped(advance, first, _MAX_STEPS)

@@ -1,7 +1,7 @@
 """Leave-one-out for ridge regression, from one factorisation of all the rows.
 
 Leaving a row out takes its outer product from the Hessian, which the Sherman-Morrison formula
-inverts. That is the answer, unless the columns are standardised. Then the row also changes their
+inverts. This is exact, unless the columns are standardised. Then the row also changes their
 variances a little, and a few more such steps follow.
 """
 
@@ -12,11 +12,10 @@ import numpy as np
 
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
-from jaxml._math.arrays import Array, loop_map, namespace, while_loop
+from jaxml._math.arrays import Array, Flag, loop_map, namespace, while_loop
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.single import Fold
-from jaxml.solvers._glm.whiten import whitener
 
 _MAX_STEPS = 60
 
@@ -32,8 +31,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     xp, first, data = namespace(problems), problems.models[0], problems.data
     whole, eps = Fold.of(problems, data.masked()), float(np.finfo(data.weight.dtype).eps)
-    columns = whole.columns(first, eps)
-    basis_for, share, targets = whitener(first, columns), columns.share, columns.targets
+    basis_for, share, targets = whole.whitener(first), whole.rows.weight, whole.rows.y.T
     # A row that holds nearly all of a sum leaves the others' part of it to rounding.
     least, odds = eps**0.25 / 10, (share / (1 - share))[:, None]
 
@@ -42,13 +40,13 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         return odds * (1 - values**2 * (1 + first.intercept * odds))
 
     values = whole.rows.design.dense()[:, 1:]
-    change = xp.where(
-        (values.any(axis=0) & ~whole.scaling.levels)[None], variance_change(values), 0
-    )
+    scaled = values.any(axis=0) & ~whole.scaling.levels
+    change = xp.where(scaled[None], variance_change(values), 0)
     spread = xp.sqrt(share @ targets**2)[None]
     left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))
     resolved = (change > -0.9).all(axis=1) & (left > least).all(axis=1)
-    scales = Scales((1 - share)[:, None, None], 1, 1, spread[..., None])
+    one = np.ones((1, 1, 1), share.dtype)
+    scales = Scales((1 - share)[:, None, None], one, one, spread[..., None])
 
     def of_model(index: Array) -> tuple[FitResults, Array]:
         penalty = whole.penalty(problems.models[index])
@@ -69,8 +67,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
 
         def advance(fits: _Fits) -> _Fits:
             shift = fits.c - c[None]
-            own = residual + xp.vecdot(shift, design[:, None])
-            gradient = common + times(shift, hessian) - own[..., None] * weighted[:, None]
+            left_out = residual + xp.vecdot(shift, design[:, None])
+            gradient = common + times(shift, hessian) - left_out[..., None] * weighted[:, None]
             if first.standardize:
                 extra = (ridge[None] * prepend_intercept(0, change))[:, None]
                 gradient += times(extra * times(fits.c, to_theta.T), to_theta)
@@ -81,21 +79,16 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
                 check_optimality(violation, a, basis.live[None, None]) for a in (tolerance, strict)
             )
             step = gradient + along[..., None] * weighted[:, None]
-            return _Fits(
-                fits.c - step,
-                optimal,
-                exact | (optimal & fits.optimal & (fits.steps > 20)),
-                fits.steps + 1,
-            )
+            exact = exact | (optimal & fits.optimal & (fits.steps > 20))
+            return _Fits(fits.c - step, optimal, exact, fits.steps + 1)
 
-        start = _Fits(
-            xp.broadcast_to(c[None], (len(share), *c.shape)), ~regular, ~regular, xp.int32(0)
-        )
-        last = while_loop(
-            lambda f: (regular & ~f.exact).any() & (f.steps < _MAX_STEPS), advance, start
-        )
+        def going(fits: _Fits) -> Flag:
+            return (regular & ~fits.exact).any() & (fits.steps < _MAX_STEPS)
+
+        start = xp.broadcast_to(c[None], (len(share), *c.shape))
+        last = while_loop(going, advance, _Fits(start, ~regular, ~regular, xp.int32(0)))
         ones = xp.ones(len(share), "int32")
-        found = whole.found(first, times(last.c, to_theta.T), 0 * ones, ones, basis.deficiency)
-        return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], (found, regular & last.optimal))
+        fits = whole.results(first, times(last.c, to_theta.T), 0 * ones, ones, basis.deficiency)
+        return jax.tree.map(lambda leaf: leaf[blocks.rows[:, 0]], (fits, regular & last.optimal))
 
     return loop_map(of_model, problems.models.indices, heavy=values.size > 10**4)

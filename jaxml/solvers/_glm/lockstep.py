@@ -1,7 +1,7 @@
 """Any convex family, for every fold and model at once, sharing each pass over the rows.
 
-Each fold starts from its model's `warm_start`, whose Hessian preconditions its steps. That has seen
-the held-out rows, so a fit is accepted only if no other start could have changed it.
+Each fold starts from its model's warm start, whose Hessian preconditions its steps. The warm start
+has seen the held-out rows, so a fit is accepted only if no other start could have changed it.
 """
 
 import functools
@@ -21,7 +21,7 @@ from jaxml.solvers._glm.hessians import LARGEST_COUPLED, without_shift
 from jaxml.solvers._glm.optimality import check_optimality, last_step
 from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.problem import FitResults, Problems
-from jaxml.solvers._glm.quasi_newton import Examined, Progress
+from jaxml.solvers._glm.quasi_newton import Examined, Iterates
 from jaxml.solvers._glm.shared_design import SharedDesign
 
 # By then the single route, with its own Hessians, would be as quick.
@@ -42,10 +42,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
     def of_chunk(layer: Array, members: Array) -> tuple[FitResults, Array]:
         statistics = shared.statistics(layer, members)
         rows, weights = shared.distinct(layer, members)
-        passes, starts = (
-            Passes(shared, statistics, rows, weights),
-            warm_start.solve(shared, statistics, rows),
-        )
+        passes = Passes(shared, statistics, rows, weights)
+        starts = warm_start.solve(shared, statistics, rows)
         chex.assert_shape(starts.theta, (count, 1, outputs, p))
         penalties = vmap(passes.penalty, indices)
         models = Models(xp.asarray(indices), penalties.ridge, penalties.blocks, starts.matrices)
@@ -57,24 +55,23 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
             solved &= _well_preconditioned(passes, penalties.ridge)
         if not problems.confined:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
-        return shared.found(theta, statistics, steps), solved
+        return shared.results(theta, statistics, steps), solved
 
-    # Where a Hessian for every fit costs next to nothing, each has a warm start of its own.
+    # Where a Hessian for every fit costs next to nothing, each fold has a separate warm start.
     smooth, fits = shared.model.penalty.smooth, count * len(problems.folds)
     start_per_fold = smooth and is_launch_bound(fits * n * outputs * p, 16 * outputs * p)
-    return shared.by_chunks(
-        of_chunk, max(n, count * p * (8 * outputs if smooth else p)), start_per_fold
-    )
+    floats_per_fold = max(n, count * p * (8 * outputs if smooth else p))
+    return shared.by_chunks(of_chunk, floats_per_fold, start_per_fold)
 
 
-def _quasi_newton(passes: Passes, starts: Array, models: Models, start_per_fold: bool) -> Progress:
+def _quasi_newton(passes: Passes, starts: Array, models: Models, start_per_fold: bool) -> Iterates:
     xp, family, free = namespace(starts), passes.shared.model.family, passes.free
     _, blocks, m, _ = models.matrices.shape
 
     def examine(theta: Array, models: Models, steps: Array) -> Examined:
         gradient, squares = passes.gradients(theta, models)
         tolerance = passes.kkt_tolerance(theta, squares, steps + _HEAD_START * start_per_fold)
-        return Examined(gradient, check_optimality(abs(gradient), tolerance, free))
+        return gradient, check_optimality(xp.abs(gradient), tolerance, free)
 
     def precondition(gradient: Array, models: Models) -> Array:
         by_block = without_shift(gradient, family).reshape(len(gradient), -1, blocks, m)
@@ -82,26 +79,15 @@ def _quasi_newton(passes: Passes, starts: Array, models: Models, start_per_fold:
         return without_shift(step.reshape(gradient.shape), family) * free
 
     def inverses(model: Models) -> Array:
-        fitted = xp.tile(free.any(axis=(0, 1, 2)), m // free.shape[-1])
-        ridge = xp.tile((model.ridge * free[0]).max(axis=(0, 1)), m // free.shape[-1])
-        jitter = m**0.5 * float(np.finfo(ridge.dtype).eps)
-
-        def inverse(matrix: Array) -> Array:
-            return linalg.inverse(on_free(matrix, ridge + jitter * matrix.diagonal(), fitted))
-
-        return map_small(inverse, Hessians(model.matrices).plus(model.blocks.dense()).matrices)
+        ridge, fitted = (model.ridge * free[0]).max(axis=(0, 1)), xp.any(free, axis=(0, 1, 2))
+        return Hessians(model.matrices).plus(model.blocks.dense()).inverses(ridge, fitted)
 
     models = models._replace(matrices=map_small(inverses, models))
     wanted = xp.broadcast_to(passes.solvable[None], models.ridge.shape[:2])
     # A column that a fold lacks is 0 in its rows, so the folds share their first `z`.
     first = examine(starts, models, xp.zeros(wanted.shape, "int32"))
-    method = quasi_newton.Method(
-        examine,
-        precondition,
-        passes.is_last,
-        _MAX_PASSES_BY_OUTPUT if blocks > 1 else _MAX_PASSES,
-        rough=blocks > 1,
-    )
+    limit = _MAX_PASSES_BY_OUTPUT if blocks > 1 else _MAX_PASSES
+    method = quasi_newton.Method(examine, precondition, passes.is_last, limit, rough=blocks > 1)
     return quasi_newton.descend(method, starts * free, first, wanted, models)
 
 

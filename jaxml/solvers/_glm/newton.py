@@ -1,13 +1,13 @@
 """Proximal Newton's method for one fit. Its callers differ only in how they find a step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._math.arrays import Array, cond, namespace, while_loop
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._math.arrays import Array, Flag, cond, namespace, while_loop
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm.hessians import without_shift
 
 # A step that moves no linear predictor by more than this changes no curvature by much.
@@ -16,9 +16,11 @@ _SHORTEST = 1e-20
 # The `reach` of a step whose own error, about its square, is rounding. By bytes per number.
 _LAST_STEP = {4: 1e-3, 8: 1e-7}
 
+S = TypeVar("S", bound=Any)
 
-class Step(NamedTuple):
-    """A proposal.
+
+class Proposal(NamedTuple):
+    """The next step, before any line search.
 
     Attributes:
         theta: Where a whole step leads.
@@ -43,17 +45,24 @@ class State(NamedTuple):
     memory: Any
 
 
-def status_of(*outcomes: tuple[Array, Status]) -> Array:
+def status_of(*outcomes: tuple[Flag, Status]) -> Array:
     """The first status whose condition holds, or else `STEP_LIMIT`."""
-    xp, status = namespace(outcomes), np.int32(Status.STEP_LIMIT)
+    xp, status = namespace(outcomes), np.array(Status.STEP_LIMIT, np.int32)
     for condition, code in reversed(outcomes):
         status = xp.where(condition, np.int32(code), status)
     return status
 
 
+def until_stopped(advance: Callable[[S], S], state: S, limit: int) -> S:
+    """Advances a state until its `status` is not `STEP_LIMIT`, or its `steps` reach a limit."""
+    running = int(Status.STEP_LIMIT)
+    return while_loop(lambda s: (s.status == running) & (s.steps < limit), advance, state)
+
+
 def reach(objective: LinearObjective, move: Array, z: Array) -> Array:
     """The most that a move changes a linear predictor, relative to 1 plus its size."""
-    return (abs(without_shift(move, objective.family, objective.live)) / (1 + abs(z))).max()
+    xp, move = namespace(move, z), without_shift(move, objective.family, objective.live)
+    return (xp.abs(move) / (1 + xp.abs(z))).max()
 
 
 def is_last(reach: Array, last_reach: Array) -> Array:
@@ -63,7 +72,7 @@ def is_last(reach: Array, last_reach: Array) -> Array:
 
 def minimize(
     objective: LinearObjective,
-    propose: Callable[[Point, Any], Step],
+    propose: Callable[[Evaluation, Any], Proposal],
     theta: Array,
     memory: Any,
     limit: int,
@@ -77,7 +86,7 @@ def minimize(
         step = propose(point, state.memory)
         change = step.theta - theta
         # On a CPU, XLA's `max` may pass over NaN.
-        size = xp.where(xp.isfinite(change).all(), abs(step.move).max(), np.inf)
+        size = xp.where(xp.isfinite(change).all(), xp.abs(step.move).max(), np.inf)
 
         def searched() -> Array:
             growth = 0 if penalty.smooth else (penalty.rest(step.theta) - penalty.rest(theta))[0]
@@ -105,9 +114,5 @@ def minimize(
         theta = xp.where(length == 1, step.theta, theta + length * change)
         return State(theta, z + length * step.move, state.steps + 1, status, step.memory)
 
-    first = State(
-        theta, objective.predictor(theta), xp.int32(0), xp.int32(Status.STEP_LIMIT), memory
-    )
-    return while_loop(
-        lambda s: (s.status == int(Status.STEP_LIMIT)) & (s.steps < limit), advance, first
-    )
+    z, running = objective.predictor(theta), xp.int32(Status.STEP_LIMIT)
+    return until_stopped(advance, State(theta, z, xp.int32(0), running, memory), limit)

@@ -8,15 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, loop_map, namespace
-from jaxml._objective.hessians import Hessians, on_free
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._math.arrays import Array, cond, namespace
+from jaxml._objective.hessians import Hessians
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, first_curvature
-from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.newton import Proposal, State
 from jaxml.solvers._glm.optimality import is_stationary
 
 _MAX_STEPS = 50
@@ -54,28 +53,24 @@ def _by_output(family: Family, p: int) -> bool:
 def weakly_penalised(objective: LinearObjective) -> Array:
     """The columns whose ridge is too weak to make their optimum unique, shape `(p - 1,)`."""
     least = _LEAST_RIDGE[objective.rows.weight.dtype.itemsize] * first_curvature(objective).max()
-    return (~(objective.penalty.ridge > least) & objective.free)[0, :, 1:].any(axis=0)
+    weak = ~(objective.penalty.ridge > least) & objective.free
+    return namespace(weak).any(weak[0, :, 1:], axis=0)
 
 
 def minimize(
     objective: LinearObjective, start: Array, kept: Preconditioner
 ) -> tuple[State, Preconditioner]:
-    """Minimises over the coefficients of standardised columns."""
+    """Preconditioned Newton-CG, over the coefficients of standardised columns."""
     family, rows, penalty, free = objective[:4]
     xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
     patience = 2 + (rows.design.per_row * m // start.shape[-1]) // _PER_PRODUCT + 30 * by_output
-    ridge = xp.broadcast_to(penalty.ridge, free.shape).reshape(blocks, m)
+    ridge = xp.broadcast_to(penalty.ridge, free.shape)
 
     def inverses(matrices: Array) -> Array:
-        def inverse(item: tuple[Array, Array, Array]) -> Array:
-            matrix, ridge, free = item
-            return linalg.inverse(on_free(matrix, ridge + m**0.5 * eps * matrix.diagonal(), free))
+        return Hessians(matrices).plus(penalty.blocks.dense()).inverses(ridge, free)
 
-        matrices = Hessians(matrices).plus(penalty.blocks.dense()).matrices
-        return loop_map(inverse, (matrices, ridge, free.reshape(blocks, m)))
-
-    def propose(point: Point, memory: _Memory) -> Step:
+    def propose(point: Evaluation, memory: _Memory) -> Proposal:
         stale = memory.kept.products > patience
         matrices = cond(
             stale,
@@ -98,7 +93,7 @@ def minimize(
         done = cond(last, lambda: is_stationary(objective, point), lambda: last)
         memory = _Memory(Preconditioner(matrices, solved.products), inverse, reach)
         status = newton.status_of((done, Status.CONVERGED))
-        return Step(point.theta + solved.step, move, status, memory)
+        return Proposal(point.theta + solved.step, move, status, memory)
 
     memory = _Memory(kept, kept.matrices, xp.full((), np.inf, start.dtype))
     last = newton.minimize(objective, propose, start, memory, _MAX_STEPS)

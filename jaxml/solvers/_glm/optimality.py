@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxml._math.arrays import Array, namespace
 from jaxml._objective.hessians import Curvature
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm.hessians import anchored
 
 # The cosines that count as 0, by bytes per number. Routes take a last step after passing.
@@ -44,8 +44,8 @@ class Scales(NamedTuple):
     level: Array
 
     @staticmethod
-    def at(objective: LinearObjective, point: Point) -> "Scales":
-        """Those of one fit."""
+    def at(objective: LinearObjective, point: Evaluation) -> "Scales":
+        """The sizes of one fit's rows."""
         xp, rows = namespace(point.z), objective.rows
         total, diagonal = rows.weight.sum(), point.curvature.diagonal
         curvature = (diagonal @ rows.weight / total)[None, :, None]
@@ -63,9 +63,10 @@ class Scales(NamedTuple):
         size = xp.sqrt(xp.vecdot(terms, terms))[..., None]
         return _ROUNDINGS * float(np.finfo(theta.dtype).eps) * (self.level + size)
 
-    def kkt_tolerance(self, theta: Array, squares: Array, strictness: Array = 1) -> Array:
+    def kkt_tolerance(self, theta: Array, squares: Array, strictness: Array | int = 1) -> Array:
         """The largest violations that count as none, given the weighted sums of squared slopes."""
-        residual = namespace(self, squares).sqrt(abs(squares) / self.total)
+        xp = namespace(self, squares)
+        residual = xp.sqrt(xp.abs(squares) / self.total)
         tolerance = _TOLERANCE[theta.dtype.itemsize] / strictness
         noise = tolerance * residual + self.curvature * self.rounding(theta)
         return self.column * (self.total * noise)
@@ -73,13 +74,14 @@ class Scales(NamedTuple):
 
 def check_optimality(violation: Array, tolerance: Array, free: Array) -> Array:
     """Whether all the `free` coefficients of each fit are optimal. NaN and overflow fail."""
-    return (((violation <= tolerance) & (tolerance < np.inf)) | ~free).all(axis=(-2, -1))
+    holds = ((violation <= tolerance) & (tolerance < np.inf)) | ~free
+    return namespace(holds).all(holds, axis=(-2, -1))
 
 
-def is_stationary(objective: LinearObjective, point: Point) -> Array:
+def is_stationary(objective: LinearObjective, point: Evaluation) -> Array:
     """`check_optimality` for one fit with a smooth penalty."""
     tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
-    return check_optimality(abs(point.gradient), tolerance, objective.free)[0]
+    return check_optimality(namespace(point).abs(point.gradient), tolerance, objective.free)[0]
 
 
 def last_step(
@@ -89,10 +91,11 @@ def last_step(
 
     Under separation the gradient vanishes too, but a step with the fit's own Hessian is long.
     """
-    rows, live = objective.rows, namespace(gradient).ones(objective.family.outputs, bool)
+    xp, rows = namespace(gradient), objective.rows
+    live = xp.ones(objective.family.outputs, bool)
     hessian = anchored(objective.hessian(curvature), objective.family, live)
     # Taking the floor from the diagonal fails the solve if the Hessian is below it.
     floor = _HESSIAN_FLOOR[gradient.dtype.itemsize] * hessian.diagonal(gradient.shape)
     step = -hessian.solve(-floor, gradient, objective.free)
-    short = (abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]
+    short = (xp.abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]
     return step, short.all()

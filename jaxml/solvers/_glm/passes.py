@@ -21,7 +21,7 @@ _MOST_STRICTNESS = {4: 10, 8: 1000}
 class Models(NamedTuple):
     """Some models, each with its ridge on each fold, its blocks, and its warm start's Hessian."""
 
-    index: Array
+    indices: Array
     ridge: Array
     blocks: QuadraticBlocks
     matrices: Array
@@ -32,7 +32,7 @@ class Passes:
 
     Attributes:
         weights: Each fold's training weights, shape `(folds, n)`.
-        families: If the family couples rows, as it is on each fold's. It has no numbers to vary.
+        families: The family prepared for each fold, if it couples rows. It has no numbers to vary.
         solvable: The folds whose sums are accurate, and whose best intercepts are finite.
     """
 
@@ -56,7 +56,7 @@ class Passes:
 
     def gradients(self, theta: Array, models: Models) -> tuple[Array, Array]:
         """One pass: the smooth terms' gradients, and the weighted sums of squared slopes."""
-        xp, family = namespace(self.weights), self.shared.model.family
+        family = self.shared.model.family
 
         def of_block(block: Block) -> tuple[Array, Array]:
             rows = self.rows.block(block)
@@ -68,11 +68,10 @@ class Passes:
             if self.shared.problems.data.offset is not None:
                 z = z + rows.offset[None, None]
             if jax.tree.leaves(family):
-                slope = vmap(of_model, (models.index, z))
+                slope = vmap(of_model, (models.indices, z))
             else:
                 slope = family.slope(z, rows.y[None, None])
-            weighted = slope * block.weigh(self.weights)[None, :, None]
-            return rows.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
+            return rows.slope_sums(slope, block.weigh(self.weights)[None, :, None])
 
         n, p = self.rows.design.shape[0], self.rows.design.per_row
         size = 2 * BLOCK_FLOATS // (len(theta) * len(self.weights) * family.outputs + p)
@@ -98,7 +97,7 @@ class Passes:
         # No row of a column exceeds its root mean square by more than the root of their number.
         limit = LAST_STEP[theta.dtype.itemsize] / self.shared.problems.folds.n**0.5
         limit = limit + 30 * self.scales.rounding(theta)
-        return (abs(step) * self.scales.column <= limit).all(axis=(2, 3))
+        return (namespace(step).abs(step) * self.scales.column <= limit).all(axis=(2, 3))
 
     def _by_fold(self, theta: Array) -> tuple[Array, Array]:
         """The loss's part of a pass, for a family that needs all of a fold's rows at once."""
@@ -107,12 +106,11 @@ class Passes:
         def of_fold(fold: tuple[Array, Array, Family]) -> tuple[Array, Array]:
             theta, weight, family = fold
             slope = family.slope(rows.times(theta) + rows.offset[None], rows.y[None])
-            weighted = slope * weight[None, None]
-            return rows.transpose_times(weighted), xp.vecdot(weighted, slope)[..., None]
+            return rows.slope_sums(slope, weight[None, None])
 
         theta = xp.broadcast_to(theta, (len(theta), folds, *theta.shape[2:])).swapaxes(0, 1)
-        found = loop_map(of_fold, (theta, self.weights, self.families), heavy=rows.y.size > 5000)
-        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), found)
+        sums = loop_map(of_fold, (theta, self.weights, self.families), heavy=rows.y.size > 5000)
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), sums)
 
     def _without_columns(self, fold: tuple[Array, Family | None]) -> tuple[Array, Array, Array]:
         """A fold's first intercepts, its mean curvature there, and the size of its offsets."""

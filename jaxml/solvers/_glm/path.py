@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._math.arrays import Array, is_launch_bound, namespace, scan
+from jaxml._math.arrays import Array, Flag, is_launch_bound, namespace, scan
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._programs import lanes
 from jaxml.solvers._glm.problem import Problems
@@ -18,29 +18,22 @@ def along_path(
     solve: Callable[[Array, ScaledPenalty, Array, Any], tuple[Array, Any, Any]],
     first: Array,
     memory: Any,
-    wanted: Array = True,
+    wanted: Flag = True,
     work: tuple[int, int] | None = None,
 ) -> Any:
     """Solves every model, and returns their results in the models' own order.
 
     Args:
-        problems: The models.
-        penalty_of: The penalty of the model at an index.
-        solve: Takes that index and penalty, a start and the memory. Gives the coefficients from
-            which to go on, the new memory and a result.
-        first: The first start.
-        memory: The first memory.
+        solve: Takes a model's index and penalty, a start and the memory, beginning with `first`
+            and `memory`. Gives the coefficients from which to go on, the new memory and a result.
         wanted: The models that `solve` does not skip. The others come last.
         work: If all can as well begin at `first`, the numbers in a step for one model, and the
             products that each is in.
     """
     count = problems.models.size
     if work and is_launch_bound(count * work[0], work[1]):
-        return lanes.side_by_side(
-            lambda index: solve(index, penalty_of(index), first, memory)[2],
-            problems.models.indices,
-            count,
-        )
+        each = problems.models.indices
+        return lanes.side_by_side(lambda i: solve(i, penalty_of(i), first, memory)[2], each, count)
     xp, smooth = namespace(first), problems.models.stacked.penalty.smooth
     strengths = problems.strengths()
     order = xp.argsort(xp.where(wanted, -strengths, np.inf), stable=True)

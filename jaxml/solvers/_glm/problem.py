@@ -61,9 +61,8 @@ class Problems:
 
         def strength(penalty: Penalty) -> Array:
             quadratic = 0 if penalty.smooth else (ones[:, 0, 0] * penalty.ridge()).sum() / 2
-            return (
-                penalty.value(penalty.prox(ones, 0) if penalty.restricts else ones)[0] - quadratic
-            )
+            coef = penalty.prox(ones, 0) if penalty.restricts else ones
+            return penalty.value(coef)[0] - quadratic
 
         return vmap(lambda index: strength(self.models[index].penalty), self.models.indices)
 

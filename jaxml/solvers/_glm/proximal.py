@@ -11,7 +11,7 @@ from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.quasi_newton import Progress
+from jaxml.solvers._glm.quasi_newton import Iterates
 from jaxml.solvers._glm.ties import least_norm
 
 # From this many coefficients, a step is mostly factorisations, and the single route soon pays.
@@ -24,12 +24,12 @@ class _State(NamedTuple):
 
     Attributes:
         gradient: Of the smooth terms at the coefficients, as their last step foresaw it.
-        tolerance: Of that gradient.
+        tolerance: The violation that the optimality check allows.
         step: The last step.
         matrices: Each fit's estimate of its loss's Hessian.
     """
 
-    progress: Progress
+    iterates: Iterates
     gradient: Array
     tolerance: Array
     going: Array
@@ -50,14 +50,14 @@ def _corrected(state: _State, gradient: Array) -> Array:
     return state.matrices + pair.mT @ xp.where(sound, signs * pair / bends, 0)
 
 
-def descend(passes: Passes, start: Array, models: Models) -> Progress:
-    """Starts with the starts' Hessians, and gives up on the fits that are slow."""
+def descend(passes: Passes, start: Array, models: Models) -> Iterates:
+    """Proximal BFGS from the warm starts' Hessians. It gives up on the fits that are slow."""
     xp, statistics, scales = namespace(start), passes.statistics, take(passes.scales, 0)
     strictness, heavy = STRICTNESS[start.dtype.itemsize], start.shape[-1] >= _MANY
 
     def step_of(item: tuple[Array, _State, Array, Array]) -> _State:
         index, state, gradient, squares = item
-        (theta, steps, solved), going = state.progress, state.going
+        (theta, steps, solved), going = state.iterates, state.going
         penalty, free = passes.penalty(index), statistics.free
         matrices = _corrected(state, gradient)
         problem = Quadratic.of(Hessians(matrices), theta, gradient, free & going[:, None, None])
@@ -70,30 +70,30 @@ def descend(passes: Passes, start: Array, models: Models) -> Progress:
         sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < _MAX_PASSES[heavy])
         gradient = gradient + problem.times(step) + penalty.gradient(step)
         tolerance = scales.kkt_tolerance(theta, squares)
-        progress = Progress(new, steps + going, solved)
-        return _State(progress, gradient, tolerance, going & ~solved & sound, step, matrices)
+        iterates = Iterates(new, steps + going, solved)
+        return _State(iterates, gradient, tolerance, going & ~solved & sound, step, matrices)
 
     def advance(state: _State, models: Models) -> _State:
-        gradient, squares = passes.gradients(state.progress.theta, models)
-        return loop_map(step_of, (models.index, state, gradient, squares), heavy=heavy)
+        gradient, squares = passes.gradients(state.iterates.theta, models)
+        return loop_map(step_of, (models.indices, state, gradient, squares), heavy=heavy)
 
     unique = passes.shared.unique(statistics, models.ridge.min(axis=0) / scales.curvature)
     has_faces = passes.shared.model.penalty.piecewise_linear
     wanted = xp.broadcast_to((passes.solvable & (unique | has_faces))[None], start.shape[:2])
-    progress = Progress(start, xp.zeros(wanted.shape, "int32"), xp.zeros_like(wanted))
+    iterates = Iterates(start, xp.zeros(wanted.shape, "int32"), xp.zeros_like(wanted))
     matrices = xp.broadcast_to(models.matrices, (*wanted.shape, *models.matrices.shape[2:]))
     zeros = xp.zeros_like(start)
-    first = _State(progress, zeros, zeros, wanted, zeros, matrices)
+    first = _State(iterates, zeros, zeros, wanted, zeros, matrices)
     last = while_any(lambda s: s.going.any(axis=1), advance, first, models)
     if not has_faces:
-        return last.progress
+        return last.iterates
     geometry = passes.shared.geometry(statistics, ~unique, scales.curvature)
 
-    def untied(item: tuple[Array, Progress, Array, Array]) -> Progress:
+    def untied(item: tuple[Array, Iterates, Array, Array]) -> Iterates:
         index, fits, gradient, tolerance = item
         solved = geometry._replace(free=geometry.free & fits.solved[:, None, None])
         theta, sound = least_norm(solved, passes.penalty(index), fits.theta, gradient, tolerance)
         return fits._replace(theta=theta, solved=fits.solved & sound)
 
-    fits = models.index, last.progress, last.gradient, last.tolerance
-    return cond(unique.all(), lambda: last.progress, lambda: loop_map(untied, fits))
+    fits = models.indices, last.iterates, last.gradient, last.tolerance
+    return cond(unique.all(), lambda: last.iterates, lambda: loop_map(untied, fits))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._math.arrays import Array, cond, fori_loop, namespace, while_loop
+from jaxml._math.arrays import Array, Numeric, cond, fori_loop, namespace, while_loop
 from jaxml._math.subsets import Factors
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
@@ -32,7 +32,7 @@ class Quadratic(NamedTuple):
 
     Attributes:
         times: Multiplies by the loss's Hessian.
-        diagonal: That Hessian's.
+        diagonal: The diagonal of the loss's Hessian.
         hessian: Its matrices, or None if they are too large.
         gradient: Of the loss and the penalty's quadratic part.
     """
@@ -53,51 +53,43 @@ class Quadratic(NamedTuple):
     def plus(self, blocks: QuadraticBlocks) -> "Quadratic":
         """With a penalty's blocks as part of the Hessian."""
         if self.hessian is not None:
-            return Quadratic.of(
-                self.hessian.plus(blocks.dense()), self.origin, self.gradient, self.free
-            )
+            hessian = self.hessian.plus(blocks.dense())
+            return Quadratic.of(hessian, self.origin, self.gradient, self.free)
         diagonal = self.diagonal + blocks.diagonal()[None, None]
         return self._replace(times=lambda v: self.times(v) + blocks.times(v), diagonal=diagonal)
 
 
-class _Point(NamedTuple):
+class _Guess(NamedTuple):
     """Coefficients with their gradient, and those that may leave a kink in the next step."""
 
     theta: Array
     gradient: Array
     entering: Array
     unsolved: Array
-    count: Array
+    steps: Array
 
 
-def minimize(problem: Quadratic, penalty: ScaledPenalty, tolerance: Array) -> Array:
+def minimize(problem: Quadratic, penalty: ScaledPenalty, tolerance: Numeric) -> Array:
     """The coefficients whose violations are within the `tolerance`, or else the best found."""
     if blocks := penalty.blocks:
-        problem, penalty = (
-            problem.plus(blocks),
-            penalty._replace(blocks=QuadraticBlocks(blocks.size)),
-        )
+        problem = problem.plus(blocks)
+        penalty = penalty._replace(blocks=QuadraticBlocks(blocks.size))
     if penalty.smooth and problem.hessian is not None:
         step = problem.hessian.solve(penalty.ridge, problem.gradient, problem.free)
         return problem.origin - step
     xp, solver = namespace(problem.origin), _Solver(problem, penalty, tolerance)
     has_faces = penalty.unscaled.piecewise_linear
 
-    def one_round(carry: tuple[_Point, Array]) -> tuple[_Point, Array]:
+    def repeat(step: Callable[[_Guess], _Guess], point: _Guess, limit: Array) -> _Guess:
+        first = point._replace(steps=xp.zeros_like(point.steps))
+        return while_loop(lambda p: p.unsolved.any() & (p.steps < limit), step, first)
+
+    def one_round(carry: tuple[_Guess, Array]) -> tuple[_Guess, Array]:
         point, rounds = carry
         if has_faces and problem.hessian is not None:
-            limit = _FACES_AT_FIRST * (1 + rounds) ** 2
-            first = point._replace(count=xp.zeros_like(point.count))
-            point = while_loop(
-                lambda p: p.unsolved.any() & (p.count < limit), solver.on_face, first
-            )
+            point = repeat(solver.on_face, point, _FACES_AT_FIRST * (1 + rounds) ** 2)
         elif problem.hessian is not None and penalty.majorant(point.theta) is not None:
-            first = point._replace(count=xp.zeros_like(point.count))
-            point = while_loop(
-                lambda p: p.unsolved.any() & (p.count < _RIDGES * (rounds > 1)),
-                solver.ridged,
-                first,
-            )
+            point = repeat(solver.on_majorant, point, _RIDGES * (rounds > 1))
         return cond(point.unsolved.any(), lambda: solver.burst(point), lambda: point), rounds + 1
 
     most = _ROUNDS // 5 if has_faces and problem.hessian is not None else _ROUNDS
@@ -105,12 +97,13 @@ def minimize(problem: Quadratic, penalty: ScaledPenalty, tolerance: Array) -> Ar
     return while_loop(lambda c: c[0].unsolved.any() & (c[1] < most), one_round, first)[0].theta
 
 
-def _dot(a: Array, b: Array) -> Array:
+def dot(a: Array, b: Array) -> Array:
+    """Each fit's inner product, over its outputs and coefficients."""
     return (a * b).sum(axis=(-2, -1), keepdims=True)
 
 
 class _Solver:
-    def __init__(self, problem: Quadratic, penalty: ScaledPenalty, tolerance: Array) -> None:
+    def __init__(self, problem: Quadratic, penalty: ScaledPenalty, tolerance: Numeric) -> None:
         self.problem, self.penalty, self.tolerance = problem, penalty, tolerance
         self.xp = namespace(problem.origin)
         self.diagonal = problem.diagonal + penalty.ridge
@@ -122,12 +115,13 @@ class _Solver:
     def times(self, vectors: Array) -> Array:
         return self.problem.times(vectors) + self.penalty.gradient(vectors)
 
-    def examined(self, theta: Array, gradient: Array, count: Array) -> _Point:
+    def examined(self, theta: Array, gradient: Array, steps: Array) -> _Guess:
         violation = self.penalty.violation(theta, gradient, self.rates)
         violators = (violation > self.tolerance) & self.free
-        return _Point(theta, gradient, violators, violators.any(axis=(1, 2), keepdims=True), count)
+        unsolved = self.xp.any(violators, axis=(1, 2), keepdims=True)
+        return _Guess(theta, gradient, violators, unsolved, steps)
 
-    def on_face(self, point: _Point) -> _Point:
+    def on_face(self, point: _Guess) -> _Guess:
         """A Newton step in the coefficients that are off their kinks, or leaving them."""
         xp, theta, hessian = self.xp, point.theta, self.problem.hessian
         face = self.penalty.face(theta, point.gradient * point.entering)
@@ -145,22 +139,21 @@ class _Solver:
         inside = xp.minimum(xp.maximum(ahead, face.low), face.high)
         crossing = (inside != ahead) & moving
 
-        def whole() -> _Point:
-            return self.examined(ahead, point.gradient + self.times(step), point.count + 1)
+        def whole() -> _Guess:
+            return self.examined(ahead, point.gradient + self.times(step), point.steps + 1)
 
-        def cut_short() -> _Point:
+        def cut_short() -> _Guess:
             reach = xp.where(crossing, (inside - theta) / step, 2)
             first = xp.minimum(reach.min(axis=(1, 2), keepdims=True), 1)
-            lengths = xp.maximum(
-                first[:, None], np.array(_LENGTHS, step.dtype)[None, :, None, None]
-            )
+            shares = np.array(_LENGTHS, step.dtype)[None, :, None, None]
+            lengths = xp.maximum(first[:, None], shares)
             stopped = reach[:, None] <= lengths
             ends = xp.where(stopped, inside[:, None], theta[:, None] + lengths * step[:, None])
             moves = ends - theta[:, None]
             changes = hessian.times(moves) + self.penalty.ridge[:, None] * moves
-            gains = _dot(moves, gradient[:, None] + changes / 2)
+            gains = dot(moves, gradient[:, None] + changes / 2)
             best = xp.arange(len(theta)), xp.argmin(gains[:, :, 0, 0], axis=1)
-            new = self.examined(ends[best], point.gradient + changes[best], point.count + 1)
+            new = self.examined(ends[best], point.gradient + changes[best], point.steps + 1)
             # No more may enter until those that are in have reached their optimum.
             crossed = crossing.any(axis=(1, 2), keepdims=True)
             entering = xp.where(crossed, point.entering & ~stopped[best], new.entering)
@@ -168,7 +161,7 @@ class _Solver:
 
         return cond(crossing.any(), cut_short, whole)
 
-    def ridged(self, point: _Point) -> _Point:
+    def on_majorant(self, point: _Guess) -> _Guess:
         """Minimises with the penalty's majorant, which lowers the objective whatever the units."""
         xp, hessian, majorant = self.xp, self.problem.hessian, self.penalty.majorant(point.theta)
         assert hessian is not None and majorant is not None
@@ -176,9 +169,9 @@ class _Solver:
         gradient = point.gradient + ridge * point.theta
         step = -hessian.solve(self.ridge + ridge, gradient, moving, Factors())
         step = xp.where(xp.isfinite(step), step, 0)
-        return self.examined(point.theta + step, point.gradient + self.times(step), point.count + 1)
+        return self.examined(point.theta + step, point.gradient + self.times(step), point.steps + 1)
 
-    def burst(self, point: _Point) -> _Point:
+    def burst(self, point: _Guess) -> _Guess:
         """Accelerated proximal gradient steps, which restart when the momentum points uphill."""
         xp, problem, free = self.xp, self.problem, self.free
         rates = self.rates / self._largest_eigenvalue()
@@ -189,20 +182,20 @@ class _Solver:
         def advance(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             theta, ahead, age = state
             new = xp.where(free, self.penalty.prox(ahead - rates * gradient(ahead), rates), theta)
-            age = xp.where(_dot((ahead - new) / rates, new - theta) > 0, 0, age + 1)
+            age = xp.where(dot((ahead - new) / rates, new - theta) > 0, 0, age + 1)
             return new, new + age / (age + 3) * (new - theta), age
 
         first = point.theta, point.theta, xp.zeros_like(point.theta[:, :1, :1])
         theta = xp.where(point.unsolved, fori_loop(0, _BURST, advance, first)[0], point.theta)
-        return self.examined(theta, gradient(theta), point.count)
+        return self.examined(theta, gradient(theta), point.steps)
 
     def _largest_eigenvalue(self) -> Array:
-        """A bound on that of the Hessian scaled by the rates, from power iteration."""
+        """Bounds the largest eigenvalue of the Hessian scaled by the rates, by power iteration."""
         xp, scale = self.xp, self.xp.sqrt(self.rates) * self.free
         noise = np.random.default_rng(0).uniform(-0.5, 1, scale.shape[1:]).astype(scale.dtype)
 
         def power(_: Array, vector: Array) -> Array:
-            return scale * self.times(scale * vector / xp.sqrt(_dot(vector, vector)))
+            return scale * self.times(scale * vector / xp.sqrt(dot(vector, vector)))
 
         top = fori_loop(0, 12, power, xp.broadcast_to(noise[None], scale.shape))
-        return xp.fmax(1, 1.2 * xp.sqrt(_dot(top, top)))
+        return xp.fmax(1, 1.2 * xp.sqrt(dot(top, top)))

@@ -10,15 +10,11 @@ from jaxml._math.arrays import Array, namespace, put, while_any
 _MEMORY = 12
 _SHORTEST = 1e-6
 
-
-class Examined(NamedTuple):
-    """What a pass tells of some points: their gradients, and which pass the check."""
-
-    gradient: Array
-    optimal: Array
+# What a pass tells of some points: their gradients, and which pass the check.
+Examined = tuple[Array, Array]
 
 
-class Progress(NamedTuple):
+class Iterates(NamedTuple):
     """Points of shape `(models, folds, ...)`, the passes that each took, and which are solved."""
 
     theta: Array
@@ -48,11 +44,11 @@ class _State(NamedTuple):
     """The last `moves` and their `changes` in gradient are scaled to products of 1.
 
     Attributes:
-        inverse: That of the triangle of each move's products with the later changes. With it,
-            the two loops of L-BFGS are a few matrix products.
+        inverse: The inverse of the triangle of each move's products with the later changes.
+            With it, the two loops of L-BFGS are a few matrix products.
     """
 
-    progress: Progress
+    iterates: Iterates
     going: Array
     gradient: Array
     direction: Array
@@ -63,15 +59,10 @@ class _State(NamedTuple):
     scale: Array
 
 
-def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed: Any) -> Progress:
-    """Runs until every wanted problem is solved or has failed.
+def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed: Any) -> Iterates:
+    """L-BFGS from `start`, until every `wanted` problem is solved or has failed.
 
-    Args:
-        method: The problems.
-        start: The first points, shape `(models, folds, outputs, p)`.
-        first: What `examine` gives for them.
-        wanted: Which problems to solve.
-        fixed: A pytree that leads with the models.
+    `first` is what `examine` gives for `start`, and `fixed` is a pytree that leads with the models.
     """
     examine, precondition, is_last, limit, rough = method
     xp = namespace(start)
@@ -94,21 +85,20 @@ def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed:
         return direction - (betas @ moves)[..., 0, :]
 
     def conclude(state: _State, optimal: Array, fixed: Any) -> _State:
-        theta, steps, solved = state.progress
+        theta, steps, solved = state.iterates
         direction = direction_from(state, fixed)
         done = state.going & optimal & is_last(shaped(theta), shaped(direction))
         sound = xp.isfinite(dot(direction, state.gradient)) & (state.length > _SHORTEST)
         going = state.going & ~done & sound[..., 0] & (steps < limit)
-        progress = Progress(
-            xp.where(done[..., None], theta + direction, theta), steps, solved | done
-        )
-        return state._replace(progress=progress, going=going, direction=direction)
+        theta = xp.where(done[..., None], theta + direction, theta)
+        iterates = Iterates(theta, steps, solved | done)
+        return state._replace(iterates=iterates, going=going, direction=direction)
 
     def advance(state: _State, fixed: Any) -> _State:
-        (theta, steps, solved), old = state.progress, state.gradient
+        (theta, steps, solved), old = state.iterates, state.gradient
         step = state.length * state.direction
-        found = examine(shaped(theta + step), fixed, steps)
-        new = flat(found.gradient)
+        gradient, optimal = examine(shaped(theta + step), fixed, steps)
+        new = flat(gradient)
         before, after = dot(old, step), dot(new, step)
         # If the slope has not reversed by as much as it was, the step did not overshoot.
         accept = (after <= -0.8 * before) & state.going[..., None]
@@ -116,16 +106,15 @@ def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed:
         # A pair of zeros has no effect. The new one takes the place of the oldest.
         size, slot = xp.sqrt(after - before), steps.max() % _MEMORY
         move, change = xp.where(bends, step / size, 0), xp.where(bends, (new - old) / size, 0)
-        own = xp.arange(_MEMORY)[None, None, :, None] == slot
-        inverse = state.inverse * ~(own | own.mT)
-        inverse += (own - inverse @ (state.moves @ change[..., None])) * own.mT
+        newest = xp.arange(_MEMORY)[None, None, :, None] == slot
+        inverse = state.inverse * ~(newest | newest.mT)
+        inverse += (newest - inverse @ (state.moves @ change[..., None])) * newest.mT
         scale = state.scale
         if rough:
-            scale = xp.where(
-                bends, 1 / dot(change, flat(precondition(shaped(change), fixed))), scale
-            )
+            size = dot(change, flat(precondition(shaped(change), fixed)))
+            scale = xp.where(bends, 1 / size, scale)
         state = _State(
-            Progress(xp.where(accept, theta + step, theta), steps + state.going, solved),
+            Iterates(xp.where(accept, theta + step, theta), steps + state.going, solved),
             state.going,
             xp.where(accept, new, old),
             state.direction,
@@ -135,14 +124,14 @@ def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed:
             inverse,
             scale,
         )
-        return conclude(state, found.optimal & accept[..., 0], fixed)
+        return conclude(state, optimal & accept[..., 0], fixed)
 
     theta, ones = flat(start), xp.ones((*wanted.shape, 1), start.dtype)
-    progress = Progress(theta, xp.ones(wanted.shape, "int32"), xp.zeros_like(wanted))
+    iterates = Iterates(theta, xp.ones(wanted.shape, "int32"), xp.zeros_like(wanted))
     pairs, inverse = (
         xp.zeros((*wanted.shape, _MEMORY, m), theta.dtype) for m in (theta.shape[2], _MEMORY)
     )
-    state = _State(progress, wanted, flat(first.gradient), theta, ones, pairs, pairs, inverse, ones)
-    state = conclude(state, first.optimal, fixed)
-    last = while_any(lambda state: state.going.any(axis=1), advance, state, fixed).progress
+    state = _State(iterates, wanted, flat(first[0]), theta, ones, pairs, pairs, inverse, ones)
+    state = conclude(state, first[1], fixed)
+    last = while_any(lambda state: state.going.any(axis=1), advance, state, fixed).iterates
     return last._replace(theta=shaped(last.theta))

@@ -5,7 +5,7 @@ solutions. So the loss is first put in such units, and they get it only if it is
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from jaxml._programs import jit
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host
 from jaxml.families._custom import total_loss
-from jaxml.families._family import Family
+from jaxml.families._family import Family, inherited
 from jaxml.solvers import default_solver
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.problem import FitResults, Problems
@@ -51,9 +51,7 @@ class _InUnits(Family):
     family: Family
     units: Units
 
-    @property
-    def kind(self) -> Any:  # type: ignore[override]
-        return self.family.kind
+    kind = inherited("kind")
 
     def loss(self, z: Array, y: Array) -> Array:
         level, width, height = self.units
@@ -83,12 +81,11 @@ class _InNaturalUnits(Exact):
         models = dataclasses.replace(models, family=family, stretch=units.width, gain=gain)
         if data.offset is not None:
             data = dataclasses.replace(data, offset=host(data.offset) / width)
-        problems = dataclasses.replace(
-            problems, models=Batch(models, problems.models.size), data=data
-        )
-        found = super().optima(to_device(problems), folds)
-        coef, intercept = found.params
-        return found._replace(params=Coefficients(width * coef, level + width * intercept))
+        batch = Batch(models, problems.models.size)
+        problems = dataclasses.replace(problems, models=batch, data=data)
+        fits = super().optima(to_device(problems), folds)
+        coef, intercept = fits.params
+        return fits._replace(params=Coefficients(width * coef, level + width * intercept))
 
 
 @frozen
@@ -101,20 +98,20 @@ class Rescaled(Exact):
         units, convex = host(_survey(to_device(work)))
         engine = _InNaturalUnits(units)
         if not work.models.stacked.linear.penalty.smooth:
-            found = engine.solve(work)
-            status = namespace(found, convex).where(convex, found.status, int(Status.STALLED))
-            return dataclasses.replace(found, status=status)
+            solution = engine.solve(work)
+            status = namespace(solution, convex).where(convex, solution.status, int(Status.STALLED))
+            return dataclasses.replace(solution, status=status)
         if is_traced(work, convex) or not convex:
             return _one_by_one(work)
-        found = engine.solve(work)
-        sound = usable(found.status) | (found.status == int(Status.NO_OPTIMUM))
+        solution = engine.solve(work)
+        sound = usable(solution.status) | (solution.status == int(Status.NO_OPTIMUM))
         if sound.all():
-            return found
+            return solution
 
         def merge(first: Array, second: Array) -> Array:
             return np.where(sound.reshape(sound.shape + (1,) * (first.ndim - 3)), first, second)
 
-        return jax.tree.map(merge, dataclasses.replace(found, rank=None), _one_by_one(work))
+        return jax.tree.map(merge, dataclasses.replace(solution, rank=None), _one_by_one(work))
 
 
 @jit
@@ -141,8 +138,8 @@ def _survey(work: Work) -> tuple[Units, Array]:
     height = curvature * width * width
 
     def convex_at(probe: Array) -> Array:
-        found = models.map(lambda model: model.family.curvature(z + probe * width, y).ravel())
-        return ~jnp.any(counts[None] & (found < -1e-4 * curvature))
+        bends = models.map(lambda model: model.family.curvature(z + probe * width, y).ravel())
+        return ~jnp.any(counts[None] & (bends < -1e-4 * curvature))
 
     convex = jax.lax.map(convex_at, _PROBES.astype(z.dtype)).all()
     return Units(level, width, height), convex & (height > 0) & (height < jnp.inf)
@@ -151,8 +148,8 @@ def _survey(work: Work) -> tuple[Units, Array]:
 def _one_by_one(work: Work) -> Solution:
     solver = default_solver(work.data.x.shape[1] + 1)
     models = Batch(dataclasses.replace(work.models.stacked, solver=solver), work.models.size)
-    found = host(solver.solve(dataclasses.replace(work, models=models)))
-    return Solution(found.params, found.status, found.steps, None)
+    solution = host(solver.solve(dataclasses.replace(work, models=models)))
+    return Solution(solution.params, solution.status, solution.steps, None)
 
 
 def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficients:
@@ -175,8 +172,7 @@ def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficie
     slopes = unit * cg(lambda v: sums(times(v)), moments, maxiter=100)[0]
     level = intercept * family.start(y, share, offset)
     line, constant = (times(slopes) + mean)[None], level[None]
-    better = total_loss(family, line + offset, y, share) < total_loss(
-        family, constant + offset, y, share
-    )
+    of_line, of_constant = (total_loss(family, z + offset, y, share) for z in (line, constant))
+    better = of_line < of_constant
     theta = prepend_intercept(jnp.where(better, mean, level[0]), jnp.where(better, slopes, 0))
     return to_user(theta[None], scaling.center, scaling.factor, ())

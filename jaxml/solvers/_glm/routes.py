@@ -42,7 +42,7 @@ SMALL = 1e7
 _HESSIAN_FLOATS = 2**26
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
-# Nor do those of BLAS on a Hessian of fewer multiplications.
+# BLAS's threads gain nothing on a Hessian of fewer multiplications.
 _WORTH_BLAS_THREADS = 1e9
 
 
@@ -71,11 +71,8 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     floats = outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
     # With kinks, the warm start is as much work as one fold, and a softmax may have many optima.
     shares_start = len(folds) > 1 and outputs == 1 and d < LARGEST_HESSIAN
-    if models * floats > _HESSIAN_FLOATS or not (
-        smooth or (shares_start and repays_a_hessian(problems.design))
-    ):
-        return None
-    return lockstep.solve
+    suits = smooth or (shares_start and repays_a_hessian(problems.design))
+    return lockstep.solve if suits and models * floats <= _HESSIAN_FLOATS else None
 
 
 def _is_iterative(problems: Problems) -> bool:
@@ -92,40 +89,40 @@ def optima(problems: Problems, folds: Folds) -> FitResults:
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
     blocks = folds.blocks(sized_for_device(in_cache, not on_host(problems)))
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
-        found, accepted = host(_shared(route, problems, blocks))
-    chex.assert_shape([accepted, found.status], shape)
+        fits, accepted = host(_shared(route, problems, blocks))
+    chex.assert_shape([accepted, fits.status], shape)
     if problems.models.stacked.penalty.blocks():
         accepted = accepted & host(_resolve_blocks(problems))[:, None]
     if not is_traced(accepted) and accepted.all():
-        return found
-    return solve_rejected(problems, found, ~accepted)
+        return fits
+    return solve_rejected(problems, fits, ~accepted)
 
 
-def solve_rejected(problems: Problems, found: FitResults, rejected: Array) -> FitResults:
+def solve_rejected(problems: Problems, fits: FitResults, rejected: Array) -> FitResults:
     """Replaces the rejected fits by those of the single route."""
     design, model = problems.design, problems.models.stacked
     if model.family.kinked:
-        return _replaced(found, interior_point.solve, problems, rejected)
+        return _replaced(fits, interior_point.solve, problems, rejected)
     if not single.is_factorable(design):
         route = single.solve_ridge if model.penalty.smooth else single.solve_nonsmooth
-        return _replaced(found, route, problems, rejected)
+        return _replaced(fits, route, problems, rejected)
     if model.penalty.smooth:
         tall = design.shape[1] <= design.shape[0] or not design.can_be_dense
         if (problems.confined and tall) or _is_iterative(problems):
-            found = _replaced(found, single.solve_ridge, problems, rejected)
-            rejected = rejected & ~usable(found.status)
-        return _replaced(found, single.solve_qr, problems, rejected)
+            fits = _replaced(fits, single.solve_ridge, problems, rejected)
+            rejected = rejected & ~usable(fits.status)
+        return _replaced(fits, single.solve_qr, problems, rejected)
     smooth = host(_without_kinks(problems))[:, None]
-    found = _replaced(found, single.solve_qr, problems, rejected & smooth)
-    return _replaced(found, single.solve_nonsmooth, problems, rejected & ~smooth)
+    fits = _replaced(fits, single.solve_qr, problems, rejected & smooth)
+    return _replaced(fits, single.solve_nonsmooth, problems, rejected & ~smooth)
 
 
 def _replaced(
-    found: FitResults, route: SingleRoute, problems: Problems, wanted: Array
+    fits: FitResults, route: SingleRoute, problems: Problems, wanted: Array
 ) -> FitResults:
     """Most data never need these programs, so they are compiled only if some fit is wanted."""
     if not is_traced(wanted) and not wanted.any():
-        return found
+        return fits
     order, count = np.arange(wanted.shape[1], dtype=np.int32), wanted.shape[1]
     if not transforming():
         needed = wanted.any(axis=0)
@@ -133,11 +130,8 @@ def _replaced(
     shared, folds = _Rejected(problems, wanted, order, route), order[:count]
     if on_host(problems):
         n, d = problems.design.shape[0], problems.design.per_row
-        with (
-            threads.one_blas_thread()
-            if n * d * min(n, d) < _WORTH_BLAS_THREADS
-            else contextlib.nullcontext()
-        ):
+        small = n * d * min(n, d) < _WORTH_BLAS_THREADS
+        with threads.one_blas_thread() if small else contextlib.nullcontext():
             new = _singly(shared, np.arange(count))
     else:
         size = at_once(len(order), problems.data) if count > 1 else 1
@@ -148,7 +142,7 @@ def _replaced(
         merged = namespace(mask, new).where(mask, new.swapaxes(0, 1), old[:, folds])
         return merged if transforming() else put(old, np.s_[:, folds], merged)
 
-    return jax.tree.map(merge, found, new)
+    return jax.tree.map(merge, fits, new)
 
 
 @frozen
@@ -179,7 +173,7 @@ def _singly(rejected: _Rejected, places: Array) -> FitResults:
             return cond(wanted.any(), lambda: rejected.route(problems, fold, wanted), lambda: blank)
 
         if compiling():
-            return over_fits(of_fold, rejected.order[places], problems.data)
+            return over_fits(of_fold, jax.numpy.asarray(rejected.order[places]), problems.data)
         stored = problems.design.shape[0] * problems.design.per_row
         return loop_map(of_fold, rejected.order[places], heavy=stored > _WORTH_A_THREAD)
 
@@ -188,7 +182,7 @@ def _singly(rejected: _Rejected, places: Array) -> FitResults:
 
 @portable
 def _without_kinks(problems: Problems) -> Array:
-    """Which models have none after all."""
+    """Which models' penalties have no kinks after all."""
     xp, models = namespace(problems), problems.models
     return vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
 
@@ -212,8 +206,7 @@ def require_room(problems: Problems) -> None:
     memory.require_room(results, available, f"Holding {fits:,} fits", memory.FEWER_FITS)
     whole = model.penalty.smooth and single.is_factorable(problems.design)
     square, stored = min(n, d, d if whole else LARGEST_HESSIAN) ** 2, problems.design.per_row
-    working = (
-        3 * n * (stored + 2 * model.family.outputs) / devices.row_shards() + 6 * square
-    ) * size
+    by_row = 3 * n * (stored + 2 * model.family.outputs) / devices.row_shards()
+    working = (by_row + 6 * square) * size
     remedy = "Use float32, or a mesh with a 'rows' axis."
     memory.require_room(working, available, f"Fitting {n:,} x {d:,} features", remedy)

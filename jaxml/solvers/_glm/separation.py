@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, fori_loop, namespace, scan, while_loop
+from jaxml._math.arrays import Array, Flag, fori_loop, namespace, scan, while_loop
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import LinearObjective
 from jaxml._objective.model import PenalizedLoss
@@ -58,21 +58,21 @@ def falls_for_ever(objective: LinearObjective, move: Array, tie: Array) -> Array
     z = xp.broadcast_to(rows.offset[None], move.shape)
     tie = tie * xp.sqrt((move[0] ** 2 @ rows.weight).sum() / rows.weight.sum())
 
-    def slope(distance: Array) -> Array:
+    def slope(distance: Array | int) -> Array:
         return (family.slope(z + distance * move, y) * move).sum(axis=1)
 
     rounding = tie * rows.design.row_norms(z.dtype)[None]
     if (verdict := family.separates(move[0, 0], rows.y, 2 * rounding.max())) is not None:
         return verdict
-    size = (abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
+    size = (xp.abs(family.slope(z, y)) + family.curvature(z, y)).sum(axis=1)
     # A loss that reaches its least value, as a squared hinge does, has an optimum.
-    still_falling = (slope(8) < 0) & (abs(move).max(axis=1) > 0.5)
+    still_falling = (slope(8) < 0) & (xp.abs(move).max(axis=1) > 0.5)
     return (slope(10 / tie) <= rounding * size).all() & still_falling.any()
 
 
 def _normalised(objective: LinearObjective, move: Array) -> Array:
     move = without_shift(move, objective.family, objective.live)
-    return move / abs(move).max()
+    return move / namespace(move).abs(move).max()
 
 
 def _jitter(hessian: Hessians) -> Array:
@@ -101,8 +101,8 @@ class _Search(NamedTuple):
     theta: Array
     guess: Array
     steps: Array
-    found: Array
-    moving: Array
+    proved: Array
+    moving: Flag
 
 
 def is_separated(objective: LinearObjective, theta: Array, hessian: Hessians, tie: Array) -> Array:
@@ -118,21 +118,21 @@ def is_separated(objective: LinearObjective, theta: Array, hessian: Hessians, ti
         along = Hessians(axes.T[None] @ whole.matrices @ axes[None])
         step = along.solve(_jitter(along), (gradient.ravel() @ axes)[None, None], flat[None, None])
         step = -(axes @ step.ravel()).reshape(theta.shape)
-        size = abs(rows.times(step)).max()
+        size = xp.abs(rows.times(step)).max()
         ahead = state.theta + step * xp.minimum(1, _LONGEST_STEP / size)
-        found = _leads_to_proof(objective, state.guess, tie)
-        return _Search(ahead, step, state.steps + 1, found, size > 0.01)
+        proved = _leads_to_proof(objective, state.guess, tie)
+        return _Search(ahead, step, state.steps + 1, proved, size > 0.01)
 
-    def search(found: Array, limit: Array) -> tuple[Array, None]:
+    def search(proved: Array, limit: Array) -> tuple[Array, None]:
         flat = values < limit
         reached = (axes @ ((theta.ravel() @ axes) * flat)).reshape(theta.shape)
-        first = _Search(xp.zeros_like(theta), reached, xp.int32(0), found, flat.any())
+        first = _Search(xp.zeros_like(theta), reached, xp.int32(0), proved, flat.any())
         last = while_loop(
-            lambda state: state.moving & ~state.found & (state.steps < _MAX_STEPS),
+            lambda state: state.moving & ~state.proved & (state.steps < _MAX_STEPS),
             functools.partial(advance, flat),
             first,
         )
-        return last.found, None
+        return last.proved, None
 
     limits = np.finfo(theta.dtype).eps ** np.array(_FLAT, theta.dtype)
     return scan(search, xp.asarray(False), limits)[0]

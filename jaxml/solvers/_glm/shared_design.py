@@ -65,9 +65,9 @@ class FoldStatistics(NamedTuple):
 
     Attributes:
         free: Which of the intercept and the coefficients are fitted, shape `(folds, 1, p)`.
-        column: Each column's root mean square about the shared centre, likewise.
+        column: Each column's root mean square about the shared centre, shaped like `free`.
         spread: Each column's standard deviation, or 1 if it is constant, shape `(folds, columns)`.
-        unit: The penalised size of a unit coefficient, likewise.
+        unit: The penalised size of a unit coefficient, shaped like `spread`.
         resolved: Whether the sums show each column's spread accurately.
     """
 
@@ -96,7 +96,8 @@ class SharedDesign:
 
         design, dtype = problems.design, data.weight.dtype
         self.center = design.medians(sample).astype(dtype) * intercept
-        self.levels = self.references = np.zeros(design.shape[1], bool)
+        self.levels: Array = np.zeros(design.shape[1], bool)
+        self.references: Array = self.levels
         if design.factors:
             self.levels = factors.levels(design.factors, design.shape[1])
             self.references = factors.references(design.factors, design.shares(data.weight) > 0)
@@ -113,16 +114,17 @@ class SharedDesign:
 
     def statistics(self, layer: Array, members: Array) -> FoldStatistics:
         """The training rows of some distinct folds of one layer."""
-        xp, folds, weight = namespace(self.rows), self.problems.folds, self.rows.weight
+        folds, weight = self.problems.folds, self.rows.weight
         ids, (n, p) = folds.ids[layer], self.rows.design.shape
         if is_launch_bound(len(members) * n * p, p):
             sums = vmap(lambda member: self._sums_where(weight * (ids != member)), members)
-            return self._described(sums, xp)
+            return self._described(sums)
         outside = weight * ((ids < members[0]) | (ids > members[-1]))
         sums = cond(outside.any(), lambda: self._sums_where(outside), self._nothing)
         sums = jax.tree.map(lambda leaf: leaf[None], sums)
         if len(members) > 1:
-            parts = loop_map(self._held_out, layer * folds.k + members, heavy=self._is_large)
+            heavy = n * self.rows.design.per_row > 2 * BLOCK_FLOATS
+            parts = loop_map(self._held_out, layer * folds.k + members, heavy=heavy)
             others = 1 - np.eye(len(members), dtype=weight.dtype)
 
             def add(rest: Array, parts: Array) -> Array:
@@ -131,7 +133,7 @@ class SharedDesign:
                 return total
 
             sums = jax.tree.map(add, sums, parts)
-        return self._described(sums, xp)
+        return self._described(sums)
 
     def distinct(self, layer: Array, members: Array) -> tuple[Rows, Array]:
         """The rows that some folds train on, without repeats, and each fold's weights on them."""
@@ -155,9 +157,8 @@ class SharedDesign:
         each call has one fold, and the calls are vectorised.
         """
         xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
-        most = sized_for_device(_FLOATS_AT_ONCE, compiling(), 16) // max(
-            floats_per_fold, self.rows.design.shape[1] ** 2
-        )
+        floats = max(floats_per_fold, self.rows.design.shape[1] ** 2)
+        most = sized_for_device(_FLOATS_AT_ONCE, compiling(), 16) // floats
         chunks = -(-k // int(np.clip(most, 1, 1 if per_fold else 256)))
         size = -(-k // chunks)
         # The last chunk may overlap the one before.
@@ -171,26 +172,21 @@ class SharedDesign:
         def arrange(leaf: Array) -> Array:
             models, rest = leaf.shape[1], leaf.shape[3:]
             by_layer = leaf.swapaxes(0, 1).reshape(models, layers, chunks * size, *rest)
-            return (by_layer[:, :, places] if chunks * size > k else by_layer).reshape(
-                models, layers * k, *rest
-            )
+            by_layer = by_layer[:, :, places] if chunks * size > k else by_layer
+            return by_layer.reshape(models, layers * k, *rest)
 
         items = np.arange(layers).repeat(chunks), np.tile(begins, layers)
         indices = tuple(a.astype("int32") for a in items)
-        found = (
-            lanes.side_by_side(of_chunk, indices, layers * k)
-            if per_fold
-            else loop_map(of_chunk, indices)
-        )
-        return jax.tree.map(arrange, found)
+        if per_fold:
+            return jax.tree.map(arrange, lanes.side_by_side(of_chunk, indices, layers * k))
+        return jax.tree.map(arrange, loop_map(of_chunk, indices))
 
     def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
         """Whether one fold's Gram matrix, with a ridge, is far from singular."""
         eps = float(np.finfo(gram.dtype).eps)
         # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-        noise = floor * gram.diagonal() + prepend_intercept(
-            0, gram[0, 0] * (10 * eps * self.center) ** 2
-        )
+        rounding = prepend_intercept(0, gram[0, 0] * (10 * eps * self.center) ** 2)
+        noise = floor * gram.diagonal() + rounding
         margin = Elimination.of(on_free(gram, ridge - noise, free), self.eliminated)
         return linalg.is_positive_definite(margin.complement)
 
@@ -202,41 +198,29 @@ class SharedDesign:
 
     def geometry(self, statistics: FoldStatistics, tied: Array, curvature: Array) -> ties.Geometry:
         """What `ties.least_norm` needs to move the fits of the `tied` folds."""
-        free, norm = (
-            statistics.free & tied[:, None, None],
-            statistics.total * statistics.spread[:, None] ** 2,
-        )
+        free = statistics.free & tied[:, None, None]
+        norm = statistics.total * statistics.spread[:, None] ** 2
         return ties.Geometry(Hessians(statistics.sums.gram), free, norm, curvature, Factors())
 
-    def found(self, theta: Array, statistics: FoldStatistics, steps: Array) -> FitResults:
+    def results(self, theta: Array, statistics: FoldStatistics, steps: Array) -> FitResults:
         """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""
         xp, shape = namespace(theta), theta.shape[:2]
-        theta = (
-            theta
-            + prepend_intercept(1, xp.zeros_like(theta[:1, :1, :, 1:]))
-            * self.level[None, None, :, None]
-        )
+        is_intercept = prepend_intercept(1, xp.zeros_like(theta[:1, :1, :, 1:]))
+        theta = theta + is_intercept * self.level[None, None, :, None]
         params = to_user(theta, self.center, None, self.model.family.shape)
         rank = xp.broadcast_to(statistics.free.sum(axis=(1, 2), dtype="int32")[None], shape)
         return FitResults(params, xp.zeros(shape, "int32"), steps.astype("int32"), rank)
 
-    @property
-    def _is_large(self) -> bool:
-        design = self.rows.design
-        return design.shape[0] * design.per_row > 2 * BLOCK_FLOATS
-
-    def _described(self, sums: Sums, xp: Any) -> FoldStatistics:
-        total, intercept = sums.gram[:, :1, 0], self.model.intercept
+    def _described(self, sums: Sums) -> FoldStatistics:
+        xp, total, intercept = namespace(self.rows), sums.gram[:, :1, 0], self.model.intercept
         squares = xp.diagonal(sums.gram, axis1=1, axis2=2)[:, 1:] / total
         variance = squares - intercept * (sums.gram[:, 0, 1:] / total) ** 2
         # A level's spread is not in its penalty, so it need not be known.
         variance = xp.where(self.levels[None], squares, variance)
         varies = (squares != 0) | (sums.cross[:, 0, 1:] != 0)
-        info = np.finfo(total.dtype)
         # Only the single route tells a column whose values differ by rounding from a constant.
-        least = xp.maximum(
-            (4 * float(np.finfo(float).eps) * self.center[None]) ** 2, info.tiny**0.8
-        )
+        rounding = 4 * float(np.finfo(float).eps) * self.center[None]
+        least = xp.maximum(rounding**2, np.finfo(total.dtype).tiny ** 0.8)
         resolved = (variance > _LEAST_SPREAD * squares) & (squares > least)
         targets = sums.squares[:, 1:] / total
         spread = targets - intercept * (sums.cross[:, 1:, 0] / total) ** 2
@@ -248,9 +232,8 @@ class SharedDesign:
         spread = xp.sqrt(xp.where(varies, variance, 1))
         unit = xp.where(~self.levels[None] & self.model.standardize, spread, 1)
         free, column = prepend_intercept(intercept, varies), prepend_intercept(1, xp.sqrt(squares))
-        return FoldStatistics(
-            sums, total[:, None], free[:, None], column[:, None], spread, unit, resolved
-        )
+        total, free, column = total[:, None], free[:, None], column[:, None]
+        return FoldStatistics(sums, total, free, column, spread, unit, resolved)
 
     def _sums(self, take: Callable[[Array], Array], weight: Array, targets: Array) -> Sums:
         design, weighted = self.rows.design.rows(take), targets * weight[None]
@@ -266,9 +249,8 @@ class SharedDesign:
             return self._sums(block.take, block.weigh(weight), block.take(self.targets, -1))
 
         n, p = self.rows.design.shape
-        return sum_blocks(
-            of_block, n, max(2 * p, BLOCK_FLOATS // self.rows.design.per_row), devices.row_shards()
-        )
+        size = max(2 * p, BLOCK_FLOATS // self.rows.design.per_row)
+        return sum_blocks(of_block, n, size, devices.row_shards())
 
     def _held_out(self, fold: Array) -> Sums:
         xp, blocks = namespace(self.rows), self.blocks
@@ -278,9 +260,8 @@ class SharedDesign:
             weight = self.rows.weight[index] * (index >= 0)
             # Padding repeats a row of the same fold, since any other might overflow.
             index = xp.where(index >= 0, index, index[0])
-            part = self._sums(
-                lambda a: take_rows(a, index), weight, self.targets.take(index, axis=1)
-            )
+            targets = self.targets.take(index, axis=1)
+            part = self._sums(lambda a: take_rows(a, index), weight, targets)
             return Sums(*(a + b for a, b in zip(sums, part, strict=True)))
 
         first = blocks.first[fold]

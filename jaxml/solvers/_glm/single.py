@@ -5,7 +5,6 @@ It alone declares rank deficiency, separation or an absent class.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,13 +13,14 @@ from jaxml._core.status import Status
 from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._math.arrays import Array, cond, loop_map, namespace, widest
+from jaxml._math.arrays import Array, Flag, Numeric, cond, loop_map, namespace, widest
 from jaxml._math.subsets import Factors
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.linear import LinearObjective, to_user
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
+from jaxml._runtime.trees import frozen, static, take
 from jaxml.solvers._glm import newton_cg, separation, ties, truncated, whitened, working_set
 from jaxml.solvers._glm.hessians import (
     first_curvature,
@@ -34,28 +34,33 @@ from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
 from jaxml.solvers._glm.refine import descent_direction
-from jaxml.solvers._glm.whiten import Basis, Columns, whitener
+from jaxml.solvers._glm.whiten import Basis, Whitener, whitener
 
 # The most columns of a sparse design whose Gram matrix is decomposed.
 MOST_FACTORISED = 5000
 
-# Working coefficients, their status, their steps, and what the next model of a path may reuse.
-_Solved = tuple[Array, Array, Array, Preconditioner | None]
+# What the next model of a path may reuse.
+_Memory = Preconditioner | None
+# Working coefficients, their status, their steps, and the memory.
+_Solved = tuple[Array, Array, Array, _Memory]
 
 
-class Fold(NamedTuple):
+@frozen
+class Fold:
     """One fold's training rows, standardised, with weights that sum to 1.
 
     Attributes:
         rows: The first intercepts are in their offsets or, for least squares, taken from `y`.
         total: What the weights added up to.
-        level: Those intercepts.
+        level: The first intercepts.
+        dtype: That of the data as they were given, and so of the results.
     """
 
     rows: Rows
     scaling: Scaling
     total: Array
     level: Array
+    dtype: np.dtype = static()
 
     @staticmethod
     def of(problems: Problems, data: Data) -> "Fold":
@@ -68,12 +73,10 @@ class Fold(NamedTuple):
             rows = rows._replace(y=rows.y - offset, offset=xp.zeros_like(offset))
         else:
             rows = rows._replace(offset=offset)
-        return Fold(rows, scaling, total, level)
+        return Fold(rows, scaling, total, level, problems.data.weight.dtype)
 
-    def columns(self, model: PenalizedLoss, eps: float) -> Columns:
-        targets = self.rows.y.T if model.family.least_squares else self.rows.y.T[:, :0]
-        design, _, _, share = self.rows
-        return Columns(design, self.scaling, share, targets.astype(share.dtype), eps)
+    def whitener(self, model: PenalizedLoss) -> Whitener:
+        return whitener(model, self.rows, self.scaling, float(np.finfo(self.dtype).eps))
 
     def objective(self, model: PenalizedLoss) -> LinearObjective:
         """A model's objective over the total weight. An absent class has no free coefficient."""
@@ -89,8 +92,8 @@ class Fold(NamedTuple):
         """With one class left, or no count above 0, the intercept alone is the answer."""
         return namespace(self).isfinite(self.level).sum() < min(2, model.family.outputs)
 
-    def found(
-        self, model: PenalizedLoss, theta: Array, status: Array, steps: Array, deficiency: Array
+    def results(
+        self, model: PenalizedLoss, theta: Array, status: Array, steps: Array, deficiency: Numeric
     ) -> FitResults:
         """The fit with working coefficients `(..., outputs, p)`, and the status that it reached."""
         xp, family, scaling = namespace(theta), model.family, self.scaling
@@ -101,9 +104,8 @@ class Fold(NamedTuple):
         theta = xp.concatenate([level, theta[..., 1:]], axis=-1)
         params = to_user(theta, scaling.center, scaling.factor, family.shape)
         limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
-        broken = ~xp.isfinite(theta[..., 1:]).all(axis=(-2, -1)) | xp.isnan(level).any(
-            axis=(-2, -1)
-        )
+        broken = ~xp.isfinite(theta[..., 1:]).all(axis=(-2, -1))
+        broken |= xp.isnan(level).any(axis=(-2, -1))
         for holds, code in (
             (deficiency > 0, Status.RANK_DEFICIENT),
             (xp.isinf(self.level).any(), limit),
@@ -111,6 +113,7 @@ class Fold(NamedTuple):
         ):
             status = xp.maximum(status, int(code) * holds)
         rank = xp.broadcast_to(model.intercept + scaling.varies.sum() - deficiency, status.shape)
+        params = jax.tree.map(lambda leaf: leaf.astype(self.dtype), params)
         return FitResults(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
 
 
@@ -127,37 +130,30 @@ def widened(data: Data) -> Data:
 
 def _factorising(
     problems: Problems, fold: Array
-) -> Callable[[PenalizedLoss, Array | None, Array], FitResults]:
+) -> Callable[[PenalizedLoss, Array | None, Flag], FitResults]:
     """Fits a model's smooth terms on the columns that are kept, with its ridge or without."""
-    xp, first, dtype = namespace(problems), problems.models[0], problems.data.weight.dtype
-    data = widened(problems.training(fold))
-    own, d = Fold.of(problems, data), data.x.shape[1]
-    basis_for = whitener(first, own.columns(first, float(np.finfo(dtype).eps)))
-    blank = FitResults.blank(problems, ())
+    xp, data = namespace(problems), widened(problems.training(fold))
+    train, (n, d) = Fold.of(problems, data), data.x.shape
+    basis_for = train.whitener(problems.models[0])
+    refines = train.dtype == np.float64 and d <= n and data.x.can_be_dense
 
-    def fit(model: PenalizedLoss, kept: Array | None, penalised: Array) -> FitResults:
-        objective, curvature = own.objective(model), xp.ones_like(own.total)
+    def fit(model: PenalizedLoss, kept: Array | None, penalised: Flag) -> FitResults:
+        objective, curvature = train.objective(model), xp.ones_like(train.total)
         family, rows = objective.family, objective.rows
         if not family.least_squares:
             curvature = first_curvature(objective).mean()
-            curvature = xp.where(own.is_settled(model), 1, curvature)
-        penalty = own.penalty(model, curvature)
+            curvature = xp.where(train.is_settled(model), 1, curvature)
+        penalty = train.penalty(model, curvature)
         ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)
         basis = basis_for(ridge, kept, penalty.blocks.dense())
         rows = rows._replace(weight=rows.weight / curvature)
         last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
         theta = last.theta[0] @ basis.to_theta.T
-        if (
-            family.least_squares
-            and dtype == np.float64
-            and d <= len(rows.weight)
-            and data.x.can_be_dense
-        ):
-            ill = abs(basis.to_theta).max() > 100
-            theta = cond(ill, lambda: _refined(data, own, basis, last.theta[0]), lambda: theta)
+        if family.least_squares and refines:
+            ill = xp.abs(basis.to_theta).max() > 100
+            theta = cond(ill, lambda: _refined(data, train, basis, last.theta[0]), lambda: theta)
         theta = xp.where(xp.isnan(ridge).any(), np.nan, theta)
-        found = own.found(model, theta, last.status, last.steps, basis.deficiency)
-        return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank)
+        return train.results(model, theta, last.status, last.steps, basis.deficiency)
 
     return fit
 
@@ -183,27 +179,28 @@ def solve_qr(problems: Problems, fold: Array, wanted: Array) -> FitResults:
 
         runs = xp.stack([unconfined.any() & ~unconfined.all(), xp.asarray(True)])
         both = loop_map(of_stage, (runs, np.array([False, True])))
-        found = jax.tree.map(lambda leaf: leaf[1], both)
         separated = both.status[0] == int(Status.NO_OPTIMUM)
-        return found._replace(status=xp.where(separated, both.status[0], found.status))
+        return take(both, 1)._replace(status=xp.where(separated, both.status[0], both.status[1]))
 
     return loop_map(of_model, (problems.models.indices, wanted))
 
 
-def _refined(data: Data, own: Fold, basis: Basis, c: Array) -> Array:
+def _refined(data: Data, train: Fold, basis: Basis, c: Array) -> Array:
     theta = c @ basis.to_theta.T
-    residual = own.rows.y - own.rows._replace(design=Dense(own.rows.design.dense())).times(theta)
-    downhill = descent_direction(data.x.dense(), own.scaling, own.rows.weight, residual.T)
+    residual = train.rows.y - train.rows._replace(design=Dense(train.rows.design.dense())).times(
+        theta
+    )
+    downhill = descent_direction(data.x.dense(), train.scaling, train.rows.weight, residual.T)
     return theta + (downhill @ basis.to_theta - c @ basis.ridge) @ basis.to_theta.T
 
 
 def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
-    """Fits the `wanted` models along their path. One that this does not suit is left `STALLED`."""
+    """Fits the `wanted` models' path by Newton-CG. One that this does not suit is `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
-    own = Fold.of(problems, widened(problems.training(fold)))
-    design, small = own.rows.design, repays_a_hessian(problems.design)
+    train = Fold.of(problems, widened(problems.training(fold)))
+    design, small = train.rows.design, repays_a_hessian(problems.design)
     linear = first.family.least_squares and not small
-    gram = design.gram_product(own.rows.weight) if linear else None
+    gram = design.gram_product(train.rows.weight) if linear else None
 
     def solve(objective: LinearObjective, start: Array, kept: Preconditioner | None) -> _Solved:
         weak = newton_cg.weakly_penalised(objective) & is_factorable(problems.design)
@@ -211,34 +208,30 @@ def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
         def fit() -> _Solved:
             if kept is not None:
                 last, memory = newton_cg.minimize(objective, start, kept)
-            else:
-                reached, memory = truncated.minimize(objective, start, gram), None
-                last = cond(
-                    weak.any(),
-                    lambda: truncated.confirmed(objective, reached, weak),
-                    lambda: reached,
-                )
-            return last.theta, last.status, last.steps, memory
+                return last.theta, last.status, last.steps, memory
+            end = truncated.minimize(objective, start, gram)
+            last = cond(weak.any(), lambda: truncated.confirmed(objective, end, weak), lambda: end)
+            return last.theta, last.status, last.steps, None
 
         suits = (weak.sum() <= FEW_TERMS * (not small)) & resolves_blocks(objective)
         return cond(suits, fit, lambda: (start, xp.int32(Status.STALLED), xp.int32(0), kept))
 
-    kept = Preconditioner.blank(first.family, own.rows) if small else None
-    return _walk(problems, own, wanted, solve, kept)[0]
+    kept = Preconditioner.blank(first.family, train.rows) if small else None
+    return _walk(problems, train, wanted, solve, kept)[0]
 
 
 def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models along their path, by proximal Newton steps."""
     xp, first = namespace(problems), problems.models[0]
-    own = Fold.of(problems, problems.training(fold))
-    untied = _tie_breaker(problems, own)
+    train = Fold.of(problems, problems.training(fold))
+    untied = _tie_breaker(problems, train)
 
     def solve(objective: LinearObjective, start: Array, memory: None) -> _Solved:
         last = working_set.minimize(objective, start)
         return untied(objective, last), last.status, last.steps, memory
 
     if problems.confined or first.family.least_squares or not is_factorable(problems.design):
-        return _walk(problems, own, wanted, solve, None)[0]
+        return _walk(problems, train, wanted, solve, None)[0]
     indices, d = problems.models.indices, problems.design.shape[1]
 
     def separated_by(kept: Array) -> Array:
@@ -259,20 +252,20 @@ def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResult
 
     def loose(fit: tuple[Array, Array]) -> Array:
         model = problems.models[fit[0]]
-        held = own.penalty(model).held(fit[1][None])[0, :, 1:].any(axis=0)
+        held = xp.any(train.penalty(model).held(fit[1][None])[0, :, 1:], axis=0)
         return separation.open_columns(model, held, problems.data.weight.dtype)
 
     if first.family.shift_invariant and first.penalty.restricts and not first.penalty.blocks():
         # A softmax can shift all its classes away from a bound, so the verdict needs no fit.
         separated = separated_by(loop_map(lambda i: problems.models[i].unconfined(d), indices))
-        found, _ = _walk(problems, own, wanted & ~separated, solve, None)
+        fits, _ = _walk(problems, train, wanted & ~separated, solve, None)
     else:
-        found, theta = _walk(problems, own, wanted, solve, None)
+        fits, theta = _walk(problems, train, wanted, solve, None)
         separated = separated_by(loop_map(loose, (indices, theta)))
-    return found._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), found.status))
+    return fits._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), fits.status))
 
 
-def _tie_breaker(problems: Problems, own: Fold) -> Callable[[LinearObjective, State], Array]:
+def _tie_breaker(problems: Problems, train: Fold) -> Callable[[LinearObjective, State], Array]:
     """Ties end as they do on the shared routes, since held-out rows may decide a fit's route."""
     design, model = problems.design, problems.models.stacked
     shared = design.shape[1] < working_set.LARGEST_HESSIAN and (
@@ -280,7 +273,7 @@ def _tie_breaker(problems: Problems, own: Fold) -> Callable[[LinearObjective, St
     )
     if not (shared and model.penalty.piecewise_linear):
         return lambda objective, last: last.theta
-    xp, rows, scaling = namespace(own), own.rows, own.scaling
+    xp, rows, scaling = namespace(train), train.rows, train.scaling
     gram, factors = rows.design.gram(rows.weight), Factors()
     norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
     free = prepend_intercept(model.intercept, scaling.varies)
@@ -289,43 +282,31 @@ def _tie_breaker(problems: Problems, own: Fold) -> Callable[[LinearObjective, St
     def untied(objective: LinearObjective, last: State) -> Array:
         point = objective.at(last.theta, last.z)
         scales = Scales.at(objective, point)
-        geometry = ties.Geometry(
-            Hessians(gram[None]), objective.free, norm, scales.curvature, factors
-        )
+        hessian, penalty = Hessians(gram[None]), objective.penalty
+        geometry = ties.Geometry(hessian, objective.free, norm, scales.curvature, factors)
         tolerance = scales.kkt_tolerance(point.theta, point.squares)
-        theta, sound = ties.least_norm(
-            geometry, objective.penalty, last.theta, point.gradient, tolerance
-        )
-        return xp.where(sound[0], theta, last.theta)
+        return ties.least_norm(geometry, penalty, last.theta, point.gradient, tolerance)[0]
 
     return lambda objective, last: cond(unique, lambda: last.theta, lambda: untied(objective, last))
 
 
 def _walk(
-    problems: Problems,
-    own: Fold,
-    wanted: Array,
-    solve: Callable[..., _Solved],
-    memory: Preconditioner | None,
+    problems: Problems, train: Fold, wanted: Array, solve: Callable[..., _Solved], memory: _Memory
 ) -> tuple[FitResults, Array]:
     """The fits along the models' path, and their working coefficients."""
     xp, first = namespace(problems), problems.models[0]
-    zeros = xp.zeros((1, first.family.outputs, own.rows.design.shape[1]), own.total.dtype)
+    zeros = xp.zeros((1, first.family.outputs, train.rows.design.shape[1]), train.total.dtype)
 
-    def of_model(
-        index: Array, _: ScaledPenalty, start: Array, memory: Preconditioner | None
-    ) -> Any:
+    def of_model(index: Array, _: ScaledPenalty, start: Array, memory: _Memory) -> tuple:
         theta, status, steps, memory = cond(
-            wanted[index] & ~own.is_settled(first),
-            lambda: solve(own.objective(problems.models[index]), start, memory),
+            wanted[index] & ~train.is_settled(first),
+            lambda: solve(train.objective(problems.models[index]), start, memory),
             lambda: (zeros, xp.int32(0), xp.int32(0), memory),
         )
         return xp.where(status == 0, theta, 0), memory, (theta[0], status, steps)
 
     def penalty_of(index: Array) -> ScaledPenalty:
-        return own.penalty(problems.models[index])
+        return train.penalty(problems.models[index])
 
-    fits = along_path(problems, penalty_of, of_model, zeros, memory, wanted)
-    found = own.found(first, fits[0], fits[1], fits[2], 0)
-    blank = FitResults.blank(problems, ())
-    return jax.tree.map(lambda new, like: new.astype(like.dtype), found, blank), fits[0]
+    theta, status, steps = along_path(problems, penalty_of, of_model, zeros, memory, wanted)
+    return train.results(first, theta, status, steps, 0), theta

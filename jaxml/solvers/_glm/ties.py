@@ -9,14 +9,14 @@ from typing import NamedTuple
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.factors import Factors, references
 from jaxml._math import linalg, subsets
-from jaxml._math.arrays import Array, cond, fori_loop, namespace
+from jaxml._math.arrays import Array, Numeric, cond, fori_loop, namespace
 from jaxml._objective.hessians import Hessians, on_free
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._bounds import Bounds
 from jaxml.penalties._penalty import Penalty
 from jaxml.solvers._glm import quadratic
-from jaxml.solvers._glm.quadratic import Quadratic
+from jaxml.solvers._glm.quadratic import Quadratic, dot
 
 # The least eigenvalue of a Gram matrix with a unit diagonal that is not 0, by bytes per number.
 _SINGULAR = {4: 1e-4, 8: 1e-8}
@@ -42,24 +42,19 @@ class Geometry(NamedTuple):
     factors: subsets.Factors
 
 
-def is_unique(factors: Factors, penalty: Penalty, gram: Array, free: Array, ridge: Array) -> Array:
+def is_unique(
+    factors: Factors, penalty: Penalty, gram: Array, free: Array, ridge: Numeric
+) -> Array:
     """Whether a fold's columns are far enough from collinear to allow one optimum alone.
 
     A factor's levels may still shift together where that is no tie: a curved penalty such as the
     group lasso has one best shift, and `factors.untied` sets that of a lasso.
 
-    Args:
-        factors: The design's.
-        penalty: Any of the models'.
-        gram: The fold's Gram matrix, shape `(p, p)`.
-        free: The coefficients that are fitted, shape `(p,)`.
-        ridge: The weakest of the models' ridges, on the scale of `gram`.
+    `gram` has shape `(p, p)`, and `ridge` is the weakest of the models', on the same scale.
     """
     curved = not penalty.piecewise_linear
-    shifting = tuple(
-        f._replace(referenced=not f.referenced and (f.tied or curved)) for f in factors
-    )
-    free = free & ~prepend_intercept(False, references(shifting, free[1:]))
+    shifting = [f._replace(referenced=not f.referenced and (f.tied or curved)) for f in factors]
+    free = free & ~prepend_intercept(False, references(tuple(shifting), free[1:]))
     margin = ridge - _SINGULAR[gram.dtype.itemsize] * gram.diagonal()
     return linalg.is_positive_definite(on_free(gram, margin, free))
 
@@ -70,7 +65,7 @@ def least_norm(
     """The optimum of least norm, given any other and the `tolerance` of its gradient.
 
     Returns:
-        The coefficients, and false where the columns are nearly collinear but not quite.
+        The coefficients, and true. Where columns are only nearly collinear, `theta` and false.
     """
     xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], penalty.blocks.dense()
     gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
@@ -86,15 +81,12 @@ def least_norm(
     def toward_null(_: Array, part: Array) -> Array:
         return gram.solve(damping, small * norm * part, free, factors)
 
-    def squares(a: Array, b: Array) -> Array:
-        return (a * b).sum(axis=(1, 2), keepdims=True)
-
     def seen(move: Array) -> Array:
         return gram.times(move) + ridge * move
 
     # Each solve shrinks all but the part of the coefficients that the rows cannot see.
     null = fori_loop(0, 3, toward_null, theta)
-    noise = _NOISE * small * xp.sqrt(squares(theta, norm * theta))
+    noise = _NOISE * small * xp.sqrt(dot(theta, norm * theta))
     nearest = theta - xp.where((abs(null) * xp.sqrt(norm) > noise) | (norm == 0), null, 0)
     inside = xp.clip(nearest, low, high)
     blocked = (inside != nearest).any(axis=(1, 2), keepdims=True)
@@ -108,12 +100,12 @@ def least_norm(
         problem = Quadratic(gram.times, diagonal, gram, inside, slope, free & blocked, factors)
         point = quadratic.minimize(problem, box, small * noise * xp.sqrt(norm + diagonal) / 10)
         off_kinks = free & blocked & (low < point) & (point < high)
-        return xp.clip(
-            point - gram.solve(damping, seen(point - theta), off_kinks, factors), low, high
-        )
+        point = point - gram.solve(damping, seen(point - theta), off_kinks, factors)
+        return xp.clip(point, low, high)
 
     new = cond(blocked.any(), within_face, lambda: inside)
     # What is left of a coefficient that the tie takes to a kink is rounding.
     for end in low, high:
         new = xp.where((new != theta) & (abs(new - end) * xp.sqrt(norm) < noise), end, new)
-    return new, (squares(new - theta, seen(new - theta)) <= (3 * noise) ** 2)[:, 0, 0]
+    sound = dot(new - theta, seen(new - theta)) <= (3 * noise) ** 2
+    return xp.where(sound, new, theta), sound[:, 0, 0]

@@ -10,9 +10,9 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, added, cond, namespace, on_largest
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm import conjugate_gradients, newton
-from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.newton import Proposal, State
 from jaxml.solvers._glm.optimality import Scales, check_optimality, last_step
 from jaxml.solvers._glm.problem import FEW_TERMS
 
@@ -26,26 +26,26 @@ _FORCING = 0.03
 def minimize(
     objective: LinearObjective, start: Array, gram: Callable[[Array], Array] | None
 ) -> State:
-    """Minimises over the coefficients of standardised columns.
+    """Truncated Newton's method, over the coefficients of standardised columns.
 
     For least squares, `gram` multiplies by the design's Gram matrix.
     """
     xp, rows, penalty, free = namespace(start), objective.rows, objective.penalty, objective.free
 
-    def hessian_at(point: Point) -> Callable[[Array], Array]:
+    def hessian_at(point: Evaluation) -> Callable[[Array], Array]:
         if gram is None:
             return objective.hessian_product(point.curvature)
         return lambda vectors: gram(vectors[0].T).T[None] + penalty.gradient(vectors)
 
-    def propose(point: Point, diagonal: Array) -> Step:
+    def propose(point: Evaluation, diagonal: Array) -> Proposal:
         tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
-        optimal = check_optimality(abs(point.gradient), tolerance, free)[0]
+        optimal = check_optimality(xp.abs(point.gradient), tolerance, free)[0]
         if gram is None:
             diagonal = cond(diagonal.any(), lambda: diagonal, lambda: point.curvature.squares(rows))
 
         def solved() -> tuple[Array, Array]:
             scale = 1 / (diagonal + penalty.ridge + penalty.blocks.diagonal()[None, None] + ~free)
-            excess = xp.where(free, abs(point.gradient) / tolerance, 0).max()
+            excess = xp.where(free, xp.abs(point.gradient) / tolerance, 0).max()
             share = xp.maximum(_AIM / excess, _FORCING * (gram is None))
             step = conjugate_gradients.newton_step(
                 objective, point.gradient, hessian_at(point), lambda vectors: vectors * scale, share
@@ -54,7 +54,7 @@ def minimize(
 
         step, move = cond(optimal, lambda: (xp.zeros_like(start), xp.zeros_like(point.z)), solved)
         status = newton.status_of((optimal, Status.CONVERGED))
-        return Step(point.theta + step, move, status, diagonal)
+        return Proposal(point.theta + step, move, status, diagonal)
 
     diagonal = xp.zeros_like(start) if gram is None else xp.ones_like(start)
     return newton.minimize(objective, propose, start, diagonal, _MAX_STEPS)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jaxml._math.arrays import Array
 from jaxml._math.order_statistics import typical_size, weighted_quantile
 from jaxml._objective.linear import LinearObjective
 from jaxml._objective.rows import Rows
@@ -14,26 +15,17 @@ from jaxml.solvers._implicit import at_fixed_point
 
 
 def at_vertex(
-    objective: LinearObjective, theta: Callable[[jax.Array], jax.Array], free: jax.Array, rows: Rows
-) -> jax.Array:
+    objective: LinearObjective, theta: Callable[[Array], Array], free: Array, rows: Rows
+) -> Array:
     """A step of 0 from the optimum, with its derivatives. They are NaN unless it is the only one.
 
     The multipliers of the rows on the kink are a linear function of their columns, so there are as
     many unknowns for those as there are coefficients.
 
-    Args:
-        objective: The fit's.
-        theta: The objective's coefficients after a step.
-        free: The entries of a step that may move.
-        rows: With the design whose coefficients a step changes.
+    `theta` gives the objective's coefficients after a step in the `free` ones of `rows.design`.
     """
-    free, constant, design, y, weight = (
-        free[0],
-        jax.lax.stop_gradient,
-        rows.design,
-        rows.y[0],
-        rows.weight,
-    )
+    design, y, weight = rows.design, rows.y[0], rows.weight
+    free, constant = free[0], jax.lax.stop_gradient
     zero, eps = jnp.zeros(len(free), weight.dtype), jnp.finfo(weight.dtype).eps
     first, share = objective.predictor(theta(zero[None]))[0, 0] - y, weight / weight.sum()
     spread = typical_size(y - weighted_quantile(y, share, 0.5), share)
@@ -49,10 +41,10 @@ def at_vertex(
     below, above = objective.family.slopes()
     slope = jnp.where(active > 0, 0, jnp.where(first < 0, below, above))
 
-    def penalty(step: jax.Array) -> jax.Array:
+    def penalty(step: Array) -> Array:
         return objective.penalty.value(theta(step[None]))[0]
 
-    def conditions(step: jax.Array, multipliers: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def conditions(step: Array, multipliers: Array) -> tuple[Array, Array]:
         step, inside = step * unit, step
         forces = weight * slope / total + active * fixed.times((multipliers * free)[:, None])[:, 0]
         gradient = design.transpose_times(forces[:, None])[:, 0] + jax.grad(penalty)(step) / total
@@ -60,12 +52,13 @@ def at_vertex(
         held = fixed.transpose_times(residual[:, None])[:, 0] * free / unit
         return jnp.where(free, gradient, inside), held + null @ multipliers
 
-    def advance(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def advance(state: tuple[Array, ...]) -> tuple[Array, ...]:
         return jax.tree.map(jnp.subtract, state, conditions(*state))
 
     unbalanced = constant(conditions(zero, zero)[0])
     curvature = constant(jax.hessian(penalty)(zero)) * both * (unit / total)
     unique = jnp.linalg.eigvalsh(null @ curvature @ null + inverse @ gram + jnp.diag(~free))[0]
     sound = (unique > 100 * eps) & (jnp.abs(null @ unbalanced).max() < eps**0.25 / 10)
-    step = at_fixed_point(advance, (zero, -inverse @ unbalanced))[0]
+    start: tuple[Array, ...] = (zero, -inverse @ unbalanced)
+    step = at_fixed_point(advance, start)[0]
     return undefined_unless(sound, step * unit)[None]

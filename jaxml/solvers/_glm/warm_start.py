@@ -8,12 +8,12 @@ from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, cond, namespace
 from jaxml._objective.hessians import Curvature, Hessians
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
 from jaxml.solvers._glm import newton, quadratic
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
-from jaxml.solvers._glm.newton import Step
+from jaxml.solvers._glm.newton import Proposal
 from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.quadratic import Quadratic
@@ -53,7 +53,7 @@ def _typical(statistics: FoldStatistics) -> FoldStatistics:
     count = varies.sum(axis=0, keepdims=True, dtype=statistics.unit.dtype)
     unit = xp.where(count > 0, (statistics.unit * varies).sum(axis=0, keepdims=True) / count, 1)
     total, column = (a.mean(axis=0, keepdims=True) for a in (statistics.total, statistics.column))
-    free = statistics.free.any(axis=0, keepdims=True)
+    free = xp.any(statistics.free, axis=0, keepdims=True)
     return statistics._replace(total=total, free=free, column=column, unit=unit)
 
 
@@ -84,11 +84,11 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmS
         family = problems.models[index].family_on(rows.y, rows.weight)
         objective = LinearObjective(family, rows, penalty, free, typical.column)
 
-        def propose(point: Point, cache: _Cache) -> Step:
+        def propose(point: Evaluation, cache: _Cache) -> Proposal:
             cache = refreshed(cache, point.curvature, objective)
             hessian = Hessians(cache.mass * cache.matrices)
             problem = Quadratic.of(hessian, point.theta, point.gradient, free)
-            tolerance = None
+            tolerance: Array | float = 0  # A smooth penalty's step is exact.
             if not penalty.smooth:
                 tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
             theta = without_shift(quadratic.minimize(problem, penalty, tolerance), objective.family)
@@ -96,7 +96,7 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmS
             move = rows.times(step)
             near = (step * hessian.times(step)).sum() < _NEAR**2 * cache.mass
             near &= newton.reach(objective, move, point.z) < _NEAREST
-            return Step(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
+            return Proposal(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
 
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
         last = newton.minimize(objective, propose, start, cache, limit)

@@ -17,6 +17,7 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, put
 from jaxml._math.subsets import solve_subsets
 from jaxml._objective.model import PenalizedLoss
+from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
 
 
@@ -40,40 +41,25 @@ class Basis(NamedTuple):
     least_squares: Array
 
 
-class Columns(NamedTuple):
-    """One fit's rows.
-
-    Attributes:
-        design: A column of ones, then the standardised columns.
-        share: Row weights that sum to 1.
-        targets: Shape `(n, t)`, where `t` may be 0.
-        eps: The relative rounding of the data as they were given.
-    """
-
-    design: Design
-    scaling: Scaling
-    share: Array
-    targets: Array
-    eps: float
-
-
-# From each coefficient's ridge, on the scale of `share`, the columns to keep if not all, and the
+# From each coefficient's ridge, on the weights' scale, the columns to keep if not all, and the
 # penalty's form if it has one.
 Whitener = Callable[[Array, Array | None, Array | None], Basis]
 
 
-def whitener(model: PenalizedLoss, columns: Columns) -> Whitener:
-    """Does the work that all the models share on these rows."""
-    n, p = columns.design.shape
-    if not columns.design.can_be_dense:
-        return _from_gram(model, columns)
-    return (_wide if p - 1 > n and not model.penalty.blocks() else _tall)(model, columns)
+def whitener(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
+    """Does the work that all the models share on standardised rows whose weights sum to 1.
+
+    `eps` is the relative rounding of the data as they were given.
+    """
+    (n, p), y = rows.design.shape, rows.y if model.family.least_squares else rows.y[:0]
+    method = _wide if p - 1 > n and not model.penalty.blocks() else _tall
+    method = method if rows.design.can_be_dense else _from_gram
+    return method(model, rows._replace(y=y.astype(rows.weight.dtype)), scaling, eps)
 
 
 def _free(model: PenalizedLoss, scaling: Scaling, kept: Array | None) -> Array:
-    return prepend_intercept(
-        model.intercept, scaling.varies if kept is None else scaling.varies & kept
-    )
+    varies = scaling.varies if kept is None else scaling.varies & kept
+    return prepend_intercept(model.intercept, varies)
 
 
 class _Axes(NamedTuple):
@@ -121,7 +107,8 @@ class _Axes(NamedTuple):
         Scaled by what is left after, a direction that nothing determines would be all rounding.
         """
         if self.vectors is not None:
-            sizes = namespace(sizes).hypot(sizes @ abs(self.vectors), self.root.diagonal())
+            xp = namespace(self, sizes)
+            sizes = xp.hypot(sizes @ xp.abs(self.vectors), self.root.diagonal())
         return sizes + (sizes == 0)
 
     def coefficients(self, columns: Array) -> Array:
@@ -129,9 +116,9 @@ class _Axes(NamedTuple):
         return columns if self.vectors is None else self.vectors @ columns
 
 
-def _from_gram(model: PenalizedLoss, columns: Columns) -> Whitener:
-    """It tells a combination of columns from 0 with half the digits that QR would."""
-    design, scaling, share, targets, eps = columns
+def _from_gram(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
+    """A Gram matrix tells a combination of columns from 0 with half the digits that QR would."""
+    design, targets, share = rows.design, rows.y.T, rows.weight
     xp, gram = namespace(share), design.gram(share)
     cross = design.transpose_times(share[:, None] * targets).T
     floor = max(100 * len(gram) ** 0.5 * float(np.finfo(share.dtype).eps), (10 * eps) ** 2)
@@ -158,15 +145,13 @@ def _from_gram(model: PenalizedLoss, columns: Columns) -> Whitener:
     return basis
 
 
-def _tall(model: PenalizedLoss, columns: Columns) -> Whitener:
-    _, scaling, share, targets, eps = columns
-    xp, design = namespace(share), columns.design.dense()
-    p = design.shape[1]
+def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
+    design, targets, share = rows.design.dense(), rows.y.T, rows.weight
+    xp, p = namespace(share), design.shape[1]
     factor = _triangle(xp.sqrt(share)[:, None] * xp.hstack([design, targets]))
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-    rounding = prepend_intercept(
-        0, xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0)
-    )
+    rounding = xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0)
+    rounding = xp.abs(prepend_intercept(0, rounding))
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free = _free(model, scaling, kept)
@@ -177,8 +162,8 @@ def _tall(model: PenalizedLoss, columns: Columns) -> Whitener:
         left, singular, right = linalg.svd(stacked / norm[None])
         along = right.T / norm[:, None]
         whole = axes.coefficients(along)
-        noise = xp.minimum(abs(rounding) @ abs(whole), 1e-2)
-        live = singular > _noise(eps, len(share), p) * singular[0] + abs(right) @ axes.errors
+        noise = xp.minimum(rounding @ xp.abs(whole), 1e-2)
+        live = singular > _noise(eps, len(share), p) * singular[0] + xp.abs(right) @ axes.errors
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], whole, 0)
         stretch = xp.where(live, 1 / singular, 0)[None]
@@ -200,9 +185,8 @@ def _triangle(matrix: Array) -> Array:
     if (mesh := devices.current(devices.ROWS)) is not None:
         split, outer = jax.P(devices.ROWS), jax.sharding.get_abstract_mesh()
         options: Any = {"mesh": outer if outer.manual_axes else mesh, "axis_names": {devices.ROWS}}
-        matrix = jax.shard_map(
-            factorise, in_specs=split, out_specs=split, check_vma=False, **options
-        )(matrix)
+        options |= {"in_specs": split, "out_specs": split, "check_vma": False}
+        matrix = jax.shard_map(factorise, **options)(matrix)
     return factorise(matrix)
 
 
@@ -213,7 +197,7 @@ def _least_norm(
     if _are_alike(model, scaling):
         return to_theta
     xp, eps = namespace(directions), float(np.finfo(directions.dtype).eps)
-    null = xp.where(~live[None] & (abs(directions) > 100 * eps), directions, 0)
+    null = xp.where(~live[None] & (xp.abs(directions) > 100 * eps), directions, 0)
     metric = prepend_intercept(0, scaling.metric(model.standardize))
     weighted = xp.where(null != 0, metric[:, None] * null, 0)
     gram, slopes = null.T @ weighted, weighted.T @ to_theta
@@ -227,10 +211,9 @@ def _are_alike(model: PenalizedLoss, scaling: Scaling) -> bool:
     return model.standardize and not np.ndim(scaling.levels)
 
 
-def _wide(model: PenalizedLoss, columns: Columns) -> Whitener:
+def _wide(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
     """The solution lies in the span of the rows, so `n` coordinates do in place of `d`."""
-    _, scaling, share, targets, eps = columns
-    values = columns.design.dense()[:, 1:]
+    values, targets, share = rows.design.dense()[:, 1:], rows.y.T, rows.weight
     xp, (n, d) = namespace(values), values.shape
     metric = scaling.metric(model.standardize)
     drift = model.intercept * (share @ values)
@@ -245,14 +228,13 @@ def _wide(model: PenalizedLoss, columns: Columns) -> Whitener:
         projected = values @ directions
         singular = xp.sqrt(share @ projected**2)
         # Each direction has its own level of rounding, which a far larger one does not raise.
-        live = (
-            singular > _noise(eps, d, n) * xp.linalg.norm(directions, axis=0) * max(1, d / n) ** 0.5
-        )
+        noise = _noise(eps, d, n) * xp.linalg.norm(directions, axis=0)
+        live = singular > noise * max(1, d / n) ** 0.5
         return singular, live, xp.vstack([-drift @ directions, directions]), projected
 
     uniform = None if np.ndim(model.penalty.confines()) else decompose(metric, scaling.varies)
 
-    def basis(ridge: Array, kept: Array | None, form: None) -> Basis:
+    def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         kept = scaling.varies if kept is None else scaling.varies & kept
         level = xp.where(kept, ridge / metric, 0).max()
         floor = float(np.finfo(share.dtype).eps) ** 1.5
@@ -260,20 +242,13 @@ def _wide(model: PenalizedLoss, columns: Columns) -> Whitener:
         singular, live, directions, projected = uniform or decompose(relative, kept)
         shrink = xp.where(live, (singular**2 + level) ** -0.5, 0)
         design = prepend_intercept(float(model.intercept), projected * shrink[None])
-        to_theta = put(
-            prepend_intercept(0, directions * shrink[None]), (0, 0), float(model.intercept)
-        )
+        to_theta = prepend_intercept(0, directions * shrink[None])
+        to_theta = put(to_theta, (0, 0), float(model.intercept))
         penalty = xp.diag(prepend_intercept(0, level * shrink**2))
         deficiency = (level == 0) * (kept.sum() - live.sum())
         fitted = (share[:, None] * targets).T @ design
-        return Basis(
-            Dense(design),
-            to_theta,
-            penalty,
-            prepend_intercept(model.intercept, live),
-            deficiency,
-            fitted,
-        )
+        live = prepend_intercept(model.intercept, live)
+        return Basis(Dense(design), to_theta, penalty, live, deficiency, fitted)
 
     return basis
 

@@ -7,16 +7,16 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._data.designs import Design
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, namespace, while_loop
+from jaxml._math.arrays import Array, Flag, cond, namespace, while_loop
 from jaxml._objective.hessians import Curvature, Hessians
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm import conjugate_gradients, newton, separation
-from jaxml.solvers._glm.hessians import LARGEST_COUPLED, anchored
-from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.hessians import LARGEST_COUPLED, anchored, jittered_step
+from jaxml.solvers._glm.newton import Proposal, State
 from jaxml.solvers._glm.optimality import is_stationary
 from jaxml.solvers._glm.whiten import Basis
 
@@ -35,26 +35,23 @@ class _Run(NamedTuple):
 
     axes: Array
     last: State
-    count: Array
+    restarts: Array
     again: Array
 
 
-def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> State:
-    """Minimises over the coordinates of a basis, in which the first Hessian is about the identity.
+def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> State:
+    """Newton's method in a basis in which the first Hessian is about the identity.
 
     The last Hessian may be far from that, as when an outlier has stopped mattering. If rounding
     then hides some direction's curvature, the method goes on in coordinates that show it.
 
-    Args:
-        family: The loss.
-        rows: Their offsets hold the first intercepts, which are `-inf` for an absent class.
-        basis: The coordinates.
-        unpenalised: Whether there is no ridge at all, so that the classes may be separated.
+    The rows' offsets hold the first intercepts, which are `-inf` for an absent class. Only a fit
+    that is `unpenalised`, with no ridge at all, is searched for separated classes.
     """
     xp, dtype = namespace(basis), rows.weight.dtype
     outputs, r, eps = family.outputs, len(basis.live), float(np.finfo(dtype).eps)
     searched = outputs * r <= _LARGEST_SEARCH
-    tie = _TIE[dtype.itemsize] * xp.maximum(1, abs(basis.to_theta).max() / 30)
+    tie = _TIE[dtype.itemsize] * xp.maximum(1, xp.abs(basis.to_theta).max() / 30)
     tie = tie if searched else xp.maximum(tie, _TIE_WITHOUT_SEARCH)
 
     def objective_in(design: Design, ridge: Array) -> LinearObjective:
@@ -71,7 +68,7 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
         return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
 
     def run(state: _Run) -> _Run:
-        axes, first = state.axes, state.count == 0
+        axes, first = state.axes, state.restarts == 0
         design, ridge = cond(
             first,
             lambda: (basis.design, basis.ridge),
@@ -81,34 +78,33 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Array) -> St
         last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
         curvature = Curvature.at(family, objective.rows, last.z)
         ended = last.status == int(Status.NO_OPTIMUM)
+
+        def is_separated() -> Array:
+            hessian = _hessian(objective, curvature)
+            return separation.is_separated(objective, last.theta, hessian, tie)
+
         if searched:
-            ended = cond(
-                unpenalised & first & ~ended,
-                lambda: separation.is_separated(
-                    objective, last.theta, _hessian(objective, curvature), tie
-                ),
-                lambda: ended,
-            )
+            ended = cond(unpenalised & first & ~ended, is_separated, lambda: ended)
         status = xp.where(ended, np.int32(Status.NO_OPTIMUM), last.status)
         last = last._replace(status=status, steps=last.steps + state.last.steps)
         weight = rows.weight * curvature.diagonal.mean(axis=0)
         gram = objective.rows.design.gram(weight) + ridge + xp.diag(~basis.live)
         hidden = ~linalg.is_positive_definite(gram - 100 * eps * xp.eye(r, dtype=dtype))
-        again = hidden & (status <= int(Status.STALLED)) & (state.count < _MOST_RESTARTS)
+        again = hidden & (status <= int(Status.STALLED)) & (state.restarts < _MOST_RESTARTS)
 
         def turned() -> _Run:
             # Coordinates that are not live must stay apart from the others.
             apart = xp.diag(xp.where(basis.live, 0, 10 * gram.trace()))
-            vectors = linalg.eigh(gram + apart)[1][
-                :, xp.argsort(xp.argsort(~basis.live, stable=True))
-            ]
+            order = xp.argsort(xp.argsort(~basis.live, stable=True))
+            vectors = linalg.eigh(gram + apart)[1][:, order]
             sizes = design.transformed(vectors).squares(weight[:, None])[:, 0]
             sizes = sizes + xp.vecdot(vectors.T, vectors.T @ ridge)
             scale = xp.where(basis.live, xp.maximum(sizes, 100 * eps) ** -0.5, 1)[None]
             theta = last.theta @ vectors / scale[None]
-            return _Run(axes @ vectors * scale, last._replace(theta=theta), state.count + 1, again)
+            moved = last._replace(theta=theta)
+            return _Run(axes @ vectors * scale, moved, state.restarts + 1, again)
 
-        return cond(again, turned, lambda: _Run(axes, last, state.count + 1, again))
+        return cond(again, turned, lambda: _Run(axes, last, state.restarts + 1, again))
 
     zeros, count = xp.zeros((1, outputs, r), dtype), xp.int32(0)
     z = xp.zeros((1, outputs, len(rows.weight)), dtype)
@@ -126,11 +122,11 @@ def _hessian(objective: LinearObjective, curvature: Curvature) -> Hessians:
 
 
 def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> State:
-    """It stops at a step that proves separation, unless `tie` is None or NaN."""
+    """Newton's method, ending at a step that proves separation unless `tie` is None or NaN."""
     xp, family, (_, outputs, r) = namespace(start), objective.family, start.shape
     eps = float(np.finfo(start.dtype).eps)
 
-    def iterative(point: Point) -> Array:
+    def iterative(point: Evaluation) -> Array:
         """Newton's step for many outputs, preconditioned by the Hessian's diagonal."""
         product, ridge = objective.hessian_product(point.curvature), objective.penalty.blocks
         diagonal = point.curvature.squares(objective.rows) + ridge.diagonal()[None, None] + eps
@@ -138,14 +134,12 @@ def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> Stat
             objective, point.gradient, lambda v: product(v) + eps * v, lambda v: v / diagonal, 1e-3
         ).step
 
-    def direction(point: Point) -> Array:
+    def direction(point: Evaluation) -> Array:
         if outputs > 1 and outputs * r > LARGEST_COUPLED and not family.least_squares:
             return iterative(point)
-        hessian = _hessian(objective, point.curvature)
-        jitter = 4 * r**0.5 * eps * hessian.matrices.max(keepdims=True)
-        return -hessian.solve(jitter, point.gradient, objective.free)
+        return jittered_step(_hessian(objective, point.curvature), point.gradient, objective.free)
 
-    def propose(point: Point, last_reach: Array) -> Step:
+    def propose(point: Evaluation, last_reach: Array) -> Proposal:
         optimal = is_stationary(objective, point)
         # The factors gave least squares more digits than a step with its gradient could.
         exact = optimal & family.least_squares
@@ -159,6 +153,6 @@ def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> Stat
                 flat, lambda: separation.falls_for_ever(objective, move, tie), lambda: flat
             )
             outcomes.insert(0, (endless, Status.NO_OPTIMUM))
-        return Step(point.theta + step, move, newton.status_of(*outcomes), reach)
+        return Proposal(point.theta + step, move, newton.status_of(*outcomes), reach)
 
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)

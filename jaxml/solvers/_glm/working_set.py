@@ -9,10 +9,10 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._math.arrays import Array, cond, namespace, on_largest, put
 from jaxml._objective.hessians import Hessians
-from jaxml._objective.linear import LinearObjective, Point
+from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm import newton, quadratic
 from jaxml.solvers._glm.hessians import resolves_blocks
-from jaxml.solvers._glm.newton import State, Step
+from jaxml.solvers._glm.newton import Proposal, State
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.quadratic import Quadratic
 
@@ -22,7 +22,7 @@ _LEAST_ENTERING = 32
 
 
 def minimize(objective: LinearObjective, start: Array) -> State:
-    """Minimises over the coefficients of standardised columns."""
+    """Proximal Newton's method on working sets, over the coefficients of standardised columns."""
     family, rows, penalty, free = objective[:4]
     xp, (n, p), outputs = namespace(start), rows.design.shape, family.outputs
     strictness = STRICTNESS[start.dtype.itemsize]
@@ -30,7 +30,7 @@ def minimize(objective: LinearObjective, start: Array) -> State:
     most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
     most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if penalty.unscaled.separable else p)
 
-    def on_columns(index: Array, point: Point, tolerance: Array) -> tuple[Array, Array]:
+    def on_columns(index: Array, point: Evaluation, tolerance: Array) -> tuple[Array, Array]:
         some = rows._replace(design=rows.design.columns(index))
         if family.least_squares:
             hessian = Hessians(some.design.gram(rows.weight)[None])
@@ -42,22 +42,21 @@ def minimize(objective: LinearObjective, start: Array) -> State:
         theta = quadratic.minimize(problem, restricted, tolerance[..., index])
         return put(point.theta, np.s_[..., index], theta), some.times(theta - problem.origin)
 
-    def on_all(point: Point, tolerance: Array, diagonal: Array) -> tuple[Array, Array]:
+    def on_all(point: Evaluation, tolerance: Array, diagonal: Array) -> tuple[Array, Array]:
         product = point.curvature.product(rows)
         problem = Quadratic(product, diagonal, None, point.theta, point.gradient, free)
         theta = quadratic.minimize(problem, penalty, tolerance)
         return theta, rows.times(theta - point.theta)
 
-    def propose(point: Point, last_error: Array) -> Step:
+    def propose(point: Evaluation, last_error: Array) -> Proposal:
         scales = Scales.at(objective, point)
         diagonal = scales.total * scales.curvature * scales.column**2
         violation = penalty.violation(point.theta, point.gradient, penalty.rates(diagonal))
         strict = scales.kkt_tolerance(point.theta, point.squares, strictness)
         excess = xp.where(free & (violation != 0), violation / strict, 0)
         error, broken = excess.max(), xp.isnan(excess).any()
-        optimal = check_optimality(
-            violation, scales.kkt_tolerance(point.theta, point.squares), free
-        )[0]
+        allowed = scales.kkt_tolerance(point.theta, point.squares)
+        optimal = check_optimality(violation, allowed, free)[0]
         done = optimal & ((error <= 1) | (error > last_error / 2))
 
         def solved() -> tuple[Array, Array]:
@@ -75,28 +74,24 @@ def minimize(objective: LinearObjective, start: Array) -> State:
             steepness = abs(point.gradient[0]).max(axis=0) / penalised_unit
             # The largest coefficients are least likely to leave, so their factor comes first.
             size = abs(point.theta[0]).max(axis=0)
-            keys = xp.where(
-                urgency > 1, 2 - 1 / urgency, steepness / xp.maximum(steepness.max(), 1e-30)
-            )
+            steepness = steepness / xp.maximum(steepness.max(), 1e-30)
+            keys = xp.where(urgency > 1, 2 - 1 / urgency, steepness)
             keys = put(xp.where(used, 3 + size / xp.maximum(size.max(), 1e-30), keys), 0, 5)
 
             def on_some() -> tuple[Array, Array]:
                 size = xp.minimum(count + _LEAST_ENTERING // 2, most)
-                return on_largest(
-                    lambda index: on_columns(index, point, tolerance), keys, size, most
-                )
+                return on_largest(lambda i: on_columns(i, point, tolerance), keys, size, most)
 
             if most == p:
                 return on_some()
             return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, tolerance, diagonal))
 
-        theta, move = cond(
-            stiff | done | broken, lambda: (point.theta, xp.zeros_like(point.z)), solved
-        )
+        stopped = stiff | done | broken
+        theta, move = cond(stopped, lambda: (point.theta, xp.zeros_like(point.z)), solved)
         status = newton.status_of(
             (stiff, Status.STALLED), (done, Status.CONVERGED), (broken, Status.DIVERGED)
         )
-        return Step(theta, move, status, error)
+        return Proposal(theta, move, status, error)
 
     penalised_unit = xp.concatenate([xp.ones(1, start.dtype), penalty.unit[0, 0]])
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)
