@@ -69,14 +69,14 @@ class Predictor(abc.ABC):
     kind: Kind
 
     @abc.abstractmethod
-    def predict(self, params: Any, inputs: Inputs) -> jax.Array:
+    def predict(self, params: Any, inputs: Inputs) -> Array:
         """The raw output for new rows."""
 
     def has_float32_params(self, params: Any) -> bool:
         """As for a `Model`."""
         return False
 
-    def present(self, raw: jax.Array) -> jax.Array:
+    def present(self, raw: Array) -> Array:
         """What `jm.predict` returns, given the raw output."""
         return raw if self.kind == "mean" else _mean(self.kind, raw)
 
@@ -208,11 +208,11 @@ class Bound(abc.ABC):
         """The parameters that were bound as `init`, or else the model's own first ones."""
         raise ValueError("This model has no objective that is a function of its parameters.")
 
-    def penalty(self, params: Any, data: Data) -> jax.Array:
+    def penalty(self, params: Any, data: Data) -> Array:
         """The negative log-prior, which may depend on the training rows' scale."""
         return jnp.zeros((), data.weight.dtype)
 
-    def objective(self, params: Any, data: Data) -> jax.Array:
+    def objective(self, params: Any, data: Data) -> Array:
         """The negative log-posterior."""
         data = data.masked()
         losses = self.evaluate(params, data)[1]
@@ -279,10 +279,10 @@ class RowWise(Bound):
         """The raw output of each row."""
 
     @abc.abstractmethod
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+    def losses(self, outputs: jax.Array, data: Data) -> Array:
         """The loss of each row, shape `(n,)`."""
 
-    def evaluate(self, params: Any, data: Data) -> tuple[Any, jax.Array]:
+    def evaluate(self, params: Any, data: Data) -> tuple[Any, Array]:
         outputs = self.outputs(params, data)
         return outputs, self.losses(outputs, data)
 

@@ -130,7 +130,7 @@ class Dense(Design):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.x.shape
+        return self.x.shape[0], self.x.shape[1]
 
     # Solvers keep the rows last, so these transposes cancel theirs.
     def times(self, coef: Array) -> Array:

@@ -55,7 +55,7 @@ class Encoding:
     width: int = static()
     levels: tuple[Levels, ...] = static(default=())
     factors: Factors = static(default=())
-    shares: Array = None
+    shares: Array | None = None
 
     @staticmethod
     def of(frame: Frame, inputs: Inputs) -> "Encoding":
@@ -149,12 +149,12 @@ class Encoding:
             return _sparse(frame.native, inputs)
         numbers, codes = self._split(frame)
         places = np.delete(np.arange(self.width), [each.place for each in self.levels])
-        numbers = Dense(finite(inputs.floats(numbers), frame, places, inputs))
+        dense = Dense(finite(inputs.floats(numbers), frame, places, inputs))
         if not self.levels:
-            return numbers
+            return dense
         starts, one = self.sizes.cumsum() - self.sizes, np.ones((), inputs.precision.dtype)
         rest = Categorical(codes, one, int(self.sizes.sum()), self.factors)
-        return SideBySide(numbers, starts[places].astype(np.int32), rest) if len(places) else rest
+        return SideBySide(dense, starts[places].astype(np.int32), rest) if len(places) else rest
 
     def unseen(self, frame: Frame) -> tuple[np.ndarray, list[str]]:
         """Where rows have a level with no term, and words for those that no training row had."""

@@ -12,7 +12,8 @@ _BLOCK = 2**17
 
 def differ(a: Array, b: Array) -> Array:
     """Whether values differ by more than a few float64 roundings, as `0.1 + 0.2` and 0.3 do not."""
-    return abs(a - b) > 4 * float(np.finfo(float).eps) * abs(b)
+    xp = namespace(a, b)
+    return xp.abs(a - b) > 4 * float(np.finfo(float).eps) * xp.abs(b)
 
 
 @frozen
@@ -29,8 +30,8 @@ class Scaling:
     center: Array
     scale: Array
     varies: Array
-    levels: Array = np.False_
-    held: Array = np.False_
+    levels: Array | np.bool_ = np.False_
+    held: Array | np.bool_ = np.False_
 
     @staticmethod
     def of(x: Array, weight: Array, intercept: bool) -> "Scaling":

@@ -60,7 +60,7 @@ class Scattered(Design):
         filled, present = pattern.transpose_times(xp.stack([share, counts], axis=1)).T
         full = present == counts.sum()
         center = intercept * self.transpose_times(share[:, None])[:, 0] / xp.where(full, filled, 1)
-        sizes = self._mapped(lambda values, _: abs(values)).transpose_times(share[:, None])[:, 0]
+        sizes = self._mapped(lambda values, _: xp.abs(values)).transpose_times(share[:, None])[:, 0]
         reach = stop_gradient(xp.where(sizes > 0, sizes / xp.where(sizes > 0, filled, 1), 1))
 
         far = float(info.max) ** 0.4

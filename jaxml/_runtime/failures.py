@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._input.checks import is_traced
+from jaxml._math.arrays import Array
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime.trees import is_float
@@ -65,7 +66,7 @@ def nan_if_invalid(valid: Any, tree: Any) -> Any:
 
 
 @jit
-def replaced(ok: jax.Array, values: jax.Array, filler: float) -> jax.Array:
+def replaced(ok: jax.Array, values: jax.Array, filler: float) -> Array:
     """The `filler` where `ok` is false, with the slopes of the values there too."""
     return with_slope_of(jnp.where(_leading(ok, values), values, filler), values)
 

@@ -221,7 +221,7 @@ def reading_new(fit: Fit, x: Any, offset: Any) -> AbstractContextManager[Inputs]
     return _training.reading(x, offset=offset, float32=float32, float64=in_float64(params))
 
 
-def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[jax.Array], Any]) -> Any:
+def from_output(fit: Fit, x: Any, offset: Any, convert: Callable[[Array], Any]) -> Any:
     """Checks new rows, and returns a function of the fit's raw output for them."""
     check_fit(fit, offset)
     with reading_new(fit, x, offset) as inputs:
@@ -260,6 +260,6 @@ def objective(
 
 
 @jit
-def _objective(model: Bound, data: Data, absent: Any) -> jax.Array:
+def _objective(model: Bound, data: Data, absent: Any) -> Array:
     data = model.revealing(model.initial(data, fixed_key()), data, absent)
     return model.objective(model.initial(data, fixed_key()), data)

@@ -1,7 +1,7 @@
 """The Axes, and the colours, marks and legend that the pictures share."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,7 +14,6 @@ from jaxml._input.checks import is_traced
 from jaxml._runtime.trees import host
 from jaxml.plot._text import literal, short
 
-T = TypeVar("T")
 Style = dict[str, Any]
 
 INK, GREY, FAINT = "0.15", "0.5", "0.8"
@@ -36,7 +35,7 @@ def canvas(ax: Axes | None, height: float = 0, names: Iterable[str] = ()) -> Axe
     return ax
 
 
-def concrete(name: str, result: Any, kind: type[T], source: str) -> T:
+def concrete(name: str, result: Any, kind: Any, source: str) -> Any:
     """A result with NumPy leaves, or an error that says what was passed in its place."""
     require_single(name, result)
     if not isinstance(result, kind):

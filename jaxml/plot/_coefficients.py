@@ -10,7 +10,6 @@ from jaxml._core.display import entries
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._input.tables import names_or_positions
-from jaxml._math.arrays import Array
 from jaxml.inference import BayesianLinear, Laplace
 from jaxml.inference._contrasts import Contrasts
 from jaxml.models._linear.predictor import LinearPredictor
@@ -111,8 +110,7 @@ def _has_levels(result: Result) -> bool:
 
 
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
-    kinds: Any = Result
-    result = concrete("result", result, kinds, "jm.fit, jm.laplace or jm.bayesian_linear")
+    result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
     fit: Any = result.fit if isinstance(result, Laplace) else result
     if isinstance(fit, Fit) and not fit.usable:
         raise ValueError(f"The fit failed ({fit.status}), so its coefficients mean nothing.")
@@ -124,7 +122,7 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
             )
         result = fit = result.settled()
         values = Contrasts.of(fit)(entries(fit.params))
-        ends: list[Array] = [values * np.nan] * 2
+        ends: list[Any] = [values * np.nan] * 2
     elif isinstance(result, Laplace):
         values, _, *ends = result._reported(level)
     else:

@@ -58,9 +58,8 @@ def curve(
         label: Names this result in the legend, among others on the same Axes.
         ax: Where to draw. By default, a new figure.
     """
-    if isinstance(cv, Fit) and cv.cv is not None:
-        cv = cv.cv
-    cv = concrete("cv", cv, CrossValidation, "jm.cross_validate, or jm.fit of a tuned model")
+    result = cv.cv if isinstance(cv, Fit) and cv.cv is not None else cv
+    cv = concrete("cv", result, CrossValidation, "jm.cross_validate, or jm.fit of a tuned model")
     one_of("metric", metric, tuple(cv.scores))
     if not cv.grid:
         raise ValueError("cv has no grid, so there is no curve. Give cross_validate a grid.")
@@ -99,7 +98,7 @@ def curve(
             if (here := members == position).any():
                 value = short(cv.axes.at(position).get(along, "default"))
                 text = entry(f"{rule}: {along} = {value}", *name) if label is None else ""
-                mark = _MARKS[rule] | {"ls": "", "mec": INK, "gid": "key"}
+                mark: Style = _MARKS[rule] | {"ls": "", "mec": INK, "gid": "key"}
                 ax.plot(x[here], mean[here], color=colour, label=text, **mark)
                 if label is not None:
                     key(ax, rule, mfc="white", **mark)

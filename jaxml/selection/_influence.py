@@ -17,7 +17,7 @@ from jax.lax import stop_gradient
 from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.output import Kind, Output
 from jaxml._math.rows import by_rows
 from jaxml._math.special import with_slope_of
@@ -127,7 +127,7 @@ def metric_twin(
     limit = (tolerance / small) ** 0.5 * jnp.max(size, where=counts, initial=0)
     tried, step = real & ~counts & (size <= limit), small * fixed.max()
 
-    def score(weight: jax.Array, raw: jax.Array, y: jax.Array) -> jax.Array:
+    def score(weight: jax.Array, raw: jax.Array, y: jax.Array) -> Array:
         return scoring(Output(kind, raw), y[first_for_others(weight > 0)], weight)
 
     steps = step * jnp.linspace(1, jnp.array([1, 3]), len(weight), dtype=weight.dtype).T
@@ -142,7 +142,7 @@ def metric_twin(
     return score(weight + jnp.where(sound, step, 0), raw, y) + unknown.sum().astype(values.dtype)
 
 
-def elementwise(function: Callable[[jax.Array], jax.Array], raw: jax.Array) -> jax.Array:
+def elementwise(function: Callable[[Array], Array], raw: Array) -> Array:
     """Applies a function that keeps the shape. An overflow spoils its own derivative alone."""
     value = function(raw)
     finite = jnp.isfinite(value)

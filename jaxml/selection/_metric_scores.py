@@ -24,7 +24,7 @@ _CHUNK = 2**17
 
 def flattened(outputs: Any, y: Any, kind: Kind, takes_x: bool = False) -> tuple[Array, Array]:
     """The outputs with the blocks end to end, and the targets with one label per row."""
-    if not all(isinstance(each, np.ndarray | jax.Array) for each in (outputs, y)):
+    if not all(isinstance(each, np.ndarray | Array) for each in (outputs, y)):
         raise ValueError(
             "Built-in and declared metrics need one array of outputs and one of targets."
         )
@@ -64,7 +64,6 @@ def built_in_scores(
         every_row: Whether the scores may be differentiated in a weight of 0.
     """
     outputs, y = flattened(outputs, y, kind, scorings[0].takes_x)
-    scores: list[Array]
     if is_traced(outputs):
         scores = _padded_folds(outputs, y, weight, blocks, kind, scorings, width, every_row)
     else:
@@ -73,18 +72,18 @@ def built_in_scores(
 
 
 def _padded_folds(
-    outputs: jax.Array,
-    y: jax.Array,
-    weight: jax.Array,
+    outputs: Array,
+    y: Array,
+    weight: Array,
     blocks: Blocks,
     kind: Kind,
     scorings: tuple[Scoring, ...],
     width: int,
     every_row: bool,
-) -> list[jax.Array]:
+) -> list[Array]:
     """Gives every fold one shape, so that one program scores them all."""
 
-    def of_fold(fold: tuple[jax.Array, jax.Array]) -> list[jax.Array]:
+    def of_fold(fold: tuple[Array, Array]) -> list[Array]:
         first, size = fold
         places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
         rows = blocks.rows.ravel()[places]
@@ -92,14 +91,14 @@ def _padded_folds(
         held = jnp.where(real, weight[rows], 0)
         targets = y[rows[_influence.first_for_others(held > 0)]]
 
-        def one(scoring: Scoring, raw: jax.Array) -> jax.Array:
+        def one(scoring: Scoring, raw: Array) -> Array:
             value = scoring(Output(kind, raw), targets, held)
             if not every_row:
                 return value
             twin = functools.partial(_influence.metric_twin, scoring, kind)
             return _influence.with_slopes(twin, value, (raw, y[rows], held, real))
 
-        def score(raw: jax.Array) -> list[jax.Array]:
+        def score(raw: Array) -> list[Array]:
             return [one(scoring, raw) for scoring in scorings]
 
         return jax.vmap(jax.vmap(score, 1), 1)(outputs[places])
@@ -109,13 +108,13 @@ def _padded_folds(
 
 
 def _folds_by_size(
-    outputs: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
+    outputs: Array,
+    y: Array,
+    weight: Array,
     blocks: Blocks,
     kind: Kind,
     scorings: tuple[Scoring, ...],
-) -> list[np.ndarray]:
+) -> list[Array]:
     """Leaves out the rows of weight 0, and scores folds of one size together, with no padding."""
     rows, shape = blocks.rows.ravel(), outputs.shape[1:3]
     places = np.flatnonzero((rows >= 0) & (weight[rows] != 0))
@@ -129,11 +128,11 @@ def _folds_by_size(
         folds, fits = chunk
         held = places[starts[folds, None] + np.arange(sizes[folds[0]])]
         # With the rows adjacent in memory, NumPy reduces quickly over them and over the classes.
-        raw = np.moveaxis(outputs[held, fits], 1, -1).astype(np.float64, order="C")
+        raw = np.moveaxis(np.asarray(outputs[held, fits]), 1, -1).astype(np.float64, order="C")
         output, index = Output(kind, np.moveaxis(raw, -1, 2)), rows[held][:, None]
         targets, weights = y[index], weight[index]
-        for found, scoring in zip(scores, scorings, strict=True):
-            found[folds, fits] = scoring(output, targets, weights)
+        for table, scoring in zip(scores, scorings, strict=True):
+            table[folds, fits] = scoring(output, targets, weights)
 
     chunks = list(_chunks(sizes, outputs.shape[1], math.prod(outputs.shape[2:])))
     if outputs.size > 2 * _CHUNK:

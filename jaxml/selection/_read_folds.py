@@ -125,8 +125,8 @@ def read_folds(folds: Any, n: int) -> Folds:
         raise ValueError("folds is empty. A generator of splits can be used only once.")
     if ids.dtype.kind in "if":
         require((ids >= 0) & (ids == ids.round()), "folds", ids, "hold fold ids, whole and from 0")
-    ids = numbered("folds", ids, n)
-    return Folds(ids[None], int(ids.max()) + 1)
+    codes = numbered("folds", ids, n)
+    return Folds(codes[None], int(codes.max()) + 1)
 
 
 def _from_pairs(pairs: list[Any], n: int) -> Folds:

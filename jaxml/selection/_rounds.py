@@ -218,6 +218,7 @@ def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
     data, folds = work.data, work.folds
     whole = dataclasses.replace(work, data=data.weighted(jnp.ones_like(data.weight)))
     loss = HeldOut(*jax.lax.stop_gradient((whole, params)), False, False).loss
+    assert loss is not None
     by_layer = jnp.isfinite(loss).all(axis=(0, 2)).reshape(-1, folds.k)
     finite = jnp.take_along_axis(by_layer, folds.ids, axis=1).all(axis=0)
     weight = jnp.where(data.weight > 0, data.weight, finite)

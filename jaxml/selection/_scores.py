@@ -81,7 +81,7 @@ class HeldOut:
             memory.require_room(
                 2 * size, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
-        self.loss: Array = None
+        self.loss: Array | None = None
         self.outputs: Any = None
         if keep_outputs or not work.models[0].couples_scores:
             self.loss, self.outputs = _evaluate(*arrays, self.blocks, keep_outputs, every_row)
@@ -126,6 +126,7 @@ class HeldOut:
         slots, size = xp.where(rows < 0, folds.ids.size, slots).ravel(), folds.ids.size + 1
 
         def place(leaf: Any) -> Any:
+            assert self.loss is not None
             flat = leaf.reshape(-1, *leaf.shape[2:])
             placed = xp.full((size, *flat.shape[1:]), np.nan, self.loss.dtype)
             if xp is jnp:

@@ -12,7 +12,7 @@ from jaxml._data.inputs import numbered
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order, row_labels
 from jaxml._math import threefry
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._programs import jit
 from jaxml._runtime.keys import KIND, checked_key
 from jaxml._runtime.trees import host
@@ -57,7 +57,7 @@ def kfold(
     if members is not None:
         if is_traced(key, strata, members):
             raise ValueError("Grouped folds need concrete values. Make them outside of jit.")
-        if (found := members.max() + 1) < k:
+        if (found := int(members.max()) + 1) < k:
             raise ValueError(f"groups holds {found} groups, too few to fill {k} folds.")
         layers = [
             _by_group(draw, members, strata, np.ones(k)) for draw in draws(key, repeats, found, k)
@@ -102,7 +102,7 @@ def _by_row(draw: Any, strata: Any, k: int, turned: Any) -> Any:
     return (ids + turned * (draw % k).astype("int32").sum()) % k
 
 
-def _by_group(draw: np.ndarray, members: np.ndarray, strata: Any, wanted: np.ndarray) -> np.ndarray:
+def _by_group(draw: np.ndarray, members: Array, strata: Array, wanted: np.ndarray) -> np.ndarray:
     """Gives each group, the large ones first, to the part that is shortest of what it holds."""
     shares = np.zeros((members.max() + 1, strata.max() + 1))
     np.add.at(shares, (members, strata), 1 / np.bincount(strata)[strata])
@@ -171,7 +171,7 @@ def split(
     members = None if groups is None else numbered("groups", groups, n)
     strata, small = read_strata(stratify, n, len(wanted), width, members)
     if members is not None:
-        ids = _by_group(draws(key, 1, members.max() + 1, 1)[0], members, strata, wanted)
+        ids = _by_group(draws(key, 1, int(members.max()) + 1, 1)[0], members, strata, wanted)
     else:
         # Cutting by each row's quantile within its class gives every part its share of each.
         order, sizes = np.lexsort((draws(key, 1, n, 1)[0], strata)), np.bincount(strata)

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxml._core.contracts import Bound, Model, Predictor
@@ -13,7 +12,7 @@ from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
 from jaxml._runtime.trees import Opaque, frozen, host, identical, static
@@ -118,7 +117,7 @@ class _TunedPredictor(Predictor):
     kind: Kind = static()
     classes: tuple[Any, ...] | None = static()
 
-    def predict(self, params: Choice, inputs: Inputs) -> jax.Array:
+    def predict(self, params: Choice, inputs: Inputs) -> Array:
         pairs = zip(self.predictors, self.places, strict=True)
         return picked(
             [p.predict(params.params[place[0]], inputs) for p, place in pairs], params.index
@@ -128,7 +127,7 @@ class _TunedPredictor(Predictor):
         pairs = zip(self.predictors, self.places, strict=True)
         return all(p.has_float32_params(params.params[place[0]]) for p, place in pairs)
 
-    def present(self, raw: jax.Array) -> jax.Array:
+    def present(self, raw: Array) -> Array:
         return self.predictors[0].present(raw)
 
     def unpack(self, params: Choice) -> Any:

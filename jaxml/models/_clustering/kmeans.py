@@ -12,6 +12,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import count
 from jaxml._input.domains import NONNEGATIVE
+from jaxml._math.arrays import Array
 from jaxml._programs import jit
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.options import hyperparameter
@@ -43,7 +44,7 @@ class Centres(NamedTuple):
 
 @frozen
 class Memberships(LogitsPredictor):
-    def present(self, raw: jax.Array) -> jax.Array:
+    def present(self, raw: Array) -> jax.Array:
         return _nearest(raw)
 
 

@@ -19,6 +19,7 @@ from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import count, one_of
 from jaxml._input.domains import BELOW_ONE, NONNEGATIVE, as_array
+from jaxml._math.arrays import Array
 from jaxml._math.output import Kind
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged
@@ -71,7 +72,7 @@ class _Network:
         """Given a `scaling`, the first layer takes its working columns."""
         first, narrow = layers[0].weight, self.narrow and key is not None
 
-        def times(x: jax.Array, weight: jax.Array) -> jax.Array:
+        def times(x: Array, weight: Array) -> Array:
             if not narrow:
                 return x @ weight
             return (x.astype(jnp.bfloat16) @ weight.astype(jnp.bfloat16)).astype(weight.dtype)
@@ -133,11 +134,11 @@ class NetworkPredictor(Predictor):
         return dataclasses.replace(self, features=self.features.having_seen(seen))
 
 
-def _first_weights(key: jax.Array, varies: jax.Array, like: jax.Array) -> jax.Array:
+def _first_weights(key: jax.Array, varies: Array, like: jax.Array) -> jax.Array:
     """Glorot's, drawn by rank among the terms that vary, so that no held-out level shifts them."""
     width = like.shape[1]
 
-    def draw(rank: jax.Array) -> jax.Array:
+    def draw(rank: Array) -> jax.Array:
         return jax.random.uniform(jax.random.fold_in(key, rank), (width,), jnp.float32, -1, 1)
 
     limit = jnp.sqrt(6 / (varies.sum(dtype=jnp.float32) + width))
@@ -174,7 +175,7 @@ class _BoundMLP(RowWise):
     def outputs(self, params: list[Layer], data: Data) -> jax.Array:
         return self.network(params, data)
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+    def losses(self, outputs: jax.Array, data: Data) -> Array:
         return self.family.row_losses(outputs, data.y)
 
     def initial(self, data: Data, key: jax.Array) -> list[Layer]:
@@ -221,12 +222,12 @@ class _MLPProblem(Problem):
     model: _BoundMLP
     scaling: Scaling
     gain: jax.Array
-    level: jax.Array
+    level: Array
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
         model = self.model
         outputs = model.network(self._to_targets(theta), data, self.scaling, model.dropout, key)
-        return model.losses(outputs, data)
+        return jnp.asarray(model.losses(outputs, data))
 
     def penalty(self, theta: list[jax.Array]) -> jax.Array:
         return self.unit * self.model.l2 * sum(jnp.sum(weight**2) for weight in theta[::2]) / 2

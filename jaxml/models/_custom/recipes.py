@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jaxml import constraints, likelihoods
 from jaxml._input import domains
+from jaxml._math.arrays import Array
 from jaxml._math.logits import safe_log
 from jaxml.constraints import Constraint
 
@@ -102,7 +103,7 @@ def _categorical(y: jax.Array, share: jax.Array, known: Params) -> Params:
     return {"probabilities": jax.ops.segment_sum(share, y.astype(int), known["classes"])}
 
 
-def _logit(p: jax.Array) -> jax.Array:
+def _logit(p: jax.Array) -> Array:
     return safe_log(p) - jnp.log1p(-p)
 
 

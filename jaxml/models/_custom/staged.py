@@ -20,7 +20,7 @@ from jaxml._core.contracts import (
 from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
-from jaxml._math.arrays import vmap
+from jaxml._math.arrays import Array, vmap
 from jaxml._math.output import Kind
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, abstract, map_rows
@@ -230,7 +230,7 @@ class BoundCustom(BoundFunctions):
 
     def training_losses(self, params: Parts, data: Data, key: jax.Array | None) -> jax.Array:
         if key is None or self.noisy is None:
-            return self.evaluate(params, data)[1]
+            return jnp.asarray(self.evaluate(params, data)[1])
         keys = jax.random.split(key, len(data.weight))
         return self.losses(_outputs(self.noisy, params, (data.x, data.offset, keys), None), data)
 
@@ -266,7 +266,7 @@ class CustomPredictor(Predictor):
     def has_float32_params(self, params: Parts) -> bool:
         return params.free[0].dtype == jnp.float32
 
-    def present(self, raw: jax.Array) -> jax.Array:
+    def present(self, raw: Array) -> Array:
         return raw
 
     def unpack(self, params: Parts) -> Any:
