@@ -15,7 +15,7 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs, column
 from jaxml._input import tables
 from jaxml._input.domains import FINITE, NONNEGATIVE, POSITIVE
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace, segment_sum
 from jaxml._math.quantiles import libraries, root
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.options import hyperparameter
@@ -26,18 +26,18 @@ from jaxml.inference._weights import observations, precisions
 __all__ = ["Beta", "Dirichlet", "Gamma", "Normal", "beta", "dirichlet", "gamma", "normal"]
 
 
-def _counts(inputs: Inputs) -> Any:
+def _counts(inputs: Inputs) -> Array:
     y = column("y", inputs.floats(host(inputs.y)))
     inputs.require_of_y(y >= 0, y, "not be negative")
     return y
 
 
-def _beta_quantile(a: Any, b: Any, p: float) -> Any:
+def _beta_quantile(a: Array, b: Array, p: float) -> Array:
     special, reach = libraries(a, b)[1], 700 + 0 * a
     return special.expit(root(lambda u: special.betainc(a, b, special.expit(u)) - p, -reach, reach))
 
 
-def _peak(concentration: Any) -> Any:
+def _peak(concentration: Array) -> Array:
     xp = namespace(concentration)
     excess = xp.maximum(concentration - 1, 0)
     return excess / xp.where(excess.sum() > 0, excess.sum(), np.nan)
@@ -47,21 +47,21 @@ def _peak(concentration: Any) -> Any:
 class Beta(Conjugate):
     """A beta distribution of a probability, with shapes `a` and `b`. See `beta`."""
 
-    a: Any
-    b: Any
+    a: Array
+    b: Array
 
     _batch_aware = ("mean", "variance", "interval")
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return self.a / (self.a + self.b)
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return self.a * self.b / (self.a + self.b) ** 2 / (self.a + self.b + 1)
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Array:
         xp, (a, b) = namespace(self), (self.a, self.b)
         peak = xp.where((a < 1) != (b < 1), b < 1, _peak(xp.stack([a, b]))[0])
         return peak[()]
@@ -69,33 +69,33 @@ class Beta(Conjugate):
     def __call__(self, params: Any) -> jax.Array:
         return priors.beta(self.a, self.b)(params)
 
-    def _quantile(self, p: float) -> Any:
+    def _quantile(self, p: float) -> Array:
         return _beta_quantile(self.a, self.b, p)
 
     def _draw(self, key: jax.Array, draws: int) -> jax.Array:
         return jax.random.beta(key, self.a, self.b, (draws,), self.a.dtype)
 
-    def _rows(self, inputs: Inputs, trials: Any = 1) -> tuple[Any, ...]:  # type: ignore[override]
+    def _rows(self, inputs: Inputs, trials: Any = 1) -> tuple[Array, ...]:  # type: ignore[override]
         y, trials = _counts(inputs), per_row("trials", trials, NONNEGATIVE, inputs)
         inputs.require_of_y(y <= trials, y, "not exceed trials, which is 1 by default")
         return y, trials - y
 
-    def _updated(self, weight: Any, *rows: Any) -> "Beta":
+    def _updated(self, weight: Array, *rows: Array) -> "Beta":
         return Beta(self.a + weight @ rows[0], self.b + weight @ rows[1])
 
-    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+    def _log_evidence(self, weight: Array, *rows: Array) -> Array:
         after = self._updated(weight, *rows)
         return after._log_mass() - self._log_mass() + weight @ self._log_orders(*rows)
 
-    def _log_predictive(self, *rows: Any) -> Any:
+    def _log_predictive(self, weight: Array, *rows: Array) -> Array:
         after = Beta(self.a + rows[0], self.b + rows[1])
         return after._log_mass() - self._log_mass() + self._log_orders(*rows)
 
-    def _log_mass(self) -> Any:
+    def _log_mass(self) -> Array:
         return libraries(self)[1].betaln(self.a, self.b)
 
     @staticmethod
-    def _log_orders(successes: Any, failures: Any) -> Any:
+    def _log_orders(successes: Array, failures: Array) -> Array:
         xp, special = libraries(successes, failures)
         return -special.betaln(successes + 1, failures + 1) - xp.log1p(successes + failures)
 
@@ -104,46 +104,45 @@ class Beta(Conjugate):
 class Dirichlet(Conjugate):
     """A Dirichlet distribution, with a `concentration` for each of `classes`. See `dirichlet`."""
 
-    concentration: Any
+    concentration: Array
     classes: tuple[Any, ...] = static()
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return self.concentration / self.concentration.sum()
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return self.mean * (1 - self.mean) / (self.concentration.sum() + 1)
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Array:
         return _peak(self.concentration)
 
     def __call__(self, params: Any) -> jax.Array:
         return priors.dirichlet(self.concentration)(params)
 
-    def _quantile(self, p: float) -> Any:
+    def _quantile(self, p: float) -> Array:
         return _beta_quantile(self.concentration, self.concentration.sum() - self.concentration, p)
 
     def _draw(self, key: jax.Array, draws: int) -> jax.Array:
         alpha = self.concentration[None]
         return jax.random.dirichlet(key, alpha, (draws,), alpha.dtype)
 
-    def _rows(self, inputs: Inputs) -> tuple[Any, ...]:  # type: ignore[override]
+    def _rows(self, inputs: Inputs) -> tuple[Array, ...]:  # type: ignore[override]
         return (inputs.with_classes(self.classes).codes(self.classes),)
 
-    def _updated(self, weight: Any, *rows: Any) -> "Dirichlet":
-        xp = namespace(weight, rows)
-        size = {"minlength" if xp is np else "length": len(self.classes)}
-        return Dirichlet(self.concentration + xp.bincount(rows[0], weight, **size), self.classes)
+    def _updated(self, weight: Array, *rows: Array) -> "Dirichlet":
+        counts = segment_sum(weight, rows[0], len(self.classes))
+        return Dirichlet(self.concentration + counts, self.classes)
 
-    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+    def _log_evidence(self, weight: Array, *rows: Array) -> Array:
         return self._updated(weight, *rows)._log_mass() - self._log_mass()
 
-    def _log_predictive(self, *rows: Any) -> Any:
+    def _log_predictive(self, weight: Array, *rows: Array) -> Array:
         return namespace(self, rows).log(self.mean)[rows[0]]
 
-    def _log_mass(self) -> Any:
+    def _log_mass(self) -> Array:
         gammaln = libraries(self)[1].gammaln
         return gammaln(self.concentration).sum() - gammaln(self.concentration.sum())
 
@@ -152,27 +151,27 @@ class Dirichlet(Conjugate):
 class Gamma(Conjugate):
     """A gamma distribution of a Poisson rate, with `shape` and `rate`. See `gamma`."""
 
-    shape: Any
-    rate: Any
+    shape: Array
+    rate: Array
 
     _batch_aware = ("mean", "variance", "mode", "interval")
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return self.shape / self.rate
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return self.mean / self.rate
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Array:
         return namespace(self).maximum(self.shape - 1, 0) / self.rate
 
     def __call__(self, params: Any) -> jax.Array:
         return priors.gamma(self.shape, self.rate)(params)
 
-    def _quantile(self, p: float) -> Any:
+    def _quantile(self, p: float) -> Array:
         xp, special = libraries(self)
         excess = lambda u: special.gammainc(self.shape, xp.exp(u)) - p  # noqa: E731
         high = xp.log(10 * self.shape + 100)
@@ -181,31 +180,31 @@ class Gamma(Conjugate):
     def _draw(self, key: jax.Array, draws: int) -> jax.Array:
         return jax.random.gamma(key, self.shape, (draws,), self.shape.dtype) / self.rate
 
-    def _rows(self, inputs: Inputs, exposure: Any = 1) -> tuple[Any, ...]:  # type: ignore[override]
+    def _rows(self, inputs: Inputs, exposure: Any = 1) -> tuple[Array, ...]:  # type: ignore[override]
         return _counts(inputs), per_row("exposure", exposure, POSITIVE, inputs)
 
-    def _updated(self, weight: Any, *rows: Any) -> "Gamma":
+    def _updated(self, weight: Array, *rows: Array) -> "Gamma":
         return Gamma(self.shape + weight @ rows[0], self.rate + weight @ rows[1])
 
-    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+    def _log_evidence(self, weight: Array, *rows: Array) -> Array:
         after = self._updated(weight, *rows)
         return after._log_mass() - self._log_mass() + weight @ self._log_base(*rows)
 
-    def _log_predictive(self, *rows: Any) -> Any:
+    def _log_predictive(self, weight: Array, *rows: Array) -> Array:
         after = Gamma(self.shape + rows[0], self.rate + rows[1])
         return after._log_mass() - self._log_mass() + self._log_base(*rows)
 
-    def _log_mass(self) -> Any:
+    def _log_mass(self) -> Array:
         xp, special = libraries(self)
         return special.gammaln(self.shape) - self.shape * xp.log(self.rate)
 
     @staticmethod
-    def _log_base(y: Any, exposure: Any) -> Any:
+    def _log_base(y: Array, exposure: Array) -> Array:
         xp, special = libraries(y, exposure)
         return y * xp.log(exposure) - special.gammaln(y + 1)
 
 
-def _log_normal(y: Any, loc: Any, scale: Any) -> Any:
+def _log_normal(y: Array | float, loc: Array | float, scale: Array) -> Array:
     return -(((y - loc) / scale) ** 2) / 2 - namespace(scale).log(scale) - HALF_LOG_TWO_PI
 
 
@@ -213,53 +212,53 @@ def _log_normal(y: Any, loc: Any, scale: Any) -> Any:
 class Normal(Conjugate):
     """A normal distribution of a mean, with `loc` and `scale`. See `normal`."""
 
-    loc: Any
-    scale: Any
+    loc: Array
+    scale: Array
 
     _batch_aware = ("mean", "variance", "mode", "interval")
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         return self.loc
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         return self.scale**2
 
     @property
-    def mode(self) -> Any:
+    def mode(self) -> Array:
         return self.loc
 
     def __call__(self, params: Any) -> jax.Array:
         return priors.normal(self.loc, self.scale)(params)
 
-    def _quantile(self, p: float) -> Any:
+    def _quantile(self, p: float) -> Array:
         return self.loc + self.scale * float(libraries()[1].ndtri(p))
 
     def _draw(self, key: jax.Array, draws: int) -> jax.Array:
         return self.loc + self.scale * jax.random.normal(key, (draws,), self.scale.dtype)
 
-    def _rows(self, inputs: Inputs, scale: Any = None) -> tuple[Any, ...]:  # type: ignore[override]
+    def _rows(self, inputs: Inputs, scale: Any = None) -> tuple[Array, ...]:  # type: ignore[override]
         if scale is None:
             raise ValueError("scale is missing: give the observations' standard deviation.")
         return column("y", inputs.floats(host(inputs.y))), per_row("scale", scale, POSITIVE, inputs)
 
-    def _updated(self, weight: Any, *rows: Any) -> "Normal":
+    def _updated(self, weight: Array, *rows: Array) -> "Normal":
         y, noise = rows
         gains = weight * (self.scale / noise) ** 2
         total = 1 + gains.sum()
         return Normal(self.loc / total + (gains / total) @ y, self.scale / total**0.5)
 
-    def _as_frequencies(self, kind: str, weight: Any, *rows: Any) -> tuple[Any, ...]:
+    def _as_frequencies(self, kind: str, weight: Array, *rows: Array) -> tuple[Array, ...]:
         return observations(kind, weight), rows[0], rows[1] / precisions(kind, weight) ** 0.5
 
-    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+    def _log_evidence(self, weight: Array, *rows: Array) -> Array:
         after = self._updated(weight, *rows)
         joint = weight @ _log_normal(rows[0], after.loc, rows[1])
         joint += _log_normal(after.loc, self.loc, self.scale)
         return joint - _log_normal(0, 0, after.scale)
 
-    def _log_predictive(self, *rows: Any) -> Any:
+    def _log_predictive(self, weight: Array, *rows: Array) -> Array:
         return _log_normal(rows[0], self.loc, namespace(self, rows).hypot(self.scale, rows[1]))
 
 

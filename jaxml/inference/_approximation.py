@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
+from numpy.typing import ArrayLike
 
 from jaxml._core.display import Columns, Table, Tabular, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
@@ -24,7 +25,7 @@ from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
-from jaxml.inference._prediction import NewRows, Prediction, predict
+from jaxml.inference._prediction import Prediction, RowArguments, predict
 from jaxml.inference._span import Span
 from jaxml.inference._tests import Test, contrasts_of, wald
 from jaxml.models._custom.space import Space
@@ -48,7 +49,7 @@ class Laplace(Tabular):
 
     fit: Fit
     estimates: Estimates
-    valid: Any
+    valid: Array
     space: Space | None
     span: Span | None
     events: Array | None
@@ -67,11 +68,11 @@ class Laplace(Tabular):
         return self.fit.params
 
     @property
-    def cov(self) -> Any:
+    def cov(self) -> Array:
         """The covariance of the fitted numbers, in the order of `names` and of `ravel_pytree`."""
-        found = host(self.estimates)
-        both = found.determined[:, None] & found.determined[None]
-        return like(self.df, blanked(both, found.covariance()))
+        estimates = host(self.estimates)
+        both = estimates.determined[:, None] & estimates.determined[None]
+        return like(self.df, blanked(both, estimates.covariance()))
 
     @property
     def se(self) -> Any:
@@ -87,48 +88,48 @@ class Laplace(Tabular):
         return self._shaped(self._tests(self._values, self._blanked(self._errors))[1])
 
     @property
-    def scale(self) -> Any:
+    def scale(self) -> Array:
         """The square root of the dispersion: for least squares, the noise's standard deviation."""
         return self.estimates.scale
 
     @property
-    def dispersion(self) -> Any:
+    def dispersion(self) -> Array:
         """The factor on the variance of `y`: 1, unless it was given or estimated."""
         return self.scale**2
 
     @property
-    def df(self) -> Any:
+    def df(self) -> Array:
         """The degrees of freedom of intervals and tests. They are normal where it is infinite."""
         return self.estimates.df
 
     @property
-    def effective_parameters(self) -> Any:
+    def effective_parameters(self) -> Array:
         """How many parameters the data determine. A prior makes it fewer than were fitted."""
         return self.estimates.size
 
     @property
-    def log_likelihood(self) -> Any:
+    def log_likelihood(self) -> Array:
         """At the fit, with constants. Least squares uses the likeliest scale unless given one."""
         return self.estimates.log_likelihood
 
     @property
-    def log_evidence(self) -> Any:
+    def log_evidence(self) -> Array:
         """The log of the integral of likelihood x prior, at `scale`. A flat prior counts as 1."""
         return self.estimates.log_evidence
 
     @property
-    def aic(self) -> Any:
+    def aic(self) -> Array:
         """`2 k - 2 log_likelihood`, for `k` effective parameters, of which `scale` is not one."""
         return 2 * (self.effective_parameters - self.log_likelihood)
 
     @property
-    def bic(self) -> Any:
+    def bic(self) -> Array:
         """`k log(n) - 2 log_likelihood`, for `n` rows with their repeats, or for Cox's events."""
         n = host(self.estimates.n if self.events is None else self.events)
         return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
 
     @property
-    def deviance(self) -> Any:
+    def deviance(self) -> Array:
         """For a built-in family, twice the loss beyond a perfect fit's, at a dispersion of 1.
 
         For least squares it is the sum of each target's squared residuals.
@@ -136,18 +137,18 @@ class Laplace(Tabular):
         return like(self.df, self._deviances[0])
 
     @property
-    def null_deviance(self) -> Any:
-        """That of the intercept and the offset alone."""
+    def null_deviance(self) -> Array:
+        """The deviance of the intercept and the offset alone."""
         return like(self.df, self._deviances[1])
 
     @property
     @np.errstate(all="ignore")
-    def r_squared(self) -> Any:
+    def r_squared(self) -> Array:
         """The share of the `null_deviance` that the columns explain."""
         return like(self.df, 1 - self._deviances[0] / self._deviances[1])
 
     @property
-    def _deviances(self) -> Any:
+    def _deviances(self) -> Array:
         if self.estimates.deviances is None:
             raise ValueError("Only a generalised linear model of a built-in family has deviances.")
         return host(self.estimates.deviances)
@@ -162,7 +163,7 @@ class Laplace(Tabular):
             terms = [*predictor.terms, "intercept"]
             for _, outputs in predictor.outputs(np.shape(arrays[1])):
                 return [f"{term}[{output}]" for term in terms for output in outputs]
-            return terms + predictor.own_names
+            return terms + predictor.extra_names
         return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
@@ -186,8 +187,7 @@ class Laplace(Tabular):
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
-        estimates = host(self.estimates)
-        return like(self.df, wald(contrasts, self._values, estimates.covariance(), estimates))
+        return like(self.df, wald(contrasts, self._values, host(self.estimates)))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -208,11 +208,11 @@ class Laplace(Tabular):
         self,
         x: Any,
         *,
-        offset: Any = None,
+        offset: ArrayLike | None = None,
         level: float = 0.95,
         observation: bool = False,
-        trials: Any = None,
-        weight: Any = None,
+        trials: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
     ) -> Prediction:
         """What `jm.predict` gives for new rows, with a standard error and an interval.
 
@@ -227,7 +227,7 @@ class Laplace(Tabular):
             weight: For any other new observation, its precision. After a fit with precision
                 weights it is needed, in their units.
         """
-        new = NewRows(x, offset, trials, weight)
+        new = RowArguments(x, offset, trials, weight)
         precise = self.weight_kind == "precision"
         return predict(self.fit, self.estimates, self.noise, precise, new, level, observation)
 
@@ -239,37 +239,37 @@ class Laplace(Tabular):
         params = self.fit.solution.params
         with precision_for(fitted(params)) as precision:
             arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
-            found = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
-            return self.fit.predictor.unpack(refilled(params, precision.deliver(found)))
+            drawn = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
+            return self.fit.predictor.unpack(refilled(params, precision.deliver(drawn)))
 
     @property
-    def _values(self) -> Any:
+    def _values(self) -> Array:
         return raveled(host(fitted(self.fit.solution.params)))
 
     @property
-    def _positive(self) -> np.ndarray:
+    def _positive(self) -> Array:
         """Which numbers are a family's extra parameters, and above 0."""
         predictor, arrays = self.fit.predictor, enumerate(fitted(self.fit.solution.params))
         positive = isinstance(predictor, LinearPredictor) and predictor.model.family.extra.positive
         return raveled([np.full(np.size(a), positive and j > 1) for j, a in arrays])
 
     @property
-    def _errors(self) -> Any:
+    def _errors(self) -> Array:
         return square_root(host(self.estimates).variances())
 
-    def _tests(self, values: Any, errors: Any) -> tuple[Any, Any]:
-        """Each estimate over its error, and the p-value of that."""
+    def _tests(self, values: Array, errors: Array) -> tuple[Array, Array]:
+        """Each estimate over its error, and the p-value of the ratio."""
         xp = namespace(values, errors)
         tested = ~xp.isnan(errors) & ((values != 0) | (errors != 0)) & ~self._positive
         with np.errstate(all="ignore"):
             ratios = xp.where(tested, values, 1) / xp.where(tested, errors, 1)
         return blanked(tested, ratios), blanked(tested, 2 * t_tail(ratios, host(self.df)))
 
-    def _blanked(self, vector: Any) -> Any:
+    def _blanked(self, vector: Array) -> Array:
         return blanked(host(self.estimates.determined), vector)
 
     @np.errstate(all="ignore")
-    def _ends(self, values: Any, errors: Any, level: float) -> tuple[Any, Any]:
+    def _ends(self, values: Array, errors: Array, level: float) -> tuple[Array, Array]:
         width = t_critical(level, host(self.df)) * errors
         if self.space is None or not any(self.space.constrained):
             xp, positive = namespace(values, width), self._positive
@@ -280,12 +280,12 @@ class Laplace(Tabular):
         with precision_for(arrays) as precision:
             return host(_shifted(*to_device(precision.cast((self.space, arrays, width)))))
 
-    def _shaped(self, vector: Any) -> Any:
+    def _shaped(self, vector: Array) -> Any:
         params = self.fit.solution.params
         pieces = [piece[()] for piece in unraveled(vector, fitted(params))]
         return self.fit.predictor.unpack(refilled(params, like(self.df, pieces)))
 
-    def _reported(self, level: float) -> tuple[Any, Any, Any, Any]:
+    def _reported(self, level: float) -> tuple[Array, ...]:
         """Estimates, errors and intervals' ends, with each level of a factor against the first."""
         contrasts, estimates = Contrasts.of(self.fit), host(self.estimates)
         values = contrasts(self._values)
@@ -328,25 +328,24 @@ class Laplace(Tabular):
 
     def _overall(self) -> str:
         """How much a linear model's columns explain, and the test that they explain nothing."""
-        found, predictor = host(self.estimates), self.fit.predictor
-        if found.deviances is None or not isinstance(predictor, LinearPredictor):
+        estimates, predictor = host(self.estimates), self.fit.predictor
+        if estimates.deviances is None or not isinstance(predictor, LinearPredictor):
             return ""
-        (deviance, null), parts = found.deviances, []
+        (deviance, null), parts = estimates.deviances, []
         if self.noise == "normal":
-            parts.append(
-                f"R-squared {', '.join(f'{a:.6g}' for a in np.ravel(host(self.r_squared)))}"
-            )
+            shares = ", ".join(f"{a:.6g}" for a in np.ravel(host(self.r_squared)))
+            parts.append(f"R-squared {shares}")
         else:
             parts.append(f"deviance {deviance:.6g}; null deviance {null:.6g}")
         outputs = np.size(self.params.intercept) - predictor.model.family.shift_invariant
-        own = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
-        df = np.round(found.size) - predictor.has_intercept * outputs - own
-        if self.sandwich or found.penalty:
+        extra = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
+        df = np.round(estimates.size) - predictor.has_intercept * outputs - extra
+        if self.sandwich or estimates.penalty:
             test = self.wald() if len(contrasts_of(self.fit, self.names, None).places) else None
         else:
             with np.errstate(all="ignore"):
-                squares = np.sum((null - deviance) / found.scale**2)
-            test = Test.of("", squares, df, found.df) if df > 0 else None
+                squares = np.sum((null - deviance) / estimates.scale**2)
+            test = Test.of("", squares, df, estimates.df) if df > 0 else None
         if test is not None and not np.isnan(test.statistic):
             parts.append(f"all terms: {test.summary()}")
         return "; ".join(parts)
@@ -357,7 +356,7 @@ class Laplace(Tabular):
 
 
 @jit
-def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> Any:
+def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[jax.Array, ...]:
     widths = ravel_pytree(values)[1](width)
     parts = list(zip(space.each, values, widths, strict=True))
     return tuple(
@@ -366,7 +365,7 @@ def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> Any:
     )
 
 
-def _root(cov: jax.Array) -> jax.Array:
+def _root(cov: Array) -> jax.Array:
     """A square root of a covariance, which may be singular and in any units."""
     unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
     variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
@@ -379,24 +378,23 @@ def _root(cov: jax.Array) -> jax.Array:
 def _draw(
     key: jax.Array,
     values: list[jax.Array],
-    found: Estimates,
+    estimates: Estimates,
     space: Space | None,
-    positive: Any,
+    positive: Array,
     draws: int,
 ) -> list[jax.Array]:
-    cov, df = found.working_cov, found.df
+    cov, df = estimates.working_cov, estimates.df
     normal_key, scale_key = jax.random.split(key)
-    root = _root(cov)
     shape = jnp.where(df < jnp.inf, df / 2, 1)
     precision = jax.random.gamma(scale_key, shape, (draws, 1), cov.dtype) / shape
-    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ root.T
+    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ _root(cov).T
     noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
     point, unravel = ravel_pytree(values)
     if space is None:
-        moves, point = noise @ found.jacobian.T, point[None]
+        moves, point = noise @ estimates.jacobian.T, point[None]
         ratios = jnp.exp(moves / jnp.where(positive[None], point, jnp.inf))
         points = jnp.where(positive[None], point * ratios, point + moves)
     else:
         free, split = ravel_pytree(space.unconstrain(values))
         points = jax.vmap(lambda step: ravel_pytree(space.constrain(split(free + step)))[0])(noise)
-    return jax.vmap(unravel)(blanked(jnp.broadcast_to(found.determined, points.shape), points))
+    return jax.vmap(unravel)(blanked(estimates.determined[None], points))

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jax.scipy.special import gammaln
+from numpy.typing import ArrayLike
 
 from jaxml import likelihoods
 from jaxml._core.coefficients import Coefficients
@@ -20,7 +21,7 @@ from jaxml._input import tables
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.domains import FINITE, POSITIVE, Domain
 from jaxml._input.indexes import require_one_order
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import t_critical
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
@@ -32,7 +33,7 @@ from jaxml.fitting import _training
 from jaxml.inference._inverse import square_root
 from jaxml.inference._observation import new_precision
 from jaxml.inference._prediction import Prediction
-from jaxml.inference._weights import log_root_precision, observations, read_kind
+from jaxml.inference._weights import observations, precisions, read_kind
 
 _WIDTH = Domain("be positive", lambda v: v > 0)
 
@@ -50,13 +51,13 @@ class _Summary:
         noise_prior: The shape and the rate of the prior on the noise's precision, or zeros.
     """
 
-    factor: Any
-    center: Any
-    level: Any
-    count: Any
-    log_root: Any
-    scale: Any
-    noise_prior: Any
+    factor: Array
+    center: Array
+    level: Array
+    count: Array
+    log_root: Array
+    scale: Array | None
+    noise_prior: Array
     intercept: bool = static()
 
     def design(self, x: jax.Array) -> jax.Array:
@@ -77,16 +78,16 @@ class BayesianLinear(Tabular):
     """
 
     params: Coefficients
-    spread: Any
-    scale: Any
-    df: Any
-    log_evidence: Any
+    spread: Array
+    scale: Array
+    df: Array
+    log_evidence: Array
     summary: _Summary
     columns: tuple[Any, ...] | None = static(default=None)
     weight_kinds: frozenset[str] = static(default=frozenset())
 
     @property
-    def cov(self) -> Any:
+    def cov(self) -> Array:
         """The posterior covariance of the coefficients and then the intercept. NaN if `df <= 2`."""
         df = host(self.df)
         return like(self.df, host(self.spread) / namespace(df).where(df > 2, 1 - 2 / df, np.nan))
@@ -105,7 +106,7 @@ class BayesianLinear(Tabular):
         return like(self.df, (lower, upper))
 
     def update(
-        self, x: Any, y: Any, *, weight: Any = None, weight_kind: str | None = None
+        self, x: Any, y: Any, *, weight: ArrayLike | None = None, weight_kind: str | None = None
     ) -> "BayesianLinear":
         """The posterior after more rows, which is that of all the rows at once.
 
@@ -115,12 +116,17 @@ class BayesianLinear(Tabular):
             (weight_kind,) = self.weight_kinds
         with self._reading(x, y, weight) as inputs:
             kind, inputs = read_kind(weight_kind, inputs)
-            found = _posterior(self._held(inputs).summary, inputs, kind)
+            posterior = _posterior(self._held(inputs).summary, inputs, kind)
         kinds = self.weight_kinds | _named(weight, weight_kind)
-        return dataclasses.replace(found, columns=self.columns, weight_kinds=kinds)
+        return dataclasses.replace(posterior, columns=self.columns, weight_kinds=kinds)
 
     def predict(
-        self, x: Any, *, level: float = 0.95, observation: bool = False, weight: Any = None
+        self,
+        x: Any,
+        *,
+        level: float = 0.95,
+        observation: bool = False,
+        weight: ArrayLike | None = None,
     ) -> Prediction:
         """The mean of new rows, with an interval for it or, with `observation`, for a new `y`.
 
@@ -137,7 +143,7 @@ class BayesianLinear(Tabular):
             mean, se, lower, upper = inputs.deliver((mean, se, mean - width, mean + width))
         return Prediction(mean, se, lower, upper, float(level), observation)
 
-    def log_predictive(self, x: Any, y: Any, *, weight: Any = None) -> Any:
+    def log_predictive(self, x: Any, y: Any, *, weight: ArrayLike | None = None) -> Array:
         """The log-density of each new row's `y`, whose precision is `weight`, as in `predict`."""
         require_one_order(x=x, y=y, weight=weight)
         with self._reading(x, y) as inputs:
@@ -145,7 +151,9 @@ class BayesianLinear(Tabular):
             arrays = self._held(inputs), inputs.matrix, _targets(inputs), precision
             return inputs.deliver(host(_log_predictive(*to_device(arrays))))
 
-    def _reading(self, x: Any, y: Any = None, weight: Any = None) -> AbstractContextManager[Inputs]:
+    def _reading(
+        self, x: Any, y: Any = None, weight: ArrayLike | None = None
+    ) -> AbstractContextManager[Inputs]:
         x = tables.with_columns(x, self.columns)
         return _training.reading(x, y, weight, float64=in_float64(self.params))
 
@@ -169,28 +177,28 @@ class BayesianLinear(Tabular):
         return np.shape(self.df)
 
 
-def _targets(inputs: Inputs) -> Any:
+def _targets(inputs: Inputs) -> Array:
     return column("y", inputs.floats(host(inputs.y)))
 
 
-def _named(weight: Any, weight_kind: str | None) -> frozenset[str]:
+def _named(weight: object, weight_kind: str | None) -> frozenset[str]:
     return frozenset([] if weight is None or weight_kind is None else [weight_kind])
 
 
 def _posterior(summary: _Summary, inputs: Inputs, weight_kind: str) -> BayesianLinear:
     rows = inputs.matrix, _targets(inputs), inputs.weight
-    found, regular = host(_absorb(*to_device((summary, *rows)), weight_kind=weight_kind))
+    posterior, regular = host(_absorb(*to_device((summary, *rows)), weight_kind=weight_kind))
     if not is_traced(regular):
         if not regular:
             raise ValueError(
                 "x has collinear columns or too few rows, so the posterior is improper. Give a "
                 "finite prior_scale."
             )
-        if not found.df > 0:
+        if not posterior.df > 0:
             raise ValueError(
                 "x has too few rows to estimate the noise. Give scale or a prior on it."
             )
-    return inputs.deliver(found, regular & (found.df > 0))
+    return inputs.deliver(posterior, regular & (posterior.df > 0))
 
 
 @jit(static="weight_kind")
@@ -202,7 +210,7 @@ def _absorb(
     rows = jnp.where(weight[:, None] > 0, rows, 0) * square_root(weight)[:, None]
     factor = jnp.linalg.qr(jnp.vstack([before.factor, rows]), mode="r")
     count = before.count + observations(weight_kind, weight).sum()
-    log_root = before.log_root + log_root_precision(weight_kind, weight)
+    log_root = before.log_root + jnp.log(precisions(weight_kind, weight)).sum() / 2
     after = dataclasses.replace(before, factor=factor, count=count, log_root=log_root)
     root, misfit, d = factor[:-1, :-1], factor[-1, -1] ** 2, x.shape[1]
     identity, pivots = jnp.eye(d + 1, dtype=x.dtype), jnp.abs(jnp.diag(root))
@@ -222,9 +230,9 @@ def _absorb(
         scale, df = after.scale, jnp.full((), jnp.inf, x.dtype)
         evidence -= after.count * jnp.log(scale) + misfit / scale**2 / 2
     params = Coefficients(mean[:d], mean[d] + after.level)
-    found = BayesianLinear(params, scale**2 * half @ half.T, scale, df, evidence, after)
+    posterior = BayesianLinear(params, scale**2 * half @ half.T, scale, df, evidence, after)
     noise = 4 * jnp.finfo(x.dtype).eps * len(rows) ** 0.25 * (d + 1) ** 0.5
-    return found, jnp.all(pivots > noise * jnp.linalg.norm(root, axis=0))
+    return posterior, jnp.all(pivots > noise * jnp.linalg.norm(root, axis=0))
 
 
 @jit
@@ -251,7 +259,7 @@ def _log_predictive(
     return likelihoods.normal(y, mean, total)
 
 
-def _per_column(name: str, value: Any, domain: Domain, width: int) -> Any:
+def _per_column(name: str, value: Any, domain: Domain, width: int) -> Array:
     value = tables.numbers(name, tables.by_position(name, value))
     if value.shape not in ((), (width,)):
         raise ValueError(f"{name} must be a number or {width} of them, but it is {value.shape}.")
@@ -262,12 +270,12 @@ def bayesian_linear(
     x: Any,
     y: Any,
     *,
-    prior_loc: Any = 0.0,
-    prior_scale: Any = np.inf,
-    scale: Any = None,
+    prior_loc: ArrayLike = 0.0,
+    prior_scale: ArrayLike = np.inf,
+    scale: ArrayLike | None = None,
     precision_prior: Any = None,
     intercept: bool = True,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     weight_kind: str | None = None,
 ) -> BayesianLinear:
     """The exact posterior of a linear regression with independent normal priors on `coef`.
@@ -278,8 +286,8 @@ def bayesian_linear(
         x: An `(n, d)` array or table.
         y: One target per row.
         prior_loc: The prior mean of the coefficients: a number, or one per column.
-        prior_scale: Their prior standard deviation, likewise; `inf` is flat. If `scale` is unknown,
-            it is in multiples of `scale`, which keeps the prior conjugate.
+        prior_scale: Their prior standard deviation, or one per column; `inf` is flat. If `scale`
+            is unknown, it is in multiples of `scale`, which keeps the prior conjugate.
         scale: The noise's standard deviation, if it is known.
         precision_prior: Otherwise, a `conjugate.gamma` on `1 / scale**2`. By default the prior
             density of `scale` is `1 / scale`.
@@ -309,14 +317,16 @@ def bayesian_linear(
         prior = inputs.floats((loc, spread, scale, namespace(noise_prior).asarray(noise_prior)))
         rows = inputs.matrix, _targets(inputs), inputs.weight
         summary = _prior(*to_device((*prior, *rows)), intercept=bool(intercept))
-        found = _posterior(summary, inputs, kind)
+        posterior = _posterior(summary, inputs, kind)
     kinds = _named(weight, weight_kind)
-    return dataclasses.replace(found, columns=inputs.columns, weight_kinds=kinds)
+    return dataclasses.replace(posterior, columns=inputs.columns, weight_kinds=kinds)
 
 
 @jit(static="intercept")
 @exact_matmul
-def _prior(loc: Any, spread: Any, scale: Any, noise: Any, *rows: Any, intercept: bool) -> _Summary:
+def _prior(
+    loc: Array, spread: Array, scale: Array | None, noise: Array, *rows: Array, intercept: bool
+) -> _Summary:
     """The prior as rows of data, about a centre that makes no difference but to rounding."""
     x, y, weight = jax.lax.stop_gradient(rows)
     first, share = jnp.argmax(weight > 0), intercept * weight / weight.sum()

@@ -1,15 +1,22 @@
 """A model with its data and its likelihood: where `laplace` and `log_posterior` both start."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
+import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxml._core.contracts import Bound, Predictor
+from jaxml._core.contracts import Model, Predictor
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input import tables
-from jaxml._runtime.trees import host
+from jaxml._math.arrays import Array
+from jaxml._runtime.keys import fixed_key
+from jaxml._runtime.trees import frozen, host, static
+from jaxml.families import Family
+from jaxml.families._custom import NOISES
 from jaxml.families._weighted import ClassWeighted
 from jaxml.inference._custom_density import CustomDensity
 from jaxml.inference._density import Density, Likelihood
@@ -19,33 +26,48 @@ from jaxml.models._groups import checked_model
 from jaxml.models._linear.bound import BoundLinear
 
 
-class Bindings(NamedTuple):
-    """A model with one call's data.
+@frozen
+class Bindings:
+    """A model without its solver, and one call's data. It is `portable` if it can run on NumPy."""
 
-    Attributes:
-        portable: Whether the model's parts can run on NumPy.
-    """
-
-    inputs: Inputs
-    model: Bound
+    model: BoundLinear | BoundCustom
     data: Data
-    predictor: Predictor
-    likelihood: Likelihood
-    portable: bool
+    likelihood: Likelihood = static()
+    portable: bool = static()
+
+    @property
+    def family(self) -> Family | None:
+        """A linear model's family."""
+        return self.model.family if isinstance(self.model, BoundLinear) else None
+
+    def density(self) -> Density:
+        """The model's density. A custom model's needs traced arrays."""
+        model, data = self.model, self.data
+        if isinstance(model, BoundLinear):
+            return LinearDensity.of(model, data, self.likelihood)
+        start = model.initial(data, fixed_key())
+        return CustomDensity(model, data.masked(), start, self.likelihood)
 
 
-def _density_class(model: Bound) -> Any:
-    return LinearDensity if isinstance(model, BoundLinear) else CustomDensity
+def _likelihood(model: BoundLinear | BoundCustom, data: Data, weight_kind: str) -> Likelihood:
+    if isinstance(model, BoundLinear):
+        family = model.family
+        scale_shape = family.shape if family.noise == "normal" else ()
+        precisions = not family.couples_rows
+        return Likelihood(family.noise, weight_kind, family.loss_factor, scale_shape, 1, precisions)
+    output = model.functions.predict.shape
+    if model.meaning == "squares":
+        per_row = math.prod(output.shape)
+        return Likelihood("normal", weight_kind, per_row / 2, per_row=per_row)
+    # A second output may be a fitted spread, which would take up the weights' units.
+    single = sum(a.size for a in jax.tree.leaves(output)) == 1 or model.kind == "logits"
+    precisions = model.meaning == "likelihood" or (data.y is not None and single)
+    noise = "fixed" if model.meaning == "unknown" else NOISES[model.meaning]
+    return Likelihood(noise, weight_kind, 1.0, takes_precisions=precisions)
 
 
-def density_of(model: Bound, data: Data, weight_kind: str) -> Density:
-    """The density of a bound linear or custom model."""
-    kind = _density_class(model)
-    return kind.of(model, data, kind.likelihood_of(model, data, weight_kind))
-
-
-def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindings:
-    """Binds a model that has a likelihood of its parameters, and drops its solver."""
+def bound_to(model: Model, inputs: Inputs, params: Any, kind: str) -> tuple[Bindings, Predictor]:
+    """Binds a model that has a likelihood of its parameters, under weights of some `kind`."""
     bound, data, predictor = checked_model(model).bind(inputs, params)
     if not isinstance(bound, BoundLinear | BoundCustom) or bound.couples_rows:
         raise ValueError(
@@ -54,21 +76,17 @@ def bound_to(model: Any, inputs: Inputs, params: Any, weight_kind: str) -> Bindi
         )
     if data.labelled is not None:
         raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
-    likelihood = _density_class(bound).likelihood_of(bound, data, weight_kind)
     bare = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
-    return Bindings(inputs, bare, data, predictor, likelihood, bound.portable)
+    return Bindings(bare, data, _likelihood(bound, data, kind), bound.portable), predictor
 
 
-def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
+def require_likelihood(bindings: Bindings, scale: object, sandwich: str) -> None:
     """Raises unless the weighted loss is a negative log-likelihood in units that are known.
 
-    Args:
-        bindings: The model and its data.
-        scale: The user's `scale`.
-        sandwich: How to get sandwich errors instead, for the message.
+    `scale` is the user's, and `sandwich` tells them how to get sandwich errors instead.
     """
     likelihood = bindings.likelihood
-    if isinstance(getattr(bindings.model, "family", None), ClassWeighted):
+    if isinstance(bindings.family, ClassWeighted):
         raise ValueError(
             f"With class_weight the loss is not a likelihood. Leave it out, or {sandwich}."
         )
@@ -91,11 +109,10 @@ def require_likelihood(bindings: Bindings, scale: Any, sandwich: str) -> None:
         )
 
 
-def given_scale(scale: Any, bindings: Bindings) -> Any:
-    """Reads a noise scale that is known."""
-    inputs, shape = bindings.inputs, bindings.likelihood.scale_shape
-    scale = inputs.floats(host(tables.numbers("scale", scale)))
-    if scale.shape not in ((), shape):
+def given_scale(given: ArrayLike | None, bindings: Bindings, inputs: Inputs) -> Array:
+    """Reads a noise scale that is known. None is 1."""
+    scale = inputs.floats(host(tables.numbers("scale", 1.0 if given is None else given)))
+    if scale.shape not in ((), shape := bindings.likelihood.scale_shape):
         raise ValueError(f"scale must have shape {shape}, but it has shape {scale.shape}.")
     inputs.require((scale > 0) & (scale < np.inf), "scale", scale, "be positive and finite")
     return scale * np.ones(shape, scale.dtype)

@@ -1,13 +1,13 @@
 """What the conjugate priors share."""
 
 import abc
-import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxml._core.display import Table, Tabular
 from jaxml._data.inputs import Inputs, column
@@ -16,7 +16,7 @@ from jaxml._input import tables
 from jaxml._input.checks import count
 from jaxml._input.domains import Domain
 from jaxml._input.indexes import require_one_order
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import tail_of
 from jaxml._programs import jit
 from jaxml._runtime.keys import checked_key
@@ -25,10 +25,12 @@ from jaxml._runtime.trees import host
 from jaxml._runtime.vmapped import leading
 from jaxml.inference._weights import read_kind
 
+T = TypeVar("T")
 
-def per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
+
+def per_row(name: str, given: ArrayLike, domain: Domain, inputs: Inputs) -> Array:
     """An argument that is one number or one per observation, as the latter."""
-    value = inputs.floats(host(tables.numbers(name, value)))
+    value = inputs.floats(host(tables.numbers(name, given)))
     if value.ndim and len(value := column(name, value)) != inputs.n:
         raise ValueError(f"{name} has {len(value)} rows but y has {inputs.n}.")
     inputs.require(domain.contains(value), name, value, domain.rule)
@@ -40,17 +42,17 @@ class Conjugate(Tabular):
 
     @property
     @abc.abstractmethod
-    def mean(self) -> Any:
+    def mean(self) -> Array:
         """The parameter's mean."""
 
     @property
     @abc.abstractmethod
-    def variance(self) -> Any:
-        """Its variance, or that of each component."""
+    def variance(self) -> Array:
+        """The variance of the parameter, or of each component."""
 
     @property
     @abc.abstractmethod
-    def mode(self) -> Any:
+    def mode(self) -> Array:
         """The MAP estimate, or NaN where there is not just one."""
 
     @abc.abstractmethod
@@ -58,7 +60,7 @@ class Conjugate(Tabular):
         """The summed log-density of the float leaves of `params`."""
 
     @abc.abstractmethod
-    def _quantile(self, p: float) -> Any:
+    def _quantile(self, p: float) -> Array:
         """The quantile of the parameter, or of each component."""
 
     @abc.abstractmethod
@@ -66,70 +68,74 @@ class Conjugate(Tabular):
         """`sample`, for hyperparameters that are JAX arrays."""
 
     @abc.abstractmethod
-    def _rows(self, inputs: Inputs, **options: Any) -> tuple[Any, ...]:
+    def _rows(self, inputs: Inputs, **options: Any) -> tuple[Array, ...]:
         """The checked observations, with whatever else their likelihood needs of each."""
 
     @abc.abstractmethod
-    def _updated(self, weight: Any, *rows: Any) -> Self:
+    def _updated(self, weight: Array, *rows: Array) -> Self:
         """The posterior."""
 
     @abc.abstractmethod
-    def _log_evidence(self, weight: Any, *rows: Any) -> Any:
+    def _log_evidence(self, weight: Array, *rows: Array) -> Array:
         """The log-probability of all the observations together."""
 
     @abc.abstractmethod
-    def _log_predictive(self, *rows: Any) -> Any:
-        """The log-probability of each observation alone."""
+    def _log_predictive(self, weight: Array, *rows: Array) -> Array:
+        """The log-probability of each observation alone, whatever its weight."""
 
-    def _as_frequencies(self, kind: str, weight: Any, *rows: Any) -> tuple[Any, ...]:
+    def _as_frequencies(self, kind: str, weight: Array, *rows: Array) -> tuple[Array, ...]:
         """Rows whose weights count repeats. With no noise scale, a precision acts as one does."""
         return weight, *rows
 
     def update(
-        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: Any
+        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: ArrayLike
     ) -> Self:
         """The posterior, given observations and the options that this prior's constructor lists.
 
         Weights count repeats of a row, unless `weight_kind` is `"precision"`.
         """
-        with _reading(y, weight, options) as inputs:
-            rows = self._weighted(inputs, options, weight_kind)
-            return _delivered(self._updated(*rows), inputs)
+        return self._on_rows(self._updated, y, weight, weight_kind, options)
 
     def log_evidence(
-        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: Any
-    ) -> Any:
+        self, y: Any, *, weight: Any = None, weight_kind: str = "frequency", **options: ArrayLike
+    ) -> Array:
         """The log-probability of a sequence of observations, with the parameter integrated out."""
-        with _reading(y, weight, options) as inputs:
-            rows = self._weighted(inputs, options, weight_kind)
-            return _delivered(self._log_evidence(*rows), inputs)
+        return self._on_rows(self._log_evidence, y, weight, weight_kind, options)
 
-    def log_predictive(self, y: Any, **options: Any) -> Any:
+    def log_predictive(self, y: Any, **options: ArrayLike) -> Array:
         """The log-probability that the next observation is each of `y`, shape `(n,)`."""
-        with _reading(y, None, options) as inputs:
-            rows = self._weighted(inputs, options, "frequency")[1:]
-            return _delivered(self._log_predictive(*rows), inputs)
+        return self._on_rows(self._log_predictive, y, None, "frequency", options)
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+    def interval(self, level: float = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central credible interval."""
         tail = tail_of(level)
         return host(self)._quantile(tail), host(self)._quantile(1 - tail)
 
-    def sample(self, key: jax.Array, draws: int) -> Any:
+    def sample(self, key: jax.Array, draws: int) -> Array:
         """Values of the parameter, with a first axis of draws."""
         with precision_for(self) as precision:
             held = to_device(precision.cast(self))
             return precision.deliver(_sample(held, checked_key(key), count("draws", draws)))
 
-    def _weighted(self, inputs: Inputs, options: dict[str, Any], kind: str) -> tuple[Any, ...]:
-        """The weights and the rows, with a row that counts in place of each that does not."""
-        kind, inputs = read_kind(kind, inputs)
-        weight, rows = host((inputs.weight, self._rows(inputs, **options)))
-        xp = namespace(weight, rows)
-        if inputs.n:
-            index = xp.where(weight > 0, xp.arange(inputs.n), xp.argmax(weight > 0))
-            rows = tuple(xp.asarray(row)[index] for row in rows)
-        return self._as_frequencies(kind, weight, *rows)
+    def _on_rows(
+        self, method: Callable[..., T], y: Any, weight: Any, kind: str, options: dict[str, Any]
+    ) -> T:
+        """Reads observations, and calls `method(weight, *rows)`."""
+        require_one_order(y=y, weight=weight, **options)
+        given = tables.read("y", y)
+        y = host(given) if given.ndim else host(given)[None]
+        weight = None if weight is None else host(tables.numbers("weight", weight)).ravel()
+        if weight is not None and len(weight) != len(y):
+            raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
+        with precision_for(given) as precision:
+            kind, inputs = read_kind(kind, read_inputs(precision, np.zeros(len(y)), y, weight))
+            weight, rows = host((inputs.weight, self._rows(inputs, **options)))
+            xp = namespace(weight, rows)
+            if inputs.n:  # A row that counts takes the place of each that does not.
+                index = xp.where(weight > 0, xp.arange(inputs.n), xp.argmax(weight > 0))
+                rows = tuple(xp.asarray(row)[index] for row in rows)
+            result = method(*self._as_frequencies(kind, weight, *rows))
+            return inputs.deliver(precision.cast(result))
 
     def _table(self) -> Table:
         numbers = {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}  # type: ignore[arg-type]
@@ -146,22 +152,6 @@ class Conjugate(Tabular):
         return leading(jax.tree.leaves(self)[0], hasattr(self, "classes"))
 
 
-@contextlib.contextmanager
-def _reading(y: Any, weight: Any, options: dict[str, Any]) -> Iterator[Inputs]:
-    require_one_order(y=y, weight=weight, **options)
-    given = tables.read("y", y)
-    y = host(given) if given.ndim else host(given)[None]
-    weight = None if weight is None else host(tables.numbers("weight", weight)).ravel()
-    if weight is not None and len(weight) != len(y):
-        raise ValueError(f"weight has {len(weight)} rows but y has {len(y)}.")
-    with precision_for(given) as precision:
-        yield read_inputs(precision, np.zeros(len(y)), y, weight)
-
-
 @jit(static="draws")
 def _sample(prior: Conjugate, key: jax.Array, draws: int) -> jax.Array:
     return prior._draw(key, draws)
-
-
-def _delivered(tree: Any, inputs: Inputs) -> Any:
-    return inputs.deliver(inputs.precision.cast(tree))

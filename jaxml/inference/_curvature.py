@@ -1,24 +1,22 @@
 """The Hessian at a fit, and all that follows from it."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import chex
 import jax
 import numpy as np
 
-from jaxml._core.contracts import Bound
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, namespace, portable, stop_gradient
+from jaxml._math.arrays import Array, Flag, namespace, portable, stop_gradient
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._objective.linear import RowGradients
 from jaxml._runtime.precision import exact_matmul
-from jaxml.inference._bindings import density_of
+from jaxml.inference._bindings import Bindings
 from jaxml.inference._density import Derivatives, raveled
 from jaxml.inference._inverse import Inverse, NullSpace, invert
-from jaxml.inference._linear_density import LinearDensity
-from jaxml.inference._span import Span, span_of
+from jaxml.inference._span import Span
 
 # How far, in standard errors, a fit may be from the mode.
 _NEAR = 0.1
@@ -26,18 +24,18 @@ _NEAR = 0.1
 # of that distance is `1 / p`, however flat it has become. At a mode inside, the step vanishes.
 _SLIDE = 0.1
 
+T = TypeVar("T")
+
 
 class Estimates(NamedTuple):
-    """See `Laplace`.
+    """The numbers behind a `Laplace`. It and `Density` describe the other fields.
 
     Attributes:
         jacobian: The derivative of the user's parameters in working ones.
         working_cov: Finite, but meaningless for anything that `null_space` moves.
         determined: Which of the user's parameters have an error.
-        constants: As in `Density`.
         loss: The weighted sum of the losses, at a dispersion of 1.
         targets: Sums that tell one set of targets and weights from another.
-        deviances: As in `Density`.
     """
 
     jacobian: Array
@@ -59,11 +57,11 @@ class Estimates(NamedTuple):
     @exact_matmul
     @np.errstate(all="ignore")
     def covariance(self) -> Array:
-        """That of the user's parameters."""
+        """The covariance of the user's parameters."""
         return linalg.sparse_product(self.jacobian, self.mixed_covariance().T)
 
     def mixed_covariance(self) -> Array:
-        """That of the user's parameters with the working ones."""
+        """The covariance of the user's parameters with the working ones."""
         return linalg.sparse_product(self.jacobian, self.working_cov)
 
     @exact_matmul
@@ -72,16 +70,20 @@ class Estimates(NamedTuple):
         """The diagonal of `covariance`."""
         return namespace(self).vecdot(self.mixed_covariance(), self.jacobian)
 
+    def without_errors(self) -> Array:
+        """The numbers that lack an error for another reason than collinearity."""
+        return ~self.determined & ~self.null_space.moves(self.jacobian.T)
 
-class Soundness(NamedTuple):
-    """What the approximation needs to be true, in the order in which to report a failure."""
 
-    same_data: Array
-    smooth: Array
-    interior: Array
-    regular: Array
-    spare_rows: Array
-    stationary: Array
+class Soundness(NamedTuple, Generic[T]):
+    """A flag or a message for each condition of the approximation, in the order of reporting."""
+
+    same_data: T
+    smooth: T
+    interior: T
+    regular: T
+    spare_rows: T
+    stationary: T
 
 
 class Expansion(NamedTuple):
@@ -91,12 +93,12 @@ class Expansion(NamedTuple):
         inverse: The inverse Hessian.
         prior: The penalty's part in the Hessian.
         scores: Each row's gradient, for sandwich errors.
-        leverages: Each row's, for HC2 and HC3.
-        span: That of a linear model, if it may have a likelihood ratio test.
+        leverages: Each row's leverage, for HC2 and HC3.
+        span: A linear model's span, if it may have a likelihood ratio test.
     """
 
     estimates: Estimates
-    soundness: Soundness
+    soundness: Soundness[Flag]
     inverse: Array
     prior: Array
     scores: RowGradients | None
@@ -107,40 +109,30 @@ class Expansion(NamedTuple):
 def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
     """Which coordinates, if they are logarithms or log-odds, stand for a value on its bound."""
     xp = namespace(objective)
-    variance, slope = abs(inverse.matrix.diagonal()), abs(objective.gradient)
+    variance, slope = xp.abs(inverse.matrix.diagonal()), xp.abs(objective.gradient)
     step = xp.fmax(abs(inverse.matrix @ objective.gradient), slope * variance)
     sliding = (step > _SLIDE) | (slope > _SLIDE * abs(objective.hessian.diagonal()))
     # So near to the bound, in standard errors, that the gradient is all rounding.
     return sliding | (xp.finfo(slope.dtype).eps * variance * unit > 1)
 
 
-@portable(static=("weight_kind", "expected", "pearson", "sandwich"))
+@portable(static=("expected", "pearson", "sandwich"))
 @exact_matmul
 def expand(
-    model: Bound,
-    data: Data,
+    bindings: Bindings,
     reported: Array,
     scale: Array,
     rank: Array | None,
-    weight_kind: str,
     expected: bool,
     pearson: bool,
     sandwich: str | None,
 ) -> Expansion:
-    """Expands the objective about the parameters that `model` was bound with.
+    """Expands the objective about the parameters that the model was bound with.
 
-    Args:
-        model: A linear or custom model.
-        data: The rows that it was fitted to.
-        reported: The objective that the fit reported.
-        scale: The noise scale, if it is known.
-        rank: The rank that the fit reported, or None.
-        weight_kind: What the weights mean.
-        expected: Whether Fisher's information replaces the loss's Hessian.
-        pearson: Whether to estimate the scale.
-        sandwich: The kind of sandwich errors, which need the rows' scores, or None.
+    The fit `reported` its objective, and maybe its `rank`. With `pearson`, the noise's `scale` is
+    estimated. With `expected`, Fisher's information replaces the loss's Hessian.
     """
-    density = density_of(model, data, weight_kind)
+    density, data = bindings.density(), bindings.data
     density = density.at(density.initial())
     theta, likelihood = density.coordinates(density.initial()), density.likelihood
     point, constrained, weight = raveled(theta), raveled(density.constrained(theta)), data.weight
@@ -151,23 +143,23 @@ def expand(
     magnitude = (weight @ abs(losses)).sum() + abs(penalty)
     objective = density.derivatives(theta, expected)
     chex.assert_shape([objective.hessian, objective.prior], (point.size, point.size))
-    idle = density.idle(theta, objective, magnitude)
-    inverse = invert(objective, point, ~idle.mask, density.nullity(rank), density.levels)
+    idle, unused = density.idle(theta, objective, magnitude)
+    inverse = invert(objective, point, ~idle, density.nullity(rank), density.levels)
 
     # A prior leaves fewer parameters to the data: the trace of the hat matrix.
     size = inverse.rank.astype(point.dtype) - xp.vdot(inverse.matrix, objective.prior)
     df = n - size / scale.size
     # Survey weights are in any units, and say nothing of a row's variance.
-    typical = weight.sum() * likelihood.per_row / n if weight_kind == "sampling" else 1
+    typical = weight.sum() * likelihood.per_row / n if likelihood.weight_kind == "sampling" else 1
     if pearson:
         scale = xp.sqrt(weight @ density.pearson(theta, losses) / (typical * df))
     spread = raveled([xp.broadcast_to(scale, array.shape) for array in theta])
-    volume = xp.where(idle.mask, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - inverse.log_det / 2
-    log_likelihood = density.log_likelihood(losses, scale)
+    volume = xp.where(idle, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - inverse.log_det / 2
+    log_likelihood = density.log_likelihoods(losses, scale).sum()
     log_prior = density.log_prior(theta, scale) + density.log_jacobian(theta)
     log_evidence = log_likelihood + log_prior + volume
     if pearson and likelihood.noise == "normal":
-        log_likelihood = density.log_likelihood(losses, scale * xp.sqrt(df / n))
+        log_likelihood = density.log_likelihoods(losses, scale * xp.sqrt(df / n)).sum()
     jacobian = density.jacobian(theta)
     estimates = Estimates(
         jacobian=jacobian,
@@ -193,21 +185,20 @@ def expand(
     row_loss = magnitude / n
     unit = row_loss if likelihood.noise in ("none", "unknown") else typical * scale.max() ** 2
     sliding = _on_edge(inverse, objective, xp.minimum(unit, row_loss))
-    edge = xp.where(idle.mask, ~idle.unused, sliding)
-    soundness = Soundness(
+    edge = xp.where(idle, xp.logical_not(unused), sliding)
+    soundness: Soundness[Flag] = Soundness(
         same_data=~(abs(gap) > magnitude / 50 + abs(rounding)),
         smooth=~density.has_kink(theta),
         interior=~(constrained & edge).any() & xp.isfinite(point).all(),
-        regular=inverse.regular & idle.unused & ~(constrained & inverse.entangled).any(),
+        regular=inverse.regular & unused & ~(constrained & inverse.entangled).any(),
         spare_rows=(df > 1e-3) | (not pearson),
         stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
     )
     scores, leverages = density.scores(theta) if sandwich else None, None
     if sandwich in ("HC2", "HC3"):
         leverages = density.leverages(theta, inverse.matrix, expected)
-    span, testable = None, not sandwich and (is_traced(penalty) or penalty == 0)
-    if testable and isinstance(density, LinearDensity):
-        span = span_of(density.objective.rows.design, density.model.linear.intercept, data)
+    testable = not sandwich and (is_traced(penalty) or penalty == 0)
+    span = density.span(theta, inverse.matrix, expected) if testable else None
     return Expansion(estimates, soundness, inverse.matrix, objective.prior, scores, leverages, span)
 
 

@@ -1,7 +1,6 @@
 """The density of a model that the user wrote, which JAX differentiates."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import jax
@@ -10,20 +9,17 @@ import jax.numpy as jnp
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array
 from jaxml._objective.linear import RowGradients
-from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen, static
-from jaxml.families._custom import NOISES
 from jaxml.inference._density import (
+    NO_INFORMATION,
     Density,
     Derivatives,
-    Idle,
     Likelihood,
     Theta,
     fitted,
     raveled,
     refilled,
-    unknown_mean,
     unraveled,
 )
 from jaxml.models._custom.staged import BoundCustom
@@ -47,31 +43,13 @@ def _gradient(function: Callable[[Theta], Array]) -> Callable[[Theta], Array]:
 
 
 @frozen
-class CustomDensity(Density):
+class CustomDensity(Density[Parts]):
     """A loss that the user wrote is a negative log-likelihood, as `models.custom` says."""
 
     model: BoundCustom
     data: Data
     start: Parts
     likelihood: Likelihood = static()
-
-    @staticmethod
-    def likelihood_of(model: BoundCustom, data: Data, weight_kind: str) -> Likelihood:
-        """What the model's losses mean."""
-        output = model.functions.predict.shape
-        if model.meaning == "squares":
-            per_row = math.prod(output.shape)
-            return Likelihood("normal", weight_kind, per_row / 2, per_row=per_row)
-        # A second output may be a fitted spread, which would take up the weights' units.
-        single = sum(a.size for a in jax.tree.leaves(output)) == 1 or model.kind == "logits"
-        precisions = model.meaning == "likelihood" or (data.y is not None and single)
-        noise = "fixed" if model.meaning == "unknown" else NOISES[model.meaning]
-        return Likelihood(noise, weight_kind, 1.0, takes_precisions=precisions)
-
-    @staticmethod
-    def of(model: BoundCustom, data: Data, likelihood: Likelihood) -> "CustomDensity":
-        """The density, given traced arguments."""
-        return CustomDensity(model, data.masked(), model.initial(data, fixed_key()), likelihood)
 
     def initial(self) -> Parts:
         return self.start
@@ -108,7 +86,7 @@ class CustomDensity(Density):
     def constrained(self, theta: Theta) -> Theta:
         return [rule.bounded(a) for rule, a in zip(self.model.space.each, theta, strict=True)]
 
-    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> Idle:
+    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> tuple[Array, Array]:
         """A parameter that the model ignores is flat far away too."""
         point, constrained = raveled(theta), raveled(self.constrained(theta))
         flat = (objective.gradient == 0) & (objective.hessian == 0).all(axis=0)
@@ -117,7 +95,7 @@ class CustomDensity(Density):
         moved = unraveled(jnp.where(flat, far, point), theta)
         change = self.data.weight @ abs(self.losses(moved) - self.losses(theta))
         change += abs(self.penalty(moved) - self.penalty(theta))
-        return Idle(flat, ~flat.any() | (change <= 10 * jnp.finfo(point.dtype).eps * magnitude))
+        return flat, ~flat.any() | (change <= 10 * jnp.finfo(point.dtype).eps * magnitude)
 
     def has_kink(self, theta: Theta) -> Array:
         """Whether the slope jumps at 0: halving a gap there would halve a smooth change."""
@@ -140,6 +118,6 @@ class CustomDensity(Density):
     def _at_mean(self, theta: Theta) -> "CustomDensity":
         """The density with each target at its fitted mean, where the Hessian is Fisher's."""
         if self.likelihood.noise != "normal":
-            raise unknown_mean()
+            raise ValueError(NO_INFORMATION)
         data = dataclasses.replace(self.data, y=self._outputs(theta))
         return dataclasses.replace(self, data=data)

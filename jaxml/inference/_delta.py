@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxml._core.coefficients import OrdinalCoefficients
 from jaxml._core.contracts import Predictor
 from jaxml._data.designs import Design
 from jaxml._data.inputs import Inputs
@@ -18,6 +19,7 @@ from jaxml._math.output import Output
 from jaxml._math.rows import by_rows, map_blocks
 from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._programs.staging import Staged, stage
+from jaxml._runtime.params import Parts
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family, binomial, gaussian
@@ -34,8 +36,8 @@ class Delta(NamedTuple):
     Attributes:
         z: The first stage's value.
         spread: Its standard error.
-        se: That of the mean.
-        ends: Those of the mean's interval, in either order.
+        se: The standard error of the mean.
+        ends: The ends of the mean's interval, in either order.
         known: Where the data determine them.
     """
 
@@ -60,12 +62,26 @@ class _Linearized(NamedTuple):
         return _Linearized(z, (slopes * spreads).sum(axis=0), known)
 
 
+def _of_levels(
+    params: OrdinalCoefficients, z: Array, slopes: Array, of_thresholds: Array
+) -> tuple[Array, Array]:
+    """An ordinal model's log-probabilities and their slopes, given those of `z` and thresholds."""
+    count, given = len(of_thresholds) + 1, Cumulative(params.thresholds)
+    codes = np.arange(count, dtype=np.int32)[:, None].repeat(len(z), 1)
+
+    def of_level(y: Array) -> Array:
+        scores = Thresholds(count).derivatives(params, z, y[None], 0 * z).scores
+        return -given.slope(z, y)[:, None] * slopes - scores.T @ of_thresholds
+
+    return given.output(z), loop_map(of_level, codes).swapaxes(0, 1)
+
+
 @frozen
 class _LinearRows:
     """A linear predictor or, for `logits`, each class's log-odds against the rest.
 
     Attributes:
-        unseen: As for `NewRows`.
+        unseen: Which rows have a level that no training row had.
         eps: The relative precision to which a constant column is known.
         levels: The parameters, if they are an ordinal model's.
     """
@@ -74,34 +90,23 @@ class _LinearRows:
     x: Design
     unseen: Array
     eps: Array
-    levels: Any
+    levels: OrdinalCoefficients | None
     logits: bool = static()
 
-    def _of_levels(self, slopes: Array, own: Array) -> tuple[Array, Array]:
-        """An ordinal model's log-probabilities and their slopes, given the thresholds' too."""
-        xp, z, count = namespace(self, slopes), self.z, len(own) + 1
-        extra, given = Thresholds(count), Cumulative(self.levels.thresholds)
-        codes = np.arange(count, dtype=np.int32)[:, None].repeat(len(z), 1)
-
-        def of_level(y: Array) -> Array:
-            scores = extra.derivatives(self.levels, z, y[None], 0 * z).scores
-            return -given.slope(z, y)[:, None] * slopes - scores.T @ own
-
-        return given.output(z), xp.swapaxes(loop_map(of_level, codes), 0, 1)
-
-    def linearized(self, found: Estimates) -> _Linearized:
-        mixed, (n, *shape) = found.mixed_covariance(), self.z.shape
+    def linearized(self, estimates: Estimates) -> _Linearized:
+        assert estimates.constants is not None
+        xp, constants = namespace(estimates), estimates.constants[None]
+        mixed, (n, *shape) = estimates.mixed_covariance(), self.z.shape
 
         def of_block(take: Callable[[Array], Array]) -> _Linearized:
             z, x, unseen = by_rows(take, (self.z, self.x, self.unseen))
             rows = dataclasses.replace(self, z=z, x=x)
-            (z, slopes), (_, spreads) = rows._along(found.jacobian), rows._along(mixed)
-            stage, constants = _Linearized.of(z, slopes, spreads, found.null_space), found.constants
-            assert constants is not None
+            (z, slopes), (_, spreads) = rows._along(estimates.jacobian), rows._along(mixed)
+            linear = _Linearized.of(z, slopes, spreads, estimates.null_space)
             # A column that never varied may have another value here.
-            apart = abs(x.dense() - constants[None]) > 8 * self.eps * abs(constants)[None]
+            apart = abs(x.dense() - constants) > 8 * self.eps * xp.abs(constants)
             unseen = (unseen | apart.any(axis=1)).reshape(len(z), *[1] * (z.ndim - 1))
-            return stage._replace(known=stage.known & ~unseen)
+            return linear._replace(known=linear.known & ~unseen)
 
         return map_blocks(of_block, n, 4 * BLOCK_FLOATS // (mixed.shape[1] * math.prod(shape)))
 
@@ -112,7 +117,7 @@ class _LinearRows:
         by_term = moves[: (d + 1) * outputs].reshape(d + 1, outputs * count)
         slopes = (self.x.times(by_term[:d]) + by_term[d:]).reshape(n, *z.shape[1:], count)
         if self.levels is not None:
-            z, slopes = self._of_levels(slopes, moves[d + 1 :])
+            z, slopes = _of_levels(self.levels, z, slopes, moves[d + 1 :])
         if self.logits:
             logs = log_softmax(z)
             others = xp.where(np.eye(z.shape[1], dtype=bool)[None], -np.inf, logs[:, None])
@@ -126,11 +131,11 @@ class _CustomRows:
     """The output of a model that the user wrote."""
 
     predict: Staged
-    params: Any
+    params: Parts
     x: Any
     offset: Array | None
 
-    def linearized(self, found: Estimates) -> _Linearized:
+    def linearized(self, estimates: Estimates) -> _Linearized:
         arrays = fitted(self.params)
 
         def output(point: Array) -> Array:
@@ -138,10 +143,9 @@ class _CustomRows:
             return self.predict(params, self.x, self.offset)
 
         z, product = jax.linearize(output, raveled(arrays))
-        slopes = jax.vmap(product)(found.jacobian.T)
-        return _Linearized.of(
-            z, slopes, jnp.tensordot(found.working_cov, slopes, 1), found.null_space
-        )
+        slopes = jax.vmap(product)(estimates.jacobian.T)
+        spreads = jnp.tensordot(estimates.working_cov, slopes, 1)
+        return _Linearized.of(z, slopes, spreads, estimates.null_space)
 
 
 @frozen
@@ -168,28 +172,34 @@ class _StagedLink:
 
 
 def delta(
-    predictor: Predictor, params: Any, inputs: Inputs, found: Estimates, critical: Array, eps: float
+    predictor: Predictor,
+    params: Any,
+    inputs: Inputs,
+    estimates: Estimates,
+    critical: Array,
+    eps: float,
 ) -> Delta:
     """The errors of the predictions for `inputs`, and intervals of `critical` errors each way."""
     if not isinstance(predictor, LinearPredictor):
 
-        def predict(params: Any, x: Any, offset: Array | None) -> Array:
+        def predict(params: Parts, x: Any, offset: Array | None) -> Array:
             traced = dataclasses.replace(inputs.isolated(x=x), offset=offset)
             return predictor.predict(params, traced)
 
         arrays = params, inputs.x, inputs.offset
         custom = _CustomRows(stage(predict, *arrays), *arrays)
-        return _propagate(*to_device((custom, _FamilyLink(gaussian()), found, critical)))
+        return _propagate(*to_device((custom, _FamilyLink(gaussian()), estimates, critical)))
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
     x, _, unseen, _ = predictor.features.read(inputs)
-    levels = host(params) if logits and predictor.own_names else None
+    levels = host(params) if logits and predictor.extra_names else None
     unseen = namespace(unseen).broadcast_to(unseen, len(z))
     rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), levels, logits)
     family = binomial() if logits else predictor.family(params)
     if family.portable and family.has_mean_slope:
-        return _propagate(rows, _FamilyLink(inputs.precision.cast(host(family))), found, critical)
+        family = inputs.precision.cast(host(family))
+        return _propagate(rows, _FamilyLink(family), estimates, critical)
     link = _StagedLink(stage(lambda z: predictor.present(predictor.output(params, z)), z))
-    return _propagate(*to_device((rows, link, found, critical)))
+    return _propagate(*to_device((rows, link, estimates, critical)))
 
 
 @portable
@@ -197,10 +207,10 @@ def delta(
 def _propagate(
     rows: _LinearRows | _CustomRows,
     link: _FamilyLink | _StagedLink,
-    found: Estimates,
+    estimates: Estimates,
     critical: Array,
 ) -> Delta:
-    z, variance, known = rows.linearized(found)
+    z, variance, known = rows.linearized(estimates)
     spread = square_root(variance)
     ends = [link.mean(z + sign * critical * spread) for sign in (-1, 1)]
-    return Delta(z, spread, abs(link.change(z, spread)), ends, known)
+    return Delta(z, spread, namespace(spread).abs(link.change(z, spread)), ends, known)

@@ -3,39 +3,52 @@
 import abc
 import dataclasses
 import math
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from jaxml._core.coefficients import LinearParams
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._objective.elimination import Levels
 from jaxml._objective.linear import RowGradients
 from jaxml._runtime.params import Parts
+from jaxml.inference._span import Span
 from jaxml.inference._weights import observations, precisions
 
-Theta = list[Array]
+Theta = Sequence[Array]
+P = TypeVar("P", bound=LinearParams | Parts)
+
+NO_LEVERAGES = (
+    "robust='HC2' and 'HC3' need the leverages of a linear model with one output and a plain "
+    "likelihood. Use 'HC1'."
+)
+NO_INFORMATION = (
+    "information='expected' needs a built-in family, one with an information method, or "
+    "losses.squared_error as the loss. Use information='observed'."
+)
 
 
-def fitted(params: Any) -> list[Any]:
+def fitted(params: LinearParams | Parts) -> Sequence[Array]:
     """The arrays that were fitted, among a solver's parameters."""
     return params.free if isinstance(params, Parts) else list(params)
 
 
-def refilled(params: Any, arrays: list[Any]) -> Any:
+def refilled(params: Any, arrays: Sequence[Array]) -> Any:
     """A solver's parameters with other arrays in place of the `fitted` ones."""
     if isinstance(params, Parts):
         return dataclasses.replace(params, free=list(arrays))
     return type(params)(*arrays)
 
 
-def raveled(arrays: list[Array]) -> Array:
+def raveled(arrays: Sequence[Array]) -> Array:
     """Several arrays as one vector."""
     return namespace(arrays).concatenate([array.ravel() for array in arrays])
 
 
-def unraveled(vector: Array, like: list[Array]) -> list[Array]:
+def unraveled(vector: Array, like: Sequence[Array]) -> list[Array]:
     """The inverse of `raveled`."""
     shapes = [np.shape(array) for array in like]
     ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
@@ -66,30 +79,14 @@ class Likelihood(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """The objective's first two derivatives, in the `raveled` coordinates.
-
-    Attributes:
-        prior: The penalty's part in the Hessian.
-    """
+    """An objective's derivatives in `raveled` coordinates. `prior` is the penalty's Hessian."""
 
     gradient: Array
     hessian: Array
     prior: Array
 
 
-class Idle(NamedTuple):
-    """The coordinates in which the objective is flat at a point.
-
-    Attributes:
-        mask: Which they are, `raveled`.
-        unused: Whether it is flat in them everywhere, as it is not at a bound or a kink.
-    """
-
-    mask: Array
-    unused: Array
-
-
-class Density(abc.ABC):
+class Density(abc.ABC, Generic[P]):
     """A model with its rows, which are masked. Losses and penalties include `Likelihood.factor`.
 
     Attributes:
@@ -107,15 +104,15 @@ class Density(abc.ABC):
         return self.likelihood.per_row * counts.sum()
 
     @abc.abstractmethod
-    def initial(self) -> Any:
+    def initial(self) -> P:
         """The parameters that the model was bound with, or else any of the right shapes."""
 
     @abc.abstractmethod
-    def params(self, theta: Theta) -> Any:
+    def params(self, theta: Theta) -> P:
         """The parameters that `Bound.objective` takes."""
 
     @abc.abstractmethod
-    def coordinates(self, params: Any) -> Theta:
+    def coordinates(self, params: P) -> Theta:
         """The inverse of `params`."""
 
     @abc.abstractmethod
@@ -146,7 +143,7 @@ class Density(abc.ABC):
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The prior density of the user's parameters, constants included. A flat one is 1."""
 
-    def at(self, params: Any) -> Self:
+    def at(self, params: P) -> Self:
         """The density in coordinates that suit a fit: without those that it sent to infinity."""
         return self
 
@@ -158,11 +155,14 @@ class Density(abc.ABC):
         """Which coordinates lead to the edge of a constraint."""
         return [np.zeros(a.shape, bool) for a in theta]
 
-    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> Idle:
-        """Where the objective is flat, given its derivatives and the total size of its terms."""
-        return Idle(~raveled(self.live(theta)), np.True_)
+    def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> tuple[Array, Flag]:
+        """The `raveled` coordinates in which the objective is flat, and whether it always is.
 
-    def has_kink(self, theta: Theta) -> Array:
+        At a bound or a kink it is flat only nearby. `magnitude` is the total size of its terms.
+        """
+        return ~raveled(self.live(theta)), np.True_
+
+    def has_kink(self, theta: Theta) -> Array | np.bool_:
         """Whether the penalty turns out not to be smooth."""
         return np.False_
 
@@ -170,7 +170,7 @@ class Density(abc.ABC):
         """How many combinations of `live` coordinates are flat, if a fit's rank tells."""
         return None
 
-    def undetermined(self) -> Array:
+    def undetermined(self) -> Flag:
         """Which of the user's numbers, in one vector, are undetermined for want of a coordinate."""
         return np.False_
 
@@ -190,18 +190,18 @@ class Density(abc.ABC):
 
     def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
         """The diagonal of the hat matrix for rows of weight 1, given the inverse Hessian."""
-        raise no_leverages()
+        raise ValueError(NO_LEVERAGES)
 
-    def deviances(self, losses: Array) -> Array | None:
-        """Those of the fit and of the intercept alone, shape `(2, *scale_shape)`, if known."""
+    def span(self, theta: Theta, inverse: Array, expected: bool) -> Span | None:
+        """A linear model's span, given the inverse Hessian of an unpenalised fit."""
         return None
 
-    def log_likelihood(self, losses: Array, scale: Array) -> Array:
-        """The weighted log-likelihood, constants included, given the `losses`."""
-        return self.row_log_likelihoods(losses, scale).sum()
+    def deviances(self, losses: Array) -> Array | None:
+        """The fit's deviance and the null deviance, shape `(2, *scale_shape)`, if known."""
+        return None
 
-    def row_log_likelihoods(self, losses: Array, scale: Array) -> Array:
-        """Each row's part in that, shape `(n,)`."""
+    def log_likelihoods(self, losses: Array, scale: Array) -> Array:
+        """Each row's weighted log-likelihood, constants included, given the `losses`."""
         likelihood, weight, xp = self.likelihood, self.data.weight, namespace(losses, scale)
         scale = xp.reshape(scale, (1, -1))
         values = -weight * (losses.reshape(len(weight), -1) / scale**2).sum(axis=1)
@@ -211,19 +211,3 @@ class Density(abc.ABC):
         constants = scale.size * (xp.log(precisions(kind, weight)) / 2 - HALF_LOG_TWO_PI)
         counts = likelihood.per_row * observations(kind, weight)
         return values + counts * (constants - xp.log(scale).sum())
-
-
-def no_leverages() -> ValueError:
-    """The refusal of HC2 and HC3."""
-    return ValueError(
-        "robust='HC2' and 'HC3' need the leverages of a linear model with one output and a plain "
-        "likelihood. Use 'HC1'."
-    )
-
-
-def unknown_mean() -> ValueError:
-    """The refusal of Fisher's information."""
-    return ValueError(
-        "information='expected' needs a built-in family, one with an information method, or "
-        "losses.squared_error as the loss. Use information='observed'."
-    )

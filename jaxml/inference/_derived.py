@@ -10,6 +10,7 @@ import numpy as np
 from jaxml._core.display import Table, Tabular, entry_names
 from jaxml._core.fit import Fit
 from jaxml._input.checks import callables
+from jaxml._math.arrays import Array
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, stage
@@ -29,12 +30,12 @@ class Derived(Tabular):
     Attributes:
         estimate: What the function gives at the fit.
         se: Its standard error, shaped like it. NaN where the data do not determine it.
-        df: As for `Laplace`.
+        df: The degrees of freedom of intervals and tests.
     """
 
     estimate: Any
     se: Any
-    df: Any
+    df: Array
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and the upper ends, each shaped like `estimate`, and symmetric about it."""
@@ -60,7 +61,7 @@ class Derived(Tabular):
         return np.shape(self.df)
 
 
-def derived(fit: Fit, found: Estimates, function: Callable[[Any], Any]) -> Derived:
+def derived(fit: Fit, estimates: Estimates, function: Callable[[Any], Any]) -> Derived:
     """See `Laplace.delta`."""
     callables(function=function)
     params = fit.solution.params
@@ -70,26 +71,26 @@ def derived(fit: Fit, found: Estimates, function: Callable[[Any], Any]) -> Deriv
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, arrays[0].dtype), value)
 
     with precision_for(fitted(params)) as precision:
-        arrays, found = precision.cast((fitted(params), found))
+        arrays, estimates = precision.cast((fitted(params), estimates))
         staged = exact_matmul(stage)(of_arrays, arrays)
         if not jax.tree.leaves(staged.shape):
             raise ValueError("function must return arrays, but it returned none.")
-        return precision.deliver(_derived(*to_device((staged, arrays, found))))
+        return precision.deliver(_derived(*to_device((staged, arrays, estimates))))
 
 
 @jit
 @exact_matmul
-def _derived(function: Staged, arrays: list[jax.Array], found: Estimates) -> Derived:
-    def flat(point: jax.Array) -> jax.Array:
+def _derived(function: Staged, arrays: list[jax.Array], estimates: Estimates) -> Derived:
+    def flat(point: Array) -> Array:
         return raveled(jax.tree.leaves(function(unraveled(point, arrays))))
 
     estimate, point = function(arrays), raveled(arrays)
     values, structure = jax.tree.flatten(estimate)
     slopes = (jax.jacrev if raveled(values).size <= point.size else jax.jacfwd)(flat)(point)
-    working = slopes @ found.jacobian
-    variance = ((working @ found.working_cov) * working).sum(axis=1)
+    working = slopes @ estimates.jacobian
+    variance = ((working @ estimates.working_cov) * working).sum(axis=1)
     # A combination of collinear coefficients may be determined, though none of them is.
-    lost = ~found.determined & ~found.null_space.moves(found.jacobian.T)
-    known = ~found.null_space.moves(working.T) & ~((slopes != 0) & lost[None]).any(axis=1)
+    lost = estimates.without_errors()
+    known = ~estimates.null_space.moves(working.T) & ~((slopes != 0) & lost[None]).any(axis=1)
     se = blanked(known & (variance >= 0), square_root(variance))
-    return Derived(estimate, jax.tree.unflatten(structure, unraveled(se, values)), found.df)
+    return Derived(estimate, jax.tree.unflatten(structure, unraveled(se, values)), estimates.df)

@@ -1,6 +1,6 @@
 """The inverse of a Hessian, except along the directions in which it is flat."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,12 +18,14 @@ _IDLE_UNIT = 1e12
 # An eigenvalue above this is not put down to a solver's stopping short of the mode.
 _MOST_BENDING = 1e-8
 
+_Pair = tuple[Array, Array]
+
 
 class NullSpace(NamedTuple):
     """The directions in which an objective is flat.
 
     Attributes:
-        basis: Those directions as rows, over the relative error that rounding leaves in them. If
+        basis: The directions as rows, over the relative error that rounding leaves in them. If
             it is traced, it has rows of zeros too.
         unit: The size of each coordinate in which the Hessian's diagonal is 1, or 0 if the
             coordinate has no effect.
@@ -35,7 +37,7 @@ class NullSpace(NamedTuple):
     def moves(self, slopes: Array) -> Array:
         """Which of some functions change along it, given their slopes, `(coordinates, ...)`."""
         xp, flat = namespace(self, slopes), slopes.reshape(len(slopes), -1)
-        sizes, idle = abs(flat), (self.unit == 0).astype(flat.dtype)
+        sizes, idle = xp.abs(flat), (self.unit == 0).astype(flat.dtype)
         along = xp.maximum(abs(self.basis @ flat).max(axis=0, initial=0), _IDLE_UNIT * idle @ sizes)
         return (along > (self.unit[:, None] * sizes).max(axis=0)).reshape(slopes.shape[1:])
 
@@ -48,7 +50,7 @@ class Inverse(NamedTuple):
         null_space: The coordinates that are not live, and the combinations of the others.
         entangled: Which live coordinates are in such a combination.
         rank: How many directions are not flat.
-        regular: Whether those all curve upward, and rounding leaves their curvature two digits.
+        regular: Whether every such direction curves upward, with two digits above rounding.
         decrement: Twice the fall in the objective that is left, by Newton's method.
     """
 
@@ -61,23 +63,19 @@ class Inverse(NamedTuple):
     decrement: Array
 
 
-def _first_order(matrix: Array) -> tuple[Array, Array]:
+def _near_identity(matrix: Array) -> _Pair:
+    """The inverse and the log-determinant of a matrix that is the identity but for rounding."""
     return 2 * np.eye(len(matrix), dtype=matrix.dtype) - matrix, matrix.trace() - len(matrix)
 
 
-_with_exact_slopes = jax.custom_jvp(_first_order)
+_with_exact_slopes = jax.custom_jvp(_near_identity)
 
 
 @_with_exact_slopes.defjvp
-def _exact_slopes(primals: Any, tangents: Any) -> Any:
+def _exact_slopes(primals: tuple[Array], tangents: tuple[Array]) -> tuple[_Pair, _Pair]:
     inverse, log_det = _with_exact_slopes(*primals)
     change = inverse @ tangents[0]
     return (inverse, log_det), (-change @ inverse, change.trace())
-
-
-def _near_identity(matrix: Array) -> tuple[Array, Array]:
-    """The inverse and the log-determinant of a matrix that is the identity but for rounding."""
-    return _with_exact_slopes(matrix) if is_traced(matrix) else _first_order(matrix)
 
 
 def invert(
@@ -85,12 +83,8 @@ def invert(
 ) -> Inverse:
     """Inverts a Hessian in the coordinates that are `live`, with derivatives of every order.
 
-    Args:
-        objective: Its derivatives at `point`.
-        point: The mode, as nearly as a solver found it.
-        live: Which coordinates have any effect.
-        nullity: How many combinations of them are flat, or None to tell from the eigenvalues.
-        levels: The coordinates to eliminate, before the others' eigenvalues are found.
+    `point` is the mode, as nearly as a solver found it. `nullity` combinations of coordinates are
+    flat; with None, the eigenvalues tell how many. The `levels` are eliminated first.
     """
     xp, eps = namespace(objective), np.finfo(point.dtype).eps
     hessian = on_free(objective.hessian, xp.zeros_like(point), live)
@@ -114,7 +108,8 @@ def invert(
     kept = xp.where(null, 1, values)
     root = axes * xp.where(null, 0, kept**-0.5)[None]
     # `eigh` need not carry derivatives, since the Hessian in its basis does.
-    whitened, log_det = _near_identity(root.T @ parts.complement @ root + xp.diag(null))
+    whitened = root.T @ parts.complement @ root + xp.diag(null)
+    whitened, log_det = (_with_exact_slopes if is_traced(whitened) else _near_identity)(whitened)
     inverse = parts.inverse(root @ whitened @ root.T)
     log_det += parts.log_det + xp.log(kept).sum() - 2 * xp.log(scale).sum()
     of_levels = levels.inside(gradient) @ held.alone(gradient[:, None])[:, 0]

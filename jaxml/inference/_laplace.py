@@ -7,20 +7,21 @@ import operator
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from jaxml._core.contracts import Model
 from jaxml._core.fit import Fit, check_fit
 from jaxml._core.status import Status, usable
 from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
 from jaxml._math import threads
-from jaxml._math.arrays import namespace, on_host
+from jaxml._math.arrays import Array, Flag, namespace, on_host
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import in_float64, to_device
 from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
-from jaxml.families._cox import Cox
 from jaxml.families._family import Family
 from jaxml.families._kinked import AtKink
 from jaxml.fitting import _training
@@ -33,6 +34,8 @@ from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwic
 from jaxml.inference._weights import observations, read_kind
 from jaxml.models._custom.distribution import Distribution
 from jaxml.models._custom.staged import BoundCustom
+from jaxml.models._linear.bound import BoundLinear
+from jaxml.models._linear.model import GLM
 
 _MOST_PARAMETERS = 5000
 # With more parameters, factorising the Hessian repays BLAS's own threads.
@@ -75,14 +78,14 @@ def laplace(
     x: Any,
     y: Any = None,
     *,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     weight_kind: str | None = None,
-    offset: Any = None,
+    offset: ArrayLike | None = None,
     robust: bool | str = False,
     clusters: Any = None,
-    scale: Any = None,
+    scale: ArrayLike | None = None,
     information: str = "observed",
-    labelled: Any = None,
+    labelled: ArrayLike | None = None,
 ) -> Laplace:
     """The normal approximation at a fit: standard errors, intervals and evidence.
 
@@ -95,12 +98,12 @@ def laplace(
             robust, as a quantile's always are, a custom model's loss must be a negative
             log-likelihood or `losses.squared_error`, and a custom family needs `scale`.
         x: The features that it was fitted to.
-        y: The targets, likewise.
-        weight: The weights, likewise.
+        y: The targets that it was fitted to.
+        weight: The fit's weights.
         weight_kind: Needed for weights other than 0 and 1. `"frequency"` for repeats of a row,
             `"precision"` for inverse variances or exposures, or `"sampling"` for survey weights,
             which give HC1 sandwich errors.
-        offset: The offsets, likewise.
+        offset: The fit's offsets.
         robust: True or `"HC0"` for sandwich errors; `"HC1"` scales them by `n / (n - k)`.
             `"HC2"` and `"HC3"` divide each squared residual by `1 - leverage` and by its square.
         clusters: A label per row. Gives sandwich errors that allow any dependence within each of
@@ -131,7 +134,7 @@ def laplace(
     fit = dataclasses.replace(fit, solution=copied(fit.solution)).settled()
     model = _model_of(fit)
     sandwich = sandwich_kind(robust, clusters, weight_kind)
-    if kinked := getattr(getattr(model, "family", None), "kinked", False):
+    if kinked := isinstance(model, GLM) and model.family.kinked:
         sandwich = sandwich or "HC0"
     x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
@@ -143,58 +146,56 @@ def laplace(
     ):
         kind, inputs = read_kind(weight_kind, inputs, sandwich=True)
         try:
-            bindings = bound_to(model, inputs, fit.params, kind)
+            bindings, _ = bound_to(model, inputs, fit.params, kind)
         except OutsideError as error:
             raise ValueError(_REFUSALS.interior) from error
         if sandwich is None:
             _require_posterior(bindings, scale)
         noise = bindings.likelihood.noise
         pearson = isinstance(scale, str) or (scale is None and noise in _DISPERSED)
-        known = given_scale(1.0 if pearson or scale is None else scale, bindings)
-        codes = None if clusters is None else cluster_codes(clusters, bindings)
+        known = given_scale(None if pearson else scale, bindings, inputs)
+        codes = [] if clusters is None else cluster_codes(clusters, bindings, inputs)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
         placed = host if _runs_on_host(bindings, sandwich) else to_device
-        arrays = placed((bindings.model, bindings.data, inputs.floats(fit.objective), known, rank))
-        presumed = scale is None and not sandwich and _has_own_loss(model, bindings)
-        presumed = presumed and not is_traced(arrays)
-        scored = "HC0" if presumed else sandwich
-        options = {"expected": information == "expected", "sandwich": scored}
-        expansion = host(expand(*arrays, weight_kind=kind, pearson=pearson, **options))
-        found, soundness = expansion.estimates, expansion.soundness
+        arrays = placed((bindings, inputs.floats(fit.objective), known, rank))
+        # Only its author can vouch that a custom model's loss is a likelihood.
+        presumed = getattr(bindings.model, "meaning", None) == "unknown" and scale is None
+        presumed &= not (sandwich or isinstance(model, Distribution) or is_traced(arrays))
+        expected, scored = information == "expected", "HC0" if presumed else sandwich
+        expansion = host(expand(*arrays, expected=expected, pearson=pearson, sandwich=scored))
+        estimates, soundness = expansion.estimates, expansion.soundness
         if sandwich:
-            soundness = soundness._replace(spare_rows=found.df > 1e-3)
+            soundness = soundness._replace(spare_rows=estimates.df > 1e-3)
         if kinked:
-            fewest = AtKink.of(*host((model.family, bindings.data.weight))).fewest_rows()
-            _require_rows(fewest, found.n, inputs)
+            _require_rows(bindings, estimates.n, inputs)
         _require(soundness, _REFUSALS._replace(regular=_TIED) if kinked else _REFUSALS, fit)
         if presumed and not is_traced(expansion):
             _require_units(expansion, host(bindings.data.weight), kind)
         if sandwich:
-            found = with_sandwich(
-                expansion, host(bindings.data.weight), kind, sandwich, codes, inputs
-            )
+            estimates = with_sandwich(expansion, bindings, sandwich, codes, inputs)
         elif not pearson:
-            found = found._replace(df=namespace(found.df).full_like(found.df, np.inf))
+            df = namespace(estimates.df).full_like(estimates.df, np.inf)
+            estimates = estimates._replace(df=df)
         complete = _has_likelihood(bindings, scale, known)
-        found = found._replace(
-            log_likelihood=blanked(complete, found.log_likelihood),
-            log_evidence=blanked(complete, found.log_evidence),
+        estimates = estimates._replace(
+            log_likelihood=blanked(complete, estimates.log_likelihood),
+            log_evidence=blanked(complete, estimates.log_evidence),
         )
         flags = [*soundness, usable(host(fit.solution.status)), inputs.valid]
         valid = functools.reduce(operator.and_, flags)
-        kept = found, valid, expansion.span, _events(bindings)
-        found, valid, span, events = inputs.deliver(kept, valid)
+        kept = estimates, valid, expansion.span, _events(bindings)
+        estimates, valid, span, events = inputs.deliver(kept, valid)
     if noise == "fixed" and scale is not None and (is_traced(complete) or not complete):
         noise = "none"
     space = getattr(bindings.model, "space", None)
-    sandwich = "two-way" if codes and len(codes) > 1 else sandwich
+    sandwich = "two-way" if len(codes) > 1 else sandwich
     sandwich = "Powell" if kinked and sandwich == "HC0" else sandwich
     weight_kind = None if weight is None else kind
-    return Laplace(fit, found, valid, space, span, events, sandwich, noise, weight_kind)
+    return Laplace(fit, estimates, valid, space, span, events, sandwich, noise, weight_kind)
 
 
-def _model_of(fit: Fit) -> Any:
+def _model_of(fit: Fit) -> Model:
     """The model that a fit remembers, unless the fit alone shows that there is no approximation."""
     model = getattr(fit.predictor, "model", None)
     if model is None:
@@ -208,7 +209,7 @@ def _model_of(fit: Fit) -> Any:
             raise ValueError(_KINKED)
         model = dataclasses.replace(model, l1=None)
     # Of two classes, an absent one leaves nothing to estimate.
-    several = fit.predictor.kind == "logits" and not getattr(fit.predictor, "own_names", None)
+    several = fit.predictor.kind == "logits" and not getattr(fit.predictor, "extra_names", None)
     worst = Status.CLASS_ABSENT if several else Status.RANK_DEFICIENT
     if not is_traced(fit.status) and fit.status > worst:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
@@ -219,9 +220,10 @@ def _model_of(fit: Fit) -> Any:
 
 def _runs_on_host(bindings: Bindings, sandwich: str | None) -> bool:
     """A coupled family that gives no `scores` needs JAX for its sandwich errors."""
-    if not (bindings.portable and on_host(bindings.data)):
+    model = bindings.model
+    if not (isinstance(model, BoundLinear) and bindings.portable and on_host(bindings.data)):
         return False
-    family = bindings.model.family.given(bindings.model.init)  # type: ignore[attr-defined]
+    family = model.family if model.init is None else model.family.given(model.init)
     return not (sandwich and family.couples_rows and type(family).scores is Family.scores)
 
 
@@ -229,7 +231,7 @@ def _size(fit: Fit) -> int:
     return sum(np.size(a) for a in fitted(fit.solution.params))
 
 
-def _require_posterior(bindings: Bindings, scale: Any) -> None:
+def _require_posterior(bindings: Bindings, scale: object) -> None:
     """Raises unless the fit is the mode of a posterior, as errors with no sandwich need."""
     require_likelihood(bindings, scale, "pass robust=True")
     model = bindings.model
@@ -242,13 +244,7 @@ def _require_posterior(bindings: Bindings, scale: Any) -> None:
             )
 
 
-def _has_own_loss(model: Any, bindings: Bindings) -> bool:
-    """Whether a custom model's loss is one that only its author can vouch for."""
-    meaning = getattr(bindings.model, "meaning", None)
-    return meaning == "unknown" and not isinstance(model, Distribution)
-
-
-def _require_units(expansion: Expansion, weight: np.ndarray, weight_kind: str) -> None:
+def _require_units(expansion: Expansion, weight: Array, weight_kind: str) -> None:
     """Raises if the scores' variance is far from the curvature, as a likelihood's is not.
 
     A prior adds to neither, so it is left out of the plain errors here.
@@ -272,28 +268,30 @@ def _require_units(expansion: Expansion, weight: np.ndarray, weight_kind: str) -
         )
 
 
-def _events(bindings: Bindings) -> Any:
-    """How many survival times were not censored, or None for other targets."""
-    if not isinstance(getattr(bindings.model, "family", None), Cox):
+def _events(bindings: Bindings) -> Array | None:
+    """How many survival times were not censored, if the family implies a baseline hazard."""
+    if bindings.family is None or not bindings.family.extra.implicit:
         return None
     y, weight = host((bindings.data.y, bindings.data.weight))
     return (observations(bindings.likelihood.weight_kind, weight) * y[:, 1]).sum()
 
 
-def _require_rows(fewest: Any, n: Any, inputs: Inputs) -> None:
+def _require_rows(bindings: Bindings, n: Array, inputs: Inputs) -> None:
+    assert bindings.family is not None
+    fewest = AtKink.of(*host((bindings.family, bindings.data.weight))).fewest_rows()
     least = "more" if is_traced(fewest) else f"at least {np.ceil(fewest):.0f}"
     rule = f"be {least} for this quantile to have standard errors"
     inputs.require(n >= fewest, "The number of observations", n, rule)
 
 
-def _require(soundness: Soundness, refusals: Soundness, fit: Fit) -> None:
+def _require(soundness: Soundness[Flag], refusals: Soundness[str], fit: Fit) -> None:
     for holds, refusal in zip(soundness, refusals, strict=True):
         if not is_traced(holds) and not holds:
             plain = is_traced(fit.status) or fit.status <= Status.FINISHED
             raise ValueError(refusal if plain else f"{refusal} The fit's status: {fit.status}.")
 
 
-def _has_likelihood(bindings: Bindings, scale: Any, known: Any) -> Any:
+def _has_likelihood(bindings: Bindings, scale: object, known: Array) -> Flag:
     """Whether the weighted losses give a log-likelihood, constants included."""
     likelihood = bindings.likelihood
     if likelihood.noise in ("none", "quasi") or likelihood.weight_kind == "sampling":

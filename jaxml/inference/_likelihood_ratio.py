@@ -1,16 +1,16 @@
 """The likelihood ratio test of nested models."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Flag, namespace
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import host, identical
 from jaxml._runtime.vmapped import map_members
+from jaxml.families import Family
 from jaxml.families._binary import Binomial, Probit
 from jaxml.families._counts import Poisson
 from jaxml.families._overdispersed import Overdispersed
@@ -29,8 +29,8 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
 
     Args:
         smaller: From `jm.laplace`, of a fit with no penalty, and with plain errors.
-        larger: Likewise, of the same rows in the same order. Its model must hold the smaller as a
-            special case. A linear model's columns must span the smaller's, and any difference
+        larger: Another such, of the same rows in the same order. Its model must hold the smaller
+            as a special case. A linear model's columns must span the smaller's, and any difference
             between their offsets.
 
     Examples:
@@ -58,20 +58,19 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
     xp, eps = namespace(few, many), float(max(np.finfo(a.n.dtype).eps for a in (few, many)))
     families = [getattr(e.fit.predictor.model, "family", None) for e in (smaller, larger)]  # type: ignore[attr-defined]
     on_edge = list(map(type, families)) == [Poisson, Overdispersed]
-    alike = smaller.noise == larger.noise and (on_edge or _are_one(*families))
+    alike: Flag = smaller.noise == larger.noise and (on_edge or _same_family(*families))
     if larger.noise in ("normal", "fixed"):
-        gain, size = many.log_likelihood - few.log_likelihood, abs(many.log_likelihood)
+        gain, size = many.log_likelihood - few.log_likelihood, xp.abs(many.log_likelihood)
         estimated = (few.df < np.inf) & (many.df < np.inf)
         alike &= estimated | ((few.df == many.df) & (few.scale == many.scale).all())
     else:
-        gain, size = (a / many.scale**2 for a in (few.loss - many.loss, abs(many.loss)))
+        gain, size = (a / many.scale**2 for a in (few.loss - many.loss, xp.abs(many.loss)))
     df, rounding = xp.round(many.size - few.size), 100 * eps * (size + many.n)
     if on_edge:
         df = df + xp.isinf(host(larger.params.concentration))
-    conditions: dict[str, Any] = {
-        "were fitted to different rows, targets or weights": xp.allclose(
-            few.targets, many.targets, 1e3 * eps, 0
-        ),
+    same_rows = xp.allclose(few.targets, many.targets, 1e3 * eps, 0)
+    conditions: dict[str, Flag] = {
+        "were fitted to different rows, targets or weights": same_rows,
         "have different kinds of likelihood, or different scales": alike & xp.isfinite(gain),
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
@@ -79,7 +78,7 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
     if smaller.span is not None and larger.span is not None:
         conditions |= nesting(host(smaller.span), host(larger.span), eps)
     conditions["are not nested, since the smaller fits better"] = gain >= -rounding
-    sound: Any = True
+    sound: Flag = True
     for refusal, holds in conditions.items():
         if not is_traced(holds) and not holds:
             raise ValueError(f"smaller and larger {refusal}.")
@@ -92,8 +91,8 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
     return test
 
 
-def _are_one(one: Any, other: Any) -> bool:
-    """Whether two families are. A custom model has none, and what it holds cannot be known."""
+def _same_family(one: Family | None, other: Family | None) -> bool:
+    """A custom model has no family, and passes, since what it holds cannot be known."""
     if one is None or other is None:
         return True
     if isinstance(one, Binomial):  # Labels are successes in one trial.

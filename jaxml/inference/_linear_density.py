@@ -19,15 +19,16 @@ from jaxml._runtime.trees import frozen, static
 from jaxml.families._extra import ExtraDerivatives
 from jaxml.families._kinked import AtKink
 from jaxml.inference._density import (
+    NO_INFORMATION,
+    NO_LEVERAGES,
     Density,
     Derivatives,
     Likelihood,
     Theta,
-    no_leverages,
     raveled,
-    unknown_mean,
 )
 from jaxml.inference._null_model import null_losses
+from jaxml.inference._span import Span, gram_inverse, span_of
 from jaxml.inference._weights import observations, precisions
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.penalties._norms import L2
@@ -43,16 +44,16 @@ def _contrasts(present: Array, dtype: np.dtype) -> Array:
     """
     xp, classes = namespace(present), len(present)
     earlier = np.tri(classes - 1, classes, dtype=dtype) * present[None]
-    own = np.eye(classes - 1, classes, 1, dtype=dtype) * earlier.sum(axis=1, keepdims=True)
-    rows = (earlier - own) * present[1:, None]
+    latest = np.eye(classes - 1, classes, 1, dtype=dtype) * earlier.sum(axis=1, keepdims=True)
+    rows = (earlier - latest) * present[1:, None]
     return rows / xp.sqrt(xp.maximum((rows**2).sum(axis=1, keepdims=True), 1))
 
 
 @frozen
-class LinearDensity(Density):
+class LinearDensity(Density[LinearParams]):
     """`theta` is a matrix of coefficients, any intercepts, and a step from any extra parameters.
 
-    That step is always 0. Softmax logits sum to 0, so their coordinates are contrasts. The
+    The step is always 0. Softmax logits sum to 0, so their coordinates are contrasts. The
     derivatives are for a smooth penalty, with which coefficients and intercepts share one basis.
 
     Attributes:
@@ -68,50 +69,37 @@ class LinearDensity(Density):
     levels: Levels = static(default=Levels())
 
     @staticmethod
-    def likelihood_of(model: BoundLinear, data: Data, weight_kind: str) -> Likelihood:
-        """What the model's losses mean."""
-        family = model.family
-        scale_shape = family.shape if family.noise == "normal" else ()
-        precisions = not family.couples_rows
-        return Likelihood(family.noise, weight_kind, family.loss_factor, scale_shape, 1, precisions)
-
-    @staticmethod
     def of(model: BoundLinear, data: Data, likelihood: Likelihood) -> "LinearDensity":
         """The density, on either namespace."""
         linear = model.linear if model.init is None else model.linear.given(model.init)
         scaling = linear.scaling(data)
         data = data.masked() if is_traced(data) or not data.weight.all() else data
         objective = LinearObjective.of(linear, data, scaling)
-        if isinstance(objective.family, AtKink):
+        if isinstance(family := objective.family, AtKink):
             count = observations(likelihood.weight_kind, data.weight).sum()
-            objective = objective._replace(
-                family=dataclasses.replace(objective.family, count=count)
-            )
-        return LinearDensity(
-            model, data, objective, np.ones(model.family.outputs, bool), likelihood
-        )
+            objective = objective._replace(family=dataclasses.replace(family, count=count))
+        present = np.ones(model.family.outputs, bool)
+        return LinearDensity(model, data, objective, present, likelihood)
 
     def at(self, params: LinearParams) -> "LinearDensity":
         xp, objective, present = namespace(self, params), self.objective, self.present
         width, levels = len(self._bases()[0]), Levels()
         if not objective.family.couples_rows:
             levels = Levels.of(self.data.x.factors, self.model.linear.penalty, width)
+        rows, scaling = objective.rows, self.scaling
         if levels.stop:  # Centring a factor's levels would fill in their block of the Hessian.
-            terms = np.arange(len(self.scaling.center)) * width
-            inside = (levels.start <= terms) & (terms < levels.stop) & self.scaling.varies
-            scaling = dataclasses.replace(
-                self.scaling, center=xp.where(inside, 0, self.scaling.center)
-            )
-            objective = objective._replace(
-                rows=Rows.standardized(self.data, scaling), scaling=scaling
-            )
-        offset = objective.rows.offset
+            terms = np.arange(len(scaling.center)) * width
+            inside = (levels.start <= terms) & (terms < levels.stop) & scaling.varies
+            scaling = dataclasses.replace(scaling, center=xp.where(inside, 0, scaling.center))
+            rows = Rows.standardized(self.data, scaling)
+            objective = objective._replace(scaling=scaling)
+        offset = rows.offset
         if self.model.family.extra.replaces_intercept:
             offset = offset + objective.from_user(params)[0, :, :1]
         if self.model.family.shift_invariant:
             present = params.intercept != -np.inf
             offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
-        objective = objective._replace(rows=objective.rows._replace(offset=offset))
+        objective = objective._replace(rows=rows._replace(offset=offset))
         return dataclasses.replace(self, objective=objective, present=present, levels=levels)
 
     def initial(self) -> LinearParams:
@@ -140,9 +128,8 @@ class LinearDensity(Density):
             return linear
         absorbed = self.model.family.extra.replaces_intercept * linear[-1:]
         linear = xp.concatenate([linear[:-1], linear[-1:] - absorbed, -absorbed.repeat(k, 0)])
-        return xp.hstack(
-            [linear, xp.pad(xp.diag(self._extra_units), [(len(linear) - k, 0), (0, 0)])]
-        )
+        of_extra = xp.pad(xp.diag(self._extra_units), [(len(linear) - k, 0), (0, 0)])
+        return xp.hstack([linear, of_extra])
 
     def log_jacobian(self, theta: Theta) -> Array:
         xp = namespace(self.scaling, self._extra)
@@ -164,10 +151,9 @@ class LinearDensity(Density):
             return Derivatives(gradient, hessian, prior)
         extra, weight = self._extra_derivatives(working), self.data.weight
         mixed = objective.rows.transpose_times(weight[None] * extra.mixed)[:, self._order]
+        gradient = xp.append(gradient, extra.scores @ weight)
         hessian = xp.block([[hessian, mixed.T], [mixed, extra.hessian]])
-        return Derivatives(
-            xp.append(gradient, extra.scores @ weight), hessian, xp.pad(prior, (0, k))
-        )
+        return Derivatives(gradient, hessian, xp.pad(prior, (0, k)))
 
     def scores(self, theta: Theta) -> RowGradients:
         working = self._working(theta)
@@ -191,52 +177,49 @@ class LinearDensity(Density):
             logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
         terms = scaled.blocks.terms - 1
         total = xp.where(put(live, terms, False), logs, 0).sum()
-        return (
-            total + self._log_prior_of_blocks(terms, coef[terms], precision[0])
-            if len(terms)
-            else total
-        )
+        if len(terms):
+            total = total + self._log_prior_of_blocks(terms, coef[terms], precision[0])
+        return total
 
     def _log_prior_of_blocks(self, terms: np.ndarray, coef: Array, precision: Array) -> Array:
-        """A normal one, which is flat in the directions that the blocks and the ridge miss."""
+        """A normal prior, which is flat in the directions that the blocks and the ridge miss."""
         xp, penalty = namespace(self, coef, precision), self.objective.penalty
         matrix = penalty.blocks.restricted(terms + 1) + xp.diag(penalty.ridge[0, 0, terms + 1])
         scale = (self.scaling.scale * self.scaling.varies)[terms]
         values = xp.linalg.eigvalsh(matrix * xp.outer(scale, scale))
         proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]
         logs = xp.log(xp.outer(xp.where(proper, values, 1), precision)) / 2 - HALF_LOG_TWO_PI
-        counted = proper[:, None] & self._bases()[0].any(axis=1)[None]
+        counted = proper[:, None] & xp.any(self._bases()[0], axis=1)[None]
         squares = (coef * (matrix @ coef)).sum(axis=0)
         return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
     def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
-        family, p = self.model.family, self.objective.rows.design.shape[1]
-        if (
-            family.couples_rows
-            or family.kinked
-            or (family.outputs > 1 and not family.least_squares)
-        ):
-            raise no_leverages()
-        first, cells = (
-            inverse[:: family.outputs, :: family.outputs],
-            np.ix_(self._order, self._order),
-        )
-        inverse = put(np.zeros((p, p), inverse.dtype), cells, self.likelihood.factor * first)
-        return self.objective.leverages(self._curvature(self._working(theta), expected), inverse)
+        if not self._hessian_is_gram:
+            raise ValueError(NO_LEVERAGES)
+        curvature = self._curvature(self._working(theta), expected)
+        return self.objective.leverages(curvature, self._by_column(inverse))
+
+    def span(self, theta: Theta, inverse: Array, expected: bool) -> Span:
+        # `at` has moved other terms into the objective's offset.
+        rows, free = Rows.of(self.objective.rows.design, self.data), self.objective.free[0, 0]
+        if self._hessian_is_gram:
+            weight = rows.weight * self._curvature(self._working(theta), expected).diagonal[0]
+            return span_of(rows, free, weight, self._by_column(inverse))
+        weight = (rows.weight > 0).astype(inverse.dtype)
+        return span_of(rows, free, weight, gram_inverse(stop_gradient(rows.design), free, weight))
 
     def deviances(self, losses: Array) -> Array | None:
         weight, shape = self.data.weight, self.likelihood.scale_shape
         if (least := self.objective.family.least_loss(self.objective.rows.y)) is None:
             return None
         null = null_losses(self.model.linear, self.data) @ weight
-        both = namespace(null, losses).stack(
-            [weight @ losses, null.reshape(shape) if shape else null.sum()]
-        )
+        null = null.reshape(shape) if shape else null.sum()
+        both = namespace(null, losses).stack([weight @ losses, null])
         return 2 * (both - weight @ least[0].astype(weight.dtype))
 
-    def row_log_likelihoods(self, losses: Array, scale: Array) -> Array:
+    def log_likelihoods(self, losses: Array, scale: Array) -> Array:
         if self.likelihood.noise != "gamma":
-            return super().row_log_likelihoods(losses, scale)
+            return super().log_likelihoods(losses, scale)
         xp, kind, weight = namespace(losses), self.likelihood.weight_kind, self.data.weight
         shape = precisions(kind, weight) / scale**2
         at_mean = xp.log(shape) / 2 - HALF_LOG_TWO_PI - stirling_error(shape) - xp.log(self.data.y)
@@ -255,7 +238,7 @@ class LinearDensity(Density):
         return (slope**2 / namespace(slope).where(slope == 0, 1, variance))[0]
 
     def live(self, theta: Theta) -> Theta:
-        slopes, levels = (basis.any(axis=1) for basis in self._bases())
+        slopes, levels = (namespace(basis).any(basis, axis=1) for basis in self._bases())
         linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self._has_intercept]
         return [*linear, self._extra < np.inf][: len(theta)]
 
@@ -266,7 +249,7 @@ class LinearDensity(Density):
         return (self._has_intercept + self.scaling.varies.sum() - rank) * outputs
 
     def undetermined(self) -> Array:
-        outputs = self._bases()[1].any(axis=0)
+        outputs = namespace(self.present).any(self._bases()[1], axis=0)
         coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
         return ~raveled([coef, outputs | (not self._has_intercept), self._extra < np.inf])
 
@@ -277,13 +260,26 @@ class LinearDensity(Density):
 
     @property
     def scaling(self) -> Scaling:
-        """That of the objective's columns."""
+        """The centres and scales of the objective's columns."""
         assert self.objective.scaling is not None
         return self.objective.scaling
 
     @property
     def _has_intercept(self) -> bool:
         return self.model.linear.intercept and not self.model.family.extra.replaces_intercept
+
+    @property
+    def _hessian_is_gram(self) -> bool:
+        """Whether every output's Hessian is one Gram matrix, weighted by the rows' curvatures."""
+        family = self.model.family
+        independent = family.outputs == 1 or family.least_squares
+        return independent and not (family.couples_rows or family.kinked)
+
+    def _by_column(self, inverse: Array) -> Array:
+        """The first output's part of an inverse Hessian, for the design's `p` columns."""
+        outputs, p = self.model.family.outputs, self.objective.rows.design.shape[1]
+        first = self.likelihood.factor * inverse[::outputs, ::outputs]
+        return put(np.zeros((p, p), inverse.dtype), np.ix_(self._order, self._order), first)
 
     @property
     def _order(self) -> np.ndarray:
@@ -307,7 +303,7 @@ class LinearDensity(Density):
         return self.model.family.extra.derivatives(self.initial(), z, rows.y, rows.weight)
 
     def _curvature(self, working: Array, expected: bool) -> Curvature:
-        """A kinked family's is an estimate of the expected one already."""
+        """The loss's curvature. A kinked family estimates the expected one in any case."""
         family, y = self.objective.family, self.objective.rows.y
         if not expected or family.kinked:
             return self.objective.curvature(working)
@@ -315,23 +311,19 @@ class LinearDensity(Density):
             raise ValueError("This model has no information='expected'. Use 'observed'.")
         z = self.objective.predictor(working)[0]
         if (information := family.information(z, y)) is None:
-            raise unknown_mean()
+            raise ValueError(NO_INFORMATION)
         return Curvature(information, family.coupling(z, y), None)
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""
         xp, matrices, basis = namespace(hessians, self.present), hessians.matrices, self._bases()[0]
-        (size, outputs), p, terms = (
-            basis.shape,
-            self.objective.rows.design.shape[1],
-            len(self._order),
-        )
+        size, outputs = basis.shape
+        p, terms = self.objective.rows.design.shape[1], len(self._order)
         if matrices.shape[-1] == outputs * p:
             blocks = matrices.reshape(outputs, p, outputs, p).transpose(1, 3, 0, 2)
         else:
-            blocks = (
-                matrices.transpose(1, 2, 0)[..., None] * np.eye(outputs, dtype=bool)[None, None]
-            )
+            same = np.eye(outputs, dtype=bool)[None, None]
+            blocks = matrices.transpose(1, 2, 0)[..., None] * same
         blocks = xp.roll(blocks, -1, (0, 1))[:terms, :terms]
         if self.model.family.shift_invariant:
             blocks = basis[None, None] @ blocks @ basis.T[None, None]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy
+from numpy.typing import ArrayLike
 
 from jaxml._core.fit import Fit
 from jaxml._data.inputs import Inputs, column
@@ -16,7 +17,6 @@ from jaxml._runtime.trees import host
 from jaxml.families import Family
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._delta import Delta
-from jaxml.inference._weights import require_new_weight
 from jaxml.models._linear.predictor import LinearPredictor
 
 # The linear predictor's uncertainty is integrated out at the quantiles of these normal scores.
@@ -26,10 +26,10 @@ _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _FARTHEST = 20
 
 
-def _per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
+def _per_row(name: str, given: ArrayLike, domain: Domain, inputs: Inputs) -> Array:
     """One number or one for each row, as a vector."""
-    inputs.require_in_order(**{name: value})
-    value = inputs.floats(host(tables.numbers(name, value)))
+    inputs.require_in_order(**{name: given})
+    value = inputs.floats(host(tables.numbers(name, given)))
     value = column(name, value) if value.ndim else value[None]
     if len(value) not in (1, inputs.n):
         raise ValueError(f"{name} has {len(value)} rows but x has {inputs.n}.")
@@ -37,17 +37,21 @@ def _per_row(name: str, value: Any, domain: Domain, inputs: Inputs) -> Any:
     return value
 
 
-def new_precision(weight: Any, needed: bool, inputs: Inputs) -> Any:
+def new_precision(weight: ArrayLike | None, needed: bool, inputs: Inputs) -> Array:
     """The precisions of new observations, of shape `(1,)` or `(n,)`."""
-    require_new_weight(weight, needed)
+    if needed and weight is None:
+        raise ValueError(
+            "weight is missing. The rows that were fitted had precision weights, so the variance "
+            "of a new observation depends on its own. Give one for each new row."
+        )
     return _per_row("weight", 1.0 if weight is None else weight, POSITIVE, inputs)
 
 
 def observed_family(fit: Fit, noise: str) -> Family:
     """The fit's family, if that gives the distribution of a new observation."""
-    linear = isinstance(fit.predictor, LinearPredictor)
-    family = fit.predictor.family(fit.params) if linear else None  # type: ignore[attr-defined]
-    if noise == "none" or not isinstance(family, Family) or family.outcome is None:
+    predictor = fit.predictor
+    family = predictor.family(fit.params) if isinstance(predictor, LinearPredictor) else None
+    if noise == "none" or family is None or family.outcome is None:
         raise ValueError(
             "observation=True needs the distribution of y, which this model does not give. "
             "Simulate it from Laplace.sample."
@@ -72,25 +76,26 @@ def new_size(
 
 
 def observation_ends(
-    family: Family, size: Array, found: Estimates, errors: Delta, tail: float
+    family: Family, size: Array, estimates: Estimates, errors: Delta, tail: float
 ) -> list[Array]:
     """The ends of the central interval that leaves out `tail` on each side."""
     z, spread = errors.z, errors.spread
-    xp = namespace(z, spread, found, size, family)
+    xp = namespace(z, spread, estimates, size, family)
 
     def cdf(y: Array, z: Array) -> Array:
-        return host(family.cdf(y, z, size[None], found.scale**2))
+        return host(family.cdf(y, z, size[None], estimates.scale**2))
 
     # A rate of precision `w` is a count over an exposure of `w`.
     exposure = size if family.outcome == "count" else xp.ones_like(size)
-    scores = np.sign(_SCORES).astype(z.dtype) * t_above(scipy.special.ndtr(-abs(_SCORES)), found.df)
+    tails = scipy.special.ndtr(-abs(_SCORES))
+    scores = np.sign(_SCORES).astype(z.dtype) * t_above(tails, estimates.df)
     reach = xp.maximum(_FARTHEST, _SCORES[-1].item() * spread)[None]
     nodes = (z + xp.log(exposure))[None] + xp.clip(scores[:, None] * spread[None], -reach, reach)
     whole = family.outcome != "amount"
     return [_quantile(cdf, whole, nodes, p) / exposure for p in (tail, 1 - tail)]
 
 
-def _quantile(cdf: Callable[[Any, Any], Any], whole: bool, nodes: Any, p: float) -> Any:
+def _quantile(cdf: Callable[[Array, Array], Array], whole: bool, nodes: Array, p: float) -> Array:
     """A quantile of the mixture over the linear predictor's `nodes`. `whole` is for a count."""
     xp, masses = namespace(nodes), _MASSES.astype(nodes.dtype)
     high = xp.maximum(nodes[-1], 0) + 30

@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._core.display import Table, Tabular, cell, path_name
 from jaxml._core.user_losses import returned_scalar
+from jaxml._data.inputs import Inputs
 from jaxml._data.read_inputs import read_tree
-from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced, refuse_distribution, require_parameters
 from jaxml._input.frames import is_raw
+from jaxml._math.arrays import Array
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, abstract, stage
@@ -30,13 +32,7 @@ from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
-from jaxml.inference._bindings import (
-    Bindings,
-    bound_to,
-    density_of,
-    given_scale,
-    require_likelihood,
-)
+from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor
@@ -49,7 +45,7 @@ class Scaled(NamedTuple):
     """A model's parameters and its noise scale, or their unconstrained forms."""
 
     params: Any
-    scale: Any
+    scale: Array
 
 
 class _Arguments(NamedTuple):
@@ -60,6 +56,15 @@ class _Arguments(NamedTuple):
     init: Any
     scale: Any
     weight_kind: str | None
+
+    @contextlib.contextmanager
+    def bound(self, params: Any = None) -> Iterator[tuple[Inputs, Bindings, Predictor]]:
+        """Reads the rows, and binds the model with `params` or else with `init`."""
+        float32 = functools.partial(all_in_float32, [self.model], self.init)
+        with _training.reading(*self.rows, float32=float32) as inputs:
+            kind, inputs = read_kind(self.weight_kind, inputs)
+            params = self.init if params is None else params
+            yield inputs, *bound_to(self.model, inputs, params, kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,28 +90,23 @@ class Posterior(Tabular):
     samples_scale: bool = static()
     traced: tuple[jax.Array, ...] = ()
 
-    def logdensity(self, position: Any) -> Any:
+    def logdensity(self, position: Any) -> Array:
         """The log of likelihood x prior x Jacobian at one position, constants included."""
-        with self._bound() as bindings:
-            theta, log_scale = self._read(position, bindings, batched=False)
+        with self._given.bound() as (inputs, bindings, _):
+            theta, log_scale = self._read(position, bindings, inputs, batched=False)
             given, prior = self._given.scale, None
             if log_scale is not None and given is not None:
-                dtype = log_scale.dtype
-                prior = stage(
-                    lambda scale: returned_scalar("scale", given(scale), dtype), log_scale
-                )
-            known = given_scale(1.0 if given is None or callable(given) else given, bindings)
-            arrays = bindings.model, bindings.data, theta, log_scale, known, prior
-            kind = bindings.likelihood.weight_kind
-            return bindings.inputs.deliver(_logdensity(*to_device(arrays), weight_kind=kind))
+                prior = stage(lambda a: returned_scalar("scale", given(a), a.dtype), log_scale)
+            known = given_scale(None if callable(given) else given, bindings, inputs)
+            arrays = to_device((bindings, theta, log_scale, known, prior))
+            return inputs.deliver(_logdensity(*arrays))
 
     def constrain(self, position: Any) -> Any:
         """The model's own parameters at a position, which may lead with axes of draws."""
-        with self._bound() as bindings:
-            theta, log_scale = self._read(position, bindings, batched=True)
-            found = _constrain(*to_device((bindings.model, bindings.data, theta, log_scale)))
-            params, scale = bindings.inputs.deliver(found)
-        params = bindings.predictor.unpack(params)
+        with self._given.bound() as (inputs, bindings, predictor):
+            theta, log_scale = self._read(position, bindings, inputs, batched=True)
+            params, scale = inputs.deliver(_constrain(*to_device((bindings, theta, log_scale))))
+        params = predictor.unpack(params)
         return Scaled(params, scale) if self.samples_scale else params
 
     def unconstrain(self, params: Any) -> Any:
@@ -116,15 +116,13 @@ class Posterior(Tabular):
         """
         require_parameters(params)
         params, scale = params if isinstance(params, Scaled) else (params, None)
-        with self._bound(copied(params)) as bindings:
-            scale = None if scale is None else given_scale(scale, bindings)
-            arrays = to_device((bindings.model, bindings.data, scale))
-            found = _unconstrain(*arrays, weight_kind=bindings.likelihood.weight_kind)
-            theta, log_scale = bindings.inputs.deliver(found)
-        position = _structured(theta, bindings.predictor)
+        with self._given.bound(copied(params)) as (inputs, bindings, predictor):
+            scale = None if scale is None else given_scale(scale, bindings, inputs)
+            theta, log_scale = inputs.deliver(_unconstrain(*to_device((bindings, scale))))
+        position = _structured(theta, predictor)
         return Scaled(position, log_scale) if self.samples_scale else position
 
-    def log_likelihood(self, params: Any) -> Any:
+    def log_likelihood(self, params: Any) -> Array:
         """Each row's weighted log-likelihood, shape `(*draws, n)`, as ArviZ takes it.
 
         Args:
@@ -135,27 +133,19 @@ class Posterior(Tabular):
             form = "jm.Scaled(params, scale)" if self.samples_scale else "given without a scale"
             raise ValueError(f"params must be {form}, as constrain gives them.")
         params, scale = params if self.samples_scale else (params, self._given.scale)
-        with self._bound() as bindings:
+        with self._given.bound() as (inputs, bindings, predictor):
             if bindings.likelihood.noise == "quasi":
                 raise ValueError("This family's loss is a deviance, and gives no log-likelihood.")
             arrays = jax.tree.leaves(params, is_leaf=tables.is_array)
-            if isinstance(bindings.predictor, CustomPredictor):
-                arrays = split(params, bindings.inputs.precision.dtype)[0].free
-            wanted = [
-                a.shape for a in _fitted.eval_shape(*abstract((bindings.model, bindings.data)))
-            ]
+            if isinstance(predictor, CustomPredictor):
+                arrays = split(params, inputs.precision.dtype)[0].free
             given = [*arrays, scale] if self.samples_scale else arrays
-            wanted += [bindings.likelihood.scale_shape] * self.samples_scale
-            leaves, lead = _with_shapes("params", given, wanted, bindings, batched=True)
-            known = (
-                None
-                if self.samples_scale
-                else given_scale(1.0 if scale is None else scale, bindings)
-            )
+            wanted = self._shapes(bindings, constrained=True)
+            leaves, lead = _with_shapes("params", given, wanted, inputs, batched=True)
+            known = None if self.samples_scale else given_scale(scale, bindings, inputs)
             draws = [leaf.reshape(-1, *shape) for leaf, shape in zip(leaves, wanted, strict=True)]
-            placed = to_device((bindings.model, bindings.data, draws, known))
-            found = _by_row(*placed, weight_kind=bindings.likelihood.weight_kind)
-            return bindings.inputs.deliver(host(found).reshape(*lead, -1))
+            by_row = host(_by_row(*to_device((bindings, draws, known))))
+            return inputs.deliver(by_row.reshape(*lead, -1))
 
     @property
     def _given(self) -> _Arguments:
@@ -171,53 +161,47 @@ class Posterior(Tabular):
         first = next(a for a in jax.tree.leaves(self.arguments.value) if isinstance(a, _Traced))
         return leading(self.traced[0], first.rank)
 
-    @contextlib.contextmanager
-    def _bound(self, params: Any = None) -> Iterator[Bindings]:
-        given = self._given
-        float32 = functools.partial(all_in_float32, [given.model], given.init)
-        with _training.reading(*given.rows, float32=float32) as inputs:
-            kind, inputs = read_kind(given.weight_kind, inputs)
-            yield bound_to(given.model, inputs, given.init if params is None else params, kind)
-
-    def _read(self, position: Any, bindings: Bindings, batched: bool) -> tuple[Theta, Any]:
+    def _read(
+        self, position: Any, bindings: Bindings, inputs: Inputs, batched: bool
+    ) -> tuple[Theta, Array | None]:
         require_parameters(position, "position")
         given, wanted = jax.tree.leaves(position), self._shapes(bindings)
-        leaves = _with_shapes("position", given, wanted, bindings, batched)[0]
+        leaves = _with_shapes("position", given, wanted, inputs, batched)[0]
         return (leaves[:-1], leaves[-1]) if self.samples_scale else (leaves, None)
 
-    def _shapes(self, bindings: Bindings) -> list[tuple[int, ...]]:
-        theta = _template.eval_shape(*abstract((bindings.model, bindings.data)))
-        return [a.shape for a in theta] + [bindings.likelihood.scale_shape] * self.samples_scale
+    def _shapes(self, bindings: Bindings, constrained: bool = False) -> list[tuple[int, ...]]:
+        arrays = _first.eval_shape(abstract(bindings))[constrained]
+        return [a.shape for a in arrays] + [bindings.likelihood.scale_shape] * self.samples_scale
 
     def _table(self) -> Table:
-        with self._bound() as bindings:
+        with self._given.bound() as (inputs, bindings, predictor):
             shapes = self._shapes(bindings)
         count = len(shapes) - self.samples_scale
-        position = _structured(list(range(count)), bindings.predictor)
+        position = _structured(list(range(count)), predictor)
         position = Scaled(position, count) if self.samples_scale else position
         places = jax.tree.leaves_with_path(position)
         parts = [path_name(path, "position") for path, _ in places]
         size = sum(int(np.prod(shape)) for shape in shapes)
-        title = f"Posterior: {size} unconstrained numbers; {bindings.inputs.n} rows"
-        if bindings.predictor.kind == "logit" and bindings.predictor.classes:
-            title += f"; positive class {cell(bindings.predictor.classes[-1])}"
+        title = f"Posterior: {size} unconstrained numbers; {inputs.n} rows"
+        if predictor.kind == "logit" and predictor.classes:
+            title += f"; positive class {cell(predictor.classes[-1])}"
         return Table(title, [("part", parts), ("shape", [shapes[i] for _, i in places])])
 
 
 def _with_shapes(
-    name: str, given: list[Any], wanted: list[tuple[int, ...]], bindings: Bindings, batched: bool
-) -> tuple[list[Any], tuple[int, ...]]:
+    name: str, given: list[object], wanted: list[tuple[int, ...]], inputs: Inputs, batched: bool
+) -> tuple[list[Array], tuple[int, ...]]:
     """Arrays of the wanted shapes as floats, and the axes of draws with which they all lead."""
     leaves = [tables.numbers(name, leaf) for leaf in given]
-    found = [leaf.shape for leaf in leaves]
-    lead = found[0][: len(found[0]) - len(wanted[0])] if found and batched else ()
-    if found != [lead + shape for shape in wanted]:
+    shapes = [leaf.shape for leaf in leaves]
+    lead = shapes[0][: len(shapes[0]) - len(wanted[0])] if shapes and batched else ()
+    if shapes != [lead + shape for shape in wanted]:
         source = "unconstrain" if name == "position" else "constrain"
         raise ValueError(
-            f"{name} must hold arrays of shapes {wanted}, but it holds {found}. Make one with "
+            f"{name} must hold arrays of shapes {wanted}, but it holds {shapes}. Make one with "
             f"{source}."
         )
-    return bindings.inputs.floats(copied(leaves)), lead
+    return inputs.floats(copied(leaves)), lead
 
 
 def _structured(theta: list[Any], predictor: Predictor) -> Any:
@@ -227,26 +211,22 @@ def _structured(theta: list[Any], predictor: Predictor) -> Any:
 
 
 @jit
-def _template(model: Bound, data: Data) -> Theta:
-    density = density_of(model, data, "frequency")
-    return density.coordinates(density.initial())
+def _first(bindings: Bindings) -> tuple[Theta, Sequence[Array]]:
+    """The first parameters' coordinates, and their fitted arrays."""
+    density = bindings.density()
+    return density.coordinates(density.initial()), fitted(density.initial())
 
 
-@jit(static="weight_kind")
+@jit
 @exact_matmul
 def _logdensity(
-    model: Bound,
-    data: Data,
-    theta: Theta,
-    log_scale: Any,
-    known: jax.Array,
-    prior: Staged | None,
-    weight_kind: str,
-) -> jax.Array:
-    density = density_of(model, data, weight_kind)
+    bindings: Bindings, theta: Theta, log_scale: Array | None, known: Array, prior: Staged | None
+) -> Array:
+    density = bindings.density()
     scale = known if log_scale is None else jnp.exp(log_scale)
-    value = density.log_likelihood(density.losses(theta), scale) + density.log_prior(theta, scale)
-    if prior is not None:
+    value = density.log_likelihoods(density.losses(theta), scale).sum()
+    value += density.log_prior(theta, scale)
+    if prior is not None and log_scale is not None:
         value += prior(scale) + log_scale.sum()
     # A coordinate with no effect gets a density of its own, or a sampler would drift along it.
     for array, live in zip(theta, density.live(theta), strict=True):
@@ -255,43 +235,41 @@ def _logdensity(
 
 
 @jit
-def _fitted(model: Bound, data: Data) -> list[jax.Array]:
-    return fitted(density_of(model, data, "frequency").initial())
-
-
-@jit(static="weight_kind")
 @exact_matmul
-def _by_row(model: Bound, data: Data, draws: list[jax.Array], known: Any, weight_kind: str) -> Any:
+def _by_row(bindings: Bindings, draws: list[Array], known: Array | None) -> Array:
     """Each draw holds the fitted arrays and then, unless it is `known`, the scale."""
-    density = density_of(model, data, weight_kind)
+    density = bindings.density()
 
-    def of_draw(arrays: list[jax.Array]) -> jax.Array:
+    def of_draw(arrays: list[Array]) -> Array:
         *arrays, scale = arrays if known is None else (*arrays, known)
         params = refilled(density.initial(), arrays)
-        own = density.at(params)
-        return own.row_log_likelihoods(own.losses(own.coordinates(params)), scale)
+        local = density.at(params)
+        return local.log_likelihoods(local.losses(local.coordinates(params)), scale)
 
     return jax.lax.map(of_draw, draws)
 
 
 @jit
 @exact_matmul
-def _constrain(model: Bound, data: Data, theta: Theta, log_scale: Any) -> Any:
-    density = density_of(model, data, "frequency")
+def _constrain(
+    bindings: Bindings, theta: Theta, log_scale: Array | None
+) -> tuple[Any, Array | None]:
+    density = bindings.density()
     first = density.coordinates(density.initial())
-    draw: Any = lambda theta: fitted(density.params(theta))  # noqa: E731
-    axes = range(theta[0].ndim - first[0].ndim)
-    arrays = functools.reduce(lambda inner, _: jax.vmap(inner), axes, draw)(theta)
-    return refilled(density.params(first), arrays), jax.tree.map(jnp.exp, log_scale)
+    draw: Callable[[Theta], Theta] = lambda theta: fitted(density.params(theta))  # noqa: E731
+    for _ in range(theta[0].ndim - first[0].ndim):
+        draw = jax.vmap(draw)
+    return refilled(density.params(first), draw(theta)), jax.tree.map(jnp.exp, log_scale)
 
 
-@jit(static="weight_kind")
+@jit
 @exact_matmul
-def _unconstrain(model: Bound, data: Data, scale: Any, weight_kind: str) -> tuple[Theta, Any]:
-    density = density_of(model, data, weight_kind)
+def _unconstrain(bindings: Bindings, scale: Array | None) -> tuple[Theta, Array | None]:
+    density = bindings.density()
     theta = density.coordinates(density.initial())
     if scale is None and density.likelihood.noise in ("normal", "gamma"):
-        scale = jnp.sqrt((data.weight / density.n) @ density.pearson(theta, density.losses(theta)))
+        share = bindings.data.weight / density.n
+        scale = jnp.sqrt(share @ density.pearson(theta, density.losses(theta)))
     return theta, jax.tree.map(jnp.log, scale)
 
 
@@ -318,12 +296,12 @@ def log_posterior(
     x: Any,
     y: Any = None,
     *,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     weight_kind: str | None = None,
-    offset: Any = None,
+    offset: ArrayLike | None = None,
     scale: Any = None,
     init: Any = None,
-    labelled: Any = None,
+    labelled: ArrayLike | None = None,
 ) -> Posterior:
     """The posterior of a model's parameters, as a density of unconstrained numbers.
 
@@ -355,10 +333,8 @@ def log_posterior(
     """
     require_parameters(init, "init")
     refuse_distribution("scale", scale)
-    float32 = functools.partial(all_in_float32, [model], init)
-    with _training.reading(x, y, weight, offset, labelled, float32) as inputs:
-        kind, inputs = read_kind(weight_kind, inputs)
-        bindings = bound_to(model, inputs, init, kind)
+    arguments = _Arguments(model, (x, y, weight, offset, labelled), init, scale, weight_kind)
+    with arguments.bound() as (inputs, bindings, predictor):
         require_likelihood(bindings, scale, "use jm.laplace with robust=True")
         _require_prior(bindings.model)
         noise = bindings.likelihood.noise
@@ -370,23 +346,18 @@ def log_posterior(
                 "dispersion. jm.laplace estimates one, as .scale."
             )
         if scale is not None and not callable(scale):
-            given_scale(scale := tables.numbers("scale", scale), bindings)
+            given_scale(scale := tables.numbers("scale", scale), bindings, inputs)
         elif callable(scale):
             shape = jax.ShapeDtypeStruct(bindings.likelihood.scale_shape, inputs.precision.dtype)
             scale = jax.tree_util.Partial(recalled, snapshot(scale, shape), scale)
-        bound, predictor = bindings.model, bindings.predictor
+        bound = bindings.model
         if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:
             # The model that a predictor keeps has no `init` of its own.
             init = predictor.unpack(host(_start(to_device(bound.functions.start))))
         weight = None if weight is None else inputs.all_weight
         encoded = isinstance(predictor, LinearPredictor) and (is_raw(x) or predictor.features.steps)
-        rows = (
-            bindings.data.x if encoded else read_tree("x", x),
-            y,
-            weight,
-            inputs.offset,
-            inputs.labelled,
-        )
+        x = bindings.data.x if encoded else read_tree("x", x)
+        rows = x, y, weight, inputs.offset, inputs.labelled
     sampled = noise != "fixed" and (scale is None or callable(scale))
     arguments = copied(_Arguments(predictor.model, rows, init, scale, weight_kind))  # type: ignore[attr-defined]
     traced = tuple(filter(is_traced, jax.tree.leaves(arguments)))

@@ -4,12 +4,14 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxml import fitting
 from jaxml._core.display import Columns, Table, Tabular, crossed
 from jaxml._core.fit import Fit, positive_class
+from jaxml._data.classes import Classes
 from jaxml._input.indexes import require_one_order
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import t_critical, tail_of
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import frozen, host, static
@@ -26,7 +28,7 @@ class Prediction(Tabular):
 
     Attributes:
         mean: What `jm.predict` gives.
-        se: The standard error of that.
+        se: The standard error of the mean.
         lower: The interval's lower end.
         upper: Its upper end.
         level: The probability of the interval.
@@ -35,13 +37,13 @@ class Prediction(Tabular):
         note: What else the title says: for one probability, whose it is.
     """
 
-    mean: Any
-    se: Any
-    lower: Any
-    upper: Any
+    mean: Array
+    se: Array
+    lower: Array
+    upper: Array
     level: float = static()
     observation: bool = static()
-    classes: tuple[Any, ...] | None = static(default=None)
+    classes: Classes | None = static(default=None)
     unbatched_rank: int = static(default=1)
     note: str = static(default="")
 
@@ -54,30 +56,29 @@ class Prediction(Tabular):
         n, *shape = np.shape(self.mean)
         outputs: Columns = [("output", np.arange(math.prod(shape)))] * bool(shape)
         outputs = [("class", self.classes)] if shape and self.classes else outputs
-        numbers = [
-            (name, np.ravel(host(getattr(self, name)))) for name in ("mean", "se", "lower", "upper")
-        ]
+        names = "mean", "se", "lower", "upper"
+        numbers = [(name, np.ravel(host(getattr(self, name)))) for name in names]
         title = f"Prediction: {100 * self.level:g}% intervals for {subject}"
         title = "; ".join(filter(None, [title, self.note]))
         return Table(title, crossed([("row", np.arange(n))], outputs) + numbers)
 
 
-class NewRows(NamedTuple):
+class RowArguments(NamedTuple):
     """The arguments of `Laplace.predict` that have an entry for each row."""
 
     x: Any
-    offset: Any
-    trials: Any
-    weight: Any
+    offset: ArrayLike | None
+    trials: ArrayLike | None
+    weight: ArrayLike | None
 
 
 @np.errstate(all="ignore")
 def predict(
     fit: Fit,
-    found: Estimates,
+    estimates: Estimates,
     noise: str,
     precise: bool,
-    new: NewRows,
+    new: RowArguments,
     level: float,
     observation: bool,
 ) -> Prediction:
@@ -88,21 +89,21 @@ def predict(
         raise ValueError("The model's output is not one array. Predict from Laplace.sample.")
     with reading_new(fit, new.x, new.offset) as inputs:
         # A constant column is known only as well as the narrower of the two widths knows it.
-        eps = max(np.finfo(dtype).eps for dtype in (found.n.dtype, inputs.precision.dtype))
-        params, found = inputs.precision.cast((fit.solution.params, host(found)))
-        critical = t_critical(level, found.df)
-        errors = host(delta(fit.predictor, params, inputs, found, critical, eps))
+        eps = max(np.finfo(dtype).eps for dtype in (estimates.n.dtype, inputs.precision.dtype))
+        params, estimates = inputs.precision.cast((fit.solution.params, host(estimates)))
+        critical = t_critical(level, estimates.df)
+        errors = host(delta(fit.predictor, params, inputs, estimates, critical, eps))
         se, ends = errors.se, errors.ends
         if observation and noise == "normal":
             precision = new_precision(new.weight, precise, inputs)
-            variance = namespace(found).broadcast_to(found.scale**2, se.shape)
+            variance = namespace(estimates).broadcast_to(estimates.scale**2, se.shape)
             variance = variance / precision.reshape(-1, *[1] * (se.ndim - 1))
             centre = inputs.precision.cast(host(mean))
             ends = [centre + sign * critical * (se**2 + variance) ** 0.5 for sign in (-1, 1)]
         elif observation:
             family = observed_family(fit, noise)
             size = new_size(family, bool(fit.classes), new.trials, new.weight, precise, inputs)
-            ends = observation_ends(inputs.precision.cast(family), size, found, errors, tail)
+            ends = observation_ends(inputs.precision.cast(family), size, estimates, errors, tail)
         xp = namespace(ends)
         arrays = inputs.precision.cast((se, xp.minimum(*ends), xp.maximum(*ends)))
         se, lower, upper = inputs.deliver([blanked(errors.known, a) for a in arrays])

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxml import fitting, likelihoods
+from jaxml._core.contracts import Model
 from jaxml._core.fit import Fit
 from jaxml._data.inputs import column
 from jaxml._input import tables
@@ -22,8 +24,10 @@ from jaxml._input.labels import (
 from jaxml._input.unboxing import comparable
 from jaxml.models._custom.distribution import Distribution, distribution
 
+_OF_LABELS = likelihoods.bernoulli, likelihoods.categorical, "bernoulli", "categorical"
 
-def encoded(model: Any, sample: Any) -> Any:
+
+def encoded(model: Model, sample: Any) -> Any:
     """A sample of a distribution's labels as their positions. Anything else is left alone."""
     if not isinstance(model, Distribution) or model.labels is None:
         return sample
@@ -37,7 +41,7 @@ def fit_distribution(
     family: Callable[..., jax.Array],
     y: Any,
     *,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     log_prior: Callable[[Any], Any] | None = None,
     classes: Any = None,
     **fixed: Any,
@@ -61,16 +65,10 @@ def fit_distribution(
         >>> {name: float(value.round(4)) for name, value in fit.params.items()}
         {'loc': 2.5, 'scale': 2.0616}
     """
-    labelled = family in (
-        likelihoods.bernoulli,
-        likelihoods.categorical,
-        "bernoulli",
-        "categorical",
-    )
     require_one_order(y=y, weight=weight, trials=fixed.get("trials"))
     sample, categories = tables.read("y", y), categories_of("y", y)
     reordered = categories.ordered and list(categories.levels) != sorted(categories.levels)
-    if labelled and classes is None and (reordered or sample.dtype.kind in "USMm"):
+    if family in _OF_LABELS and classes is None and (reordered or sample.dtype.kind in "USMm"):
         classes = in_order(comparable(np.unique(sample)).tolist(), [categories])
         require_one_spelling("y", classes, [categories], listable=True)
     model = distribution(family, log_prior=log_prior, classes=classes, **fixed)

@@ -22,7 +22,7 @@ from jaxml.inference._weights import observations
 _CANCELLED = 1e-12
 
 
-def sandwich_kind(robust: bool | str, clusters: Any, weight_kind: str | None) -> str | None:
+def sandwich_kind(robust: bool | str, clusters: object, weight_kind: str | None) -> str | None:
     """`"HC0"` to `"HC3"`, `"clustered"`, or None for errors from the Hessian alone."""
     if clusters is not None:
         if robust in ("HC2", "HC3"):
@@ -33,9 +33,9 @@ def sandwich_kind(robust: bool | str, clusters: Any, weight_kind: str | None) ->
     return "HC1" if weight_kind == "sampling" else "HC0" if robust else None
 
 
-def cluster_codes(labels: Any, bindings: Bindings) -> list[Any]:
+def cluster_codes(labels: Any, bindings: Bindings, inputs: Inputs) -> list[Array]:
     """Each row's cluster as an integer from 0: in one way, or in two and in both at once."""
-    inputs, counts = bindings.inputs, host(bindings.data.weight) > 0
+    counts = host(bindings.data.weight) > 0
     ways = [numbered("clusters", column, inputs.n) for column in _columns(labels)]
     if len(ways) > 2:
         raise ValueError(f"clusters must have one column or two, but it has {len(ways)}.")
@@ -50,7 +50,7 @@ def cluster_codes(labels: Any, bindings: Bindings) -> list[Any]:
 
 
 def _columns(labels: Any) -> list[Any]:
-    """Each keeps its own type. A tuple holds columns, and a list rows."""
+    """Columns of labels, each in its own type. A tuple holds columns, and a list rows."""
     if isinstance(table := wrap("clusters", labels), nw.DataFrame):
         return [column.to_native() for column in table.iter_columns()]
     if isinstance(labels, tuple) and all(map(np.ndim, labels)):
@@ -68,26 +68,13 @@ def _by_cluster(rows: Array, clusters: Array) -> Array:
 @exact_matmul
 @np.errstate(all="ignore")
 def with_sandwich(
-    expansion: Expansion,
-    weight: Array,
-    weight_kind: str,
-    sandwich: str,
-    clusters: list[Array] | None,
-    inputs: Inputs,
+    expansion: Expansion, bindings: Bindings, sandwich: str, clusters: list[Array], inputs: Inputs
 ) -> Estimates:
-    """The estimates with a sandwich covariance, and the degrees of freedom that go with it.
-
-    Args:
-        expansion: With the rows' scores.
-        weight: The rows' weights.
-        weight_kind: What they mean.
-        sandwich: From `sandwich_kind`.
-        clusters: From `cluster_codes`, or None.
-        inputs: The call's.
-    """
-    found, inverse, scores = expansion.estimates, expansion.inverse, expansion.scores
+    """The estimates with a sandwich covariance, and the degrees of freedom that go with it."""
+    estimates, inverse, scores = expansion.estimates, expansion.inverse, expansion.scores
+    weight, weight_kind = host(bindings.data.weight), bindings.likelihood.weight_kind
     assert scores is not None
-    xp, spare = namespace(found, scores, weight, clusters), found.df / found.n
+    xp, spare = namespace(estimates, scores, weight, clusters), estimates.df / estimates.n
     eps, factor = float(np.finfo(weight.dtype).eps), xp.ones_like(weight)
     if (leverages := expansion.leverages) is not None:
         rest = 1 - leverages * (weight > 0 if weight_kind == "frequency" else weight)
@@ -97,9 +84,9 @@ def with_sandwich(
         factor = 1 / rest ** (2 if sandwich == "HC3" else 1)
     # Repeats of a row vary independently. Any other weight scales one row's influence.
     each = factor * (weight if weight_kind == "frequency" else weight**2)
-    df, gains = xp.full_like(found.df, np.inf), []
+    df, gains = xp.full_like(estimates.df, np.inf), []
     # Pairs of rows that share both clusters would otherwise count twice.
-    for codes, sign in zip(clusters or (), (1, 1, -1), strict=False):
+    for codes, sign in zip(clusters, (1, 1, -1), strict=False):
         n = observations(weight_kind, weight).sum()
         count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
         gains.append(sign * count / (count - 1) * (n - 1) / (n * spare))
@@ -110,21 +97,20 @@ def with_sandwich(
         influence = scores.times(take(inverse))
         weighted = influence * each[None] / (spare if sandwich == "HC1" else 1)
         variances = xp.vecdot(weighted, influence)
-        if clusters is not None:
+        if clusters:
             rows, weighted = influence.T * weight[:, None], 0
             for codes, gain in zip(clusters, gains, strict=True):
                 weighted += (gain * _by_cluster(rows, codes))[codes].T * weight[None]
         return scores.transpose_times(weighted), variances
 
     stored = len(inverse) if scores.design is None else scores.design.per_row
-    half, variances = map_blocks(
-        of_coordinates, len(inverse), max(stored, 4 * BLOCK_FLOATS // len(weight))
-    )
+    size = max(stored, 4 * BLOCK_FLOATS // len(weight))
+    half, variances = map_blocks(of_coordinates, len(inverse), size)
     cov = half @ inverse
-    robust = found._replace(working_cov=(cov + cov.T) / 2, df=df)
+    robust = estimates._replace(working_cov=(cov + cov.T) / 2, df=df)
     # No row moves a parameter that only its prior holds, nor does a cluster move its own mean.
     # Two ways of clustering may even give a negative variance.
     dispersion = (variances / xp.where(variances > 0, inverse.diagonal(), 1)).mean()
-    plain = found._replace(working_cov=inverse).variances()
+    plain = estimates._replace(working_cov=inverse).variances()
     cancelled = robust.variances() < _CANCELLED * dispersion * plain
-    return robust._replace(determined=found.determined & ~cancelled)
+    return robust._replace(determined=estimates.determined & ~cancelled)

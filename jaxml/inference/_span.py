@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxml._data.designs import Design, prepend_intercept
-from jaxml._data.rows import Data
+from jaxml._data.designs import Design
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, namespace, stop_gradient
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, Flag, namespace, stop_gradient
+from jaxml._objective.rows import Rows
 from jaxml._runtime.precision import exact_matmul
 
 # Each further vector multiplies the chance of missing a column by about the tolerance.
@@ -26,7 +27,7 @@ class Span(NamedTuple):
 
     Attributes:
         inside: Combinations of its columns, shape `(n, vectors)`.
-        outside: Vectors that are orthogonal to all its columns, likewise.
+        outside: Vectors that are orthogonal to all its columns, shape `(n, vectors)`.
         offset: Shape `(n, outputs)`, or `(n, 1)` if there is none.
         counted: Which rows have weight.
     """
@@ -40,7 +41,7 @@ class Span(NamedTuple):
         """Without the rows of weight 0."""
         return Span(*(array[self.counted] for array in self))
 
-    def holds(self, vectors: Array, eps: float, rounding: Array = 0) -> Array:
+    def holds(self, vectors: Array, eps: float, rounding: Array | float = 0) -> Array:
         """Whether it holds each column, which may be off by a length of `rounding`."""
         xp = namespace(self, vectors)
         entry = xp.sqrt((self.outside**2).mean())
@@ -56,33 +57,31 @@ def _scattered(rows: int, like: Array) -> Array:
     return shares.reshape(_VECTORS, rows) - 0.5
 
 
-def span_of(design: Design, intercept: bool, data: Data) -> Span:
-    """That of a linear model, over the rows that have weight.
-
-    Args:
-        design: A column of ones, then the standardised columns.
-        intercept: Whether the first is in the model.
-        data: For its weights and offsets.
-    """
-    design, weight, offset = stop_gradient((design, data.weight, data.offset))
-    xp, (n, p), counts = namespace(design, data), design.shape, (weight > 0).astype(weight.dtype)
-    gram = design.gram(counts)
-    live = prepend_intercept(intercept, gram.diagonal()[1:] > 0)
+def gram_inverse(design: Design, free: Array, weight: Array) -> Array:
+    """A nearly generalised inverse of the weighted Gram matrix of the `free` columns."""
+    xp, gram = namespace(design, weight), design.gram(weight)
+    live = free & (gram.diagonal() > 0)
     unit = live / xp.sqrt(xp.where(live, gram.diagonal(), 1))
     gram = gram * unit[:, None] * unit[None]
-    jitter = 10 * xp.finfo(gram.dtype).eps * (abs(gram).sum(axis=0).max() + 1)
-    gram = gram + jitter * xp.eye(p, dtype=gram.dtype)
-    outside, counts, unit = _scattered(n, counts) * counts[None], counts[None], unit[:, None]
-    for _ in range(_PASSES[gram.dtype.itemsize]):
-        coef = unit * xp.linalg.solve(gram, unit * design.transpose_times(outside.T))
-        outside = outside - counts * design.times(coef).T
-    inside = counts * design.times(unit * _scattered(p, counts).T).T
-    offset = xp.where(counts.T > 0, 0 * counts.T if offset is None else offset.reshape(n, -1), 0)
-    return Span(inside.T, outside.T, offset, weight > 0)
+    jitter = 10 * xp.finfo(gram.dtype).eps * (xp.abs(gram).sum(axis=0).max() + 1)
+    return linalg.inverse(gram + jitter * xp.eye(len(gram), dtype=gram.dtype)) * xp.outer(
+        unit, unit
+    )
+
+
+def span_of(rows: Rows, free: Array, weight: Array, inverse: Array) -> Span:
+    """The `free` columns' span, given the `inverse` of their Gram matrix under any `weight`."""
+    rows, weight, inverse = stop_gradient((rows, weight, inverse))
+    xp, (n, p), counted = namespace(rows, inverse), rows.design.shape, rows.weight > 0
+    outside = _scattered(n, weight) * counted[None]
+    for _ in range(_PASSES[weight.dtype.itemsize]):
+        outside = outside - weight[None] * rows.times(rows.transpose_times(outside) @ inverse)
+    inside = rows.times(_scattered(p, weight) * free[None]) * counted[None]
+    return Span(inside.T, outside.T, xp.where(counted[None], rows.offset, 0).T, counted)
 
 
 @exact_matmul
-def nesting(smaller: Span, larger: Span, eps: float) -> dict[str, Array]:
+def nesting(smaller: Span, larger: Span, eps: float) -> dict[str, Flag]:
     """What must be true of nested models, each under the words for its failing."""
     if not is_traced(smaller, larger):
         smaller, larger = smaller.compressed(), larger.compressed()

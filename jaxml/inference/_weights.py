@@ -1,10 +1,8 @@
 """What a call's weights mean. A fit does not depend on that, but its uncertainty does."""
 
-from typing import Any
-
 from jaxml._data.inputs import Inputs
 from jaxml._input.checks import one_of
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.trees import host
 
 _KINDS = ("frequency", "precision", "sampling")
@@ -17,12 +15,8 @@ _UNSTATED = (
 def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> tuple[str, Inputs]:
     """The kind of the call's weights, and its inputs as inference takes them.
 
-    Weights of 0 and 1 only select rows, and need no kind.
-
-    Args:
-        kind: The user's `weight_kind`.
-        inputs: The call's data.
-        sandwich: Whether the caller can give sandwich errors, which sampling weights need.
+    Weights of 0 and 1 only select rows, and need no kind. Sampling weights need a caller that can
+    give `sandwich` errors.
     """
     one_of("weight_kind", kind, (None, *_KINDS))
     if kind == "sampling" and not sandwich:
@@ -37,26 +31,12 @@ def read_kind(kind: str | None, inputs: Inputs, sandwich: bool = False) -> tuple
     return kind or "frequency", inputs.without_influence_at_zero()
 
 
-def observations(kind: str, weight: Any) -> Any:
+def observations(kind: str, weight: Array) -> Array:
     """How many observations each row is."""
     return weight if kind == "frequency" else (weight > 0).astype(weight.dtype)
 
 
-def precisions(kind: str, weight: Any) -> Any:
+def precisions(kind: str, weight: Array) -> Array:
     """The factor by which the variance of each of those observations is divided."""
     xp = namespace(weight)
     return xp.where(weight > 0, weight, 1) if kind == "precision" else xp.ones_like(weight)
-
-
-def log_root_precision(kind: str, weight: Any) -> Any:
-    """What the rows' own variances add to the constant of a normal log-likelihood."""
-    return namespace(weight).log(precisions(kind, weight)).sum() / 2
-
-
-def require_new_weight(weight: Any, needed: bool) -> None:
-    """Raises if the variance of a new observation would depend on the units of the old weights."""
-    if needed and weight is None:
-        raise ValueError(
-            "weight is missing. The rows that were fitted had precision weights, so the variance "
-            "of a new observation depends on its own. Give one for each new row."
-        )

@@ -60,7 +60,7 @@ class LinearPredictor(Predictor):
         return self.model.intercept and not self.model.family.extra.replaces_intercept
 
     @property
-    def own_names(self) -> list[str]:
+    def extra_names(self) -> list[str]:
         """The names of the family's extra parameters, which follow the intercept in `params`."""
         return self.model.family.extra.names(self.classes)
 
@@ -76,9 +76,8 @@ class LinearPredictor(Predictor):
         z = linear_predictor(params, x, offset)
         if not unknown.any():
             return z
-        return z + _unknown_levels(
-            inputs.precision.cast(self.features.encoding), params.coef, unknown
-        )
+        encoding = inputs.precision.cast(self.features.encoding)
+        return z + _unknown_levels(encoding, params.coef, unknown)
 
     def preprocessing(self, params: Coefficients) -> Any:
         return self.features.state
@@ -99,11 +98,8 @@ class LinearPredictor(Predictor):
 
     def outputs(self, shape: tuple[int, ...]) -> Columns:
         """A column that names the classes or targets, given the intercept's shape. None for one."""
-        if not shape:
-            return []
-        return [
-            ("class" if self.classes else "target", self.classes or self.targets or range(*shape))
-        ]
+        name = "class" if self.classes else "target"
+        return [(name, self.classes or self.targets or range(*shape))] if shape else []
 
     def layout(self, params: Coefficients, estimated: bool = False) -> tuple[Columns, np.ndarray]:
         """The columns that name each row of a table, and those rows' places in the flat `params`.
@@ -111,10 +107,10 @@ class LinearPredictor(Predictor):
         The intercept comes first, if it was fitted. `estimated` leaves out levels that were not.
         """
         encoding, intercept = self.features.encoding, self.has_intercept
-        names = [*encoding.terms(beside_intercept=intercept), "intercept", *self.own_names]
+        names = [*encoding.terms(beside_intercept=intercept), "intercept", *self.extra_names]
         shown = np.flatnonzero(encoding.estimated()) if estimated else np.arange(len(params.coef))
-        own = np.arange(len(params.coef) + 1, len(names) * (len(params) > 2))
-        shown = np.concatenate([[len(params.coef)] * intercept, shown, own]).astype(int)
+        extra = np.arange(len(params.coef) + 1, len(names) * (len(params) > 2))
+        shown = np.concatenate([[len(params.coef)] * intercept, shown, extra]).astype(int)
         outputs, terms = np.size(params.intercept), [("term", [names[j] for j in shown])]
         order = (outputs * shown[:, None] + np.arange(outputs)[None]).ravel()
         return crossed(terms, self.outputs(np.shape(params.intercept))), order
