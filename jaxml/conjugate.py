@@ -72,7 +72,7 @@ class Beta(Conjugate):
     def _quantile(self, p: float) -> Array:
         return _beta_quantile(self.a, self.b, p)
 
-    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+    def _draw(self, key: jax.Array, draws: int) -> Array:
         return jax.random.beta(key, self.a, self.b, (draws,), self.a.dtype)
 
     def _rows(self, inputs: Inputs, trials: Any = 1) -> tuple[Array, ...]:  # type: ignore[override]
@@ -125,7 +125,7 @@ class Dirichlet(Conjugate):
     def _quantile(self, p: float) -> Array:
         return _beta_quantile(self.concentration, self.concentration.sum() - self.concentration, p)
 
-    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+    def _draw(self, key: jax.Array, draws: int) -> Array:
         alpha = self.concentration[None]
         return jax.random.dirichlet(key, alpha, (draws,), alpha.dtype)
 
@@ -177,7 +177,7 @@ class Gamma(Conjugate):
         high = xp.log(10 * self.shape + 100)
         return xp.exp(root(excess, high - 700, high)) / self.rate
 
-    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+    def _draw(self, key: jax.Array, draws: int) -> Array:
         return jax.random.gamma(key, self.shape, (draws,), self.shape.dtype) / self.rate
 
     def _rows(self, inputs: Inputs, exposure: Any = 1) -> tuple[Array, ...]:  # type: ignore[override]
@@ -235,7 +235,7 @@ class Normal(Conjugate):
     def _quantile(self, p: float) -> Array:
         return self.loc + self.scale * float(libraries()[1].ndtri(p))
 
-    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+    def _draw(self, key: jax.Array, draws: int) -> Array:
         return self.loc + self.scale * jax.random.normal(key, (draws,), self.scale.dtype)
 
     def _rows(self, inputs: Inputs, scale: Any = None) -> tuple[Array, ...]:  # type: ignore[override]

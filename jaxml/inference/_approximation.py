@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from jaxml._core.display import Columns, Table, Tabular, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
 from jaxml._runtime.copies import like
@@ -49,7 +49,7 @@ class Laplace(Tabular):
 
     fit: Fit
     estimates: Estimates
-    valid: Array
+    valid: Flag
     space: Space | None
     span: Span | None
     events: Array | None
@@ -208,7 +208,7 @@ class Laplace(Tabular):
         self,
         x: Any,
         *,
-        offset: ArrayLike | None = None,
+        offset: Any = None,
         level: float = 0.95,
         observation: bool = False,
         trials: ArrayLike | None = None,
@@ -356,13 +356,10 @@ class Laplace(Tabular):
 
 
 @jit
-def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[jax.Array, ...]:
-    widths = ravel_pytree(values)[1](width)
-    parts = list(zip(space.each, values, widths, strict=True))
-    return tuple(
-        ravel_pytree([rule.shifted(value, sign * change) for rule, value, change in parts])[0]
-        for sign in (-1, 1)
-    )
+def _shifted(space: Space, values: list[jax.Array], width: Array) -> tuple[Array, Array]:
+    parts = list(zip(space.each, values, unraveled(width, values), strict=True))
+    lower, upper = ([rule.shifted(a, sign * step) for rule, a, step in parts] for sign in (-1, 1))
+    return raveled(lower), raveled(upper)
 
 
 def _root(cov: Array) -> jax.Array:

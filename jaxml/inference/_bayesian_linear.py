@@ -60,7 +60,7 @@ class _Summary:
     noise_prior: Array
     intercept: bool = static()
 
-    def design(self, x: jax.Array) -> jax.Array:
+    def design(self, x: Array) -> Array:
         return jnp.pad(x - self.center[None], [(0, 0), (0, 1)], constant_values=self.intercept)
 
 
@@ -188,24 +188,21 @@ def _named(weight: object, weight_kind: str | None) -> frozenset[str]:
 def _posterior(summary: _Summary, inputs: Inputs, weight_kind: str) -> BayesianLinear:
     rows = inputs.matrix, _targets(inputs), inputs.weight
     posterior, regular = host(_absorb(*to_device((summary, *rows)), weight_kind=weight_kind))
-    if not is_traced(regular):
-        if not regular:
-            raise ValueError(
-                "x has collinear columns or too few rows, so the posterior is improper. Give a "
-                "finite prior_scale."
-            )
-        if not posterior.df > 0:
-            raise ValueError(
-                "x has too few rows to estimate the noise. Give scale or a prior on it."
-            )
+    if not is_traced(regular) and not regular:
+        raise ValueError(
+            "x has collinear columns or too few rows, so the posterior is improper. Give a "
+            "finite prior_scale."
+        )
+    if not is_traced(regular) and not posterior.df > 0:
+        raise ValueError("x has too few rows to estimate the noise. Give scale or a prior on it.")
     return inputs.deliver(posterior, regular & (posterior.df > 0))
 
 
 @jit(static="weight_kind")
 @exact_matmul
 def _absorb(
-    before: _Summary, x: jax.Array, y: jax.Array, weight: jax.Array, weight_kind: str
-) -> tuple[BayesianLinear, jax.Array]:
+    before: _Summary, x: Array, y: Array, weight: Array, weight_kind: str
+) -> tuple[BayesianLinear, Array]:
     rows = jnp.hstack([before.design(x), (y - before.level)[:, None]])
     rows = jnp.where(weight[:, None] > 0, rows, 0) * square_root(weight)[:, None]
     factor = jnp.linalg.qr(jnp.vstack([before.factor, rows]), mode="r")
@@ -221,7 +218,7 @@ def _absorb(
     if after.scale is None:
         shape, rate = after.noise_prior
         df, squares = 2 * shape + after.count, 2 * rate + misfit
-        scale = jnp.sqrt(squares / df)
+        scale: Array = jnp.sqrt(squares / df)
         # The improper prior 1 / scale is half as dense as the limit of gammas, on the precision.
         shape, rate, proper = *jnp.where(shape > 0, after.noise_prior, 1), shape > 0
         evidence += jnp.where(proper, shape * jnp.log(rate) - gammaln(shape), -math.log(2))
@@ -237,9 +234,7 @@ def _absorb(
 
 @jit
 @exact_matmul
-def _moments(
-    posterior: BayesianLinear, x: jax.Array, precision: jax.Array
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _moments(posterior: BayesianLinear, x: Array, precision: Array) -> tuple[Array, Array, Array]:
     """The mean of each row, and the scales of that mean and of an observation."""
     summary = posterior.summary
     whitened = solve_triangular(summary.factor[:-1, :-1], summary.design(x).T, trans=1)
@@ -250,9 +245,7 @@ def _moments(
 
 
 @jit
-def _log_predictive(
-    posterior: BayesianLinear, x: jax.Array, y: jax.Array, precision: jax.Array
-) -> jax.Array:
+def _log_predictive(posterior: BayesianLinear, x: Array, y: Array, precision: Array) -> Array:
     mean, _, total = _moments(posterior, x, precision)
     if posterior.summary.scale is None:
         return likelihoods.student_t(y, mean, total, posterior.df)

@@ -64,7 +64,7 @@ class Conjugate(Tabular):
         """The quantile of the parameter, or of each component."""
 
     @abc.abstractmethod
-    def _draw(self, key: jax.Array, draws: int) -> jax.Array:
+    def _draw(self, key: jax.Array, draws: int) -> Array:
         """`sample`, for hyperparameters that are JAX arrays."""
 
     @abc.abstractmethod
@@ -153,5 +153,5 @@ class Conjugate(Tabular):
 
 
 @jit(static="draws")
-def _sample(prior: Conjugate, key: jax.Array, draws: int) -> jax.Array:
+def _sample(prior: Conjugate, key: jax.Array, draws: int) -> Array:
     return prior._draw(key, draws)

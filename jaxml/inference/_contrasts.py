@@ -31,11 +31,11 @@ class Contrasts(NamedTuple):
     places: np.ndarray
     firsts: np.ndarray
     shifts: np.ndarray
-    valid: Array = np.True_
+    valid: Array | np.bool_ = np.True_
 
     @staticmethod
     def of(fit: Fit) -> "Contrasts":
-        """Those that a fit with reference levels would have as its parameters, in the same order.
+        """The map to the parameters of a fit with reference levels, in the same order.
 
         The intercept takes up the first levels. If there is none, thresholds do, or one factor.
         """
@@ -76,7 +76,7 @@ class Contrasts(NamedTuple):
         return self._replace(places=self.places[index], shifts=self.shifts[index])
 
     def variances(self, cov: Array) -> Array:
-        """Those of the reported numbers, from a few rows of the covariance and its diagonal."""
+        """The reported numbers' variances, from a few rows of the covariance and its diagonal."""
         mixed = self._shifts(cov)
         of_shifts = self._shifts(mixed.T).diagonal()[self.shifts]
         return cov.diagonal()[self.places] + 2 * mixed[self.shifts, self.places] + of_shifts
@@ -86,13 +86,13 @@ class Contrasts(NamedTuple):
         xp = namespace(flags)
         return xp.isnan(self(xp.where(flags, np.nan, 0)))
 
-    def determined(self, estimates: Estimates) -> np.ndarray:
+    def determined(self, estimates: Estimates) -> Array:
         """Which have errors. A difference of two levels may, though neither level has."""
-        known = ~self.involve(~estimates.determined)
+        known = ~np.asarray(self.involve(~estimates.determined))
         if len(doubtful := np.flatnonzero(~known & (self.shifts > 0))):
             rows = self.rows(doubtful)
             moved = estimates.null_space.moves(rows(estimates.jacobian).T)
-            known[doubtful] = ~moved & ~rows.involve(without_errors(estimates))
+            known[doubtful] = ~moved & ~rows.involve(estimates.without_errors())
         return known
 
     def _shifts(self, array: Array) -> Array:
@@ -100,8 +100,3 @@ class Contrasts(NamedTuple):
         xp, firsts = namespace(array), array[self.firsts]
         total, each = firsts.sum(axis=0), firsts.reshape(self.firsts.size, *array.shape[1:])
         return xp.concatenate([xp.zeros_like(total[:1]), total, -total, -each])
-
-
-def without_errors(estimates: Estimates) -> Array:
-    """The numbers that lack an error for another reason than collinearity."""
-    return ~estimates.determined & ~estimates.null_space.moves(estimates.jacobian.T)

@@ -111,7 +111,7 @@ def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
     xp = namespace(objective)
     variance, slope = xp.abs(inverse.matrix.diagonal()), xp.abs(objective.gradient)
     step = xp.fmax(abs(inverse.matrix @ objective.gradient), slope * variance)
-    sliding = (step > _SLIDE) | (slope > _SLIDE * abs(objective.hessian.diagonal()))
+    sliding = (step > _SLIDE) | (slope > _SLIDE * xp.abs(objective.hessian.diagonal()))
     # So near to the bound, in standard errors, that the gradient is all rounding.
     return sliding | (xp.finfo(slope.dtype).eps * variance * unit > 1)
 
@@ -133,8 +133,8 @@ def expand(
     estimated. With `expected`, Fisher's information replaces the loss's Hessian.
     """
     density, data = bindings.density(), bindings.data
-    density = density.at(density.initial())
-    theta, likelihood = density.coordinates(density.initial()), density.likelihood
+    density = density.at(density.start)
+    theta, likelihood = density.coordinates(density.start), density.likelihood
     point, constrained, weight = raveled(theta), raveled(density.constrained(theta)), data.weight
     xp, n = namespace(point), density.n
 

@@ -51,9 +51,6 @@ class CustomDensity(Density[Parts]):
     start: Parts
     likelihood: Likelihood = static()
 
-    def initial(self) -> Parts:
-        return self.start
-
     def params(self, theta: Theta) -> Parts:
         return refilled(self.start, self.model.space.constrain(theta))
 

@@ -48,18 +48,13 @@ class Delta(NamedTuple):
     known: Array
 
 
-class _Linearized(NamedTuple):
-    """The first stage's value, its variance, and where the data determine it."""
+# The first stage's value, its variance, and where the data determine it.
+_Linearized = tuple[Array, Array, Array]
 
-    z: Array
-    variance: Array
-    known: Array
 
-    @staticmethod
-    def of(z: Array, slopes: Array, spreads: Array, null_space: NullSpace) -> "_Linearized":
-        """From its slopes in the working coordinates, which lead, and `cov @ slopes`."""
-        known = ~null_space.moves(slopes) & namespace(z).isfinite(z)
-        return _Linearized(z, (slopes * spreads).sum(axis=0), known)
+def _linearized(z: Array, slopes: Array, spreads: Array, null_space: NullSpace) -> _Linearized:
+    """From the slopes of `z` in the working coordinates, which lead, and `cov @ slopes`."""
+    return z, (slopes * spreads).sum(axis=0), ~null_space.moves(slopes) & namespace(z).isfinite(z)
 
 
 def _of_levels(
@@ -102,11 +97,11 @@ class _LinearRows:
             z, x, unseen = by_rows(take, (self.z, self.x, self.unseen))
             rows = dataclasses.replace(self, z=z, x=x)
             (z, slopes), (_, spreads) = rows._along(estimates.jacobian), rows._along(mixed)
-            linear = _Linearized.of(z, slopes, spreads, estimates.null_space)
+            z, variance, known = _linearized(z, slopes, spreads, estimates.null_space)
             # A column that never varied may have another value here.
             apart = abs(x.dense() - constants) > 8 * self.eps * xp.abs(constants)
             unseen = (unseen | apart.any(axis=1)).reshape(len(z), *[1] * (z.ndim - 1))
-            return linear._replace(known=linear.known & ~unseen)
+            return z, variance, known & ~unseen
 
         return map_blocks(of_block, n, 4 * BLOCK_FLOATS // (mixed.shape[1] * math.prod(shape)))
 
@@ -145,7 +140,7 @@ class _CustomRows:
         z, product = jax.linearize(output, raveled(arrays))
         slopes = jax.vmap(product)(estimates.jacobian.T)
         spreads = jnp.tensordot(estimates.working_cov, slopes, 1)
-        return _Linearized.of(z, slopes, spreads, estimates.null_space)
+        return _linearized(z, slopes, spreads, estimates.null_space)
 
 
 @frozen

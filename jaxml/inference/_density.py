@@ -90,11 +90,13 @@ class Density(abc.ABC, Generic[P]):
     """A model with its rows, which are masked. Losses and penalties include `Likelihood.factor`.
 
     Attributes:
+        start: The parameters that the model was bound with, or else any of the right shapes.
         levels: The coordinates in which the Hessian is block-diagonal, once it is `at` a fit.
     """
 
     levels: Levels = Levels()
     data: Data
+    start: P
     likelihood: Likelihood
 
     @property
@@ -102,10 +104,6 @@ class Density(abc.ABC, Generic[P]):
         """How many observations share one noise scale."""
         counts = observations(self.likelihood.weight_kind, self.data.weight)
         return self.likelihood.per_row * counts.sum()
-
-    @abc.abstractmethod
-    def initial(self) -> P:
-        """The parameters that the model was bound with, or else any of the right shapes."""
 
     @abc.abstractmethod
     def params(self, theta: Theta) -> P:

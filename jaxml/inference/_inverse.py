@@ -38,7 +38,8 @@ class NullSpace(NamedTuple):
         """Which of some functions change along it, given their slopes, `(coordinates, ...)`."""
         xp, flat = namespace(self, slopes), slopes.reshape(len(slopes), -1)
         sizes, idle = xp.abs(flat), (self.unit == 0).astype(flat.dtype)
-        along = xp.maximum(abs(self.basis @ flat).max(axis=0, initial=0), _IDLE_UNIT * idle @ sizes)
+        along = xp.abs(self.basis @ flat).max(axis=0, initial=0)
+        along = xp.maximum(along, _IDLE_UNIT * idle @ sizes)
         return (along > (self.unit[:, None] * sizes).max(axis=0)).reshape(slopes.shape[1:])
 
 

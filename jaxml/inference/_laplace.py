@@ -80,7 +80,7 @@ def laplace(
     *,
     weight: ArrayLike | None = None,
     weight_kind: str | None = None,
-    offset: ArrayLike | None = None,
+    offset: Any = None,
     robust: bool | str = False,
     clusters: Any = None,
     scale: ArrayLike | None = None,

@@ -63,6 +63,7 @@ class LinearDensity(Density[LinearParams]):
 
     model: BoundLinear
     data: Data
+    start: LinearParams
     objective: LinearObjective
     present: Array
     likelihood: Likelihood = static()
@@ -78,8 +79,10 @@ class LinearDensity(Density[LinearParams]):
         if isinstance(family := objective.family, AtKink):
             count = observations(likelihood.weight_kind, data.weight).sum()
             objective = objective._replace(family=dataclasses.replace(family, count=count))
-        present = np.ones(model.family.outputs, bool)
-        return LinearDensity(model, data, objective, present, likelihood)
+        shape, present = model.family.shape, np.ones(model.family.outputs, bool)
+        zeros = (np.zeros(each, data.weight.dtype) for each in ((data.x.shape[1], *shape), shape))
+        start = model.init or Coefficients(*zeros)
+        return LinearDensity(model, data, start, objective, present, likelihood)
 
     def at(self, params: LinearParams) -> "LinearDensity":
         xp, objective, present = namespace(self, params), self.objective, self.present
@@ -101,11 +104,6 @@ class LinearDensity(Density[LinearParams]):
             offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
         objective = objective._replace(rows=rows._replace(offset=offset))
         return dataclasses.replace(self, objective=objective, present=present, levels=levels)
-
-    def initial(self) -> LinearParams:
-        x, shape = self.data.x, self.model.family.shape
-        zeros = (np.zeros(each, self.data.weight.dtype) for each in ((x.shape[1], *shape), shape))
-        return self.model.init or Coefficients(*zeros)
 
     def params(self, theta: Theta) -> Coefficients:
         return self.objective.to_user(self._working(theta))
@@ -290,7 +288,7 @@ class LinearDensity(Density[LinearParams]):
     @property
     def _extra(self) -> Array:
         """The extra parameters, as one vector."""
-        return raveled([np.zeros(0, self.data.weight.dtype), *self.initial()[2:]])
+        return raveled([np.zeros(0, self.data.weight.dtype), *self.start[2:]])
 
     @property
     def _extra_units(self) -> Array:
@@ -300,7 +298,7 @@ class LinearDensity(Density[LinearParams]):
 
     def _extra_derivatives(self, working: Array) -> ExtraDerivatives:
         z, rows = self.objective.predictor(working)[0, 0], self.objective.rows
-        return self.model.family.extra.derivatives(self.initial(), z, rows.y, rows.weight)
+        return self.model.family.extra.derivatives(self.start, z, rows.y, rows.weight)
 
     def _curvature(self, working: Array, expected: bool) -> Curvature:
         """The loss's curvature. A kinked family estimates the expected one in any case."""

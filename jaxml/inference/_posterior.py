@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxml._core.coefficients import Coefficients
-from jaxml._core.contracts import Bound, Model, Predictor
+from jaxml._core.contracts import Model, Predictor
 from jaxml._core.display import Table, Tabular, cell, path_name
 from jaxml._core.user_losses import returned_scalar
 from jaxml._data.inputs import Inputs
@@ -45,7 +45,7 @@ class Scaled(NamedTuple):
     """A model's parameters and its noise scale, or their unconstrained forms."""
 
     params: Any
-    scale: Array
+    scale: Any
 
 
 class _Arguments(NamedTuple):
@@ -207,14 +207,14 @@ def _with_shapes(
 def _structured(theta: list[Any], predictor: Predictor) -> Any:
     if isinstance(predictor, CustomPredictor):
         return predictor.forward.skeleton.trainable(theta)
-    return Coefficients(*[*theta, None][:2])
+    return Coefficients._make([*theta, None][:2])
 
 
 @jit
 def _first(bindings: Bindings) -> tuple[Theta, Sequence[Array]]:
     """The first parameters' coordinates, and their fitted arrays."""
     density = bindings.density()
-    return density.coordinates(density.initial()), fitted(density.initial())
+    return density.coordinates(density.start), fitted(density.start)
 
 
 @jit
@@ -242,7 +242,7 @@ def _by_row(bindings: Bindings, draws: list[Array], known: Array | None) -> Arra
 
     def of_draw(arrays: list[Array]) -> Array:
         *arrays, scale = arrays if known is None else (*arrays, known)
-        params = refilled(density.initial(), arrays)
+        params = refilled(density.start, arrays)
         local = density.at(params)
         return local.log_likelihoods(local.losses(local.coordinates(params)), scale)
 
@@ -255,7 +255,7 @@ def _constrain(
     bindings: Bindings, theta: Theta, log_scale: Array | None
 ) -> tuple[Any, Array | None]:
     density = bindings.density()
-    first = density.coordinates(density.initial())
+    first = density.coordinates(density.start)
     draw: Callable[[Theta], Theta] = lambda theta: fitted(density.params(theta))  # noqa: E731
     for _ in range(theta[0].ndim - first[0].ndim):
         draw = jax.vmap(draw)
@@ -266,7 +266,7 @@ def _constrain(
 @exact_matmul
 def _unconstrain(bindings: Bindings, scale: Array | None) -> tuple[Theta, Array | None]:
     density = bindings.density()
-    theta = density.coordinates(density.initial())
+    theta = density.coordinates(density.start)
     if scale is None and density.likelihood.noise in ("normal", "gamma"):
         share = bindings.data.weight / density.n
         scale = jnp.sqrt(share @ density.pearson(theta, density.losses(theta)))
@@ -278,13 +278,13 @@ def _start(start: Staged) -> Any:
     return start(fixed_key())
 
 
-def _require_prior(model: Bound) -> None:
-    if isinstance(model, BoundLinear) and model.family.couples_rows:
+def _require_prior(model: BoundLinear) -> None:
+    if model.family.couples_rows:
         raise ValueError(
             f"The {model.family.name} family fits numbers of its own, which have no prior. Use "
             "jm.laplace, or write the model and its priors with models.custom."
         )
-    if isinstance(model, BoundLinear) and not model.linear.penalty.has_log_prior:
+    if not model.linear.penalty.has_log_prior:
         raise ValueError(
             "The model's penalty has no log_prior, so there is no posterior. Give its class that "
             "method."
@@ -298,7 +298,7 @@ def log_posterior(
     *,
     weight: ArrayLike | None = None,
     weight_kind: str | None = None,
-    offset: ArrayLike | None = None,
+    offset: Any = None,
     scale: Any = None,
     init: Any = None,
     labelled: ArrayLike | None = None,
@@ -336,7 +336,8 @@ def log_posterior(
     arguments = _Arguments(model, (x, y, weight, offset, labelled), init, scale, weight_kind)
     with arguments.bound() as (inputs, bindings, predictor):
         require_likelihood(bindings, scale, "use jm.laplace with robust=True")
-        _require_prior(bindings.model)
+        if isinstance(bound := bindings.model, BoundLinear):
+            _require_prior(bound)
         noise = bindings.likelihood.noise
         if noise == "fixed" and scale is not None:
             raise ValueError("scale was given, but this model's likelihood has no noise scale.")
@@ -350,7 +351,6 @@ def log_posterior(
         elif callable(scale):
             shape = jax.ShapeDtypeStruct(bindings.likelihood.scale_shape, inputs.precision.dtype)
             scale = jax.tree_util.Partial(recalled, snapshot(scale, shape), scale)
-        bound = bindings.model
         if init is None and isinstance(bound, BoundCustom) and bound.functions.guess is None:
             # The model that a predictor keeps has no `init` of its own.
             init = predictor.unpack(host(_start(to_device(bound.functions.start))))

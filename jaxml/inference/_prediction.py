@@ -67,7 +67,7 @@ class RowArguments(NamedTuple):
     """The arguments of `Laplace.predict` that have an entry for each row."""
 
     x: Any
-    offset: ArrayLike | None
+    offset: Any
     trials: ArrayLike | None
     weight: ArrayLike | None
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.fitting._advice import listed
-from jaxml.inference._contrasts import Contrasts, without_errors
+from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -28,21 +27,21 @@ class Test(Tabular):
     Attributes:
         statistic: F if `denominator_df` is finite, and otherwise chi-squared.
         df: How many constraints are tested.
-        denominator_df: That of the estimated noise or of the clusters, or infinity.
+        denominator_df: The degrees of freedom of the estimated noise or the clusters, or infinity.
         p_value: The probability of so large a statistic.
         name: What was tested, and how.
     """
 
     __test__ = False  # It is not one of pytest's.
-    statistic: Any
-    df: Any
-    denominator_df: Any
-    p_value: Any
+    statistic: Array
+    df: Array
+    denominator_df: Array
+    p_value: Array
     name: str = static()
 
     @staticmethod
     @np.errstate(all="ignore")
-    def of(name: str, squares: Array, df: Any, denominator_df: Array) -> "Test":
+    def of(name: str, squares: Array, df: Array, denominator_df: Array) -> "Test":
         """From a statistic on the scale of chi-squared."""
         xp, special = namespace(squares, denominator_df), special_functions(squares, denominator_df)
         finite, squares = denominator_df < np.inf, xp.maximum(squares, 0)
@@ -77,17 +76,14 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
     predictor, free = fit.predictor, np.ones(len(names), bool)
     aliases = [{name, re.sub(r"\[[^\]]*\]$", "", name)} for name in names]
     if isinstance(predictor, LinearPredictor):
-        encoding, count = predictor.features.encoding, len(names) - len(predictor.own_names)
+        encoding, count = predictor.features.encoding, len(names) - len(predictor.extra_names)
         outputs = count // (len(predictor.terms) + 1)
-        sources = [*map(str, predictor.features.sources()), "intercept"]
-        own = [*predictor.terms, "intercept"]
-        # A column that is called "intercept" goes by the name of its term.
-        sources[:-1] = [
-            t if s == "intercept" else s for s, t in zip(sources[:-1], own, strict=False)
-        ]
-        aliases[:count] = [
-            {names[j], sources[j // outputs], own[j // outputs]} for j in range(count)
-        ]
+        labels, sources = [*predictor.terms, "intercept"], [*map(str, predictor.features.sources())]
+        for j, label in enumerate(np.repeat(np.array(labels, object), outputs)):
+            aliases[j] = {names[j], label}
+        for j, source in enumerate(np.repeat(np.array(sources, object), outputs)):
+            # A column that is called "intercept" goes by the name of its term.
+            aliases[j] |= {source} - {"intercept"}
         by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
         by_output, intercept = np.ones(outputs, bool), fit.params.intercept
         if predictor.model.family.shift_invariant:
@@ -109,30 +105,24 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
 
 @exact_matmul
 @np.errstate(all="ignore")
-def wald(contrasts: Contrasts, values: Array, cov: Array, estimates: Estimates) -> Test:
-    """Tests that each combination of some contrasts that the data determine is 0.
-
-    Args:
-        contrasts: From `contrasts_of`.
-        values: The fitted numbers.
-        cov: Their covariance, which need only be right for such combinations.
-        estimates: The rest of the approximation.
-    """
-    xp, null_space = namespace(values, cov, estimates), stop_gradient(estimates.null_space)
+def wald(contrasts: Contrasts, values: Array, estimates: Estimates) -> Test:
+    """Tests that each determined combination of some contrasts of the fitted `values` is 0."""
+    xp, null_space = namespace(values, estimates), stop_gradient(estimates.null_space)
     slopes = stop_gradient(contrasts(estimates.jacobian)) * (null_space.unit > 0)[None]
     sizes = abs(slopes * null_space.unit[None]).max(axis=1, initial=0)
     live = sizes > 0
-    values, cov = xp.where(live, contrasts(values), 0), contrasts(contrasts(cov).T)
+    values = xp.where(live, contrasts(values), 0)
+    cov = contrasts(contrasts(estimates.covariance()).T)
 
     def estimable() -> tuple[Array, Array, Array]:
-        """The same in a basis whose leading combinations move along the null space."""
+        """Values, covariance and what to test, in a basis that leads with the null space."""
         scale = live / xp.where(live, sizes, 1)
         moves = (slopes * scale[:, None]) @ null_space.basis.T
         directions, lengths, _ = linalg.svd(xp.hstack([moves, 2 * xp.diag(~live)], dtype=cov.dtype))
         # Each target has its own null space and its own units, which the basis must not mix.
         noise = stop_gradient(estimates.scale).ravel()
         basis = directions.T * (scale / noise[contrasts.places % len(noise)])[None]
-        lost = (live & contrasts.involve(without_errors(estimates))).any()
+        lost = (live & contrasts.involve(estimates.without_errors())).any()
         return xp.where(lost, np.nan, basis @ values), basis @ cov @ basis.T, lengths <= 1
 
     collinear = (live & contrasts.involve(~estimates.determined)).any()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from jaxml._math.arrays import Array
 
 
 def first_step(transformer: Any) -> Any:
@@ -30,7 +30,7 @@ def columns_read(transformer: Any, names: tuple[Any, ...]) -> set[Any]:
     return {name for part, columns in parts for name in columns_read(part, tuple(columns))}
 
 
-def fit_transform(transformer: Any, x: Any, y: Any, weight: np.ndarray) -> Any:
+def fit_transform(transformer: Any, x: Any, y: Any, weight: Array) -> Any:
     """Fits it in place, and gives the weights to each part that takes them.
 
     Metadata routing would do that only if it were on for every part, and some fail under it:
@@ -97,7 +97,7 @@ def _takes_weights(part: Any) -> bool:
 class _Weighted:
     """Stands for a part while its composite is fitted, and adds the weights to its `fit`."""
 
-    def __init__(self, part: Any, weight: np.ndarray, routed: bool) -> None:
+    def __init__(self, part: Any, weight: Array, routed: bool) -> None:
         self.part, self.weight, self.routed = part, weight, routed
 
     def __getattr__(self, name: str) -> Any:

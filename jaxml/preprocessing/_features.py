@@ -115,29 +115,27 @@ class Features:
                     f"x has {frame.width} columns, but the fit was given {self.width}."
                 )
             for step in self.steps:
-                frame, rows, own = step.read(frame, inputs)
-                unseen, notes = unseen | rows, notes + own
+                frame, rows, more = step.read(frame, inputs)
+                unseen, notes = unseen | rows, notes + more
             design = self.encoding.design(frame, inputs)
             if self.encoding.levels:
-                unknown, own = self.encoding.unseen(frame)
-                unseen, notes = unseen | unknown.any(axis=1), notes + own
+                unknown, more = self.encoding.unseen(frame)
+                unseen, notes = unseen | unknown.any(axis=1), notes + more
             return NewRows(design, unknown, unseen, notes)
 
         return inputs.shared(Identical(self), run)
 
     def unused(self, names: tuple[Any, ...]) -> set[Any]:
         """The columns of a table that new rows need not have."""
-        found = (step.unused(names) for step in self.steps)
-        return next((each for each in found if each is not None), set())
+        by_step = (step.unused(names) for step in self.steps)
+        return next((each for each in by_step if each is not None), set())
 
     def sources(self) -> list[Any]:
         """Each term's column, by name or else position. A formula's terms count as columns."""
         names = list(self.encoding.names or range(self.encoding.width))
         for step in reversed(self.steps):
             names = list(map(step.source, names))
-        return [
-            name for name, size in zip(names, self.encoding.sizes, strict=True) for _ in range(size)
-        ]
+        return [names[j] for j in np.arange(len(names)).repeat(self.encoding.sizes)]
 
     def seen(self, data: Data) -> Array | None:
         """The levels' shares of some training rows, or None if there are no levels."""

@@ -52,6 +52,14 @@ def _filled(numbers: Array, fills: Array, flagged: Array) -> Array:
     return xp.hstack([xp.where(gaps, fills[None], numbers), gaps[:, flagged].astype(fills.dtype)])
 
 
+def _require_dense(frame: Frame) -> None:
+    if frame.is_sparse:
+        raise ValueError(
+            "preprocessing.impute takes tables and dense arrays, but x is a sparse matrix. Use "
+            "scikit-learn's SimpleImputer as the step."
+        )
+
+
 @frozen
 class Imputed(Learnt):
     """`fills` has a value for each column of numbers at `places`. The `flagged` get indicators."""
@@ -61,16 +69,12 @@ class Imputed(Learnt):
     flagged: tuple[int, ...] = static()
 
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
-        if frame.is_sparse:
-            raise ValueError(
-                "preprocessing.impute takes tables and dense arrays, but x is a sparse matrix. Use "
-                "scikit-learn's SimpleImputer as the step."
-            )
+        _require_dense(frame)
         # In new rows a categorical column may hold numbers, and its gaps must stay.
         numeric, fills = frame.columns.numeric.tolist(), inputs.floats(host(self.fills))
         if tuple(numeric) != self.places:
-            own = dict(zip(self.places, fills, strict=True))
-            fills = namespace(fills).array([own.get(j, np.nan) for j in numeric], fills.dtype)
+            by_place = dict(zip(self.places, fills, strict=True))
+            fills = namespace(fills).array([by_place.get(j, np.nan) for j in numeric], fills.dtype)
         if lost := set(self.flagged) - set(numeric):
             raise ValueError(f"{frame.called(min(lost))} must hold numbers, as it did for the fit.")
         flagged, numbers = np.searchsorted(numeric, self.flagged), frame.columns.numbers
@@ -94,8 +98,7 @@ class Impute(Step):
     indicator: bool
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
-        if frame.is_sparse:
-            Imputed(None, (), ()).apply(frame, inputs)
+        _require_dense(frame)
         numbers, places = inputs.floats(frame.columns.numbers), frame.columns.numeric
         if is_traced(numbers) and self.indicator:
             raise ValueError(
@@ -103,7 +106,7 @@ class Impute(Step):
                 "decide the shapes. Pass a concrete x, or add the indicators yourself."
             )
         gaps = np.ones(len(places), bool) if is_traced(numbers) else np.isnan(numbers).any(axis=0)
-        fills = np.zeros(len(places), numbers.dtype)
+        fills: Array = np.zeros(len(places), numbers.dtype)
         if not isinstance(self.strategy, str):
             fills += self.strategy
         elif (needed := np.flatnonzero(gaps | inputs.context.keep_fits)).size:

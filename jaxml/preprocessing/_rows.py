@@ -11,6 +11,7 @@ import numpy as np
 from jaxml._data.encoding import finite
 from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
+from jaxml._input.checks import require
 from jaxml._input.frames import Frame
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array, on_host
@@ -60,9 +61,7 @@ class Mapped(Learnt):
             rows = map_rows(*to_device((trace, matrix)))
         rows = inputs.floats(host(rows) if on_host(matrix) else rows)
         if not inputs.is_finite(rows):
-            inputs.require(
-                np.isfinite(rows), "x, once preprocessed,", np.asarray(rows), "be finite"
-            )
+            require(np.isfinite(rows), "x, once preprocessed,", np.asarray(rows), "be finite")
         if isinstance(function, Polynomial):
             return Frame(rows, function.names(names_or_positions(frame.names, frame.width)))
         names = [f"feature {j}" for j in range(rows.shape[1])]
@@ -106,9 +105,9 @@ class RowPreprocessor(Step):
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         rows = with_weight(_matrix(frame, inputs), host(inputs.training_weight))
         if not is_built_in(self.preprocessor):
-            # A `fit` that cannot be traced is NumPy's work, which checks its own indices.
+            # A `fit` that cannot be traced is NumPy's work, which checks its mapped indices.
             with contextlib.suppress(TypeError, IndexError):
                 check_integers(inputs, "x", stage(self.preprocessor.fit, *rows), rows)
         state = host(self.preprocessor.fit(*to_device(rows)))
-        own = Mapped(self.preprocessor.apply, (), (state,), is_built_in(self.preprocessor))
-        return own.with_traces(frame, inputs)
+        mapped = Mapped(self.preprocessor.apply, (), (state,), is_built_in(self.preprocessor))
+        return mapped.with_traces(frame, inputs)

@@ -66,7 +66,7 @@ class Step(abc.ABC):
 def training_rows(what: str, frame: Frame, inputs: Inputs) -> np.ndarray:
     """Which rows to learn from, for a step of another library's."""
     require_concrete(what, frame.native, inputs.training_weight, inputs.raw_y)
-    return host(inputs.training_weight) > 0
+    return np.asarray(host(inputs.training_weight)) > 0
 
 
 def require_concrete(what: str, *arguments: Any) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import callables
+from jaxml._math.arrays import Array
 from jaxml._runtime.trees import is_float
 from jaxml.preprocessing._polynomial import polynomial
 
@@ -23,6 +23,7 @@ class Preprocessor(NamedTuple):
         apply: `apply(state, x_row)` returns the new row.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> center = Preprocessor(
         ...     lambda x, weight: jnp.average(x, 0, weight), lambda mean, row: row - mean
         ... )
@@ -30,18 +31,15 @@ class Preprocessor(NamedTuple):
         3.0
     """
 
-    fit: Callable[[Any, jax.Array], Any]
+    fit: Callable[[Any, Array], Any]
     apply: Callable[[Any, Any], Any]
 
 
-def _learn_scales(x: Any, weight: jax.Array) -> Any:
-    def learn(leaf: jax.Array) -> dict[str, jax.Array]:
+def _learn_scales(x: Any, weight: Array) -> Any:
+    def learn(leaf: jax.Array) -> dict[str, Array]:
         scaling = Scaling.of(leaf.reshape(len(leaf), -1).astype(weight.dtype), weight, True)
-        factor = jnp.where(scaling.varies, 1 / scaling.scale, 0)
-        return {
-            "mean": scaling.center.reshape(leaf.shape[1:]),
-            "factor": factor.reshape(leaf.shape[1:]),
-        }
+        shape = leaf.shape[1:]
+        return {"mean": scaling.center.reshape(shape), "factor": scaling.factor.reshape(shape)}
 
     # Integers beside other arrays are taken for indices.
     return jax.tree.map(lambda leaf: learn(leaf) if leaf is x or is_float(leaf) else None, x)
@@ -64,7 +62,7 @@ def standardize() -> Preprocessor:
 class _Chain:
     steps: tuple[Any, ...]
 
-    def fit(self, x: Any, weight: jax.Array) -> list[Any]:
+    def fit(self, x: Any, weight: Array) -> list[Any]:
         states: list[Any] = []
         for step in self.steps:
             states.append(step.fit(x, weight) if isinstance(step, Preprocessor) else None)
@@ -89,9 +87,8 @@ def as_preprocessor(steps: Any) -> Preprocessor | None:
         return steps
     steps = tuple(steps) if isinstance(steps, list | tuple) else (steps,)
     for step in steps:
-        if step in (standardize, polynomial) or not (
-            callable(step) or isinstance(step, Preprocessor)
-        ):
+        uncalled = step in (standardize, polynomial)
+        if uncalled or not (callable(step) or isinstance(step, Preprocessor)):
             raise ValueError(
                 f"preprocess holds {step!r:.60}. It takes a Preprocessor, such as "
                 "preprocessing.standardize(), or a function of one row. Only linear models and "

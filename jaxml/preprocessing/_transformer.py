@@ -37,14 +37,11 @@ def _given(frame: Frame, transformer: Any) -> Any:
         return x
     first = first_step(transformer)
     if hasattr(first, "__sklearn_tags__") and not get_tags(first).input_tags.two_d_array:
-        return table[:, 0].to_native() if isinstance(table, nw.DataFrame) else _vector(x)
+        x = table[:, 0].to_native() if isinstance(table, nw.DataFrame) else x
+        return x.ravel() if isinstance(x, np.ndarray) else x
     if isinstance(table, nw.Series):
         return table.to_frame().to_native()
     return x.reshape(len(x), 1) if isinstance(x, np.ndarray) else x
-
-
-def _vector(x: Any) -> Any:
-    return x.ravel() if isinstance(x, np.ndarray) else x
 
 
 def _stacked(first: Any, second: Any) -> Any:

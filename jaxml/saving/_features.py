@@ -100,10 +100,8 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
         return Mapped(standardize().apply, (), (source.fields(node, ("mean", "factor")),), True)
     if kind == "formula":
         return read_formula(node, source, like)
-    rows, what = (
-        source(node["probe"]),
-        {"function": "function", "preprocessor": "Preprocessor"}[kind],
-    )
+    what = {"function": "function", "preprocessor": "Preprocessor"}[kind]
+    rows = source(node["probe"])
     with precision_for(rows):
         if kind == "function":
             mapped = Mapped(required(like, RowFunction, "your function in preprocess").function)

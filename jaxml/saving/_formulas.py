@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 Node = dict[str, Any]
 
+_FACTOR = "text", "is_name", "states", "closed"
+
 
 def write_formula(step: Evaluated, out: Writer) -> Node:
     """The columns that it reads, its factors and its terms."""
@@ -33,7 +35,7 @@ def write_formula(step: Evaluated, out: Writer) -> Node:
             for column in step.columns
         ],
         "factors": [
-            out.fields(factor, ("text", "is_name", "states", "closed"), "The formula's state")
+            out.fields(factor, _FACTOR, "The formula's state")
             | {"levels": levels(factor.levels, f"The formula's factor {factor.text}")}
             for factor in step.factors.value
         ],
@@ -57,10 +59,7 @@ def read_formula(node: Node, source: Reader, like: object) -> Evaluated:
     terms = parse(formula.text, [column.name for column in columns])
     require(list(map(str, terms)) == node["formula"], "the formula's terms")
     factors = tuple(
-        Factor(
-            **source.fields(f, ("text", "is_name", "states", "closed")), levels=levels(f["levels"])
-        )
-        for f in node["factors"]
+        Factor(**source.fields(f, _FACTOR), levels=levels(f["levels"])) for f in node["factors"]
     )
     return Evaluated(
         Identical(specification(terms, factors)),
@@ -96,9 +95,8 @@ def _read_version_1(node: Node, source: Reader, formula: Formula) -> Evaluated:
         )
         states = {call: learnt["transforms"][call] for call in compiled.calls}
         values = values and tuple(None if value == MISSING else value for value in values)
-        factors.append(
-            Factor(text, is_name, states, closed, Levels(0, values, True) if values else None)
-        )
+        known = Levels(0, values, True) if values else None
+        factors.append(Factor(text, is_name, states, closed, known))
     return Evaluated(
         Identical(specification(terms, factors)),
         Identical(tuple(factors)),

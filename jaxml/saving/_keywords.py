@@ -53,9 +53,8 @@ def _read(node: Any, source: Reader) -> Any:
         case {"list": items}:
             return list(_read(items, source))
         case {"penalty": parts}:
-            return functools.reduce(
-                Penalty.__add__, (read_part(PENALTIES, part, source) for part in parts)
-            )
+            penalties = (read_part(PENALTIES, part, source) for part in parts)
+            return functools.reduce(Penalty.__add__, penalties)
         case {"family": family}:
             return read_part(FAMILIES, family, source)
         case {"step": {"name": "standardize"}}:

@@ -41,9 +41,8 @@ def read(node: Any, source: Reader, like: Any) -> tuple[NetworkPredictor, list[L
     """Undoes `write`."""
     layers = [Layer(**source.fields(layer, Layer._fields)) for layer in node["layers"]]
     hidden, shape = tuple(len(layer.bias) for layer in layers[:-1]), source(node["shape"])
-    if [layer.weight.shape for layer in layers[1:]] != list(
-        zip(hidden, (*hidden[1:], math.prod(shape)), strict=False)
-    ):
+    shapes = list(zip(hidden, (*hidden[1:], math.prod(shape)), strict=False))
+    if [layer.weight.shape for layer in layers[1:]] != shapes:
         raise ValueError("The layers' shapes do not fit together.")
     activation, own = node["activation"], node["activation"]["name"] == "own"
     if own:

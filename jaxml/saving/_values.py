@@ -160,9 +160,8 @@ class Reader:
         if tag != "interval":
             return getattr(pd, _OF_PANDAS[tag])(content)
         left, right, closed = self(content)
-        return pd.Interval(
-            left, right.tz_convert(left.tz) if getattr(left, "tz", None) else right, closed
-        )
+        right = right.tz_convert(left.tz) if getattr(left, "tz", None) else right
+        return pd.Interval(left, right, closed)
 
     def fields(self, node: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
         """Some entries of a description, as keywords."""

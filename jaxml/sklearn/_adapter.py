@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxml import fitting
 from jaxml._core.contracts import Model
 from jaxml._data.inputs import column
+from jaxml._math.arrays import Array
 from jaxml._runtime.keys import KIND
 from jaxml.models._custom.functions import FunctionModel
 from jaxml.models._custom.mlp import MLP
@@ -38,7 +39,7 @@ def _defaults(model: Any) -> dict[str, Any]:
     }
 
 
-def row_weights(weight: Any, n: int) -> np.ndarray | None:
+def row_weights(weight: Any, n: int) -> Array | None:
     """Reads `sample_weight`, which may be one number for all the rows, or a column."""
     if weight is None:
         return None

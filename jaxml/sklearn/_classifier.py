@@ -35,7 +35,7 @@ class Classifier(ClassifierMixin, Adapter):
         grid: As for `jm.tune`. If given, `fit` cross-validates it and refits the best candidate.
         folds: As scikit-learn's `cv`, so a number does not shuffle. Or `jm.Folds`, or fold ids.
         metric: As for `jm.tune`.
-        one_se: Likewise.
+        one_se: As for `jm.tune`.
         random_state: Seeds a model that is random.
         **keywords: For `model`. All that it takes are parameters of the estimator.
 
@@ -64,15 +64,14 @@ class Classifier(ClassifierMixin, Adapter):
         X, labels = self._checked(X, reset=True), _labels(y)
         assert_all_finite(labels, input_name="y")
         check_classification_targets(_numbered(labels))
-        if len(found := np.unique(labels)) == 1:
-            raise ValueError(f"y holds one class, {found[0]!r}, and a classifier needs two.")
-        if len(found) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
+        if len(classes := np.unique(labels)) == 1:
+            raise ValueError(f"y holds one class, {classes[0]!r}, and a classifier needs two.")
+        if len(classes) > 2 and not self.__sklearn_tags__().classifier_tags.multi_class:
             raise ValueError("Only binary classification is supported. Use models.softmax.")
         ordered = isinstance(self._family(), Ordinal) and categories_of("y", y).ordered
         self._fit(X, y if ordered else labels, sample_weight, groups, offset)
-        self.classes_ = np.sort(
-            np.array(self.fit_.classes, found.dtype if found.dtype.kind in "OuM" else None)
-        )
+        dtype = classes.dtype if classes.dtype.kind in "OuM" else None
+        self.classes_ = np.sort(np.array(self.fit_.classes, dtype))
         return self
 
     def decision_function(self, X: Any, *, offset: Any = None) -> np.ndarray:
@@ -113,7 +112,7 @@ class Classifier(ClassifierMixin, Adapter):
 
     @property
     def intercept_(self) -> np.ndarray:
-        """Likewise, shape `(classes,)` or `(1,)`."""
+        """A linear model's, shape `(classes,)` or `(1,)`."""
         return self._by_class("intercept", 1)
 
     def _by_class(self, name: str, rank: int) -> np.ndarray:
@@ -130,4 +129,4 @@ class Classifier(ClassifierMixin, Adapter):
         logits = Output(fit.predictor.kind, raw.ravel() if raw.shape[1:] == (1,) else raw).logits
         if np.isnan(logits).any():
             raise ValueError(f"The fit predicts NaN. Its status: {fit.status}.")
-        return logits[:, np.argsort(np.array(fit.classes, object))]
+        return np.take(logits, np.argsort(np.array(fit.classes, object)), axis=1)

@@ -21,7 +21,7 @@ class Regressor(RegressorMixin, Adapter):
         grid: As for `jm.tune`. If given, `fit` cross-validates it and refits the best candidate.
         folds: As scikit-learn's `cv`, so a number does not shuffle. Or `jm.Folds`, or fold ids.
         metric: As for `jm.tune`.
-        one_se: Likewise.
+        one_se: As for `jm.tune`.
         random_state: Seeds a model that is random.
         **keywords: For `model`. All that it takes are parameters of the estimator.
 
@@ -82,5 +82,5 @@ class Regressor(RegressorMixin, Adapter):
 
     @property
     def intercept_(self) -> Any:
-        """Likewise, a number or shape `(targets,)`."""
+        """A linear model's: a number, or shape `(targets,)`."""
         return self._linear("intercept")[()]

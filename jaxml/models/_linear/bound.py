@@ -121,8 +121,8 @@ class BoundLinear(Bound):
         return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses
 
     def for_scoring(self) -> "BoundLinear":
-        weighted = isinstance(self.family, ClassWeighted)
-        return self.having(family=self.family.family) if weighted else self  # type: ignore[attr-defined]
+        family = self.family
+        return self.having(family=family.family) if isinstance(family, ClassWeighted) else self
 
     @exact_matmul
     def objectives(
@@ -161,9 +161,8 @@ class BoundLinear(Bound):
         moments, factors = model.scaling(data), data.x.factors
         center = jnp.where(moments.varies & (not model.standardize), 0, moments.center)
         scaling = Scaling(center, moments.unit(model.standardize), moments.varies)
-        first = self.init or Coefficients(
-            jnp.zeros((len(center), *shape), dtype), jnp.zeros(shape, dtype)
-        )
+        zeros = (jnp.zeros(each, dtype) for each in ((len(center), *shape), shape))
+        first = self.init or Coefficients(*zeros)
         if self.init is None and not self.family.convex:
             first = first_coefficients(self.family, data, model.intercept)
         stretch = jnp.where(scaling.varies, scaling.scale, 0).reshape(-1, *[1] * len(shape))
@@ -176,10 +175,10 @@ class BoundLinear(Bound):
 class _LinearProblem(Problem):
     """Works on standardised columns, or on the user's own with `standardize=False`."""
 
-    start: list[jax.Array]
+    start: list[Array]
     model: PenalizedLoss
     scaling: Scaling
-    shares: jax.Array | None
+    shares: Array | None
     factors: Factors = static()
 
     def losses(self, theta: list[jax.Array], data: Data, key: jax.Array | None) -> jax.Array:
@@ -193,7 +192,8 @@ class _LinearProblem(Problem):
     def params(self, theta: list[jax.Array]) -> Coefficients:
         center, factor = self.scaling.center, 1 / self.scaling.scale
         coef, intercept = to_user(self._working(theta)[0], center, factor, self.model.family.shape)
-        return Coefficients(with_unseen_effects(self.factors, self.shares, coef), intercept)
+        coef = coef if self.shares is None else with_unseen_effects(self.factors, self.shares, coef)
+        return Coefficients(coef, intercept)
 
-    def _working(self, theta: list[jax.Array]) -> jax.Array:
+    def _working(self, theta: list[jax.Array]) -> Array:
         return as_theta(Coefficients(theta[0], self.model.intercept * theta[1]))

@@ -29,7 +29,7 @@ def linear(
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
             column, in which a column that is not named gets 0.
-        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Shaped like `l2`.
         standardize: Penalises the coefficients of columns scaled by the training rows' standard
             deviation. Coefficients are reported in the user's units either way.
         intercept: Whether to fit an intercept, which is never penalised.
@@ -44,9 +44,8 @@ def linear(
         >>> fit.params.coef.round(6)
         array([2.9])
     """
-    return linear_model(
-        families.gaussian(), l2, l1, standardize, intercept, solver, preprocess, penalty
-    )
+    options = standardize, intercept, solver, preprocess, penalty
+    return linear_model(families.gaussian(), l2, l1, *options)
 
 
 def logistic(
@@ -68,7 +67,7 @@ def logistic(
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
             column, in which a column that is not named gets 0.
-        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Shaped like `l2`.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
@@ -106,7 +105,7 @@ def softmax(
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
             column, in which a column that is not named gets 0.
-        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Shaped like `l2`.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
@@ -138,7 +137,7 @@ def poisson(
     Args:
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
             column, in which a column that is not named gets 0.
-        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Shaped like `l2`.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
@@ -146,9 +145,8 @@ def poisson(
             one row, or a list of them. Each fold's steps learn from its training rows alone.
         penalty: A further one, from `jaxml.penalties` or your own, or a sum of those.
     """
-    return linear_model(
-        families.poisson(), l2, l1, standardize, intercept, solver, preprocess, penalty
-    )
+    options = standardize, intercept, solver, preprocess, penalty
+    return linear_model(families.poisson(), l2, l1, *options)
 
 
 def glm(
@@ -170,7 +168,7 @@ def glm(
         family: From `jaxml.families`, or the name of one there that needs no argument.
         l2: Adds `l2 / 2 * sum(coef**2)` to the objective. A number, one per column, or a dict by
             column, in which a column that is not named gets 0.
-        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Likewise.
+        l1: Adds `l1 * sum(abs(coef))`, which sets some coefficients to exactly 0. Shaped like `l2`.
         standardize: Penalises the coefficients of columns scaled to unit variance.
         intercept: Whether to fit an intercept, which is never penalised.
         solver: By default, one that finds the exact optimum and shares work across fits.
@@ -193,7 +191,6 @@ def glm(
             f"family must come from jaxml.families or be one of {_NAMES}, but it is "
             f"{family!r:.60}.{hint}"
         )
-    made: Any = getattr(families, family)() if isinstance(family, str) else family
-    return linear_model(
-        made, l2, l1, standardize, intercept, solver, preprocess, penalty, classes, class_weight
-    )
+    made = getattr(families, family)() if isinstance(family, str) else family
+    options = standardize, intercept, solver, preprocess, penalty, classes, class_weight
+    return linear_model(made, l2, l1, *options)

@@ -55,7 +55,7 @@ class GLM(Model):
     Attributes:
         features: If a fit keeps it, what its steps and its encoding learnt. Its classes then have
             their order, whatever holds `y`.
-        snapshots: Likewise, the user's functions as they were at the fit.
+        snapshots: If a fit keeps it, the user's functions as they were at the fit.
     """
 
     l2: Array
@@ -91,22 +91,20 @@ class GLM(Model):
         family, y, classes = self.family.bind(inputs, self.classes, stage)
         offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
         class_weight = self.class_weight and self.class_weight.resolved(y, classes, inputs)
-        if class_weight is not None:
+        if class_weight is not None and class_weight.weights is not None:
             family = ClassWeighted(family, class_weight.weights)
         l2 = _strength("l2", self.l2, inputs, features)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
-        own = self.penalty and copied(inputs.numbers_of(self.penalty)).bind(
-            features.sources(), _present(x, inputs)
-        )
+        user_penalty = self.penalty and copied(inputs.numbers_of(self.penalty))
+        user_penalty = user_penalty and user_penalty.bind(features.sources(), _present(x, inputs))
+        options = self.standardize, self.intercept, classes, (), features, stage.snapshots
+        kept = GLM(l2, l1, user_penalty, None, self.family, class_weight, *options)
         if x.factors and not is_traced(l2):
-            features, x = _coded(features, x, l2, l1, own, self.intercept, inputs)
-        options = self.standardize, self.intercept, classes, ()
-        kept = GLM(
-            l2, l1, own, None, self.family, class_weight, *options, features, stage.snapshots
-        )
+            features, x = _coded(kept, features, x, inputs)
+            kept = dataclasses.replace(kept, features=features)
         penalty: Penalty = L2(kept.per_term(l2))
         penalty = penalty if l1 is None else penalty + L1(kept.per_term(l1))
-        penalty = penalty if own is None else penalty + own
+        penalty = penalty if user_penalty is None else penalty + user_penalty
         start = None if init is None else _start(init, inputs, x.shape[1], family)
         linear = PenalizedLoss(family, penalty, self.standardize, self.intercept)
         bound = BoundLinear(linear, _default_solver(family), start)
@@ -125,7 +123,7 @@ class GLM(Model):
     @property
     def group(self) -> Array | None:
         """The strength of its group lasso."""
-        return self.group_lasso and self.group_lasso.strength
+        return None if self.group_lasso is None else self.group_lasso.strength
 
     def per_term(self, strength: Array) -> Array:
         """One number, or one for each column of a fit, as one for each of its terms."""
@@ -171,22 +169,14 @@ def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Ar
     return value
 
 
-def _coded(
-    features: Features,
-    x: Design,
-    l2: Array,
-    l1: Array | None,
-    own: Penalty | None,
-    intercept: bool,
-    inputs: Inputs,
-) -> tuple[Features, Design]:
+def _coded(model: GLM, features: Features, x: Design, inputs: Inputs) -> tuple[Features, Design]:
     """With reference levels where there is no penalty. Candidates that agree share one design."""
+    l2, l1, penalty, intercept = model.l2, model.l1, host(model.penalty), model.intercept
     unridged = np.broadcast_to(l2 == 0, (features.encoding.width,))
     lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
     floating = unpenalised = unridged & ~lasso
-    if own is not None:
-        own = host(own)
-        unpenalised, floating = unpenalised & _left_alone(own, features.encoding.sizes)
+    if penalty is not None:
+        unpenalised, floating = unpenalised & _left_alone(penalty, features.encoding.sizes)
         lasso = np.zeros_like(lasso)
 
     def make() -> tuple[Features, Design]:
@@ -195,26 +185,26 @@ def _coded(
 
     flags = np.r_[unpenalised, floating, lasso].tobytes()
     features, x = inputs.shared((Identical(x), flags, intercept), make)
-    if own is not None and own.restricts and not is_traced(own):
-        _require_zero_allowed(own, features.encoding, l2.dtype)
+    if penalty is not None and penalty.restricts and not is_traced(penalty):
+        _require_zero_allowed(penalty, features.encoding, l2.dtype)
     return features, x
 
 
-def _left_alone(own: Penalty, sizes: np.ndarray) -> np.ndarray:
+def _left_alone(penalty: Penalty, sizes: np.ndarray) -> np.ndarray:
     """Two flags for each column: a penalty ignores its terms, or their overall level."""
-    starts, shrinks, d = sizes.cumsum() - sizes, own.shrinks(), int(sizes.sum())
-    if is_traced(shrinks, blocks := QuadraticBlocks(d, own.blocks())):
+    starts, shrinks, d = sizes.cumsum() - sizes, penalty.shrinks(), int(sizes.sum())
+    if is_traced(shrinks, blocks := QuadraticBlocks(d, penalty.blocks())):
         return np.zeros((2, len(sizes)), bool)
     free = ~np.logical_or.reduceat(np.broadcast_to(shrinks, d), starts)
     size, pull = np.maximum.reduceat(blocks.diagonal(), starts), np.zeros(len(sizes))
     for column in np.flatnonzero(size):
-        pull[column] = abs(blocks.times(np.arange(len(sizes)).repeat(sizes) == column)).max()
+        pull[column] = np.abs(blocks.times(np.arange(len(sizes)).repeat(sizes) == column)).max()
     return free & np.stack([size == 0, pull <= 1e-5 * size])
 
 
-def _require_zero_allowed(own: Penalty, encoding: Encoding, dtype: Any) -> None:
+def _require_zero_allowed(penalty: Penalty, encoding: Encoding, dtype: np.dtype) -> None:
     zero = np.zeros((encoding.sizes.sum(), 1, 1), dtype)
-    nearest = np.ravel(own.prox(zero, zero[:1]))
+    nearest = np.ravel(penalty.prox(zero, zero[:1]))
     for column, factor in zip(encoding.levels, encoding.factors, strict=True):
         if factor.referenced and nearest[factor.start]:
             name = names_or_positions(encoding.names, encoding.width)[column.place]

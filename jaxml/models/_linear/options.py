@@ -61,6 +61,5 @@ def linear_model(
                 f"The {family.name} family's loss depends on all its rows together, which only the "
                 f"default solver and equal classes allow. Leave {name} out."
             )
-    return GLM(
-        l2, l1, penalty, checked_solver(solver), family, ClassWeight.of(class_weight), *options
-    )
+    solver, class_weight = checked_solver(solver), ClassWeight.of(class_weight)
+    return GLM(l2, l1, penalty, solver, family, class_weight, *options)

@@ -31,10 +31,10 @@ def cox(
 
     Args:
         l2: As for `linear`.
-        l1: Likewise.
-        standardize: Likewise.
-        preprocess: Likewise.
-        penalty: Likewise.
+        l1: As for `linear`.
+        standardize: As for `linear`.
+        preprocess: As for `linear`.
+        penalty: As for `linear`.
 
     Examples:
         >>> import jaxml as jm, numpy as np
@@ -61,10 +61,10 @@ def ordinal(
 
     Args:
         l2: As for `linear`.
-        l1: Likewise.
-        standardize: Likewise.
-        preprocess: Likewise.
-        penalty: Likewise.
+        l1: As for `linear`.
+        standardize: As for `linear`.
+        preprocess: As for `linear`.
+        penalty: As for `linear`.
         classes: The levels or their number, required when `y` is traced.
 
     Examples:
@@ -91,11 +91,11 @@ def quantile(
     Args:
         quantile: Strictly between 0 and 1.
         l2: As for `linear`.
-        l1: Likewise.
-        standardize: Likewise.
-        intercept: Likewise.
-        preprocess: Likewise.
-        penalty: Likewise.
+        l1: As for `linear`.
+        standardize: As for `linear`.
+        intercept: As for `linear`.
+        preprocess: As for `linear`.
+        penalty: As for `linear`.
 
     Examples:
         >>> import jaxml as jm

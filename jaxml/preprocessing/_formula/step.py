@@ -108,8 +108,8 @@ class Evaluated(Learnt):
     names: tuple[str, ...] = static()
     sources: Identical = static()
     followed: bool = static()
-    version_1: bool = static(default=False)
-    means: Array = None
+    version_1: bool = static()
+    means: Array
 
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
         return self.read(frame, inputs)[0]
@@ -209,6 +209,7 @@ class Formula(Step):
             tuple(spec.column_names),
             Identical(sources),
             self.followed,
+            version_1=False,
             means=weight @ matrix[rows] / weight.sum(),
         )
         return learnt, learnt._features(matrix, spec, values, table)
