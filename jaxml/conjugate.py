@@ -15,8 +15,8 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs, column
 from jaxml._input import tables
 from jaxml._input.domains import FINITE, NONNEGATIVE, POSITIVE
-from jaxml._math.arrays import Array, namespace, segment_sum
-from jaxml._math.quantiles import libraries, root
+from jaxml._math.arrays import Array, namespace, segment_sum, special_functions
+from jaxml._math.quantiles import root
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, host, static
@@ -33,7 +33,7 @@ def _counts(inputs: Inputs) -> Array:
 
 
 def _beta_quantile(a: Array, b: Array, p: float) -> Array:
-    special, reach = libraries(a, b)[1], 700 + 0 * a
+    special, reach = special_functions(a, b), 700 + 0 * a
     return special.expit(root(lambda u: special.betainc(a, b, special.expit(u)) - p, -reach, reach))
 
 
@@ -92,11 +92,11 @@ class Beta(Conjugate):
         return after._log_mass() - self._log_mass() + self._log_orders(*rows)
 
     def _log_mass(self) -> Array:
-        return libraries(self)[1].betaln(self.a, self.b)
+        return special_functions(self).betaln(self.a, self.b)
 
     @staticmethod
     def _log_orders(successes: Array, failures: Array) -> Array:
-        xp, special = libraries(successes, failures)
+        xp, special = namespace(successes, failures), special_functions(successes, failures)
         return -special.betaln(successes + 1, failures + 1) - xp.log1p(successes + failures)
 
 
@@ -143,7 +143,7 @@ class Dirichlet(Conjugate):
         return namespace(self, rows).log(self.mean)[rows[0]]
 
     def _log_mass(self) -> Array:
-        gammaln = libraries(self)[1].gammaln
+        gammaln = special_functions(self).gammaln
         return gammaln(self.concentration).sum() - gammaln(self.concentration.sum())
 
 
@@ -172,7 +172,7 @@ class Gamma(Conjugate):
         return priors.gamma(self.shape, self.rate)(params)
 
     def _quantile(self, p: float) -> Array:
-        xp, special = libraries(self)
+        xp, special = namespace(self), special_functions(self)
         excess = lambda u: special.gammainc(self.shape, xp.exp(u)) - p  # noqa: E731
         high = xp.log(10 * self.shape + 100)
         return xp.exp(root(excess, high - 700, high)) / self.rate
@@ -195,12 +195,12 @@ class Gamma(Conjugate):
         return after._log_mass() - self._log_mass() + self._log_base(*rows)
 
     def _log_mass(self) -> Array:
-        xp, special = libraries(self)
+        xp, special = namespace(self), special_functions(self)
         return special.gammaln(self.shape) - self.shape * xp.log(self.rate)
 
     @staticmethod
     def _log_base(y: Array, exposure: Array) -> Array:
-        xp, special = libraries(y, exposure)
+        xp, special = namespace(y, exposure), special_functions(y, exposure)
         return y * xp.log(exposure) - special.gammaln(y + 1)
 
 
@@ -233,7 +233,7 @@ class Normal(Conjugate):
         return priors.normal(self.loc, self.scale)(params)
 
     def _quantile(self, p: float) -> Array:
-        return self.loc + self.scale * float(libraries()[1].ndtri(p))
+        return self.loc + self.scale * float(special_functions().ndtri(p))
 
     def _draw(self, key: jax.Array, draws: int) -> Array:
         return self.loc + self.scale * jax.random.normal(key, (draws,), self.scale.dtype)

@@ -158,7 +158,7 @@ def kl_divergence(
         0.13081
     """
     arrays, ok = _distributions(logits, p=p, q=q)
-    return _result(divergences.kl(divergences.compare(*arrays, logits)), unit, *ok)
+    return _result(divergences.kl(*arrays, logits), unit, *ok)
 
 
 @matched
@@ -180,7 +180,7 @@ def js_divergence(
         1.0
     """
     arrays, ok = _distributions(logits, p=p, q=q)
-    return _result(divergences.js(divergences.compare(*arrays, logits)), unit, *ok)
+    return _result(divergences.js(*arrays, logits), unit, *ok)
 
 
 def _table(joint: ArrayLike) -> tuple[jax.Array, Any]:

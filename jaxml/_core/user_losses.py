@@ -11,42 +11,35 @@ import numpy as np
 from jaxml import losses
 from jaxml._math.output import Kind
 
-_KINDS: dict[Any, Kind] = {
-    losses.cross_entropy: "logits",
-    losses.kl_divergence: "logits",
-    losses.binary_cross_entropy: "logit",
-    losses.hinge: "logit",
-}
-_MEANINGS: dict[Any, str] = {
-    losses.squared_error: "squares",
-    losses.mse: "squares",
-    losses.cross_entropy: "likelihood",
-    losses.binary_cross_entropy: "likelihood",
-    losses.absolute_error: "other",
-    losses.hinge: "other",
-    losses.huber: "other",
-    losses.pinball: "other",
+# What each loss's output means, and what the loss is to inference.
+_BUILT_IN: dict[Callable[..., jax.Array], tuple[Kind, str]] = {
+    losses.squared_error: ("mean", "squares"),
+    losses.mse: ("mean", "squares"),
+    losses.absolute_error: ("mean", "other"),
+    losses.huber: ("mean", "other"),
+    losses.pinball: ("mean", "other"),
+    losses.cross_entropy: ("logits", "likelihood"),
+    losses.kl_divergence: ("logits", "unknown"),
+    losses.binary_cross_entropy: ("logit", "likelihood"),
+    losses.hinge: ("logit", "other"),
 }
 
 
-def _known(table: dict[Any, Any], loss: Any, default: str) -> Any:
+def _entry(loss: object) -> tuple[Kind, str]:
     """The entry of a built-in loss, or of a `functools.partial` of one."""
     while isinstance(loss, functools.partial):
         loss = loss.func
-    return next((entry for known, entry in table.items() if known is loss), default)
+    return next((entry for known, entry in _BUILT_IN.items() if known is loss), ("mean", "unknown"))
 
 
-def kind_of(loss: Any) -> Kind:
+def kind_of(loss: object) -> Kind:
     """What the output that a loss takes means."""
-    return _known(_KINDS, loss, "mean")
+    return _entry(loss)[0]
 
 
-def meaning_of(loss: Any) -> str:
-    """What a loss is to inference.
-
-    It is a negative log-`"likelihood"`, mean `"squares"`, `"other"`, or the user's own `"unknown"`.
-    """
-    return _known(_MEANINGS, loss, "unknown")
+def meaning_of(loss: object) -> str:
+    """Whether it is a negative log-`"likelihood"`, mean `"squares"`, `"other"` or `"unknown"`."""
+    return _entry(loss)[1]
 
 
 def smoothed(loss: Any) -> Callable[[Any, Any, jax.Array], jax.Array] | None:

@@ -328,13 +328,6 @@ def places_in(rising: Array, values: Array) -> Array:
     return jnp.searchsorted(rising, values, method="compare_all")
 
 
-def descending(values: Array) -> Array:
-    """The order that sorts the last axis from the largest entry down. Ties come in any order."""
-    if is_traced(values):
-        return jnp.argsort(values, axis=-1, descending=True, stable=False)
-    return np.argsort(values, axis=-1)[..., ::-1]
-
-
 def _flat_index(index: Array, batch: tuple[int, ...], count: int) -> Array:
     """Turns positions on the last axis of an array of shape `(*batch, count)` into flat ones."""
     size = int(np.prod(batch))

@@ -69,23 +69,19 @@ def _compare_logits(a: Array, b: Array) -> Pair:
 
 
 @jit(static="logits")
-def compare(a: Array, b: Array, logits: bool) -> Pair:
-    """Normalises two arrays of logits or of masses along the last axis."""
-    return _compare_logits(a, b) if logits else _compare_masses(a, b)
-
-
-@jit
-def kl(pair: Pair) -> Array:
-    """The Kullback-Leibler divergence."""
+def kl(a: Array, b: Array, logits: bool) -> Array:
+    """The Kullback-Leibler divergence of logits or of masses, along the last axis."""
+    pair = _compare_logits(a, b) if logits else _compare_masses(a, b)
     ratio = jnp.where(jnp.isneginf(pair.log_p), -jnp.inf, pair.log_p - pair.log_q)
     # The test catches a p that has underflowed, though its logit allows the outcome.
     terms = jnp.where(jnp.isposinf(ratio), jnp.inf, divergence(pair.p, pair.gap, ratio))
     return terms.sum(axis=-1)
 
 
-@jit
-def js(pair: Pair) -> Array:
-    """The Jensen-Shannon divergence."""
+@jit(static="logits")
+def js(a: Array, b: Array, logits: bool) -> Array:
+    """The Jensen-Shannon divergence of logits or of masses, along the last axis."""
+    pair = _compare_logits(a, b) if logits else _compare_masses(a, b)
     both, gaps = jnp.stack([pair.p, pair.q]), jnp.stack([pair.gap, -pair.gap])
     log_middle = safe_log(jnp.maximum((pair.p + pair.q) / 2, jnp.finfo(both.dtype).tiny))
     return divergence(both, gaps / 2, log_ratio(both, log_middle[None])).sum((0, -1)) / 2

@@ -1,4 +1,4 @@
-"""Quantiles by bisection, with SciPy's special functions or, when traced, with JAX's."""
+"""Quantiles of weighted values, and of distributions by bisection, on either namespace."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import scipy.special
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace, special_functions
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.special import with_slope_of
 
 _HALVINGS = 64
@@ -19,9 +19,18 @@ _NODES = np.exp(np.pi / 2 * np.sinh(_STEPS))
 _WEIGHTS = _NODES * np.cosh(_STEPS)
 
 
-def libraries(*values: Any) -> tuple[Any, Any]:
-    """The array and the special-function modules that suit some values."""
-    return namespace(values), special_functions(values)
+def weighted_quantile(values: Array, share: Array, level: Array | float) -> Array:
+    """The least value at which the running share of the weight reaches a level."""
+    xp = namespace(values, share, level)
+    order = xp.argsort(values)
+    reached = xp.cumsum(xp.asarray(share)[order])
+    return values[order[xp.argmax(reached >= (level - 1e-12) * reached[-1])]]
+
+
+def typical_size(values: Array, share: Array) -> Array:
+    """The median of the sizes that are not 0, or 1 if there are none."""
+    xp, share = namespace(values, share), share * (values != 0)
+    return xp.where(share.any(), weighted_quantile(xp.abs(values), share, 0.5), 1)
 
 
 def tail_of(level: Any) -> float:
@@ -38,7 +47,7 @@ def tail_of(level: Any) -> float:
 
 def crossing(passed: Callable[[Any], Any], low: Any, high: Any) -> Any:
     """Where each element of `passed` turns true, between two bounds. Its derivative is 0."""
-    xp = libraries(passed(low), high)[0]
+    xp = namespace(passed(low), high)
     low, high = xp.broadcast_arrays(low, high, passed(low))[:2]
 
     def halve(_: Any, ends: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -68,17 +77,16 @@ def root(rising: Callable[[Any], Any], low: Any, high: Any) -> Any:
 
 def t_tail(t: Any, df: Any) -> Any:
     """The probability above `abs(t)` of Student's t, or of the normal where `df` is infinite."""
-    xp, special = libraries(t, df)
-    if xp is np:
-        return special.stdtr(df, -abs(t)).astype(np.result_type(t))
+    if not is_traced(t, df):
+        return scipy.special.stdtr(df, -abs(t)).astype(np.result_type(t))
     # JAX's incomplete beta function loses more digits at a large df than the normal does.
     many = df > jnp.finfo(jnp.result_type(t)).eps ** -0.5
     df = jnp.where(many, 1, df)
     size, held = jax.lax.stop_gradient((abs(t), df))
-    tail = special.betainc(held / 2, 0.5, held / (held + size**2)) / 2
+    tail = jax.scipy.special.betainc(held / 2, 0.5, held / (held + size**2)) / 2
     # Nor has it a derivative in df, which moves with a penalty or with the weights.
     twin = _t_mass(abs(t), df) / _t_mass(jnp.zeros_like(t), df) / 2
-    return jnp.where(many, special.ndtr(-abs(t)), with_slope_of(tail, twin))
+    return jnp.where(many, jax.scipy.special.ndtr(-abs(t)), with_slope_of(tail, twin))
 
 
 def _t_mass(start: jax.Array, df: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from jaxml._math.arrays import Array, namespace, special_functions
-from jaxml._math.order_statistics import typical_size, weighted_quantile
+from jaxml._math.quantiles import typical_size, weighted_quantile
 from jaxml._runtime.trees import frozen
 from jaxml.families._family import Family, inherited
 

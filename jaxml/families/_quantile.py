@@ -1,7 +1,7 @@
 """The pinball loss, whose optimum is a quantile."""
 
 from jaxml._math.arrays import Array, namespace
-from jaxml._math.order_statistics import weighted_quantile
+from jaxml._math.quantiles import weighted_quantile
 from jaxml._runtime.trees import frozen
 from jaxml.families._family import ZeroAtBest
 

@@ -18,7 +18,7 @@ from jaxml._input.domains import (
     float_dtype,
 )
 from jaxml._input.labels import categories_of
-from jaxml._math.arrays import Array, portable
+from jaxml._math.arrays import Array
 from jaxml._math.output import Output
 from jaxml.metrics import _errors
 from jaxml.metrics._kernels import evaluate, valid_if, within, working
@@ -67,11 +67,6 @@ def _deviance(output: Output, y: Array, weight: Array, family: str) -> Array:
         value = _errors.poisson_of_logs(*working(output.raw, y), weight)
         return valid_if(within(NONNEGATIVE, y, weight), value)
     return _DEVIANCES[family].scorer(output, y, weight)
-
-
-@portable
-def _deviance_of_labels(p: Array, labels: Array, weight: Array) -> Array:
-    return 2 * mean_log_loss(p, labels, weight)
 
 
 @built_in("mean", _MSE.scorer, higher_is_better=False)
@@ -166,7 +161,7 @@ def deviance(
     """
     one_of("family", family, tuple(_DEVIANCES))
     if family == "bernoulli" and _holds_labels(target):
-        return of_probabilities(_deviance_of_labels, prediction, target, weight, None)
+        return of_probabilities(lambda *a: 2 * mean_log_loss(*a), prediction, target, weight, None)
     return _DEVIANCES[family].of_means(prediction, target, weight)
 
 

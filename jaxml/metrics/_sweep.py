@@ -6,15 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxml._input.domains import with_rank
-from jaxml._math.arrays import (
-    Array,
-    descending,
-    namespace,
-    portable,
-    reverse_cummin,
-    stop_gradient,
-    take_last,
-)
+from jaxml._math.arrays import Array, namespace, portable, reverse_cummin, stop_gradient, take_last
 from jaxml._math.logits import one_hot
 from jaxml.metrics._kernels import as_float, ratio, row_mean
 
@@ -52,7 +44,7 @@ def _sunk(scores: Array, weight: Array) -> Array:
 def _sweep(scores: Array, positive: Array, weight: Array) -> Sweep:
     xp, n = namespace(scores, positive, weight), scores.shape[-1]
     scores = _sunk(stop_gradient(scores), weight)
-    order = descending(scores)
+    order = xp.argsort(scores, axis=-1, stable=False)[..., ::-1]
     scores, weight, positive = (take_last(a, order) for a in (scores, weight, positive))
     last = _padded(scores[..., 1:] != scores[..., :-1], True, front=False)
     hits = weight * positive

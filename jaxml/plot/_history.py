@@ -28,9 +28,14 @@ def history(
         ax: Where to draw. By default, a new figure.
     """
     several = fit if isinstance(fit, Mapping) else {None: fit}
-    fits = {name: _checked(one) for name, one in several.items()}
+    fits = {k: concrete("fit", one, Fit, "jm.fit or jm.minimize") for k, one in several.items()}
     if not fits:
         raise ValueError("fit is an empty dict, so there is nothing to draw.")
+    if any(one.history is None for one in fits.values()):
+        raise ValueError(
+            "The fit has no history, as its solver keeps none. Give the model "
+            "solver=solvers.descent(...) or solvers.lbfgs()."
+        )
     ax = canvas(ax)
     units = set(ax.get_xlabel().split(" or ")) & {"step", "epoch"}
     for (name, one), colour in zip(fits.items(), successive(len(fits)), strict=True):
@@ -38,16 +43,6 @@ def history(
     _frame(ax)
     ax.xaxis.set_major_locator(whole_ticks())
     return finish(ax, " or ".join(sorted(units, reverse=True)), "cost")
-
-
-def _checked(fit: Any) -> Fit:
-    fit = concrete("fit", fit, Fit, "jm.fit or jm.minimize")
-    if fit.history is None:
-        raise ValueError(
-            "The fit has no history, as its solver keeps none. Give the model "
-            "solver=solvers.descent(...) or solvers.lbfgs()."
-        )
-    return fit
 
 
 def _draw(ax: Axes, fit: Fit, name: str, colour: Any) -> str:

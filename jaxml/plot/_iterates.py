@@ -11,7 +11,7 @@ import optax
 
 from jaxml._core.display import path_name
 from jaxml._input import tables
-from jaxml._input.checks import require
+from jaxml._input.checks import callables, require
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.precision import exact_matmul, precision_for, to_device
@@ -25,19 +25,18 @@ class Landscape:
     """
 
     def __init__(self, fun: Callable[[Any], Any], params: Any, argument: str) -> None:
-        if not callable(fun):
-            raise ValueError(f"fun must be a function, but it is a {type(fun).__name__}.")
+        callables(fun=fun)
         self.fun, self.argument = fun, argument
         self.keys = list(params) if type(params) is dict else None
-        found, self.structure = jax.tree.flatten_with_path(self._ordered(params))
-        self.leaves = [tables.numbers(argument, leaf) for _, leaf in found]
+        placed, self.structure = jax.tree.flatten_with_path(self._ordered(params))
+        self.leaves = [tables.numbers(argument, leaf) for _, leaf in placed]
         size = sum(leaf.size for leaf in self.leaves)
         if size not in (1, 2):
             raise ValueError(
                 f"The parameters must be one or two numbers, but {argument} has {size}. Fix the "
                 "others inside fun."
             )
-        keys = [path_name(path, "") for path, _ in found]
+        keys = [path_name(path, "") for path, _ in placed]
         named = len(keys) == size and all(key and not key[0].isdigit() for key in keys)
         plain = ["parameter"] if size == 1 else ["first parameter", "second parameter"]
         self.names = keys if named else plain

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxml._core.contracts import Bound, Problem, Solution, Solver
 from jaxml._core.status import Status, usable
 from jaxml._data.rows import Data
-from jaxml._math.order_statistics import typical_size
+from jaxml._math.quantiles import typical_size
 from jaxml._runtime.trees import frozen, select
 from jaxml.solvers._generic import Converging
 

@@ -1,6 +1,6 @@
 """Encoders that learn from the rows alone."""
 
-import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxml import losses
 from jaxml._core.contracts import Model, Solver
 from jaxml._input.checks import callables, one_of, same_shape
 from jaxml._input.domains import FRACTION, POSITIVE
+from jaxml._math.arrays import Array
 from jaxml._runtime.options import hyperparameter
 from jaxml.models._custom.coupled import random_task
 
@@ -71,25 +72,20 @@ def contrastive(
     def task(row: Any, key: jax.Array) -> Any:
         return augment(row, key), list(_FORMS).index(form), size
 
-    views = _Views(encode, augment, project)
+    views = functools.partial(_views, encode, augment, project)
     return random_task(
         init, views, loss, task, solver=solver, log_prior=log_prior, preprocess=preprocess
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Views:
+def _views(
+    encode: Callable, augment: Callable, project: Callable | None, params: Any, row: Any, key: Any
+) -> Any:
     """A row's encoding or, given a key, the embeddings of two views of it."""
-
-    encode: Any
-    augment: Any
-    project: Any
-
-    def __call__(self, params: Any, row: Any, key: jax.Array | None) -> Any:
-        if key is None:
-            return self.encode(params, row)
-        codes = [self.encode(params, self.augment(row, each)) for each in jax.random.split(key)]
-        return [code if self.project is None else self.project(params, code) for code in codes]
+    if key is None:
+        return encode(params, row)
+    codes = [encode(params, augment(row, each)) for each in jax.random.split(key)]
+    return [code if project is None else project(params, code) for code in codes]
 
 
 def masked_autoencoder(
@@ -129,33 +125,28 @@ def masked_autoencoder(
         (4, 2)
     """
     callables(encode=encode, decode=decode)
-    rate = hyperparameter("rate", rate, FRACTION)
+    share = hyperparameter("rate", rate, FRACTION)
     return random_task(
         init,
-        _Filling(encode, decode, rate),
+        functools.partial(_filling_error, encode, decode, share),
         lambda errors, y, mask: errors,
-        lambda row, key: rate,
+        lambda row, key: share,
         solver=solver,
         log_prior=log_prior,
         preprocess=preprocess,
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Filling:
+def _filling_error(
+    encode: Callable, decode: Callable, rate: Array, params: Any, row: Array, key: jax.Array | None
+) -> Any:
     """A row's encoding or, given a key, the error in filling in some of its entries."""
-
-    encode: Any
-    decode: Any
-    rate: Any
-
-    def __call__(self, params: Any, row: jax.Array, key: jax.Array | None) -> Any:
-        if key is None:
-            return self.encode(params, row)
-        if not hasattr(row, "shape"):
-            raise ValueError("x must be one array, for its entries to be hidden.")
-        rate = jnp.asarray(self.rate.astype(np.result_type(row.dtype, np.float32)))
-        hidden = jax.random.bernoulli(key, rate, row.shape)
-        filled = self.decode(params, self.encode(params, jnp.where(hidden, 0, row / (1 - rate))))
-        same_shape(**{"decode's result": filled, "a row of x": row})
-        return losses.masked_reconstruction(filled.ravel(), row.ravel(), hidden.ravel())
+    if key is None:
+        return encode(params, row)
+    if not hasattr(row, "shape"):
+        raise ValueError("x must be one array, for its entries to be hidden.")
+    rate = jnp.asarray(rate.astype(np.result_type(row.dtype, np.float32)))
+    hidden = jax.random.bernoulli(key, rate, row.shape)
+    filled = decode(params, encode(params, jnp.where(hidden, 0, row / (1 - rate))))
+    same_shape(**{"decode's result": filled, "a row of x": row})
+    return losses.masked_reconstruction(filled.ravel(), row.ravel(), hidden.ravel())

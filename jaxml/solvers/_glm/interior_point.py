@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, cond, loop_map, namespace
-from jaxml._math.order_statistics import typical_size
+from jaxml._math.quantiles import typical_size
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows

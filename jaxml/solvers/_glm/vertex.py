@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxml._math.arrays import Array
-from jaxml._math.order_statistics import typical_size, weighted_quantile
+from jaxml._math.quantiles import typical_size, weighted_quantile
 from jaxml._objective.linear import LinearObjective
 from jaxml._objective.rows import Rows
 from jaxml._runtime.failures import differentiable_where, undefined_unless
