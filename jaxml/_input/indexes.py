@@ -22,6 +22,8 @@ class RowLabels:
 
 def index_of(value: Any) -> Any:
     """The index of a pandas table or series, or None for anything else."""
+    if value is None or isinstance(value, np.ndarray):  # Asking narwhals is slow.
+        return None
     indexed = is_pandas_like_dataframe(value) or is_pandas_like_series(value)
     return value.index if indexed or isinstance(value, RowLabels) else None
 

@@ -19,6 +19,8 @@ def own_copy(value: Any) -> Any:
     """A copy of arrays, tables and plain containers. Other objects keep their identity."""
     if isinstance(value, np.generic | float | int | str):
         return value
+    if type(value) is np.ndarray:  # Asking narwhals what it is would take longer.
+        return copy.deepcopy(value)
     if type(value) in (list, tuple, set):
         return type(value)(map(own_copy, value))
     if type(value) is dict:

@@ -101,7 +101,7 @@ def _on_separation(model: BoundLinear, data: Data, predictor: LinearPredictor) -
 
 
 def _separating_columns(model: BoundLinear, data: Data, predictor: LinearPredictor) -> list[str]:
-    """Those whose coefficients keep growing as a weak ridge weakens. It compiles nothing."""
+    """The columns whose coefficients keep growing as a weak ridge weakens. It compiles nothing."""
     model = dataclasses.replace(model, solver=Exact(), init=None)
     if not model.portable or devices.current() is not None:
         return []
@@ -113,10 +113,8 @@ def _separating_columns(model: BoundLinear, data: Data, predictor: LinearPredict
     ridges = (np.where(model.linear.penalty.confines(), 1, weak) * ridge for weak in _WEAK_RIDGES)
     penalties = (sum(quick, L2(each.astype(ridge.dtype))) for each in ridges)
     models = [model.having(penalty=penalty) for penalty in penalties]
-    keys = np.zeros((1, 2), np.uint32)
-    fits = model.solver.solve(
-        Work(Batch.of(models), data, Folds.everything(len(data.weight)), keys)
-    )
+    folds, keys = Folds.everything(len(data.weight)), np.zeros((1, 2), np.uint32)
+    fits = model.solver.solve(Work(Batch.of(models), data, folds, keys))
     if not usable(fits.status).all():
         return []
     growth = abs(np.diff(fits.params.coef, axis=0)).reshape(len(size), -1).max(axis=1) * size

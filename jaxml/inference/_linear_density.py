@@ -37,16 +37,20 @@ from jaxml.penalties._norms import L2
 _UNDERFLOW = 1000
 
 
-def _contrasts(present: Array, dtype: np.dtype) -> Array:
-    """Helmert's orthonormal rows, which span the vectors over the present classes that sum to 0.
+def _bases(model: BoundLinear, present: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """Identities or, for a softmax, Helmert's orthonormal contrasts of the present classes.
 
     Each absent class leaves a row of zeros.
     """
-    xp, classes = namespace(present), len(present)
+    xp, classes, identity = namespace(present), len(present), np.eye(len(present), dtype=dtype)
+    if not model.family.shift_invariant:
+        return identity, identity
     earlier = np.tri(classes - 1, classes, dtype=dtype) * present[None]
     latest = np.eye(classes - 1, classes, 1, dtype=dtype) * earlier.sum(axis=1, keepdims=True)
     rows = (earlier - latest) * present[1:, None]
-    return rows / xp.sqrt(xp.maximum((rows**2).sum(axis=1, keepdims=True), 1))
+    contrasts = rows / xp.sqrt(xp.maximum((rows**2).sum(axis=1, keepdims=True), 1))
+    # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
+    return contrasts if model.linear.penalty.smooth else identity, contrasts
 
 
 @frozen
@@ -59,6 +63,7 @@ class LinearDensity(Density[LinearParams]):
     Attributes:
         objective: With the family's extra parameters fixed at those of `model.init`.
         present: False for each class of a softmax that has probability 0.
+        bases: The rows that turn the coefficients' and the intercepts' coordinates into outputs.
     """
 
     model: BoundLinear
@@ -66,6 +71,7 @@ class LinearDensity(Density[LinearParams]):
     start: LinearParams
     objective: LinearObjective
     present: Array
+    bases: tuple[Array, Array]
     likelihood: Likelihood = static()
     levels: Levels = static(default=Levels())
 
@@ -81,12 +87,12 @@ class LinearDensity(Density[LinearParams]):
             objective = objective._replace(family=dataclasses.replace(family, count=count))
         shape, present = model.family.shape, np.ones(model.family.outputs, bool)
         zeros = (np.zeros(each, data.weight.dtype) for each in ((data.x.shape[1], *shape), shape))
-        start = model.init or Coefficients(*zeros)
-        return LinearDensity(model, data, start, objective, present, likelihood)
+        start, bases = model.init or Coefficients(*zeros), _bases(model, present, data.weight.dtype)
+        return LinearDensity(model, data, start, objective, present, bases, likelihood)
 
     def at(self, params: LinearParams) -> "LinearDensity":
         xp, objective, present = namespace(self, params), self.objective, self.present
-        width, levels = len(self._bases()[0]), Levels()
+        width, levels = len(self.bases[0]), Levels()
         if not objective.family.couples_rows:
             levels = Levels.of(self.data.x.factors, self.model.linear.penalty, width)
         rows, scaling = objective.rows, self.scaling
@@ -103,7 +109,8 @@ class LinearDensity(Density[LinearParams]):
             present = params.intercept != -np.inf
             offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
         objective = objective._replace(rows=rows._replace(offset=offset))
-        return dataclasses.replace(self, objective=objective, present=present, levels=levels)
+        fields = objective, present, _bases(self.model, present, self.data.weight.dtype)
+        return LinearDensity(self.model, self.data, self.start, *fields, self.likelihood, levels)
 
     def params(self, theta: Theta) -> Coefficients:
         return self.objective.to_user(self._working(theta))
@@ -112,7 +119,7 @@ class LinearDensity(Density[LinearParams]):
         present = self.present.reshape(params.intercept.shape)
         level = namespace(present, params).where(present, params.intercept, 0)
         working = self.objective.from_user(Coefficients(params.coef, level))[0].T
-        slopes, levels = self._bases()
+        slopes, levels = self.bases
         theta = [working[1:] @ slopes.T, working[0] @ levels.T][: 1 + self._has_intercept]
         return theta + [np.zeros(a.size, a.dtype) for a in params[2:]]
 
@@ -121,7 +128,7 @@ class LinearDensity(Density[LinearParams]):
         coef = np.eye(len(factor), len(self._order), dtype=dtype) * factor[:, None]
         level = np.eye(1, len(self._order), len(factor), dtype=dtype)
         linear = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
-        linear = linear if len(self.present) == 1 else xp.kron(linear, self._bases()[0].T)
+        linear = linear if len(self.present) == 1 else xp.kron(linear, self.bases[0].T)
         if not (k := self._extra.size):
             return linear
         absorbed = self.model.family.extra.replaces_intercept * linear[-1:]
@@ -140,7 +147,7 @@ class LinearDensity(Density[LinearParams]):
 
     def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
         xp, objective, working = namespace(self, theta), self.objective, self._working(theta)
-        gradient = (self._bases()[0] @ objective.gradient(working)[0]).T[self._order].ravel()
+        gradient = (self.bases[0] @ objective.gradient(working)[0]).T[self._order].ravel()
         # A kinked loss has a subgradient of 0 at its optimum.
         gradient = gradient * (self.likelihood.factor * (not objective.family.kinked))
         hessian = self._in_coordinates(objective.hessian(self._curvature(working, expected)))
@@ -158,7 +165,7 @@ class LinearDensity(Density[LinearParams]):
         scores = self.objective.row_gradients(working, self._order)
         if scores.slopes is None:
             return scores
-        slopes = self.likelihood.factor * self._bases()[0] @ scores.slopes
+        slopes = self.likelihood.factor * self.bases[0] @ scores.slopes
         return scores._replace(slopes=slopes, dense=self._extra_derivatives(working).scores)
 
     def penalty(self, theta: Theta) -> Array:
@@ -187,7 +194,7 @@ class LinearDensity(Density[LinearParams]):
         values = xp.linalg.eigvalsh(matrix * xp.outer(scale, scale))
         proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]
         logs = xp.log(xp.outer(xp.where(proper, values, 1), precision)) / 2 - HALF_LOG_TWO_PI
-        counted = proper[:, None] & xp.any(self._bases()[0], axis=1)[None]
+        counted = proper[:, None] & xp.any(self.bases[0], axis=1)[None]
         squares = (coef * (matrix @ coef)).sum(axis=0)
         return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
@@ -236,18 +243,18 @@ class LinearDensity(Density[LinearParams]):
         return (slope**2 / namespace(slope).where(slope == 0, 1, variance))[0]
 
     def live(self, theta: Theta) -> Theta:
-        slopes, levels = (namespace(basis).any(basis, axis=1) for basis in self._bases())
+        slopes, levels = ((basis * basis).sum(axis=1) > 0 for basis in self.bases)
         linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self._has_intercept]
         return [*linear, self._extra < np.inf][: len(theta)]
 
     def nullity(self, rank: Array | None) -> Array | None:
         if rank is None:
             return None
-        outputs = self._bases()[1].any(axis=1).sum()
+        outputs = self.bases[1].any(axis=1).sum()
         return (self._has_intercept + self.scaling.varies.sum() - rank) * outputs
 
     def undetermined(self) -> Array:
-        outputs = namespace(self.present).any(self._bases()[1], axis=0)
+        outputs = namespace(self.present).any(self.bases[1], axis=0)
         coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
         return ~raveled([coef, outputs | (not self._has_intercept), self._extra < np.inf])
 
@@ -314,7 +321,7 @@ class LinearDensity(Density[LinearParams]):
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""
-        xp, matrices, basis = namespace(hessians, self.present), hessians.matrices, self._bases()[0]
+        xp, matrices, basis = namespace(hessians, self.present), hessians.matrices, self.bases[0]
         size, outputs = basis.shape
         p, terms = self.objective.rows.design.shape[1], len(self._order)
         if matrices.shape[-1] == outputs * p:
@@ -327,19 +334,9 @@ class LinearDensity(Density[LinearParams]):
             blocks = basis[None, None] @ blocks @ basis.T[None, None]
         return self.likelihood.factor * blocks.swapaxes(1, 2).reshape(terms * size, terms * size)
 
-    def _bases(self) -> list[Array]:
-        """The rows that turn the coefficients' and the intercepts' coordinates into outputs."""
-        family, dtype = self.model.family, self.data.weight.dtype
-        identity = np.eye(family.outputs, dtype=dtype)
-        if not family.shift_invariant:
-            return [identity, identity]
-        contrasts = _contrasts(self.present, dtype)
-        # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
-        return [contrasts if self.objective.penalty.smooth else identity, contrasts]
-
     def _working(self, theta: Theta) -> Array:
         """The objective's coefficients."""
-        xp, (slopes, levels) = namespace(self.scaling, theta), self._bases()
+        xp, (slopes, levels) = namespace(self.scaling, theta), self.bases
         level = theta[1] @ levels if self._has_intercept else xp.zeros_like(levels[0])
         coef = xp.where(self.scaling.varies[:, None], theta[0], 0) @ slopes
         return as_theta(Coefficients(coef, level))

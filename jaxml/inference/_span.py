@@ -18,7 +18,7 @@ from jaxml._runtime.precision import exact_matmul
 # Each further vector multiplies the chance of missing a column by about the tolerance.
 _VECTORS = 2
 # The normal equations square the condition number, and each further pass wins digits back.
-# By bytes per number.
+# By bytes per number. Well-conditioned columns need only one.
 _PASSES = {4: 4, 8: 2}
 
 
@@ -74,7 +74,9 @@ def span_of(rows: Rows, free: Array, weight: Array, inverse: Array) -> Span:
     rows, weight, inverse = stop_gradient((rows, weight, inverse))
     xp, (n, p), counted = namespace(rows, inverse), rows.design.shape, rows.weight > 0
     outside = _scattered(n, weight) * counted[None]
-    for _ in range(_PASSES[weight.dtype.itemsize]):
+    condition, eps = p * weight.sum() * inverse.diagonal().max(), np.finfo(weight.dtype).eps
+    accurate = not is_traced(condition) and condition < eps ** (-1 / 3)
+    for _ in range(1 if accurate else _PASSES[weight.dtype.itemsize]):
         outside = outside - weight[None] * rows.times(rows.transpose_times(outside) @ inverse)
     inside = rows.times(_scattered(p, weight) * free[None]) * counted[None]
     return Span(inside.T, outside.T, xp.where(counted[None], rows.offset, 0).T, counted)

@@ -29,6 +29,7 @@ from jaxml.models._groups import Candidate, CandidateBatch, bind
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.model import GLM
 from jaxml.models._linear.predictor import LinearPredictor
+from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L2
 from jaxml.selection._grid import Grid
 from jaxml.solvers._glm.exact import Exact
@@ -70,7 +71,7 @@ def _per_unit(
 
 
 def _least_zeroing(
-    batch: CandidateBatch, factors: Array, inputs: Inputs, blocks: Any = None
+    batch: CandidateBatch, factors: Array, inputs: Inputs, blocks: Group | None = None
 ) -> tuple[Array, Array]:
     """The least `l1` that zeroes all that it penalises, and whether that is known.
 
@@ -84,9 +85,8 @@ def _least_zeroing(
     inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
     index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
     l2 = host(bound.linear.penalty).ridge()
-    if (
-        data.x.factors and bound.linear.standardize
-    ):  # Apart from their factor, levels get standardised.
+    # Apart from their factor, levels get standardised.
+    if data.x.factors and bound.linear.standardize:
         l2 = l2 * host(_metric(bound.linear, data))
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
     null = BoundLinear(bound.having(penalty=L2(l2)).linear, Exact(), None)
@@ -95,14 +95,14 @@ def _least_zeroing(
         kept = _columns(data.x, index, free if is_traced(free) else None)
     alone = batch._replace(models=Batch.of([null]), data=dataclasses.replace(data, x=kept))
     keys = np.zeros((1, 2), np.uint32)
-    found = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
-    ok = usable(found.status) | ~free.any()
+    solution = take(host(_training.train(alone, Folds.everything(n), keys)[1]), (0, 0, 0))
+    ok = usable(solution.status) | ~free.any()
     if not is_traced(ok) and not ok:
         raise ValueError(
-            f"The fit to the columns whose l1 is 0 failed: {Status(found.status)}. "
+            f"The fit to the columns whose l1 is 0 failed: {Status(solution.status)}. "
             "Give them an l2, or an l1 above 0."
         )
-    top = host(_largest_slope(bound.linear, data, found.params, kept, factors, blocks))
+    top = host(_largest_slope(bound.linear, data, solution.params, kept, factors, blocks))
     require(top > 0, "the slope of the loss in the coefficients", top, "be above 0 for some column")
     # The margin keeps rounding, and the tolerance of that fit, from letting a coefficient in at
     # the first value.
@@ -115,11 +115,8 @@ def _default_ratio(data: Data) -> float:
     """Neither a row of weight 0 nor a level that only such rows have counts."""
     (n, d), weight = data.x.shape, host(data.weight)
     if not is_traced(data):
-        n, absent = (
-            np.count_nonzero(weight),
-            host(data.x).shares(weight) == 0 if data.x.factors else False,
-        )
-        d -= np.count_nonzero(absent & levels(data.x.factors, d))
+        absent = host(data.x).shares(weight) == 0 if data.x.factors else False
+        n, d = np.count_nonzero(weight), d - np.count_nonzero(absent & levels(data.x.factors, d))
     return 1e-2 if d > n else 1e-3
 
 
@@ -142,7 +139,7 @@ def _largest_slope(
     params: LinearParams,
     kept: Design,
     factors: Array,
-    blocks: Any,
+    blocks: Group | None,
 ) -> Array:
     """The most that the loss falls for a unit of penalty, from a fit to the columns `kept`."""
     xp, data = namespace(data), dataclasses.replace(data, x=(data.x, kept)).drop_zero_weight()
@@ -179,11 +176,8 @@ def _ridge_range(
     Large counts have a large curvature, but their coefficients are no smaller, so the best ridge
     is no stronger. The lower end therefore takes a curvature of at most 1.
     """
-    xp, n, data = (
-        namespace(data),
-        (data.weight > 0).sum(dtype=data.weight.dtype),
-        data.drop_zero_weight(),
-    )
+    xp, n = namespace(data), (data.weight > 0).sum(dtype=data.weight.dtype)
+    data = data.drop_zero_weight()
     scaling = data.x.moments(data.weight, model.intercept)
     used = scaling.varies & (factors > 0)
     sizes = xp.where(scaling.levels, 1, 1 / scaling.metric(model.standardize))
