@@ -356,8 +356,8 @@ class Laplace(Tabular):
 
 
 @jit
-def _shifted(space: Space, values: list[jax.Array], width: Array) -> tuple[Array, Array]:
-    parts = list(zip(space.each, values, unraveled(width, values), strict=True))
+def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[Array, Array]:
+    parts = list(zip(space.each, values, ravel_pytree(values)[1](width), strict=True))
     lower, upper = ([rule.shifted(a, sign * step) for rule, a, step in parts] for sign in (-1, 1))
     return raveled(lower), raveled(upper)
 

@@ -60,12 +60,11 @@ class Contrasts(NamedTuple):
             if len(present := np.flatnonzero(encoding.present()[start:stop])) > 1:
                 by_term[start:stop] = gain + (2 + len(firsts)) * outputs
                 firsts.append(start + present[0])
-        contrasts = Contrasts(
-            places, np.add.outer(outputs * np.array(firsts, int), gain - 1), shifts
-        )
-        if not is_traced(encoding.shares):
-            return contrasts
-        return contrasts._replace(valid=encoding.shares[levels(encoding.factors, terms)].all())
+        first_places = np.add.outer(outputs * np.array(firsts, int), gain - 1)
+        if encoding.shares is None or not is_traced(encoding.shares):
+            return Contrasts(places, first_places, shifts)
+        valid = encoding.shares[levels(encoding.factors, terms)].all()
+        return Contrasts(places, first_places, shifts, valid)
 
     def __call__(self, array: Array) -> Array:
         """Applies the map to an array's first axis."""

@@ -139,6 +139,7 @@ def expand(
     xp, n = namespace(point), density.n
 
     losses, penalty = density.losses(theta), density.penalty(theta)
+    loss = (weight @ losses).sum()
     chex.assert_shape(losses, (len(weight), *likelihood.scale_shape))
     magnitude = (weight @ abs(losses)).sum() + abs(penalty)
     objective = density.derivatives(theta, expected)
@@ -173,14 +174,14 @@ def expand(
         determined=~(inverse.null_space.moves(jacobian.T) | density.undetermined()),
         null_space=inverse.null_space,
         constants=density.constants,
-        loss=(weight @ losses).sum(),
+        loss=loss,
         penalty=penalty,
         targets=_moments(data),
         deviances=density.deviances(losses),
     )
 
     rounding = objective.hessian.diagonal() @ (100 * xp.finfo(point.dtype).eps * point) ** 2
-    gap = (weight @ losses).sum() + penalty - likelihood.factor * reported
+    gap = loss + penalty - likelihood.factor * reported
     # A loss that is not known to be a likelihood has units of its own: a typical row's loss.
     row_loss = magnitude / n
     unit = row_loss if likelihood.noise in ("none", "unknown") else typical * scale.max() ** 2
@@ -194,11 +195,10 @@ def expand(
         spare_rows=(df > 1e-3) | (not pearson),
         stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
     )
-    scores, leverages = density.scores(theta) if sandwich else None, None
-    if sandwich in ("HC2", "HC3"):
-        leverages = density.leverages(theta, inverse.matrix, expected)
+    scores, levered = density.scores(theta) if sandwich else None, sandwich in ("HC2", "HC3")
+    leverages = density.leverages(objective.curvature, inverse.matrix) if levered else None
     testable = not sandwich and (is_traced(penalty) or penalty == 0)
-    span = density.span(theta, inverse.matrix, expected) if testable else None
+    span = density.span(objective.curvature, inverse.matrix) if testable else None
     return Expansion(estimates, soundness, inverse.matrix, objective.prior, scores, leverages, span)
 
 

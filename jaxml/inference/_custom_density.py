@@ -52,7 +52,7 @@ class CustomDensity(Density[Parts]):
     likelihood: Likelihood = static()
 
     def params(self, theta: Theta) -> Parts:
-        return refilled(self.start, self.model.space.constrain(theta))
+        return refilled(self.start, self.model.space.constrain(list(map(jnp.asarray, theta))))
 
     def coordinates(self, params: Parts) -> Theta:
         return self.model.space.unconstrain(params.free)
@@ -61,7 +61,7 @@ class CustomDensity(Density[Parts]):
         return _partials(lambda theta: raveled(fitted(self.params(theta))), theta).T
 
     def log_jacobian(self, theta: Theta) -> Array:
-        return self.model.space.log_jacobian(theta)
+        return self.model.space.log_jacobian(list(map(jnp.asarray, theta)))
 
     def losses(self, theta: Theta) -> Array:
         return self.likelihood.factor * self.model.losses(self._outputs(theta), self.data)
@@ -81,7 +81,8 @@ class CustomDensity(Density[Parts]):
         return -self.model.penalty(self.params(theta), self.data)
 
     def constrained(self, theta: Theta) -> Theta:
-        return [rule.bounded(a) for rule, a in zip(self.model.space.each, theta, strict=True)]
+        pairs = zip(self.model.space.each, theta, strict=True)
+        return [rule.bounded(jnp.asarray(a)) for rule, a in pairs]
 
     def idle(self, theta: Theta, objective: Derivatives, magnitude: Array) -> tuple[Array, Array]:
         """A parameter that the model ignores is flat far away too."""
@@ -106,7 +107,7 @@ class CustomDensity(Density[Parts]):
         visible = narrow > 100 * jnp.finfo(point.dtype).eps * jnp.abs(slopes[0])
         return jnp.any(free & visible & (narrow > 0.9 * wide))
 
-    def _outputs(self, theta: Theta) -> Array:
+    def _outputs(self, theta: Theta) -> jax.Array:
         return self.model.outputs(self.params(theta), self.data)
 
     def _loss(self, theta: Theta) -> Array:

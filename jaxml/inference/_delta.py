@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.coefficients import OrdinalCoefficients
-from jaxml._core.contracts import Predictor
+from jaxml._core.fit import Fit
 from jaxml._data.designs import Design
 from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import Array, loop_map, namespace, portable, special_functions
@@ -166,15 +166,9 @@ class _StagedLink:
         return jax.jvp(self.mean, (z,), (step,))[1]
 
 
-def delta(
-    predictor: Predictor,
-    params: Any,
-    inputs: Inputs,
-    estimates: Estimates,
-    critical: Array,
-    eps: float,
-) -> Delta:
+def delta(fit: Fit, inputs: Inputs, estimates: Estimates, critical: Array, eps: float) -> Delta:
     """The errors of the predictions for `inputs`, and intervals of `critical` errors each way."""
+    predictor, params = fit.predictor, inputs.precision.cast(fit.solution.params)
     if not isinstance(predictor, LinearPredictor):
 
         def predict(params: Parts, x: Any, offset: Array | None) -> Array:

@@ -13,6 +13,7 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._objective.elimination import Levels
+from jaxml._objective.hessians import Curvature
 from jaxml._objective.linear import RowGradients
 from jaxml._runtime.params import Parts
 from jaxml.inference._span import Span
@@ -79,11 +80,17 @@ class Likelihood(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """An objective's derivatives in `raveled` coordinates. `prior` is the penalty's Hessian."""
+    """An objective's derivatives in `raveled` coordinates.
+
+    Attributes:
+        prior: The penalty's part of the Hessian.
+        curvature: Each row's, if every output's Hessian is the Gram matrix under these weights.
+    """
 
     gradient: Array
     hessian: Array
     prior: Array
+    curvature: Curvature | None = None
 
 
 class Density(abc.ABC, Generic[P]):
@@ -186,11 +193,11 @@ class Density(abc.ABC, Generic[P]):
             )
         return 2 * losses
 
-    def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
+    def leverages(self, curvature: Curvature | None, inverse: Array) -> Array:
         """The diagonal of the hat matrix for rows of weight 1, given the inverse Hessian."""
         raise ValueError(NO_LEVERAGES)
 
-    def span(self, theta: Theta, inverse: Array, expected: bool) -> Span | None:
+    def span(self, curvature: Curvature | None, inverse: Array) -> Span | None:
         """A linear model's span, given the inverse Hessian of an unpenalised fit."""
         return None
 

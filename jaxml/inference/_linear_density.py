@@ -150,10 +150,13 @@ class LinearDensity(Density[LinearParams]):
         gradient = (self.bases[0] @ objective.gradient(working)[0]).T[self._order].ravel()
         # A kinked loss has a subgradient of 0 at its optimum.
         gradient = gradient * (self.likelihood.factor * (not objective.family.kinked))
-        hessian = self._in_coordinates(objective.hessian(self._curvature(working, expected)))
+        curvature, family = self._curvature(working, expected), self.model.family
+        hessian = self._in_coordinates(objective.hessian(curvature))
         prior = self._in_coordinates(Hessians(objective.penalty.matrix()[None]))
         if not (k := self._extra.size):
-            return Derivatives(gradient, hessian, prior)
+            alike = family.outputs == 1 or family.least_squares
+            is_gram = alike and not (family.couples_rows or family.kinked)
+            return Derivatives(gradient, hessian, prior, curvature if is_gram else None)
         extra, weight = self._extra_derivatives(working), self.data.weight
         mixed = objective.rows.transpose_times(weight[None] * extra.mixed)[:, self._order]
         gradient = xp.append(gradient, extra.scores @ weight)
@@ -173,9 +176,15 @@ class LinearDensity(Density[LinearParams]):
 
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The penalty over the dispersion, normalised. At any scale, its mode is the fit's."""
-        xp, scaled, live = namespace(theta, scale), self.objective.penalty, self.live(theta)[0]
+        xp, scaled, live = (
+            namespace(theta, scale, self.model),
+            self.objective.penalty,
+            self.live(theta)[0],
+        )
         model, coef = self.model.linear, xp.where(live, theta[0], 0)
-        penalty = L2(model.penalty.ridge()) if scaled.smooth else model.penalty
+        penalty = (
+            L2(xp.asarray(model.penalty.ridge(), coef.dtype)) if scaled.smooth else model.penalty
+        )
         precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape)
         logs = penalty.log_prior((coef * scaled.unit[0].T)[..., None], precision[..., None])[..., 0]
         if model.standardize:
@@ -198,17 +207,16 @@ class LinearDensity(Density[LinearParams]):
         squares = (coef * (matrix @ coef)).sum(axis=0)
         return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
-    def leverages(self, theta: Theta, inverse: Array, expected: bool) -> Array:
-        if not self._hessian_is_gram:
+    def leverages(self, curvature: Curvature | None, inverse: Array) -> Array:
+        if curvature is None:
             raise ValueError(NO_LEVERAGES)
-        curvature = self._curvature(self._working(theta), expected)
         return self.objective.leverages(curvature, self._by_column(inverse))
 
-    def span(self, theta: Theta, inverse: Array, expected: bool) -> Span:
+    def span(self, curvature: Curvature | None, inverse: Array) -> Span:
         # `at` has moved other terms into the objective's offset.
         rows, free = Rows.of(self.objective.rows.design, self.data), self.objective.free[0, 0]
-        if self._hessian_is_gram:
-            weight = rows.weight * self._curvature(self._working(theta), expected).diagonal[0]
+        if curvature is not None:
+            weight = rows.weight * curvature.diagonal[0]
             return span_of(rows, free, weight, self._by_column(inverse))
         weight = (rows.weight > 0).astype(inverse.dtype)
         return span_of(rows, free, weight, gram_inverse(stop_gradient(rows.design), free, weight))
@@ -273,13 +281,6 @@ class LinearDensity(Density[LinearParams]):
     def _has_intercept(self) -> bool:
         return self.model.linear.intercept and not self.model.family.extra.replaces_intercept
 
-    @property
-    def _hessian_is_gram(self) -> bool:
-        """Whether every output's Hessian is one Gram matrix, weighted by the rows' curvatures."""
-        family = self.model.family
-        independent = family.outputs == 1 or family.least_squares
-        return independent and not (family.couples_rows or family.kinked)
-
     def _by_column(self, inverse: Array) -> Array:
         """The first output's part of an inverse Hessian, for the design's `p` columns."""
         outputs, p = self.model.family.outputs, self.objective.rows.design.shape[1]
@@ -321,7 +322,7 @@ class LinearDensity(Density[LinearParams]):
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""
-        xp, matrices, basis = namespace(hessians, self.present), hessians.matrices, self.bases[0]
+        matrices, basis = hessians.matrices, self.bases[0]
         size, outputs = basis.shape
         p, terms = self.objective.rows.design.shape[1], len(self._order)
         if matrices.shape[-1] == outputs * p:
@@ -329,7 +330,7 @@ class LinearDensity(Density[LinearParams]):
         else:
             same = np.eye(outputs, dtype=bool)[None, None]
             blocks = matrices.transpose(1, 2, 0)[..., None] * same
-        blocks = xp.roll(blocks, -1, (0, 1))[:terms, :terms]
+        blocks = blocks.take(self._order, 0).take(self._order, 1)
         if self.model.family.shift_invariant:
             blocks = basis[None, None] @ blocks @ basis.T[None, None]
         return self.likelihood.factor * blocks.swapaxes(1, 2).reshape(terms * size, terms * size)

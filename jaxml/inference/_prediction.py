@@ -30,7 +30,7 @@ class Prediction(Tabular):
         mean: What `jm.predict` gives.
         se: The standard error of the mean.
         lower: The interval's lower end.
-        upper: Its upper end.
+        upper: The interval's upper end.
         level: The probability of the interval.
         observation: Whether the interval is for a new observation, and not for its mean.
         classes: The labels, if there is a probability for each.
@@ -90,9 +90,9 @@ def predict(
     with reading_new(fit, new.x, new.offset) as inputs:
         # A constant column is known only as well as the narrower of the two widths knows it.
         eps = max(np.finfo(dtype).eps for dtype in (estimates.n.dtype, inputs.precision.dtype))
-        params, estimates = inputs.precision.cast((fit.solution.params, host(estimates)))
+        estimates = inputs.precision.cast(host(estimates))
         critical = t_critical(level, estimates.df)
-        errors = host(delta(fit.predictor, params, inputs, estimates, critical, eps))
+        errors = host(delta(fit, inputs, estimates, critical, eps))
         se, ends = errors.se, errors.ends
         if observation and noise == "normal":
             precision = new_precision(new.weight, precise, inputs)

@@ -133,7 +133,5 @@ def wald(contrasts: Contrasts, values: Array, estimates: Estimates) -> Test:
     correlation, ratios = cov / errors[:, None] / errors[None], xp.where(tested, values / errors, 0)
     margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * identity
     regular = linalg.is_positive_definite(correlation - margin) & (rank > 0)
-    squares = blanked(
-        regular & contrasts.valid, ratios @ linalg.solve_positive(correlation, ratios)
-    )
-    return Test.of("Wald test", squares, rank, estimates.df)
+    squares = ratios @ linalg.solve_positive(correlation, ratios)
+    return Test.of("Wald test", blanked(regular & contrasts.valid, squares), rank, estimates.df)

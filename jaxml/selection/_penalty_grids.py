@@ -84,12 +84,13 @@ def _least_zeroing(
     free = host(factors == 0)
     inputs.require(~free.all() | (d == 0), "l1", 0, "be above 0 for some column")
     index = np.arange(d) if is_traced(free) else np.flatnonzero(free)
-    l2 = host(bound.linear.penalty).ridge()
+    ridge = host(bound.linear.penalty).ridge()
+    l2 = namespace(ridge).asarray(ridge, data.weight.dtype)
     # Apart from their factor, levels get standardised.
     if data.x.factors and bound.linear.standardize:
         l2 = l2 * host(_metric(bound.linear, data))
     l2 = namespace(l2).broadcast_to(l2, (d,))[index] if l2.ndim else l2
-    null = BoundLinear(bound.having(penalty=L2(l2)).linear, Exact(), None)
+    null = BoundLinear(dataclasses.replace(bound.linear, penalty=L2(l2)), Exact(), None)
     kept: Design = Dense(np.empty((n, 0), data.weight.dtype))
     if len(index):
         kept = _columns(data.x, index, free if is_traced(free) else None)
@@ -263,15 +264,10 @@ def l1_grid(
         if callable(model) and any(p.name == "l1" or p.kind == p.VAR_KEYWORD for p in parameters):
             batch, _, factors = _per_unit(model, "l1", ("l1",), inputs, "l1_grid")
         else:
-            batch, kept = _bound(
-                Candidate(model, {}) if callable(model) else model, inputs, "l1_grid"
-            )
-            own: Array = (
-                host(kept.l1)
-                if getattr(kept.l1, "ndim", 0)
-                else np.ones((), inputs.precision.dtype)
-            )
-            factors = kept.per_term(own)
+            candidate = Candidate(model, {}) if callable(model) else model
+            batch, kept = _bound(candidate, inputs, "l1_grid")
+            one = np.ones((), inputs.precision.dtype)
+            factors = kept.per_term(host(kept.l1) if kept.l1 is not None and kept.l1.ndim else one)
         ratio = _default_ratio(batch.data) if ratio is None else ratio
         require(0 < ratio < 1, "ratio", ratio, "lie between 0 and 1")
         top, ok = _least_zeroing(batch, factors, inputs)

@@ -166,7 +166,7 @@ class BoundLinear(Bound):
         if self.init is None and not self.family.convex:
             first = first_coefficients(self.family, data, model.intercept)
         stretch = jnp.where(scaling.varies, scaling.scale, 0).reshape(-1, *[1] * len(shape))
-        start = [first.coef * stretch, first.intercept + center @ first.coef]
+        start = [stretch * first.coef, center @ first.coef + first.intercept]
         shares = data.x.shares(data.weight) if factors else None
         return _LinearProblem(start, model, scaling, shares, factors)
 
@@ -175,7 +175,7 @@ class BoundLinear(Bound):
 class _LinearProblem(Problem):
     """Works on standardised columns, or on the user's own with `standardize=False`."""
 
-    start: list[Array]
+    start: list[jax.Array]
     model: PenalizedLoss
     scaling: Scaling
     shares: Array | None

@@ -25,6 +25,7 @@ from jaxml.preprocessing._features import Features
 @portable
 @exact_matmul
 def _unknown_levels(encoding: Encoding, coef: Array, unknown: Array) -> Array:
+    assert encoding.shares is not None
     return unknown.astype(coef.dtype) @ unseen_effects(encoding.factors, encoding.shares, coef)
 
 
