@@ -60,14 +60,6 @@ def _distributions(logits: bool, **given: ArrayLike) -> tuple[list[jax.Array], l
     return jnp.broadcast_arrays(*aligned(**given)), ok
 
 
-def _normalised(values: jax.Array, logits: bool) -> tuple[jax.Array, jax.Array]:
-    """Probabilities and their logarithms."""
-    if not logits:
-        return divergences.normalised(values)
-    log_p = log_softmax(values)
-    return jnp.exp(log_p), log_p
-
-
 @matched
 def self_information(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.Array:
     """`-log(p)`, the surprise of each event.
@@ -109,7 +101,7 @@ def entropy(p: ArrayLike, *, logits: bool = False, unit: Unit = "nats") -> jax.A
         1.5
     """
     (values,), ok = _distributions(logits, p=p)
-    p, log_p = _normalised(values, logits)
+    p, log_p = divergences.normalised(values, logits)
     return _result(times(p, -log_p).sum(axis=-1), unit, *ok)
 
 
@@ -133,7 +125,7 @@ def cross_entropy(
         2.0
     """
     arrays, ok = _distributions(logits, p=p, q=q)
-    (p, log_p), (_, log_q) = (_normalised(values, logits) for values in arrays)
+    (p, log_p), (_, log_q) = (divergences.normalised(values, logits) for values in arrays)
     terms = jnp.where(jnp.isneginf(log_q) & (log_p > -jnp.inf), jnp.inf, times(p, -log_q))
     return _result(terms.sum(axis=-1), unit, *ok)
 

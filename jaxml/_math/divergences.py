@@ -22,10 +22,13 @@ def _shares(mass: Array) -> Array:
     return mass / unit / (_sum(mass) / unit)
 
 
-@jit
-def normalised(mass: Array) -> tuple[Array, Array]:
+@jit(static="logits")
+def normalised(values: Array, logits: bool = False) -> tuple[Array, Array]:
     """Probabilities and their logarithms, accurate even for a probability that rounds to 1."""
-    p = _shares(mass)
+    if logits:
+        log_p = log_softmax(values)
+        return jnp.exp(log_p), log_p
+    p = _shares(values)
     top, _ = below_top(p)
     return p, jnp.where(top, jnp.log1p(-_sum(jnp.where(top, 0, p))), safe_log(p))
 

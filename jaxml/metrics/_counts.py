@@ -68,7 +68,7 @@ class Fraction(NamedTuple):
     """A metric of the counts of each class.
 
     Attributes:
-        terms: Its numerator and denominator, from the counts and any further options.
+        terms: Its numerator and denominator, from the counts and, for F-beta, `beta`.
         averages: The ways in which it combines the classes. For `"overall"`, `terms` takes an axis.
     """
 
@@ -108,10 +108,7 @@ class Fraction(NamedTuple):
 
     def _check(self, average: str | None, options: dict[str, Any]) -> Any:
         one_of("average", average, self.averages)
-        ok = True
-        for name, value in options.items():
-            ok = ok & domains.NONNEGATIVE.scalar(name, value)
-        return ok
+        return domains.NONNEGATIVE.scalar("beta", options["beta"]) if options else True
 
 
 @portable(static=("fraction", "average"))

@@ -32,8 +32,7 @@ def widened(value: Any) -> Any:
 
 def evaluate(kernel: Callable[..., Any], dtype: DTypeLike, ok: Any, *arguments: Any) -> jax.Array:
     """A kernel's result as a JAX array of `dtype`, which is NaN unless traced values are `ok`."""
-    value = run(kernel, *arguments)
-    return nan_unless(delivered(value, dtype), ok)
+    return nan_unless(delivered(run(kernel, *arguments), dtype), ok)
 
 
 def run(kernel: Callable[..., Any], *arguments: Any) -> Any:

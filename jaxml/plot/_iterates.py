@@ -15,6 +15,7 @@ from jaxml._input.checks import callables, require
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.precision import exact_matmul, precision_for, to_device
+from jaxml.inference._density import unraveled
 
 
 class Landscape:
@@ -83,9 +84,7 @@ class Landscape:
         return params if self.keys is None else OrderedDict((k, params[k]) for k in self.keys)
 
     def _tree(self, point: jax.Array) -> Any:
-        pieces = jnp.split(point, np.cumsum([leaf.size for leaf in self.leaves])[:-1])
-        shaped = [piece.reshape(a.shape) for piece, a in zip(pieces, self.leaves, strict=True)]
-        return jax.tree.unflatten(self.structure, shaped)
+        return jax.tree.unflatten(self.structure, unraveled(point, self.leaves))
 
     def _value(self, params: Any) -> jax.Array:
         value = jnp.asarray(self.fun(params), jax.tree.leaves(params)[0].dtype)

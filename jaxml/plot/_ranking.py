@@ -77,9 +77,8 @@ def precision_recall(
     contests, weight, subject = _contests(scores, target, weight, classes)
     ax = canvas(ax)
     for name, values, positive, colour in contests:
-        precision, recall, _ = map(
-            np.asarray, metrics.precision_recall_curve(values, positive, weight=weight)
-        )
+        points = metrics.precision_recall_curve(values, positive, weight=weight)
+        precision, recall, _ = map(np.asarray, points)
         area = float(metrics.average_precision(values, positive, weight=weight))
         # No threshold has the first point's precision of 1, so the first step starts level.
         heights, text = np.append(precision[1], precision[1:]), _entry(label, name, "AP", area)

@@ -98,7 +98,7 @@ class GaussianClasses(Generative):
         weight = data.scored.weight
         mass = jax.ops.segment_sum(weight, data.y, k)[:, None]
         sums = jax.ops.segment_sum(weight[:, None] * (data.x - sample.center[None]), data.y, k)
-        about = sample.center[None] + sums / jnp.where(mass > 0, mass, 1)
+        about = sums / jnp.where(mass > 0, mass, 1) + sample.center[None]
         moments = sample.moments(about, labels)
         floor = sample.floor(moments, self.floor)
         estimator = Estimator(self.form, sample.factor, floor, self.shrinkage, self.priors)

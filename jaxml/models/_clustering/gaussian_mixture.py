@@ -100,7 +100,7 @@ class GaussianMixture(Clusters):
         if isinstance(self.start, Gaussians):
             return take((self.start.means, _moments(self.start, sample)), None)
         if not self.random:
-            means = sample.center[None] if self.start is None else self.start
+            means = jnp.asarray(sample.center[None] if self.start is None else self.start)
             return take((means, sample.moments(means)), None)
         points = Points.of(data, self.k * self.restarts)
         seeds = plus_plus(points, self.k, self.restarts, key)
