@@ -29,12 +29,12 @@ class _Factor(NamedTuple):
     lower: np.ndarray
 
 
-class Factors(dict[int, _Factor]):
+class CholeskyCache(dict[int, _Factor]):
     """A cache for a run of solves with the same matrices. It changes no result but by rounding."""
 
 
 def solve_subsets(
-    matrices: Array, ridge: Array, vectors: Array, free: Array, factors: Factors | None = None
+    matrices: Array, ridge: Array, vectors: Array, free: Array, factors: CholeskyCache | None = None
 ) -> Array:
     """Solves each system in its `free` unknowns. The others are 0, and a failure gives NaN.
 

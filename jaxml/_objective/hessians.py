@@ -9,7 +9,7 @@ import numpy as np
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, loop_map, map_small, namespace
 from jaxml._math.rows import Block, map_blocks, sum_blocks
-from jaxml._math.subsets import Factors, solve_subsets
+from jaxml._math.subsets import CholeskyCache, solve_subsets
 from jaxml._objective.elimination import Elimination, Levels
 from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
@@ -64,7 +64,7 @@ class Hessians(NamedTuple):
         return map_small(inverse, (self.matrices, ridge, free))
 
     def solve(
-        self, ridge: Array, vectors: Array, free: Array, factors: Factors | None = None
+        self, ridge: Array, vectors: Array, free: Array, factors: CholeskyCache | None = None
     ) -> Array:
         """Solves with a further diagonal. Outputs share their `free` set unless given `factors`."""
         xp, (count, m, _) = namespace(self, vectors), self.matrices.shape

@@ -105,14 +105,11 @@ class LinearObjective(NamedTuple):
     ) -> "LinearObjective":
         """On rows that are already standardised, and whose weights were divided by `total`."""
         xp, free = namespace(rows, scaling), prepend_intercept(model.intercept, scaling.varies)
-        return LinearObjective(
-            model.family_on(rows.y, rows.weight),
-            rows,
-            ScaledPenalty.standardized(model, scaling, total),
-            xp.broadcast_to(free, (1, model.family.outputs, len(free))),
-            np.ones((1, 1, len(free)), rows.weight.dtype),
-            scaling,
-        )
+        free = xp.broadcast_to(free, (1, model.family.outputs, len(free)))
+        ones = np.ones((1, 1, free.shape[-1]), rows.weight.dtype)
+        family = model.family_on(rows.y, rows.weight)
+        penalty = ScaledPenalty.standardized(model, scaling, total)
+        return LinearObjective(family, rows, penalty, free, ones, scaling)
 
     @staticmethod
     def in_user_units(model: PenalizedLoss, data: Data) -> "LinearObjective":

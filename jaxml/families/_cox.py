@@ -104,10 +104,8 @@ class _RiskSets(ZeroAtBest):
         tied = segment_sum(means.T, start, len(start))[start].T
         count = segment_sum(event[0].astype(z.dtype), start, len(stop))[start]
         at_event = event * tied / xp.maximum(count, 1)[None]
-        shared = self._unsorted(
-            at_event - risk * self._accumulated(means * (self.mass[None] * inverse))
-        )
-        return shared + self.slope(z, y) * columns
+        at_risk = risk * self._accumulated(means * (self.mass[None] * inverse))
+        return self._unsorted(at_event - at_risk) + self.slope(z, y) * columns
 
     def separates(self, move: Array, y: Array, tie: Array) -> Array:
         """Whether every event has the highest risk in its set, and some a higher one."""

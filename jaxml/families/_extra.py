@@ -31,7 +31,7 @@ class Extra:
 
     Attributes:
         params: The type of a fit's parameters, in which they follow the intercept.
-        shape: That of the extra parameters, or None if a fit keeps none.
+        shape: The extra parameters' shape, or None if a fit keeps none.
         positive: Whether the extra parameters are positive, and so fitted as logarithms.
         replaces_intercept: Whether they take up any shift of the linear predictor.
         implicit: Whether they are found anew on any rows, as Cox's baseline hazard is. Held-out

@@ -201,11 +201,8 @@ class _Profile(Profile):
             def shortened() -> Array:
                 return while_loop(overshoots, lambda step: step / 2, step)
 
-            return (
-                point + cond(xp.abs(step).max() > _SHORT, shortened, lambda: step),
-                size,
-                steps + 1,
-            )
+            taken = cond(xp.abs(step).max() > _SHORT, shortened, lambda: step)
+            return point + taken, size, steps + 1
 
         first = live * (mean + spread * xp.log(odds)), xp.ones_like(mean), xp.int32(0)
         return while_loop(lambda s: (s[1] > eps**0.5) & (s[2] < _MAX_STEPS), advance, first)[0]
@@ -226,11 +223,9 @@ class Thresholds(Extra):
         family, codes = Cumulative(params.thresholds), y[0].astype("int32")
         terms, odds = family.terms(z, codes), namespace(family, codes).asarray(family.odds())[codes]
         upper, lower = (np.arange(self.levels - 1)[:, None] + j == codes[None] for j in (0, 1))
-        return ExtraDerivatives(
-            lower * (terms.below + odds)[None] - upper * (terms.above + odds)[None],
-            -(upper * terms.upper[None]) - lower * terms.lower[None],
-            family.in_thresholds(terms, codes, weight)[1],
-        )
+        scores = lower * (terms.below + odds)[None] - upper * (terms.above + odds)[None]
+        mixed = -(upper * terms.upper[None]) - lower * terms.lower[None]
+        return ExtraDerivatives(scores, mixed, family.in_thresholds(terms, codes, weight)[1])
 
     def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> OrdinalCoefficients:
         xp, infinite = namespace(fit, z), namespace(fit).isinf(fit.intercept)

@@ -70,7 +70,7 @@ class Bounds(Penalty):
     def shrinks(self) -> Flag:
         return np.False_
 
-    def vanishes(self) -> Array:
+    def vanishes(self) -> Flag:
         return ((self.low == -np.inf) & (self.high == np.inf)).all()
 
     def face(self, coef: Array, gradient: Array) -> Face:

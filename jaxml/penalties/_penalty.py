@@ -1,8 +1,8 @@
 """The contract of a penalty, and sums of them."""
 
 import abc
-import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -133,10 +133,8 @@ class Penalty(abc.ABC):
     def violation(self, coef: Array, gradient: Array, step: Array) -> Array:
         """How far each coefficient is from optimal, in the units of the gradient.
 
-        Args:
-            coef: The coefficients.
-            gradient: That of the loss and the quadratic part.
-            step: One that `prox` takes, near the reciprocal of their curvature.
+        `gradient` is that of the loss and the quadratic part. `step` is one that `prox` takes, near
+        the reciprocal of their curvature.
         """
         move = coef - self.prox(coef - step * gradient, step)
         return namespace(move).abs(move) / step
@@ -155,10 +153,8 @@ class Penalty(abc.ABC):
     def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:
         """The log-density of each coefficient, which is 0 where it is flat.
 
-        Args:
-            coef: The coefficients.
-            precision: The factor on the penalty, shaped like `coef`.
-            ridge: A further quadratic part, which broadcasts against `coef`.
+        `precision` is the factor on the penalty, shaped like `coef`. `ridge` is a further quadratic
+        part, which broadcasts against `coef`.
         """
         raise ValueError(f"The penalty {type(self).__name__} has no log_prior.")
 
@@ -212,6 +208,7 @@ def _of_both(name: str, combine: Any) -> Any:
     return property(lambda self: combine(getattr(part, name) for part in self.parts))
 
 
+@frozen
 class _Pair(Penalty):
     first: Penalty
     second: Penalty
@@ -242,16 +239,13 @@ class _Pair(Penalty):
     def vanishes(self) -> Flag:
         return self.first.vanishes() & self.second.vanishes()
 
-    def _map(self, function: Any) -> Penalty:
-        return dataclasses.replace(self, first=function(self.first), second=function(self.second))  # type: ignore[type-var]
+    def _map(self, function: Callable[[Penalty], Penalty]) -> Penalty:
+        return type(self)(function(self.first), function(self.second))
 
 
 @frozen
 class InTurn(_Pair):
     """The sum of two penalties whose proximal step is the second's after the first's."""
-
-    first: Penalty
-    second: Penalty
 
     piecewise_linear = _of_both("piecewise_linear", all)
 
@@ -278,9 +272,6 @@ class InTurn(_Pair):
 @frozen
 class Sum(_Pair):
     """A smooth penalty and any other."""
-
-    first: Penalty
-    second: Penalty
 
     smooth, separable = (_of("second", name) for name in ("smooth", "separable"))
     piecewise_linear, face = (_of("second", name) for name in ("piecewise_linear", "face"))

@@ -1,7 +1,7 @@
 """Coordinate descent by bisection, for objectives whose kinks each involve one parameter.
 
-For those, a point that no single parameter can improve is stationary. That is false of other kinks,
-such as the absolute error's in a regression, so this solver is not public.
+With such kinks, a point that no single parameter can improve is stationary. Others, such as the
+absolute error's in a regression, allow false stops, so this solver is not public.
 """
 
 from typing import Any
@@ -56,9 +56,8 @@ class Coordinate(Converging):
         )
         value, gradient = jax.value_and_grad(flat)(point)
         finite = jnp.isfinite(value) & jnp.isfinite(point).all() & jnp.isfinite(gradient).all()
-        status = jnp.select(
-            [~finite, gaining], jnp.int32([Status.DIVERGED, Status.STEP_LIMIT]), jnp.int32(0)
-        )
+        failures = jnp.int32([Status.DIVERGED, Status.STEP_LIMIT])
+        status = jnp.select([~finite, gaining], failures, jnp.int32(Status.CONVERGED))
         nudged, size = flat.with_size(point * (1 + 4 * flat.eps))
         hidden_gain = flat.hidden_gain(jnp.zeros_like(value), abs(nudged - value), size)
         unbounded = finite & flat.unbounded_at_edge(point, hidden_gain, status)

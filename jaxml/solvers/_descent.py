@@ -122,18 +122,14 @@ class Descent(OneByOne):
 
         solution, by_leg = scan(advance, self.blank(parts), np.arange(legs))
         curves, *costs = jax.tree.map(lambda leaf: namespace(leaf).moveaxis(leaf, 0, 3), by_leg)
-        history, validation = jax.tree.map(
-            lambda leaf: leaf.reshape(*work.shape, -1)[..., : self.length], costs
-        )
+        flat = jax.tree.map(lambda leaf: leaf.reshape(*work.shape, -1)[..., : self.length], costs)
         checkpoint = solution.checkpoint if work.keep_fits else None
-        return dataclasses.replace(
-            solution, history=history, validation=validation, checkpoint=checkpoint, curves=curves
-        )
+        solution = dataclasses.replace(solution, history=flat[0], validation=flat[1])
+        return dataclasses.replace(solution, checkpoint=checkpoint, curves=curves)
 
     def for_fit(self, work: Work, place: tuple[Any, ...]) -> "Descent":
-        return dataclasses.replace(
-            self, earlier=take(work.checkpoint, place), keep_fits=work.keep_fits
-        )
+        earlier = take(work.checkpoint, place)
+        return dataclasses.replace(self, earlier=earlier, keep_fits=work.keep_fits)
 
     def fit(self, model: Bound, data: Data, groups: Any, key: jax.Array) -> Solution:
         init_key, loop_key, split_key = jax.random.split(key, 3)

@@ -110,13 +110,13 @@ class Loop:
         return old._replace(iterate=iterate, record=record), (cost, loss)
 
     def _next_step(self, old: Progress) -> tuple[Iterate, jax.Array]:
-        batch, epoch = (self.whole, None), old.iterate.steps
+        epoch, batch = old.iterate.steps, None
         if self.batches is not None:
             steps, per_epoch = old.iterate.steps, self.batches.per_epoch
             epoch = jax.lax.div(steps, per_epoch)
-            batch = self.batches.at(epoch, jax.lax.rem(steps, per_epoch))  # type: ignore[assignment]
+            batch = self.batches.at(epoch, jax.lax.rem(steps, per_epoch))
         time = old.rounds if self.options.restarts else old.iterate.steps
-        iterate, cost = self._step(old.iterate, batch, time)
+        iterate, cost = self._step(old.iterate, batch or (self.whole, None), time)
         return iterate._replace(epochs=epoch + 1), cost
 
     def _epoch(self, iterate: Iterate) -> tuple[Iterate, jax.Array]:

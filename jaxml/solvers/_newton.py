@@ -10,7 +10,7 @@ from jaxml._core.status import Status
 from jaxml._data.rows import Data
 from jaxml._input.checks import count
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, select, static
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._stationary import Flat, Search
 
@@ -106,17 +106,12 @@ def _advance(flat: Flat, state: Search) -> Search:
         jnp.int32([Status.CONVERGED, Status.DIVERGED, Status.STALLED]),
         state.status,
     )
-    return Search(
-        jnp.where(stuck, point, trial),
-        jnp.where(stuck, state.value, value),
-        jnp.where(close, 0, size),
-        damping * jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype),
-        newton,
-        flat.hidden_gain(decrement, resolution, bulk),
-        state.steps + 1,
-        status,
-        state.history.at[state.steps].set(state.value / flat.data.weight.sum()),
-    )
+    damping *= jnp.where(ratio > 0.75, 0.1, jnp.where(ratio > 0.25, 0.7, 2)).astype(value.dtype)
+    history = state.history.at[state.steps].set(state.value / flat.data.weight.sum())
+    point, value = select(stuck, (point, state.value), (trial, value))
+    size, hidden_gain = jnp.where(close, 0, size), flat.hidden_gain(decrement, resolution, bulk)
+    steps = state.steps + 1
+    return Search(point, value, size, damping, newton, hidden_gain, steps, status, history)
 
 
 def newton(*, max_steps: int = 1000) -> Solver:

@@ -92,15 +92,10 @@ def staged_optimizer(
     cost: Any,
     time: Any,
 ) -> Stepper:
-    """Traces an optimiser.
+    """Traces an Optax optimiser, whose updates a `schedule` may scale.
 
-    Args:
-        given: The Optax optimiser.
-        schedule: A factor on its updates, if any.
-        structure: Turns the list `theta` into the pytree that the optimiser should see.
-        theta: The shapes of the parameters.
-        cost: The shapes of a pytree that is a function from `theta` to a scalar.
-        time: The shape of the schedule's argument.
+    `structure` turns the list `theta` into the pytree that the optimiser should see. The last three
+    arguments are shapes: of the parameters, a scalar function of them and the schedule's argument.
     """
     optimizer, layouts = Optimizer(given), []
 

@@ -113,9 +113,8 @@ class _State(NamedTuple):
     def ahead(self) -> Moments:
         """The moments, carried on in the direction of their last change as in Nesterov's method."""
         momentum = (self.streak / (self.streak + 3.0)).astype(self.about.dtype)
-        return jax.tree.map(
-            lambda now, then: now + momentum * (now - then), self.moments, self.before
-        )
+        now, then = self.moments, self.before
+        return jax.tree.map(lambda now, then: now + momentum * (now - then), now, then)
 
 
 def em(

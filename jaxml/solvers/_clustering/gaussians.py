@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxml._math.arrays import Array
 from jaxml._math.logits import safe_log
 from jaxml._programs import jit, lanes
 from jaxml._runtime.batching import looped
@@ -44,7 +45,7 @@ class Densities:
     gaussians: Gaussians
     factor: jax.Array
     whitening: jax.Array
-    log_peak: jax.Array
+    log_peak: Array
     floored: jax.Array
 
     def log_joint(self, deviations: jax.Array) -> jax.Array:
@@ -53,7 +54,7 @@ class Densities:
             z = self.whitening @ deviations
         else:
             z = self.whitening[..., None] * deviations
-        return self.log_peak[:, None] - jnp.sum(z * z, axis=1) / 2
+        return jnp.subtract(self.log_peak[:, None], jnp.sum(z * z, axis=1) / 2)
 
     @property
     def log_jacobian(self) -> jax.Array:
@@ -180,9 +181,7 @@ class Estimator:
         weights = weights / weights.sum()
         estimate = self._matrices if moments.second.ndim == 3 else self._variances
         cov, whitening, log_det, low = estimate(moments, scale)
-        log_peak = (
-            jnp.asarray(safe_log(weights)) - (log_det + varies.sum() * math.log(2 * math.pi)) / 2
-        )
+        log_peak = safe_log(weights) - (log_det + varies.sum() * math.log(2 * math.pi)) / 2
         gaussians = Gaussians(weights, about + shift * scale[None], cov)
         return Densities(gaussians, self.factor, whitening, log_peak, low | (mass == 0).any())
 
@@ -209,11 +208,9 @@ class Estimator:
         cov = self._shrunk(cov, jnp.diag(moments.within))
         unit = jnp.where(varies, jnp.sqrt(self.floor), 1)
         # A constant column gets a stand-in variance of 2, which keeps it off the floor.
-        cov = jnp.where(
-            jnp.outer(varies, varies)[None],
-            cov / jnp.outer(unit, unit)[None],
-            2 * jnp.eye(len(unit), dtype=unit.dtype)[None],
-        )
+        stand_in = 2 * jnp.eye(len(unit), dtype=unit.dtype)[None]
+        cov = cov / jnp.outer(unit, unit)[None]
+        cov = jnp.where(jnp.outer(varies, varies)[None], cov, stand_in)
         cov, whitening, log_det, low = jax.vmap(_floored)(cov)
         log_det += jnp.where(varies, 2 * jnp.log(unit), -math.log(2)).sum()
         cov = cov * jnp.outer(unit * scale, unit * scale)[None]

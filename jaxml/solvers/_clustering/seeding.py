@@ -67,9 +67,8 @@ def _inverse_cdf(mass: jax.Array, level: jax.Array) -> tuple[jax.Array, jax.Arra
     """The entry that holds a quantile of the mass, and the quantile within that entry."""
     running = jnp.cumsum(mass)
     target = level * running[-1]
-    index = jnp.argmax(
-        jnp.where((mass > 0) & (running - mass <= target), jnp.arange(len(mass)), -1)
-    )
+    reached = (mass > 0) & (running - mass <= target)
+    index = jnp.argmax(jnp.where(reached, jnp.arange(len(mass)), -1))
     return index, jnp.clip(1 - (running[index] - target) / mass[index], 0, 1)
 
 

@@ -92,8 +92,7 @@ def _moved(params: Coefficients, scaling: Scaling, step: Array) -> Coefficients:
 def _on_kinks(scaled: ScaledPenalty, params: Coefficients) -> tuple[Coefficients, Array]:
     """Ties the coefficients on the penalty's kinks to them, as a small change leaves them there.
 
-    Returns:
-        The parameters, and which coefficients those are, shape `(columns, outputs)`.
+    With the parameters comes a mask of those coefficients, shape `(columns, outputs)`.
     """
     coef = params.coef.reshape(len(params.coef), params.intercept.size)
     if scaled.smooth:

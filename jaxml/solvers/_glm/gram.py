@@ -8,7 +8,7 @@ import jax
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, cond, loop_map, namespace, vmap
-from jaxml._math.subsets import Factors
+from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml.penalties._blocks import QuadraticBlocks
@@ -31,7 +31,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         cross, squares = statistics.sums.cross[:, 1:], statistics.sums.squares[:, 1:, None]
         level = xp.sqrt(squares / statistics.total)
         scales = Scales(statistics.total, statistics.column, xp.ones_like(squares), level)
-        diagonal, factors = gram.diagonal(cross.shape), Factors()
+        diagonal, factors = gram.diagonal(cross.shape), CholeskyCache()
 
         means = cross[..., :1] / statistics.total
         first = prepend_intercept(means, xp.zeros_like(cross[..., 1:])) * free
@@ -47,16 +47,14 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
             theta = quadratic.minimize(problem, penalty, aim)
             return xp.where(xp.isfinite(theta), theta, 0), memory, (theta, penalty)
 
-        def penalty_of(index: Array) -> ScaledPenalty:
-            return ScaledPenalty.of(models[index], statistics.unit)
-
         def violation(fit: tuple[Array, Array, ScaledPenalty]) -> Array:
             theta, slope, penalty = fit
             gradient = slope + penalty.gradient(theta)
             return penalty.violation(theta, gradient, penalty.rates(diagonal))
 
         work = (gram.matrices.size, first.shape[-1]) if shared.model.penalty.smooth else None
-        theta, penalties = along_path(problems, penalty_of, of_model, first, None, work=work)
+        scaled = partial(ScaledPenalty.of, unit=statistics.unit)
+        theta, penalties = along_path(problems, scaled, of_model, first, None, work=work)
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         tolerance = jax.tree.map(lambda a: a[None], scales).kkt_tolerance(theta, residual)

@@ -23,9 +23,8 @@ _MARGIN = 1e3
 def repays_a_hessian(design: Design) -> bool:
     """Whether factorising a Hessian costs less than the products with the design that it saves."""
     n, d = design.shape
-    return design.can_be_dense or (
-        d <= _LARGEST_SPARSE and d**3 <= _PRODUCTS_SAVED * n * design.per_row
-    )
+    repays = d <= _LARGEST_SPARSE and d**3 <= _PRODUCTS_SAVED * n * design.per_row
+    return design.can_be_dense or repays
 
 
 def first_curvature(objective: LinearObjective) -> Array:
@@ -49,15 +48,15 @@ def resolves_blocks(objective: LinearObjective) -> Array:
     return linalg.is_positive_definite(form + xp.diag(margin))
 
 
-def anchored(hessian: Hessians, family: Family, live: Array) -> Hessians:
+def anchored(hessian: Hessians, objective: LinearObjective, live: Array | None = None) -> Hessians:
     """Gives a shift of all the `live` outputs a typical curvature, where the loss has none.
 
     A whole Hessian is then regular, and its steps sum to 0 over the outputs.
     """
-    xp, outputs = namespace(hessian), family.outputs
-    if not family.shift_invariant or len(hessian.matrices) > 1:
+    xp, outputs = namespace(hessian), objective.family.outputs
+    if not objective.family.shift_invariant or len(hessian.matrices) > 1:
         return hessian
-    p = hessian.matrices.shape[-1] // outputs
+    p, live = hessian.matrices.shape[-1] // outputs, objective.live if live is None else live
     blocks = hessian.matrices.reshape(outputs, p, outputs, p)
     share = live.astype(blocks.dtype) / live.sum(dtype=blocks.dtype)
     shift = xp.outer(share, share)[:, None, :, None] * xp.einsum("kikj->ij", blocks)[None, :, None]

@@ -75,9 +75,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
             along = xp.vecdot(gradient, design[:, None]) / slack[:, None]
             # A row of high leverage magnifies what is left of the gradient.
             violation = abs(gradient) / slack[:, None, None] ** 0.5
-            optimal, exact = (
-                check_optimality(violation, a, basis.live[None, None]) for a in (tolerance, strict)
-            )
+            optimal = check_optimality(violation, tolerance, basis.live[None, None])
+            exact = check_optimality(violation, strict, basis.live[None, None])
             step = gradient + along[..., None] * weighted[:, None]
             exact = exact | (optimal & fits.optimal & (fits.steps > 20))
             return _Fits(fits.c - step, optimal, exact, fits.steps + 1)

@@ -43,14 +43,14 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         statistics = shared.statistics(layer, members)
         rows, weights = shared.distinct(layer, members)
         passes = Passes(shared, statistics, rows, weights)
-        starts = warm_start.solve(shared, statistics, rows)
-        chex.assert_shape(starts.theta, (count, 1, outputs, p))
+        starts, matrices = warm_start.solve(shared, statistics, rows)
+        chex.assert_shape(starts, (count, 1, outputs, p))
         penalties = vmap(passes.penalty, indices)
-        models = Models(xp.asarray(indices), penalties.ridge, penalties.blocks, starts.matrices)
+        models = Models(xp.asarray(indices), penalties.ridge, penalties.blocks, matrices)
         if shared.model.penalty.smooth:
-            theta, steps, solved = _quasi_newton(passes, starts.theta, models, start_per_fold)
+            theta, steps, solved = _quasi_newton(passes, starts, models, start_per_fold)
         else:
-            theta, steps, solved = proximal.descend(passes, starts.theta * passes.free, models)
+            theta, steps, solved = proximal.descend(passes, starts * passes.free, models)
         if smooth and len(members) > 1:
             solved &= _well_preconditioned(passes, penalties.ridge)
         if not problems.confined:

@@ -107,9 +107,8 @@ def minimize(
         if not family.least_squares:
             going = (step.status == int(Status.STEP_LIMIT)) & (size < np.inf)
             length = cond(going & (size > _SHORT * family.convex), searched, lambda: length)
-        failure = status_of(
-            (~(size < np.inf), Status.DIVERGED), (length <= _SHORTEST, Status.STALLED)
-        )
+        diverged, stalled = ~(size < np.inf), length <= _SHORTEST
+        failure = status_of((diverged, Status.DIVERGED), (stalled, Status.STALLED))
         status = xp.where(failure == int(Status.STEP_LIMIT), step.status, failure)
         theta = xp.where(length == 1, step.theta, theta + length * change)
         return State(theta, z + length * step.move, state.steps + 1, status, step.memory)

@@ -62,7 +62,7 @@ def minimize(
 ) -> tuple[State, Preconditioner]:
     """Preconditioned Newton-CG, over the coefficients of standardised columns."""
     family, rows, penalty, free = objective[:4]
-    xp, (blocks, m, _), live = namespace(start), kept.matrices.shape, objective.live
+    xp, (blocks, m, _) = namespace(start), kept.matrices.shape
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
     patience = 2 + (rows.design.per_row * m // start.shape[-1]) // _PER_PRODUCT + 30 * by_output
     ridge = xp.broadcast_to(penalty.ridge, free.shape)
@@ -71,12 +71,11 @@ def minimize(
         return Hessians(matrices).plus(penalty.blocks.dense()).inverses(ridge, free)
 
     def propose(point: Evaluation, memory: _Memory) -> Proposal:
+        def anew() -> Array:
+            return anchored(point.curvature.hessian(rows, by_output), objective).matrices
+
         stale = memory.kept.products > patience
-        matrices = cond(
-            stale,
-            lambda: anchored(point.curvature.hessian(rows, by_output), family, live).matrices,
-            lambda: memory.kept.matrices,
-        )
+        matrices = cond(stale, anew, lambda: memory.kept.matrices)
         first = memory.reach == np.inf
         inverse = cond(stale | first, lambda: inverses(matrices), lambda: memory.inverses)
         share = 1e-8 if family.least_squares else xp.clip(memory.reach, 1e-3, 0.1)

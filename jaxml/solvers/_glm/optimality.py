@@ -93,7 +93,7 @@ def last_step(
     """
     xp, rows = namespace(gradient), objective.rows
     live = xp.ones(objective.family.outputs, bool)
-    hessian = anchored(objective.hessian(curvature), objective.family, live)
+    hessian = anchored(objective.hessian(curvature), objective, live)
     # Taking the floor from the diagonal fails the solve if the Hessian is below it.
     floor = _HESSIAN_FLOOR[gradient.dtype.itemsize] * hessian.diagonal(gradient.shape)
     step = -hessian.solve(-floor, gradient, objective.free)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxml._math.arrays import Array, Flag, is_launch_bound, namespace, scan
+from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._programs import lanes
 from jaxml.solvers._glm.problem import Problems
@@ -14,7 +15,7 @@ from jaxml.solvers._glm.problem import Problems
 
 def along_path(
     problems: Problems,
-    penalty_of: Callable[[Array], ScaledPenalty],
+    scaled: Callable[[PenalizedLoss], ScaledPenalty],
     solve: Callable[[Array, ScaledPenalty, Array, Any], tuple[Array, Any, Any]],
     first: Array,
     memory: Any,
@@ -24,17 +25,18 @@ def along_path(
     """Solves every model, and returns their results in the models' own order.
 
     Args:
-        solve: Takes a model's index and penalty, a start and the memory, beginning with `first`
-            and `memory`. Gives the coefficients from which to go on, the new memory and a result.
+        solve: Takes a model's index and `scaled` penalty, a start and the memory, beginning
+            with `first` and `memory`. Gives the next start, the new memory and a result.
         wanted: The models that `solve` does not skip. The others come last.
         work: If all can as well begin at `first`, the numbers in a step for one model, and the
             products that each is in.
     """
-    count = problems.models.size
+    models, count = problems.models, problems.models.size
     if work and is_launch_bound(count * work[0], work[1]):
-        each = problems.models.indices
-        return lanes.side_by_side(lambda i: solve(i, penalty_of(i), first, memory)[2], each, count)
-    xp, smooth = namespace(first), problems.models.stacked.penalty.smooth
+        return lanes.side_by_side(
+            lambda i: solve(i, scaled(models[i]), first, memory)[2], models.indices, count
+        )
+    xp, smooth = namespace(first), models.stacked.penalty.smooth
     strengths = problems.strengths()
     order = xp.argsort(xp.where(wanted, -strengths, np.inf), stable=True)
     # Least squares with an L1 penalty is piecewise linear in it. A ridge acts on a log scale.
@@ -44,7 +46,7 @@ def along_path(
 
     def advance(carry: tuple[Array, Array, Any], item: tuple[Array, Array]) -> Any:
         (last, before, memory), (index, ratio) = carry, item
-        penalty, start = penalty_of(index), last + ratio * (last - before)
+        penalty, start = scaled(models[index]), last + ratio * (last - before)
         if penalty.unscaled.piecewise_linear:
             face = penalty.face(last, xp.zeros_like(last))
             start = xp.minimum(xp.maximum(start, face.low), face.high)

@@ -23,7 +23,6 @@ class Problems:
     """Each model on each fold's training rows.
 
     Attributes:
-        data: Its `x` is a `Design`.
         folds: Each trains on all the rows that it does not hold out.
         unconfined: The most terms of any model that nothing but the data keeps finite.
     """

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math.arrays import Array, Numeric, cond, fori_loop, namespace, while_loop
-from jaxml._math.subsets import Factors
+from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml.penalties._blocks import QuadraticBlocks
@@ -43,12 +43,12 @@ class Quadratic(NamedTuple):
     origin: Array
     gradient: Array
     free: Array
-    factors: Factors | None = None
+    factors: CholeskyCache | None = None
 
     @staticmethod
     def of(hessian: Hessians, origin: Array, gradient: Array, free: Array) -> "Quadratic":
-        diagonal = hessian.diagonal(origin.shape)
-        return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free, Factors())
+        diagonal, factors = hessian.diagonal(origin.shape), CholeskyCache()
+        return Quadratic(hessian.times, diagonal, hessian, origin, gradient, free, factors)
 
     def plus(self, blocks: QuadraticBlocks) -> "Quadratic":
         """With a penalty's blocks as part of the Hessian."""
@@ -130,10 +130,9 @@ class _Solver:
         gradient = point.gradient + face.slope
         step = -hessian.solve(self.ridge, gradient, moving, self.problem.factors)
         # Where rounding has left no Cholesky factor, a step down the gradient still gains.
+        lost, size = xp.isnan(step), step[0].size
         step = cond(
-            xp.isnan(step).any(),
-            lambda: xp.where(xp.isnan(step), -gradient * self.rates / step[0].size, step),
-            lambda: step,
+            lost.any(), lambda: xp.where(lost, -gradient * self.rates / size, step), lambda: step
         )
         ahead = theta + step
         inside = xp.minimum(xp.maximum(ahead, face.low), face.high)
@@ -167,7 +166,7 @@ class _Solver:
         assert hessian is not None and majorant is not None
         ridge, moving = majorant[0], self.free & ~majorant[1] & point.unsolved
         gradient = point.gradient + ridge * point.theta
-        step = -hessian.solve(self.ridge + ridge, gradient, moving, Factors())
+        step = -hessian.solve(self.ridge + ridge, gradient, moving, CholeskyCache())
         step = xp.where(xp.isfinite(step), step, 0)
         return self.examined(point.theta + step, point.gradient + self.times(step), point.steps + 1)
 

@@ -113,24 +113,18 @@ def descend(method: Method, start: Array, first: Examined, wanted: Array, fixed:
         if rough:
             size = dot(change, flat(precondition(shaped(change), fixed)))
             scale = xp.where(bends, 1 / size, scale)
-        state = _State(
-            Iterates(xp.where(accept, theta + step, theta), steps + state.going, solved),
-            state.going,
-            xp.where(accept, new, old),
-            state.direction,
-            xp.where(accept, 1, state.length / 4),
-            put(state.moves, np.s_[:, :, slot], move),
-            put(state.changes, np.s_[:, :, slot], change),
-            inverse,
-            scale,
-        )
+        iterates = Iterates(xp.where(accept, theta + step, theta), steps + state.going, solved)
+        gradient, length = xp.where(accept, new, old), xp.where(accept, 1, state.length / 4)
+        moves = put(state.moves, np.s_[:, :, slot], move)
+        changes = put(state.changes, np.s_[:, :, slot], change)
+        state = state._replace(iterates=iterates, gradient=gradient, length=length)
+        state = state._replace(moves=moves, changes=changes, inverse=inverse, scale=scale)
         return conclude(state, optimal & accept[..., 0], fixed)
 
     theta, ones = flat(start), xp.ones((*wanted.shape, 1), start.dtype)
     iterates = Iterates(theta, xp.ones(wanted.shape, "int32"), xp.zeros_like(wanted))
-    pairs, inverse = (
-        xp.zeros((*wanted.shape, _MEMORY, m), theta.dtype) for m in (theta.shape[2], _MEMORY)
-    )
+    pairs = xp.zeros((*wanted.shape, _MEMORY, theta.shape[2]), theta.dtype)
+    inverse = xp.zeros((*wanted.shape, _MEMORY, _MEMORY), theta.dtype)
     state = _State(iterates, wanted, flat(first[0]), theta, ones, pairs, pairs, inverse, ones)
     state = conclude(state, first[1], fixed)
     last = while_any(lambda state: state.going.any(axis=1), advance, state, fixed).iterates

@@ -85,7 +85,7 @@ def _leads_to_proof(objective: LinearObjective, guess: Array, tie: Array) -> Arr
     move = rows.times(guess)
     z = rows.offset[None] + _FAR * _normalised(objective, move)
     curvature = Curvature.at(family, rows, z)
-    hessian = anchored(curvature.hessian(rows), family, objective.live)
+    hessian = anchored(curvature.hessian(rows), objective)
     product = curvature.product(rows)
 
     def project(_: Array, guess: Array) -> Array:
@@ -114,7 +114,7 @@ def is_separated(objective: LinearObjective, theta: Array, hessian: Hessians, ti
     def advance(flat: Array, state: _Search) -> _Search:
         z = objective.predictor(state.theta)
         gradient = rows.transpose_times(rows.weight[None, None] * family.slope(z, rows.y[None]))
-        whole = anchored(Curvature.at(family, rows, z).hessian(rows), family, objective.live)
+        whole = anchored(Curvature.at(family, rows, z).hessian(rows), objective)
         along = Hessians(axes.T[None] @ whole.matrices @ axes[None])
         step = along.solve(_jitter(along), (gradient.ravel() @ axes)[None, None], flat[None, None])
         step = -(axes @ step.ravel()).reshape(theta.shape)

@@ -27,7 +27,7 @@ from jaxml._math.arrays import (
     vmap,
 )
 from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
-from jaxml._math.subsets import Factors
+from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.elimination import Elimination, Levels
 from jaxml._objective.hessians import BLOCK_FLOATS, Hessians, on_free
 from jaxml._objective.linear import to_user
@@ -200,7 +200,7 @@ class SharedDesign:
         """What `ties.least_norm` needs to move the fits of the `tied` folds."""
         free = statistics.free & tied[:, None, None]
         norm = statistics.total * statistics.spread[:, None] ** 2
-        return ties.Geometry(Hessians(statistics.sums.gram), free, norm, curvature, Factors())
+        return ties.Geometry(Hessians(statistics.sums.gram), free, norm, curvature, CholeskyCache())
 
     def results(self, theta: Array, statistics: FoldStatistics, steps: Array) -> FitResults:
         """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""

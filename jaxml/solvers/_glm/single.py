@@ -14,19 +14,21 @@ from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, Flag, Numeric, cond, loop_map, namespace, widest
-from jaxml._math.subsets import Factors
+from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.linear import LinearObjective, to_user
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import frozen, static, take
-from jaxml.solvers._glm import newton_cg, separation, ties, truncated, whitened, working_set
-from jaxml.solvers._glm.hessians import (
-    first_curvature,
-    repays_a_hessian,
-    resolves_blocks,
-    without_shift,
+from jaxml.solvers._glm import (
+    hessians,
+    newton_cg,
+    separation,
+    ties,
+    truncated,
+    whitened,
+    working_set,
 )
 from jaxml.solvers._glm.newton import State
 from jaxml.solvers._glm.newton_cg import Preconditioner
@@ -51,9 +53,9 @@ class Fold:
 
     Attributes:
         rows: The first intercepts are in their offsets or, for least squares, taken from `y`.
-        total: What the weights added up to.
+        total: The sum of the weights as they were given.
         level: The first intercepts.
-        dtype: That of the data as they were given, and so of the results.
+        dtype: The float type of the data as they were given, and so of the results.
     """
 
     rows: Rows
@@ -99,19 +101,16 @@ class Fold:
         xp, family, scaling = namespace(theta), model.family, self.scaling
         settled = self.is_settled(model)
         theta, status = xp.where(settled, 0, theta), xp.where(settled, 0, status)
-        level = without_shift(theta[..., :1], family, xp.isfinite(self.level))
+        level = hessians.without_shift(theta[..., :1], family, xp.isfinite(self.level))
         level = level + self.level.reshape(*[1] * (theta.ndim - 2), -1, 1)
         theta = xp.concatenate([level, theta[..., 1:]], axis=-1)
         params = to_user(theta, scaling.center, scaling.factor, family.shape)
         limit = Status.CLASS_ABSENT if family.kind.startswith("logit") else Status.NO_OPTIMUM
         broken = ~xp.isfinite(theta[..., 1:]).all(axis=(-2, -1))
         broken |= xp.isnan(level).any(axis=(-2, -1))
-        for holds, code in (
-            (deficiency > 0, Status.RANK_DEFICIENT),
-            (xp.isinf(self.level).any(), limit),
-            (broken, Status.DIVERGED),
-        ):
-            status = xp.maximum(status, int(code) * holds)
+        status = xp.maximum(status, int(Status.RANK_DEFICIENT) * (deficiency > 0))
+        status = xp.maximum(status, int(limit) * xp.isinf(self.level).any())
+        status = xp.maximum(status, int(Status.DIVERGED) * broken)
         rank = xp.broadcast_to(model.intercept + scaling.varies.sum() - deficiency, status.shape)
         params = jax.tree.map(lambda leaf: leaf.astype(self.dtype), params)
         return FitResults(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
@@ -141,7 +140,7 @@ def _factorising(
         objective, curvature = train.objective(model), xp.ones_like(train.total)
         family, rows = objective.family, objective.rows
         if not family.least_squares:
-            curvature = first_curvature(objective).mean()
+            curvature = hessians.first_curvature(objective).mean()
             curvature = xp.where(train.is_settled(model), 1, curvature)
         penalty = train.penalty(model, curvature)
         ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)
@@ -186,11 +185,9 @@ def solve_qr(problems: Problems, fold: Array, wanted: Array) -> FitResults:
 
 
 def _refined(data: Data, train: Fold, basis: Basis, c: Array) -> Array:
-    theta = c @ basis.to_theta.T
-    residual = train.rows.y - train.rows._replace(design=Dense(train.rows.design.dense())).times(
-        theta
-    )
-    downhill = descent_direction(data.x.dense(), train.scaling, train.rows.weight, residual.T)
+    theta, rows = c @ basis.to_theta.T, train.rows._replace(design=Dense(train.rows.design.dense()))
+    residual = rows.y - rows.times(theta)
+    downhill = descent_direction(data.x.dense(), train.scaling, rows.weight, residual.T)
     return theta + (downhill @ basis.to_theta - c @ basis.ridge) @ basis.to_theta.T
 
 
@@ -198,7 +195,7 @@ def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models' path by Newton-CG. One that this does not suit is `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     train = Fold.of(problems, widened(problems.training(fold)))
-    design, small = train.rows.design, repays_a_hessian(problems.design)
+    design, small = train.rows.design, hessians.repays_a_hessian(problems.design)
     linear = first.family.least_squares and not small
     gram = design.gram_product(train.rows.weight) if linear else None
 
@@ -213,7 +210,7 @@ def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
             last = cond(weak.any(), lambda: truncated.confirmed(objective, end, weak), lambda: end)
             return last.theta, last.status, last.steps, None
 
-        suits = (weak.sum() <= FEW_TERMS * (not small)) & resolves_blocks(objective)
+        suits = (weak.sum() <= FEW_TERMS * (not small)) & hessians.resolves_blocks(objective)
         return cond(suits, fit, lambda: (start, xp.int32(Status.STALLED), xp.int32(0), kept))
 
     kept = Preconditioner.blank(first.family, train.rows) if small else None
@@ -268,13 +265,12 @@ def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResult
 def _tie_breaker(problems: Problems, train: Fold) -> Callable[[LinearObjective, State], Array]:
     """Ties end as they do on the shared routes, since held-out rows may decide a fit's route."""
     design, model = problems.design, problems.models.stacked
-    shared = design.shape[1] < working_set.LARGEST_HESSIAN and (
-        repays_a_hessian(design) or not problems.confined
-    )
+    shared = hessians.repays_a_hessian(design) or not problems.confined
+    shared &= design.shape[1] < working_set.LARGEST_HESSIAN
     if not (shared and model.penalty.piecewise_linear):
         return lambda objective, last: last.theta
     xp, rows, scaling = namespace(train), train.rows, train.scaling
-    gram, factors = rows.design.gram(rows.weight), Factors()
+    gram, factors = rows.design.gram(rows.weight), CholeskyCache()
     norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
     free = prepend_intercept(model.intercept, scaling.varies)
     unique = ties.is_unique(design.factors, model.penalty, gram, free, 0)
@@ -305,8 +301,5 @@ def _walk(
         )
         return xp.where(status == 0, theta, 0), memory, (theta[0], status, steps)
 
-    def penalty_of(index: Array) -> ScaledPenalty:
-        return train.penalty(problems.models[index])
-
-    theta, status, steps = along_path(problems, penalty_of, of_model, zeros, memory, wanted)
+    theta, status, steps = along_path(problems, train.penalty, of_model, zeros, memory, wanted)
     return train.results(first, theta, status, steps, 0), theta

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.factors import Factors, references
-from jaxml._math import linalg, subsets
+from jaxml._math import linalg
 from jaxml._math.arrays import Array, Numeric, cond, fori_loop, namespace
+from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians, on_free
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml.penalties._blocks import QuadraticBlocks
@@ -39,7 +40,7 @@ class Geometry(NamedTuple):
     free: Array
     norm: Array
     curvature: Array
-    factors: subsets.Factors
+    factors: CholeskyCache
 
 
 def is_unique(
@@ -64,12 +65,11 @@ def least_norm(
 ) -> tuple[Array, Array]:
     """The optimum of least norm, given any other and the `tolerance` of its gradient.
 
-    Returns:
-        The coefficients, and true. Where columns are only nearly collinear, `theta` and false.
+    Where the columns are only nearly collinear, it gives `theta` and a second result of false.
     """
     xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], penalty.blocks.dense()
     gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
-    factors = geometry.factors if form is None else subsets.Factors()
+    factors = geometry.factors if form is None else CholeskyCache()
     # A coefficient on a kink is part of a tie if a slope within the tolerance would lift it off.
     low = penalty.face(theta, gradient + 3 * tolerance).low
     high = penalty.face(theta, gradient - 3 * tolerance).high

@@ -11,7 +11,8 @@ from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
 from jaxml._math.arrays import Array, added, cond, namespace, on_largest
 from jaxml._objective.linear import Evaluation, LinearObjective
-from jaxml.solvers._glm import conjugate_gradients, newton
+from jaxml.solvers._glm import newton
+from jaxml.solvers._glm.conjugate_gradients import newton_step
 from jaxml.solvers._glm.newton import Proposal, State
 from jaxml.solvers._glm.optimality import Scales, check_optimality, last_step
 from jaxml.solvers._glm.problem import FEW_TERMS
@@ -32,10 +33,9 @@ def minimize(
     """
     xp, rows, penalty, free = namespace(start), objective.rows, objective.penalty, objective.free
 
-    def hessian_at(point: Evaluation) -> Callable[[Array], Array]:
-        if gram is None:
-            return objective.hessian_product(point.curvature)
-        return lambda vectors: gram(vectors[0].T).T[None] + penalty.gradient(vectors)
+    def by_gram(vectors: Array) -> Array:
+        assert gram is not None
+        return gram(vectors[0].T).T[None] + penalty.gradient(vectors)
 
     def propose(point: Evaluation, diagonal: Array) -> Proposal:
         tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
@@ -47,9 +47,8 @@ def minimize(
             scale = 1 / (diagonal + penalty.ridge + penalty.blocks.diagonal()[None, None] + ~free)
             excess = xp.where(free, xp.abs(point.gradient) / tolerance, 0).max()
             share = xp.maximum(_AIM / excess, _FORCING * (gram is None))
-            step = conjugate_gradients.newton_step(
-                objective, point.gradient, hessian_at(point), lambda vectors: vectors * scale, share
-            ).step
+            product = objective.hessian_product(point.curvature) if gram is None else by_gram
+            step = newton_step(objective, point.gradient, product, lambda v: v * scale, share).step
             return step, rows.times(step)
 
         step, move = cond(optimal, lambda: (xp.zeros_like(start), xp.zeros_like(point.z)), solved)

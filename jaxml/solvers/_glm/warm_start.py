@@ -1,5 +1,6 @@
 """Each model's rough solution on all the rows, with its Hessian: where the folds set out from."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +33,6 @@ _STALE = 0.25
 _SHORT_ROW = 40
 
 
-class WarmStart(NamedTuple):
-    """Working coefficients `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`."""
-
-    theta: Array
-    matrices: Array
-
-
 class _Cache(NamedTuple):
     """The last Hessian, and the rows' curvatures that gave it, over the sum of those."""
 
@@ -57,8 +51,11 @@ def _typical(statistics: FoldStatistics) -> FoldStatistics:
     return statistics._replace(total=total, free=free, column=column, unit=unit)
 
 
-def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmStart:
-    """Newton's method along the path, with the total weight and the columns of a typical fold."""
+def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> tuple[Array, Array]:
+    """Newton's method along the path, with the total weight and the columns of a typical fold.
+
+    Gives coefficients `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`.
+    """
     problems, model, typical = shared.problems, shared.model, _typical(statistics)
     xp, outputs, (n, p) = namespace(problems), model.family.outputs, rows.design.shape
     rows = rows._replace(weight=rows.weight * (typical.total[0, 0, 0] / rows.weight.sum()))
@@ -73,8 +70,7 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmS
         profile = weighted / mass
 
         def anew() -> _Cache:
-            hessian = curvature.hessian(rows, by_output)
-            hessian = anchored(hessian, objective.family, objective.live)
+            hessian = anchored(curvature.hessian(rows, by_output), objective)
             return _Cache(profile, hessian.matrices / mass, mass)
 
         fresh = abs(profile - cache.profile).sum() < _STALE * (rows.design.per_row > _SHORT_ROW)
@@ -101,12 +97,10 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> WarmS
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
         last = newton.minimize(objective, propose, start, cache, limit)
         theta = xp.where(last.status <= int(Status.STEP_LIMIT), last.theta, baseline)
-        return theta, last.memory, WarmStart(theta, last.memory.mass * last.memory.matrices)
-
-    def penalty_of(index: Array) -> ScaledPenalty:
-        return ScaledPenalty.of(problems.models[index], typical.unit)
+        return theta, last.memory, (theta, last.memory.mass * last.memory.matrices)
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
     work = (n * outputs * p, shape[-1]) if model.penalty.smooth else None
-    return along_path(problems, penalty_of, of_model, baseline, blank, work=work)
+    scaled = partial(ScaledPenalty.of, unit=typical.unit)
+    return along_path(problems, scaled, of_model, baseline, blank, work=work)

@@ -169,12 +169,12 @@ def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whi
         stretch = xp.where(live, 1 / singular, 0)[None]
         to_theta = directions * stretch
         whitened = Dense(design @ to_theta)
-        root = xp.vstack([root[:, None] * to_theta, axes.root @ along * stretch])
+        # Columns that are held at 0 have coordinates too, which need some curvature.
+        root = xp.where(free[:, None], root[:, None] * to_theta, whole)
+        root = xp.vstack([root, axes.root @ along * stretch])
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         fitted = xp.where(live[None], factor[:, p:].T @ left[: len(factor)], 0)
-        # Columns that are held at 0 have coordinates too, which need some curvature.
-        held = xp.where(free[:, None], 0, whole)
-        return Basis(whitened, to_theta, root.T @ root + held.T @ held, live, (~live).sum(), fitted)
+        return Basis(whitened, to_theta, root.T @ root, live, (~live).sum(), fitted)
 
     return basis
 

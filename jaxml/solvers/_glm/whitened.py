@@ -1,5 +1,6 @@
 """Newton's method for one fit with a ridge or no penalty, in whitened coordinates."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -67,13 +68,12 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
     if family.least_squares:
         return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
 
+    def along(axes: Array) -> tuple[Design, Array]:
+        return basis.design.transformed(axes), axes.T @ basis.ridge @ axes
+
     def run(state: _Run) -> _Run:
         axes, first = state.axes, state.restarts == 0
-        design, ridge = cond(
-            first,
-            lambda: (basis.design, basis.ridge),
-            lambda: (basis.design.transformed(axes), axes.T @ basis.ridge @ axes),
-        )
+        design, ridge = cond(first, lambda: (basis.design, basis.ridge), lambda: along(axes))
         objective = objective_in(design, ridge)
         last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
         curvature = Curvature.at(family, objective.rows, last.z)
@@ -118,7 +118,7 @@ def _hessian(objective: LinearObjective, curvature: Curvature) -> Hessians:
     family, rows = objective.family, objective.rows
     if family.least_squares:
         return Hessians(rows.design.gram(rows.weight)[None]).plus(objective.penalty.matrix())
-    return anchored(objective.hessian(curvature), family, objective.live)
+    return anchored(objective.hessian(curvature), objective)
 
 
 def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> State:
@@ -149,10 +149,8 @@ def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> Stat
         outcomes = [(optimal & newton.is_last(reach, last_reach), Status.CONVERGED)]
         if tie is not None:
             flat = (-(point.gradient * step).sum() < eps**0.5 * (step**2).sum()) & (tie > 0)
-            endless = cond(
-                flat, lambda: separation.falls_for_ever(objective, move, tie), lambda: flat
-            )
-            outcomes.insert(0, (endless, Status.NO_OPTIMUM))
+            proof = partial(separation.falls_for_ever, objective, move, tie)
+            outcomes.insert(0, (cond(flat, proof, lambda: flat), Status.NO_OPTIMUM))
         return Proposal(point.theta + step, move, newton.status_of(*outcomes), reach)
 
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)
