@@ -124,11 +124,7 @@ class Concentration(Extra):
 
 @frozen
 class Overdispersed(Profiled):
-    """Counts of variance `mean + mean**2 / concentration`.
-
-    Attributes:
-        window: The least and the greatest logarithm of the concentration, or None for any.
-    """
+    """A negative binomial whose log-concentration is fitted, between any `window`'s two ends."""
 
     name, kind, loss_name = "negative_binomial", "log_mean", Poisson.loss_name
     support, outcome = NOT_NEGATIVE, "count"

@@ -46,11 +46,12 @@ class Group(Penalty):
 
     def norms(self, coef: Array) -> Array:
         """The norm of each term's group, shape `(terms, 1, fits)`, with a derivative of 0 at 0."""
-        xp, squares = namespace(self, coef), self._totals(coef**2)
+        xp = namespace(self, coef)
+        squares = self._by_group(segment_sum, (coef**2).sum(axis=1, keepdims=True))
         return xp.where(squares > 0, xp.sqrt(xp.where(squares > 0, squares, 1)), 0)
 
     def value(self, coef: Array) -> Array:
-        terms = self._totals(namespace(self, coef).ones_like(coef[:, :1, :1]))
+        terms = self._by_group(segment_sum, namespace(self, coef).ones_like(coef[:, :1, :1]))
         return (by_column(self.thresholds) / terms * self.norms(coef)).sum(axis=(0, 1))
 
     def prox(self, coef: Array, step: Array | float) -> Array:
@@ -81,9 +82,6 @@ class Group(Penalty):
         if not other.separable:
             return super().after(other)
         return (InTurn if isinstance(other, L1) else _Bisected)(other, self)
-
-    def _totals(self, values: Array) -> Array:
-        return self._by_group(segment_sum, values.sum(axis=1, keepdims=True))
 
     def _by_group(self, reduce: Callable[[Array, Array, int], Array], values: Array) -> Array:
         assert self.ids is not None

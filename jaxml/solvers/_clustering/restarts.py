@@ -19,7 +19,6 @@ class Run(NamedTuple):
         state: Whatever it needs for the next step.
         cost: The objective over the total weight.
         gain: What the last step achieved, without units.
-        steps: How many it has taken.
         history: The cost before each step, then NaN. Its length is the limit on steps.
     """
 

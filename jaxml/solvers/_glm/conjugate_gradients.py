@@ -36,21 +36,18 @@ def newton_step(
     def projected(vectors: Array) -> Array:
         return without_shift(vectors, objective.family, live) * objective.free
 
-    def precondition(residual: Array) -> Array:
-        return projected(approximate_inverse(residual))
-
     def advance(state: _State) -> _State:
         change = hessian_product(state.direction) * objective.free
         length = state.size / xp.vdot(state.direction, change)
         residual = state.residual - length * change
-        scaled = precondition(residual)
+        scaled = projected(approximate_inverse(residual))
         size = xp.vdot(residual, scaled)
         step = state.step + length * state.direction
         direction = scaled + size / state.size * state.direction
         return _State(step, residual, direction, size, state.products + 1)
 
     vector = -projected(gradient)
-    scaled = precondition(vector)
+    scaled = projected(approximate_inverse(vector))
     size = xp.vdot(vector, scaled)
     first = _State(scaled * 0, vector, scaled, size, xp.int32(0))
     aim = share**2 * size

@@ -128,10 +128,8 @@ def _minimize(
         violation = penalty.violation(ahead, reached, penalty.rates(hessian.diagonal(theta.shape)))
         optimal = check_optimality(violation, scales.kkt_tolerance(ahead, squares), free)[0]
         now = gap(parts, slacks)
-        status = status_of(
-            ((now <= least) & optimal & (length > 0.9), Status.CONVERGED),
-            (~xp.isfinite(now), Status.DIVERGED),
-        )
+        done = (now <= least) & optimal & (length > 0.9)
+        status = status_of((done, Status.CONVERGED), (~xp.isfinite(now), Status.DIVERGED))
         theta = theta + length * (ahead - theta)
         return _State(theta, parts, slacks, ahead, state.steps + 1, status)
 

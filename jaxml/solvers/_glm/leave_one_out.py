@@ -40,7 +40,7 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         return odds * (1 - values**2 * (1 + first.intercept * odds))
 
     values = whole.rows.design.dense()[:, 1:]
-    scaled = values.any(axis=0) & ~whole.scaling.levels
+    scaled = xp.any(values, axis=0) & ~whole.scaling.levels
     change = xp.where(scaled[None], variance_change(values), 0)
     spread = xp.sqrt(share @ targets**2)[None]
     left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))

@@ -65,10 +65,9 @@ def minimize(
     xp, (blocks, m, _) = namespace(start), kept.matrices.shape
     by_output, eps = _by_output(family, start.shape[-1]), float(np.finfo(start.dtype).eps)
     patience = 2 + (rows.design.per_row * m // start.shape[-1]) // _PER_PRODUCT + 30 * by_output
-    ridge = xp.broadcast_to(penalty.ridge, free.shape)
 
     def inverses(matrices: Array) -> Array:
-        return Hessians(matrices).plus(penalty.blocks.dense()).inverses(ridge, free)
+        return Hessians(matrices).plus(penalty.blocks.dense()).inverses(penalty.ridge, free)
 
     def propose(point: Evaluation, memory: _Memory) -> Proposal:
         def anew() -> Array:

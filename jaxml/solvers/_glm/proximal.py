@@ -25,7 +25,6 @@ class _State(NamedTuple):
     Attributes:
         gradient: Of the smooth terms at the coefficients, as their last step foresaw it.
         tolerance: The violation that the optimality check allows.
-        step: The last step.
         matrices: Each fit's estimate of its loss's Hessian.
     """
 
