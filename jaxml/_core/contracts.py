@@ -46,6 +46,10 @@ class Model(abc.ABC):
         """Whether the user chose that width. It then holds for an `x` of integers too."""
         return False
 
+    def needs_float64(self) -> bool:
+        """Whether float32 would round away something of the model's own."""
+        return False
+
     def learns(self, inputs: Inputs) -> bool:
         """Whether `bind` learns from the training rows, so that each fold needs its own."""
         return False

@@ -23,6 +23,7 @@ class PenalizedLoss:
     """A family and a penalty. The objective is `loss + gain * penalty(stretch * coef)`.
 
     Attributes:
+        widened: Whether the columns hold no more than float32's digits, in float64.
         stretch: None for 1. A solver sets it when it measures the loss in other units.
         gain: None for 1, or set with `stretch`.
     """
@@ -31,6 +32,7 @@ class PenalizedLoss:
     penalty: Penalty
     standardize: bool = static()
     intercept: bool = static()
+    widened: bool = static(default=False)
     stretch: Array | None = None
     gain: Array | None = None
 

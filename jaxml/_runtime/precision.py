@@ -23,11 +23,13 @@ class Precision(NamedTuple):
 
     Attributes:
         beyond_jax: Whether it runs in float64 for a caller whose JAX arrays cannot hold that.
+        widened: Whether it runs in float64 on features that were rounded to float32.
     """
 
     dtype: np.dtype
     numpy: bool
     beyond_jax: bool = False
+    widened: bool = False
 
     def cast(self, tree: T) -> T:
         """Gives every float leaf this dtype."""
@@ -93,7 +95,7 @@ def _width(leaves: list[Any], float32: Callable[[], bool], float64: bool) -> Ite
     if float64 and can_widen():
         beyond_jax = not (numpy or jax.enable_x64.value)
         with jax.enable_x64(True):
-            yield Precision(np.dtype("float64"), numpy, beyond_jax)
+            yield Precision(np.dtype("float64"), numpy, beyond_jax, narrow)
     elif narrow or (not widths and (numpy or jax.enable_x64.value) and float32()):
         yield Precision(np.dtype("float32"), numpy)
     elif numpy:

@@ -73,9 +73,10 @@ def fit(
     earlier = init if isinstance(init, Fit) else None
     init = _going_on.start_of(init)
     float32 = functools.partial(all_in_float32, [model], init)
+    rows = x, y, weight, offset, labelled
     with (
         devices.using(mesh, devices.ROWS, x),
-        _training.reading(x, y, weight, offset, labelled, float32, groups=groups) as inputs,
+        _training.reading(*rows, float32, models=[model], groups=groups) as inputs,
     ):
         return _fit(model, inputs, init, key, groups, earlier)
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.contracts import Solution, Work
+from jaxml._core.contracts import Model, Solution, Work
 from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
@@ -29,7 +29,7 @@ from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import can_widen, precision_for, to_device
 from jaxml._runtime.rounding import is_out_of_range
 from jaxml._runtime.trees import host, is_float, take
-from jaxml.models._groups import CandidateBatch
+from jaxml.models._groups import Candidate, CandidateBatch, any_needs_float64
 
 # The fits times the numbers in the data, at which the host takes about as long as compiling does.
 _REPAYS_COMPILING = 1.5e11
@@ -44,13 +44,14 @@ def reading(
     labelled: Any = None,
     float32: Callable[[], bool] = bool,
     float64: bool = False,
+    models: Sequence[Model | Candidate] = (),
     **others: Any,
 ) -> Iterator[Inputs]:
     """Reads a call's data, inside the precision that they call for, and onto the current mesh.
 
-    That is the precision of `x`, unless float32 would lose another argument's digits. `float32` and
-    `float64` are as for `precision_for`. `others` are the call's further arguments with one entry
-    per row, of which only the order is checked.
+    That is the precision of `x`, unless float32 would lose digits of those or of the `models`.
+    `float32` and `float64` are as for `precision_for`. `others` are the call's further arguments
+    with one entry per row, of which only the order is checked.
     """
     x, y, weight, offset, labelled = (
         placement.untyped(a) if isinstance(a, jax.Array | tuple | dict) else a
@@ -68,7 +69,8 @@ def reading(
             precision_for(floats, float32, float64 or is_out_of_range(weight))
         )
         inputs = read_inputs(precision, *given, **fields)
-        if precision.dtype == np.float32 and can_widen() and inputs.needs_float64():
+        may_widen = precision.dtype == np.float32 and can_widen()
+        if may_widen and (inputs.needs_float64() or any_needs_float64(models)):
             precision = stack.enter_context(precision_for(floats, float64=True))
             inputs = read_inputs(precision, *given, **fields)
         if precision.beyond_jax and (y is not None or weight is not None):

@@ -54,6 +54,11 @@ def all_in_float32(models: Sequence[Model | Candidate], init: Any = None) -> boo
     return all(made(model).has_float32_params(init) for model in models)
 
 
+def any_needs_float64(models: Sequence[Model | Candidate]) -> bool:
+    """Whether float32 would round away something of some model's own."""
+    return any(made(model).needs_float64() for model in models)
+
+
 def any_learns(models: Sequence[Model | Candidate], inputs: Inputs) -> bool:
     """Whether the models must be bound afresh for each fold."""
     return any(made(model).learns(inputs) for model in models)

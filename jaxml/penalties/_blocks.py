@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, put
+from jaxml._math.arrays import Array, namespace, put, stop_gradient
 from jaxml._runtime.trees import frozen, static
 
 
@@ -17,6 +17,14 @@ class QuadraticBlock:
     def index(self) -> np.ndarray:
         """The terms as an array."""
         return np.array(self.terms, np.int32)
+
+    def survives(self, dtype: type | np.dtype) -> Array:
+        """Whether each eigenvalue is 0, or is known to three digits in floats of this width."""
+        xp, matrix = namespace(self), stop_gradient(self.matrix)
+        norm = xp.sqrt(xp.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
+        values = xp.linalg.eigvalsh(matrix / xp.outer(norm, norm))
+        zero = values <= 4 * np.finfo(matrix.dtype).eps * values[-1]
+        return (zero | (values > 1e3 * np.finfo(dtype).eps * values[-1])).all()
 
 
 @frozen

@@ -85,7 +85,7 @@ def cross_validate(
     with (
         devices.using(mesh, devices.FITS, x),
         _training.reading(
-            *rows, lambda: all_in_float32(models), folds=folds, groups=groups
+            *rows, lambda: all_in_float32(models), models=models, folds=folds, groups=groups
         ) as inputs,
         bars.bar(progress),
     ):

@@ -123,7 +123,8 @@ def coefficient_path(
     if grid is None:
         grid = {"l1": l1_grid(make_model, x, y, weight=weight, offset=offset, labelled=labelled)}
     axes = Grid.of(grid)
-    with _training.reading(x, y, weight, offset, labelled) as inputs:
+    models = candidates(make_model, axes)
+    with _training.reading(x, y, weight, offset, labelled, models=models) as inputs:
         axes = resolved(axes, make_model, inputs)
         batches = _bind_linear(candidates(make_model, axes), inputs)
         folds, keys = Folds.everything(inputs.n), _training.seed_keys(None, 1, batches)

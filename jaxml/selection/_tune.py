@@ -40,6 +40,9 @@ class Tuned(Model):
     def has_float32_params(self, init: Any = None) -> bool:
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
+    def needs_float64(self) -> bool:
+        return _groups.any_needs_float64(candidates(self.make, self.grid))
+
     def learns(self, inputs: Inputs) -> bool:
         drawn = bool(self.grid.auto) or self.start is not None or depends_on_rows(self._folds)
         # A fit that is kept must know which levels its own training rows had.

@@ -1,5 +1,6 @@
 """Fits that could settle in the wrong place: they reach the optimum, or say that they failed."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -104,6 +105,42 @@ def test_a_direction_that_neither_rows_nor_form_determine(terms, order, dtype):
     fit = jm.fit(models.linear(penalty=penalties.quadratic(form)), x.astype(dtype), y)
     assert fit.status == Status.RANK_DEFICIENT and abs(fit.params.coef).max() < 3
     assert_allclose(jm.predict(fit, x), x @ np.linalg.solve(x.T @ x + form, x.T @ y), atol=1e-5)
+
+
+def test_a_widened_call_knows_how_its_columns_were_rounded():
+    rng = np.random.default_rng(5)
+    x = (rng.normal(size=(200, 2)) @ [[1, 0, 1], [0, 1, 1]]).astype("float32")
+    y = x[:, 0] + rng.normal(size=200)
+    plain, widened = (jm.fit(models.linear(), x, y + level) for level in (0, 1.7e9))
+    assert widened.status == plain.status == Status.RANK_DEFICIENT
+    assert_allclose(widened.params.coef, plain.params.coef, atol=1e-4)
+    assert np.isnan(jm.laplace(widened, x, y + 1.7e9).se.coef).all()
+    for fold in jm.cross_validate(models.linear(), x, y + 1.7e9, np.arange(200) % 2).status:
+        assert fold == Status.RANK_DEFICIENT
+
+
+def long_smooth(strength):
+    bends = np.diff(np.eye(120), 2, axis=0)
+    return models.linear(penalty=penalties.quadratic(strength * bends.T @ bends))
+
+
+def test_float32_rows_do_not_round_a_long_form():
+    rng, grid = np.random.default_rng(4), {"strength": [1.37e7]}
+    u, folds = rng.random(600), np.arange(600) % 3
+    x = np.maximum(0, 1 - abs(120 * u[:, None] - np.arange(1, 121))).astype("float32")
+    y, model = np.sin(6 * u) + rng.normal(size=600), long_smooth(1.37e7)
+    design, root = np.c_[x, np.ones(600)], 1.37e7**0.5 * np.diff(np.eye(120, 121), 2, axis=0)
+    coef = np.linalg.lstsq(np.r_[design, root], np.r_[y, np.zeros(118)])[0][:-1]
+    for params in [
+        jm.fit(model, x, y).params,
+        jm.fit(jm.tune(long_smooth, folds, grid=grid), x, y).params,
+        jm.coefficient_path(long_smooth, x, y, grid=grid),
+    ]:
+        assert_allclose(params.coef.ravel(), coef, atol=1e-5)
+    narrow, wide = (jm.cross_validate(model, a, y, folds).mean for a in (x, x.astype(float)))
+    assert_allclose(narrow["loss"], wide["loss"], 1e-9)
+    status = jax.jit(lambda strength: jm.fit(long_smooth(strength), x, y).solution.status)
+    assert [status(1.37), status(1.37e7)] == [Status.CONVERGED, Status.STALLED]
 
 
 def test_a_stiff_penalty_on_a_design_too_large_to_be_dense():

@@ -21,6 +21,7 @@ from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array
 from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime.copies import copied
+from jaxml._runtime.rounding import is_wide
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.families import Family
@@ -33,6 +34,7 @@ from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._bounds import by_term
 from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
+from jaxml.penalties._quadratic import QuadraticForm
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.preprocessing._kept import kept_steps
 from jaxml.solvers._glm.concentration import BestConcentration
@@ -76,6 +78,11 @@ class GLM(Model):
         sized = getattr(self.penalty, "counts_levels", False) and inputs.has_labels
         return balanced or sized or any(step.learns for step in self.steps)
 
+    def needs_float64(self) -> bool:
+        parts = self.penalty.parts if self.penalty else ()
+        blocks = (part.blocks()[0] for part in parts if isinstance(part, QuadraticForm))
+        return any(is_wide(block.matrix) and not block.survives(np.float32) for block in blocks)
+
     def going_on(self, earlier: Predictor, params: Any) -> Model:
         return dataclasses.replace(self, steps=kept_steps(self.steps, earlier))
 
@@ -106,7 +113,9 @@ class GLM(Model):
         penalty = penalty if l1 is None else penalty + L1(kept.per_term(l1))
         penalty = penalty if user_penalty is None else penalty + user_penalty
         start = None if init is None else _start(init, inputs, x.shape[1], family)
-        linear = PenalizedLoss(family, penalty, self.standardize, self.intercept)
+        linear = PenalizedLoss(
+            family, penalty, self.standardize, self.intercept, inputs.precision.widened
+        )
         bound = BoundLinear(linear, _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
         if self.solver is not None:

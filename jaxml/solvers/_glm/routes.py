@@ -7,7 +7,7 @@ import chex
 import jax
 import numpy as np
 
-from jaxml._core.status import usable
+from jaxml._core.status import Status, usable
 from jaxml._data.folds import Blocks, Folds
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
@@ -83,6 +83,15 @@ def _is_iterative(problems: Problems) -> bool:
 
 def optima(problems: Problems, folds: Folds) -> FitResults:
     """Every fit, shape `(models, folds)`. `folds` are those of `problems`, on the host if known."""
+    if not problems.models.stacked.penalty.blocks():
+        return _routed(problems, folds, True)
+    resolved, exact = (flags[:, None] for flags in host(_resolve_blocks(problems)))
+    fits = _routed(problems, folds, resolved)
+    xp, wrong = namespace(fits, exact), usable(fits.status) & ~resolved & ~exact
+    return fits._replace(status=xp.where(wrong, np.int32(Status.STALLED), fits.status))
+
+
+def _routed(problems: Problems, folds: Folds, shareable: Array) -> FitResults:
     route, shape = shared_route(problems), (problems.models.size, len(folds))
     if route is None:
         return solve_rejected(problems, FitResults.blank(problems, shape), np.ones(shape, bool))
@@ -91,8 +100,7 @@ def optima(problems: Problems, folds: Folds) -> FitResults:
     with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
         fits, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, fits.status], shape)
-    if problems.models.stacked.penalty.blocks():
-        accepted = accepted & host(_resolve_blocks(problems))[:, None]
+    accepted = accepted & shareable
     if not is_traced(accepted) and accepted.all():
         return fits
     return solve_rejected(problems, fits, ~accepted)
@@ -188,11 +196,16 @@ def _without_kinks(problems: Problems) -> Array:
 
 
 @portable
-def _resolve_blocks(problems: Problems) -> Array:
-    """Which models have a quadratic form that is not too stiff for the shared routes."""
+def _resolve_blocks(problems: Problems) -> tuple[Array, Array]:
+    """Which models' forms are not too stiff for the shared routes, and which survive rounding."""
     whole = single.Fold.of(problems, problems.data.drop_zero_weight())
-    models = problems.models
-    return loop_map(lambda index: resolves_blocks(whole.objective(models[index])), models.indices)
+
+    def of_model(index: Array) -> tuple[Array, Array]:
+        model = problems.models[index]
+        flags = [block.survives(block.matrix.dtype) for block in model.penalty.blocks()]
+        return resolves_blocks(whole.objective(model)), namespace(flags).stack(flags).all()
+
+    return loop_map(of_model, problems.models.indices)
 
 
 def require_room(problems: Problems) -> None:

@@ -54,6 +54,7 @@ def whitener(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> 
     (n, p), y = rows.design.shape, rows.y if model.family.least_squares else rows.y[:0]
     method = _wide if p - 1 > n and not model.penalty.blocks() else _tall
     method = method if rows.design.can_be_dense else _from_gram
+    eps = float(np.finfo(np.float32).eps) if model.widened else eps
     return method(model, rows._replace(y=y.astype(rows.weight.dtype)), scaling, eps)
 
 
@@ -78,11 +79,12 @@ class _Axes(NamedTuple):
     errors: Array
 
     @staticmethod
-    def of(form: Array | None, free: Array, eps: float) -> "_Axes":
+    def of(model: PenalizedLoss, form: Array | None, free: Array) -> "_Axes":
         """For the `free` part of a form. A coordinate that it omits stays an axis."""
         xp, p = namespace(form, free), len(free)
         if form is None:
             return _Axes(None, xp.zeros((0, p), "float32"), xp.zeros(p, "float32"))
+        eps = float(np.finfo(model.penalty.blocks()[0].matrix.dtype).eps)
         used = free & (form.diagonal() > 0)
         norm = xp.sqrt(xp.where(used, form.diagonal(), 1))
         # Distinct negative eigenvalues keep the omitted coordinates apart, and first.
@@ -125,7 +127,7 @@ def _from_gram(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free, ridge = _free(model, scaling, kept), prepend_intercept(0, ridge)
-        axes = _Axes.of(form, free, eps)
+        axes = _Axes.of(model, form, free)
         matrix = gram * xp.outer(free, free) + xp.diag(xp.where(free, ridge, 1))
         norm = axes.sizes(xp.sqrt(matrix.diagonal()))
         if form is not None:
@@ -155,7 +157,7 @@ def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whi
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free = _free(model, scaling, kept)
-        root, axes = xp.sqrt(prepend_intercept(0, ridge)), _Axes.of(form, free, eps)
+        root, axes = xp.sqrt(prepend_intercept(0, ridge)), _Axes.of(model, form, free)
         stacked = xp.vstack([factor[:, :p] * free[None], xp.diag(xp.where(free, root, 1))])
         norm = axes.sizes(xp.linalg.norm(stacked, axis=0))
         stacked = xp.vstack([axes.turned(stacked), axes.root])
