@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from numpy.typing import ArrayLike
 
 from jaxml._core.display import Columns, Table, Tabular, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
@@ -211,8 +210,8 @@ class Laplace(Tabular):
         offset: Any = None,
         level: float = 0.95,
         observation: bool = False,
-        trials: ArrayLike | None = None,
-        weight: ArrayLike | None = None,
+        trials: Any = None,
+        weight: Any = None,
     ) -> Prediction:
         """What `jm.predict` gives for new rows, with a standard error and an interval.
 

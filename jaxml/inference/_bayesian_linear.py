@@ -106,7 +106,7 @@ class BayesianLinear(Tabular):
         return like(self.df, (lower, upper))
 
     def update(
-        self, x: Any, y: Any, *, weight: ArrayLike | None = None, weight_kind: str | None = None
+        self, x: Any, y: Any, *, weight: Any = None, weight_kind: str | None = None
     ) -> "BayesianLinear":
         """The posterior after more rows, which is that of all the rows at once.
 
@@ -121,12 +121,7 @@ class BayesianLinear(Tabular):
         return dataclasses.replace(posterior, columns=self.columns, weight_kinds=kinds)
 
     def predict(
-        self,
-        x: Any,
-        *,
-        level: float = 0.95,
-        observation: bool = False,
-        weight: ArrayLike | None = None,
+        self, x: Any, *, level: float = 0.95, observation: bool = False, weight: Any = None
     ) -> Prediction:
         """The mean of new rows, with an interval for it or, with `observation`, for a new `y`.
 
@@ -143,7 +138,7 @@ class BayesianLinear(Tabular):
             mean, se, lower, upper = inputs.deliver((mean, se, mean - width, mean + width))
         return Prediction(mean, se, lower, upper, float(level), observation)
 
-    def log_predictive(self, x: Any, y: Any, *, weight: ArrayLike | None = None) -> Array:
+    def log_predictive(self, x: Any, y: Any, *, weight: Any = None) -> Array:
         """The log-density of each new row's `y`, whose precision is `weight`, as in `predict`."""
         require_one_order(x=x, y=y, weight=weight)
         with self._reading(x, y) as inputs:
@@ -151,9 +146,7 @@ class BayesianLinear(Tabular):
             arrays = self._held(inputs), inputs.matrix, _targets(inputs), precision
             return inputs.deliver(host(_log_predictive(*to_device(arrays))))
 
-    def _reading(
-        self, x: Any, y: Any = None, weight: ArrayLike | None = None
-    ) -> AbstractContextManager[Inputs]:
+    def _reading(self, x: Any, y: Any = None, weight: Any = None) -> AbstractContextManager[Inputs]:
         x = tables.with_columns(x, self.columns)
         return _training.reading(x, y, weight, float64=in_float64(self.params))
 
@@ -268,7 +261,7 @@ def bayesian_linear(
     scale: ArrayLike | None = None,
     precision_prior: Any = None,
     intercept: bool = True,
-    weight: ArrayLike | None = None,
+    weight: Any = None,
     weight_kind: str | None = None,
 ) -> BayesianLinear:
     """The exact posterior of a linear regression with independent normal priors on `coef`.

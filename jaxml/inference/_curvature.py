@@ -89,12 +89,8 @@ class Soundness(NamedTuple, Generic[T]):
 class Expansion(NamedTuple):
     """The result of `expand`.
 
-    Attributes:
-        inverse: The inverse Hessian.
-        prior: The penalty's part in the Hessian.
-        scores: Each row's gradient, for sandwich errors.
-        leverages: Each row's leverage, for HC2 and HC3.
-        span: A linear model's span, if it may have a likelihood ratio test.
+    `inverse` is the inverse Hessian, and `prior` the penalty's Hessian. The rows' `scores` and
+    `leverages` are for sandwich errors, and the `span` for a likelihood ratio test.
     """
 
     estimates: Estimates
@@ -185,7 +181,8 @@ def expand(
     # A loss that is not known to be a likelihood has units of its own: a typical row's loss.
     row_loss = magnitude / n
     unit = row_loss if likelihood.noise in ("none", "unknown") else typical * scale.max() ** 2
-    sliding = _on_edge(inverse, objective, xp.minimum(unit, row_loss))
+    bounded = is_traced(constrained) or constrained.any()
+    sliding = _on_edge(inverse, objective, xp.minimum(unit, row_loss)) if bounded else False
     edge = xp.where(idle, xp.logical_not(unused), sliding)
     soundness: Soundness[Flag] = Soundness(
         same_data=~(abs(gap) > magnitude / 50 + abs(rounding)),

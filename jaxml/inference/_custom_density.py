@@ -12,7 +12,7 @@ from jaxml._objective.linear import RowGradients
 from jaxml._runtime.params import Parts
 from jaxml._runtime.trees import frozen, static
 from jaxml.inference._density import (
-    NO_INFORMATION,
+    NO_FISHER,
     Density,
     Derivatives,
     Likelihood,
@@ -116,6 +116,6 @@ class CustomDensity(Density[Parts]):
     def _at_mean(self, theta: Theta) -> "CustomDensity":
         """The density with each target at its fitted mean, where the Hessian is Fisher's."""
         if self.likelihood.noise != "normal":
-            raise ValueError(NO_INFORMATION)
+            raise ValueError(NO_FISHER)
         data = dataclasses.replace(self.data, y=self._outputs(theta))
         return dataclasses.replace(self, data=data)

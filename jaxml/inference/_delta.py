@@ -35,7 +35,7 @@ class Delta(NamedTuple):
 
     Attributes:
         z: The first stage's value.
-        spread: Its standard error.
+        spread: The standard error of `z`.
         se: The standard error of the mean.
         ends: The ends of the mean's interval, in either order.
         known: Where the data determine them.

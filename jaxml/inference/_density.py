@@ -22,11 +22,7 @@ from jaxml.inference._weights import observations, precisions
 Theta = Sequence[Array]
 P = TypeVar("P", bound=LinearParams | Parts)
 
-NO_LEVERAGES = (
-    "robust='HC2' and 'HC3' need the leverages of a linear model with one output and a plain "
-    "likelihood. Use 'HC1'."
-)
-NO_INFORMATION = (
+NO_FISHER = (
     "information='expected' needs a built-in family, one with an information method, or "
     "losses.squared_error as the loss. Use information='observed'."
 )
@@ -195,7 +191,10 @@ class Density(abc.ABC, Generic[P]):
 
     def leverages(self, curvature: Curvature | None, inverse: Array) -> Array:
         """The diagonal of the hat matrix for rows of weight 1, given the inverse Hessian."""
-        raise ValueError(NO_LEVERAGES)
+        raise ValueError(
+            "robust='HC2' and 'HC3' need the leverages of a linear model with one output and a "
+            "plain likelihood. Use 'HC1'."
+        )
 
     def span(self, curvature: Curvature | None, inverse: Array) -> Span | None:
         """A linear model's span, given the inverse Hessian of an unpenalised fit."""

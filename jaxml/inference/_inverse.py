@@ -84,8 +84,8 @@ def invert(
 ) -> Inverse:
     """Inverts a Hessian in the coordinates that are `live`, with derivatives of every order.
 
-    `point` is the mode, as nearly as a solver found it. `nullity` combinations of coordinates are
-    flat; with None, the eigenvalues tell how many. The `levels` are eliminated first.
+    `point` is the solver's estimate of the mode. `nullity` is the number of flat directions, or
+    None to count them from the eigenvalues. The `levels` are eliminated first.
     """
     xp, eps = namespace(objective), np.finfo(point.dtype).eps
     hessian = on_free(objective.hessian, xp.zeros_like(point), live)

@@ -78,14 +78,14 @@ def laplace(
     x: Any,
     y: Any = None,
     *,
-    weight: ArrayLike | None = None,
+    weight: Any = None,
     weight_kind: str | None = None,
     offset: Any = None,
     robust: bool | str = False,
     clusters: Any = None,
     scale: ArrayLike | None = None,
     information: str = "observed",
-    labelled: ArrayLike | None = None,
+    labelled: Any = None,
 ) -> Laplace:
     """The normal approximation at a fit: standard errors, intervals and evidence.
 
@@ -163,7 +163,8 @@ def laplace(
         presumed = getattr(bindings.model, "meaning", None) == "unknown" and scale is None
         presumed &= not (sandwich or isinstance(model, Distribution) or is_traced(arrays))
         expected, scored = information == "expected", "HC0" if presumed else sandwich
-        expansion = host(expand(*arrays, expected=expected, pearson=pearson, sandwich=scored))
+        expansion = expand(*arrays, expected=expected, pearson=pearson, sandwich=scored)
+        expansion = expansion if placed is host else host(expansion)
         estimates, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=estimates.df > 1e-3)

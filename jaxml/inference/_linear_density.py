@@ -18,15 +18,7 @@ from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._extra import ExtraDerivatives
 from jaxml.families._kinked import AtKink
-from jaxml.inference._density import (
-    NO_INFORMATION,
-    NO_LEVERAGES,
-    Density,
-    Derivatives,
-    Likelihood,
-    Theta,
-    raveled,
-)
+from jaxml.inference._density import NO_FISHER, Density, Derivatives, Likelihood, Theta, raveled
 from jaxml.inference._null_model import null_losses
 from jaxml.inference._span import Span, gram_inverse, span_of
 from jaxml.inference._weights import observations, precisions
@@ -64,6 +56,8 @@ class LinearDensity(Density[LinearParams]):
         objective: With the family's extra parameters fixed at those of `model.init`.
         present: False for each class of a softmax that has probability 0.
         bases: The rows that turn the coefficients' and the intercepts' coordinates into outputs.
+        order: The design's columns in the order of `theta`.
+        extra: The extra parameters, as one vector.
     """
 
     model: BoundLinear
@@ -72,6 +66,9 @@ class LinearDensity(Density[LinearParams]):
     objective: LinearObjective
     present: Array
     bases: tuple[Array, Array]
+    order: np.ndarray
+    extra: Array
+    has_intercept: bool = static()
     likelihood: Likelihood = static()
     levels: Levels = static(default=Levels())
 
@@ -85,10 +82,14 @@ class LinearDensity(Density[LinearParams]):
         if isinstance(family := objective.family, AtKink):
             count = observations(likelihood.weight_kind, data.weight).sum()
             objective = objective._replace(family=dataclasses.replace(family, count=count))
-        shape, present = model.family.shape, np.ones(model.family.outputs, bool)
-        zeros = (np.zeros(each, data.weight.dtype) for each in ((data.x.shape[1], *shape), shape))
-        start, bases = model.init or Coefficients(*zeros), _bases(model, present, data.weight.dtype)
-        return LinearDensity(model, data, start, objective, present, bases, likelihood)
+        shape, dtype, d = model.family.shape, data.weight.dtype, data.x.shape[1]
+        start = model.init or Coefficients(np.zeros((d, *shape), dtype), np.zeros(shape, dtype))
+        present = np.ones(model.family.outputs, bool)
+        intercept = linear.intercept and not model.family.extra.replaces_intercept
+        order = np.arange(1, 1 + d + intercept) % (1 + d)
+        extra = raveled([np.zeros(0, dtype), *start[2:]])
+        layout = present, _bases(model, present, dtype), order, extra, intercept
+        return LinearDensity(model, data, start, objective, *layout, likelihood)
 
     def at(self, params: LinearParams) -> "LinearDensity":
         xp, objective, present = namespace(self, params), self.objective, self.present
@@ -109,8 +110,10 @@ class LinearDensity(Density[LinearParams]):
             present = params.intercept != -np.inf
             offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
         objective = objective._replace(rows=rows._replace(offset=offset))
-        fields = objective, present, _bases(self.model, present, self.data.weight.dtype)
-        return LinearDensity(self.model, self.data, self.start, *fields, self.likelihood, levels)
+        bases = _bases(self.model, present, self.data.weight.dtype)
+        return dataclasses.replace(
+            self, objective=objective, present=present, bases=bases, levels=levels
+        )
 
     def params(self, theta: Theta) -> Coefficients:
         return self.objective.to_user(self._working(theta))
@@ -120,16 +123,16 @@ class LinearDensity(Density[LinearParams]):
         level = namespace(present, params).where(present, params.intercept, 0)
         working = self.objective.from_user(Coefficients(params.coef, level))[0].T
         slopes, levels = self.bases
-        theta = [working[1:] @ slopes.T, working[0] @ levels.T][: 1 + self._has_intercept]
+        theta = [working[1:] @ slopes.T, working[0] @ levels.T][: 1 + self.has_intercept]
         return theta + [np.zeros(a.size, a.dtype) for a in params[2:]]
 
     def jacobian(self, theta: Theta) -> Array:
         xp, factor, dtype = namespace(theta), self.scaling.factor, self.data.weight.dtype
-        coef = np.eye(len(factor), len(self._order), dtype=dtype) * factor[:, None]
-        level = np.eye(1, len(self._order), len(factor), dtype=dtype)
+        coef = np.eye(len(factor), len(self.order), dtype=dtype) * factor[:, None]
+        level = np.eye(1, len(self.order), len(factor), dtype=dtype)
         linear = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
         linear = linear if len(self.present) == 1 else xp.kron(linear, self.bases[0].T)
-        if not (k := self._extra.size):
+        if not (k := self.extra.size):
             return linear
         absorbed = self.model.family.extra.replaces_intercept * linear[-1:]
         linear = xp.concatenate([linear[:-1], linear[-1:] - absorbed, -absorbed.repeat(k, 0)])
@@ -137,7 +140,7 @@ class LinearDensity(Density[LinearParams]):
         return xp.hstack([linear, of_extra])
 
     def log_jacobian(self, theta: Theta) -> Array:
-        xp = namespace(self.scaling, self._extra)
+        xp = namespace(self.scaling, self.extra)
         logs = self.live(theta)[0] * xp.log(self.scaling.scale)[:, None]
         return xp.log(self._extra_units).sum() - logs.sum()
 
@@ -147,25 +150,25 @@ class LinearDensity(Density[LinearParams]):
 
     def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
         xp, objective, working = namespace(self, theta), self.objective, self._working(theta)
-        gradient = (self.bases[0] @ objective.gradient(working)[0]).T[self._order].ravel()
+        gradient = (self.bases[0] @ objective.gradient(working)[0]).T[self.order].ravel()
         # A kinked loss has a subgradient of 0 at its optimum.
         gradient = gradient * (self.likelihood.factor * (not objective.family.kinked))
         curvature, family = self._curvature(working, expected), self.model.family
         hessian = self._in_coordinates(objective.hessian(curvature))
         prior = self._in_coordinates(Hessians(objective.penalty.matrix()[None]))
-        if not (k := self._extra.size):
+        if not (k := self.extra.size):
             alike = family.outputs == 1 or family.least_squares
             is_gram = alike and not (family.couples_rows or family.kinked)
             return Derivatives(gradient, hessian, prior, curvature if is_gram else None)
         extra, weight = self._extra_derivatives(working), self.data.weight
-        mixed = objective.rows.transpose_times(weight[None] * extra.mixed)[:, self._order]
+        mixed = objective.rows.transpose_times(weight[None] * extra.mixed)[:, self.order]
         gradient = xp.append(gradient, extra.scores @ weight)
         hessian = xp.block([[hessian, mixed.T], [mixed, extra.hessian]])
         return Derivatives(gradient, hessian, xp.pad(prior, (0, k)))
 
     def scores(self, theta: Theta) -> RowGradients:
         working = self._working(theta)
-        scores = self.objective.row_gradients(working, self._order)
+        scores = self.objective.row_gradients(working, self.order)
         if scores.slopes is None:
             return scores
         slopes = self.likelihood.factor * self.bases[0] @ scores.slopes
@@ -209,7 +212,7 @@ class LinearDensity(Density[LinearParams]):
 
     def leverages(self, curvature: Curvature | None, inverse: Array) -> Array:
         if curvature is None:
-            raise ValueError(NO_LEVERAGES)
+            return super().leverages(curvature, inverse)
         return self.objective.leverages(curvature, self._by_column(inverse))
 
     def span(self, curvature: Curvature | None, inverse: Array) -> Span:
@@ -252,19 +255,19 @@ class LinearDensity(Density[LinearParams]):
 
     def live(self, theta: Theta) -> Theta:
         slopes, levels = ((basis * basis).sum(axis=1) > 0 for basis in self.bases)
-        linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self._has_intercept]
-        return [*linear, self._extra < np.inf][: len(theta)]
+        linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self.has_intercept]
+        return [*linear, self.extra < np.inf][: len(theta)]
 
     def nullity(self, rank: Array | None) -> Array | None:
         if rank is None:
             return None
         outputs = self.bases[1].any(axis=1).sum()
-        return (self._has_intercept + self.scaling.varies.sum() - rank) * outputs
+        return (self.has_intercept + self.scaling.varies.sum() - rank) * outputs
 
     def undetermined(self) -> Array:
         outputs = namespace(self.present).any(self.bases[1], axis=0)
         coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
-        return ~raveled([coef, outputs | (not self._has_intercept), self._extra < np.inf])
+        return ~raveled([coef, outputs | (not self.has_intercept), self.extra < np.inf])
 
     @property
     def constants(self) -> Array:
@@ -277,31 +280,16 @@ class LinearDensity(Density[LinearParams]):
         assert self.objective.scaling is not None
         return self.objective.scaling
 
-    @property
-    def _has_intercept(self) -> bool:
-        return self.model.linear.intercept and not self.model.family.extra.replaces_intercept
-
     def _by_column(self, inverse: Array) -> Array:
         """The first output's part of an inverse Hessian, for the design's `p` columns."""
         outputs, p = self.model.family.outputs, self.objective.rows.design.shape[1]
         first = self.likelihood.factor * inverse[::outputs, ::outputs]
-        return put(np.zeros((p, p), inverse.dtype), np.ix_(self._order, self._order), first)
-
-    @property
-    def _order(self) -> np.ndarray:
-        """The design's columns in the order of `theta`."""
-        p = self.objective.rows.design.shape[1]
-        return np.arange(1, p + self._has_intercept) % p
-
-    @property
-    def _extra(self) -> Array:
-        """The extra parameters, as one vector."""
-        return raveled([np.zeros(0, self.data.weight.dtype), *self.start[2:]])
+        return put(np.zeros((p, p), inverse.dtype), (self.order[:, None], self.order), first)
 
     @property
     def _extra_units(self) -> Array:
         """The extra parameters' derivatives in their coordinates."""
-        extra = self._extra
+        extra = self.extra
         return namespace(extra).where((extra < np.inf) & self.model.family.extra.positive, extra, 1)
 
     def _extra_derivatives(self, working: Array) -> ExtraDerivatives:
@@ -317,20 +305,20 @@ class LinearDensity(Density[LinearParams]):
             raise ValueError("This model has no information='expected'. Use 'observed'.")
         z = self.objective.predictor(working)[0]
         if (information := family.information(z, y)) is None:
-            raise ValueError(NO_INFORMATION)
+            raise ValueError(NO_FISHER)
         return Curvature(information, family.coupling(z, y), None)
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""
         matrices, basis = hessians.matrices, self.bases[0]
         size, outputs = basis.shape
-        p, terms = self.objective.rows.design.shape[1], len(self._order)
+        p, terms = self.objective.rows.design.shape[1], len(self.order)
         if matrices.shape[-1] == outputs * p:
             blocks = matrices.reshape(outputs, p, outputs, p).transpose(1, 3, 0, 2)
         else:
             same = np.eye(outputs, dtype=bool)[None, None]
             blocks = matrices.transpose(1, 2, 0)[..., None] * same
-        blocks = blocks.take(self._order, 0).take(self._order, 1)
+        blocks = blocks.take(self.order, 0).take(self.order, 1)
         if self.model.family.shift_invariant:
             blocks = basis[None, None] @ blocks @ basis.T[None, None]
         return self.likelihood.factor * blocks.swapaxes(1, 2).reshape(terms * size, terms * size)
@@ -338,6 +326,6 @@ class LinearDensity(Density[LinearParams]):
     def _working(self, theta: Theta) -> Array:
         """The objective's coefficients."""
         xp, (slopes, levels) = namespace(self.scaling, theta), self.bases
-        level = theta[1] @ levels if self._has_intercept else xp.zeros_like(levels[0])
+        level = theta[1] @ levels if self.has_intercept else xp.zeros_like(levels[0])
         coef = xp.where(self.scaling.varies[:, None], theta[0], 0) @ slopes
         return as_theta(Coefficients(coef, level))

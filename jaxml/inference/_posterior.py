@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Model, Predictor
@@ -296,12 +295,12 @@ def log_posterior(
     x: Any,
     y: Any = None,
     *,
-    weight: ArrayLike | None = None,
+    weight: Any = None,
     weight_kind: str | None = None,
     offset: Any = None,
     scale: Any = None,
     init: Any = None,
-    labelled: ArrayLike | None = None,
+    labelled: Any = None,
 ) -> Posterior:
     """The posterior of a model's parameters, as a density of unconstrained numbers.
 

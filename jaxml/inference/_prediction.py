@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxml import fitting
 from jaxml._core.display import Columns, Table, Tabular, crossed
@@ -68,8 +67,8 @@ class RowArguments(NamedTuple):
 
     x: Any
     offset: Any
-    trials: ArrayLike | None
-    weight: ArrayLike | None
+    trials: Any
+    weight: Any
 
 
 @np.errstate(all="ignore")

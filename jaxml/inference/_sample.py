@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxml import fitting, likelihoods
 from jaxml._core.contracts import Model
@@ -41,7 +40,7 @@ def fit_distribution(
     family: Callable[..., jax.Array],
     y: Any,
     *,
-    weight: ArrayLike | None = None,
+    weight: Any = None,
     log_prior: Callable[[Any], Any] | None = None,
     classes: Any = None,
     **fixed: Any,
