@@ -52,7 +52,7 @@ class NamedStrengths:
 
 @frozen
 class GLM(Model):
-    """Its hyperparameters are its leaves.
+    """A generalised linear model, whose leaves are its hyperparameters.
 
     Attributes:
         features: If a fit keeps it, what its steps and its encoding learnt. Its classes then have
@@ -125,13 +125,13 @@ class GLM(Model):
 
     @property
     def group_lasso(self) -> Group | None:
-        """Its group lasso, if it has one."""
+        """The group lasso among the penalties, if there is one."""
         parts = self.penalty.parts if self.penalty else ()
         return next((part for part in parts if isinstance(part, Group)), None)
 
     @property
     def group(self) -> Array | None:
-        """The strength of its group lasso."""
+        """The strength of the group lasso."""
         return None if self.group_lasso is None else self.group_lasso.strength
 
     def per_term(self, strength: Array) -> Array:
