@@ -124,6 +124,10 @@ class Family(abc.ABC):
         """If it is `kinked`, the loss's slopes where `z` is below `y`, and where it is above."""
         raise NotImplementedError(f"The {self.name} family is kinked, so it needs slopes.")
 
+    def fewest_rows(self) -> Array | float:
+        """If it is `kinked`, the observations that errors need, if more than its quantile's."""
+        return 0
+
     def information(self, z: Array, y: Array) -> Array | None:
         """The mean of `curvature` over the distribution of `y`, if that is known."""
         return None

@@ -56,13 +56,16 @@ class AtKink(Family):
         """Powell's estimate of its mean: an Epanechnikov kernel of Hall and Sheather's width."""
         xp, residual, tau = namespace(self, z, y), (y - z).ravel(), self.quantile
         probit, (below, above) = special_functions(self).ndtri, self.slopes()
-        span = xp.minimum(1, self.fewest_rows() / self.count) ** (1 / 3) * self._widest
+        span = xp.minimum(1, self._rows_for_span() / self.count) ** (1 / 3) * self._widest
         spread = self._residual_spread(residual, y.ravel())
         width = (spread * (probit(tau + span) - probit(tau - span))).astype(z.dtype)
         density = 0.75 * xp.maximum(1 - (residual / width) ** 2, 0) / width
         return ((above - below) * density).reshape(z.shape)
 
     def fewest_rows(self) -> Array:
+        return namespace(self).maximum(self._rows_for_span(), self.family.fewest_rows())
+
+    def _rows_for_span(self) -> Array:
         """With fewer, Hall and Sheather's span of quantiles would reach past 0 or 1."""
         score = special_functions(self).ndtri(self.quantile)
         density = namespace(self).exp(-(score**2)) / (2 * math.pi)

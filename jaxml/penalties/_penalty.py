@@ -285,6 +285,10 @@ class Sum(_Pair):
     def ridge(self) -> Array | float:
         return self.first.ridge() + self.second.ridge()
 
+    def form(self) -> Array | None:
+        forms = [form for part in self.parts if (form := part.form()) is not None]
+        return sum(forms[1:], forms[0]) if forms else None
+
     def blocks(self) -> tuple[QuadraticBlock, ...]:
         return self.first.blocks() + self.second.blocks()
 

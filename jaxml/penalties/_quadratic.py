@@ -10,7 +10,7 @@ from jaxml._input.domains import FINITE
 from jaxml._math.arrays import Array, Flag, namespace, stop_gradient
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static
-from jaxml.penalties._blocks import QuadraticBlock
+from jaxml.penalties._blocks import QuadraticBlock, QuadraticBlocks
 from jaxml.penalties._penalty import Smooth, places_of
 
 # The asymmetry, beside the largest entry, that rounding may have left.
@@ -26,6 +26,7 @@ class QuadraticForm(Smooth):
     Attributes:
         names: The columns whose terms the matrix is for, or None for all.
         terms: Once it is bound, those terms.
+        size: Once it is bound, how many terms there are in all.
         unit: If `standardized`, what the coefficients have been multiplied by.
     """
 
@@ -33,6 +34,7 @@ class QuadraticForm(Smooth):
     matrix: Array
     names: tuple[Any, ...] | None = static(default=None)
     terms: tuple[int, ...] = static(default=())
+    size: int = static(default=0)
     unit: Array | None = None
 
     @staticmethod
@@ -72,7 +74,7 @@ class QuadraticForm(Smooth):
                 f"matrix has {len(self.matrix)} rows, but needs one for each of {len(set(terms))} "
                 "terms. Each level of a categorical column is a term. Name its columns in columns=."
             )
-        return dataclasses.replace(self, terms=tuple(terms.tolist()))
+        return dataclasses.replace(self, terms=tuple(terms.tolist()), size=len(columns))
 
     def standardized(self, unit: Array) -> "QuadraticForm":
         return dataclasses.replace(self, unit=unit)
@@ -83,6 +85,9 @@ class QuadraticForm(Smooth):
 
     def confines(self) -> Flag:
         return np.False_  # Solvers see from the Hessian which directions it leaves free.
+
+    def form(self) -> Array | None:
+        return QuadraticBlocks(self.size, self.blocks()).dense() if self.terms else self.matrix
 
     def blocks(self) -> tuple[QuadraticBlock]:
         return (QuadraticBlock(self.terms, self.matrix),)

@@ -8,6 +8,7 @@ from scipy import optimize, special, stats
 from scipy.sparse import csr_array
 from sklearn.metrics import mean_tweedie_deviance
 
+from jaxml import penalties
 from jaxml._data.designs import Dense, Standardized
 from jaxml._data.factors import Factor
 from jaxml._data.sparse_designs import Categorical as CategoricalDesign
@@ -134,6 +135,12 @@ def test_a_penaltys_parts_follow_from_its_value(penalty, run):
 
     expected = [[f(column) for column in range(3)] for f in (nearest, lambda _: 0, log_density)]
     run(parts, (penalty, coef), expected, floor=1e-4)
+
+
+def test_a_sum_of_quadratic_blocks_has_the_whole_matrix_as_its_form():
+    pair = penalties.quadratic(np.array([[2.0, -1], [-1, 3]]), ["c", "a"])
+    bound = (L2(1.0) + pair + penalties.quadratic(np.eye(1), "a")).bind(list("abc"), np.ones(3))
+    assert_allclose(bound.form(), [[4, 0, -1], [0, 0, 0], [-1, 0, 2]])
 
 
 X = RNG.normal(size=(9, 5)) * (RNG.random((9, 5)) < [0.4, 1, 0.3, 0, 0.4])
