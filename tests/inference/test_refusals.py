@@ -76,6 +76,18 @@ def test_random_combinations_are_nested_until_one_cell_changes(seed, dtype):
         jm.likelihood_ratio(errors(model, few, y), larger)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nesting_does_not_depend_on_the_rows_curvatures(dtype):
+    counts = np.random.default_rng(1).poisson(np.exp(4 + 2 * X[:, 0]))
+    larger = errors(models.poisson(), X.astype(dtype), counts)
+    inside = X[:, :1] + X[:, 1:2]
+    nested = errors(models.poisson(), inside.astype(dtype), counts)
+    assert jm.likelihood_ratio(nested, larger).df == 2
+    apart = errors(models.poisson(), (inside + 0.2 * NOISE[:, None]).astype(dtype), counts)
+    with pytest.raises(ValueError, match="do not span"):
+        jm.likelihood_ratio(apart, larger)
+
+
 def test_an_intercept_is_a_column():
     smaller, bare = errors(models.poisson(), TABLE[["u"]]), models.poisson(intercept=False)
     assert jm.likelihood_ratio(smaller, errors(bare, TABLE)).df == 4
