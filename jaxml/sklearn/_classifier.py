@@ -10,6 +10,7 @@ from sklearn.utils.validation import assert_all_finite, column_or_1d
 
 from jaxml._input.labels import categories_of
 from jaxml._input.tables import read
+from jaxml._input.unboxing import comparable
 from jaxml._math.logits import log_softmax
 from jaxml._math.output import Output
 from jaxml.families._ordinal import Ordinal
@@ -19,7 +20,11 @@ from jaxml.sklearn._adapter import Adapter, row_weights
 
 def _labels(y: Any) -> np.ndarray:
     """scikit-learn would make floats of nullable or long integers, and cut enums' names short."""
-    return column_or_1d(y if y is None or isinstance(y, np.ndarray) else read("y", y), warn=True)
+    if y is None or (isinstance(y, np.ndarray) and y.dtype != object):
+        return column_or_1d(y, warn=True)
+    labels = column_or_1d(read("y", y), warn=True)
+    is_boxed_text = labels.dtype.kind == "U" and not isinstance(y, list | tuple)
+    return labels.astype(object) if is_boxed_text else labels
 
 
 def _numbered(labels: np.ndarray) -> np.ndarray:
@@ -99,7 +104,7 @@ class Classifier(ClassifierMixin, Adapter):
         """The accuracy. It takes the arguments of `fit`, and does not depend on `groups`."""
         predicted = self.predict(X, offset=offset)
         weight = row_weights(sample_weight, len(predicted))
-        labels = _labels(y)
+        labels, predicted = comparable(_labels(y)), comparable(predicted)
         if object in (labels.dtype, predicted.dtype):
             both = _numbered(np.concatenate([labels, predicted], dtype=object))
             labels, predicted = np.split(both, [len(labels)])

@@ -201,3 +201,13 @@ def test_labels_keep_their_digits_and_their_type(pair, dtype):
     assert repr(ours.classes_.tolist()) == repr(pair)
     assert ours.predict(X).tolist() == [pair[code] for code in plain.predict(X)]
     assert ours.score(X, labels) == plain.score(X, codes)
+
+
+def test_labels_that_are_objects():
+    text = np.array(["no", "yes"], object)[np.arange(len(X)) % 2]
+    estimator = Classifier(models.logistic).fit(X, pd.Series(text))
+    assert estimator.predict(X).dtype == object
+    with pytest.raises(ValueError, match="string and number"):
+        estimator.score(X, np.arange(len(X)) % 2)
+    with pytest.raises(ValueError, match="only text or only numbers"):
+        Classifier(models.logistic).fit(X, np.where(text == "no", 0, text))

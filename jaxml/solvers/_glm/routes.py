@@ -84,7 +84,7 @@ def _is_iterative(problems: Problems) -> bool:
 def optima(problems: Problems, folds: Folds) -> FitResults:
     """Every fit, shape `(models, folds)`. `folds` are those of `problems`, on the host if known."""
     if not problems.models.stacked.penalty.blocks():
-        return _routed(problems, folds, True)
+        return _routed(problems, folds, np.array(True))
     resolved, exact = (flags[:, None] for flags in host(_resolve_blocks(problems)))
     fits = _routed(problems, folds, resolved)
     xp, wrong = namespace(fits, exact), usable(fits.status) & ~resolved & ~exact
