@@ -32,6 +32,9 @@ _OVERHEAD = 150
 _LEVEL = "xla_backend_optimization_level"
 _CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
 
+with jax.core.eval_context():
+    _UNTRANSFORMED = get_opaque_trace_state()
+
 _nested = contextvars.ContextVar("nested", default=False)
 
 
@@ -47,9 +50,7 @@ _lock = threading.Lock()
 
 def transforming() -> bool:
     """Whether the caller is inside `jit`, `grad`, `vmap` or another transformation."""
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != get_opaque_trace_state()
+    return get_opaque_trace_state() != _UNTRANSFORMED
 
 
 def platform() -> str:

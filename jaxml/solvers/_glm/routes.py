@@ -145,6 +145,9 @@ def _replaced(
         size = at_once(len(order), problems.data) if count > 1 else 1
         new = in_chunks(_singly.compiled, to_device(shared), count, size)
 
+    if not is_traced(wanted) and wanted.all():
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), new)
+
     def merge(old: Array, new: Array) -> Array:
         mask = wanted[:, folds].reshape(len(old), count, *[1] * (old.ndim - 2))
         merged = namespace(mask, new).where(mask, new.swapaxes(0, 1), old[:, folds])

@@ -78,15 +78,17 @@ def least_norm(
     ridge = xp.where(ridge > small * norm, ridge, 0)
     damping = ridge + small * norm
 
+    noise = _NOISE * small * xp.sqrt(dot(theta, norm * theta))
+
     def toward_null(_: Array, part: Array) -> Array:
-        return gram.solve(damping, small * norm * part, free, factors)
+        tied = dot(part, norm * part) > noise**2
+        return gram.solve(damping, small * norm * part, free & tied, factors)
 
     def seen(move: Array) -> Array:
         return gram.times(move) + ridge * move
 
     # Each solve shrinks all but the part of the coefficients that the rows cannot see.
     null = fori_loop(0, 3, toward_null, theta)
-    noise = _NOISE * small * xp.sqrt(dot(theta, norm * theta))
     nearest = theta - xp.where((abs(null) * xp.sqrt(norm) > noise) | (norm == 0), null, 0)
     inside = xp.clip(nearest, low, high)
     blocked = (inside != nearest).any(axis=(1, 2), keepdims=True)
