@@ -169,7 +169,13 @@ class Inputs:
             return True
         parts = (a for a in jax.tree.leaves(self.features) if is_float(a))
         ratios = self._level_to_spread("y"), self._level_to_spread("offset")
-        return max(*ratios, *map(level_to_spread, parts)) >= WIDENS
+        if max(*ratios, *map(level_to_spread, parts)) >= WIDENS:
+            return True
+        # A part of the targets may have a level of its own, as timestamps beside zeros do.
+        clusters = (
+            level_to_spread(a, self.weight, share=1 / 8) for a in jax.tree.leaves(self.raw_y)
+        )
+        return max(clusters, default=0) >= REFUSES
 
     def require_digits(self, name: Literal["y", "offset"]) -> None:
         """Raises if a call that had to stay in float32 would round an argument's spread away."""

@@ -12,7 +12,8 @@ from jaxml._runtime.trees import host, is_plain
 WIDENS, REFUSES = 2.0**12, 2.0**17
 # Numbers whose sums and ratios neither overflow nor underflow in float32.
 _RANGE = 1e-25, 1e25
-_SAMPLED = 256
+# Where the sampled rows lie. Steps of the golden ratio follow no period that a table has.
+_PLACES = np.arange(256) * (5**0.5 - 1) / 2 % 1
 
 
 def is_wide(array: Any) -> bool:
@@ -30,8 +31,10 @@ def is_out_of_range(array: Any) -> bool:
     return bool(0 < largest < _RANGE[0] or largest > _RANGE[1])
 
 
-def level_to_spread(values: Any, weight: Any = None, less: Any = None, floor: float = 0) -> float:
-    """The largest ratio of size to range, over any three quarters of a column's distinct values.
+def level_to_spread(
+    values: Any, weight: Any = None, less: Any = None, floor: float = 0, share: float = 0.75
+) -> float:
+    """The largest ratio of size to range, over any run of a column's distinct values.
 
     So neither outliers nor ties hide a tight cluster. It reads a sample of the rows.
 
@@ -40,12 +43,13 @@ def level_to_spread(values: Any, weight: Any = None, less: Any = None, floor: fl
         weight: Rows of weight 0 are left out.
         less: An offset to subtract first, if it has an entry for each value.
         floor: The least range. If it is 0, values that are all the same have ratio 0.
+        share: How many of the distinct values a run holds.
     """
     if not is_wide(values) or not values.size or not values.ndim:
         return 0.0
     counted = weight is not None and not is_traced(weight)
     rows = np.flatnonzero(host(weight)) if counted else np.arange(len(values))
-    rows = rows[:: 1 + len(rows) // _SAMPLED]
+    rows = rows[(_PLACES * len(rows)).astype(int)] if len(rows) > len(_PLACES) else rows
 
     def columns(array: Any) -> np.ndarray:
         return np.asarray(host(array)[rows], float).reshape(len(rows), -1).T
@@ -54,17 +58,17 @@ def level_to_spread(values: Any, weight: Any = None, less: Any = None, floor: fl
     if hasattr(less, "size") and not is_traced(less) and less.size == values.size:
         offset = columns(less)
         sample, least_size = sample - offset, np.median(abs(offset), axis=1, keepdims=True)
-    low, high = _spans(sample)
+    low, high = _spans(sample, share)
     size, spread = np.maximum(abs(low), least_size), np.maximum(high - low, floor)
     real = spread > 1e-14 * size  # A narrower range is float64's own rounding.
     return float(np.max(size[real] / spread[real], initial=0))
 
 
-def _spans(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The ends of each run of three quarters of the distinct values along the last axis, or NaN."""
+def _spans(sample: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """The ends of each run of a share of the distinct values along the last axis, or NaN."""
     ordered = np.sort(np.where(np.isfinite(sample), sample, np.nan))
     ordered[:, 1:][np.diff(ordered) == 0] = np.nan
     ordered.sort()
-    steps = 3 * (ordered == ordered).sum(axis=1, keepdims=True) // 4
-    starts = np.arange((ordered.shape[1] + 3) // 4)[None]
+    steps = (share * (ordered == ordered).sum(axis=1, keepdims=True)).astype(int)
+    starts = np.arange(ordered.shape[1] - int(share * ordered.shape[1]))[None]
     return ordered[:, : starts.size], np.take_along_axis(ordered, starts + steps, axis=1)

@@ -73,6 +73,14 @@ def test_scores_and_errors_keep_the_digits_of_y(model):
     assert_allclose(results(NARROW, EPOCH + SIGNAL), results(np.float64(NARROW), SIGNAL), 1e-4)
 
 
+def test_a_level_that_half_the_targets_have_costs_no_digits():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=400), np.arange(400) % 2].astype("float32")
+    y = x @ [3, 1.7e9] + rng.normal(size=400)
+    wanted = np.linalg.lstsq(np.c_[x, np.ones(400)], y)[0][0]
+    assert_allclose(jm.fit(models.linear(), x, y).params.coef[0], wanted, 1e-4)
+
+
 def test_placeholders_and_other_targets_hide_no_level():
     weight = np.arange(60) % 6 == 0
     y = np.c_[SIGNAL, np.where(weight, EPOCH + SIGNAL, 1e9 * SIGNAL)]
