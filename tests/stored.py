@@ -1,7 +1,7 @@
 """One small fit of each kind that can be saved.
 
 `python tests/stored.py FOLDER` saves them all, with what they predict and print. The files in
-`tests/saving/version_1` came from that, on the oldest supported JAX, and must never change.
+`tests/saving/version_*` came from that, on the oldest supported JAX, and must never change.
 """
 
 import json

@@ -47,11 +47,10 @@ def test_a_new_process_predicts_the_same_bits_and_prints_the_same_table(tmp_path
     assert json.loads(done.stdout or "null") == expected, done.stderr.decode()
 
 
-def test_the_files_of_version_1_open():
-    expected, found = (
-        json.loads((VERSION_1 / "expected.json").read_text()),
-        stored.load_all(VERSION_1),
-    )
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_files_of_each_version_open(version):
+    folder = Path(__file__).with_name(f"version_{version}")
+    expected, found = json.loads((folder / "expected.json").read_text()), stored.load_all(folder)
     assert found.pop("cross_validation") == expected.pop("cross_validation")
     for name, old in expected.items():
         assert found[name]["printed"] == old["printed"]
