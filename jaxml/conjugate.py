@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxml import priors
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs, column
+from jaxml._data.reading import per_row
 from jaxml._input import tables
 from jaxml._input.domains import FINITE, NONNEGATIVE, POSITIVE
 from jaxml._math.arrays import Array, namespace, segment_sum, special_functions
@@ -20,7 +21,7 @@ from jaxml._math.quantiles import root
 from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, host, static
-from jaxml.inference._conjugate import Conjugate, per_row
+from jaxml.inference._conjugate import Conjugate
 from jaxml.inference._weights import observations, precisions
 
 __all__ = ["Beta", "Dirichlet", "Gamma", "Normal", "beta", "dirichlet", "gamma", "normal"]

@@ -4,11 +4,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxml._data.inputs import Inputs, column
 from jaxml._input import tables
 from jaxml._input.columns import class_order, column_order
+from jaxml._input.domains import Domain
 from jaxml._input.indexes import RowLabels
+from jaxml._math.arrays import Array
 from jaxml._runtime.trees import host
 
 
@@ -46,6 +49,16 @@ def shaped(name: str, value: Any, shape: tuple[int, ...], inputs: Inputs) -> Any
     if shape not in (array.shape, (*array.shape, 1)):
         raise ValueError(f"{name} must have shape {shape}, but it has shape {array.shape}.")
     return array.reshape(shape)
+
+
+def per_row(name: str, given: ArrayLike, domain: Domain, inputs: Inputs) -> Array:
+    """An argument that is one number or one for each row, as shape `(n,)`."""
+    inputs.require_in_order(**{name: given})
+    value = inputs.floats(host(tables.numbers(name, given)))
+    if value.ndim and len(value := column(name, value)) not in (1, inputs.n):
+        raise ValueError(f"{name} has {len(value)} rows but the data have {inputs.n}.")
+    inputs.require(domain.contains(value), name, value, domain.rule)
+    return value * np.ones(inputs.n, value.dtype)
 
 
 def trials_of(trials: Any, index: RowLabels | None, inputs: Inputs) -> Any:

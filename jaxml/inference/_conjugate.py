@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxml._core.display import Table, Tabular
-from jaxml._data.inputs import Inputs, column
+from jaxml._data.inputs import Inputs
 from jaxml._data.read_inputs import read_inputs
 from jaxml._input import tables
 from jaxml._input.checks import count
-from jaxml._input.domains import Domain
 from jaxml._input.indexes import require_one_order
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import tail_of
@@ -26,15 +25,6 @@ from jaxml._runtime.vmapped import leading
 from jaxml.inference._weights import read_kind
 
 T = TypeVar("T")
-
-
-def per_row(name: str, given: ArrayLike, domain: Domain, inputs: Inputs) -> Array:
-    """An argument that is one number or one per observation, as the latter."""
-    value = inputs.floats(host(tables.numbers(name, given)))
-    if value.ndim and len(value := column(name, value)) != inputs.n:
-        raise ValueError(f"{name} has {len(value)} rows but y has {inputs.n}.")
-    inputs.require(domain.contains(value), name, value, domain.rule)
-    return value * np.ones(inputs.n, value.dtype)
 
 
 class Conjugate(Tabular):

@@ -8,9 +8,9 @@ import scipy
 from numpy.typing import ArrayLike
 
 from jaxml._core.fit import Fit
-from jaxml._data.inputs import Inputs, column
-from jaxml._input import tables
-from jaxml._input.domains import NONNEGATIVE, POSITIVE, Domain
+from jaxml._data.inputs import Inputs
+from jaxml._data.reading import per_row
+from jaxml._input.domains import NONNEGATIVE, POSITIVE
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.quantiles import crossing, root, t_above
 from jaxml._runtime.trees import host
@@ -26,25 +26,14 @@ _MASSES = np.exp(-(_SCORES**2) / 2) / np.exp(-(_SCORES**2) / 2).sum()
 _FARTHEST = 20
 
 
-def _per_row(name: str, given: ArrayLike, domain: Domain, inputs: Inputs) -> Array:
-    """One number or one for each row, as a vector."""
-    inputs.require_in_order(**{name: given})
-    value = inputs.floats(host(tables.numbers(name, given)))
-    value = column(name, value) if value.ndim else value[None]
-    if len(value) not in (1, inputs.n):
-        raise ValueError(f"{name} has {len(value)} rows but x has {inputs.n}.")
-    inputs.require(domain.contains(value), name, value, domain.rule)
-    return value
-
-
 def new_precision(weight: ArrayLike | None, needed: bool, inputs: Inputs) -> Array:
-    """The precisions of new observations, of shape `(1,)` or `(n,)`."""
+    """The precisions of new observations, of shape `(n,)`."""
     if needed and weight is None:
         raise ValueError(
             "weight is missing. The rows that were fitted had precision weights, so the variance "
             "of a new observation depends on its own. Give one for each new row."
         )
-    return _per_row("weight", 1.0 if weight is None else weight, POSITIVE, inputs)
+    return per_row("weight", 1.0 if weight is None else weight, POSITIVE, inputs)
 
 
 def observed_family(fit: Fit, noise: str) -> Family:
@@ -62,7 +51,7 @@ def observed_family(fit: Fit, noise: str) -> Family:
 def new_size(
     family: Family, classifies: bool, trials: Any, weight: Any, precise: bool, inputs: Inputs
 ) -> Array:
-    """The `size` that `Family.cdf` takes for new observations, of shape `(1,)` or `(n,)`."""
+    """The `size` that `Family.cdf` takes for new observations, of shape `(n,)`."""
     if family.outcome != "successes":
         return new_precision(weight, precise, inputs)
     if weight is not None:
@@ -72,7 +61,7 @@ def new_size(
     trials = 1 if trials is None and classifies else trials
     if trials is None:
         raise ValueError("trials is missing, and a new binomial observation needs it.")
-    return _per_row("trials", trials, NONNEGATIVE, inputs)
+    return per_row("trials", trials, NONNEGATIVE, inputs)
 
 
 def observation_ends(
