@@ -63,7 +63,7 @@ class PenalizedLoss:
 
     def tied(self, d: int) -> Array:
         """Which of the `d` terms a quadratic block ties to others."""
-        diagonals = QuadraticBlocks(d, self.penalty.blocks()).diagonal().reshape(-1, d)
+        diagonals = namespace(self).atleast_2d(QuadraticBlocks(d, self.penalty.blocks()).diagonal())
         return namespace(diagonals).any(diagonals > 0, axis=0)
 
     def unconfined(self, d: int) -> Array:
