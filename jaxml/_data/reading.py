@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from jaxml._data.inputs import Inputs, column
 from jaxml._input import tables

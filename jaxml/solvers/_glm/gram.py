@@ -58,20 +58,20 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         tolerance = jax.tree.map(lambda a: a[None], scales).kkt_tolerance(theta, residual)
-        unique = xp.ones(len(members), bool)
+        unique = xp.ones(theta.shape[:2], bool)
         if not shared.model.penalty.smooth:
-            unique = shared.unique(statistics, penalties.ridge.min(axis=0))
+            unique = unique & shared.unique(statistics, penalties.ridge.min(axis=0))[None]
         if shared.model.penalty.piecewise_linear:
-            geometry = shared.geometry(statistics, ~unique, xp.ones_like(statistics.total))
+            geometry = shared.geometry(statistics, ~unique[0], xp.ones_like(statistics.total))
             untied, fits = partial(_untied, geometry), (theta, slope, penalties, tolerance)
-            theta, slope = cond(unique.all(), lambda: fits[:2], lambda: loop_map(untied, fits))
-            unique = xp.ones_like(unique)
+            same = theta, slope, unique
+            theta, slope, unique = cond(unique.all(), lambda: same, lambda: loop_map(untied, fits))
         violations = vmap(violation, (theta, slope, penalties))
         optimal = check_optimality(violations, tolerance, free[None])
         # An active-set method needs no unique optimum, but only the single route reports a rank.
         smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), penalties.unscaled)
         regular = _regular(shared, statistics, penalties, smooth)
-        accepted = optimal & regular & (statistics.resolved & unique)[None]
+        accepted = optimal & regular & unique & statistics.resolved[None]
         return shared.results(theta, statistics, xp.ones_like(optimal)), accepted
 
     size = problems.design.shape[1] * models.stacked.family.outputs
@@ -80,12 +80,12 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
 
 def _untied(
     geometry: ties.Geometry, fit: tuple[Array, Array, ScaledPenalty, Array]
-) -> tuple[Array, Array]:
-    """One model's optima of least norm, and the loss's gradients there."""
+) -> tuple[Array, Array, Array]:
+    """One model's optima of least norm, the loss's gradients there, and which were reached."""
     theta, slope, penalty, tolerance = fit
     gradient = slope + penalty.gradient(theta)
-    new = ties.least_norm(geometry, penalty, theta, gradient, tolerance)[0]
-    return new, slope + geometry.gram.times(new - theta)
+    new, reached = ties.least_norm(geometry, penalty, theta, gradient, tolerance)
+    return new, slope + geometry.gram.times(new - theta), reached
 
 
 def _regular(

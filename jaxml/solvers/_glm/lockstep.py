@@ -92,26 +92,20 @@ def _quasi_newton(passes: Passes, starts: Array, models: Models, start_per_fold:
 
 
 def _well_preconditioned(passes: Passes, ridges: Array) -> Array:
-    """Which fits have no direction that the held-out rows see far better than they do.
+    """Which folds, at the weakest ridge, have no direction that held-out rows see far better.
 
     The warm start's Hessian overstates the curvature there, so a fit would stay near its start.
     """
-    xp, grams, p = namespace(ridges), passes.statistics.sums.gram, ridges.shape[-1]
+    grams, free = passes.statistics.sums.gram, passes.statistics.free[:, 0]
     least = _LEAST_SHARE * grams.mean(axis=0)
-    jitter = 4 * p**0.5 * float(np.finfo(grams.dtype).eps)
+    jitter = 4 * len(least) ** 0.5 * float(np.finfo(grams.dtype).eps)
 
-    def of_fold(fold: tuple[Array, Array, Array]) -> Array:
-        gram, free, ridges = fold
+    def holds(fold: tuple[Array, Array, Array]) -> Array:
+        gram, free, ridge = fold
+        margin = on_free(gram - least, ridge + jitter * gram.diagonal(), free)
+        return linalg.is_positive_definite(margin)
 
-        def holds(ridge: Array) -> Array:
-            margin = on_free(gram - least, ridge + jitter * gram.diagonal(), free)
-            return linalg.is_positive_definite(margin)
-
-        every = xp.ones(len(ridges), bool)
-        return cond(holds(ridges.min(axis=0)), lambda: every, lambda: loop_map(holds, ridges))
-
-    ridges = (ridges / passes.scales.curvature).min(axis=2).swapaxes(0, 1)
-    return loop_map(of_fold, (grams, passes.statistics.free[:, 0], ridges)).T
+    return loop_map(holds, (grams, free, (ridges / passes.scales.curvature).min(axis=(0, 2))))[None]
 
 
 def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:

@@ -197,10 +197,15 @@ class SharedDesign:
         return loop_map(lambda fold: ties.is_unique(factors, penalty, *fold), folds)
 
     def geometry(self, statistics: FoldStatistics, tied: Array, curvature: Array) -> ties.Geometry:
-        """What `ties.least_norm` needs to move the fits of the `tied` folds."""
+        """What `ties.least_norm` needs to move the fits of the `tied` folds.
+
+        A search past kinks is seldom needed, so only the single route compiles one.
+        """
         free = statistics.free & tied[:, None, None]
         norm = statistics.total * statistics.spread[:, None] ** 2
-        return ties.Geometry(Hessians(statistics.sums.gram), free, norm, curvature, CholeskyCache())
+        return ties.Geometry(
+            Hessians(statistics.sums.gram), free, norm, curvature, CholeskyCache(), not compiling()
+        )
 
     def results(self, theta: Array, statistics: FoldStatistics, steps: Array) -> FitResults:
         """Converged fits, from working coefficients of shape `(models, folds, outputs, p)`."""

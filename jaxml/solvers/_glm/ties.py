@@ -34,6 +34,7 @@ class Geometry(NamedTuple):
         norm: Each column's sum of squares, by which a coefficient's size is measured.
         curvature: The mean of the loss's second derivative.
         factors: Cholesky factors that the fits along a path share.
+        past_kinks: Whether to search on where a kink blocks the way, or else give up.
     """
 
     gram: Hessians
@@ -41,6 +42,7 @@ class Geometry(NamedTuple):
     norm: Array
     curvature: Array
     factors: CholeskyCache
+    past_kinks: bool = True
 
 
 def is_unique(
@@ -65,7 +67,7 @@ def least_norm(
 ) -> tuple[Array, Array]:
     """The optimum of least norm, given any other and the `tolerance` of its gradient.
 
-    Where the columns are only nearly collinear, it gives `theta` and a second result of false.
+    Where it gives up, or columns are only nearly collinear, it gives `theta` and false.
     """
     xp, small, form = namespace(theta), _SINGULAR[theta.dtype.itemsize], penalty.blocks.dense()
     gram = geometry.gram.plus(None if form is None else form / geometry.curvature.max())
@@ -105,9 +107,10 @@ def least_norm(
         point = point - gram.solve(damping, seen(point - theta), off_kinks, factors)
         return xp.clip(point, low, high)
 
-    new = cond(blocked.any(), within_face, lambda: inside)
+    new = cond(geometry.past_kinks and blocked.any(), within_face, lambda: inside)
     # What is left of a coefficient that the tie takes to a kink is rounding.
     for end in low, high:
         new = xp.where((new != theta) & (abs(new - end) * xp.sqrt(norm) < noise), end, new)
     sound = dot(new - theta, seen(new - theta)) <= (3 * noise) ** 2
+    sound &= geometry.past_kinks | ~blocked
     return xp.where(sound, new, theta), sound[:, 0, 0]
