@@ -223,4 +223,4 @@ def agree(a: Any, b: Any, tolerance: float) -> jax.Array:
 
 def is_plain(leaf: Any) -> bool:
     """Whether an array has a NumPy dtype, as a random key does not."""
-    return not jax.dtypes.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.extended)
+    return not jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended)

@@ -280,8 +280,8 @@ def _start(start: Staged) -> Any:
 def _require_prior(model: BoundLinear) -> None:
     if model.family.couples_rows:
         raise ValueError(
-            f"The {model.family.name} family fits numbers of its own, which have no prior. Use "
-            "jm.laplace, or write the model and its priors with models.custom."
+            f"The {model.family.name} family couples its rows, or fits numbers that have no prior. "
+            "Use jm.laplace, or write the model and its priors with models.custom."
         )
     if not model.linear.penalty.has_log_prior:
         raise ValueError(

@@ -294,3 +294,11 @@ def test_a_large_factor_has_the_errors_of_its_dummies(name):
         assert_allclose(ours.cov, dense.cov, 1e-6, 1e-10)
         assert_allclose(ours.log_evidence, dense.log_evidence, 1e-8)
         assert_allclose(ours.predict(table).se, dense.predict(dummies).se, 1e-6)
+
+
+def test_a_family_whose_numbers_are_python_floats_can_be_tuned():
+    def model(l2):
+        return models.glm(Balanced(5.0), l2=l2)
+
+    tuned = jm.fit(jm.tune(model, FOLDS, grid={"l2": [1.0, 1e4]}), X, REAL)
+    assert_allclose(tuned.params.coef, jm.fit(model(1.0), X, REAL).params.coef)

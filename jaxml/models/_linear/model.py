@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxml._core.coefficients import Coefficients, LinearParams
@@ -105,7 +106,10 @@ class GLM(Model):
         user_penalty = self.penalty and copied(inputs.numbers_of(self.penalty))
         user_penalty = user_penalty and user_penalty.bind(features.sources(), _present(x, inputs))
         options = self.standardize, self.intercept, classes, (), features, stage.snapshots
-        kept = GLM(l2, l1, user_penalty, None, self.family, class_weight, *options)
+        unbound = jax.tree.map(
+            lambda a: a if hasattr(a, "dtype") else inputs.numbers_of(a), self.family
+        )
+        kept = GLM(l2, l1, user_penalty, None, unbound, class_weight, *options)
         if x.factors and not is_traced(l2):
             features, x = _coded(kept, features, x, inputs)
             kept = dataclasses.replace(kept, features=features)
