@@ -112,6 +112,11 @@ def take(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
+def transposed(tree: T) -> T:
+    """Swaps the first two axes of every leaf."""
+    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), tree)
+
+
 def select(condition: Any, yes: T, no: T) -> T:
     """Chooses between two pytrees by a scalar condition."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)

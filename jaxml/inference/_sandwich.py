@@ -85,9 +85,9 @@ def with_sandwich(
     # Repeats of a row vary independently. Any other weight scales one row's influence.
     each = factor * (weight if weight_kind == "frequency" else weight**2)
     df, gains = xp.full_like(estimates.df, np.inf), []
+    n = observations(weight_kind, weight).sum()
     # Pairs of rows that share both clusters would otherwise count twice.
     for codes, sign in zip(clusters, (1, 1, -1), strict=False):
-        n = observations(weight_kind, weight).sum()
         count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
         gains.append(sign * count / (count - 1) * (n - 1) / (n * spare))
         df = xp.minimum(df, count - 1)

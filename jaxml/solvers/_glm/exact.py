@@ -1,7 +1,6 @@
 """The default solver of linear models, on the host, on one device or over a mesh."""
 
 import dataclasses
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -18,12 +17,10 @@ from jaxml._programs import jit
 from jaxml._runtime import devices
 from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import Batch, frozen, host, take
+from jaxml._runtime.trees import Batch, frozen, host, take, transposed
 from jaxml.families._family import rows_last
 from jaxml.solvers._glm import derivative, routes, single
 from jaxml.solvers._glm.problem import FitResults, Problems
-
-T = TypeVar("T")
 
 
 @frozen
@@ -79,7 +76,7 @@ class Exact(Solver):
             return in_chunks(_some_models, problems, models, -(-models // ways))
         layers = to_device(Folds(-folds.masks()[0].astype("int32"), 1))
         problems = dataclasses.replace(problems, folds=layers)
-        return _transposed(in_chunks(_some_folds, problems, len(folds), -(-len(folds) // ways)))
+        return transposed(in_chunks(_some_folds, problems, len(folds), -(-len(folds) // ways)))
 
 
 @portable
@@ -113,7 +110,7 @@ def _levels_settled(params: Coefficients, data: Data, folds: Folds) -> Coefficie
         coef = with_unseen_effects(data.x.factors, shares, coef).swapaxes(0, 1)
         return Coefficients(coef, xp.asarray(params.intercept)[:, fold] + shift)
 
-    return _transposed(loop_map(of_fold, np.arange(len(folds), dtype=np.int32)))
+    return transposed(loop_map(of_fold, np.arange(len(folds), dtype=np.int32)))
 
 
 @portable
@@ -132,11 +129,7 @@ def _with_extra(work: Work, params: Coefficients) -> LinearParams:
         return loop_map(of_model, (work.models.indices, take(params, np.s_[:, fold])))
 
     folds = np.arange(len(work.folds), dtype=np.int32)
-    return _transposed(loop_map(of_fold, folds, heavy=work.folds.n > 5000))
-
-
-def _transposed(fits: T) -> T:
-    return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), fits)
+    return transposed(loop_map(of_fold, folds, heavy=work.folds.n > 5000))
 
 
 @jit
@@ -148,4 +141,4 @@ def _some_models(problems: Problems, indices: jax.Array) -> FitResults:
 @jit
 def _some_folds(problems: Problems, indices: jax.Array) -> FitResults:
     folds = Folds(problems.folds.ids[indices], 1)
-    return _transposed(routes.optima(dataclasses.replace(problems, folds=folds), folds))
+    return transposed(routes.optima(dataclasses.replace(problems, folds=folds), folds))

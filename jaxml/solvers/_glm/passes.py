@@ -10,6 +10,7 @@ from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
+from jaxml._runtime.trees import transposed
 from jaxml.families._family import Family
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm.optimality import LAST_STEP, Scales
@@ -110,7 +111,7 @@ class Passes:
 
         theta = xp.broadcast_to(theta, (len(theta), folds, *theta.shape[2:])).swapaxes(0, 1)
         sums = loop_map(of_fold, (theta, self.weights, self.families), heavy=rows.y.size > 5000)
-        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), sums)
+        return transposed(sums)
 
     def _without_columns(self, fold: tuple[Array, Family | None]) -> tuple[Array, Array, Array]:
         """A fold's first intercepts, its mean curvature there, and the size of its offsets."""

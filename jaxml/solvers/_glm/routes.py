@@ -28,7 +28,7 @@ from jaxml._programs import transforming
 from jaxml._runtime import devices, memory
 from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.trees import frozen, host, static, transposed
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, repays_a_hessian, resolves_blocks
 from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
@@ -146,7 +146,7 @@ def _replaced(
         new = in_chunks(_singly.compiled, to_device(shared), count, size)
 
     if not is_traced(wanted) and wanted.all():
-        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), new)
+        return transposed(new)
 
     def merge(old: Array, new: Array) -> Array:
         mask = wanted[:, folds].reshape(len(old), count, *[1] * (old.ndim - 2))
