@@ -237,6 +237,7 @@ WORKLOADS = {
 
 # These fill an accelerator, and run only there or when named.
 LARGE = {
+    "logistic-medium": Workload(lambda: synthetic("logistic", 500_000), ()),
     "logistic-large": Workload(tall, ()),
     "logistic-large-float64": Workload(tall, (), dtype="float64"),
     "deep-bfloat16": Workload(deep, (), dtype="bfloat16"),

@@ -34,17 +34,22 @@ def compilations():
 
 
 @pytest.fixture
-def compiled(monkeypatch):
-    """Sends linear models to JAX even with NumPy data, as an accelerator does with large work."""
-    monkeypatch.setattr("jaxml.fitting._training._REPAYS_COMPILING", 0)
-    monkeypatch.setattr("jaxml.fitting._training.on_cpu", lambda: False)
+def beside_device(monkeypatch):
+    """Has small programs make a linear model's passes, as an accelerator does with large work."""
+    monkeypatch.setattr("jaxml._runtime.placement.suits_host", lambda data, fits: False)
 
 
-@pytest.fixture(params=["numpy", "jax"])
+@pytest.fixture
+def compiled(monkeypatch, beside_device):
+    """Compiles a linear model's whole solver, as `jit` does, but with concrete data."""
+    monkeypatch.setattr("jaxml.solvers._glm.dispatch._loops_on_host", lambda problems: False)
+
+
+@pytest.fixture(params=["numpy", "device", "jax"])
 def namespace(request):
-    """Runs a test of linear models on each."""
-    if request.param == "jax":
-        request.getfixturevalue("compiled")
+    """Runs a test of linear models in each of their three ways."""
+    if request.param != "numpy":
+        request.getfixturevalue("compiled" if request.param == "jax" else "beside_device")
     return request.param
 
 

@@ -19,7 +19,6 @@ from jaxml._input.levels import require_categories
 from jaxml._input.tables import names_or_positions
 from jaxml._math.arrays import Array
 from jaxml._math.sparse import Entries
-from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import frozen, host, static
 
 MOST_LEVELS = 1_000_000
@@ -261,7 +260,7 @@ def _sparse(x: Any, inputs: Inputs) -> Design:
         values, (rows, columns) = np.asarray(x.data), np.asarray(x.indices).T
         real = (rows < x.shape[0]) & (columns < x.shape[1])
         matrix = scipy.sparse.coo_array((values[real], (rows[real], columns[real])), shape=x.shape)
-        return to_device(_compressed(matrix, inputs))
+        return _compressed(matrix, inputs)
     x, (n, d) = x.sum_duplicates(nse=x.nse, remove_zeros=False), x.shape
     rows, columns = x.indices.astype("int32").T
     values = inputs.floats(jnp.where(rows < n, x.data, 0))

@@ -1,5 +1,7 @@
 """How splits of the rows are stored, and laid out for compiled code."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -7,11 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._input.indexes import RowLabels
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import Array, Mode, namespace, portable, running, segment_sum
+from jaxml._math.rows import Block, sum_blocks, take_rows
+from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import frozen, static
 from jaxml._runtime.vmapped import Batchable, leading
 
 _BLOCK = 512
+_IDS_IN_CACHE = 2**16
 _MOST_FLAGS = 10**8
 
 
@@ -22,21 +27,42 @@ class Blocks:
     The shapes depend on the numbers of rows and folds alone, never on the sizes of the folds.
 
     Attributes:
-        rows: Row indices, shape `(blocks, size)`, with -1 as padding.
+        order: The rows of each layer in turn, sorted by fold. It alone grows with them.
+        starts: Each block's first place in that order, and `lengths` how many rows it has.
         owner: Each block's fold.
         first: Each fold's first block.
         sizes: Each fold's number of rows.
+        width: The most rows in a block.
     """
 
-    rows: Any
-    owner: Any
-    first: Any
-    sizes: Any
+    order: Array
+    starts: Array
+    lengths: Array
+    owner: Array
+    first: Array
+    sizes: Array
+    width: int = static()
 
-    def trimmed(self) -> "Blocks":
-        """Without the last blocks, if they are all padding."""
-        used = max(1, np.count_nonzero(self.rows[:, 0] >= 0))
-        return Blocks(self.rows[:used], self.owner[:used], self.first, self.sizes)
+    def __len__(self) -> int:
+        return len(self.owner)
+
+    def padded(self, blocks: Any) -> tuple[Array, Array]:
+        """Some blocks' rows along a new last axis, padded with their first, and which are real."""
+        xp = namespace(self, blocks)
+        starts, lengths = (take_rows(a, blocks)[..., None] for a in (self.starts, self.lengths))
+        places = xp.arange(self.width, dtype="int32").reshape(*[1] * (starts.ndim - 1), -1)
+        real = places < lengths
+        return xp.take(self.order, starts + places * real, mode="clip"), real
+
+    def rows(self) -> Array:
+        """Every block's row indices, shape `(blocks, width)`, with -1 as padding."""
+        index, real = self.padded(np.arange(len(self), dtype=np.int32))
+        return namespace(index).where(real, index, -1)
+
+    def head(self, count: int) -> "Blocks":
+        """The first few blocks."""
+        parts = {name: getattr(self, name)[:count] for name in ("starts", "lengths", "owner")}
+        return dataclasses.replace(self, **parts)
 
 
 @frozen
@@ -104,7 +130,7 @@ class Folds(Batchable):
 
     def ever_trains(self, counted: Any) -> Any:
         """Which rows train in some fold that holds out one of the `counted` rows."""
-        xp, scored = namespace(self, counted), self.totals(counted.astype("int32")) > 0
+        xp, scored = namespace(self, counted), self.totals(counted) > 0
         if self.train is not None:
             return (self.train & scored[:, None]).any(axis=0)
         held = xp.take_along_axis(scored.reshape(-1, self.k), xp.maximum(self.ids, 0), axis=1)
@@ -137,13 +163,15 @@ class Folds(Batchable):
         return Folds(self.masks()[0].astype("int32") - 1, 1)
 
     def totals(self, values: Any) -> Any:
-        """Each fold's sum of a vector over its held-out rows."""
-        xp = namespace(self, values)
-        layers = len(self.ids)
-        bins = self.ids + 1 + (self.k + 1) * xp.arange(layers)[:, None]
-        weights = xp.broadcast_to(values, bins.shape).ravel()
-        size = {"minlength" if xp is np else "length": layers * (self.k + 1)}
-        return xp.bincount(bins.ravel(), weights, **size).reshape(layers, -1)[:, 1:].ravel()
+        """Each fold's sum of a vector over its held-out rows. Flags give integers."""
+        xp, size = namespace(self, values), self.k + 1
+        if xp is jnp:
+            values = jnp.asarray(values, "int32" if values.dtype == bool else None)
+            return jax.vmap(lambda ids: segment_sum(values, ids + 1, size)[1:])(self.ids).ravel()
+        if values.min() == values.max():
+            return self._sizes * values[0]
+        sums = np.stack([np.bincount(ids + 1, values, size)[1:] for ids in self.ids]).ravel()
+        return sums.astype(int) if values.dtype == bool else sums
 
     def reuse(self, weight: Any, counted: Any) -> Any:
         """How many of the counted folds hold out a row, on average over their held-out weight."""
@@ -158,26 +186,48 @@ class Folds(Batchable):
 
     def training_counts(self, flags: Any) -> Any:
         """How many flagged rows each fold trains on."""
-        return flags.sum() - self.exclusions().totals(flags.astype("int32"))
+        return namespace(flags).count_nonzero(flags) - self.exclusions().totals(flags)
 
-    def blocks(self, most: int = _BLOCK) -> Blocks:
-        """Lays the held-out rows out in blocks of at `most` so many."""
+    def blocks(self, most: int = _BLOCK, on_device: bool = False) -> Blocks:
+        """Lays the held-out rows out in blocks of at `most` so many, and sorts them where asked."""
         xp, n, k = namespace(self), self.n, self.k
         even = -(-n // k)
-        size = -(-even // -(-even // most))
-        per_layer = (n + k * (size - 1)) // size
-        sizes = self.totals(xp.ones(n, "int32")).astype("int32")
-        keys = xp.where(self.ids < 0, k, self.ids).astype(np.min_scalar_type(k))
-        order = xp.argsort(keys, axis=1, stable=True).ravel()
-        by_layer = sizes.reshape(-1, k)
-        begins = xp.cumsum(by_layer, 1) - by_layer + n * xp.arange(len(by_layer))[:, None]
-        counts = -(-sizes // size)
-        ends = xp.cumsum(counts)
-        block = xp.arange(per_layer * len(by_layer))
-        owner = xp.minimum(xp.searchsorted(ends, block, side="right"), len(self) - 1)
-        place = (block - (ends - counts)[owner])[:, None] * size + xp.arange(size)[None]
-        rows = xp.take(order, begins.ravel()[owner][:, None] + place, mode="clip")
-        rows = xp.where(place < sizes[owner][:, None], rows, -1)
-        return jax.tree.map(
-            lambda a: a.astype(jnp.int32), Blocks(rows, owner, ends - counts, sizes)
+        width = -(-even // -(-even // most))
+        sizes = self._sizes if xp is np else self.totals(np.ones(n, bool))
+        by_layer, counts = sizes.reshape(-1, k), -(-sizes // width)
+        # Rows that no fold holds out come first in their layer.
+        begins = (
+            n * (1 + xp.arange(len(by_layer)))[:, None] - xp.cumsum(by_layer[:, ::-1], 1)[:, ::-1]
         )
+        ends, block = xp.cumsum(counts), xp.arange((n + k * (width - 1)) // width * len(by_layer))
+        owner = xp.minimum(xp.searchsorted(ends, block, side="right"), len(self) - 1)
+        done = (block - (ends - counts)[owner]) * width
+        lengths = xp.clip(sizes[owner] - done, 0, width)
+        parts = begins.ravel()[owner] + done, lengths, owner, ends - counts, sizes
+        with running(Mode.JAX):
+            order = _sorted(to_device(self.ids), k) if on_device or xp is jnp else self._order
+        return Blocks(order, *(part.astype("int32") for part in parts), width)  # type: ignore[call-arg, arg-type]
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray:
+        """How many rows each fold holds out, if the ids are concrete."""
+
+        def of_block(block: Block) -> np.ndarray:
+            layers = np.add(block.take(np.asarray(self.ids), -1), 1, dtype=np.intp)
+            return np.stack([np.bincount(bins, minlength=self.k + 1)[1:] for bins in layers])
+
+        with running(Mode.NUMPY):
+            return sum_blocks(of_block, self.n, max(self.k, _IDS_IN_CACHE)).ravel()
+
+    @functools.cached_property
+    def _order(self) -> Array:
+        """`Blocks.order`, on the host."""
+        with running(Mode.NUMPY):
+            return _sorted(np.asarray(self.ids), self.k)
+
+
+@portable(static="k")
+def _sorted(ids: Array, k: int) -> Array:
+    """NumPy sorts short integers by radix, in linear time."""
+    keys = ids.astype(np.min_scalar_type(-k))
+    return namespace(ids).argsort(keys, axis=1, stable=True).ravel()

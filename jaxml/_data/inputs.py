@@ -20,10 +20,12 @@ from jaxml._input.indexes import RowLabels, require_one_order
 from jaxml._input.labels import (
     Categories,
     categories_of,
+    distinct,
     in_order,
     positions,
     require_one_spelling,
     require_own_order,
+    sampled,
 )
 from jaxml._input.unboxing import comparable, sort_of
 from jaxml._math.arrays import Array, namespace
@@ -65,12 +67,14 @@ def numbered(name: str, labels: Any, n: int, categories: Categories | None = Non
         raise ValueError(f"{name} has {len(labels)} rows but there are {n}.")
     if is_traced(labels):
         return jnp.unique(labels, return_inverse=True, size=n)[1]
-    require(labels == labels, name, labels, "have no missing values")
-    if labels.dtype.kind == "i" and labels.min() >= 0 and labels.max() < n:
+    if labels.dtype.kind == "i" and labels.min() >= 0 and (last := labels.max()) < n:
+        if len(np.unique(sampled(labels))) > last:  # They are numbered already.
+            return labels.astype(np.int32)
         return np.cumsum(np.bincount(labels) > 0, dtype=np.int32)[labels] - 1  # No need to sort.
-    distinct, codes = np.unique(labels, return_inverse=True)
-    if distinct.dtype.kind == "U":
-        require_one_spelling(name, distinct.tolist(), [categories])
+    require(labels == labels, name, labels, "have no missing values")
+    values, codes = np.unique(labels, return_inverse=True)
+    if values.dtype.kind == "U":
+        require_one_spelling(name, values.tolist(), [categories])
     return codes.astype(np.int32)
 
 
@@ -253,6 +257,8 @@ class Inputs:
 
     def require_of_y(self, ok: Array, y: Array, rule: str) -> None:
         """Like `require`, for the targets of the rows that have weight."""
+        if not is_traced(ok) and ok.all():
+            return
         ignored = (self.weight == 0).reshape((-1,) + (1,) * (y.ndim - 1))
         self.require(ok | ignored, "y", y, rule)
 
@@ -347,8 +353,8 @@ class Inputs:
             return None
 
         def ordered() -> tuple[Hashable, ...]:
-            counted = self.labels if is_traced(self.weight) else self.labels[self.weight > 0]
-            labels = np.unique(counted).tolist()
+            whole = is_traced(self.weight) or self.weight.min() > 0
+            labels = distinct(self.labels if whole else self.labels[self.weight > 0]).tolist()
             return tuple(in_order(labels, [self.categories]) if self.categories.ordered else labels)
 
         return _memoised(self.context.conversions, ("classes", self.categories), ordered)
@@ -361,8 +367,11 @@ class Inputs:
             if sort_of(known) != sort_of(self.labels):
                 raise ValueError(f"y holds {self.labels.dtype}, but the classes are {classes}.")
             require_own_order(classes, self.categories)
-            codes = positions(self.labels, known, xp)
-            listed = xp.asarray(known)[codes] == self.labels
+            if len(known) == 2:
+                listed = (codes := self.labels == known[1]) | (self.labels == known[0])
+            else:
+                codes = positions(self.labels, known, xp)
+                listed = xp.asarray(known)[codes] == self.labels
             self.require_of_y(listed, self.labels, f"be one of {classes}")
             return codes.astype("int32")
 

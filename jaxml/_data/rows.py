@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxml._math.arrays import Array, namespace
+from jaxml._math.row_passes import row_map
 from jaxml._math.rows import by_rows, overwritten, take_rows, with_weight
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen
@@ -48,11 +49,13 @@ class Data:
             index = xp.where(weight > 0, index, first)
         return by_rows(lambda a: take_rows(a, index), self).weighted(weight)
 
+    @row_map
     def drop_zero_weight(self) -> "Data":
         """The data without the rows of weight 0 or, where shapes cannot change, `masked`."""
         rows, weight = with_weight(self.weighted(None), self.weight)
         return rows.weighted(weight)
 
+    @row_map
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
         counts = self.weight > 0

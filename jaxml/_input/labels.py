@@ -1,5 +1,7 @@
 """What labels say beyond their values: their order, and whether two spellings are both meant."""
 
+import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -11,6 +13,9 @@ from narwhals.dependencies import is_pandas_like_dataframe, is_pyarrow_chunked_a
 
 from jaxml._input.arrays import wrap
 from jaxml._input.unboxing import comparable
+
+# So many rows are looked at first, and this few values are then looked for one by one.
+_SAMPLE, _FEW = 4096, 8
 
 # A soft hyphen, the characters of no width, and a byte-order mark.
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
@@ -85,6 +90,28 @@ def require_own_order(classes: Sequence[Any], categories: Categories) -> None:
             "List them in that order. To choose another, and so the positive class, make the "
             "labels an ordered categorical or a Polars Enum."
         )
+
+
+def _stride(n: int) -> int:
+    """It shares no factor with the usual numbers of folds, into which rows may have been dealt."""
+    return next(step for step in itertools.count(1 + n // _SAMPLE) if math.gcd(step, 210) == 1)
+
+
+def sampled(values: Any) -> Any:
+    """A few thousand entries of the last axis, which often settle what all would."""
+    return values[..., :: _stride(values.shape[-1])]
+
+
+def distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique`. A sample usually has all of a few values, which is quicker to confirm."""
+    some = np.unique(sampled(values))
+    if len(values) < _SAMPLE:
+        return some
+    if values.dtype.kind in "biu":
+        complete = len(some) == 1 + int(values.max()) - int(values.min())
+    else:
+        complete = len(some) <= _FEW and np.isin(values, some).all()
+    return some if complete else np.unique(values)
 
 
 def positions(labels: Any, known: Any, xp: Any = np) -> Any:

@@ -4,9 +4,11 @@ XLA takes seconds to compile what NumPy runs in milliseconds. A `portable` funct
 operations from `namespace`, and its loops from here. All that differs is in this package.
 """
 
+import contextlib
 import contextvars
+import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -17,7 +19,7 @@ from jax.typing import DTypeLike
 
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._programs import jit, lanes, platform, transforming
+from jaxml._programs import jit, lanes, memory, platform, transforming
 
 Array: TypeAlias = np.ndarray | jax.Array
 # NumPy reduces an array to a scalar, where JAX gives an array with no axes.
@@ -26,15 +28,36 @@ Numeric: TypeAlias = Array | np.number | np.bool_ | float
 
 T = TypeVar("T")
 
-# An accelerator pays for each operation that it launches, so its blocks are this many times larger.
-_DEVICE_BLOCK = 512
-# It does this many multiplications in about the time that it takes to launch a hundred operations.
-_LAUNCH_BOUND = 2**34
-# Half a gigabyte in float32, of which any accelerator holds several.
-_HELD_AT_ONCE = 2**27
+# An accelerator pays for each operation that it launches, so its blocks are as many times a CPU's
+# as it has this many bytes. Their temporaries then take a few hundredths of its memory.
+_BYTES_PER_CPU_BLOCK = 2**27
 
-# Inside a `portable` function on NumPy nothing can be traced, which saves looking.
-_eager = contextvars.ContextVar("eager", default=False)
+
+class Mode(enum.IntEnum):
+    """Where code runs. In any mode but `JAX` nothing is traced, which saves looking."""
+
+    JAX = 0
+    NUMPY = 1
+    BESIDE_DEVICE = 2
+
+
+_eager = contextvars.ContextVar("eager", default=Mode.JAX)
+
+
+@contextlib.contextmanager
+def running(mode: Mode) -> Iterator[None]:
+    """Enters a mode. Overflow and invalid operations give their infinities and NaN in silence."""
+    token = _eager.set(mode)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        _eager.reset(token)
+
+
+def beside_device() -> bool:
+    """Whether this is a loop on the host whose rows lie on a device, as in `row_passes`."""
+    return _eager.get() is Mode.BESIDE_DEVICE
 
 
 def namespace(*trees: Any) -> Any:
@@ -54,13 +77,10 @@ def on_host(*trees: Any) -> bool:
 
 
 def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any:
-    """Like `jit`, but a call with no JAX array and no transformation around it runs on NumPy.
-
-    There too, overflow and invalid operations give their infinities and NaN in silence.
-    """
+    """Like `jit`, but a call with no JAX array and no transformation around it runs on NumPy."""
     if function is None:
         return functools.partial(portable, static=static)
-    compiled = jit(function, static=static)
+    compiled = jit(function, static=static, small=True)
 
     @functools.wraps(function)
     def run(*args: Any, **options: Any) -> Any:
@@ -68,14 +88,9 @@ def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any
             return function(*args, **options)
         if on_host(args, options):
             _keep_freed_memory()
-            token = _eager.set(True)
-            try:
-                with np.errstate(all="ignore"):
-                    return function(*args, **options)
-            finally:
-                _eager.reset(token)
-        # JAX remembers how it converted each array object, whichever float width was in force.
-        args, options = jax.tree.map(_fresh, (args, options))
+            with running(Mode.NUMPY):
+                return function(*args, **options)
+        args, options = fresh_views((args, options))
         return compiled(*args, **options)
 
     run.compiled = compiled  # type: ignore[attr-defined]
@@ -100,22 +115,16 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
-def sized_for_device(in_cache: int, in_jax: bool, factor: int = _DEVICE_BLOCK) -> int:
-    """The size of a block of work, given the one that suits a CPU's cache."""
-    return in_cache * factor if in_jax and not on_cpu() else in_cache
+def sized_for_device(in_cache: int, most: int = 1024) -> int:
+    """The size of a block of work here: at `most` so many times that for a CPU's cache."""
+    if not (compiling() or beside_device()) or on_cpu():
+        return in_cache
+    return in_cache * int(np.clip(memory.on_device() // _BYTES_PER_CPU_BLOCK, 1, most))
 
 
-def is_launch_bound(numbers: float, products: float) -> bool:
-    """Whether an accelerator should hold so many numbers at once, each in so many products.
-
-    If so, a few operations with needless work cost it less than many would.
-    """
-    small = numbers * products <= _LAUNCH_BOUND and numbers <= _HELD_AT_ONCE
-    return small and compiling() and not on_cpu()
-
-
-def _fresh(leaf: Any) -> Any:
-    return leaf.view() if isinstance(leaf, np.ndarray) else leaf
+def fresh_views(tree: T) -> T:
+    """JAX remembers how it converted each array object, whichever float width was in force."""
+    return jax.tree.map(lambda a: a.view() if isinstance(a, np.ndarray) else a, tree)
 
 
 def stop_gradient(tree: T) -> T:
@@ -125,7 +134,7 @@ def stop_gradient(tree: T) -> T:
 
 def widest(dtype: DTypeLike) -> np.dtype:
     """The float dtype in which to do delicate work on data of this one."""
-    return np.dtype(dtype if compiling() else np.float64)
+    return np.dtype(np.float64 if _eager.get() is Mode.NUMPY else dtype)
 
 
 def put(array: Array, index: Any, values: Numeric) -> Array:
@@ -229,11 +238,6 @@ def vmap(function: Callable[[Any], T], items: Any, most: int | None = None) -> T
     return jax.lax.map(function, items, batch_size=most)
 
 
-def map_small(function: Callable[[Any], T], items: Any) -> T:
-    """Maps a short function with no branches: in a loop on a CPU, and else on all items at once."""
-    return loop_map(function, items) if on_cpu() else vmap(function, items)
-
-
 def while_any(going: Callable[[T], Any], advance: Callable[[T, Any], T], state: T, fixed: Any) -> T:
     """Advances a batch until none of it is going, and drops finished items to save work.
 
@@ -243,31 +247,25 @@ def while_any(going: Callable[[T], Any], advance: Callable[[T, Any], T], state: 
         state: Every leaf leads with the items.
         fixed: Likewise, for what does not change.
     """
-    # Each size of batch is another loop to compile, so JAX shrinks it once, and only on a CPU.
-    sizes = [len(going(state)) // 3 * on_cpu(), 0] if compiling() else None
-
-    def run(state: T, fixed: Any) -> T:
-        fewer = sizes.pop(0) if sizes else len(going(state)) * 4 // 5
-        state = while_loop(lambda s: going(s).sum() > fewer, lambda s: advance(s, fixed), state)
-        unfinished = going(state)
-        if not fewer or not (sizes or unfinished.any()):
-            return state
-        size = fewer if sizes else unfinished.sum()
-        index = namespace(unfinished).argsort(~unfinished, stable=True)[:size]
-        some = run(*jax.tree.map(lambda leaf: leaf[index], (state, fixed)))
-        return jax.tree.map(lambda old, new: put(old, index, new), state, some)
-
-    return run(state, fixed)
+    if compiling() or beside_device():  # Each size of batch would be another program to compile.
+        return while_loop(lambda s: going(s).any(), lambda s: advance(s, fixed), state)
+    fewer = len(going(state)) * 4 // 5
+    state = while_loop(lambda s: going(s).sum() > fewer, lambda s: advance(s, fixed), state)
+    if not len(index := np.flatnonzero(going(state))):
+        return state
+    some = while_any(going, advance, *jax.tree.map(lambda leaf: leaf[index], (state, fixed)))
+    return jax.tree.map(lambda old, new: put(old, index, new), state, some)
 
 
 def on_largest(function: Callable[[Array], T], keys: Array, count: Array, most: int) -> T:
-    """A function of the places of the `count` largest keys, in order, and in JAX maybe of more.
+    """A function of the places of the `count` largest keys, in order, and for JAX maybe of more.
 
     Its results' shapes must not depend on how many there are, which is never above `most`.
     """
-    if not compiling():
-        return function((top := np.argpartition(-keys, count - 1)[:count])[np.argsort(-keys[top])])
     sizes = padded_sizes(most, 96)
+    if not compiling():
+        size = next(size for size in sizes if size >= count) if beside_device() else count
+        return function((top := np.argpartition(-keys, size - 1)[:size])[np.argsort(-keys[top])])
     ranked = jax.lax.top_k(keys.astype("float32"), most)[1]
     branches = [lambda size=size: function(ranked[:size]) for size in sizes]
     return jax.lax.switch(lanes.largest(jnp.sum(count > np.array(sizes))), branches)
@@ -322,9 +320,9 @@ def running_log_sums(logs: Array) -> Array:
 
 
 def places_in(rising: Array, values: Array) -> Array:
-    """`searchsorted` for a few values. An accelerator compares all pairs in one operation."""
-    if namespace(rising, values) is np or on_cpu():
-        return namespace(rising, values).searchsorted(rising, values)
+    """`searchsorted` for a few values. JAX compares all pairs in one operation."""
+    if namespace(rising, values) is np:
+        return np.searchsorted(rising, values)
     return jnp.searchsorted(rising, values, method="compare_all")
 
 

@@ -13,11 +13,14 @@ import numpy as np
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import Array, compiling, loop_map, namespace, padded_range, sized_for_device
+from jaxml._programs.products import BLOCK_ROWS, LONGEST_SUM
 
 T = TypeVar("T")
 
 # Matrix products with fewer items than this wait on memory.
 _LEAST_BLOCK = 8
+# Blocks this many times a CPU's cache cost few cores nothing, and took a third off the time of 16.
+_MOST_GROWTH = 4
 
 
 class HasRows(abc.ABC):
@@ -117,6 +120,18 @@ class Block(NamedTuple):
     weigh: Callable[[Array], Array]
 
 
+def block_size(in_cache: int, n: int) -> int:
+    """How many of `n` items to take at once, given how many suit a CPU's cache.
+
+    Many threads with small blocks would wait for the interpreter, so those grow with the cores, as
+    long as each core gets one.
+    """
+    if compiling():
+        return sized_for_device(in_cache)
+    cores = threads.cores()
+    return max(in_cache, min(in_cache * min(cores // 2, _MOST_GROWTH), n // cores))
+
+
 def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
     """Adds up a function over blocks of rows, so that its temporaries stay in cache.
 
@@ -124,12 +139,13 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
     suit a CPU's cache.
     """
     n //= shards
-    count = max(1, -(-n // sized_for_device(most, compiling())))
+    count = max(1, -(-n // block_size(most, n)))
     size = -(-n // count)
     if count == 1:
         return function(Block(lambda array, axis=0: array, lambda weight: weight))
     if compiling():
-        return _compiled_sum(function, n, size, count, shards)
+        whole_blocks = size + -size % BLOCK_ROWS if size > LONGEST_SUM else size
+        return _compiled_sum(function, n, min(n, whole_blocks), shards)
 
     def of_block(begin: int) -> T:
         def take(array: Array, axis: int = 0) -> Array:
@@ -152,7 +168,7 @@ def map_blocks(function: Callable[[Callable[[Array], Array]], T], n: int, most: 
     The function takes one that cuts a block from the first axis of an array, and its results lead
     with the block's items. At `most` so many items suit a CPU's cache.
     """
-    count = -(-n // max(_LEAST_BLOCK, sized_for_device(most, compiling())))
+    count = -(-n // max(_LEAST_BLOCK, block_size(most, n)))
     if count <= 1:
         return function(lambda array: array)
     size = -(-n // count)
@@ -161,26 +177,29 @@ def map_blocks(function: Callable[[Callable[[Array], Array]], T], n: int, most: 
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[:n], parts)
 
 
-def _compiled_sum(function: Callable[[Block], T], n: int, size: int, count: int, shards: int) -> T:
+def _compiled_sum(function: Callable[[Block], T], n: int, size: int, shards: int) -> T:
     def of_block(index: Any) -> T:
         # Blocks have one size, so the last may overlap the one before.
-        begin = jnp.minimum(index * size, n - size)
-        fresh = jnp.tile(begin + jnp.arange(size) >= index * size, shards)
+        begin = jnp.minimum(due := index * size, n - size)
+        fresh = jnp.arange(size) >= due - begin
 
         def take(array: Array, axis: int = 0) -> Array:
             axis %= array.ndim
             before, after = array.shape[:axis], array.shape[axis + 1 :]
-            by_device = array.reshape(*before, shards, n, *after)
-            rows = jax.lax.dynamic_slice_in_dim(by_device, begin, size, axis + 1)
+            by_device = array.reshape(*before, *runs, n, *after)
+            rows = jax.lax.dynamic_slice_in_dim(
+                by_device, begin, size, axis + len(runs), allow_negative_indices=False
+            )
             return rows.reshape(*before, shards * size, *after)
 
         def weigh(weight: Array) -> Array:
-            rows = take(weight, -1)
-            return jnp.where(jnp.broadcast_to(fresh, rows.shape), rows, 0)
+            rows, flags = take(weight, -1), jnp.tile(fresh, shards) if runs else fresh
+            return jax.lax.select(jnp.broadcast_to(flags, rows.shape), rows, jnp.zeros_like(rows))
 
         return function(Block(take, weigh))
 
+    runs = (shards,) if shards > 1 else ()
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
     return jax.lax.fori_loop(
-        0, count, lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
+        0, -(-n // size), lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
     )

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace, on_cpu, padded_sizes
+from jaxml._math.arrays import Array, namespace, padded_sizes
 from jaxml._math.linalg import cholesky, routine
 from jaxml._programs import lanes
 
@@ -110,9 +110,6 @@ def _compiled(matrices: Array, ridge: Array, vectors: Array, free: Array, sparse
         matrix += jnp.where(np.eye(len(free), dtype=bool), jnp.where(free, ridge, 1)[None], 0)
         known = jnp.where(free[None], vectors, 0).T
         return jax.scipy.linalg.cho_solve((cholesky(matrix), True), known).T
-
-    if not on_cpu() and count > 1 and count * m**2 <= _KEPT_FLOATS:
-        return jax.vmap(masked)(matrices.repeat(share, axis=0), ridge, vectors, free)
 
     def one(item: tuple[Array, ...]) -> Array:
         place, ridge, vectors, free = item

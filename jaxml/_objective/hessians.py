@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, loop_map, map_small, namespace
+from jaxml._math.arrays import Array, loop_map, namespace, vmap
+from jaxml._math.row_passes import remade, row_map, row_sum
 from jaxml._math.rows import Block, map_blocks, sum_blocks
 from jaxml._math.subsets import CholeskyCache, solve_subsets
 from jaxml._objective.elimination import Elimination, Levels
@@ -61,7 +62,7 @@ class Hessians(NamedTuple):
             return linalg.inverse(on_free(matrix, ridge + jitter * matrix.diagonal(), free))
 
         ridge, free = (xp.resize(a, (count, m)) for a in (ridge, free))
-        return map_small(inverse, (self.matrices, ridge, free))
+        return vmap(inverse, (self.matrices, ridge, free))
 
     def solve(
         self, ridge: Array, vectors: Array, free: Array, factors: CholeskyCache | None = None
@@ -94,21 +95,38 @@ def on_free(matrix: Array, diagonal: Array, free: Array) -> Array:
 
 
 class Curvature(NamedTuple):
-    """One fit's second derivatives in `z`, shape `(outputs, n)`, as its `Family` gives them."""
+    """One fit's second derivatives in `z`, shape `(outputs, n)`, as its `Family` gives them.
+
+    Attributes:
+        coupled: If the family couples rows, it and the arguments of its `mixing`.
+    """
 
     diagonal: Array
-    coupling: Array | None
-    mixing: Callable[[Array], Array] | None
+    coupling: Array | None = None
+    coupled: tuple[Family, Array, Array] | None = None
 
     @staticmethod
+    def of(family: Family, z: Array, y: Array) -> "Curvature":
+        """At a `z` of shape `(outputs, n)`."""
+        coupled = (family, z, y) if family.couples_rows else None
+        return Curvature(family.curvature(z, y), family.coupling(z, y), coupled)
+
+    @staticmethod
+    @row_map
     def at(family: Family, rows: Rows, z: Array) -> "Curvature":
         """For a solver: at a `z` of shape `(1, outputs, n)`, and with no negative diagonal."""
-        diagonal = namespace(z).maximum(family.curvature(z[0], rows.y), 0)
-        return Curvature(diagonal, family.coupling(z[0], rows.y), family.mixing(z[0], rows.y))
+        curvature = Curvature.of(family, z[0], rows.y)
+        return curvature._replace(diagonal=namespace(z).maximum(curvature.diagonal, 0))
 
     def product(self, rows: Rows) -> Callable[[Array], Array]:
         """Multiplies by the Hessian without forming it."""
-        weight, coupling = rows.weight[None], self.coupling
+        return remade(Curvature._product, self, rows)
+
+    def _mixing(self) -> Callable[[Array], Array] | None:
+        return self.coupled and self.coupled[0].mixing(*self.coupled[1:])
+
+    def _product(self, rows: Rows) -> Callable[[Array], Array]:
+        weight, coupling, mixing = rows.weight[None], self.coupling, self._mixing()
         diagonal = weight * (self.diagonal if coupling is None else self.diagonal + coupling**2)
 
         def times(vectors: Array) -> Array:
@@ -116,16 +134,18 @@ class Curvature(NamedTuple):
             change = diagonal * move
             if coupling is not None:
                 change -= coupling * (weight * (coupling * move).sum(axis=0, keepdims=True))
-            if self.mixing is not None:
-                change += weight * self.mixing(move)
+            if mixing is not None:
+                change += weight * mixing(move)
             return rows.transpose_times(change)[None]
 
         return times
 
+    @row_sum
     def squares(self, rows: Rows) -> Array:
         """The Hessian's diagonal but for any `mixing`, shape `(1, outputs, p)`."""
         return rows.design.squares((self.diagonal * rows.weight[None]).T).T[None]
 
+    @row_sum
     def hessian(self, rows: Rows, by_output: bool = False) -> Hessians:
         """The whole Hessian, or each output's own block of it."""
         xp, (n, p), outputs = namespace(self), rows.design.shape, len(self.diagonal)
@@ -144,8 +164,8 @@ class Curvature(NamedTuple):
         per_row = rows.design.per_row if coupling is None else p * outputs
         size = max(2 * p, 4 * BLOCK_FLOATS // per_row)
         grams, mixed = sum_blocks(of_block, n, size, devices.row_shards())
-        if self.mixing is not None:
-            grams = grams + _mixed_gram(rows, self.mixing)[None]
+        if (mixing := self._mixing()) is not None:
+            grams = grams + _mixed_gram(rows, mixing)[None]
         if mixed is None:
             return Hessians(grams)
         same = np.eye(outputs, dtype=bool)[:, None, :, None]

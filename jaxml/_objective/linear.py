@@ -13,6 +13,7 @@ from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, put, stop_gradient
+from jaxml._math.row_passes import row_map, row_sum_and_map
 from jaxml._math.rows import map_blocks
 from jaxml._math.special import with_slope_of
 from jaxml._objective.hessians import BLOCK_FLOATS, Curvature, Hessians
@@ -137,6 +138,7 @@ class LinearObjective(NamedTuple):
         level = params.intercept + self.scaling.center @ params.coef
         return as_theta(Coefficients(params.coef * scale, level))
 
+    @row_map
     def predictor(self, theta: Array) -> Array:
         """The linear predictor, `z`."""
         return self.rows.times(theta) + self.rows.offset[None]
@@ -151,10 +153,8 @@ class LinearObjective(NamedTuple):
 
     def at(self, theta: Array, z: Array) -> Evaluation:
         """A solver's pass over the rows, given the `predictor`. No curvature is negative."""
-        rows, slope = self.rows, self.family.slope(z, self.rows.y[None])
-        gradient, squares = rows.slope_sums(slope, rows.weight[None, None])
-        gradient = gradient + self.penalty.gradient(theta)
-        return Evaluation(theta, z, gradient, squares, Curvature.at(self.family, rows, z))
+        (gradient, squares), curvature = _derivatives(self.family, self.rows, z)
+        return Evaluation(theta, z, gradient + self.penalty.gradient(theta), squares, curvature)
 
     def slopes(self, theta: Array) -> Array:
         """The loss's derivative in `z`, shape `(outputs, n)`, which JAX can differentiate again.
@@ -171,12 +171,11 @@ class LinearObjective(NamedTuple):
     def curvature(self, theta: Array) -> Curvature:
         """The loss's second derivatives in `z`, of either sign, and differentiable as `slopes`."""
         family, z, y = self.family, self.predictor(theta)[0], self.rows.y
-        coupling = family.coupling(z, y)
-        if coupling is not None or not self._needs_twin(z):
-            return Curvature(family.curvature(z, y), coupling, family.mixing(z, y))
+        if not self._needs_twin(z) or family.coupling(z, y) is not None:
+            return Curvature.of(family, z, y)
         twin = jax.jvp(self._twin_slopes, (z,), (np.ones(z.shape, z.dtype),))[1]
         value = stop_gradient(family).curvature(*stop_gradient((z, y)))
-        return Curvature(with_slope_of(value, twin), None, None)
+        return Curvature(with_slope_of(value, twin))
 
     def gradient(self, theta: Array) -> Array:
         """The gradient of the loss and the penalty's quadratic part."""
@@ -219,7 +218,7 @@ class LinearObjective(NamedTuple):
 
     def columns(self, index: Array) -> "LinearObjective":
         """On some of the `p` columns, of which the intercept's must be the first."""
-        rows = self.rows._replace(design=self.rows.design.columns(index))
+        rows = self.rows.columns(index)
         free, column = self.free[..., index], namespace(index).asarray(self.column)[..., index]
         return LinearObjective(self.family, rows, self.penalty.columns(index), free, column)
 
@@ -228,6 +227,12 @@ class LinearObjective(NamedTuple):
 
     def _twin_slopes(self, z: Array) -> Array:
         return jax.grad(lambda z: self.family.loss(z, self.rows.y).sum())(z)
+
+
+@row_sum_and_map
+def _derivatives(family: Family, rows: Rows, z: Array) -> tuple[tuple[Array, Array], Curvature]:
+    sums = rows.slope_sums(family.slope(z, rows.y[None]), rows.weight[None, None])
+    return sums, Curvature.at(family, rows, z)
 
 
 def as_theta(params: LinearParams) -> Array:

@@ -10,6 +10,7 @@ from jaxml._data.designs import Design
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, namespace, portable
+from jaxml._math.row_passes import row_map
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family
@@ -42,8 +43,9 @@ class PenalizedLoss:
 
     def family_on(self, y: Array, weight: Array) -> Family:
         """The family, prepared for one fit's rows. `y` has shape `(columns, n)`."""
-        family = self.family.on(y, weight)
-        return AtKink.of(family, weight) if family.kinked else family
+        if self.family.couples_rows or self.family.kinked:
+            return _prepared(self.family, y, weight)
+        return self.family.on(y, weight)
 
     def scaling(self, data: Data) -> Scaling:
         """The columns' centres and spreads. A quadratic block fits even a constant column.
@@ -70,6 +72,12 @@ class PenalizedLoss:
         """The columns whose coefficients nothing but the data keeps finite."""
         xp = namespace(self)
         return ~xp.broadcast_to(xp.asarray(self.penalty.confines()), (d,))
+
+
+@row_map
+def _prepared(family: Family, y: Array, weight: Array) -> Family:
+    family = family.on(y, weight)
+    return AtKink.of(family, weight) if family.kinked else family
 
 
 @portable

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import get_opaque_trace_state
 
-from jaxml._programs import jaxprs
+from jaxml._programs import jaxprs, products
 from jaxml._programs.guards import guarded, needs_guard
 
 # An operation holds up to about half a memory map, and 10 kB.
@@ -31,6 +31,8 @@ _OVERHEAD = 150
 # LLVM's further passes take up to a third of the time to compile, and programs run no faster.
 _LEVEL = "xla_backend_optimization_level"
 _CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
+# Autotuning is nearly all of a small program's time to compile, and short sums gain nothing by it.
+_SMALL_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 with jax.core.eval_context():
     _UNTRANSFORMED = get_opaque_trace_state()
@@ -72,9 +74,9 @@ def nested() -> Iterator[None]:
 class Jitted:
     """See `jit`."""
 
-    def __init__(self, function: Callable[..., Any], static: tuple[str, ...]) -> None:
+    def __init__(self, function: Callable[..., Any], static: tuple[str, ...], small: bool) -> None:
         functools.update_wrapper(self, function)
-        self._function, self._static = function, static
+        self._function, self._static, self._small = function, static, small
         parameters = inspect.signature(function).parameters.values() if static else ()
         names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
         self._places = [place for place, name in enumerate(names) if name in static]
@@ -113,6 +115,8 @@ class Jitted:
         arrays, structure = jax.tree.flatten(list(given.values()))
         names, final = tuple(given), not transforming()
         shapes = tuple((getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in arrays)
+        small = self._small and final and platform() != "cpu"
+        shards = max(map(_shards, arrays), default=1) if small else None
         key: Any = (
             self,
             tuple(fixed.items()),
@@ -120,6 +124,7 @@ class Jitted:
             structure,
             shapes,
             final,
+            shards,
             jax.enable_x64.value,
             platform(),
         )
@@ -137,18 +142,29 @@ class Jitted:
                 return original(*[values.pop(place) for place in range(count)], **values)
 
         function.__name__ = original.__name__
-        entry = _entry(function, arrays, final)
+        entry = _entry(function, arrays, final, shards)
         _keep(key, entry)
         return entry.function, arrays
 
 
-def _entry(function: Any, arrays: list[Any], final: bool) -> _Entry:
-    traced = jax.jit(function)
+def _shards(array: Any) -> int:
+    """Into how many runs an array's rows are split."""
+    if not isinstance(array, jax.Array) or array.is_fully_replicated:
+        return 1
+    return len(array) // array.sharding.shard_shape(array.shape)[0]
+
+
+def _entry(function: Any, arrays: list[Any], final: bool, shards: int | None) -> _Entry:
+    """`shards` is None unless the function is a small program for an accelerator."""
+    name, traced = function.__name__, jax.jit(function)
     eqns = list(jaxprs.equations(traced.trace(arrays).jaxpr))
     if any(needs_guard(eqn, final) for eqn in eqns):
-        name, function = function.__name__, guarded(traced, final)
-        function.__name__ = name
+        function = traced = guarded(traced, final)
+    if shards and any(map(products.is_too_long, eqns)):
+        function = products.with_short_sums(traced, shards)
+    function.__name__ = name
     options = _CPU_OPTIONS if final and platform() == "cpu" else None
+    options = _SMALL_GPU_OPTIONS if shards and platform() == "gpu" else options
     return _Entry(jax.jit(function, compiler_options=options), len(eqns) + _OVERHEAD)
 
 
@@ -160,13 +176,15 @@ def _keep(key: Hashable, entry: _Entry) -> None:
         _entries[key] = entry
 
 
-def jit(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any:
+def jit(function: Any = None, *, static: str | tuple[str, ...] = (), small: bool = False) -> Any:
     """Compiles a function as `jax.jit` does, with `guards`, and keeps a bounded number of programs.
 
     Args:
         function: Leave it out to get a decorator.
         static: The names of the arguments that are not arrays.
+        small: Whether it runs too briefly to repay autotuning. On an accelerator its long sums are
+            then split into `products`.
     """
     if function is None:
-        return functools.partial(jit, static=static)
-    return Jitted(function, (static,) if isinstance(static, str) else static)
+        return functools.partial(jit, static=static, small=small)
+    return Jitted(function, (static,) if isinstance(static, str) else static, small)

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxml._math import threads
 from jaxml._math.arrays import on_cpu, padded_range
-from jaxml._programs import Jitted, jit, lanes, transforming
-from jaxml._runtime import devices, memory, progress
+from jaxml._programs import Jitted, jit, lanes, memory, transforming
+from jaxml._runtime import devices, progress
 from jaxml._runtime.trees import host
 
 AT_ONCE = 1024
@@ -87,6 +87,26 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
     workers = min(workers, max(1, (memory.on_device() // 2 - held) // max(working, 1)))
     by_chunk = _run(compiled, shared, chunks, workers)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *by_chunk)
+
+
+def on_each_device(function: Callable[[Any, np.ndarray], Any], shared: Any, count: int) -> Any:
+    """Like `in_chunks` on a mesh, for a function that loops on the host.
+
+    Each share of the fits has a thread, in which its own devices are the current mesh.
+    """
+    x64, shares = jax.enable_x64.value, min(count, devices.count(devices.FITS))
+
+    def run(mesh: jax.sharding.Mesh, indices: np.ndarray) -> Any:
+        with jax.enable_x64(x64), devices.alone(mesh):
+            return function(shared, indices)
+
+    parts = np.array_split(np.arange(count, dtype=np.int32), shares)
+    pool = ThreadPoolExecutor(shares)
+    try:
+        results = list(pool.map(run, devices.shares(), parts))
+    finally:
+        pool.shutdown(wait=False)
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *results)
 
 
 def _run(compiled: Any, shared: Any, chunks: np.ndarray, workers: int) -> list[Any]:

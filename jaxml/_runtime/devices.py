@@ -95,6 +95,18 @@ def within_fits() -> Iterator[None]:
         yield
 
 
+def shares() -> list[Mesh]:
+    """The devices of each share of the fits, as a mesh for its rows."""
+    return [Mesh(np.ravel(own), (ROWS,)) for own in _mesh.value.devices]
+
+
+@contextlib.contextmanager
+def alone(share: Mesh) -> Iterator[None]:
+    """Makes one of the `shares` the call's mesh."""
+    with _mesh(share), jax.default_device(share.devices[0]):
+        yield
+
+
 def _from_every_process(value: Any) -> list[Any]:
     payload = np.frombuffer(pickle.dumps(value), np.uint8)
     sizes = multihost_utils.process_allgather(np.int32(len(payload)))

@@ -1,4 +1,4 @@
-"""Follows JAX's own ways to place data: a committed or sharded array, and `jax.set_mesh`."""
+"""Where data lie. It follows JAX's own ways: a committed or sharded array, and `jax.set_mesh`."""
 
 import contextlib
 import contextvars
@@ -12,13 +12,21 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxml._input.checks import is_traced
+from jaxml._math.arrays import on_cpu, on_host
 from jaxml._programs import transforming
 from jaxml._runtime import devices
+from jaxml._runtime.trees import is_plain
 
 T = TypeVar("T")
 
 # Remembering a smaller array would take longer than moving it again.
 _WORTH_REMEMBERING = 2**16
+# Work is the numbers in the data, times the fits and this many more for reading and Hessians.
+_OVERHEAD_IN_FITS = 30
+# With this much, the host takes about as long as compiling the passes does.
+_REPAYS_COMPILING = 1e10
+# With less, it takes a tenth of that, so even data that are on an accelerator come to it.
+_WORTH_A_DEVICE = 1e9
 
 # The device that the call's features are committed to.
 _home: contextvars.ContextVar[Any] = contextvars.ContextVar("home", default=None)
@@ -78,6 +86,34 @@ def untyped(tree: T) -> T:
         )
 
     return jax.tree.map(convert, tree)
+
+
+def viewed(tree: T) -> T:
+    """With NumPy's views of the JAX arrays that lie on one CPU. Raw keys stay as they are."""
+
+    def view(leaf: Any) -> Any:
+        plain = _is_concrete(leaf) and is_plain(leaf) and leaf.dtype != np.uint32
+        return np.asarray(leaf) if plain and not _is_spread(leaf) else leaf
+
+    return jax.tree.map(view, tree) if on_cpu() and not transforming() else tree
+
+
+def suits_host(data: Any, fits: int) -> bool:
+    """Whether NumPy is the place for so many fits to some data, if their model can run there."""
+    if transforming() or devices.current() is not None:
+        return False
+    work = sum(leaf.size for leaf in jax.tree.leaves(data)) * (fits + _OVERHEAD_IN_FITS)
+    return on_cpu() or work < (_REPAYS_COMPILING if on_host(data) else _WORTH_A_DEVICE)
+
+
+def resident(tree: T, rows: int | None = None) -> T:
+    """Arrays where every pass will find them. A mesh splits those that lead with so many `rows`."""
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = moved(leaves)
+    if (mesh := devices.current(devices.ROWS)) is not None:
+        specs = (jax.P(devices.ROWS) if a.shape[:1] == (rows,) else jax.P() for a in leaves)
+        leaves = jax.device_put(leaves, [NamedSharding(mesh, spec) for spec in specs])
+    return jax.tree.unflatten(structure, leaves)
 
 
 def moved(leaves: list[Any]) -> list[Any]:

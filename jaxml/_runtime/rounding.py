@@ -25,9 +25,9 @@ def is_wide(array: Any) -> bool:
 
 def is_out_of_range(array: Any) -> bool:
     """Whether the largest of some numbers is too large or too small for float32."""
-    if not is_wide(array):
+    if not is_wide(array) or array.dtype.kind != "f":
         return False
-    largest = np.abs(host(array)).max(initial=0)
+    largest = max(np.max(array := host(array), initial=0), -np.min(array, initial=0))
     return bool(0 < largest < _RANGE[0] or largest > _RANGE[1])
 
 
@@ -48,8 +48,10 @@ def level_to_spread(
     if not is_wide(values) or not values.size or not values.ndim:
         return 0.0
     counted = weight is not None and not is_traced(weight)
-    rows = np.flatnonzero(host(weight)) if counted else np.arange(len(values))
-    rows = rows[(_PLACES * len(rows)).astype(int)] if len(rows) > len(_PLACES) else rows
+    kept = np.flatnonzero(weight) if counted and not (weight := host(weight)).min() else None
+    n = len(values if kept is None else kept)
+    rows = (_PLACES * n).astype(int) if n > len(_PLACES) else np.arange(n)
+    rows = rows if kept is None else kept[rows]
 
     def columns(array: Any) -> np.ndarray:
         return np.asarray(host(array)[rows], float).reshape(len(rows), -1).T

@@ -20,7 +20,7 @@ from jaxml._input import tables
 from jaxml._input.checks import is_traced
 from jaxml._input.frames import Frame
 from jaxml._input.indexes import indexes_in, require_one_order
-from jaxml._math.arrays import Array, loop_map, on_cpu, on_host, portable
+from jaxml._math.arrays import Array, loop_map, portable
 from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime import devices, placement
@@ -30,9 +30,6 @@ from jaxml._runtime.precision import can_widen, precision_for, to_device
 from jaxml._runtime.rounding import is_out_of_range
 from jaxml._runtime.trees import host, is_float, take
 from jaxml.models._groups import Candidate, CandidateBatch, any_needs_float64
-
-# The fits times the numbers in the data, at which the host takes about as long as compiling does.
-_REPAYS_COMPILING = 1.5e11
 
 
 @contextlib.contextmanager
@@ -62,12 +59,12 @@ def reading(
     require_one_order(**indexes)
     weight = None if weight is None else tables.numbers("weight", weight)
     floats = features.floats() if isinstance(features, Frame) else features
-    given = features, y, weight, offset, labelled
     fields = {"columns": tables.feature_names(x), "source": x, "indexes": indexes}
     with contextlib.ExitStack() as stack:
         precision = stack.enter_context(
             precision_for(floats, float32, float64 or is_out_of_range(weight))
         )
+        given = placement.viewed((features, y, weight, offset, labelled))
         inputs = read_inputs(precision, *given, **fields)
         may_widen = precision.dtype == np.float32 and can_widen()
         if may_widen and (inputs.needs_float64() or any_needs_float64(models)):
@@ -98,18 +95,14 @@ def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
 
 
 def placed(batch: CandidateBatch, folds: Folds) -> Data:
-    """The batch's data: as they are if they are to run on NumPy, and otherwise as JAX arrays."""
-    return batch.data if stays_on_host(batch, folds) else to_device(batch.data)
+    """The batch's data, on the host if they are to run on NumPy, and otherwise as JAX arrays."""
+    return host(batch.data) if stays_on_host(batch, folds) else to_device(batch.data)
 
 
 def stays_on_host(batch: CandidateBatch, folds: Folds) -> bool:
     """Whether a batch is to run on NumPy."""
-    if not (
-        batch.models[0].portable and devices.current() is None and on_host(batch.models, batch.data)
-    ):
-        return False
-    numbers = sum(leaf.size for leaf in jax.tree.leaves(batch.data))
-    return numbers * batch.models.size * len(folds) < _REPAYS_COMPILING or on_cpu()
+    fits = batch.models.size * len(folds)
+    return batch.models[0].portable and placement.suits_host(batch.data, fits)
 
 
 def train(
@@ -129,7 +122,8 @@ def train(
     """
     weight, solver = batch.data.weight, batch.models[0].solver
     absent = weight == 0 if is_traced(weight) else None
-    work = Work(batch.models, placed(batch, folds), folds, keys, absent, checkpoint, keep_fits)
+    models = host(batch.models) if batch.models[0].portable else batch.models
+    work = Work(models, placed(batch, folds), folds, keys, absent, checkpoint, keep_fits)
     if watch is None:
         solution = solver.solve(work)
     else:

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
-from jaxml._runtime.trees import host
+from jaxml._input.labels import sampled
+from jaxml._math.arrays import Array
+from jaxml._runtime.trees import host, is_float
 from jaxml.fitting._advice import advice, listed
 from jaxml.models._groups import CandidateBatch
 
@@ -51,11 +54,15 @@ def _absent_classes(batch: CandidateBatch, folds: Folds) -> Iterator[str]:
     classes, (y, weight) = batch.predictors[0].classes, (batch.data.y, batch.data.scored.weight)
     if classes is None or is_traced(y, weight, folds) or np.ndim(y) != 1:
         return
-    y, weight, folds = host((y, weight, folds))
-    if np.any(y % 1) or batch.predictors[0].kind == "clusters":
+    y, weight, folds = rows = host((y, weight, folds))
+    if batch.predictors[0].kind == "clusters" or (is_float(y) and np.any(y % 1)):
         return
+
+    def lacking(code: int, y: Array, weight: Array, folds: Folds) -> np.ndarray:
+        return np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)
+
+    sample = jax.tree.map(sampled, rows)
     for code, label in enumerate(classes):
-        empty = np.flatnonzero(folds.training_counts((y == code) & (weight > 0)) == 0)
-        if len(empty):
+        if len(lacking(code, *sample)) and len(empty := lacking(code, *rows)):
             where = f" of fold {listed(empty)}" if len(folds) > 1 else ""
             yield f"Class {label!r} is absent from the training rows{where}."

@@ -306,7 +306,7 @@ class LinearDensity(Density[LinearParams]):
         z = self.objective.predictor(working)[0]
         if (information := family.information(z, y)) is None:
             raise ValueError(NO_FISHER)
-        return Curvature(information, family.coupling(z, y), None)
+        return Curvature(information, family.coupling(z, y))
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""

@@ -153,7 +153,7 @@ def check_folds(folds: Folds, inputs: Inputs) -> None:
     counts = host(host(inputs.weight) > 0)
     sides = {"training": folds.training_counts(counts) > 0}
     if folds.k < inputs.real_n:
-        sides["held-out"] = folds.totals(counts.astype("int32")) > 0
+        sides["held-out"] = folds.totals(counts) > 0
     for side, filled in sides.items():
         if not inputs.holds(filled):
             raise ValueError(f"folds has no {side} row with weight in fold {np.argmin(filled)}.")

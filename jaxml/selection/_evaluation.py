@@ -1,6 +1,7 @@
 """Trains bound candidates on every fold, and gathers their scores into a result."""
 
 import dataclasses
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -132,12 +133,14 @@ def _checksum(batches: Sequence[CandidateBatch], weights: list[Any]) -> int | No
         return None
     sums = []
     for batch, weight in zip(batches, weights, strict=True):
-        parts = [np.asarray(leaf)[weight > 0] for leaf in jax.tree.leaves(batch.data.y)]
+        scored = slice(None) if weight.min() > 0 else weight > 0
+        parts = [np.asarray(leaf)[scored] for leaf in jax.tree.leaves(batch.data.y)]
         order = ranks(classes_of(batch.predictors[:1]))
         if order != sorted(order) and parts[0].ndim == 1:
             parts = [np.take(order, parts[0].astype(int))]
         with np.errstate(over="ignore"):
-            sums.append(zlib.crc32(b"".join(part.astype(np.float32).tobytes() for part in parts)))
+            parts = [np.ascontiguousarray(part, np.float32) for part in parts]
+        sums.append(functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), parts, 0))
     if len(set(sums)) == 1:
         return sums[0]
     return zlib.crc32(repr([sums[batch] for batch, _ in places(batches)]).encode())

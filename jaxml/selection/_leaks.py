@@ -1,9 +1,12 @@
 """Refuses folds that train and test on rows of one group."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
@@ -24,13 +27,12 @@ class Counted(NamedTuple):
     @staticmethod
     def of(datas: Sequence[Data]) -> "Counted":
         """The rows that count for any candidate."""
-        trained = scored = False
+        each = []
         for data in {id(data): data for data in datas}.values():
             weight, labelled = host((data.weight, data.labelled))
             counts = host(weight > 0)
-            trained = trained | counts
-            scored = scored | (counts if labelled is None else counts & labelled)
-        return Counted(trained, scored)
+            each.append(Counted(counts, counts if labelled is None else counts & labelled))
+        return jax.tree.map(lambda *flags: functools.reduce(operator.or_, flags), *each)
 
 
 def grouped(name: str, folds: Folds, groups: Any, counted: Counted) -> tuple[Folds, Any]:

@@ -85,8 +85,8 @@ def _padded_folds(
 
     def of_fold(fold: tuple[Array, Array]) -> list[Array]:
         first, size = fold
-        places = first * blocks.rows.shape[1] + jnp.minimum(jnp.arange(width), size - 1)
-        rows = blocks.rows.ravel()[places]
+        within = jnp.minimum(jnp.arange(width), size - 1)
+        places, rows = first * blocks.width + within, blocks.order[blocks.starts[first] + within]
         real = jnp.arange(width) < size
         held = jnp.where(real, weight[rows], 0)
         targets = y[rows[_influence.first_for_others(held > 0)]]
@@ -116,9 +116,9 @@ def _folds_by_size(
     scorings: tuple[Scoring, ...],
 ) -> list[Array]:
     """Leaves out the rows of weight 0, and scores folds of one size together, with no padding."""
-    rows, shape = blocks.rows.ravel(), outputs.shape[1:3]
+    rows, shape = blocks.rows().ravel(), outputs.shape[1:3]
     places = np.flatnonzero((rows >= 0) & (weight[rows] != 0))
-    sizes = np.bincount(blocks.owner[places // blocks.rows.shape[1]], minlength=len(blocks.sizes))
+    sizes = np.bincount(blocks.owner[places // blocks.width], minlength=len(blocks.sizes))
     starts = np.cumsum(sizes) - sizes
     outputs = outputs.reshape(len(outputs), -1, *outputs.shape[3:])
     dtype = outputs.dtype if jnp.issubdtype(outputs.dtype, jnp.floating) else float
@@ -156,7 +156,7 @@ def _chunks(sizes: np.ndarray, fits: int, columns: int) -> Iterator[tuple[np.nda
 def fold_outputs(outputs: Array, blocks: Blocks, fold: int, tests: Array, rows: Array) -> Array:
     """The `flattened` outputs of some rows that a fold `tests`, as `(models, seeds, rows, ...)`."""
     xp = namespace(outputs, blocks, tests, rows)
-    places = blocks.first[fold] * blocks.rows.shape[1] + xp.maximum(xp.cumsum(tests)[rows] - 1, 0)
+    places = blocks.first[fold] * blocks.width + xp.maximum(xp.cumsum(tests)[rows] - 1, 0)
     return xp.moveaxis(xp.asarray(outputs)[places], 0, 2)
 
 

@@ -123,7 +123,7 @@ def read_folds(folds: Any, n: int) -> Folds:
     ids = np.asarray(tables.read("folds", items))
     if not len(ids):
         raise ValueError("folds is empty. A generator of splits can be used only once.")
-    if ids.dtype.kind in "if":
+    if ids.dtype.kind == "f" or (ids.dtype.kind == "i" and ids.min() < 0):
         require((ids >= 0) & (ids == ids.round()), "folds", ids, "hold fold ids, whole and from 0")
     codes = numbered("folds", ids, n)
     return Folds(codes[None], int(codes.max()) + 1)

@@ -18,7 +18,6 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import (
     Array,
-    compiling,
     loop_map,
     namespace,
     on_cpu,
@@ -26,12 +25,11 @@ from jaxml._math.arrays import (
     padded_range,
     portable,
     segment_sum,
-    sized_for_device,
     weighted_sum,
 )
-from jaxml._programs import jit, transforming
+from jaxml._math.rows import block_size, take_rows
+from jaxml._programs import jit, memory, transforming
 from jaxml._programs.staging import Staged, stage
-from jaxml._runtime import memory
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, host, is_float, stack, take
@@ -67,14 +65,15 @@ class HeldOut:
     def __init__(self, work: Work, params: Any, keep_outputs: bool, every_row: bool) -> None:
         self.work, self.params, self.every_row = work, params, every_row
         arrays = work.models, work.data, params
-        self.blocks = (
-            work.folds.blocks(_HOST_BLOCK).trimmed() if on_host(arrays) else work.folds.blocks()
-        )
+        if on_host(arrays):
+            blocks = work.folds.blocks(_HOST_BLOCK)
+            self.blocks = blocks.head(max(1, np.count_nonzero(blocks.lengths)))
+        else:
+            self.blocks = work.folds.blocks(on_device=not (on_cpu() or transforming()))
         if keep_outputs:
             if on_host(arrays):
-                first = Blocks(self.blocks.rows[:1], self.blocks.owner[:1], None, self.blocks.sizes)
-                outputs = _evaluate(*arrays, first, True, False)[1]
-                size = memory.size_of(outputs) * len(self.blocks.rows)
+                outputs = _evaluate(*arrays, self.blocks.head(1), True, False)[1]
+                size = memory.size_of(outputs) * len(self.blocks)
             else:
                 placed = to_device((*arrays, self.blocks))
                 size = memory.size_of(_evaluate.compiled.eval_shape(*placed, True, every_row))
@@ -120,7 +119,7 @@ class HeldOut:
 
     def predictions(self, predictor: Predictor) -> Any:
         """What `jm.predict` gives each row, shape `(models, layers, seeds, n, ...)`, or NaN."""
-        folds, rows = self.work.folds, self.blocks.rows
+        folds, rows = self.work.folds, host(self.blocks).rows()
         xp = namespace(self.blocks, self.outputs)
         slots = (self.blocks.owner // folds.k)[:, None] * folds.n + rows
         slots, size = xp.where(rows < 0, folds.ids.size, slots).ravel(), folds.ids.size + 1
@@ -222,12 +221,13 @@ def _evaluate(
     """The mean losses, and outputs of shape `(blocks, rows, models, seeds, ...)`."""
     xp, first = namespace(data, params), models[0]
     shape = models.size, jax.tree.leaves(params)[0].shape[2]
-    which, (count, width) = models.indices.repeat(shape[1]), blocks.rows.shape
+    which, count, width = models.indices.repeat(shape[1]), len(blocks), blocks.width
     at_once = 256 // width if width < 16 else 1
     if first.portable:
         per_row = len(which) + sum(leaf.size for leaf in jax.tree.leaves(data)) // len(data.weight)
         per_fold = sum(leaf.size for leaf in jax.tree.leaves(params)) // len(blocks.sizes)
-        at_once = sized_for_device(_FLOATS_AT_ONCE, compiling()) // (width * per_row + per_fold)
+        floats = width * per_row + per_fold
+        at_once = block_size(_FLOATS_AT_ONCE, floats * count) // floats
     runs = -(-count // max(1, at_once))
     at_once = -(-count // runs)
 
@@ -235,21 +235,21 @@ def _evaluate(
         fits = jax.tree.map(lambda leaf: leaf[:, folds].swapaxes(0, 1), params)
         return jax.tree.map(lambda leaf: leaf.reshape(at_once, len(which), *leaf.shape[3:]), fits)
 
-    def of_blocks(run: tuple[Array, Array]) -> Any:
-        index, folds = run
+    def of_blocks(run: Array) -> Any:
+        (index, held), folds = blocks.padded(run), take_rows(blocks.owner, run)
         # A block without weight may overflow, so another stands in for it.
-        used = (data.weight[index] * (index >= 0)).any(axis=1)
+        used = (take_rows(data.weight, index) * held).any(axis=1)
         source = first_for_others(used)
-        rows = data.rows(index[source], used[:, None] & (index[source] >= 0), masked=True)
+        rows = data.rows(take_rows(index, source), used[:, None] & held, masked=True)
         safe = _influence.constant_unless(
-            used.any(), (models, which, of_folds(folds[source]), rows)
+            used.any(), (models, which, of_folds(take_rows(folds, source)), rows)
         )
         outputs, losses = first.evaluate_blocks(*safe)
         totals = weighted_sum(losses, rows.weight[:, None])
         outputs = outputs if keep_outputs else None
         if every_row:
             own = of_folds(folds)
-            real = data.rows(xp.where(index >= 0, index, index[:, :1]), index >= 0)
+            real = data.rows(index, held)
             outputs = first.evaluate_blocks(models, which, own, real)[0] if keep_outputs else None
             twin = functools.partial(_influence.loss_twins, keep_outputs)
             totals, outputs = _influence.with_slopes(
@@ -259,7 +259,7 @@ def _evaluate(
 
     # The last run is filled up with copies of the last block.
     places = padded_range(count, at_once).reshape(runs, at_once)
-    found = loop_map(of_blocks, (blocks.rows[places], blocks.owner[places]), heavy=runs > 2)
+    found = loop_map(of_blocks, places, heavy=runs > 2)
     sums, weights, outputs = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], found)
     sums, weights = (segment_sum(a, blocks.owner, len(blocks.sizes)) for a in (sums, weights))
     means = sums / xp.where(weights > 0, weights, 1)[:, None]

@@ -109,7 +109,7 @@ def spoiled(values, dtype):
 
 def scores(functions, kind, raw, y, weight, folds=FOLDS, place=lambda arrays: arrays):
     blocks, scorings = folds.blocks(), tuple(map(scoring_of, functions))
-    arrays = place((raw[blocks.rows], y, weight, blocks))
+    arrays = place((raw[blocks.rows()], y, weight, blocks))
     return _metric_scores.built_in_scores(*arrays, kind, scorings, folds.n, False)
 
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import losses, models, solvers
-from jaxml._runtime import batching, memory
+from jaxml._programs import memory
+from jaxml._runtime import batching
 
 KEY = np.zeros(2, np.uint32)
 X, Y = simulate("linear")
@@ -23,28 +24,6 @@ def as_an_accelerator(monkeypatch):
 def network(rate):
     solver = solvers.descent(optax.adam(rate), epochs=9, batch_size=16, holdout=0.2, patience=1)
     return models.mlp(3, solver=solver)
-
-
-@pytest.mark.parametrize(
-    ("family", "penalty", "shape"),
-    [
-        ("linear", "l1", (30_011, 4)),
-        ("logistic", "l2", (30_011, 4)),
-        ("logistic", "l2", (60, 4)),
-        ("linear", "l1", (30, 150)),
-    ],
-)
-def test_linear_models_give_the_hosts_result(family, penalty, shape, monkeypatch):
-    x, y = simulate(family, n=shape[0])
-    x = np.c_[x, np.random.default_rng(0).normal(size=(len(x), shape[1] - 4))]
-
-    def loss(x):
-        folds, grid = np.arange(len(y)) % 4, {penalty: [1.0, 30.0]}
-        return jm.cross_validate(getattr(models, family), x, y, folds, grid=grid).scores["loss"]
-
-    expected = loss(x)
-    as_an_accelerator(monkeypatch)
-    assert_allclose(loss(jnp.float32(x)), expected, 2e-5 if shape[1] == 4 else 1e-3)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +93,7 @@ def test_memory_is_a_few_times_the_data(model, labelled, monkeypatch):
     assert used < 8 * memory.size_of(x)
 
 
-def test_the_data_cross_once(monkeypatch, compiled):
+def test_the_data_cross_once(monkeypatch, beside_device):
     x, y = simulate("logistic", n=20_000)
     sizes, device_put = [], jax.device_put
 

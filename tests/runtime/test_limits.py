@@ -13,8 +13,8 @@ from numpy.testing import assert_allclose
 
 import jaxml as jm
 from jaxml import losses, models, solvers
-from jaxml._programs import jit
-from jaxml._runtime import batching, memory, progress
+from jaxml._programs import jit, memory
+from jaxml._runtime import batching, progress
 
 
 def test_too_many_results_are_refused_before_compiling(compilations):

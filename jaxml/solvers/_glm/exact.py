@@ -13,13 +13,10 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient, vmap
 from jaxml._objective.model import linear_predictor
-from jaxml._programs import jit
-from jaxml._runtime import devices
-from jaxml._runtime.batching import in_chunks
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, take, transposed
 from jaxml.families._family import rows_last
-from jaxml.solvers._glm import derivative, routes, single
+from jaxml.solvers._glm import derivative, dispatch, single
 from jaxml.solvers._glm.problem import FitResults, Problems
 
 
@@ -48,8 +45,6 @@ class Exact(Solver):
                     "above 0."
                 )
         problems = stop_gradient(Problems(models, data, folds, unconfined))
-        problems = problems if on_host(problems) else to_device(problems)
-        routes.require_room(problems)
         params, status, steps, rank = self.optima(problems, folds)
         if model.penalty.restricts:
             params = _feasible(params, problems)
@@ -68,15 +63,8 @@ class Exact(Solver):
         return Solution(params, status, steps, None, rank=rank)
 
     def optima(self, problems: Problems, folds: Folds) -> FitResults:
-        """Gives each device of a mesh some of the models, or some folds if those are too few."""
-        ways, models = devices.count(devices.FITS), problems.models.size
-        if ways == 1 or models * len(folds) == 1:
-            return routes.optima(problems, folds)
-        if models >= min(ways, len(folds)) or folds.k == folds.n:
-            return in_chunks(_some_models, problems, models, -(-models // ways))
-        layers = to_device(Folds(-folds.masks()[0].astype("int32"), 1))
-        problems = dataclasses.replace(problems, folds=layers)
-        return transposed(in_chunks(_some_folds, problems, len(folds), -(-len(folds) // ways)))
+        """Every fit, given the folds of `problems` as they are on the host, if they are known."""
+        return dispatch.optima(problems, folds)
 
 
 @portable
@@ -130,15 +118,3 @@ def _with_extra(work: Work, params: Coefficients) -> LinearParams:
 
     folds = np.arange(len(work.folds), dtype=np.int32)
     return transposed(loop_map(of_fold, folds, heavy=work.folds.n > 5000))
-
-
-@jit
-def _some_models(problems: Problems, indices: jax.Array) -> FitResults:
-    models = Batch(jax.vmap(problems.models.__getitem__)(indices), len(indices))
-    return routes.optima(dataclasses.replace(problems, models=models), problems.folds)
-
-
-@jit
-def _some_folds(problems: Problems, indices: jax.Array) -> FitResults:
-    folds = Folds(problems.folds.ids[indices], 1)
-    return transposed(routes.optima(dataclasses.replace(problems, folds=folds), folds))

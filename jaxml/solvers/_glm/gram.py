@@ -20,7 +20,7 @@ from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shared_design import GRAM_FLOOR, FoldStatistics, SharedDesign
 
 
-def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
+def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     shared, models = SharedDesign(problems, blocks), problems.models
     xp = namespace(problems)
@@ -52,9 +52,8 @@ def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
             gradient = slope + penalty.gradient(theta)
             return penalty.violation(theta, gradient, penalty.rates(diagonal))
 
-        work = (gram.matrices.size, first.shape[-1]) if shared.model.penalty.smooth else None
         scaled = partial(ScaledPenalty.of, unit=statistics.unit)
-        theta, penalties = along_path(problems, scaled, of_model, first, None, work=work)
+        theta, penalties = along_path(problems, scaled, of_model, first, None)
         slope = gram.times(theta.swapaxes(0, 1)).swapaxes(0, 1) - cross[None]
         residual = squares[None] + xp.vecdot(theta, slope - cross[None])[..., None]
         tolerance = jax.tree.map(lambda a: a[None], scales).kkt_tolerance(theta, residual)

@@ -5,6 +5,7 @@ import numpy as np
 from jaxml._data.designs import Design
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace
+from jaxml._math.row_passes import row_sum
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.linear import LinearObjective
 from jaxml.families._family import Family
@@ -27,6 +28,7 @@ def repays_a_hessian(design: Design) -> bool:
     return design.can_be_dense or repays
 
 
+@row_sum
 def first_curvature(objective: LinearObjective) -> Array:
     """Each output's weighted sum of curvatures, where all the coefficients are 0."""
     rows = objective.rows
@@ -43,7 +45,7 @@ def resolves_blocks(objective: LinearObjective) -> Array:
     xp, form = namespace(objective), blocks.restricted(blocks.terms)
     eps = float(np.finfo(objective.penalty.unscaled.blocks()[0].matrix.dtype).eps)
     curvature = first_curvature(objective).max()
-    curvature = xp.where(curvature > 0, curvature, objective.rows.weight.sum())
+    curvature = xp.where(curvature > 0, curvature, objective.rows.total())
     margin = xp.where(form.diagonal() > 0, curvature - _MARGIN * eps * form.diagonal(), 1)
     return linalg.is_positive_definite(form + xp.diag(margin))
 

@@ -12,83 +12,106 @@ import numpy as np
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math import linalg
-from jaxml._math.arrays import Array, cond, is_launch_bound, loop_map, map_small, namespace, vmap
+from jaxml._math.arrays import (
+    Array,
+    beside_device,
+    cond,
+    loop_map,
+    namespace,
+    vmap,
+)
 from jaxml._objective.hessians import Hessians, on_free
 from jaxml._objective.linear import LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
+from jaxml._runtime.trees import frozen, static
+from jaxml.families._family import Family
 from jaxml.solvers._glm import proximal, quasi_newton, warm_start
 from jaxml.solvers._glm.hessians import LARGEST_COUPLED, without_shift
 from jaxml.solvers._glm.optimality import check_optimality, last_step
-from jaxml.solvers._glm.passes import Models, Passes
+from jaxml.solvers._glm.passes import Checks, Models, Passes, SlopeSums
 from jaxml.solvers._glm.problem import FitResults, Problems
-from jaxml.solvers._glm.quasi_newton import Examined, Iterates
+from jaxml.solvers._glm.quasi_newton import Iterates
 from jaxml.solvers._glm.shared_design import SharedDesign
 
 # By then the single route, with its own Hessians, would be as quick.
 _MAX_PASSES = 60
 _MAX_PASSES_BY_OUTPUT = 2000
-# A warm start for each fold is worth about this many passes. The tolerance tightens to match.
-_HEAD_START = 10
 # The least share of the folds' mean curvature that each must have, in every direction.
 _LEAST_SHARE = 0.01
 
 
-def solve(problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
+def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]:
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     shared, count = SharedDesign(problems, blocks), problems.models.size
     (n, p), outputs = shared.rows.design.shape, shared.model.family.outputs
-    xp, indices = namespace(problems), problems.models.indices
+    xp, indices, smooth = namespace(problems), problems.models.indices, shared.model.penalty.smooth
 
     def of_chunk(layer: Array, members: Array) -> tuple[FitResults, Array]:
         statistics = shared.statistics(layer, members)
         rows, weights = shared.distinct(layer, members)
         passes = Passes(shared, statistics, rows, weights)
-        starts, matrices = warm_start.solve(shared, statistics, rows)
+        starts, matrices = warm_start.solve(
+            shared, statistics, rows, passes.checks.scales.curvature
+        )
         chex.assert_shape(starts, (count, 1, outputs, p))
         penalties = vmap(passes.penalty, indices)
         models = Models(xp.asarray(indices), penalties.ridge, penalties.blocks, matrices)
-        if shared.model.penalty.smooth:
-            theta, steps, solved = _quasi_newton(passes, starts, models, start_per_fold)
+        if smooth:
+            theta, steps, solved = _quasi_newton(passes, starts, models)
         else:
-            theta, steps, solved = proximal.descend(passes, starts * passes.free, models)
+            theta, steps, solved = proximal.descend(passes, starts * passes.checks.free, models)
         if smooth and len(members) > 1:
             solved &= _well_preconditioned(passes, penalties.ridge)
         if not problems.confined:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
         return shared.results(theta, statistics, steps), solved
 
-    # Where a Hessian for every fit costs next to nothing, each fold has a separate warm start.
-    smooth, fits = shared.model.penalty.smooth, count * len(problems.folds)
-    start_per_fold = smooth and is_launch_bound(fits * n * outputs * p, 16 * outputs * p)
-    floats_per_fold = max(n, count * p * (8 * outputs if smooth else p))
-    return shared.by_chunks(of_chunk, floats_per_fold, start_per_fold)
+    # A fold keeps a number for each row if its family couples them, or repeats are merged.
+    by_row = n if shared.model.family.couples_rows or problems.design.keys() else 0
+    return shared.by_chunks(of_chunk, max(by_row, count * p * (8 * outputs if smooth else p)))
 
 
-def _quasi_newton(passes: Passes, starts: Array, models: Models, start_per_fold: bool) -> Iterates:
-    xp, family, free = namespace(starts), passes.shared.model.family, passes.free
-    _, blocks, m, _ = models.matrices.shape
+@frozen
+class _Smooth(quasi_newton.Method):
+    """For a ridge or no penalty. `Models.matrices` holds the inverses of the Hessians."""
 
-    def examine(theta: Array, models: Models, steps: Array) -> Examined:
-        gradient, squares = passes.gradients(theta, models)
-        tolerance = passes.kkt_tolerance(theta, squares, steps + _HEAD_START * start_per_fold)
-        return gradient, check_optimality(xp.abs(gradient), tolerance, free)
+    checks: Checks
+    family: Family
+    limit: int = static()
+    rough: bool = static()
 
-    def precondition(gradient: Array, models: Models) -> Array:
-        by_block = without_shift(gradient, family).reshape(len(gradient), -1, blocks, m)
-        step = (by_block.swapaxes(1, 2) @ models.matrices).swapaxes(1, 2)
-        return without_shift(step.reshape(gradient.shape), family) * free
+    def examine(
+        self, theta: Array, sums: SlopeSums, fixed: Models, steps: Array
+    ) -> tuple[Array, Array]:
+        gradient = self.checks.gradient(theta, sums[0], fixed)
+        tolerance = self.checks.kkt_tolerance(theta, sums[1], steps)
+        return gradient, check_optimality(abs(gradient), tolerance, self.checks.free)
+
+    def precondition(self, gradient: Array, fixed: Models) -> Array:
+        _, blocks, m, _ = fixed.matrices.shape
+        by_block = without_shift(gradient, self.family).reshape(len(gradient), -1, blocks, m)
+        step = (by_block.swapaxes(1, 2) @ fixed.matrices).swapaxes(1, 2)
+        return without_shift(step.reshape(gradient.shape), self.family) * self.checks.free
+
+    def is_last(self, theta: Array, step: Array) -> Array:
+        return self.checks.is_last(theta, step)
+
+
+def _quasi_newton(passes: Passes, starts: Array, models: Models) -> Iterates:
+    xp, free, by_output = namespace(starts), passes.checks.free, models.matrices.shape[1] > 1
 
     def inverses(model: Models) -> Array:
         ridge, fitted = (model.ridge * free[0]).max(axis=(0, 1)), xp.any(free, axis=(0, 1, 2))
         return Hessians(model.matrices).plus(model.blocks.dense()).inverses(ridge, fitted)
 
-    models = models._replace(matrices=map_small(inverses, models))
+    models = models._replace(matrices=vmap(inverses, models))
     wanted = xp.broadcast_to(passes.solvable[None], models.ridge.shape[:2])
-    # A column that a fold lacks is 0 in its rows, so the folds share their first `z`.
-    first = examine(starts, models, xp.zeros(wanted.shape, "int32"))
-    limit = _MAX_PASSES_BY_OUTPUT if blocks > 1 else _MAX_PASSES
-    method = quasi_newton.Method(examine, precondition, passes.is_last, limit, rough=blocks > 1)
-    return quasi_newton.descend(method, starts * free, first, wanted, models)
+    # A column that a fold lacks is 0 in its rows, so the folds can share their first `z`. A device
+    # would need another program for that.
+    first = passes.slope_sums(starts * free if beside_device() else starts, models)
+    limit = _MAX_PASSES_BY_OUTPUT if by_output else _MAX_PASSES
+    method = _Smooth(passes.checks, passes.shared.model.family, limit, by_output)
+    return quasi_newton.descend(method, passes.slope_sums, starts * free, first, wanted, models)
 
 
 def _well_preconditioned(passes: Passes, ridges: Array) -> Array:
@@ -105,7 +128,9 @@ def _well_preconditioned(passes: Passes, ridges: Array) -> Array:
         margin = on_free(gram - least, ridge + jitter * gram.diagonal(), free)
         return linalg.is_positive_definite(margin)
 
-    return loop_map(holds, (grams, free, (ridges / passes.scales.curvature).min(axis=(0, 2))))[None]
+    return loop_map(
+        holds, (grams, free, (ridges / passes.checks.scales.curvature).min(axis=(0, 2)))
+    )[None]
 
 
 def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:
@@ -120,15 +145,16 @@ def _finite(passes: Passes, fits: tuple[Array, Array, Array]) -> Array:
     if model.penalty.restricts:
         free = free & ~penalty.held(theta)
 
-    def is_finite(theta: Array, weight: Array, free: Array) -> Array:
-        rows, family = passes.rows._replace(weight=weight), model.family_on(passes.rows.y, weight)
+    def is_finite(theta: Array, fold: Array, free: Array) -> Array:
+        rows = passes.weights.rows_of(passes.rows, fold)
         blocks = ScaledPenalty.quadratic(penalty.blocks, theta.dtype)
-        objective = LinearObjective(family, rows, blocks, free[None], passes.scales.column[0, :1])
+        family, column = model.family_on(rows.y, rows.weight), passes.checks.scales.column[0, :1]
+        objective = LinearObjective(family, rows, blocks, free[None], column)
         point = objective.at(theta[None], objective.predictor(theta[None]))
         return last_step(objective, point.gradient, point.curvature)[1]
 
     def of_fold(fit: tuple[Array, ...]) -> Array:
         return cond(fit[0], lambda: is_finite(*fit[1:]), lambda: fit[0])
 
-    by_fold = solved, theta, passes.weights, free
+    by_fold = solved, theta, passes.weights.indices, free
     return cond(unconfined.any(), lambda: loop_map(of_fold, by_fold), lambda: solved)

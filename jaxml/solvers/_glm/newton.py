@@ -7,7 +7,10 @@ import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._math.arrays import Array, Flag, cond, namespace, while_loop
+from jaxml._math.row_passes import row_map, row_sum, row_sum_and_map
 from jaxml._objective.linear import Evaluation, LinearObjective
+from jaxml._objective.rows import Rows
+from jaxml.families._family import Family
 from jaxml.solvers._glm.hessians import without_shift
 
 # A step that moves no linear predictor by more than this changes no curvature by much.
@@ -19,18 +22,43 @@ _LAST_STEP = {4: 1e-3, 8: 1e-7}
 S = TypeVar("S", bound=Any)
 
 
+class Move(NamedTuple):
+    """A change in the linear predictor.
+
+    Attributes:
+        size: Its largest entry.
+        reach: The most that it changes a linear predictor, relative to 1 plus its size.
+    """
+
+    z: Array
+    size: Array
+    reach: Array
+
+    @staticmethod
+    def of(objective: LinearObjective, step: Array, z: Array) -> "Move":
+        """What a step in the coefficients does to the linear predictor `z`."""
+        sizes, change = _measured(objective.family, objective.rows, objective.live, step, z)
+        return Move(change, *sizes)
+
+    @staticmethod
+    def none(z: Array) -> "Move":
+        """No change."""
+        zero = namespace(z).zeros((), z.dtype)
+        return Move(_zeros_like(z), zero, zero)
+
+
 class Proposal(NamedTuple):
     """The next step, before any line search.
 
     Attributes:
         theta: Where a whole step leads.
-        move: What it adds to `z`.
+        move: What it does to `z`.
         status: `STEP_LIMIT` to go on. With any other, this step is the last, and is taken whole.
         memory: What to pass to the next proposal.
     """
 
     theta: Array
-    move: Array
+    move: Move
     status: Array
     memory: Any
 
@@ -59,10 +87,30 @@ def until_stopped(advance: Callable[[S], S], state: S, limit: int) -> S:
     return while_loop(lambda s: (s.status == running) & (s.steps < limit), advance, state)
 
 
-def reach(objective: LinearObjective, move: Array, z: Array) -> Array:
-    """The most that a move changes a linear predictor, relative to 1 plus its size."""
-    xp, move = namespace(move, z), without_shift(move, objective.family, objective.live)
-    return (xp.abs(move) / (1 + xp.abs(z))).max()
+@row_sum_and_map
+def _measured(
+    family: Family, rows: Rows, live: Array, step: Array, z: Array
+) -> tuple[tuple[Array, Array], Array]:
+    change = rows.times(step)
+    size = abs(change)
+    seen = abs(without_shift(change, family, live)) if family.shift_invariant else size
+    return (size.max(), (seen / (1 + abs(z))).max()), change
+
+
+@row_sum
+def _slope_along(family: Family, rows: Rows, z: Array, change: Array, length: Array) -> Array:
+    slope = family.slope(z + length * change, rows.y[None])
+    return (slope * change).sum(axis=1)[0] @ rows.weight
+
+
+@row_map
+def _moved(z: Array, change: Array, length: Array) -> Array:
+    return z + length * change
+
+
+@row_map
+def _zeros_like(z: Array) -> Array:
+    return namespace(z).zeros_like(z)
 
 
 def is_last(reach: Array, last_reach: Array) -> Array:
@@ -79,21 +127,21 @@ def minimize(
 ) -> State:
     """Takes proposed steps, each shortened until it surely lowers the objective."""
     family, rows, penalty = objective.family, objective.rows, objective.penalty
-    xp, y = namespace(theta), rows.y[None]
+    xp = namespace(theta)
 
     def advance(state: State) -> State:
         theta, z, gradient, _, _ = point = objective.at(state.theta, state.z)
         step = propose(point, state.memory)
         change = step.theta - theta
         # On a CPU, XLA's `max` may pass over NaN.
-        size = xp.where(xp.isfinite(change).all(), xp.abs(step.move).max(), np.inf)
+        size = xp.where(xp.isfinite(change).all(), step.move.size, np.inf)
 
         def searched() -> Array:
             growth = 0 if penalty.smooth else (penalty.rest(step.theta) - penalty.rest(theta))[0]
             expected = (gradient * change).sum() + growth
 
             def along(t: Array) -> Array:
-                loss = (family.slope(z + t * step.move, y) * step.move).sum(axis=1)[0] @ rows.weight
+                loss = _slope_along(family, rows, z, step.move.z, t)
                 return loss + (penalty.gradient(theta + t * change) * change).sum() + growth
 
             # Two slopes bound a convex function's change, without the cancellation in its values.
@@ -111,7 +159,7 @@ def minimize(
         failure = status_of((diverged, Status.DIVERGED), (stalled, Status.STALLED))
         status = xp.where(failure == int(Status.STEP_LIMIT), step.status, failure)
         theta = xp.where(length == 1, step.theta, theta + length * change)
-        return State(theta, z + length * step.move, state.steps + 1, status, step.memory)
+        return State(theta, _moved(z, step.move.z, length), state.steps + 1, status, step.memory)
 
     z, running = objective.predictor(theta), xp.int32(Status.STEP_LIMIT)
     return until_stopped(advance, State(theta, z, xp.int32(0), running, memory), limit)

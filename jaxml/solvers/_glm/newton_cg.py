@@ -15,7 +15,7 @@ from jaxml._objective.rows import Rows
 from jaxml.families._family import Family
 from jaxml.solvers._glm import conjugate_gradients, newton
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, first_curvature
-from jaxml.solvers._glm.newton import Proposal, State
+from jaxml.solvers._glm.newton import Move, Proposal, State
 from jaxml.solvers._glm.optimality import is_stationary
 
 _MAX_STEPS = 50
@@ -85,11 +85,10 @@ def minimize(
             lambda residual: (residual.reshape(blocks, 1, m) @ inverse).reshape(residual.shape),
             xp.maximum(share, eps**0.5),
         )
-        move = rows.times(solved.step)
-        reach = newton.reach(objective, move, point.z)
-        last = (reach < _LAST_STEP) | newton.is_last(reach, memory.reach)
+        move = Move.of(objective, solved.step, point.z)
+        last = (move.reach < _LAST_STEP) | newton.is_last(move.reach, memory.reach)
         done = cond(last, lambda: is_stationary(objective, point), lambda: last)
-        memory = _Memory(Preconditioner(matrices, solved.products), inverse, reach)
+        memory = _Memory(Preconditioner(matrices, solved.products), inverse, move.reach)
         status = newton.status_of((done, Status.CONVERGED))
         return Proposal(point.theta + solved.step, move, status, memory)
 

@@ -11,8 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._math.arrays import Array, namespace
+from jaxml._math.row_passes import row_sum
 from jaxml._objective.hessians import Curvature
 from jaxml._objective.linear import Evaluation, LinearObjective
+from jaxml._objective.rows import Rows
 from jaxml.solvers._glm.hessians import anchored
 
 # The cosines that count as 0, by bytes per number. Routes take a last step after passing.
@@ -46,15 +48,8 @@ class Scales(NamedTuple):
     @staticmethod
     def at(objective: LinearObjective, point: Evaluation) -> "Scales":
         """The sizes of one fit's rows."""
-        xp, rows = namespace(point.z), objective.rows
-        total, diagonal = rows.weight.sum(), point.curvature.diagonal
-        curvature = (diagonal @ rows.weight / total)[None, :, None]
-        if objective.family.least_squares:
-            level = xp.sqrt(rows.y**2 @ rows.weight / total)[None, :, None]
-        else:
-            offset = xp.where(diagonal > 0, rows.offset, 0)
-            level = 1 + xp.sqrt(offset**2 @ rows.weight / total)[None, :, None]
-        return Scales(total, objective.column, curvature, level)
+        sizes = _sizes(objective.rows, point.curvature.diagonal, objective.family.least_squares)
+        return Scales(sizes[0], objective.column, *(size[None, :, None] for size in sizes[1:]))
 
     def rounding(self, theta: Array) -> Array:
         """The error in a typical row's linear predictor."""
@@ -70,6 +65,15 @@ class Scales(NamedTuple):
         tolerance = _TOLERANCE[theta.dtype.itemsize] / strictness
         noise = tolerance * residual + self.curvature * self.rounding(theta)
         return self.column * (self.total * noise)
+
+
+@row_sum
+def _sizes(rows: Rows, curvature: Array, least_squares: bool) -> tuple[Array, Array, Array]:
+    """The `total`, and each output's `curvature` and `level`."""
+    xp, total = namespace(rows), rows.weight.sum()
+    base = rows.y if least_squares else xp.where(curvature > 0, rows.offset, 0)
+    level = (not least_squares) + xp.sqrt(base**2 @ rows.weight / total)
+    return total, curvature @ rows.weight / total, level
 
 
 def check_optimality(violation: Array, tolerance: Array, free: Array) -> Array:
@@ -97,5 +101,9 @@ def last_step(
     # Taking the floor from the diagonal fails the solve if the Hessian is below it.
     floor = _HESSIAN_FLOOR[gradient.dtype.itemsize] * hessian.diagonal(gradient.shape)
     step = -hessian.solve(-floor, gradient, objective.free)
-    short = (xp.abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]
-    return step, short.all()
+    return step, _is_short(rows, step)
+
+
+@row_sum
+def _is_short(rows: Rows, step: Array) -> Array:
+    return ((abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]).all()

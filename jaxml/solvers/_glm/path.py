@@ -6,10 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._math.arrays import Array, Flag, is_launch_bound, namespace, scan
+from jaxml._math.arrays import Array, Flag, namespace, scan
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
-from jaxml._programs import lanes
 from jaxml.solvers._glm.problem import Problems
 
 
@@ -20,7 +19,6 @@ def along_path(
     first: Array,
     memory: Any,
     wanted: Flag = True,
-    work: tuple[int, int] | None = None,
 ) -> Any:
     """Solves every model, and returns their results in the models' own order.
 
@@ -28,15 +26,8 @@ def along_path(
         solve: Takes a model's index and `scaled` penalty, a start and the memory, beginning
             with `first` and `memory`. Gives the next start, the new memory and a result.
         wanted: The models that `solve` does not skip. The others come last.
-        work: If all can as well begin at `first`, the numbers in a step for one model, and the
-            products that each is in.
     """
-    models, count = problems.models, problems.models.size
-    if work and is_launch_bound(count * work[0], work[1]):
-        return lanes.side_by_side(
-            lambda i: solve(i, scaled(models[i]), first, memory)[2], models.indices, count
-        )
-    xp, smooth = namespace(first), models.stacked.penalty.smooth
+    xp, models, smooth = namespace(first), problems.models, problems.models.stacked.penalty.smooth
     strengths = problems.strengths()
     order = xp.argsort(xp.where(wanted, -strengths, np.inf), stable=True)
     # Least squares with an L1 penalty is piecewise linear in it. A ridge acts on a log scale.

@@ -9,6 +9,7 @@ from jaxml._data.designs import Design
 from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace, vmap
+from jaxml._math.row_passes import row_map
 from jaxml._math.rows import merged
 from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime.trees import Batch, frozen, static
@@ -41,6 +42,7 @@ class Problems:
         """Whether every model's penalty keeps all its coefficients finite."""
         return not self.unconfined
 
+    @row_map
     def training(self, fold: Array) -> Data:
         """One fold's training rows."""
         data = self.data.weighted(self.data.weight * self.folds.trains(fold)).drop_zero_weight()

@@ -51,7 +51,7 @@ def _corrected(state: _State, gradient: Array) -> Array:
 
 def descend(passes: Passes, start: Array, models: Models) -> Iterates:
     """Proximal BFGS from the warm starts' Hessians. It gives up on the fits that are slow."""
-    xp, statistics, scales = namespace(start), passes.statistics, take(passes.scales, 0)
+    xp, statistics, scales = namespace(start), passes.statistics, take(passes.checks.scales, 0)
     strictness, heavy = STRICTNESS[start.dtype.itemsize], start.shape[-1] >= _MANY
 
     def step_of(item: tuple[Array, _State, Array, Array]) -> _State:
@@ -61,11 +61,11 @@ def descend(passes: Passes, start: Array, models: Models) -> Iterates:
         matrices = _corrected(state, gradient)
         problem = Quadratic.of(Hessians(matrices), theta, gradient, free & going[:, None, None])
         violation = penalty.violation(theta, gradient, penalty.rates(problem.diagonal))
-        tolerance = passes.kkt_tolerance(theta[None], squares[None], steps[None] + 3)[0]
+        tolerance = passes.checks.kkt_tolerance(theta[None], squares[None], steps[None] + 3)[0]
         optimal = check_optimality(violation, tolerance, free)
         new = quadratic.minimize(problem, penalty, scales.kkt_tolerance(theta, squares, strictness))
         step = new - theta
-        solved = solved | (going & optimal & passes.is_last(theta[None], step[None])[0])
+        solved = solved | (going & optimal & passes.checks.is_last(theta[None], step[None])[0])
         sound = xp.isfinite(new).all(axis=(1, 2)) & (steps < _MAX_PASSES[heavy])
         gradient = gradient + problem.times(step) + penalty.gradient(step)
         tolerance = scales.kkt_tolerance(theta, squares)
@@ -73,7 +73,8 @@ def descend(passes: Passes, start: Array, models: Models) -> Iterates:
         return _State(iterates, gradient, tolerance, going & ~solved & sound, step, matrices)
 
     def advance(state: _State, models: Models) -> _State:
-        gradient, squares = passes.gradients(state.iterates.theta, models)
+        gradient, squares = passes.slope_sums(state.iterates.theta, models)
+        gradient = passes.checks.gradient(state.iterates.theta, gradient, models)
         return loop_map(step_of, (models.indices, state, gradient, squares), heavy=heavy)
 
     unique = passes.shared.unique(statistics, models.ridge.min(axis=0) / scales.curvature)

@@ -83,7 +83,7 @@ class _InNaturalUnits(Exact):
             data = dataclasses.replace(data, offset=host(data.offset) / width)
         batch = Batch(models, problems.models.size)
         problems = dataclasses.replace(problems, models=batch, data=data)
-        fits = super().optima(to_device(problems), folds)
+        fits = super().optima(problems, folds)
         coef, intercept = fits.params
         return fits._replace(params=Coefficients(width * coef, level + width * intercept))
 

@@ -13,6 +13,7 @@ from jaxml._input.checks import is_traced
 from jaxml._math import threads
 from jaxml._math.arrays import (
     Array,
+    beside_device,
     compiling,
     cond,
     loop_map,
@@ -24,17 +25,18 @@ from jaxml._math.arrays import (
     vmap,
 )
 from jaxml._objective.hessians import BLOCK_FLOATS
-from jaxml._programs import transforming
-from jaxml._runtime import devices, memory
+from jaxml._objective.model import PenalizedLoss
+from jaxml._programs import memory, transforming
+from jaxml._runtime import devices
 from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import frozen, host, static, transposed
+from jaxml._runtime.trees import Batch, frozen, host, static, transposed
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, repays_a_hessian, resolves_blocks
 from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
-SharedRoute = Callable[[Problems, Blocks], tuple[FitResults, Array]]
+SharedRoute = Callable[[Problems, Blocks | None], tuple[FitResults, Array]]
 SingleRoute = Callable[[Problems, Array, Array], FitResults]
 
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
@@ -96,8 +98,8 @@ def _routed(problems: Problems, folds: Folds, shareable: Array) -> FitResults:
     if route is None:
         return solve_rejected(problems, FitResults.blank(problems, shape), np.ones(shape, bool))
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
-    blocks = folds.blocks(sized_for_device(in_cache, not on_host(problems)))
-    with threads.one_blas_thread() if on_host(problems) else contextlib.nullcontext():
+    blocks = folds.blocks(sized_for_device(in_cache), beside_device()) if folds.k > 1 else None
+    with threads.one_blas_thread():
         fits, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, fits.status], shape)
     accepted = accepted & shareable
@@ -120,7 +122,7 @@ def solve_rejected(problems: Problems, fits: FitResults, rejected: Array) -> Fit
             fits = _replaced(fits, single.solve_ridge, problems, rejected)
             rejected = rejected & ~usable(fits.status)
         return _replaced(fits, single.solve_qr, problems, rejected)
-    smooth = host(_without_kinks(problems))[:, None]
+    smooth = host(_without_kinks(problems.models))[:, None]
     fits = _replaced(fits, single.solve_qr, problems, rejected & smooth)
     return _replaced(fits, single.solve_nonsmooth, problems, rejected & ~smooth)
 
@@ -136,9 +138,9 @@ def _replaced(
         needed = wanted.any(axis=0)
         order, count = order[np.argsort(~needed, stable=True)], int(needed.sum())
     shared, folds = _Rejected(problems, wanted, order, route), order[:count]
-    if on_host(problems):
+    if on_host(problems) or beside_device():
         n, d = problems.design.shape[0], problems.design.per_row
-        small = n * d * min(n, d) < _WORTH_BLAS_THREADS
+        small = n * d * min(n, d) < _WORTH_BLAS_THREADS or beside_device()
         with threads.one_blas_thread() if small else contextlib.nullcontext():
             new = _singly(shared, np.arange(count))
     else:
@@ -168,7 +170,9 @@ class _Rejected:
 
 @portable(static="route")
 @exact_matmul
-def _shared(route: SharedRoute, problems: Problems, blocks: Blocks) -> tuple[FitResults, Array]:
+def _shared(
+    route: SharedRoute, problems: Problems, blocks: Blocks | None
+) -> tuple[FitResults, Array]:
     return looped(route)(problems, blocks)
 
 
@@ -186,15 +190,16 @@ def _singly(rejected: _Rejected, places: Array) -> FitResults:
         if compiling():
             return over_fits(of_fold, jax.numpy.asarray(rejected.order[places]), problems.data)
         stored = problems.design.shape[0] * problems.design.per_row
-        return loop_map(of_fold, rejected.order[places], heavy=stored > _WORTH_A_THREAD)
+        heavy = stored > _WORTH_A_THREAD and on_host(problems)
+        return loop_map(of_fold, rejected.order[places], heavy=heavy)
 
     return looped(solve)(rejected, places)
 
 
 @portable
-def _without_kinks(problems: Problems) -> Array:
+def _without_kinks(models: Batch[PenalizedLoss]) -> Array:
     """Which models' penalties have no kinks after all."""
-    xp, models = namespace(problems), problems.models
+    xp = namespace(models)
     return vmap(lambda index: xp.asarray(models[index].penalty.vanishes()), models.indices)
 
 

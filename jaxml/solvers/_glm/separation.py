@@ -13,11 +13,13 @@ import numpy as np
 
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, Flag, fori_loop, namespace, scan, while_loop
+from jaxml._math.row_passes import row_map, row_sum
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import LinearObjective
 from jaxml._objective.model import PenalizedLoss
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm.hessians import anchored, without_shift
+from jaxml.solvers._glm.newton import Move
 
 _MAX_STEPS = 16
 _LONGEST_STEP = 4
@@ -48,6 +50,7 @@ def open_columns(model: PenalizedLoss, held: Array, dtype: np.dtype) -> Array:
     return unconfined & ~(held & model.tied(len(held)) & ~free)
 
 
+@row_sum
 def falls_for_ever(objective: LinearObjective, move: Array, tie: Array) -> Array:
     """Whether the loss falls without end as `z` goes along `move`.
 
@@ -75,16 +78,21 @@ def _normalised(objective: LinearObjective, move: Array) -> Array:
     return move / namespace(move).abs(move).max()
 
 
+@row_map
+def _far_along(objective: LinearObjective, move: Array) -> Curvature:
+    z = objective.rows.offset[None] + _FAR * _normalised(objective, move)
+    return Curvature.at(objective.family, objective.rows, z)
+
+
 def _jitter(hessian: Hessians) -> Array:
     return 30 * float(np.finfo(hessian.matrices.dtype).eps) * hessian.matrices.max(keepdims=True)
 
 
 def _leads_to_proof(objective: LinearObjective, guess: Array, tie: Array) -> Array:
     """Tries a direction, and then its part that leaves alone the rows that it barely moves."""
-    family, rows = objective.family, objective.rows
+    rows = objective.rows
     move = rows.times(guess)
-    z = rows.offset[None] + _FAR * _normalised(objective, move)
-    curvature = Curvature.at(family, rows, z)
+    curvature = _far_along(objective, move)
     hessian = anchored(curvature.hessian(rows), objective)
     product = curvature.product(rows)
 
@@ -107,18 +115,17 @@ class _Search(NamedTuple):
 
 def is_separated(objective: LinearObjective, theta: Array, hessian: Hessians, tie: Array) -> Array:
     """Whether the loss has no minimum, given where Newton's method ended in a `Basis`."""
-    family, rows, xp = objective.family, objective.rows, namespace(theta)
-    free = objective.free.ravel()
+    xp, free = namespace(theta), objective.free.ravel()
     values, axes = linalg.eigh(hessian.matrices[0] * xp.outer(free, free) + xp.diag(~free))
 
     def advance(flat: Array, state: _Search) -> _Search:
-        z = objective.predictor(state.theta)
-        gradient = rows.transpose_times(rows.weight[None, None] * family.slope(z, rows.y[None]))
-        whole = anchored(Curvature.at(family, rows, z).hessian(rows), objective)
+        point = objective.at(state.theta, objective.predictor(state.theta))
+        gradient = point.gradient - objective.penalty.gradient(state.theta)
+        whole = anchored(point.curvature.hessian(objective.rows), objective)
         along = Hessians(axes.T[None] @ whole.matrices @ axes[None])
         step = along.solve(_jitter(along), (gradient.ravel() @ axes)[None, None], flat[None, None])
         step = -(axes @ step.ravel()).reshape(theta.shape)
-        size = xp.abs(rows.times(step)).max()
+        size = Move.of(objective, step, point.z).size
         ahead = state.theta + step * xp.minimum(1, _LONGEST_STEP / size)
         proved = _leads_to_proof(objective, state.guess, tie)
         return _Search(ahead, step, state.steps + 1, proved, size > 0.01)

@@ -1,9 +1,10 @@
-"""One centred design for all the folds, and each fold's Gram matrix from one pass over it.
+"""One centred design for all the folds, and what their Gram matrices show.
 
 A fold's sums are those of the other folds, never the total less its own. The centre is a median.
 So no held-out value, however large, enters a fold's sums or costs them their digits.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,28 +14,29 @@ import numpy as np
 from jaxml._data import factors
 from jaxml._data.designs import Dense, Standardized, prepend_intercept
 from jaxml._data.folds import Blocks
+from jaxml._data.rows import Data
 from jaxml._math import linalg
 from jaxml._math.arrays import (
     Array,
     compiling,
     cond,
-    fori_loop,
-    is_launch_bound,
     loop_map,
     namespace,
+    on_host,
     places_in,
     sized_for_device,
-    vmap,
 )
-from jaxml._math.rows import Block, sum_blocks, take_rows, with_weight
+from jaxml._math.row_passes import row_map, row_sum_and_map
+from jaxml._math.rows import Block, with_weight
 from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.elimination import Elimination, Levels
-from jaxml._objective.hessians import BLOCK_FLOATS, Hessians, on_free
+from jaxml._objective.hessians import Hessians, on_free
 from jaxml._objective.linear import to_user
 from jaxml._objective.rows import Rows
-from jaxml._programs import lanes
-from jaxml._runtime import devices
+from jaxml._runtime.trees import take
+from jaxml.families._family import Family
 from jaxml.solvers._glm import ties
+from jaxml.solvers._glm.fold_sums import Sums, sums_held_out, sums_outside
 from jaxml.solvers._glm.problem import FitResults, Problems
 
 _SAMPLE = 31
@@ -44,20 +46,6 @@ _FLOATS_AT_ONCE = 2**24
 GRAM_FLOOR = {4: 1e-3, 8: 1e-7}
 # A variance below this share of the mean square about the shared centre has lost too many digits.
 _LEAST_SPREAD = 1e-3
-
-
-class Sums(NamedTuple):
-    """Weighted sums over some rows.
-
-    Attributes:
-        gram: Of the design's products.
-        cross: Of the design's products with the shared `targets`, shape `(targets, p)`.
-        squares: Of those targets' squares.
-    """
-
-    gram: Array
-    cross: Array
-    squares: Array
 
 
 class FoldStatistics(NamedTuple):
@@ -80,6 +68,42 @@ class FoldStatistics(NamedTuple):
     resolved: Array
 
 
+class FoldWeights(NamedTuple):
+    """The training weights of some `members` of one `layer` of folds, formed as they are needed.
+
+    Attributes:
+        weight: The rows' own or, if `ids` is None, each fold's.
+    """
+
+    weight: Array
+    ids: Array | None
+    layer: Array
+    members: Array
+
+    @property
+    def indices(self) -> np.ndarray:
+        """Each fold's position, to loop over."""
+        return np.arange(len(self.members), dtype=np.int32)
+
+    def of(self, fold: Array | int) -> Array:
+        """One fold's."""
+        if self.ids is None:
+            return self.weight[fold]
+        return self.weight * (self.ids[self.layer] != self.members[fold])
+
+    def block(self, block: Block) -> Array:
+        """All the folds' on some rows, shape `(folds, rows)`."""
+        if self.ids is None:
+            return block.weigh(self.weight)
+        ids = block.take(self.ids, -1)[self.layer]
+        return block.weigh(self.weight)[None] * (ids[None] != self.members[:, None])
+
+    @row_map
+    def rows_of(self, rows: Rows, fold: Array | int) -> Rows:
+        """The rows with one fold's weights."""
+        return rows._replace(weight=self.of(fold)).masked()
+
+
 class SharedDesign:
     """All the rows, in the working coordinates that the folds share.
 
@@ -88,78 +112,66 @@ class SharedDesign:
         targets: A probe of which columns vary and then, for least squares, those targets.
     """
 
-    def __init__(self, problems: Problems, blocks: Blocks) -> None:
+    def __init__(self, problems: Problems, blocks: Blocks | None) -> None:
         self.problems, self.blocks, self.model = problems, blocks, problems.models[0]
-        data, intercept = problems.data, self.model.intercept
-        xp, counts = namespace(data), (data.weight > 0).cumsum()
-        sample = places_in(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
-
-        design, dtype = problems.design, data.weight.dtype
-        self.center = design.medians(sample).astype(dtype) * intercept
+        design, family, penalty = problems.design, self.model.family, self.model.penalty
+        small, (rows, self.targets) = _centred(problems.data, family, self.model.intercept)
+        self.center, self.level, present = small
+        self.rows = rows._replace(design=Standardized(design, self.center, None))
         self.levels: Array = np.zeros(design.shape[1], bool)
         self.references: Array = self.levels
-        if design.factors:
+        if present is not None:
             self.levels = factors.levels(design.factors, design.shape[1])
-            self.references = factors.references(design.factors, design.shares(data.weight) > 0)
-        self.rows = rows = Rows.of(Standardized(design, self.center, None), data).masked()
+            self.references = factors.references(design.factors, present)
         # Only numbers are centred, so a factor's block of a Gram matrix stays diagonal.
-        smooth, penalty = self.model.penalty.smooth, self.model.penalty
-        self.eliminated = Levels.of(design.factors, penalty, shift=1) if smooth else Levels()
-        # Unlike a column's square, its product with these can neither underflow nor cancel.
-        self.targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=data.weight.dtype))[None]
-        self.level = xp.zeros(self.model.family.outputs, data.weight.dtype)
-        if self.model.family.least_squares:
-            self.level = Dense((rows.y - rows.offset).T).medians(sample) * intercept
-            self.targets = xp.vstack([self.targets, rows.y - rows.offset - self.level[:, None]])
+        self.eliminated = (
+            Levels.of(design.factors, penalty, shift=1) if penalty.smooth else Levels()
+        )
 
     def statistics(self, layer: Array, members: Array) -> FoldStatistics:
         """The training rows of some distinct folds of one layer."""
-        folds, weight = self.problems.folds, self.rows.weight
-        ids, (n, p) = folds.ids[layer], self.rows.design.shape
-        if is_launch_bound(len(members) * n * p, p):
-            sums = vmap(lambda member: self._sums_where(weight * (ids != member)), members)
-            return self._described(sums)
-        outside = weight * ((ids < members[0]) | (ids > members[-1]))
-        sums = cond(outside.any(), lambda: self._sums_where(outside), self._nothing)
-        sums = jax.tree.map(lambda leaf: leaf[None], sums)
-        if len(members) > 1:
-            heavy = n * self.rows.design.per_row > 2 * BLOCK_FLOATS
-            parts = loop_map(self._held_out, layer * folds.k + members, heavy=heavy)
-            others = 1 - np.eye(len(members), dtype=weight.dtype)
+        folds, rows, blocks = self.problems.folds, self.rows, self.blocks
 
-            def add(rest: Array, parts: Array) -> Array:
-                total = (others @ parts.reshape(len(parts), -1)).reshape(parts.shape)
-                total += rest
-                return total
+        def outside() -> Sums:
+            return sums_outside(rows, self.targets, folds.ids, layer, members)
 
-            sums = jax.tree.map(add, sums, parts)
-        return self._described(sums)
+        if blocks is None or len(members) == 1:
+            return self._described(take(outside(), None))
+        held_out = layer * folds.k + members
+        parts = sums_held_out(rows, self.targets, blocks, held_out)
+        nothing = functools.partial(Sums.zeros, rows, self.targets)
+        rest = cond(blocks.sizes[held_out].sum() < folds.n, outside, nothing)
+        others = 1 - np.eye(len(members), dtype=rows.weight.dtype)
 
-    def distinct(self, layer: Array, members: Array) -> tuple[Rows, Array]:
-        """The rows that some folds train on, without repeats, and each fold's weights on them."""
-        xp, data = namespace(self.rows), self.problems.data
-        weights = data.weight[None] * (self.problems.folds.ids[layer][None] != members[:, None])
-        if len(members) > 1 and not data.x.keys():
-            return self.rows, weights
-        weights = xp.vstack([weights.max(axis=0), weights])
-        if data.x.keys():  # Dropping rows of anything else would copy more than it saves.
-            (data, kept), counted = with_weight((data, weights.T), weights[0])
-            data, weights = self.problems.without_repeats(data, kept.T * (counted > 0)[None])
-        design = Standardized(data.x, self.center, None)
-        return Rows.of(design, data.weighted(weights[0])).masked(), weights[1:]
+        def add(rest: Array, parts: Array) -> Array:
+            total = (others @ parts.reshape(len(parts), -1)).reshape(parts.shape)
+            total += rest[None]
+            return total
 
-    def by_chunks(
-        self, solve: Callable[[Array, Array], Any], floats_per_fold: int, per_fold: bool = False
-    ) -> Any:
+        return self._described(jax.tree.map(add, rest, parts))
+
+    def distinct(self, layer: Array, members: Array) -> tuple[Rows, FoldWeights]:
+        """The rows that some folds train on, and each fold's weights. The host merges repeats."""
+        data = self.problems.data
+        weights = FoldWeights(data.weight, self.problems.folds.ids, layer, members)
+        if not (on_host(data) and data.x.keys()):
+            return self.rows if len(members) > 1 else weights.rows_of(self.rows, 0), weights
+        table = np.stack([weights.of(fold) for fold in range(len(members))])
+        table = np.vstack([table.max(axis=0), table])
+        (data, kept), counted = with_weight((data, table.T), table[0])
+        data, table = self.problems.without_repeats(data, kept.T * (counted > 0)[None])
+        rows = Rows.of(Standardized(data.x, self.center, None), data.weighted(table[0]))
+        return rows.masked(), FoldWeights(table[1:], None, layer, members)
+
+    def by_chunks(self, solve: Callable[[Array, Array], Any], floats_per_fold: int) -> Any:
         """Calls `solve(layer, members)` on few enough folds at once to bound memory.
 
-        Its results lead with `(models, members)`, and come back with all the folds. If `per_fold`,
-        each call has one fold, and the calls are vectorised.
+        Its results lead with `(models, members)`, and come back with all the folds.
         """
         xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
         floats = max(floats_per_fold, self.rows.design.shape[1] ** 2)
-        most = sized_for_device(_FLOATS_AT_ONCE, compiling(), 16) // floats
-        chunks = -(-k // int(np.clip(most, 1, 1 if per_fold else 256)))
+        most = sized_for_device(_FLOATS_AT_ONCE, 32) // floats
+        chunks = -(-k // int(np.clip(most, 1, 256)))
         size = -(-k // chunks)
         # The last chunk may overlap the one before.
         begins = np.minimum(size * np.arange(chunks), k - size)
@@ -177,8 +189,6 @@ class SharedDesign:
 
         items = np.arange(layers).repeat(chunks), np.tile(begins, layers)
         indices = tuple(a.astype("int32") for a in items)
-        if per_fold:
-            return jax.tree.map(arrange, lanes.side_by_side(of_chunk, indices, layers * k))
         return jax.tree.map(arrange, loop_map(of_chunk, indices))
 
     def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
@@ -240,35 +250,20 @@ class SharedDesign:
         total, free, column = total[:, None], free[:, None], column[:, None]
         return FoldStatistics(sums, total, free, column, spread, unit, resolved)
 
-    def _sums(self, take: Callable[[Array], Array], weight: Array, targets: Array) -> Sums:
-        design, weighted = self.rows.design.rows(take), targets * weight[None]
-        squares = namespace(weighted).vecdot(weighted, targets)
-        return Sums(design.gram(weight), design.transpose_times(weighted.T).T, squares)
 
-    def _nothing(self) -> Sums:
-        xp, p, count = namespace(self.rows), self.rows.design.shape[1], len(self.targets)
-        return Sums(*(xp.zeros(s, self.targets.dtype) for s in ((p, p), (count, p), (count,))))
-
-    def _sums_where(self, weight: Array) -> Sums:
-        def of_block(block: Block) -> Sums:
-            return self._sums(block.take, block.weigh(weight), block.take(self.targets, -1))
-
-        n, p = self.rows.design.shape
-        size = max(2 * p, BLOCK_FLOATS // self.rows.design.per_row)
-        return sum_blocks(of_block, n, size, devices.row_shards())
-
-    def _held_out(self, fold: Array) -> Sums:
-        xp, blocks = namespace(self.rows), self.blocks
-
-        def add(block: Array, sums: Sums) -> Sums:
-            index = blocks.rows[block]
-            weight = self.rows.weight[index] * (index >= 0)
-            # Padding repeats a row of the same fold, since any other might overflow.
-            index = xp.where(index >= 0, index, index[0])
-            targets = self.targets.take(index, axis=1)
-            part = self._sums(lambda a: take_rows(a, index), weight, targets)
-            return Sums(*(a + b for a, b in zip(sums, part, strict=True)))
-
-        first = blocks.first[fold]
-        stop = first - (-blocks.sizes[fold] // blocks.rows.shape[1])
-        return fori_loop(first, stop, add, self._nothing())
+@row_sum_and_map
+def _centred(
+    data: Data, family: Family, intercept: bool
+) -> tuple[tuple[Array, Array, Array | None], tuple[Rows, Array]]:
+    """The centre, the `level` and which levels have rows, and then the rows and the `targets`."""
+    xp, counts, dtype = namespace(data), (data.weight > 0).cumsum(dtype="int32"), data.weight.dtype
+    sample = places_in(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
+    center = data.x.medians(sample).astype(dtype) * intercept
+    present = data.x.shares(data.weight) > 0 if data.x.factors else None
+    rows, level = Rows.of(data.x, data).masked(), np.zeros(family.outputs, dtype)
+    # Unlike a column's square, its product with these can neither underflow nor cancel.
+    targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=dtype))[None]
+    if family.least_squares:
+        level = Dense((rows.y - rows.offset).T).medians(sample) * intercept
+        targets = xp.vstack([targets, rows.y - rows.offset - level[:, None]])
+    return (center, level, present), (rows, targets)

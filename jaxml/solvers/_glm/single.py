@@ -14,13 +14,14 @@ from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, Flag, Numeric, cond, loop_map, namespace, widest
+from jaxml._math.row_passes import remade, row_sum, row_sum_and_map
 from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.linear import LinearObjective, to_user
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
-from jaxml._runtime.trees import frozen, static, take
+from jaxml._runtime.trees import Batch, frozen, static, take
 from jaxml.solvers._glm import (
     hessians,
     newton_cg,
@@ -66,15 +67,7 @@ class Fold:
 
     @staticmethod
     def of(problems: Problems, data: Data) -> "Fold":
-        xp, model, total = namespace(data), problems.models[0], data.weight.sum()
-        scaling = problems.models.stacked.scaling(data)
-        rows = Rows.standardized(data.weighted(data.weight / total), scaling)
-        level = rows.start(model, rows.weight)
-        offset = rows.offset + level[:, None]
-        if model.family.least_squares:
-            rows = rows._replace(y=rows.y - offset, offset=xp.zeros_like(offset))
-        else:
-            rows = rows._replace(offset=offset)
+        (scaling, total, level), rows = _standardized(problems.models, data)
         return Fold(rows, scaling, total, level, problems.data.weight.dtype)
 
     def whitener(self, model: PenalizedLoss) -> Whitener:
@@ -116,6 +109,19 @@ class Fold:
         return FitResults(params, *(xp.asarray(a, "int32") for a in (status, steps, rank)))
 
 
+@row_sum_and_map
+def _standardized(
+    models: Batch[PenalizedLoss], data: Data
+) -> tuple[tuple[Scaling, Array, Array], Rows]:
+    model, total, scaling = models[0], data.weight.sum(), models.stacked.scaling(data)
+    rows = Rows.standardized(data.weighted(data.weight / total), scaling)
+    level = rows.start(model, rows.weight)
+    y, offset = rows.y, rows.offset + level[:, None]
+    if model.family.least_squares:
+        y, offset = y - offset, namespace(offset).zeros_like(offset)
+    return (scaling, total, level), rows._replace(y=y, offset=offset)
+
+
 def is_factorable(design: Design) -> bool:
     """Whether `solve_qr` can take it."""
     return design.can_be_dense or design.shape[1] <= MOST_FACTORISED
@@ -123,7 +129,8 @@ def is_factorable(design: Design) -> bool:
 
 def widened(data: Data) -> Data:
     """The data in the widest floats that the namespace has."""
-    dtype = widest(data.weight.dtype)
+    if (dtype := widest(data.weight.dtype)) == data.weight.dtype:
+        return data
     return jax.tree.map(lambda a: a.astype(dtype, copy=False) if a.dtype.kind == "f" else a, data)
 
 
@@ -145,8 +152,7 @@ def _factorising(
         penalty = train.penalty(model, curvature)
         ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)
         basis = basis_for(ridge, kept, penalty.blocks.dense())
-        rows = rows._replace(weight=rows.weight / curvature)
-        last = whitened.minimize(family, rows, basis, ~(ridge > 0).any())
+        last = whitened.minimize(family, rows.scaled(1 / curvature), basis, ~(ridge > 0).any())
         theta = last.theta[0] @ basis.to_theta.T
         if family.least_squares and refines:
             ill = xp.abs(basis.to_theta).max() > 100
@@ -184,6 +190,7 @@ def solve_qr(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     return loop_map(of_model, (problems.models.indices, wanted))
 
 
+@row_sum
 def _refined(data: Data, train: Fold, basis: Basis, c: Array) -> Array:
     theta, rows = c @ basis.to_theta.T, train.rows._replace(design=Dense(train.rows.design.dense()))
     residual = rows.y - rows.times(theta)
@@ -195,9 +202,9 @@ def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
     """Fits the `wanted` models' path by Newton-CG. One that this does not suit is `STALLED`."""
     xp, first = namespace(problems), problems.models[0]
     train = Fold.of(problems, widened(problems.training(fold)))
-    design, small = train.rows.design, hessians.repays_a_hessian(problems.design)
+    small = hessians.repays_a_hessian(problems.design)
     linear = first.family.least_squares and not small
-    gram = design.gram_product(train.rows.weight) if linear else None
+    gram = remade(_gram_product, train.rows) if linear else None
 
     def solve(objective: LinearObjective, start: Array, kept: Preconditioner | None) -> _Solved:
         weak = newton_cg.weakly_penalised(objective) & is_factorable(problems.design)
@@ -215,6 +222,10 @@ def solve_ridge(problems: Problems, fold: Array, wanted: Array) -> FitResults:
 
     kept = Preconditioner.blank(first.family, train.rows) if small else None
     return _walk(problems, train, wanted, solve, kept)[0]
+
+
+def _gram_product(rows: Rows) -> Callable[[Array], Array]:
+    return rows.design.gram_product(rows.weight)
 
 
 def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResults:
@@ -270,7 +281,7 @@ def _tie_breaker(problems: Problems, train: Fold) -> Callable[[LinearObjective, 
     if not (shared and model.penalty.piecewise_linear):
         return lambda objective, last: last.theta
     xp, rows, scaling = namespace(train), train.rows, train.scaling
-    gram, factors = rows.design.gram(rows.weight), CholeskyCache()
+    gram, factors = rows.gram(), CholeskyCache()
     norm = 1 + xp.where(scaling.levels, scaling.center / scaling.scale, 0)[None, None] ** 2
     free = prepend_intercept(model.intercept, scaling.varies)
     unique = ties.is_unique(design.factors, model.penalty, gram, free, 0)

@@ -13,7 +13,7 @@ from jaxml._math.arrays import Array, added, cond, namespace, on_largest
 from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm import newton
 from jaxml.solvers._glm.conjugate_gradients import newton_step
-from jaxml.solvers._glm.newton import Proposal, State
+from jaxml.solvers._glm.newton import Move, Proposal, State
 from jaxml.solvers._glm.optimality import Scales, check_optimality, last_step
 from jaxml.solvers._glm.problem import FEW_TERMS
 
@@ -43,15 +43,15 @@ def minimize(
         if gram is None:
             diagonal = cond(diagonal.any(), lambda: diagonal, lambda: point.curvature.squares(rows))
 
-        def solved() -> tuple[Array, Array]:
+        def solved() -> tuple[Array, Move]:
             scale = 1 / (diagonal + penalty.ridge + penalty.blocks.diagonal()[None, None] + ~free)
             excess = xp.where(free, xp.abs(point.gradient) / tolerance, 0).max()
             share = xp.maximum(_AIM / excess, _FORCING * (gram is None))
             product = objective.hessian_product(point.curvature) if gram is None else by_gram
             step = newton_step(objective, point.gradient, product, lambda v: v * scale, share).step
-            return step, rows.times(step)
+            return step, Move.of(objective, step, point.z)
 
-        step, move = cond(optimal, lambda: (xp.zeros_like(start), xp.zeros_like(point.z)), solved)
+        step, move = cond(optimal, lambda: (xp.zeros_like(start), Move.none(point.z)), solved)
         status = newton.status_of((optimal, Status.CONVERGED))
         return Proposal(point.theta + step, move, status, diagonal)
 

@@ -1,20 +1,25 @@
-"""Each model's rough solution on all the rows, with its Hessian: where the folds set out from."""
+"""Each model's rough solution, with its Hessian: where the folds set out from."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxml._core.status import Status
 from jaxml._data.designs import prepend_intercept
-from jaxml._math.arrays import Array, cond, namespace
+from jaxml._math import linalg
+from jaxml._math.arrays import Array, compiling, cond, namespace
+from jaxml._math.row_passes import row_map, row_sum, row_sum_and_map
+from jaxml._math.rows import Block, take_rows
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
+from jaxml._runtime.trees import host
 from jaxml.solvers._glm import newton, quadratic
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
-from jaxml.solvers._glm.newton import Proposal
+from jaxml.solvers._glm.newton import Move, Proposal
 from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.quadratic import Quadratic
@@ -31,6 +36,14 @@ _NEAREST = 0.3
 _STALE = 0.25
 # With no more numbers in a row, a new one costs less than the passes that a stale one adds.
 _SHORT_ROW = 40
+# A sample has this many rows for each coefficient if their mean curvature is at least the second
+# number, and more in proportion if it is less. The folds then take about one more pass.
+_ROWS_PER_TERM, _AMPLE_CURVATURE = 200, 0.2
+_LEAST_SAMPLE = 10_000
+# A sample must save this factor in rows, and may be short of those that it needs by as much.
+_LEEWAY = 4
+# A sample whose Hessian takes fewer multiplications than this comes from a device to the host.
+_SMALL_SAMPLE = 2**29
 
 
 class _Cache(NamedTuple):
@@ -39,6 +52,14 @@ class _Cache(NamedTuple):
     profile: Array
     matrices: Array
     mass: Array
+
+
+@row_sum_and_map
+def _profile(curvature: Array, weight: Array, last: Array) -> tuple[tuple[Array, Array], Array]:
+    """The sum of the curvatures and how much their shares of it have changed, and those shares."""
+    mass = (weighted := curvature * weight[None]).sum()
+    profile = weighted / mass
+    return (mass, abs(profile - last).sum()), profile
 
 
 def _typical(statistics: FoldStatistics) -> FoldStatistics:
@@ -51,29 +72,81 @@ def _typical(statistics: FoldStatistics) -> FoldStatistics:
     return statistics._replace(total=total, free=free, column=column, unit=unit)
 
 
-def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> tuple[Array, Array]:
-    """Newton's method along the path, with the total weight and the columns of a typical fold.
+def solve(
+    shared: SharedDesign, statistics: FoldStatistics, rows: Rows, curvature: Array
+) -> tuple[Array, Array]:
+    """Solves on a sample that stands for all the rows, if there is one, and else on them.
 
-    Gives coefficients `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`.
+    Given the folds' mean `curvature` with no columns, it gives coefficients of shape
+    `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`.
     """
-    problems, model, typical = shared.problems, shared.model, _typical(statistics)
+    (n, p), typical = rows.design.shape, _typical(statistics)
+    size = np.inf if compiling() else _sample_size(p, curvature.min())
+    while _LEEWAY * size <= n:
+        stride, size = n // int(size), int(size)
+        index = stride * np.arange(size) + np.random.default_rng(0).integers(stride, size=size)
+        sample = _sampled(rows, index.astype(np.int32))
+        numbers = sum(leaf.size for leaf in jax.tree.leaves(sample))
+        if shared.model.family.portable and numbers * p <= _SMALL_SAMPLE:
+            sample = host(sample)
+        gram, effective = _gram_and_count(sample)
+        if not _are_alike(gram, statistics.sums.gram.mean(axis=0)):
+            break
+        starts, matrices = _along_path(shared, typical, sample)
+        needed = _sample_size(p, matrices[:, :, 0, 0].min() / typical.total.min())
+        if needed <= _LEEWAY * effective:
+            return starts, matrices
+        size *= 2 ** np.ceil(np.log2(needed / effective))
+    return _along_path(shared, typical, rows)
+
+
+def _sample_size(p: int, curvature: Array) -> float:
+    """One of a few sizes, since a device compiles for each. It is NaN if the curvature is."""
+    doublings = np.ceil(np.log2(np.maximum(_AMPLE_CURVATURE / curvature, 1)))
+    return max(_ROWS_PER_TERM * p, _LEAST_SAMPLE) * 2 ** float(doublings)
+
+
+@row_map
+def _sampled(rows: Rows, index: Array) -> Rows:
+    def take(array: Array, axis: int = 0) -> Array:
+        return take_rows(array.T, index).T if axis else take_rows(array, index)
+
+    return rows.block(Block(take, take))
+
+
+@row_sum
+def _gram_and_count(rows: Rows) -> tuple[Array, Array]:
+    """The Gram matrix, and how many rows of equal weight would tell as much."""
+    share = rows.weight / rows.weight.sum()
+    return rows.design.gram(share), 1 / (share**2).sum()
+
+
+def _are_alike(sample: Array, whole: Array) -> bool:
+    """Whether two Gram matrices, for a unit of weight, agree to a factor of 2 in all directions."""
+    whole = whole / whole[0, 0]
+    jitter = np.diag(1e-4 * whole.diagonal() + (whole.diagonal() == 0))
+    margins = 2 * sample - whole + jitter, 2 * whole - sample + jitter
+    return all(map(linalg.is_positive_definite, margins))
+
+
+def _along_path(shared: SharedDesign, typical: FoldStatistics, rows: Rows) -> tuple[Array, Array]:
+    """Newton's method along the path, with the total weight and the columns of a typical fold."""
+    problems, model = shared.problems, shared.model
     xp, outputs, (n, p) = namespace(problems), model.family.outputs, rows.design.shape
-    rows = rows._replace(weight=rows.weight * (typical.total[0, 0, 0] / rows.weight.sum()))
+    rows = rows.scaled(typical.total[0, 0, 0] / rows.total())
     free = xp.broadcast_to(typical.free, (1, outputs, p))
     by_output = outputs > 1 and outputs * p > LARGEST_WHOLE
     baseline = prepend_intercept(1, xp.zeros((1, outputs, p - 1), rows.weight.dtype))
     baseline = baseline * rows.start(model, rows.weight)[None, :, None]
 
     def refreshed(cache: _Cache, curvature: Curvature, objective: LinearObjective) -> _Cache:
-        weighted = curvature.diagonal * rows.weight[None]
-        mass = weighted.sum()
-        profile = weighted / mass
+        (mass, change), profile = _profile(curvature.diagonal, rows.weight, cache.profile)
 
         def anew() -> _Cache:
             hessian = anchored(curvature.hessian(rows, by_output), objective)
             return _Cache(profile, hessian.matrices / mass, mass)
 
-        fresh = abs(profile - cache.profile).sum() < _STALE * (rows.design.per_row > _SHORT_ROW)
+        fresh = change < _STALE * (rows.design.per_row > _SHORT_ROW)
         return cond(fresh, lambda: cache._replace(mass=mass), anew)
 
     def of_model(index: Array, penalty: ScaledPenalty, start: Array, cache: _Cache) -> Any:
@@ -89,9 +162,9 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> tuple
                 tolerance = Scales.at(objective, point).kkt_tolerance(point.theta, point.squares)
             theta = without_shift(quadratic.minimize(problem, penalty, tolerance), objective.family)
             step = theta - point.theta
-            move = rows.times(step)
+            move = Move.of(objective, step, point.z)
             near = (step * hessian.times(step)).sum() < _NEAR**2 * cache.mass
-            near &= newton.reach(objective, move, point.z) < _NEAREST
+            near &= move.reach < _NEAREST
             return Proposal(theta, move, newton.status_of((near, Status.CONVERGED)), cache)
 
         limit = _MAX_STEPS_BY_OUTPUT if by_output else _MAX_STEPS
@@ -101,6 +174,5 @@ def solve(shared: SharedDesign, statistics: FoldStatistics, rows: Rows) -> tuple
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
-    work = (n * outputs * p, shape[-1]) if model.penalty.smooth else None
     scaled = partial(ScaledPenalty.of, unit=typical.unit)
-    return along_path(problems, scaled, of_model, baseline, blank, work=work)
+    return along_path(problems, scaled, of_model, baseline, blank)

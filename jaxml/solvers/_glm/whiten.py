@@ -15,6 +15,7 @@ from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.scaling import Scaling
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, namespace, put
+from jaxml._math.row_passes import row_map, row_sum, row_sum_and_map
 from jaxml._math.subsets import solve_subsets
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.rows import Rows
@@ -51,11 +52,13 @@ def whitener(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> 
 
     `eps` is the relative rounding of the data as they were given.
     """
-    (n, p), y = rows.design.shape, rows.y if model.family.least_squares else rows.y[:0]
+    n, p = rows.design.shape
     method = _wide if p - 1 > n and not model.penalty.blocks() else _tall
     method = method if rows.design.can_be_dense else _from_gram
     eps = float(np.finfo(np.float32).eps) if model.widened else eps
-    return method(model, rows._replace(y=y.astype(rows.weight.dtype)), scaling, eps)
+    if not model.family.least_squares:
+        rows = rows._replace(y=np.zeros((0, n), rows.weight.dtype))
+    return method(model, rows, scaling, eps)
 
 
 def _free(model: PenalizedLoss, scaling: Scaling, kept: Array | None) -> Array:
@@ -118,12 +121,16 @@ class _Axes(NamedTuple):
         return columns if self.vectors is None else self.vectors @ columns
 
 
+@row_sum
+def _cross(rows: Rows) -> Array:
+    """The weighted products of the targets with the design's columns."""
+    return rows.design.transpose_times(rows.weight[:, None] * rows.y.T).T
+
+
 def _from_gram(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
     """A Gram matrix tells a combination of columns from 0 with half the digits that QR would."""
-    design, targets, share = rows.design, rows.y.T, rows.weight
-    xp, gram = namespace(share), design.gram(share)
-    cross = design.transpose_times(share[:, None] * targets).T
-    floor = max(100 * len(gram) ** 0.5 * float(np.finfo(share.dtype).eps), (10 * eps) ** 2)
+    xp, gram, cross = namespace(rows), rows.gram(), _cross(rows)
+    floor = max(100 * len(gram) ** 0.5 * float(np.finfo(gram.dtype).eps), (10 * eps) ** 2)
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         free, ridge = _free(model, scaling, kept), prepend_intercept(0, ridge)
@@ -140,7 +147,7 @@ def _from_gram(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -
         to_theta = directions * stretch
         root = xp.where(free[:, None], xp.sqrt(ridge)[:, None] * to_theta, whole)
         root = xp.vstack([root, axes.root @ along * stretch])
-        whitened, fitted = design.transformed(to_theta), cross @ to_theta
+        whitened, fitted = rows.design.transformed(to_theta), cross @ to_theta
         to_theta = _least_norm(model, scaling, to_theta, directions, live)
         return Basis(whitened, to_theta, root.T @ root, live, (~live).sum(), fitted)
 
@@ -148,9 +155,7 @@ def _from_gram(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -
 
 
 def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
-    design, targets, share = rows.design.dense(), rows.y.T, rows.weight
-    xp, p = namespace(share), design.shape[1]
-    factor = _triangle(xp.sqrt(share)[:, None] * xp.hstack([design, targets]))
+    xp, (n, p), (factor, dense) = namespace(rows), rows.design.shape, _triangle(rows)
     # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
     rounding = xp.where(scaling.varies, eps * scaling.center / scaling.scale, 0)
     rounding = xp.abs(prepend_intercept(0, rounding))
@@ -165,12 +170,12 @@ def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whi
         along = right.T / norm[:, None]
         whole = axes.coefficients(along)
         noise = xp.minimum(rounding @ xp.abs(whole), 1e-2)
-        live = singular > _noise(eps, len(share), p) * singular[0] + xp.abs(right) @ axes.errors
+        live = singular > _noise(eps, n, p) * singular[0] + xp.abs(right) @ axes.errors
         live &= (singular > noise) | (ridge > 0).any()
         directions = xp.where(free[:, None], whole, 0)
         stretch = xp.where(live, 1 / singular, 0)[None]
         to_theta = directions * stretch
-        whitened = Dense(design @ to_theta)
+        whitened = dense.transformed(to_theta).design
         # Columns that are held at 0 have coordinates too, which need some curvature.
         root = xp.where(free[:, None], root[:, None] * to_theta, whole)
         root = xp.vstack([root, axes.root @ along * stretch])
@@ -181,15 +186,21 @@ def _tall(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whi
     return basis
 
 
-def _triangle(matrix: Array) -> Array:
-    """The R of a QR factorisation. Rows on several devices are factorised where they lie."""
+@row_sum_and_map
+def _triangle(rows: Rows) -> tuple[Array, Rows]:
+    """The R of a QR factorisation of the design and the targets, and the rows made dense.
+
+    Rows on several devices are factorised where they lie.
+    """
+    xp, design = namespace(rows), rows.design.dense()
+    matrix = xp.sqrt(rows.weight)[:, None] * xp.hstack([design, rows.y.T])
     factorise = functools.partial(linalg.qr, mode="r")
     if (mesh := devices.current(devices.ROWS)) is not None:
         split, outer = jax.P(devices.ROWS), jax.sharding.get_abstract_mesh()
         options: Any = {"mesh": outer if outer.manual_axes else mesh, "axis_names": {devices.ROWS}}
         options |= {"in_specs": split, "out_specs": split, "check_vma": False}
         matrix = jax.shard_map(factorise, **options)(matrix)
-    return factorise(matrix)
+    return factorise(matrix), rows._replace(design=Dense(design))
 
 
 def _least_norm(
@@ -215,44 +226,55 @@ def _are_alike(model: PenalizedLoss, scaling: Scaling) -> bool:
 
 def _wide(model: PenalizedLoss, rows: Rows, scaling: Scaling, eps: float) -> Whitener:
     """The solution lies in the span of the rows, so `n` coordinates do in place of `d`."""
-    values, targets, share = rows.design.dense()[:, 1:], rows.y.T, rows.weight
-    xp, (n, d) = namespace(values), values.shape
-    metric = scaling.metric(model.standardize)
-    drift = model.intercept * (share @ values)
-    values = values - drift[None]
+    xp, metric = namespace(rows), scaling.metric(model.standardize)
+    (n, p), alike = rows.design.shape, _are_alike(model, scaling)
+    alike = alike and not np.ndim(model.penalty.confines())
 
-    alike = _are_alike(model, scaling) and not np.ndim(model.penalty.confines())
-
-    def decompose(relative: Array, kept: Array) -> tuple[Array, ...]:
+    def decompose(relative: Array, kept: Array) -> tuple[Array, Array, Array, Rows]:
         stretch = xp.where(kept, relative**-0.5, 0)
-        weighted = xp.sqrt(share)[:, None] * values * stretch[None]
-        directions = stretch[:, None] * _row_space(weighted, None if alike else stretch)
-        projected = values @ directions
-        singular = xp.sqrt(share @ projected**2)
+        (singular, directions), projected = _projected(rows, stretch, model.intercept, alike)
         # Each direction has its own level of rounding, which a far larger one does not raise.
-        noise = _noise(eps, d, n) * xp.linalg.norm(directions, axis=0)
-        live = singular > noise * max(1, d / n) ** 0.5
-        return singular, live, xp.vstack([-drift @ directions, directions]), projected
+        noise = _noise(eps, p - 1, n) * xp.linalg.norm(directions[1:], axis=0)
+        return singular, singular > noise * max(1, (p - 1) / n) ** 0.5, directions, projected
 
     uniform = None if np.ndim(model.penalty.confines()) else decompose(metric, scaling.varies)
 
     def basis(ridge: Array, kept: Array | None, form: Array | None) -> Basis:
         kept = scaling.varies if kept is None else scaling.varies & kept
         level = xp.where(kept, ridge / metric, 0).max()
-        floor = float(np.finfo(share.dtype).eps) ** 1.5
+        floor = float(np.finfo(metric.dtype).eps) ** 1.5
         relative = metric * xp.where(level > 0, xp.maximum(ridge / metric / level, floor), 1)
         singular, live, directions, projected = uniform or decompose(relative, kept)
         shrink = xp.where(live, (singular**2 + level) ** -0.5, 0)
-        design = prepend_intercept(float(model.intercept), projected * shrink[None])
+        whitened = _stretched(projected, prepend_intercept(float(model.intercept), shrink))
         to_theta = prepend_intercept(0, directions * shrink[None])
         to_theta = put(to_theta, (0, 0), float(model.intercept))
         penalty = xp.diag(prepend_intercept(0, level * shrink**2))
         deficiency = (level == 0) * (kept.sum() - live.sum())
-        fitted = (share[:, None] * targets).T @ design
         live = prepend_intercept(model.intercept, live)
-        return Basis(Dense(design), to_theta, penalty, live, deficiency, fitted)
+        return Basis(whitened.design, to_theta, penalty, live, deficiency, _cross(whitened))
 
     return basis
+
+
+@row_sum_and_map
+def _projected(
+    rows: Rows, stretch: Array, intercept: bool, alike: bool
+) -> tuple[tuple[Array, Array], Rows]:
+    """The stretched design's singular values and directions, and the rows along those."""
+    xp, values, share = namespace(rows), rows.design.dense()[:, 1:], rows.weight
+    drift = intercept * (share @ values)
+    values = values - drift[None]
+    weighted = xp.sqrt(share)[:, None] * values * stretch[None]
+    directions = stretch[:, None] * _row_space(weighted, None if alike else stretch)
+    projected = values @ directions
+    axes = xp.sqrt(share @ projected**2), xp.vstack([-drift @ directions, directions])
+    return axes, rows._replace(design=Dense(prepend_intercept(1, projected)))
+
+
+@row_map
+def _stretched(rows: Rows, factors: Array) -> Rows:
+    return rows._replace(design=Dense(rows.design.dense() * factors[None]))
 
 
 def _row_space(matrix: Array, sizes: Array | None) -> Array:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._data.designs import Design
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, Flag, cond, namespace, while_loop
+from jaxml._math.row_passes import row_map, row_sum
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
@@ -17,7 +17,7 @@ from jaxml.families._family import Family
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.solvers._glm import conjugate_gradients, newton, separation
 from jaxml.solvers._glm.hessians import LARGEST_COUPLED, anchored, jittered_step
-from jaxml.solvers._glm.newton import Proposal, State
+from jaxml.solvers._glm.newton import Move, Proposal, State
 from jaxml.solvers._glm.optimality import is_stationary
 from jaxml.solvers._glm.whiten import Basis
 
@@ -55,26 +55,23 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
     tie = _TIE[dtype.itemsize] * xp.maximum(1, xp.abs(basis.to_theta).max() / 30)
     tie = tie if searched else xp.maximum(tie, _TIE_WITHOUT_SEARCH)
 
-    def objective_in(design: Design, ridge: Array) -> LinearObjective:
-        present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
+    def objective_in(rows: Rows, ridge: Array) -> LinearObjective:
+        present, column = _extents(rows, family.least_squares)
         free = xp.broadcast_to((basis.live[None] & present)[None], (1, outputs, r))
-        column = xp.ones((1, 1, r), dtype)
-        if not family.least_squares:
-            squares = design.squares(rows.weight[:, None] / rows.weight.sum())
-            column = xp.sqrt(xp.maximum(squares.T[None], 1))
         penalty = ScaledPenalty.quadratic(QuadraticBlocks.whole(ridge), dtype)
-        return LinearObjective(family, rows._replace(design=design), penalty, free, column)
+        return LinearObjective(family, rows, penalty, free, column)
 
+    rows = rows._replace(design=basis.design)
     if family.least_squares:
-        return _newton(objective_in(basis.design, basis.ridge), basis.least_squares[None], None)
+        return _newton(objective_in(rows, basis.ridge), basis.least_squares[None], None)
 
-    def along(axes: Array) -> tuple[Design, Array]:
-        return basis.design.transformed(axes), axes.T @ basis.ridge @ axes
+    def along(axes: Array) -> tuple[Rows, Array]:
+        return rows.transformed(axes), axes.T @ basis.ridge @ axes
 
     def run(state: _Run) -> _Run:
         axes, first = state.axes, state.restarts == 0
-        design, ridge = cond(first, lambda: (basis.design, basis.ridge), lambda: along(axes))
-        objective = objective_in(design, ridge)
+        turned_rows, ridge = cond(first, lambda: (rows, basis.ridge), lambda: along(axes))
+        objective = objective_in(turned_rows, ridge)
         last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
         curvature = Curvature.at(family, objective.rows, last.z)
         ended = last.status == int(Status.NO_OPTIMUM)
@@ -87,8 +84,8 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
             ended = cond(unpenalised & first & ~ended, is_separated, lambda: ended)
         status = xp.where(ended, np.int32(Status.NO_OPTIMUM), last.status)
         last = last._replace(status=status, steps=last.steps + state.last.steps)
-        weight = rows.weight * curvature.diagonal.mean(axis=0)
-        gram = objective.rows.design.gram(weight) + ridge + xp.diag(~basis.live)
+        curved = _curved(turned_rows, curvature.diagonal)
+        gram = curved.gram() + ridge + xp.diag(~basis.live)
         hidden = ~linalg.is_positive_definite(gram - 100 * eps * xp.eye(r, dtype=dtype))
         again = hidden & (status <= int(Status.STALLED)) & (state.restarts < _MOST_RESTARTS)
 
@@ -97,8 +94,9 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
             apart = xp.diag(xp.where(basis.live, 0, 10 * gram.trace()))
             order = xp.argsort(xp.argsort(~basis.live, stable=True))
             vectors = linalg.eigh(gram + apart)[1][:, order]
-            sizes = design.transformed(vectors).squares(weight[:, None])[:, 0]
-            sizes = sizes + xp.vecdot(vectors.T, vectors.T @ ridge)
+            sizes = curved.transformed(vectors).gram().diagonal() + xp.vecdot(
+                vectors.T, vectors.T @ ridge
+            )
             scale = xp.where(basis.live, xp.maximum(sizes, 100 * eps) ** -0.5, 1)[None]
             theta = last.theta @ vectors / scale[None]
             moved = last._replace(theta=theta)
@@ -114,10 +112,26 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
     return last._replace(theta=last.theta @ axes.T)
 
 
+@row_sum
+def _extents(rows: Rows, least_squares: bool) -> tuple[Array, Array]:
+    """Which outputs are present, and the columns' root mean squares, or 1 if that is more."""
+    xp = namespace(rows)
+    present = xp.isfinite(rows.offset).all(axis=1, keepdims=True)
+    if least_squares:
+        return present, xp.ones((1, 1, rows.design.shape[1]), rows.weight.dtype)
+    squares = rows.design.squares(rows.weight[:, None] / rows.weight.sum())
+    return present, xp.sqrt(xp.maximum(squares.T[None], 1))
+
+
+@row_map
+def _curved(rows: Rows, curvature: Array) -> Rows:
+    return rows._replace(weight=rows.weight * curvature.mean(axis=0))
+
+
 def _hessian(objective: LinearObjective, curvature: Curvature) -> Hessians:
     family, rows = objective.family, objective.rows
     if family.least_squares:
-        return Hessians(rows.design.gram(rows.weight)[None]).plus(objective.penalty.matrix())
+        return Hessians(rows.gram()[None]).plus(objective.penalty.matrix())
     return anchored(objective.hessian(curvature), objective)
 
 
@@ -144,13 +158,12 @@ def _newton(objective: LinearObjective, start: Array, tie: Array | None) -> Stat
         # The factors gave least squares more digits than a step with its gradient could.
         exact = optimal & family.least_squares
         step = cond(exact, lambda: xp.zeros_like(point.theta), lambda: direction(point))
-        move = objective.rows.times(step)
-        reach = newton.reach(objective, move, point.z)
-        outcomes = [(optimal & newton.is_last(reach, last_reach), Status.CONVERGED)]
+        move = Move.of(objective, step, point.z)
+        outcomes = [(optimal & newton.is_last(move.reach, last_reach), Status.CONVERGED)]
         if tie is not None:
             flat = (-(point.gradient * step).sum() < eps**0.5 * (step**2).sum()) & (tie > 0)
-            proof = partial(separation.falls_for_ever, objective, move, tie)
+            proof = partial(separation.falls_for_ever, objective, move.z, tie)
             outcomes.insert(0, (cond(flat, proof, lambda: flat), Status.NO_OPTIMUM))
-        return Proposal(point.theta + step, move, newton.status_of(*outcomes), reach)
+        return Proposal(point.theta + step, move, newton.status_of(*outcomes), move.reach)
 
     return newton.minimize(objective, propose, start, xp.full((), np.inf, start.dtype), _MAX_STEPS)

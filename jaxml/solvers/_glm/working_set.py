@@ -12,7 +12,7 @@ from jaxml._objective.hessians import Hessians
 from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml.solvers._glm import newton, quadratic
 from jaxml.solvers._glm.hessians import resolves_blocks
-from jaxml.solvers._glm.newton import Proposal, State
+from jaxml.solvers._glm.newton import Move, Proposal, State
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.quadratic import Quadratic
 
@@ -30,23 +30,24 @@ def minimize(objective: LinearObjective, start: Array) -> State:
     most = LARGEST_HESSIAN // (1 if family.least_squares else outputs)
     most = min(p, most, max(128, n + 2 * _LEAST_ENTERING) if penalty.unscaled.separable else p)
 
-    def on_columns(index: Array, point: Evaluation, tolerance: Array) -> tuple[Array, Array]:
-        some = rows._replace(design=rows.design.columns(index))
+    def on_columns(index: Array, point: Evaluation, tolerance: Array) -> tuple[Array, Move]:
+        some = rows.columns(index)
         if family.least_squares:
-            hessian = Hessians(some.design.gram(rows.weight)[None])
+            hessian = Hessians(some.gram()[None])
         else:
             hessian = point.curvature.hessian(some)
         arrays = (a[..., index] for a in (point.theta, point.gradient, free))
         problem = Quadratic.of(hessian, *arrays)
         restricted = penalty.columns(index) if penalty.unscaled.separable else penalty
         theta = quadratic.minimize(problem, restricted, tolerance[..., index])
-        return put(point.theta, np.s_[..., index], theta), some.times(theta - problem.origin)
+        move = Move.of(objective._replace(rows=some), theta - problem.origin, point.z)
+        return put(point.theta, np.s_[..., index], theta), move
 
-    def on_all(point: Evaluation, tolerance: Array, diagonal: Array) -> tuple[Array, Array]:
+    def on_all(point: Evaluation, tolerance: Array, diagonal: Array) -> tuple[Array, Move]:
         product = point.curvature.product(rows)
         problem = Quadratic(product, diagonal, None, point.theta, point.gradient, free)
         theta = quadratic.minimize(problem, penalty, tolerance)
-        return theta, rows.times(theta - point.theta)
+        return theta, Move.of(objective, theta - point.theta, point.z)
 
     def propose(point: Evaluation, last_error: Array) -> Proposal:
         scales = Scales.at(objective, point)
@@ -59,7 +60,7 @@ def minimize(objective: LinearObjective, start: Array) -> State:
         optimal = check_optimality(violation, allowed, free)[0]
         done = optimal & ((error <= 1) | (error > last_error / 2))
 
-        def solved() -> tuple[Array, Array]:
+        def solved() -> tuple[Array, Move]:
             # Far from the optimum, a quadratic model is not worth solving to the last digit.
             tolerance = strict * xp.maximum(0.5, error / (1e6 if family.least_squares else 1e3))
             if not penalty.unscaled.separable:
@@ -78,7 +79,7 @@ def minimize(objective: LinearObjective, start: Array) -> State:
             keys = xp.where(urgency > 1, 2 - 1 / urgency, steepness)
             keys = put(xp.where(used, 3 + size / xp.maximum(size.max(), 1e-30), keys), 0, 5)
 
-            def on_some() -> tuple[Array, Array]:
+            def on_some() -> tuple[Array, Move]:
                 size = xp.minimum(count + _LEAST_ENTERING // 2, most)
                 return on_largest(lambda i: on_columns(i, point, tolerance), keys, size, most)
 
@@ -87,7 +88,7 @@ def minimize(objective: LinearObjective, start: Array) -> State:
             return cond(used.sum() + 8 <= most, on_some, lambda: on_all(point, tolerance, diagonal))
 
         stopped = stiff | done | broken
-        theta, move = cond(stopped, lambda: (point.theta, xp.zeros_like(point.z)), solved)
+        theta, move = cond(stopped, lambda: (point.theta, Move.none(point.z)), solved)
         status = newton.status_of(
             (stiff, Status.STALLED), (done, Status.CONVERGED), (broken, Status.DIVERGED)
         )
