@@ -11,7 +11,7 @@ from bench.draw import draw
 from bench.measure import in_a_process, peer_in_a_process, reference_on_the_host
 from bench.workloads import KNOWN, WORKLOADS
 
-SCALING = "scaling"
+SCALING, MEASURES = "scaling", "measures"
 
 
 def shares(result, machine):
@@ -41,30 +41,36 @@ def run(name, peers, machine, references):
         results[peer] = peer_in_a_process(name, peer, reference)
         report.line(peer, results[peer], f"tolerance {results[peer]['tol']:g}")
     report.speed_ups(workload, results)
+    report.on_h100(workload, results, machine)
     report.memory(workload, results)
     return results
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(KNOWN)}, {SCALING}")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"any of {', '.join([*KNOWN, SCALING, MEASURES])}"
+    )
     parser.add_argument(
         "--peer", action="append", help='run only peers with this in their name; "none" runs none'
     )
-    parser.add_argument("--out", type=Path, help="a folder for results.json and results.png")
+    parser.add_argument("--out", type=Path, help="a folder for results.json, .md and .png")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - {*KNOWN, SCALING}:
+    if unknown := set(options.workloads) - {*KNOWN, SCALING, MEASURES}:
         parser.error(f"unknown workloads: {sorted(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)
     machine = in_a_process("bench.machine")
     report.peaks(machine)
-    default = [*(WORKLOADS if machine["backend"] == "cpu" else KNOWN), SCALING]
+    default = [*WORKLOADS, SCALING, MEASURES] if machine["backend"] == "cpu" else [*KNOWN, SCALING]
     peers = [peer for peer in PEERS if any(word in peer for word in options.peer or [""])]
     found, references = {"machine": machine, "results": {}, SCALING: {}}, {}
     for name in options.workloads or default:
         if name == SCALING:
             found[SCALING] = in_a_process("bench.parallel")
             report.scaling(found[SCALING])
+        elif name == MEASURES:
+            found[MEASURES] = in_a_process("bench.accelerator", JAX_PLATFORMS="cpu")
+            report.measures(found[MEASURES])
         elif missing := KNOWN[name].missing():
             print(f"{name}: {' and '.join(missing)} not installed, skipped")
         elif KNOWN[name].dtype not in machine["flops"]:
@@ -74,5 +80,6 @@ if __name__ == "__main__":
         if options.out:
             options.out.mkdir(parents=True, exist_ok=True)
             (options.out / "results.json").write_text(json.dumps(found, indent=1))
+            (options.out / "results.md").write_text(report.table(found))
     if options.out and (found["results"] or found[SCALING]):
         draw([found], options.out / "results.png")

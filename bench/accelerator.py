@@ -1,12 +1,13 @@
 """Holds the accelerator's way through a workload to four measures, on a machine that has none.
 
-`python -m bench.accelerator [workload ...]` runs that way on a CPU. The passes are then slow, and
-are left out of the time. The targets are for `logistic-large`.
+The passes are slow on a CPU, and are left out of the time. The targets are for `logistic-large`.
+Prints the result as JSON.
 """
 
 import argparse
 import contextlib
 import itertools
+import json
 import statistics
 import time
 from dataclasses import replace
@@ -52,7 +53,7 @@ def as_an_accelerator():
         results = jax.block_until_ready(call(self, *args, **options))
         # XLA frees a program's temporaries after its results are ready, and that stalls the host's
         # allocations. A device's would not.
-        time.sleep(_SETTLE)
+        time.sleep(min(time.perf_counter() - start, _SETTLE))
         seconds, given = time.perf_counter() - start, jax.tree.leaves((args, options))
         sent = sum(leaf.nbytes for leaf in given if isinstance(leaf, np.ndarray))
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(results))
@@ -87,34 +88,28 @@ def measured(task):
         "programs": [(name, len(eqns)) for name, eqns in equations],
         "longest sum": max(products.summed_length(e) for _, eqns in equations for e in eqns),
         "host seconds": statistics.median(outside),
-        "launches": len(launches),
-        "iteration bytes": _iteration_bytes(launches),
+        "bytes": _iteration_bytes(launches),
     }
 
 
-def _line(label, value, target):
-    verdict = "met" if value <= target else "MISSED"
-    print(f"  {label:48}{value:>10,.{3 * (value < 10)}f}   (target {target:,}: {verdict})")
-
-
-def report(name):
+def measures(name):
+    """Each measure's value and target, and the sizes of the programs."""
     task = KNOWN[name].task()
-    whole = measured(task)
-    tenth = slice(len(task.y) // 10)
+    whole, tenth = measured(task), slice(len(task.y) // 10)
     fewer = measured(replace(task, x=task.x[tenth], y=task.y[tenth], folds=task.folds[tenth]))
-    print(f"{name}: {len(whole['programs'])} programs, {whole['launches']} launches")
-    print("  " + ", ".join(f"{name} {size}" for name, size in whole["programs"]))
-    _line("equations in all the programs", sum(size for _, size in whole["programs"]), EQUATIONS)
-    _line("rows that any one product sums over", whole["longest sum"], LONGEST_SUM)
-    _line("host seconds outside the passes", whole["host seconds"], HOST_SECONDS)
-    _line(
-        "bytes an iteration, against a tenth of the rows",
-        *(each["iteration bytes"] for each in (whole, fewer)),
-    )
+    equations = sum(size for _, size in whole["programs"])
+    return {
+        "programs": whole["programs"],
+        "measures": {
+            "equations in all the programs": (equations, EQUATIONS),
+            "rows that any one product sums over": (whole["longest sum"], LONGEST_SUM),
+            "host seconds outside the passes": (whole["host seconds"], HOST_SECONDS),
+            "bytes an iteration, against a tenth of the rows": (whole["bytes"], fewer["bytes"]),
+        },
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m bench.accelerator", description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=["logistic-large"])
-    for name in parser.parse_args().workloads:
-        report(name)
+    parser.add_argument("workload", nargs="?", default="logistic-large", choices=list(KNOWN))
+    print(json.dumps(measures(parser.parse_args().workload)))

@@ -46,7 +46,7 @@ def _sklearn_softmax_fit(task, tol, solver):
 def statsmodels_ols(task, _):
     from statsmodels.api import OLS, add_constant
 
-    fits = (OLS(task.y, add_constant(x)).fit() for x in task.designs())
+    fits = (OLS(task.y, add_constant(x)).fit() for x in task.designs)
     return np.hstack([part for fit in fits for part in (fit.params, fit.bse)])
 
 
@@ -132,9 +132,13 @@ def plain_vmap(task, tol):
     import jax.numpy as jnp
     import optax
 
+    loss, outputs = optax.sigmoid_binary_cross_entropy, ()
+    if task.family == "softmax":
+        loss, outputs = optax.softmax_cross_entropy_with_integer_labels, (task.y.max() + 1,)
+
     def score(x, y, train, l2, tol):
         def losses(params):
-            return optax.sigmoid_binary_cross_entropy(x @ params[1:] + params[0], y)
+            return loss(x @ params[1:] + params[0], y)
 
         def cost(params):
             return (train @ losses(params) + l2 * jnp.sum(params[1:] ** 2) / 2) / train.sum()
@@ -147,27 +151,32 @@ def plain_vmap(task, tol):
             )
             return params + change, state, jnp.abs(grad).max(), count + 1
 
-        solver, start = optax.lbfgs(), jnp.zeros(x.shape[1] + 1)
+        solver, start = optax.lbfgs(), jnp.zeros((x.shape[1] + 1, *outputs))
         first = start, solver.init(start), jnp.inf, 0
-        last = jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < 200), step, first)
+        last = jax.lax.while_loop(lambda c: (c[2] > tol) & (c[3] < 500), step, first)
         return (1 - train) @ losses(last[0])
 
     over_grid = jax.vmap(score, (None, None, None, 0, None))
     run = _COMPILED.setdefault("vmap", jax.jit(jax.vmap(over_grid, (None, None, 0, None, None))))
     trains = (task.folds != np.arange(task.folds.max() + 1)[:, None]).astype(task.x.dtype)
-    return np.asarray(run(task.x, task.y, trains, task.grid, tol)).sum(axis=0) / len(task.y)
+    with jax.default_matmul_precision("highest"):
+        return np.asarray(run(task.x, task.y, trains, task.grid, tol)).sum(axis=0) / len(task.y)
 
 
 _COMPILED = {}
 
 
 class Peer(NamedTuple):
-    """`one_thread` says that it is fastest with one BLAS thread, as with a process per core."""
+    """`one_thread` says that it is fastest with one BLAS thread, as with a process per core.
+
+    A peer that is `on_jax` gets `x` on JAX's device, and its first call is timed too.
+    """
 
     run: Callable
     tolerances: tuple[float, ...]
     installed: Callable[[], object]
     one_thread: bool = True
+    on_jax: bool = False
 
 
 _LADDER = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)
@@ -196,10 +205,10 @@ PEERS = {
     "glum on a table": Peer(tables.glum, _LADDER, partial(find_spec, "glum")),
     "scikit-learn LassoCV": Peer(sklearn_lasso, _LADDER, partial(find_spec, "sklearn")),
     "scikit-learn MLP": Peer(networks.sklearn, (0,), partial(find_spec, "sklearn")),
-    "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, one_thread=False),
+    "plain vmap MLP": Peer(networks.plain_vmap, (0,), lambda: True, False, on_jax=True),
     "statsmodels OLS": Peer(statsmodels_ols, (0,), partial(find_spec, "statsmodels")),
     "glum": Peer(glum, _LADDER, partial(find_spec, "glum")),
     "glmnet": Peer(glmnet, (1e-7, 1e-9, 1e-11, 1e-13, 1e-15), _has_glmnet),
     "cvmatrix": Peer(cvmatrix, (0,), partial(find_spec, "cvmatrix"), one_thread=False),
-    "plain vmap": Peer(plain_vmap, _LADDER[1:3], lambda: True, one_thread=False),
+    "plain vmap": Peer(plain_vmap, _LADDER[1:4], lambda: True, False, on_jax=True),
 }

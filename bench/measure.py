@@ -129,15 +129,20 @@ def measure_jaxml(name, path, reference):
 def measure_peer(name, peer, reference):
     warnings.simplefilter("ignore")
     task = KNOWN[name].task()
+    held, firsts = prepare(task, ON_JAX) if peer.on_jax else task, []
     for tol in peer.tolerances:
-        run = partial(peer.run, task, tol)
+        run = partial(peer.run, held, tol)
         result, seconds = timed(run)
+        firsts.append(seconds)
         if (accuracy := _accuracy(task, result, reference))["accurate"] or seconds > _PATIENCE:
             break
     # Only the very first call pays for imports and for starting workers.
-    repeat = seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
-    seconds = later(run, seconds) if repeat else seconds
-    return {"later": seconds, "peak": peak_gb(), **accuracy, "tol": tol}
+    repeat = peer.on_jax or seconds < 3 or (tol == peer.tolerances[0] and seconds < 15)
+    costs = {"later": later(run, seconds) if repeat else seconds, "peak": peak_gb()}
+    if peer.on_jax:  # It compiled at the first tolerance, whichever it ended at.
+        loosest = timed(partial(peer.run, held, peer.tolerances[0])).seconds
+        costs["first"] = costs["later"] + firsts[0] - loosest
+    return {**costs, **accuracy, "tol": tol}
 
 
 if __name__ == "__main__":

@@ -64,6 +64,46 @@ def speed_ups(workload, results):
             print(f"  {label}: {text}")
 
 
+def on_h100(workload, results, machine):
+    ours = results.get(ON_JAX)
+    if workload.on_h100 and ours and "H100" in machine["device"]:
+        for call, target in zip(("first", "later"), workload.on_h100, strict=True):
+            verdict = _verdict(f"{target:g} s", ours[call] <= target)
+            print(f"  on JAX, {call} call: {ours[call]:.3f} s{verdict}")
+
+
+def measures(found):
+    print("programs: " + ", ".join(f"{name} {size}" for name, size in found["programs"]))
+    for name, (value, target) in found["measures"].items():
+        print(f"  {name}: {_number(value)}{_verdict(_number(target), value <= target)}")
+
+
+def _number(value):
+    return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
+
+
+def table(found):
+    """All the results in Markdown, with a row for each contender."""
+    head = "workload", "contender", "first call, s", "later, s", "error", "peak GB"
+    rows = [head, ["---"] * len(head)]
+    for name, results in found["results"].items():
+        for contender, result in results.items():
+            seconds = (
+                _number(result[call]) if call in result else "" for call in ("first", "later")
+            )
+            error = f"{result['error']:.0e}" + " (not accurate)" * (not result["accurate"])
+            rows.append((name, contender, *seconds, error, f"{result['peak']:.2f}"))
+    tables = [rows] if found["results"] else []
+    if "measures" in found:
+        pairs = found["measures"]["measures"].items()
+        values = [(name, *map(_number, pair)) for name, pair in pairs]
+        tables.append(
+            [("the accelerator's way, on a CPU", "value", "target"), ["---"] * 3, *values]
+        )
+    lines = ("\n".join(f"| {' | '.join(row)} |" for row in rows) for rows in tables)
+    return "\n\n".join([caption(found["machine"]), *lines]) + "\n"
+
+
 def memory(workload, results):
     if (target := workload.memory_target) is None:
         return

@@ -2,7 +2,7 @@
 
 import time
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -253,14 +253,21 @@ class Stepwise(Task):
     The result is each fit's estimates and then their standard errors, with the intercept first.
     """
 
+    def on_jax(self):
+        """Slicing a JAX array compiles, so the designs are cut before the clock starts."""
+        held = super().on_jax()
+        _ = held.designs
+        return held
+
+    @cached_property
     def designs(self):
-        return (self.x[:, : last + 1] for last in range(self.x.shape[1]))
+        return [self.x[:, : last + 1] for last in range(self.x.shape[1])]
 
     def run(self, standardize=False):
         import jaxml as jm
 
         parts = []
-        for x in self.designs():
+        for x in self.designs:
             fit = jm.fit(jm.models.linear(standardize=standardize), x, self.y)
             se = jm.laplace(fit, x, self.y).se
             parts += [fit.params.intercept, fit.params.coef, se.intercept, se.coef]
@@ -268,7 +275,7 @@ class Stepwise(Task):
 
     def reference(self):
         parts = []
-        for x in self.designs():
+        for x in self.designs:
             design = np.column_stack([np.ones(len(x)), x])
             inverse = np.linalg.pinv(design)
             estimates = inverse @ self.y

@@ -24,7 +24,8 @@ class Workload(NamedTuple):
     """A task with its peers, and the speed-ups that jaxml aims for on NumPy data.
 
     A speed-up holds against the fastest peer, or is given for each. `memory_target` is the
-    process's peak in GB, and `needs` names the packages that the task imports. With 1 for
+    process's peak in GB, `on_h100` the seconds that a first and a later call aim for with the data
+    on such a card, and `needs` names the packages that the task imports. With 1 for
     `paths`, jaxml is not timed on JAX arrays.
     """
 
@@ -36,6 +37,7 @@ class Workload(NamedTuple):
     dtype: str = "float32"
     needs: tuple[str, ...] = ()
     paths: int = 2
+    on_h100: tuple[float, float] | None = None
 
     def task(self):
         return self.make().astype(self.dtype)
@@ -184,6 +186,16 @@ def deep(n=16_384, d=512):
     return LargeNetwork(x, _labels(rng, _predictor(rng, x, 4, d, 10)), (2048,) * 3)
 
 
+def probe(n=50_000, d=768, classes=100):
+    """Like a network's embeddings: classes about their own means, with a falling spectrum."""
+    rng = np.random.default_rng(0)
+    y, turn = rng.integers(classes, size=n), np.linalg.qr(rng.normal(size=(d, d)))[0]
+    x = rng.normal(size=(n, d)) + 0.15 * rng.normal(size=(classes, d))[y]
+    x = x @ (turn / np.sqrt(np.arange(1, d + 1))[:, None])
+    grid = n * np.logspace(-1, -4, 8)
+    return CrossValidation(x / x.std(), y, "softmax", rng.permutation(n) % 5, "l2", grid)
+
+
 def tall():
     return synthetic("logistic", 5_000_000)
 
@@ -206,6 +218,7 @@ WORKLOADS = {
     "softmax": Workload(lambda: synthetic("softmax", 20_000, 50), _SKLEARN, 7),
     "poisson": Workload(lambda: synthetic("poisson"), ("glum", "glmnet"), 12),
     "small": Workload(breast_cancer, _SKLEARN, 8, needs=("sklearn",)),
+    "probe": Workload(lambda: probe(6_000, 384, 30), (*_SKLEARN[:2], "plain vmap")),
     "lasso": Workload(lambda: sparse("linear", 100, 3), _LASSO, 6),
     "lasso-logistic": Workload(lambda: sparse("logistic", 20, 3), ("glum", "glmnet"), 7),
     "wide": Workload(lambda: sparse("linear", 50, 2, n=500, d=5_000, nonzero=20), _LASSO, 8),
@@ -237,8 +250,14 @@ WORKLOADS = {
 
 # These fill an accelerator, and run only there or when named.
 LARGE = {
-    "logistic-medium": Workload(lambda: synthetic("logistic", 500_000), ()),
-    "logistic-large": Workload(tall, ()),
+    "logistic-medium": Workload(
+        lambda: synthetic("logistic", 500_000), ("plain vmap", _SKLEARN[0]), on_h100=(1.5, 0.06)
+    ),
+    "logistic-large": Workload(tall, (), on_h100=(2, 0.25)),
+    "lasso-large": Workload(
+        lambda: sparse("linear", 50, 3, n=1_000_000, d=500), (), on_h100=(3, 0.15)
+    ),
+    "probe-large": Workload(probe, ("plain vmap",), on_h100=(5, 2.5)),
     "logistic-large-float64": Workload(tall, (), dtype="float64"),
     "deep-bfloat16": Workload(deep, (), dtype="bfloat16"),
     "deep": Workload(deep, ()),

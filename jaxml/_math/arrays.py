@@ -47,6 +47,7 @@ _eager = contextvars.ContextVar("eager", default=Mode.JAX)
 @contextlib.contextmanager
 def running(mode: Mode) -> Iterator[None]:
     """Enters a mode. Overflow and invalid operations give their infinities and NaN in silence."""
+    _keep_freed_memory()
     token = _eager.set(mode)
     try:
         with np.errstate(all="ignore"):
@@ -87,7 +88,6 @@ def portable(function: Any = None, *, static: str | tuple[str, ...] = ()) -> Any
         if _eager.get():
             return function(*args, **options)
         if on_host(args, options):
-            _keep_freed_memory()
             with running(Mode.NUMPY):
                 return function(*args, **options)
         args, options = fresh_views((args, options))

@@ -10,7 +10,7 @@ from jaxml._data.designs import Design
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, namespace, portable
-from jaxml._math.row_passes import row_map
+from jaxml._math.row_passes import row_map, row_sum
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family
@@ -47,6 +47,7 @@ class PenalizedLoss:
             return _prepared(self.family, y, weight)
         return self.family.on(y, weight)
 
+    @row_sum
     def scaling(self, data: Data) -> Scaling:
         """The columns' centres and spreads. A quadratic block fits even a constant column.
 

@@ -29,6 +29,7 @@ class Rows(NamedTuple):
         return Rows(design, rows_last(data.y), rows_last(offset), data.weight)
 
     @staticmethod
+    @row_map
     def standardized(data: Data, scaling: Scaling) -> "Rows":
         """With a column of ones, and then the working columns of a scaling."""
         return Rows.of(data.x.standardized(scaling.center, scaling.factor), data)

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 def own_copy(value: Any) -> Any:
     """A copy of arrays, tables and plain containers. Other objects keep their identity."""
-    if isinstance(value, np.generic | float | int | str):
+    if isinstance(value, np.generic | float | int | str | jax.Array):
         return value
     if type(value) is np.ndarray:  # Asking narwhals what it is would take longer.
         return copy.deepcopy(value)
@@ -30,7 +30,7 @@ def own_copy(value: Any) -> Any:
     if is_into_dataframe(value) or is_into_series(value):
         # A table's own copy may still point at the NumPy array that it was made from.
         return pickle.loads(pickle.dumps(value))
-    mutable = issparse(value) or (hasattr(value, "__array__") and not isinstance(value, jax.Array))
+    mutable = issparse(value) or hasattr(value, "__array__")
     return copy.deepcopy(value) if mutable else value
 
 

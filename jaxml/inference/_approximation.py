@@ -94,7 +94,7 @@ class Laplace(Tabular):
     @property
     def dispersion(self) -> Array:
         """The factor on the variance of `y`: 1, unless it was given or estimated."""
-        return self.scale**2
+        return like(self.df, host(self.scale) ** 2)
 
     @property
     def df(self) -> Array:
@@ -119,13 +119,17 @@ class Laplace(Tabular):
     @property
     def aic(self) -> Array:
         """`2 k - 2 log_likelihood`, for `k` effective parameters, of which `scale` is not one."""
-        return 2 * (self.effective_parameters - self.log_likelihood)
+        return self._criterion(2)
 
     @property
     def bic(self) -> Array:
         """`k log(n) - 2 log_likelihood`, for `n` rows with their repeats, or for Cox's events."""
         n = host(self.estimates.n if self.events is None else self.events)
-        return self.effective_parameters * namespace(n).log(n) - 2 * self.log_likelihood
+        return self._criterion(namespace(n).log(n))
+
+    def _criterion(self, cost: Array | int) -> Array:
+        size, log_likelihood = host((self.effective_parameters, self.log_likelihood))
+        return like(self.df, cost * size - 2 * log_likelihood)
 
     @property
     def deviance(self) -> Array:
@@ -295,7 +299,7 @@ class Laplace(Tabular):
     def _tidy(self) -> Columns:
         values, errors, lower, upper = self._reported(0.95)
         columns = values, errors, *self._tests(values, errors), lower, upper
-        header = "estimate", "se", "t" if self.df < np.inf else "z", "p", "2.5%", "97.5%"
+        header = "estimate", "se", "t" if host(self.df) < np.inf else "z", "p", "2.5%", "97.5%"
         numbers = list(zip(header, map(np.asarray, columns), strict=True))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
             names, order = predictor.layout(self.params, estimated=True)
@@ -346,7 +350,7 @@ class Laplace(Tabular):
                 squares = np.sum((null - deviance) / estimates.scale**2)
             test = Test.of("", squares, df, estimates.df) if df > 0 else None
         if test is not None and not np.isnan(test.statistic):
-            parts.append(f"all terms: {test.summary()}")
+            parts.append(f"all terms: {host(test).summary()}")
         return "; ".join(parts)
 
     @property

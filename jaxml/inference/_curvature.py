@@ -10,11 +10,13 @@ from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, Flag, namespace, portable, stop_gradient
+from jaxml._math.row_passes import row_sum, row_sum_and_map
 from jaxml._math.special import HALF_LOG_TWO_PI
+from jaxml._objective.hessians import Curvature
 from jaxml._objective.linear import RowGradients
 from jaxml._runtime.precision import exact_matmul
 from jaxml.inference._bindings import Bindings
-from jaxml.inference._density import Derivatives, raveled
+from jaxml.inference._density import Density, Derivatives, Theta, raveled
 from jaxml.inference._inverse import Inverse, NullSpace, invert
 from jaxml.inference._span import Span
 
@@ -102,6 +104,18 @@ class Expansion(NamedTuple):
     span: Span | None
 
 
+class _Totals(NamedTuple):
+    """Weighted sums over the rows. `magnitude` is of the losses' sizes."""
+
+    n: Array
+    loss: Array
+    magnitude: Array
+    objective: Derivatives
+    pearson: Array | None
+    targets: Array
+    deviances: Array | None
+
+
 def _on_edge(inverse: Inverse, objective: Derivatives, unit: Array) -> Array:
     """Which coordinates, if they are logarithms or log-odds, stand for a value on its bound."""
     xp = namespace(objective)
@@ -128,17 +142,14 @@ def expand(
     The fit `reported` its objective, and maybe its `rank`. With `pearson`, the noise's `scale` is
     estimated. With `expected`, Fisher's information replaces the loss's Hessian.
     """
-    density, data = bindings.density(), bindings.data
+    density = bindings.density()
     density = density.at(density.start)
     theta, likelihood = density.coordinates(density.start), density.likelihood
-    point, constrained, weight = raveled(theta), raveled(density.constrained(theta)), data.weight
-    xp, n = namespace(point), density.n
-
-    losses, penalty = density.losses(theta), density.penalty(theta)
-    loss = (weight @ losses).sum()
-    chex.assert_shape(losses, (len(weight), *likelihood.scale_shape))
-    magnitude = (weight @ abs(losses)).sum() + abs(penalty)
-    objective = density.derivatives(theta, expected)
+    point, constrained = raveled(theta), raveled(density.constrained(theta))
+    totals, (losses, curvature) = _over_rows(density, theta, expected, pearson)
+    xp, penalty = namespace(point), density.penalty(theta)
+    n, loss, objective, magnitude = totals.n, totals.loss, totals.objective, totals.magnitude
+    magnitude = magnitude + abs(penalty)
     chex.assert_shape([objective.hessian, objective.prior], (point.size, point.size))
     idle, unused = density.idle(theta, objective, magnitude)
     inverse = invert(objective, point, ~idle, density.nullity(rank), density.levels)
@@ -147,16 +158,17 @@ def expand(
     size = inverse.rank.astype(point.dtype) - xp.vdot(inverse.matrix, objective.prior)
     df = n - size / scale.size
     # Survey weights are in any units, and say nothing of a row's variance.
-    typical = weight.sum() * likelihood.per_row / n if likelihood.weight_kind == "sampling" else 1
-    if pearson:
-        scale = xp.sqrt(weight @ density.pearson(theta, losses) / (typical * df))
+    sampled = likelihood.weight_kind == "sampling"
+    typical = totals.targets[0] * likelihood.per_row / n if sampled else 1
+    if totals.pearson is not None:
+        scale = xp.sqrt(totals.pearson / (typical * df))
     spread = raveled([xp.broadcast_to(scale, array.shape) for array in theta])
     volume = xp.where(idle, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - inverse.log_det / 2
-    log_likelihood = density.log_likelihoods(losses, scale).sum()
+    log_likelihood = _log_likelihood(density, losses, scale)
     log_prior = density.log_prior(theta, scale) + density.log_jacobian(theta)
     log_evidence = log_likelihood + log_prior + volume
     if pearson and likelihood.noise == "normal":
-        log_likelihood = density.log_likelihoods(losses, scale * xp.sqrt(df / n)).sum()
+        log_likelihood = _log_likelihood(density, losses, scale * xp.sqrt(df / n))
     jacobian = density.jacobian(theta)
     estimates = Estimates(
         jacobian=jacobian,
@@ -172,8 +184,8 @@ def expand(
         constants=density.constants,
         loss=loss,
         penalty=penalty,
-        targets=_moments(data),
-        deviances=density.deviances(losses),
+        targets=totals.targets,
+        deviances=totals.deviances,
     )
 
     rounding = objective.hessian.diagonal() @ (100 * xp.finfo(point.dtype).eps * point) ** 2
@@ -193,10 +205,35 @@ def expand(
         stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
     )
     scores, levered = density.scores(theta) if sandwich else None, sandwich in ("HC2", "HC3")
-    leverages = density.leverages(objective.curvature, inverse.matrix) if levered else None
+    leverages = density.leverages(curvature, inverse.matrix) if levered else None
     testable = not sandwich and (is_traced(penalty) or penalty == 0)
-    span = density.span(objective.curvature, inverse.matrix) if testable else None
+    span = density.span(curvature, inverse.matrix) if testable else None
     return Expansion(estimates, soundness, inverse.matrix, objective.prior, scores, leverages, span)
+
+
+@row_sum_and_map
+def _over_rows(
+    density: Density, theta: Theta, expected: bool, pearson: bool
+) -> tuple[_Totals, tuple[Array, Curvature | None]]:
+    """The sums that need no inverse Hessian, and then each row's loss and curvature."""
+    losses, weight = density.losses(theta), density.data.weight
+    chex.assert_shape(losses, (len(weight), *density.likelihood.scale_shape))
+    objective = density.derivatives(theta, expected)
+    totals = _Totals(
+        n=density.n,
+        loss=(weight @ losses).sum(),
+        magnitude=(weight @ abs(losses)).sum(),
+        objective=objective._replace(curvature=None),
+        pearson=weight @ density.pearson(theta, losses) if pearson else None,
+        targets=_moments(density.data),
+        deviances=density.deviances(losses),
+    )
+    return totals, (losses, objective.curvature)
+
+
+@row_sum
+def _log_likelihood(density: Density, losses: Array, scale: Array) -> Array:
+    return density.log_likelihoods(losses, scale).sum()
 
 
 def _moments(data: Data) -> Array:

@@ -16,7 +16,9 @@ from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
 from jaxml._math import threads
-from jaxml._math.arrays import Array, Flag, namespace, on_host
+from jaxml._math.arrays import Array, Flag, Mode, namespace, running
+from jaxml._programs import transforming
+from jaxml._runtime import placement
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import in_float64, to_device
@@ -157,14 +159,15 @@ def laplace(
         codes = [] if clusters is None else cluster_codes(clusters, bindings, inputs)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
-        placed = host if _runs_on_host(bindings, sandwich) else to_device
-        arrays = placed((bindings, inputs.floats(fit.objective), known, rank))
+        mode = _mode(bindings, sandwich)
+        arrays = _placed(mode, bindings, inputs.floats(fit.objective), known, rank)
         # Only its author can vouch that a custom model's loss is a likelihood.
         presumed = getattr(bindings.model, "meaning", None) == "unknown" and scale is None
         presumed &= not (sandwich or isinstance(model, Distribution) or is_traced(arrays))
         expected, scored = information == "expected", "HC0" if presumed else sandwich
-        expansion = expand(*arrays, expected=expected, pearson=pearson, sandwich=scored)
-        expansion = expansion if placed is host else host(expansion)
+        with running(mode):
+            expansion = expand(*arrays, expected=expected, pearson=pearson, sandwich=scored)
+        expansion = expansion if mode else host(expansion)
         estimates, soundness = expansion.estimates, expansion.soundness
         if sandwich:
             soundness = soundness._replace(spare_rows=estimates.df > 1e-3)
@@ -174,7 +177,8 @@ def laplace(
         if presumed and not is_traced(expansion):
             _require_units(expansion, host(bindings.data.weight), kind)
         if sandwich:
-            estimates = with_sandwich(expansion, bindings, sandwich, codes, inputs)
+            with running(mode):
+                estimates = with_sandwich(expansion, bindings, sandwich, codes, inputs)
         elif not pearson:
             df = namespace(estimates.df).full_like(estimates.df, np.inf)
             estimates = estimates._replace(df=df)
@@ -219,13 +223,23 @@ def _model_of(fit: Fit) -> Model:
     return model
 
 
-def _runs_on_host(bindings: Bindings, sandwich: str | None) -> bool:
-    """A coupled family that gives no `scores` needs JAX for its sandwich errors."""
+def _mode(bindings: Bindings, sandwich: str | None) -> Mode:
+    """Where to expand. A coupled family that gives no `scores` needs JAX for a sandwich."""
     model = bindings.model
-    if not (isinstance(model, BoundLinear) and bindings.portable and on_host(bindings.data)):
-        return False
+    if transforming() or not (isinstance(model, BoundLinear) and model.linear.penalty.portable):
+        return Mode.JAX
     family = model.family if model.init is None else model.family.given(model.init)
-    return not (sandwich and family.couples_rows and type(family).scores is Family.scores)
+    lacking = sandwich and family.couples_rows and type(family).scores is Family.scores
+    # A Hessian costs about as much as a fit for each term.
+    suits = bindings.portable and placement.suits_host(bindings.data, bindings.data.x.shape[1])
+    return Mode.NUMPY if suits and not lacking else Mode.BESIDE_DEVICE
+
+
+def _placed(mode: Mode, bindings: Bindings, *small: Array | None) -> tuple[Any, ...]:
+    if mode is not Mode.BESIDE_DEVICE:
+        return (host if mode is Mode.NUMPY else to_device)((bindings, *small))
+    parts = {"model": host(bindings.model), "data": placement.resident(bindings.data)}
+    return dataclasses.replace(bindings, **parts), *host(small)
 
 
 def _size(fit: Fit) -> int:

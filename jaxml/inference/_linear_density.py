@@ -7,15 +7,15 @@ import numpy as np
 from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, namespace, put, stop_gradient
+from jaxml._math.arrays import Array, namespace, on_host, put, stop_gradient
 from jaxml._math.output import Output
+from jaxml._math.row_passes import row_map, row_sum
 from jaxml._math.special import HALF_LOG_TWO_PI, stirling_error
 from jaxml._objective.elimination import Levels
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import LinearObjective, RowGradients, as_theta
 from jaxml._objective.rows import Rows
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.families._extra import ExtraDerivatives
 from jaxml.families._kinked import AtKink
 from jaxml.inference._density import NO_FISHER, Density, Derivatives, Likelihood, Theta, raveled
@@ -43,6 +43,17 @@ def _bases(model: BoundLinear, present: Array, dtype: np.dtype) -> tuple[Array, 
     contrasts = rows / xp.sqrt(xp.maximum((rows**2).sum(axis=1, keepdims=True), 1))
     # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
     return contrasts if model.linear.penalty.smooth else identity, contrasts
+
+
+@row_map
+def _shifted(rows: Rows, level: Array) -> Rows:
+    return rows._replace(offset=rows.offset + level)
+
+
+@row_map
+def _without_absent(rows: Rows, present: Array) -> Rows:
+    xp, far = namespace(rows, present), stop_gradient(rows.offset.min()) - _UNDERFLOW
+    return rows._replace(offset=xp.where(present[:, None], rows.offset, far))
 
 
 @frozen
@@ -77,10 +88,10 @@ class LinearDensity(Density[LinearParams]):
         """The density, on either namespace."""
         linear = model.linear if model.init is None else model.linear.given(model.init)
         scaling = linear.scaling(data)
-        data = data.masked() if is_traced(data) or not data.weight.all() else data
+        data = data if on_host(data) and data.weight.all() else data.masked()
         objective = LinearObjective.of(linear, data, scaling)
         if isinstance(family := objective.family, AtKink):
-            count = observations(likelihood.weight_kind, data.weight).sum()
+            count = observations(likelihood.weight_kind, host(data.weight)).sum()
             objective = objective._replace(family=dataclasses.replace(family, count=count))
         shape, dtype, d = model.family.shape, data.weight.dtype, data.x.shape[1]
         start = model.init or Coefficients(np.zeros((d, *shape), dtype), np.zeros(shape, dtype))
@@ -103,13 +114,12 @@ class LinearDensity(Density[LinearParams]):
             scaling = dataclasses.replace(scaling, center=xp.where(inside, 0, scaling.center))
             rows = Rows.standardized(self.data, scaling)
             objective = objective._replace(scaling=scaling)
-        offset = rows.offset
         if self.model.family.extra.replaces_intercept:
-            offset = offset + objective.from_user(params)[0, :, :1]
+            rows = _shifted(rows, objective.from_user(params)[0, :, :1])
         if self.model.family.shift_invariant:
             present = params.intercept != -np.inf
-            offset = xp.where(present[:, None], offset, stop_gradient(offset.min()) - _UNDERFLOW)
-        objective = objective._replace(rows=rows._replace(offset=offset))
+            rows = _without_absent(rows, present)
+        objective = objective._replace(rows=rows)
         bases = _bases(self.model, present, self.data.weight.dtype)
         return dataclasses.replace(
             self, objective=objective, present=present, bases=bases, levels=levels
@@ -166,6 +176,7 @@ class LinearDensity(Density[LinearParams]):
         hessian = xp.block([[hessian, mixed.T], [mixed, extra.hessian]])
         return Derivatives(gradient, hessian, xp.pad(prior, (0, k)))
 
+    @row_map
     def scores(self, theta: Theta) -> RowGradients:
         working = self._working(theta)
         scores = self.objective.row_gradients(working, self.order)
@@ -210,11 +221,13 @@ class LinearDensity(Density[LinearParams]):
         squares = (coef * (matrix @ coef)).sum(axis=0)
         return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
+    @row_sum
     def leverages(self, curvature: Curvature | None, inverse: Array) -> Array:
         if curvature is None:
             return super().leverages(curvature, inverse)
         return self.objective.leverages(curvature, self._by_column(inverse))
 
+    @row_map
     def span(self, curvature: Curvature | None, inverse: Array) -> Span:
         # `at` has moved other terms into the objective's offset.
         rows, free = Rows.of(self.objective.rows.design, self.data), self.objective.free[0, 0]

@@ -10,8 +10,10 @@ from jaxml._data.inputs import Inputs, numbered
 from jaxml._input.arrays import wrap
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, segment_sum
+from jaxml._math.row_passes import row_sum
 from jaxml._math.rows import map_blocks
 from jaxml._objective.hessians import BLOCK_FLOATS
+from jaxml._objective.linear import RowGradients
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import host
 from jaxml.inference._bindings import Bindings
@@ -91,21 +93,9 @@ def with_sandwich(
         count = (_by_cluster(weight, codes) > 0).sum().astype(weight.dtype)
         gains.append(sign * count / (count - 1) * (n - 1) / (n * spare))
         df = xp.minimum(df, count - 1)
-
-    def of_coordinates(take: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Some rows of the inverse times the meat, and those coordinates' unclustered variances."""
-        influence = scores.times(take(inverse))
-        weighted = influence * each[None] / (spare if sandwich == "HC1" else 1)
-        variances = xp.vecdot(weighted, influence)
-        if clusters:
-            rows, weighted = influence.T * weight[:, None], 0
-            for codes, gain in zip(clusters, gains, strict=True):
-                weighted += (gain * _by_cluster(rows, codes))[codes].T * weight[None]
-        return scores.transpose_times(weighted), variances
-
-    stored = len(inverse) if scores.design is None else scores.design.per_row
-    size = max(stored, 4 * BLOCK_FLOATS // len(weight))
-    half, variances = map_blocks(of_coordinates, len(inverse), size)
+    half, variances = _meat(
+        scores, inverse, each / (spare if sandwich == "HC1" else 1), weight, clusters, gains
+    )
     cov = half @ inverse
     robust = estimates._replace(working_cov=(cov + cov.T) / 2, df=df)
     # No row moves a parameter that only its prior holds, nor does a cluster move its own mean.
@@ -114,3 +104,28 @@ def with_sandwich(
     plain = estimates._replace(working_cov=inverse).variances()
     cancelled = robust.variances() < _CANCELLED * dispersion * plain
     return robust._replace(determined=estimates.determined & ~cancelled)
+
+
+@row_sum
+def _meat(
+    scores: RowGradients,
+    inverse: Array,
+    each: Array,
+    weight: Array,
+    clusters: list[Array],
+    gains: list[Array],
+) -> tuple[Array, Array]:
+    """The inverse times the meat, and the coordinates' variances if there were no clusters."""
+
+    def of_coordinates(take: Callable[[Array], Array]) -> tuple[Array, Array]:
+        influence = scores.times(take(inverse))
+        weighted = influence * each[None]
+        variances = namespace(weighted).vecdot(weighted, influence)
+        if clusters:
+            rows, weighted = influence.T * weight[:, None], 0
+            for codes, gain in zip(clusters, gains, strict=True):
+                weighted += (gain * _by_cluster(rows, codes))[codes].T * weight[None]
+        return scores.transpose_times(weighted), variances
+
+    stored = len(inverse) if scores.design is None else scores.design.per_row
+    return map_blocks(of_coordinates, len(inverse), max(stored, 4 * BLOCK_FLOATS // len(weight)))

@@ -53,13 +53,13 @@ class Test(Tabular):
 
     def summary(self) -> str:
         """The test in one line."""
-        finite = self.denominator_df < np.inf
+        finite = float(self.denominator_df) < np.inf
         law = f"F({self.df:g}, {self.denominator_df:.6g})" if finite else f"chi2({self.df:g})"
         return f"{law} {self.statistic:.6g}, p {self.p_value:.3g}"
 
     def _table(self) -> Table:
         names = "statistic", "df", "denominator_df", "p_value"
-        title = f"{self.name}: {'F' if self.denominator_df < np.inf else 'chi-squared'}"
+        title = f"{self.name}: {'F' if float(self.denominator_df) < np.inf else 'chi-squared'}"
         return Table(title, [(name, np.ravel(getattr(self, name))) for name in names])
 
     @property

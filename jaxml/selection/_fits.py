@@ -12,7 +12,8 @@ import numpy as np
 from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.fit import Batched, Fit
 from jaxml._math.arrays import namespace
-from jaxml._runtime.trees import frozen, is_plain, static, take
+from jaxml._runtime.copies import like
+from jaxml._runtime.trees import frozen, host, is_plain, static, take
 from jaxml._runtime.vmapped import leading
 
 _GATHERED = (
@@ -60,14 +61,15 @@ class Kept:
         """One fit, without what it knows of `x`."""
         (batch, position), predictor = self.places[candidate], self.predictors[candidate]
         if self.seen[batch] is not None:
-            predictor = predictor.having_seen(take(self.seen[batch], fold))
-        return Fit(take(self.solutions[batch], (position, fold, seed)), predictor, None, False)
+            predictor = predictor.having_seen(take(host(self.seen[batch]), fold))
+        solution = take(host(self.solutions[batch]), (position, fold, seed))
+        return Fit(like(self.solutions[batch].status, solution), predictor, None, False)
 
     def values(self, name: str, candidates: Iterable[int]) -> list[Any]:
         """An attribute of each of some candidates' fits, which leads with `(folds, seeds)`."""
         pairs = ((self.places[each], self.predictors[each]) for each in candidates)
         fits = (
-            Fit(take(self.solutions[batch], position), predictor, None, False)
+            Fit(take(host(self.solutions[batch]), position), predictor, None, False)
             for (batch, position), predictor in pairs
         )
         # These fits share their predictor, so they cannot be taken apart as a batch is.

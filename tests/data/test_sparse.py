@@ -100,7 +100,7 @@ def test_repeated_entries_add_up_and_the_matrix_is_left_alone():
 
 
 @pytest.mark.parametrize(("penalty", "d"), [("l2", 30), ("l1", 30), ("l2", 400)])
-def test_jax_sparse_arrays_run_compiled(penalty, d, never_dense, compilations):
+def test_jax_sparse_arrays(penalty, d, never_dense, namespace):
     x, y, folds = simulate("logistic", d=d, density=0.05)
     x[:, 1] -= 1e6
 
@@ -108,7 +108,7 @@ def test_jax_sparse_arrays_run_compiled(penalty, d, never_dense, compilations):
         return jm.cross_validate(models.logistic(**{penalty: 5.0}), x, y, folds).scores["loss"]
 
     found = score(BCOO.fromdense(x.astype("f4")))
-    assert isinstance(found, jax.Array) and "jit(_evaluate)" in compilations
+    assert isinstance(found, jax.Array)
     assert_allclose(found, score(x), 1e-3)
 
 

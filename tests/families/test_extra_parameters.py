@@ -88,7 +88,8 @@ def test_folds_share_their_work(case, namespace, monkeypatch):
             grid = {name: [9.0, 0.0]}
             cv = jm.cross_validate(make, X, y, FOLDS, grid=grid, weight=weight, keep="fits")
         with monkeypatch.context() as patch:
-            patch.setattr("jaxml.fitting._training.on_cpu", lambda: True)
+            patch.setattr("jaxml._runtime.placement.suits_host", lambda data, fits: True)
+            patch.setattr("jaxml.solvers._glm.dispatch._loops_on_host", lambda problems: True)
             alone = jm.fit(make(**{name: 9.0}), X[rows], y[rows])
         for ours, theirs in zip(cv.fits[0, 2].params, alone.params, strict=True):
             assert_allclose(ours, theirs, 1e-5, 1e-7)

@@ -10,14 +10,15 @@ import pytest
 import scipy.sparse
 from datasets import simulate
 from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression
 
 import jaxml as jm
 from jaxml import families, models, penalties
 from jaxml._core.status import usable
 from jaxml._math.arrays import beside_device
-from jaxml._programs import cache
+from jaxml._programs import cache, jaxprs, products
 from jaxml._runtime import placement
-from jaxml.solvers._glm import routes
+from jaxml.solvers._glm import quasi_newton, routes, warm_start
 
 # More rows than one product may sum over, and a prime, so that no blocks divide them.
 TALL, N = 9001, 211
@@ -189,3 +190,131 @@ def test_the_hosts_result_with_no_row_fetched(
     if route != "leave_one_out" and (route, design) != ("solve_qr", "wide"):
         assert fetched
         assert [shape for shape in fetched if n in shape] == []
+
+
+CLUSTERS = {"clusters": np.arange(N) % 17}
+
+
+@pytest.mark.parametrize(
+    ("name", "design", "options"),
+    [
+        ("linear", "dense", {}),
+        ("linear", "many levels", {"robust": "HC1"}),
+        ("logistic", "table", {"robust": "HC3"}),
+        ("poisson", "sparse", CLUSTERS),
+        ("softmax", "dense", {"information": "expected"}),
+        ("ordinal", "dense", {"robust": True}),
+        ("cox", "dense", CLUSTERS),
+        ("quantile", "dense", {}),
+        ("negative binomial", "factors", {}),
+        ("own", "dense", {"scale": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "+".join(value),
+)
+def test_errors_and_predictions_are_the_hosts(name, design, options, accelerator):
+    family, make = MODELS[name]
+    x, y = data(family, N)
+    x = DESIGNS[design](x)
+    fit = jm.fit(make(l2=1.0 if design == "many levels" else 0.0), x, y)
+
+    def run():
+        errors = jm.laplace(fit, x, y, **options)
+        return errors.se.coef, errors.log_likelihood, jm.predict(fit, x)
+
+    expected, fetched = run(), accelerator()
+    for result, value in zip(run(), expected, strict=True):
+        assert_allclose(result, value, 1e-7)
+    assert [shape for shape in fetched if N in shape and np.prod(shape) > 2 * N] == []
+
+
+def test_a_large_state_stays_on_the_device(accelerator, monkeypatch):
+    x, y = simulate("softmax", n=3 * N, d=150)
+
+    def run():
+        cv = jm.cross_validate(models.softmax, x, y, np.arange(len(y)) % 3, grid=RIDGE, keep="fits")
+        return cv.fits.params.coef
+
+    expected, fetched = run(), accelerator()
+    monkeypatch.setattr(quasi_newton, "_LARGE", 2 * 3 * 3 * 151)
+    monkeypatch.setattr(routes, "solve_rejected", lambda *_: pytest.fail("rejected"))
+    assert_allclose(run(), expected, 1e-4, 1e-6)
+    # The first gradients and the last coefficients come to the host, and nothing between.
+    assert sum(np.prod(shape) == quasi_newton._LARGE for shape in fetched) == 2
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("kind", ["plain", "rare events", "rare column", "nearly separated"])
+def test_a_sample_starts_the_folds_only_if_it_stands_for_the_rows(
+    kind, on_device, accelerator, monkeypatch
+):
+    n, sizes, along_path = 45_000, [], warm_start._along_path
+    x, y = simulate("logistic", n=n)
+    noise = np.random.default_rng(0).logistic(size=n)
+    if kind == "rare column":
+        x[:, 3] = np.arange(n) == 7
+    else:
+        y = {"plain": y, "rare events": noise > 5}.get(kind, x[:, 0] + noise / 2000 > 0.1)
+
+    def noted(shared, typical, rows, spectrum):
+        sizes.append(len(rows.weight))
+        return along_path(shared, typical, rows, spectrum)
+
+    monkeypatch.setattr(warm_start, "_along_path", noted)
+    if on_device:
+        accelerator()
+    cv = jm.cross_validate(models.logistic(0.1), x, y, np.arange(n) % 4, keep="fits")
+    assert sizes == {"plain": [10_000], "nearly separated": [10_000, n]}.get(kind, [n])
+    train = np.arange(n) % 4 != 3
+    scale = np.where(x[train].std(axis=0) > 0, x[train].std(axis=0), 1)
+    expected = LogisticRegression(C=10, tol=1e-12, solver="newton-cholesky")
+    expected.fit(x[train] / scale, y[train])
+    assert_allclose(cv.fits[3].params.coef * scale, expected.coef_[0], 1e-5, 1e-6)
+
+
+def test_the_programs_are_few_and_small_and_their_sums_short(monkeypatch):
+    x, y = simulate("logistic", n=50_021)
+    programs, entry = [], cache._entry
+
+    def noted(function, arrays, *options):
+        programs.append((made := entry(function, arrays, *options)).function.trace(arrays).jaxpr)
+        return made
+
+    def run(x):
+        return jm.cross_validate(models.logistic, x, y, np.arange(len(y)) % 5, grid=RIDGE)
+
+    expected = run(x).mean["loss"]
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(placement, "_WORTH_A_DEVICE", 1e6)
+    monkeypatch.setattr(cache, "_entry", noted)
+    assert_allclose(run(jnp.float32(x)).mean["loss"], expected, 1e-5)
+    equations = [eqn for program in programs for eqn in jaxprs.equations(program)]
+    assert 3 < len(programs) < 10
+    assert len(equations) < 600
+    assert max(map(products.summed_length, equations)) <= products.LONGEST_SUM
+    programs.clear()
+    run(jnp.float32(x[::-1]))
+    assert not programs
+
+
+def test_small_work_leaves_an_accelerator_for_the_host(monkeypatch, compilations):
+    x, y = simulate("logistic", n=N + 2)
+    x = jax.device_put(np.float32(x))
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    cv = jm.cross_validate(models.logistic, x, y, np.arange(len(y)) % 5, grid=RIDGE)
+    assert isinstance(cv.mean["loss"], jax.Array)
+    assert compilations == ["jit(_all_finite)"]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+@pytest.mark.parametrize("rows", [3 * 4096, 3 * 5000, 3 * TALL])
+@pytest.mark.parametrize(
+    "formula", ["n,n->", "fn,np->fp", "np,nq->pq", "bfn,nbp->bfp", "nfb,pbn->fp", "np,p->n"]
+)
+def test_a_long_product_in_blocks_is_the_same_product(formula, rows, shards):
+    rng, sizes = np.random.default_rng(0), {"n": rows, "f": 2, "p": 3, "q": 4, "b": 5}
+    shapes = ([sizes[axis] for axis in axes] for axes in formula.split("->")[0].split(","))
+    pair = [rng.integers(-9, 9, shape).astype("f4") for shape in shapes]
+    blocked = products.with_short_sums(functools.partial(jnp.einsum, formula), shards)
+    lengths = map(products.summed_length, jaxprs.equations(jax.make_jaxpr(blocked)(*pair)))
+    assert max(lengths) <= products.LONGEST_SUM
+    assert (jax.jit(blocked)(*pair) == np.einsum(formula, *pair)).all()

@@ -4,7 +4,7 @@ import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,11 +67,43 @@ def test_a_whole_analysis_compiles_nothing(name, dtype, compilations):
     assert compilations == []
 
 
-def test_a_jax_array_is_solved_by_jax(compilations):
-    x, y = simulate("linear", 0, N - 9)
-    fit = jm.fit(models.linear(1.0), jnp.asarray(x), y)
-    assert "_singly" in " ".join(compilations)
-    assert_allclose(fit.params.coef, jm.fit(models.linear(1.0), x, y).params.coef, 1e-4)
+@pytest.mark.parametrize("name", MAKERS)
+def test_jax_arrays_on_a_cpu_compile_nothing_and_give_jax_arrays(name, compilations):
+    family, make, scores = MAKERS[name]
+    x, y = simulate(family, 0, N - 9, 2)
+    key, grid = jax.random.key(0), np.float32([0.1, 10.0])
+    given = x.astype("f4"), y, np.float32(1 + np.arange(len(y)) % 3), x[:, 0].astype("f4"), grid
+
+    def analysis(x, y, weight, offset, grid):
+        options = {"grid": {"l2": grid}, "key": key, "metrics": scores, "weight": weight}
+        cv = jm.cross_validate(make, x, y, 10, keep=("fits", "predictions", "train"), **options)
+        offset = None if family == "softmax" else offset
+        fit = jm.fit(jm.tune(make, 3, grid={"l2": "auto"}), x, y, key=key, offset=offset)
+        errors = jm.laplace(fit, x, y, offset=offset, robust=True)
+        path = jm.coefficient_path(make, x, y)
+        assert all(len(repr(result)) > 50 for result in (cv, fit, errors, path))
+        predictions = jm.predict(fit, x, offset=offset), jm.predict(cv.fits[1, 2], x)
+        labels = [jm.classify(fit, x, offset=offset)] if fit.classes else []
+        return cv.mean["loss"], cv.predictions, errors.se.coef, path.coef, *predictions, *labels
+
+    arrays = jax.device_put(given)
+    compilations.clear()
+    results = analysis(*arrays)
+    assert compilations == []
+    for result, expected in zip(results, analysis(*given), strict=True):
+        assert isinstance(result, jax.Array)
+        assert_allclose(result, expected, 1e-5, 1e-6)
+
+
+def test_under_grad_alone_only_the_derivative_compiles(compilations):
+    x, y = simulate("logistic", 0, N - 11)
+
+    def loss(l2):
+        return jm.cross_validate(models.logistic(l2), x, y, FOLDS[11:]).mean["loss"]
+
+    slope = jax.grad(loss)(2.0)
+    assert not [name for name in compilations if "_shared" in name or "_singly" in name]
+    assert_allclose(slope, (loss(2.001) - loss(1.999)) / 0.002, 1e-3)
 
 
 def test_calls_from_several_threads_agree_and_restore_the_threads_of_blas():

@@ -1,4 +1,4 @@
-"""Each route alone, with nothing to repair its mistakes, on both namespaces."""
+"""Each route alone, with nothing to repair its mistakes, in each of its three ways."""
 
 import os
 import subprocess
@@ -85,7 +85,7 @@ CASES = [
 @pytest.mark.parametrize(("family", "penalty", "route"), CASES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 2e-5), ("f8", 1e-8)])
 def test_every_fold_is_optimal(family, penalty, route, dtype, tolerance, only, namespace):
-    if namespace == "jax" and dtype == "f8" and route is not gram:
+    if namespace != "numpy" and dtype == "f8" and route is not gram:
         pytest.skip("Other tests compile these in float64.")
     only(route)
     for seed in range(3):
@@ -179,9 +179,9 @@ def test_leave_one_out(shape, standardize, only):
 
 
 def test_with_the_optimiser_of_xla_on(namespace):
-    if namespace == "numpy":
-        pytest.skip("NumPy has none.")
-    chosen = "jax and (uneven_blocks or collinear_dummies)"
+    if namespace != "jax":
+        pytest.skip("One process runs both of the ways that compile.")
+    chosen = "not numpy and (uneven_blocks or collinear_dummies)"
     command = [
         sys.executable,
         "-m",
@@ -196,4 +196,4 @@ def test_with_the_optimiser_of_xla_on(namespace):
     done = subprocess.run(
         command, env=os.environ | {"XLA_FLAGS": ""}, capture_output=True, text=True
     )
-    assert "5 passed" in done.stdout, done.stdout
+    assert "6 passed" in done.stdout, done.stdout

@@ -26,9 +26,10 @@ from jaxml._objective.penalty import ScaledPenalty
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family
 from jaxml.solvers._glm import proximal, quasi_newton, warm_start
-from jaxml.solvers._glm.hessians import LARGEST_COUPLED, without_shift
+from jaxml.solvers._glm.hessians import LARGEST_COUPLED, LARGEST_WHOLE, without_shift
 from jaxml.solvers._glm.optimality import check_optimality, last_step
 from jaxml.solvers._glm.passes import Checks, Models, Passes, SlopeSums
+from jaxml.solvers._glm.pooled import Spectrum
 from jaxml.solvers._glm.problem import FitResults, Problems
 from jaxml.solvers._glm.quasi_newton import Iterates
 from jaxml.solvers._glm.shared_design import SharedDesign
@@ -38,6 +39,29 @@ _MAX_PASSES = 60
 _MAX_PASSES_BY_OUTPUT = 2000
 # The least share of the folds' mean curvature that each must have, in every direction.
 _LEAST_SHARE = 0.01
+_MOST_FLOATS = 2**26
+# With more terms, in all and for each fold, the outputs' Hessians cost more than they save.
+_MANY_TERMS, _TERMS_PER_FOLD = 128, 40
+
+
+def suits(problems: Problems) -> bool:
+    """Whether the warm starts' Hessians are small enough, or can be pooled."""
+    return pools(problems) or _hessian_floats(problems) <= _MOST_FLOATS
+
+
+def pools(problems: Problems) -> bool:
+    """Whether to precondition many outputs by one `Spectrum`, at about twice the passes."""
+    model, p = problems.models.stacked, problems.design.shape[1] + 1
+    if model.family.outputs == 1 or model.family.outputs * p <= LARGEST_WHOLE:
+        return False
+    costly = p > max(_MANY_TERMS, _TERMS_PER_FOLD * len(problems.folds))
+    costly = costly or _hessian_floats(problems) > _MOST_FLOATS
+    return costly and problems.confined and not model.penalty.blocks()
+
+
+def _hessian_floats(problems: Problems) -> int:
+    outputs, p = problems.models.stacked.family.outputs, problems.design.shape[1] + 1
+    return problems.models.size * outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
 
 
 def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]:
@@ -50,18 +74,18 @@ def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]
         statistics = shared.statistics(layer, members)
         rows, weights = shared.distinct(layer, members)
         passes = Passes(shared, statistics, rows, weights)
-        starts, matrices = warm_start.solve(
-            shared, statistics, rows, passes.checks.scales.curvature
-        )
+        typical, curvature = statistics.typical(), passes.checks.scales.curvature
+        spectrum = Spectrum.of(typical) if pools(problems) else None
+        starts, matrices = warm_start.solve(shared, typical, rows, curvature, spectrum)
         chex.assert_shape(starts, (count, 1, outputs, p))
         penalties = vmap(passes.penalty, indices)
         models = Models(xp.asarray(indices), penalties.ridge, penalties.blocks, matrices)
         if smooth:
-            theta, steps, solved = _quasi_newton(passes, starts, models)
+            theta, steps, solved = _quasi_newton(passes, starts, models, spectrum)
         else:
             theta, steps, solved = proximal.descend(passes, starts * passes.checks.free, models)
         if smooth and len(members) > 1:
-            solved &= _well_preconditioned(passes, penalties.ridge)
+            solved = solved & _well_preconditioned(passes, penalties.ridge)
         if not problems.confined:
             solved = loop_map(functools.partial(_finite, passes), (indices, theta, solved))
         return shared.results(theta, statistics, steps), solved
@@ -77,6 +101,7 @@ class _Smooth(quasi_newton.Method):
 
     checks: Checks
     family: Family
+    spectrum: Spectrum | None
     limit: int = static()
     rough: bool = static()
 
@@ -88,20 +113,27 @@ class _Smooth(quasi_newton.Method):
         return gradient, check_optimality(abs(gradient), tolerance, self.checks.free)
 
     def precondition(self, gradient: Array, fixed: Models) -> Array:
-        _, blocks, m, _ = fixed.matrices.shape
-        by_block = without_shift(gradient, self.family).reshape(len(gradient), -1, blocks, m)
-        step = (by_block.swapaxes(1, 2) @ fixed.matrices).swapaxes(1, 2)
+        (count, blocks, m, _), gradient = fixed.matrices.shape, without_shift(gradient, self.family)
+        if self.spectrum is not None:
+            step = self.spectrum.solve(fixed.matrices[:, None], gradient)
+        else:
+            by_block = gradient.reshape(count, -1, blocks, m).swapaxes(1, 2)
+            step = (by_block @ fixed.matrices).swapaxes(1, 2)
         return without_shift(step.reshape(gradient.shape), self.family) * self.checks.free
 
     def is_last(self, theta: Array, step: Array) -> Array:
         return self.checks.is_last(theta, step)
 
 
-def _quasi_newton(passes: Passes, starts: Array, models: Models) -> Iterates:
+def _quasi_newton(
+    passes: Passes, starts: Array, models: Models, spectrum: Spectrum | None
+) -> Iterates:
     xp, free, by_output = namespace(starts), passes.checks.free, models.matrices.shape[1] > 1
 
     def inverses(model: Models) -> Array:
         ridge, fitted = (model.ridge * free[0]).max(axis=(0, 1)), xp.any(free, axis=(0, 1, 2))
+        if spectrum is not None:
+            return spectrum.inverses(model.matrices, ridge)
         return Hessians(model.matrices).plus(model.blocks.dense()).inverses(ridge, fitted)
 
     models = models._replace(matrices=vmap(inverses, models))
@@ -110,7 +142,7 @@ def _quasi_newton(passes: Passes, starts: Array, models: Models) -> Iterates:
     # would need another program for that.
     first = passes.slope_sums(starts * free if beside_device() else starts, models)
     limit = _MAX_PASSES_BY_OUTPUT if by_output else _MAX_PASSES
-    method = _Smooth(passes.checks, passes.shared.model.family, limit, by_output)
+    method = _Smooth(passes.checks, passes.shared.model.family, spectrum, limit, by_output)
     return quasi_newton.descend(method, passes.slope_sums, starts * free, first, wanted, models)
 
 

@@ -32,7 +32,7 @@ from jaxml._runtime.batching import at_once, in_chunks, looped, over_fits
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, static, transposed
 from jaxml.solvers._glm import gram, interior_point, leave_one_out, lockstep, single
-from jaxml.solvers._glm.hessians import LARGEST_WHOLE, repays_a_hessian, resolves_blocks
+from jaxml.solvers._glm.hessians import repays_a_hessian, resolves_blocks
 from jaxml.solvers._glm.problem import FEW_TERMS, FitResults, Problems
 from jaxml.solvers._glm.working_set import LARGEST_HESSIAN
 
@@ -41,7 +41,6 @@ SingleRoute = Callable[[Problems, Array, Array], FitResults]
 
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
 SMALL = 1e7
-_HESSIAN_FLOATS = 2**26
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
 # BLAS's threads gain nothing on a Hessian of fewer multiplications.
@@ -70,11 +69,10 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if family.least_squares:
         return gram.solve
-    floats = outputs * p**2 * (1 if outputs * p > LARGEST_WHOLE else outputs)
     # With kinks, the warm start is as much work as one fold, and a softmax may have many optima.
     shares_start = len(folds) > 1 and outputs == 1 and d < LARGEST_HESSIAN
     suits = smooth or (shares_start and repays_a_hessian(problems.design))
-    return lockstep.solve if suits and models * floats <= _HESSIAN_FLOATS else None
+    return lockstep.solve if suits and lockstep.suits(problems) else None
 
 
 def _is_iterative(problems: Problems) -> bool:

@@ -67,6 +67,17 @@ class FoldStatistics(NamedTuple):
     unit: Array
     resolved: Array
 
+    def typical(self) -> "FoldStatistics":
+        """The mean of the folds, in which every column varies that does so in any."""
+        xp, varies = namespace(self), self.free[:, 0, 1:]
+        count = varies.sum(axis=0, keepdims=True, dtype=self.unit.dtype)
+        unit = xp.where(count > 0, (self.unit * varies).sum(axis=0, keepdims=True) / count, 1)
+        means = jax.tree.map(
+            lambda a: a.mean(axis=0, keepdims=True), (self.sums, self.total, self.column)
+        )
+        free = xp.any(self.free, axis=0, keepdims=True)
+        return self._replace(sums=means[0], total=means[1], column=means[2], free=free, unit=unit)
+
 
 class FoldWeights(NamedTuple):
     """The training weights of some `members` of one `layer` of folds, formed as they are needed.

@@ -17,11 +17,12 @@ from jaxml._objective.linear import Evaluation, LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import host
-from jaxml.solvers._glm import newton, quadratic
+from jaxml.solvers._glm import newton, pooled, quadratic
 from jaxml.solvers._glm.hessians import LARGEST_WHOLE, anchored, without_shift
 from jaxml.solvers._glm.newton import Move, Proposal
 from jaxml.solvers._glm.optimality import Scales
 from jaxml.solvers._glm.path import along_path
+from jaxml.solvers._glm.pooled import Spectrum
 from jaxml.solvers._glm.quadratic import Quadratic
 from jaxml.solvers._glm.shared_design import FoldStatistics, SharedDesign
 
@@ -62,25 +63,20 @@ def _profile(curvature: Array, weight: Array, last: Array) -> tuple[tuple[Array,
     return (mass, abs(profile - last).sum()), profile
 
 
-def _typical(statistics: FoldStatistics) -> FoldStatistics:
-    """The mean of some folds, in which every column varies that does so in any."""
-    xp, varies = namespace(statistics), statistics.free[:, 0, 1:]
-    count = varies.sum(axis=0, keepdims=True, dtype=statistics.unit.dtype)
-    unit = xp.where(count > 0, (statistics.unit * varies).sum(axis=0, keepdims=True) / count, 1)
-    total, column = (a.mean(axis=0, keepdims=True) for a in (statistics.total, statistics.column))
-    free = xp.any(statistics.free, axis=0, keepdims=True)
-    return statistics._replace(total=total, free=free, column=column, unit=unit)
-
-
 def solve(
-    shared: SharedDesign, statistics: FoldStatistics, rows: Rows, curvature: Array
+    shared: SharedDesign,
+    typical: FoldStatistics,
+    rows: Rows,
+    curvature: Array,
+    spectrum: Spectrum | None,
 ) -> tuple[Array, Array]:
     """Solves on a sample that stands for all the rows, if there is one, and else on them.
 
     Given the folds' mean `curvature` with no columns, it gives coefficients of shape
-    `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians`.
+    `(models, 1, outputs, p)`, and the matrices of the loss's `Hessians` or, given a `spectrum`,
+    their `pooled.moments`.
     """
-    (n, p), typical = rows.design.shape, _typical(statistics)
+    n, p = rows.design.shape
     size = np.inf if compiling() else _sample_size(p, curvature.min())
     while _LEEWAY * size <= n:
         stride, size = n // int(size), int(size)
@@ -90,14 +86,14 @@ def solve(
         if shared.model.family.portable and numbers * p <= _SMALL_SAMPLE:
             sample = host(sample)
         gram, effective = _gram_and_count(sample)
-        if not _are_alike(gram, statistics.sums.gram.mean(axis=0)):
+        if not _are_alike(gram, typical.sums.gram[0]):
             break
-        starts, matrices = _along_path(shared, typical, sample)
+        starts, matrices = _along_path(shared, typical, sample, spectrum)
         needed = _sample_size(p, matrices[:, :, 0, 0].min() / typical.total.min())
         if needed <= _LEEWAY * effective:
             return starts, matrices
         size *= 2 ** np.ceil(np.log2(needed / effective))
-    return _along_path(shared, typical, rows)
+    return _along_path(shared, typical, rows, spectrum)
 
 
 def _sample_size(p: int, curvature: Array) -> float:
@@ -129,7 +125,9 @@ def _are_alike(sample: Array, whole: Array) -> bool:
     return all(map(linalg.is_positive_definite, margins))
 
 
-def _along_path(shared: SharedDesign, typical: FoldStatistics, rows: Rows) -> tuple[Array, Array]:
+def _along_path(
+    shared: SharedDesign, typical: FoldStatistics, rows: Rows, spectrum: Spectrum | None
+) -> tuple[Array, Array]:
     """Newton's method along the path, with the total weight and the columns of a typical fold."""
     problems, model = shared.problems, shared.model
     xp, outputs, (n, p) = namespace(problems), model.family.outputs, rows.design.shape
@@ -143,10 +141,12 @@ def _along_path(shared: SharedDesign, typical: FoldStatistics, rows: Rows) -> tu
         (mass, change), profile = _profile(curvature.diagonal, rows.weight, cache.profile)
 
         def anew() -> _Cache:
+            if spectrum is not None:
+                return _Cache(profile, pooled.moments(rows, curvature.diagonal) / mass, mass)
             hessian = anchored(curvature.hessian(rows, by_output), objective)
             return _Cache(profile, hessian.matrices / mass, mass)
 
-        fresh = change < _STALE * (rows.design.per_row > _SHORT_ROW)
+        fresh = change < _STALE * (rows.design.per_row > _SHORT_ROW and spectrum is None)
         return cond(fresh, lambda: cache._replace(mass=mass), anew)
 
     def of_model(index: Array, penalty: ScaledPenalty, start: Array, cache: _Cache) -> Any:
@@ -156,6 +156,12 @@ def _along_path(shared: SharedDesign, typical: FoldStatistics, rows: Rows) -> tu
         def propose(point: Evaluation, cache: _Cache) -> Proposal:
             cache = refreshed(cache, point.curvature, objective)
             hessian = Hessians(cache.mass * cache.matrices)
+            if spectrum is not None:
+                inverses = spectrum.inverses(hessian.matrices, penalty.ridge[0, 0])
+                downhill = -without_shift(point.gradient, family)
+                step = without_shift(spectrum.solve(inverses[None], downhill), family)
+                move = Move.of(objective, step, point.z)
+                return Proposal(point.theta + step, move, newton.status_of(), cache)
             problem = Quadratic.of(hessian, point.theta, point.gradient, free)
             tolerance: Array | float = 0  # A smooth penalty's step is exact.
             if not penalty.smooth:
@@ -173,6 +179,7 @@ def _along_path(shared: SharedDesign, typical: FoldStatistics, rows: Rows) -> tu
         return theta, last.memory, (theta, last.memory.mass * last.memory.matrices)
 
     shape = (outputs, p, p) if by_output else (1, outputs * p, outputs * p)
+    shape = shape if spectrum is None else (outputs, 1, p)
     blank = _Cache(*(xp.full(s, np.nan, rows.weight.dtype) for s in ((outputs, n), shape, ())))
     scaled = partial(ScaledPenalty.of, unit=typical.unit)
     return along_path(problems, scaled, of_model, baseline, blank)
