@@ -102,7 +102,7 @@ def sampled(values: Any) -> Any:
     return values[..., :: _stride(values.shape[-1])]
 
 
-def distinct(values: np.ndarray) -> np.ndarray:
+def distinct(values: Any) -> np.ndarray:
     """`np.unique`. A sample usually has all of a few values, which is quicker to confirm."""
     some = np.unique(sampled(values))
     if len(values) < _SAMPLE:
@@ -110,7 +110,7 @@ def distinct(values: np.ndarray) -> np.ndarray:
     if values.dtype.kind in "biu":
         complete = len(some) == 1 + int(values.max()) - int(values.min())
     else:
-        complete = len(some) <= _FEW and np.isin(values, some).all()
+        complete = len(some) <= _FEW and bool(np.isin(values, some).all())
     return some if complete else np.unique(values)
 
 

@@ -15,7 +15,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.extend.core import get_opaque_trace_state
@@ -156,7 +156,7 @@ def _shards(array: Any) -> int:
 
 def _entry(function: Any, arrays: list[Any], final: bool, shards: int | None) -> _Entry:
     """`shards` is None unless the function is a small program for an accelerator."""
-    name, traced = function.__name__, jax.jit(function)
+    name, traced = function.__name__, cast(Any, jax.jit(function))
     eqns = list(jaxprs.equations(traced.trace(arrays).jaxpr))
     if any(needs_guard(eqn, final) for eqn in eqns):
         function = traced = guarded(traced, final)

@@ -149,7 +149,7 @@ def expand(
     totals, (losses, curvature) = _over_rows(density, theta, expected, pearson)
     xp, penalty = namespace(point), density.penalty(theta)
     n, loss, objective, magnitude = totals.n, totals.loss, totals.objective, totals.magnitude
-    magnitude = magnitude + abs(penalty)
+    magnitude = magnitude + xp.abs(penalty)
     chex.assert_shape([objective.hessian, objective.prior], (point.size, point.size))
     idle, unused = density.idle(theta, objective, magnitude)
     inverse = invert(objective, point, ~idle, density.nullity(rank), density.levels)

@@ -238,8 +238,8 @@ def _mode(bindings: Bindings, sandwich: str | None) -> Mode:
 def _placed(mode: Mode, bindings: Bindings, *small: Array | None) -> tuple[Any, ...]:
     if mode is not Mode.BESIDE_DEVICE:
         return (host if mode is Mode.NUMPY else to_device)((bindings, *small))
-    parts = {"model": host(bindings.model), "data": placement.resident(bindings.data)}
-    return dataclasses.replace(bindings, **parts), *host(small)
+    model, data = host(bindings.model), placement.resident(bindings.data)
+    return dataclasses.replace(bindings, model=model, data=data), *host(small)
 
 
 def _size(fit: Fit) -> int:

@@ -122,9 +122,9 @@ def _meat(
         weighted = influence * each[None]
         variances = namespace(weighted).vecdot(weighted, influence)
         if clusters:
-            rows, weighted = influence.T * weight[:, None], 0
-            for codes, gain in zip(clusters, gains, strict=True):
-                weighted += (gain * _by_cluster(rows, codes))[codes].T * weight[None]
+            rows, ways = influence.T * weight[:, None], zip(clusters, gains, strict=True)
+            parts = [(gain * _by_cluster(rows, codes))[codes].T for codes, gain in ways]
+            weighted = sum(parts[1:], parts[0]) * weight[None]
         return scores.transpose_times(weighted), variances
 
     stored = len(inverse) if scores.design is None else scores.design.per_row

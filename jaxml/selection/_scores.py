@@ -67,7 +67,7 @@ class HeldOut:
         arrays = work.models, work.data, params
         if on_host(arrays):
             blocks = work.folds.blocks(_HOST_BLOCK)
-            self.blocks = blocks.head(max(1, np.count_nonzero(blocks.lengths)))
+            self.blocks = blocks.head(max(1, int(np.count_nonzero(blocks.lengths))))
         else:
             self.blocks = work.folds.blocks(on_device=not (on_cpu() or transforming()))
         if keep_outputs:
@@ -238,7 +238,7 @@ def _evaluate(
     def of_blocks(run: Array) -> Any:
         (index, held), folds = blocks.padded(run), take_rows(blocks.owner, run)
         # A block without weight may overflow, so another stands in for it.
-        used = (take_rows(data.weight, index) * held).any(axis=1)
+        used = xp.any(take_rows(data.weight, index) * held, axis=1)
         source = first_for_others(used)
         rows = data.rows(take_rows(index, source), used[:, None] & held, masked=True)
         safe = _influence.constant_unless(

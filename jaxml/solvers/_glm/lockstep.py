@@ -110,7 +110,9 @@ class _Smooth(quasi_newton.Method):
     ) -> tuple[Array, Array]:
         gradient = self.checks.gradient(theta, sums[0], fixed)
         tolerance = self.checks.kkt_tolerance(theta, sums[1], steps)
-        return gradient, check_optimality(abs(gradient), tolerance, self.checks.free)
+        return gradient, check_optimality(
+            namespace(theta).abs(gradient), tolerance, self.checks.free
+        )
 
     def precondition(self, gradient: Array, fixed: Models) -> Array:
         (count, blocks, m, _), gradient = fixed.matrices.shape, without_shift(gradient, self.family)

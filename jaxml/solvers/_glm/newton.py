@@ -91,10 +91,10 @@ def until_stopped(advance: Callable[[S], S], state: S, limit: int) -> S:
 def _measured(
     family: Family, rows: Rows, live: Array, step: Array, z: Array
 ) -> tuple[tuple[Array, Array], Array]:
-    change = rows.times(step)
-    size = abs(change)
-    seen = abs(without_shift(change, family, live)) if family.shift_invariant else size
-    return (size.max(), (seen / (1 + abs(z))).max()), change
+    xp, change = namespace(z), rows.times(step)
+    size = xp.abs(change)
+    seen = xp.abs(without_shift(change, family, live)) if family.shift_invariant else size
+    return (size.max(), (seen / (1 + xp.abs(z))).max()), change
 
 
 @row_sum

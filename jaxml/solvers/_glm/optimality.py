@@ -106,4 +106,6 @@ def last_step(
 
 @row_sum
 def _is_short(rows: Rows, step: Array) -> Array:
-    return ((abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]).all()
+    return (
+        (namespace(step).abs(rows.times(step)) < LAST_STEP[4]) | (rows.weight == 0)[None, None]
+    ).all()

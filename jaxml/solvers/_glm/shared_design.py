@@ -167,7 +167,7 @@ class SharedDesign:
         weights = FoldWeights(data.weight, self.problems.folds.ids, layer, members)
         if not (on_host(data) and data.x.keys()):
             return self.rows if len(members) > 1 else weights.rows_of(self.rows, 0), weights
-        table = np.stack([weights.of(fold) for fold in range(len(members))])
+        table: Array = np.stack([weights.of(fold) for fold in range(len(members))])
         table = np.vstack([table.max(axis=0), table])
         (data, kept), counted = with_weight((data, table.T), table[0])
         data, table = self.problems.without_repeats(data, kept.T * (counted > 0)[None])
@@ -271,7 +271,8 @@ def _centred(
     sample = places_in(counts, np.linspace(0.01, 0.99, _SAMPLE, dtype="f4") * counts[-1])
     center = data.x.medians(sample).astype(dtype) * intercept
     present = data.x.shares(data.weight) > 0 if data.x.factors else None
-    rows, level = Rows.of(data.x, data).masked(), np.zeros(family.outputs, dtype)
+    rows = Rows.of(data.x, data).masked()
+    level: Array = np.zeros(family.outputs, dtype)
     # Unlike a column's square, its product with these can neither underflow nor cancel.
     targets = xp.sqrt(xp.arange(2, 2 + len(counts), dtype=dtype))[None]
     if family.least_squares:
