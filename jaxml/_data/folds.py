@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._input.indexes import RowLabels
 from jaxml._math.arrays import Array, Mode, namespace, portable, running, segment_sum
 from jaxml._math.rows import Block, sum_blocks, take_rows
-from jaxml._runtime.precision import to_device
+from jaxml._runtime.placement import resident
 from jaxml._runtime.trees import frozen, static
 from jaxml._runtime.vmapped import Batchable, leading
 
@@ -204,8 +204,9 @@ class Folds(Batchable):
         done = (block - (ends - counts)[owner]) * width
         lengths = xp.clip(sizes[owner] - done, 0, width)
         parts = begins.ravel()[owner] + done, lengths, owner, ends - counts, sizes
+        ids = resident(self.ids) if on_device else self.ids
         with running(Mode.JAX):
-            order = _sorted(to_device(self.ids), k) if on_device or xp is jnp else self._order
+            order = _sorted(ids, k) if on_device or xp is jnp else self._order
         return Blocks(order, *(part.astype("int32") for part in parts), width)  # type: ignore[call-arg, arg-type]
 
     @functools.cached_property

@@ -115,11 +115,11 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
-def sized_for_device(in_cache: int, most: int = 1024) -> int:
-    """The size of a block of work here: at `most` so many times that for a CPU's cache."""
+def sized_for_device(in_cache: int) -> int:
+    """The size of a block of work here, given the one that suits a CPU's cache."""
     if not (compiling() or beside_device()) or on_cpu():
         return in_cache
-    return in_cache * int(np.clip(memory.on_device() // _BYTES_PER_CPU_BLOCK, 1, most))
+    return in_cache * max(1, memory.on_device() // _BYTES_PER_CPU_BLOCK)
 
 
 def fresh_views(tree: T) -> T:

@@ -5,9 +5,12 @@ A whole solver takes XLA many seconds to compile, and one pass a fraction of a s
 on NumPy. In any other a mark does nothing, so the same solver runs on NumPy alone, or is traced.
 """
 
+import contextvars
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any, TypeVar, cast
 
 import jax
@@ -17,6 +20,9 @@ from jaxml._math.arrays import Mode, beside_device, fresh_views, on_host, runnin
 from jaxml._programs import jit
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Set by a caller that no longer waits for this thread's loop, which then ends at its next pass.
+abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 
 
 @jax.tree_util.register_static
@@ -62,6 +68,8 @@ def _pass(function: F, deliver: Callable[[Any], Any]) -> F:
         if not beside_device() or on_host(args):
             return function(*args)
         assert threads.are_idle(), "A worker thread has none of JAX's settings."
+        if (signal := abandoned.get(None)) and signal.is_set():
+            raise CancelledError
         # Flags, sizes and functions choose the program.
         options = tuple((arg,) if type(arg) in _STATIC else () for arg in args)
         arrays = [None if fixed else arg for arg, fixed in zip(args, options, strict=True)]

@@ -135,9 +135,10 @@ def block_size(in_cache: int, n: int) -> int:
 def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 1) -> T:
     """Adds up a function over blocks of rows, so that its temporaries stay in cache.
 
-    The `n` rows are split over `shards` devices. A block takes from each device the `most` that
+    In JAX the `n` rows may be split over `shards` devices. A block takes from each the `most` that
     suit a CPU's cache.
     """
+    shards = shards if compiling() and n % shards == 0 else 1
     n //= shards
     count = max(1, -(-n // block_size(most, n)))
     size = -(-n // count)

@@ -1,5 +1,6 @@
 """How to run a batch on the backend at hand."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxml._math import threads
+from jaxml._math import row_passes, threads
 from jaxml._math.arrays import on_cpu, padded_range
 from jaxml._programs import Jitted, jit, lanes, memory, transforming
 from jaxml._runtime import devices, progress
@@ -97,14 +98,16 @@ def on_each_device(function: Callable[[Any, np.ndarray], Any], shared: Any, coun
     x64, shares = jax.enable_x64.value, min(count, devices.count(devices.FITS))
 
     def run(mesh: jax.sharding.Mesh, indices: np.ndarray) -> Any:
+        row_passes.abandoned.set(done)
         with jax.enable_x64(x64), devices.alone(mesh):
             return function(shared, indices)
 
     parts = np.array_split(np.arange(count, dtype=np.int32), shares)
-    pool = ThreadPoolExecutor(shares)
+    pool, done = ThreadPoolExecutor(shares), threading.Event()
     try:
         results = list(pool.map(run, devices.shares(), parts))
     finally:
+        done.set()
         pool.shutdown(wait=False)
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *results)
 

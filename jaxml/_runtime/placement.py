@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxml._input.checks import is_traced
+from jaxml._math import threads
 from jaxml._math.arrays import on_cpu, on_host
 from jaxml._programs import transforming
 from jaxml._runtime import devices
@@ -102,6 +103,8 @@ def suits_host(data: Any, fits: int) -> bool:
     """Whether NumPy is the place for so many fits to some data, if their model can run there."""
     if transforming() or devices.current() is not None:
         return False
+    if not threads.are_idle():  # A worker has no setting of JAX's, and only host work gets one.
+        return True
     work = sum(leaf.size for leaf in jax.tree.leaves(data)) * (fits + _OVERHEAD_IN_FITS)
     return on_cpu() or work < (_REPAYS_COMPILING if on_host(data) else _WORTH_A_DEVICE)
 

@@ -53,6 +53,14 @@ def results(mesh, own=slice(None)):
     return np.concatenate([np.ravel(array) for array in found]).tolist()
 
 
+def passes_from_a_sample(mesh):
+    x, y = simulate("logistic", n=60_000, d=60)
+    cv = jm.cross_validate(
+        models.logistic(1.0), x, y, np.arange(len(y)) % 2, mesh=mesh, keep="fits"
+    )
+    return cv.fits.steps.tolist()
+
+
 def mesh(size, axis):
     return jax.make_mesh((size,), (axis,), devices=jax.devices()[:size])
 
@@ -60,9 +68,8 @@ def mesh(size, axis):
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         jax.config.update("jax_num_cpu_devices", 8)
-        print(
-            json.dumps([results(mesh(*shape)) for shape in [(2, "fits"), (8, "fits"), (8, "rows")]])
-        )
+        found = [results(mesh(*shape)) for shape in [(2, "fits"), (8, "fits"), (8, "rows")]]
+        print(json.dumps([*found, passes_from_a_sample(mesh(3, "rows"))]))
     else:
         address, process = f"127.0.0.1:{sys.argv[1]}", int(sys.argv[2])
         jax.distributed.initialize(

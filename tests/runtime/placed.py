@@ -64,6 +64,7 @@ def placements():
         "plain": (free, lambda name: results(name, jnp.asarray(X))),
         "committed": (free, lambda name: on_second(name, jax.device_put(X, second))),
         "committed, mesh": (free, lambda name: results(name, jax.device_put(X, second), both)),
+        "committed, rows": (free, lambda name: results(name, jax.device_put(X, second), thirds)),
         "default_device": (
             lambda: jax.default_device(second),
             lambda n: on_second(n, jnp.array(X)),

@@ -14,7 +14,9 @@ def expected():
 
 
 def test_one_two_and_eight_devices_agree(expected):
-    assert_allclose([job.results(job.mesh(1, "fits")), *run(job, [])], [expected] * 4, 1e-6, 1e-9)
+    *several, passes = run(job, [])
+    assert_allclose([job.results(job.mesh(1, "fits")), *several], [expected] * 4, 1e-6, 1e-9)
+    assert passes == job.passes_from_a_sample(None)
 
 
 def test_two_processes_that_hold_different_rows_agree(expected):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxml._math.arrays import Array, beside_device, namespace, put, while_any
 from jaxml._math.row_passes import row_map
-from jaxml._runtime.precision import to_device
+from jaxml._runtime.placement import resident
 from jaxml._runtime.trees import host
 
 _MEMORY = 12
@@ -86,7 +86,7 @@ def descend(
     Beside a device, a large state lies there too, and each step is one more program.
     """
     if beside_device() and start.size >= _LARGE:
-        method, start, fixed = to_device((method, start, fixed))
+        method, start, fixed = resident((method, start, fixed))
 
     def advance(state: _State, fixed: Any) -> _State:
         return _advanced(method, state, one_pass(state.ahead, fixed), fixed)

@@ -97,13 +97,21 @@ def _routed(problems: Problems, folds: Folds, shareable: Array) -> FitResults:
         return solve_rejected(problems, FitResults.blank(problems, shape), np.ones(shape, bool))
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
     blocks = folds.blocks(sized_for_device(in_cache), beside_device()) if folds.k > 1 else None
-    with threads.one_blas_thread():
+    with _blas_threads(problems, beside_device()):
         fits, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, fits.status], shape)
     accepted = accepted & shareable
     if not is_traced(accepted) and accepted.all():
         return fits
     return solve_rejected(problems, fits, ~accepted)
+
+
+def _blas_threads(problems: Problems, idle_cores: bool) -> contextlib.AbstractContextManager[None]:
+    """One thread, unless there are `idle_cores` and the host has large products or factors."""
+    n, d = problems.design.shape[0], problems.design.per_row
+    work = (d if beside_device() else n) * d * min(n, d)
+    many = idle_cores and work >= _WORTH_BLAS_THREADS
+    return contextlib.nullcontext() if many else threads.one_blas_thread()
 
 
 def solve_rejected(problems: Problems, fits: FitResults, rejected: Array) -> FitResults:
@@ -137,9 +145,7 @@ def _replaced(
         order, count = order[np.argsort(~needed, stable=True)], int(needed.sum())
     shared, folds = _Rejected(problems, wanted, order, route), order[:count]
     if on_host(problems) or beside_device():
-        n, d = problems.design.shape[0], problems.design.per_row
-        small = n * d * min(n, d) < _WORTH_BLAS_THREADS or beside_device()
-        with threads.one_blas_thread() if small else contextlib.nullcontext():
+        with _blas_threads(problems, True):
             new = _singly(shared, np.arange(count))
     else:
         size = at_once(len(order), problems.data) if count > 1 else 1

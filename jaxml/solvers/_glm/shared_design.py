@@ -181,7 +181,7 @@ class SharedDesign:
         """
         xp, layers, k = namespace(self.rows), len(self.problems.folds.ids), self.problems.folds.k
         floats = max(floats_per_fold, self.rows.design.shape[1] ** 2)
-        most = sized_for_device(_FLOATS_AT_ONCE, 32) // floats
+        most = max(_FLOATS_AT_ONCE, sized_for_device(_FLOATS_AT_ONCE // 64)) // floats
         chunks = -(-k // int(np.clip(most, 1, 256)))
         size = -(-k // chunks)
         # The last chunk may overlap the one before.

@@ -79,8 +79,8 @@ def solve(
     n, p = rows.design.shape
     size = np.inf if compiling() else _sample_size(p, curvature.min())
     while _LEEWAY * size <= n:
-        stride, size = n // int(size), int(size)
-        index = stride * np.arange(size) + np.random.default_rng(0).integers(stride, size=size)
+        edges = np.arange(int(size) + 1) * n // int(size)
+        index = np.random.default_rng(0).integers(edges[:-1], edges[1:])
         sample = _sampled(rows, index.astype(np.int32))
         numbers = sum(leaf.size for leaf in jax.tree.leaves(sample))
         if shared.model.family.portable and numbers * p <= _SMALL_SAMPLE:
