@@ -26,6 +26,7 @@ __all__ = [
     "greater_than",
     "interval",
     "less_than",
+    "ordered",
     "positive",
     "positive_definite",
     "real",
@@ -154,6 +155,30 @@ class Interval(Constraint):
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
         slope = 1 / (value - _like(self.low, value)) + 1 / (_like(self.high, value) - value)
         return self.constrain(self.unconstrain(value) + slope * change)
+
+
+@frozen
+class Ordered(Constraint):
+    """The free numbers are the first element, and then the logarithms of the gaps."""
+
+    def constrain(self, free: jax.Array) -> jax.Array:
+        return jnp.concatenate([free[..., :1], jnp.exp(free[..., 1:])], axis=-1).cumsum(axis=-1)
+
+    def unconstrain(self, value: jax.Array) -> jax.Array:
+        return jnp.concatenate([value[..., :1], jnp.log(jnp.diff(value))], axis=-1)
+
+    def log_jacobian(self, free: jax.Array) -> jax.Array:
+        return free[..., 1:].sum()
+
+    def check(self, name: str, value: Any) -> None:
+        if not value.ndim:
+            raise ValueError(f"{name} is one number, but an order needs a vector.")
+        with _membership():
+            later = value[..., 1:]
+            require(later > value[..., :-1], name, later, "rise strictly, as its constraint says")
+
+    def bounded(self, free: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(np.arange(free.shape[-1]) > 0, free.shape)
 
 
 @frozen
@@ -297,6 +322,16 @@ def interval(low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> Constraint:
     low, high = _bound("low", low), _bound("high", high)
     require(low < high, "low", low, "be below high")
     return Interval(low, high)
+
+
+def ordered() -> Constraint:
+    """The last axis rises strictly, as thresholds do, or the means of a mixture's parts.
+
+    Examples:
+        >>> ordered().constrain(jnp.zeros(3)).tolist()
+        [0.0, 1.0, 2.0]
+    """
+    return Ordered()
 
 
 def simplex() -> Constraint:

@@ -26,6 +26,7 @@ __all__ = [
     "dirichlet",
     "flat",
     "gamma",
+    "half_cauchy",
     "half_normal",
     "laplace",
     "log_normal",
@@ -143,6 +144,19 @@ def student_t(loc: ArrayLike = 0.0, scale: ArrayLike = 1.0, df: ArrayLike = 3.0)
         -1.1447
     """
     return _prior(likelihoods.student_t, loc=loc, scale=scale, df=df)
+
+
+def half_cauchy(scale: ArrayLike = 1.0) -> Prior:
+    """`likelihoods.half_cauchy` on each element, which must not be negative.
+
+    Args:
+        scale: The median.
+
+    Examples:
+        >>> round(float(half_cauchy()(1.0)), 4)
+        -1.1447
+    """
+    return _prior(likelihoods.half_cauchy, scale=scale)
 
 
 def half_normal(scale: ArrayLike = 1.0) -> Prior:

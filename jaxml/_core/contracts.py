@@ -220,7 +220,7 @@ class Bound(abc.ABC):
         """The negative log-posterior."""
         data = data.masked()
         losses = self.evaluate(params, data)[1]
-        return jnp.sum(data.weight * losses) + self.penalty(params, data)
+        return (data.weight * losses).sum() + self.penalty(params, data)
 
     def revealing(self, params: Any, data: Data, absent: Any) -> Data:
         """The data for differentiating at `params`, given the `Work.absent` rows."""

@@ -12,7 +12,8 @@ from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
 from jaxml._input.checks import is_traced
 from jaxml._input.tables import with_columns
-from jaxml._runtime.trees import Opaque, frozen, static, take
+from jaxml._runtime.copies import like
+from jaxml._runtime.trees import Opaque, frozen, host, static, take
 from jaxml._runtime.vmapped import Batchable, map_indices, map_members
 
 
@@ -63,12 +64,13 @@ class Fit(Tabular):
     @property
     def usable(self) -> Any:
         """Whether the status is not a failure."""
-        return usable(self.solution.status)
+        return like(self.solution.status, usable(host(self.solution.status)))
 
     @property
     def converged(self) -> Any:
         """Whether the parameters are at an optimum. A fixed number of steps does not show that."""
-        return self.usable & (self.solution.status != int(Status.FINISHED))
+        status = host(self.solution.status)
+        return like(self.solution.status, usable(status) & (status != int(Status.FINISHED)))
 
     @property
     def steps(self) -> Any:

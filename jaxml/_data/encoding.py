@@ -252,6 +252,10 @@ def finite(numbers: Array, frame: Frame, places: np.ndarray, inputs: Inputs) -> 
 def _sparse(x: Any, inputs: Inputs) -> Design:
     if not is_jax_sparse(x):
         return _compressed(x, inputs)
+    if hasattr(x, "to_bcoo") and x.ndim == 2 and not (is_traced(x) or x.data.ndim > 1):
+        values, columns, starts = host((x.data, x.indices, x.indptr))
+        stored = values[: starts[-1]], columns[: starts[-1]], starts
+        return _compressed(scipy.sparse.csr_array(stored, shape=x.shape, copy=True), inputs)
     x = x.to_bcoo() if hasattr(x, "to_bcoo") else x
     if x.ndim != 2 or not hasattr(x, "n_batch"):
         raise ValueError(f"x must be a BCOO or BCSR matrix of two axes, but it is {x!r}.")

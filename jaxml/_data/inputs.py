@@ -38,6 +38,8 @@ from jaxml._runtime.snapshots import Snapshot, snapshot
 from jaxml._runtime.trees import host, is_float
 
 T = TypeVar("T")
+# For each series of labels in a tuple or dict `x`, its name and the level of each code.
+SeriesLevels = tuple[tuple[str, tuple[Hashable, ...]], ...]
 
 # The dtype and the last axis of `jax.random.PRNGKey`, whose bits are not numbers.
 _RAW_KEYS = np.dtype("uint32"), (2,)
@@ -148,6 +150,7 @@ class Inputs:
     columns: tuple[Hashable, ...] | None = None
     indexes: dict[str, RowLabels] = dataclasses.field(default_factory=dict)
     layout: Layout | None = None
+    levels: SeriesLevels = ()
 
     def using(self, **context: Any) -> "Inputs":
         """The same data, with other values for some fields of the context."""
@@ -161,6 +164,11 @@ class Inputs:
         """For an inner trace, whose tracers must not outlive it. It may be given another `x`."""
         known, shared = self.context.conversions | conversions, dict(self.context.shared)
         return self.using(checks=[], conversions=known, shared=shared)
+
+    def with_x(self, x: Any) -> "Inputs":
+        """The same call, in which a user's functions get these numbers for the features."""
+        known = self.shared((id(x), "conversions"), lambda: self.context.conversions | {"x": x})
+        return self.using(conversions=known)
 
     def with_classes(self, classes: tuple[Hashable, ...]) -> "Inputs":
         """The same data, with labels that have this order, as they had for an earlier fit."""

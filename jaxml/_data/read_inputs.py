@@ -1,19 +1,20 @@
 """Checks the user's data, and makes `Inputs` of them."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxml._data.designs import Design
-from jaxml._data.inputs import Context, Inputs, column
+from jaxml._data.inputs import Context, Inputs, SeriesLevels, column
 from jaxml._input import tables
+from jaxml._input.checks import require
 from jaxml._input.columns import header
 from jaxml._input.domains import FLAG
 from jaxml._input.frames import Frame, is_raw
-from jaxml._input.labels import categories_of
+from jaxml._input.labels import categories_of, require_one_spelling
 from jaxml._input.separators import require_split
 from jaxml._math.arrays import Array, namespace
 from jaxml._runtime.devices import Layout
@@ -37,7 +38,35 @@ def read_features(x: Any, name: str = "x") -> Any:
     """`read_tree`, unless `x` holds more than complete numbers. Then it waits for a model."""
     if isinstance(x, Design):
         return x
-    return Frame(x) if is_raw(x) else read_tree(name, x)
+    return Frame(x) if is_raw(x) else read_tree(name, x, _numbers_or_codes)
+
+
+def _coded(name: str, series: Any) -> tuple[np.ndarray, tuple[Hashable, ...]] | None:
+    """A series of labels as codes, and their levels: its dtype's, or else its own in order."""
+    one_column = isinstance(series, list) or getattr(series, "ndim", 1) == 1
+    if not (one_column and is_raw(series)) or (frame := Frame(series)).width != 1:
+        return None
+    if (labels := frame.columns.labels.get(0)) is None:
+        return None
+    require(labels.codes >= 0, name, "a gap", "have no missing values")
+    require_one_spelling(name, labels.levels, [declared := categories_of(name, series)])
+    levels = declared.levels if set(labels.levels) <= set(declared.levels) else labels.levels
+    places = {level: place for place, level in enumerate(levels)}
+    return np.array([places[level] for level in labels.levels])[labels.codes], tuple(levels)
+
+
+def _numbers_or_codes(name: str, value: Any) -> Array:
+    coded = _coded(name, value)
+    return tables.numbers(name, value) if coded is None else coded[0]
+
+
+def series_levels(x: Any) -> SeriesLevels:
+    """The levels of the series that `read_features` turns into codes."""
+    if not isinstance(x, tuple | dict) or tables.is_array(x):
+        return ()
+    parts = jax.tree.leaves_with_path(x, is_leaf=tables.is_array)
+    named = (("x" + jax.tree_util.keystr(path), part) for path, part in parts)
+    return tuple((name, coded[1]) for name, part in named if (coded := _coded(name, part)))
 
 
 def _count_rows(features: Any) -> int:

@@ -130,7 +130,7 @@ def read(name: str, value: Any) -> Any:
         columns = [_series(f"{name} (column {s.name!r})", s) for s in table.iter_columns()]
         return np.stack(columns).swapaxes(0, 1) if columns else np.empty((len(table), 0))
     if hasattr(value, "todense"):
-        others = " Only linear models and models.mlp take one." * (name == "x")
+        others = " Only linear models, networks and custom models take one." * (name == "x")
         raise ValueError(f"{name} is a sparse matrix. Pass {name}.toarray().{others}")
     value = unmasked(name, value)
     if isinstance(value, list | tuple) and any(isinstance(v, jax.core.Tracer) for v in value):

@@ -35,6 +35,11 @@ def is_positive_definite(matrix: Array) -> Array:
     return namespace(matrix).isfinite(cholesky(matrix).diagonal()).all()
 
 
+def are_within(a: Array, b: Array, factor: float) -> bool:
+    """Whether two positive definite forms differ by less than a factor in every direction."""
+    return all(is_positive_definite(factor * p - q) for p, q in ((a, b), (b, a)))
+
+
 def inverse(matrix: Array) -> Array:
     """The inverse of a positive definite matrix."""
     factor = cholesky(matrix)

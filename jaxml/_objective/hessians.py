@@ -99,24 +99,36 @@ class Curvature(NamedTuple):
 
     Attributes:
         coupled: If the family couples rows, it and the arguments of its `mixing`.
+        cross: If it mixes its outputs, their mixed derivatives, shape `(outputs, outputs, n)`.
     """
 
     diagonal: Array
     coupling: Array | None = None
     coupled: tuple[Family, Array, Array] | None = None
+    cross: Array | None = None
 
     @staticmethod
     def of(family: Family, z: Array, y: Array) -> "Curvature":
         """At a `z` of shape `(outputs, n)`."""
         coupled = (family, z, y) if family.couples_rows else None
-        return Curvature(family.curvature(z, y), family.coupling(z, y), coupled)
+        xp, cross = namespace(z, y), None
+        if len(z) > 1 and (mixing := family.mixing(z, y)) is not None:
+            units = np.eye(len(z), dtype=z.dtype)[..., None]
+            cross = xp.stack([mixing(xp.broadcast_to(unit, z.shape)) for unit in units])
+        return Curvature(family.curvature(z, y), family.coupling(z, y), coupled, cross)
 
     @staticmethod
     @row_map
     def at(family: Family, rows: Rows, z: Array) -> "Curvature":
-        """For a solver: at a `z` of shape `(1, outputs, n)`, and with no negative diagonal."""
-        curvature = Curvature.of(family, z[0], rows.y)
-        return curvature._replace(diagonal=namespace(z).maximum(curvature.diagonal, 0))
+        """For a solver: at a `z` of shape `(1, outputs, n)`, and with no negative curvature."""
+        xp, curvature = namespace(z), Curvature.of(family, z[0], rows.y)
+        if (cross := curvature.cross) is None:
+            return curvature._replace(diagonal=xp.maximum(curvature.diagonal, 0))
+        # A row's mixed derivatives shrink until its diagonal dominates them.
+        root = xp.sqrt(diagonal := xp.abs(curvature.diagonal))
+        excess = xp.where(cross == 0, 0, xp.abs(cross) / root[None] / root[:, None]).sum(axis=0)
+        cross = cross / xp.maximum(excess.max(axis=0), 1)[None, None]
+        return curvature._replace(diagonal=diagonal, cross=cross)
 
     def product(self, rows: Rows) -> Callable[[Array], Array]:
         """Multiplies by the Hessian without forming it."""
@@ -134,6 +146,8 @@ class Curvature(NamedTuple):
             change = diagonal * move
             if coupling is not None:
                 change -= coupling * (weight * (coupling * move).sum(axis=0, keepdims=True))
+            if self.cross is not None:
+                change += weight * (self.cross * move[None]).sum(axis=1)
             if mixing is not None:
                 change += weight * mixing(move)
             return rows.transpose_times(change)[None]
@@ -156,6 +170,9 @@ class Curvature(NamedTuple):
             weights = block.take(self.diagonal, -1) * weight[None]
             gram = design.gram
             grams = gram(weights[0])[None] if outputs == 1 else loop_map(gram, weights)
+            if self.cross is not None and not by_output:
+                pairs = (block.take(self.cross, -1) * weight[None, None]).reshape(outputs**2, -1)
+                return grams, -loop_map(gram, pairs).reshape(outputs, outputs, p, p).swapaxes(1, 2)
             if coupling is None:
                 return grams, None
             columns = block.take(coupling, -1).T[:, :, None] * design.dense()[:, None]

@@ -171,7 +171,7 @@ class LinearObjective(NamedTuple):
     def curvature(self, theta: Array) -> Curvature:
         """The loss's second derivatives in `z`, of either sign, and differentiable as `slopes`."""
         family, z, y = self.family, self.predictor(theta)[0], self.rows.y
-        if not self._needs_twin(z) or family.coupling(z, y) is not None:
+        if not self._needs_twin(z) or (len(z) > 1 and not family.least_squares):
             return Curvature.of(family, z, y)
         twin = jax.jvp(self._twin_slopes, (z,), (np.ones(z.shape, z.dtype),))[1]
         value = stop_gradient(family).curvature(*stop_gradient((z, y)))

@@ -119,12 +119,13 @@ def abstract(tree: Any, drop: int = 0) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[drop:], leaf.dtype), tree)
 
 
-def stage(function: Callable[..., Any], *args: Any) -> Staged:
+def stage(function: Callable[..., Any], *args: Any, weak: bool = False) -> Staged:
     """Traces `function` at arguments with the shapes and dtypes of `args`.
 
-    A constant index that is out of range is an error.
+    They are `weak` in type if they stand for Python's numbers. A constant index that is out of
+    range is an error.
     """
-    arguments = abstract(args)
+    arguments = jax.tree.map(lambda leaf: leaf.update(weak_type=weak), abstract(args))
     with nested(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         # The lambda is new each time, which keeps JAX from reusing an earlier trace.
         closed, shapes = jax.make_jaxpr(lambda *a: function(*a), return_shape=True)(*arguments)

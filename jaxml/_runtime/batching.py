@@ -12,7 +12,7 @@ from jaxml._math import row_passes, threads
 from jaxml._math.arrays import on_cpu, padded_range
 from jaxml._programs import Jitted, jit, lanes, memory, transforming
 from jaxml._runtime import devices, progress
-from jaxml._runtime.trees import host
+from jaxml._runtime.trees import host, room_for
 
 AT_ONCE = 1024
 # Fewer fits than this gain too little from vectorising to pay for waiting on each other.
@@ -50,8 +50,10 @@ def over_fits(one: Callable[[Any], Any], indices: jax.Array, data: Any, tiny: bo
     return jax.tree.map(lambda leaf: leaf[:count], lanes.side_by_side(one, padded, size))
 
 
-def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None) -> Any:
-    """Calls the jitted `program(shared, indices)` on chunks of `range(count)`, and joins them.
+def in_chunks(
+    program: Jitted, shared: Any, items: int | np.ndarray, size: int | None = None
+) -> Any:
+    """Calls the jitted `program(shared, indices)` on chunks of the items, and joins the results.
 
     It compiles once. Between chunks it reports progress and lets an interrupt through. A mesh's
     devices each take a chunk at a time. So do a CPU's cores, which one small program leaves idle.
@@ -59,21 +61,23 @@ def in_chunks(program: Jitted, shared: Any, count: int, size: int | None = None)
     Args:
         program: Its results lead with the indices' axis.
         shared: What all chunks take.
-        count: How many items there are.
+        items: Their indices, or how many there are.
         size: Items per chunk and device. By default, what suits the backend and fits in memory.
     """
     mesh, ways = devices.current(devices.FITS), devices.count(devices.FITS)
+    indices = (items if isinstance(items, np.ndarray) else np.arange(items)).astype(np.int32)
+    count = len(indices)
     if transforming():
         if mesh is None:
-            return program(shared, np.arange(count, dtype=np.int32))
-        indices = padded_range(count, ways)
+            return program(shared, indices)
+        indices = indices[padded_range(count, ways)]
         return jax.tree.map(lambda leaf: leaf[:count], _spread(program, mesh, shared, indices))
     workers = min(count, threads.cores()) if on_cpu() and devices.current() is None else 1
     if size is None:
-        on_cores = int(np.clip(count // (16 * workers * ways), 1, 16))
-        size = on_cores if on_cpu() else min(-(-count // ways), AT_ONCE)
+        on_cores = min(4 ** (max(count // (16 * workers * ways), 1).bit_length() // 2), 16)
+        size = on_cores if on_cpu() else min(room_for(-(-count // ways)), AT_ONCE)
     while True:
-        chunks = padded_range(count, size * ways).reshape(-1, size * ways)
+        chunks = indices[padded_range(count, size * ways)].reshape(-1, size * ways)
         runner, *fixed = (program,) if mesh is None else (_spread, program, mesh)
         lowered = runner.lower(*fixed, shared, chunks[0])
         results = 2 * len(chunks) * memory.size_of(lowered.out_info)

@@ -43,6 +43,11 @@ def bar(wanted: bool | None) -> Iterator[None]:
         yield
 
 
+def silenced() -> contextlib.AbstractContextManager[None]:
+    """For work that repeats an unknown number of times."""
+    return _reporting(None)
+
+
 def report(done: float) -> None:
     """Says what fraction of the current piece of work is done."""
     if (outer := _report.get()) is not None:

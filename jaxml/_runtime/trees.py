@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace
+from jaxml._math.arrays import namespace, padded_range
 
 T = TypeVar("T")
 
@@ -174,6 +174,12 @@ class Batch(Generic[T]):
 
         return Batch(jax.tree.map(once, self.stacked), self.size)
 
+    def padded(self) -> "Batch[T]":
+        """With the last member repeated, until the batch fills its `room_for`."""
+        index = padded_range(self.size, room_for(self.size))
+        stacked = jax.tree.map(lambda a: a if len(a) in (1, len(index)) else a[index], self.stacked)
+        return Batch(stacked, len(index))
+
     @property
     def indices(self) -> np.ndarray:
         """Each member's position, to loop over."""
@@ -182,6 +188,11 @@ class Batch(Generic[T]):
     def map(self, function: Callable[[T], Any]) -> Any:
         """Applies a function to every member, vectorised."""
         return jax.vmap(lambda index: function(self[index]))(jnp.arange(self.size))
+
+
+def room_for(count: int) -> int:
+    """One of a few sizes of batch, so that a grid that grows seldom compiles again."""
+    return count if count <= 2 else count + -count % max(4, 2 ** (count.bit_length() - 2))
 
 
 def _member(index: jax.Array, leaf: Any) -> Any:

@@ -1,11 +1,11 @@
 """The families of `models.glm`: a distribution of `y`, and its link to the linear predictor."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxml._input.checks import callables, is_traced, one_of
+from jaxml._input.checks import callables, count, is_traced, one_of
 from jaxml._input.domains import NONNEGATIVE, POSITIVE, Domain
 from jaxml._input.indexes import row_labels
 from jaxml._runtime.options import hyperparameter
@@ -28,6 +28,10 @@ __all__ = [
     "probit",
     "tweedie",
 ]
+
+
+# Each is another derivative to compile. Many classes are for `models.softmax`.
+_MOST_OUTPUTS = 16
 
 
 def _trials(trials: Any) -> Any:
@@ -147,6 +151,7 @@ def custom(
     *,
     inverse_link: Callable[[Any], Any] | None = None,
     output: str = "mean",
+    outputs: int | Sequence[str] = 1,
 ) -> Family:
     """Your own family, as functions of one row, in any units.
 
@@ -159,6 +164,8 @@ def custom(
         inverse_link: Turns the linear predictor into the output. By default they are equal.
         output: What the output means to `jm.predict` and to metrics: `"mean"`, `"log_mean"` or
             `"logit"`. With a logit, one column of `y` holds two class labels, passed on as 0 and 1.
+        outputs: How many linear predictors a row has, or their names. With several, `loss` takes
+            them as a vector, `coef` has a column for each, and `inverse_link` applies to each.
 
     Examples:
         >>> import jaxml as jm
@@ -168,4 +175,11 @@ def custom(
     """
     callables(loss=loss, inverse_link=inverse_link or loss)
     one_of("output", output, ("mean", "log_mean", "logit"))
-    return Custom((loss, inverse_link), output)  # type: ignore[arg-type]
+    names = tuple(map(str, outputs)) if isinstance(outputs, list | tuple) else None
+    size = count("outputs", outputs if names is None else len(names))
+    if size > _MOST_OUTPUTS or len(set(names or range(size))) < size:
+        raise ValueError(f"outputs must be distinct, and at most {_MOST_OUTPUTS}.")
+    if size > 1 and output == "logit":
+        raise ValueError("output='logit' is for one linear predictor. Leave it out for several.")
+    shape, names = ((size,), names) if size > 1 else ((), None)
+    return Custom((loss, inverse_link), output, shape, names)  # type: ignore[arg-type]

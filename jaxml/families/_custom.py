@@ -25,6 +25,7 @@ from jaxml.families._family import Family, Targets, has_one_column, measurements
 # The `noise` of a loss with each meaning.
 NOISES = {"likelihood": "fixed", "squares": "normal", "other": "none", "unknown": "unknown"}
 
+_SAMPLE = 2048
 _DECADES = 10.0 ** np.arange(-24, 24.1, 0.5)
 _LEVELS = np.concatenate([-_DECADES[::-1], [0], _DECADES])
 
@@ -36,6 +37,7 @@ class Custom(Family):
     Attributes:
         functions: The user's loss and inverse link, until it is bound.
         traces: Their traces, once it is bound.
+        names: What to call several outputs.
         row: The shape of one row of `y`.
         noise: Also `"none"` for a loss that is no likelihood, or `"unknown"`.
     """
@@ -43,6 +45,8 @@ class Custom(Family):
     name, convex = "custom", False
     functions: tuple[Callable[..., Any], Callable[[Any], Any] | None] | None = static()
     kind: Kind = static()  # type: ignore[misc]
+    shape: tuple[int, ...] = static(default=())
+    names: tuple[str, ...] | None = static(default=None)
     traces: tuple[Staged, Staged | None] = dataclasses.field(default=(), repr=False)  # type: ignore[assignment]
     row: tuple[int, ...] = static(default=(), repr=False)
     noise: str = static(default="unknown", repr=False)  # type: ignore[misc]
@@ -66,8 +70,8 @@ class Custom(Family):
     def fitted_output(self, z: Array, snapshots: Snapshots) -> Array:
         if (link := self._checked_link) is None:
             return z
-        trace = recall(snapshots.get("inverse_link", ()), link, abstract(z, 1))
-        return map_rows(*to_device((trace, z)))
+        trace = recall(snapshots.get("inverse_link", ()), link, abstract(z, z.ndim))
+        return map_rows(*to_device((trace, z.ravel()))).reshape(z.shape)
 
     def link_snapshots(self, dtype: np.dtype) -> Snapshots:
         """What `fitted_output` needs, as the inverse link is now."""
@@ -76,8 +80,9 @@ class Custom(Family):
 
     def loss(self, z: Array, y: Array) -> Array:
         rows = jnp.broadcast_to(y, (*z.shape[:-2], *y.shape[-2:])).swapaxes(-1, -2)
-        losses = jax.vmap(self.traces[0])(self.output(z).ravel(), rows.reshape(-1, *self.row))
-        return losses.reshape(z.shape)
+        outputs = self.output(z).swapaxes(-1, -2).reshape(-1, *self.shape)
+        losses = jax.vmap(self.traces[0])(outputs, rows.reshape(-1, *self.row))
+        return losses.reshape(*z.shape[:-2], 1, z.shape[-1])
 
     def slope(self, z: Array, y: Array) -> Array:
         value, pull_back = jax.vjp(lambda z: self.loss(z, y), z)
@@ -85,23 +90,52 @@ class Custom(Family):
         return jnp.where(jnp.isnan(value), jnp.nan, pull_back(jnp.ones_like(value))[0])
 
     def curvature(self, z: Array, y: Array) -> Array:
-        return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.ones_like(z),))[1]
+        units = np.eye(self.outputs, dtype=z.dtype).reshape(
+            -1, *[1] * (z.ndim - 2), self.outputs, 1
+        )
+        return sum(unit * self._turn(z, y, jnp.broadcast_to(unit, z.shape)) for unit in units)  # type: ignore[return-value]
+
+    def mixing(self, z: Array, y: Array) -> Callable[[Array], Array] | None:
+        if self.outputs == 1:
+            return None
+        curvature = self.curvature(z, y)
+        return lambda move: self._turn(z, y, move) - curvature * move
+
+    def _turn(self, z: Array, y: Array, move: Array) -> Array:
+        """What a move adds to the slope."""
+        return jax.jvp(lambda z: self.slope(z, y), (z,), (move,))[1]
 
     def information(self, z: Array, y: Array) -> Array | None:
-        if self.noise != "normal":
+        if self.noise != "normal" or self.shape:
             return None
         return self.curvature(z, jnp.broadcast_to(self.output(z), y.shape))
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
+        """Takes each output in turn to its best level, on a sample of many rows."""
+        if len(weight) > _SAMPLE:
+            places = (np.arange(_SAMPLE, dtype=weight.dtype) + 0.5) / _SAMPLE
+            index = jnp.searchsorted(running := jnp.cumsum(weight), places * running[-1])
+            y, offset, weight = y[:, index], offset[:, index], jnp.full_like(places, 1 / _SAMPLE)
+
+        def advance(levels: jax.Array, unit: Array) -> tuple[jax.Array, None]:
+            others = (levels * (1 - unit))[:, None] + offset
+            return jnp.where(unit, self._best_level(unit[:, None], others, y, weight), levels), None
+
+        units = np.tile(np.eye(self.outputs, dtype=y.dtype), (min(self.outputs, 2), 1))
+        return jax.lax.scan(advance, jnp.zeros(self.outputs, y.dtype), units)[0]
+
+    def _best_level(self, unit: Array, offset: Array, y: Array, weight: Array) -> Array:
         """Scans every order of magnitude and the mean of `y`, then bisects beside the best."""
 
         def total(level: Array) -> Array:
-            return total_loss(self, level + offset, y, weight)
+            return total_loss(self, level * unit + offset, y, weight)
 
         def rising(level: Array) -> Array:
-            return jnp.sum(jnp.where(weight > 0, weight * self.slope(level + offset, y)[0], 0))
+            slope = jnp.where(unit, self.slope(level * unit + offset, y), 0).sum(axis=0)
+            return jnp.sum(jnp.where(weight > 0, weight * slope, 0))
 
-        levels = jnp.sort(jnp.append(_LEVELS.astype(y.dtype), (y[0] - offset[0]) @ weight))
+        mean = (y[0] - (unit * offset).sum(axis=0)) @ weight
+        levels = jnp.sort(jnp.append(_LEVELS.astype(y.dtype), mean))
         values = jax.lax.map(total, levels)
         best = jnp.argmin(values)
         beside = levels[jnp.clip(jnp.where(rising(levels[best]) > 0, best - 1, best + 1), 0)]
@@ -115,7 +149,7 @@ class Custom(Family):
         level = jax.lax.fori_loop(0, 50, halve, (levels[best], beside))[0]
         level = jnp.where(total(level) <= values[best], level, levels[best])
         # If the loss falls all the way to one end, a solver must be left to find that out.
-        return jnp.where(values[best] < jnp.minimum(values[0], values[-1]), level, 0)[None]
+        return jnp.where(values[best] < jnp.minimum(values[0], values[-1]), level, 0)
 
     def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
         if self.kind == "logit" and has_one_column(inputs):
@@ -125,15 +159,16 @@ class Custom(Family):
             y, classes = measurements(inputs), None
         assert self.functions is not None
         given, link = self.functions[0], self._checked_link
-        z, row = jax.ShapeDtypeStruct((), inputs.precision.dtype), abstract(y, 1)
+        z, row = np.zeros(self.shape, inputs.precision.dtype), abstract(y, 1)
 
         def checked(output: Array, y: Array) -> Array:
             return returned_scalar("loss", given(output, y), output.dtype)
 
         loss = stage("loss", checked, z, row)
-        check_integers(inputs, "y", loss, (np.zeros((), z.dtype),), (y,), inputs.weight)
-        traces = loss, None if link is None else stage("inverse_link", link, z)
-        bound = Custom(None, self.kind, traces, row.shape, NOISES[meaning_of(given)])
+        check_integers(inputs, "y", loss, (z,), (y,), inputs.weight)
+        traces = loss, None if link is None else stage("inverse_link", link, z.sum())
+        noise = "unknown" if self.shape else NOISES[meaning_of(given)]
+        bound = Custom(None, self.kind, self.shape, self.names, traces, row.shape, noise)
         return Targets(bound, y, classes)
 
     @property
@@ -143,6 +178,6 @@ class Custom(Family):
 
 
 def total_loss(family: Family, z: Array, y: Array, weight: Array) -> Array:
-    """The weighted loss at `z` of shape `(1, n)`, which is infinite outside its domain."""
+    """The weighted loss at `z` of shape `(outputs, n)`, which is infinite outside its domain."""
     value = jnp.sum(jnp.where(weight > 0, weight * family.loss(z, y)[0], 0))
     return jnp.where(jnp.isfinite(value), value, jnp.inf)

@@ -103,7 +103,10 @@ class Family(abc.ABC):
         return self
 
     def mixing(self, z: Array, y: Array) -> Callable[[Array], Array] | None:
-        """If it `couples_rows`, what `(m, n)` moves add to the slope, beyond `curvature`."""
+        """What moves add to the slope, beyond `curvature` and `coupling`.
+
+        If it `couples_rows` they are `(m, n)`. If its outputs interact, one is shaped like `z`.
+        """
         return None
 
     def separates(self, move: Array, y: Array, tie: Array) -> Array | None:

@@ -14,7 +14,7 @@ from jaxml._core.contracts import Model, Solution, Work
 from jaxml._core.status import Status, usable
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
-from jaxml._data.read_inputs import read_features, read_inputs, spread
+from jaxml._data.read_inputs import read_features, read_inputs, series_levels, spread
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.checks import is_traced
@@ -60,6 +60,7 @@ def reading(
     weight = None if weight is None else tables.numbers("weight", weight)
     floats = features.floats() if isinstance(features, Frame) else features
     fields = {"columns": tables.feature_names(x), "source": x, "indexes": indexes}
+    fields["levels"] = series_levels(x)
     with contextlib.ExitStack() as stack:
         precision = stack.enter_context(
             precision_for(floats, float32, float64 or is_out_of_range(weight))

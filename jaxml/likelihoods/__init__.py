@@ -10,8 +10,18 @@ different support can be mixed. Counts need not be whole: factorials are gamma f
 
 from jaxml.likelihoods._discrete import bernoulli, binomial, categorical, negative_binomial, poisson
 from jaxml.likelihoods._mixture import mixture
-from jaxml.likelihoods._positive import beta, dirichlet, exponential, gamma, half_normal, log_normal
+from jaxml.likelihoods._positive import (
+    beta,
+    dirichlet,
+    exponential,
+    gamma,
+    half_cauchy,
+    half_normal,
+    log_normal,
+    weibull,
+)
 from jaxml.likelihoods._real import laplace, multivariate_normal, normal, student_t
+from jaxml.likelihoods._survival import log_survival
 
 __all__ = [
     "bernoulli",
@@ -21,13 +31,16 @@ __all__ = [
     "dirichlet",
     "exponential",
     "gamma",
+    "half_cauchy",
     "half_normal",
     "laplace",
     "log_normal",
+    "log_survival",
     "mixture",
     "multivariate_normal",
     "negative_binomial",
     "normal",
     "poisson",
     "student_t",
+    "weibull",
 ]

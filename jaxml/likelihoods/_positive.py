@@ -57,6 +57,47 @@ def half_normal(y: ArrayLike, scale: ArrayLike) -> jax.Array:
 
 
 @matched
+def half_cauchy(y: ArrayLike, scale: ArrayLike) -> jax.Array:
+    """`log(2 / (pi scale)) - log(1 + (y / scale)**2)`, for `y >= 0`.
+
+    Args:
+        y: Observations, any shape.
+        scale: The median, positive.
+
+    Examples:
+        >>> round(float(half_cauchy(1.0, 1.0)), 4)
+        -1.1447
+    """
+    (y, scale), ok = density_arguments(y, scale=scale)
+    # Beyond 1 the square is of the reciprocal, which cannot overflow.
+    outer = jnp.where(far := y > scale, y / scale, 1)
+    spread = 2 * jnp.log(outer) + jnp.log1p(jnp.square(jnp.where(far, 1 / outer, y / scale)))
+    value = math.log(2 / math.pi) - jnp.log(scale) - spread
+    return nan_unless(jnp.where(y < 0, -jnp.inf, value), *ok)
+
+
+@matched
+def weibull(y: ArrayLike, shape: ArrayLike, scale: ArrayLike) -> jax.Array:
+    """`log(shape / scale) + (shape - 1) log(y / scale) - (y / scale)**shape`, for `y >= 0`.
+
+    Args:
+        y: Observations, any shape.
+        shape: Positive. The hazard rises with time if it is above 1.
+        scale: The time by which all but `1 / e` have had their event, positive.
+
+    Examples:
+        >>> round(float(weibull(1.0, 2.0, 1.0)), 4)
+        -0.3069
+    """
+    (y, shape, scale), ok = density_arguments(y, shape=shape, scale=scale)
+    outside = (y < 0) | (y == jnp.inf)
+    log_ratio = jnp.log(jnp.where(outside | (y == 0), scale, y) / scale)
+    hazard = jnp.where(y == 0, 0, jnp.exp(shape * log_ratio))
+    value = jnp.log(shape / scale) + (shape - 1) * log_ratio - hazard + _edge(y, shape)
+    return nan_unless(jnp.where(outside, -jnp.inf, value), *ok)
+
+
+@matched
 def log_normal(y: ArrayLike, loc: ArrayLike, scale: ArrayLike) -> jax.Array:
     """`normal(log(y), loc, scale) - log(y)`, for `y > 0`.
 

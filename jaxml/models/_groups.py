@@ -13,6 +13,7 @@ from jaxml._input.checks import is_traced
 from jaxml._input.columns import column_order
 from jaxml._programs.fingerprints import derivation
 from jaxml._runtime.trees import Batch, identical, signature
+from jaxml.models._number_grids import Binding, bound_together
 
 
 def checked_model(model: Any) -> Model:
@@ -102,11 +103,16 @@ def bind(
     def bind_again(model: Model | Candidate) -> Data:
         return made(model).bind(inputs.isolated(), init)[1]
 
+    def with_keywords(keywords: dict[str, Any], view: Inputs) -> Binding:
+        return made(Candidate(grid[0].make, keywords)).bind(view, init)
+
+    grid = [model for model in models if isinstance(model, Candidate)]
+    together = bound_together(with_keywords, [each.keywords for each in grid], inputs)
     by_structure: dict[Hashable, list[tuple[int, Bound, Data, Predictor]]] = {}
     by_features: dict[int, list[_CandidateData]] = {}
     reordered = column_order("offset", inputs.offset_columns, "y", inputs.targets)
     for position, model in enumerate(models):
-        bound, data, predictor = made(model).bind(inputs, init)
+        bound, data, predictor = together.get(position) or made(model).bind(inputs, init)
         if reordered and not hasattr(predictor, "targets"):
             raise ValueError(
                 "offset has the columns of y in another order, and this model takes them by "

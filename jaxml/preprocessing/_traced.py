@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxml._data.scaling import Scaling
-from jaxml._input.checks import callables
 from jaxml._math.arrays import Array
 from jaxml._runtime.trees import is_float
-from jaxml.preprocessing._polynomial import polynomial
 
 
 class Preprocessor(NamedTuple):
@@ -82,19 +80,9 @@ def is_built_in(steps: Preprocessor) -> bool:
 
 
 def as_preprocessor(steps: Any) -> Preprocessor | None:
-    """Reads a `preprocess=` option: a `Preprocessor`, a function of one row, or a list of them."""
+    """One step from a `Preprocessor`, a function of one row, or a list of them."""
     if steps is None or isinstance(steps, Preprocessor):
         return steps
     steps = tuple(steps) if isinstance(steps, list | tuple) else (steps,)
-    for step in steps:
-        uncalled = step in (standardize, polynomial)
-        if uncalled or not (callable(step) or isinstance(step, Preprocessor)):
-            raise ValueError(
-                f"preprocess holds {step!r:.60}. It takes a Preprocessor, such as "
-                "preprocessing.standardize(), or a function of one row. Only linear models and "
-                "models.mlp take other steps."
-            )
-        if callable(step):
-            callables(preprocess=step)
     chain = _Chain(steps)
     return Preprocessor(chain.fit, chain.apply)

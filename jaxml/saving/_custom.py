@@ -14,9 +14,11 @@ from jaxml._runtime.params import Parts
 from jaxml._runtime.precision import precision_for
 from jaxml._runtime.trees import host
 from jaxml.fitting._api import is_minimum
+from jaxml.models._custom import tables
 from jaxml.models._custom.distribution import Distribution
 from jaxml.models._custom.functions import FunctionModel
 from jaxml.models._custom.staged import CustomPredictor
+from jaxml.saving._features import read_features, write_features
 from jaxml.saving._likeness import probe, require, require_outputs, required
 from jaxml.saving._values import Reader, Writer
 
@@ -33,7 +35,7 @@ def _predicted(predictor: CustomPredictor, params: Parts, rows: Any) -> Any:
     with _reading(rows, params) as inputs:
         # Made-up integers may overflow or be out of range, which only rows with weight must not.
         inputs = dataclasses.replace(inputs, weight=np.zeros_like(inputs.weight))
-        return host(predictor.predict(params, inputs))
+        return host(dataclasses.replace(predictor, reader=None).predict(params, inputs))
 
 
 def _names(predictor: CustomPredictor) -> tuple[str, ...]:
@@ -54,6 +56,10 @@ def write(predictor: CustomPredictor, params: Parts, out: Writer) -> dict[str, A
         "output": predictor.kind,
         "classes": out(predictor.classes),
     }
+    if predictor.features is not None:
+        node["features"] = write_features(predictor.features, out)
+    elif predictor.reader is not None:
+        node["levels"] = out(predictor.reader.levels, "A series of x")
     if isinstance(model, Distribution):
         prior = {"has_prior": model.log_prior is not None}
         return node | {"distribution": out.fields(model, _DISTRIBUTION) | prior}
@@ -85,4 +91,10 @@ def read(node: Any, source: Reader, like: Any) -> tuple[CustomPredictor, Parts]:
         require_outputs(lambda rows: _predicted(predictor, params, rows), rows, outputs, "predict")
     # `jm.laplace` must not learn the preprocessing anew, if the fit went on from another.
     kept = predictor.model and predictor.model.going_on(predictor, params)
-    return dataclasses.replace(predictor, model=kept), params
+    predictor = dataclasses.replace(predictor, model=kept)
+    if "features" in node:
+        features = read_features(node["features"], source, like, rows[0].shape[1])
+        return predictor.reading(tables.Reader(features)), params
+    return predictor.reading(
+        tables.Reader(None, source(node["levels"])) if "levels" in node else None
+    ), params

@@ -53,6 +53,7 @@ def _read_family(node: Any, source: Reader, like: Any) -> tuple[Family, Snapshot
         return read_part(FAMILIES, node, source), {}
     family, z = required(like, GLM, "your family").family, source(node["probe"])
     require(type(family).__name__ == node["class"], "its family")
+    require(not isinstance(family, Custom) or family.shape == z.shape[1:], "its outputs")
     with precision_for(z):
         snapshots = family.link_snapshots(z.dtype) if isinstance(family, Custom) else {}
     link = functools.partial(_linked, family, snapshots)

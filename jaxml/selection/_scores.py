@@ -32,7 +32,7 @@ from jaxml._programs import jit, memory, transforming
 from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, host, is_float, stack, take
+from jaxml._runtime.trees import Batch, host, is_float, room_for, stack, take
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.selection import _influence
 from jaxml.selection._influence import first_for_others
@@ -83,7 +83,10 @@ class HeldOut:
         self.loss: Array | None = None
         self.outputs: Any = None
         if keep_outputs or not work.models[0].couples_scores:
-            self.loss, self.outputs = _evaluate(*arrays, self.blocks, keep_outputs, every_row)
+            # The few sizes of a padded batch spare a grid that grows from compiling again.
+            pads = on_cpu() and not (work.models[0].portable or transforming())
+            evaluate = _evaluate_padded if pads else _evaluate
+            self.loss, self.outputs = evaluate(*arrays, self.blocks, keep_outputs, every_row)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric. A tuned fit is scored on the targets of its own choice."""
@@ -212,6 +215,13 @@ def _present(present: Staged, outputs: Any, guarded: bool) -> Any:
     if guarded and isinstance(outputs, jax.Array) and is_float(outputs):
         return _influence.elementwise(present, outputs)
     return present(outputs)
+
+
+def _evaluate_padded(models: Batch[Any], data: Data, params: Any, *rest: Any) -> tuple[Array, Any]:
+    index = padded_range(models.size, room_for(models.size))
+    arrays = to_device((models.compact().padded(), data, take(host(params), index)))
+    loss, outputs = host(_evaluate(*arrays, *rest))
+    return loss[: models.size], to_device(take(outputs, np.s_[:, :, : models.size]))
 
 
 @portable(static=("keep_outputs", "every_row"))

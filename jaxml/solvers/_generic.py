@@ -12,6 +12,7 @@ import numpy as np
 from jaxml._core.contracts import Bound, Problem, Solution, Solver, Work
 from jaxml._core.status import usable
 from jaxml._data.rows import Data
+from jaxml._math.arrays import put
 from jaxml._math.special import with_slope_of
 from jaxml._programs import Jitted, jit, transforming
 from jaxml._runtime.batching import in_chunks, over_fits
@@ -52,12 +53,17 @@ class OneByOne(Solver):
         return self
 
     def solve(self, work: Work) -> Solution:
-        solution = in_chunks(_program(), _placed(work), math.prod(work.shape))
+        solution = in_chunks(_program(), padded(work), math.prod(work.shape))
         return jax.tree.map(lambda leaf: leaf.reshape(*work.shape, *leaf.shape[1:]), solution)
+
+    def replaced(self, work: Work, solution: Solution, fits: np.ndarray) -> Solution:
+        """A solution with this solver's fits at some flat indices."""
+        place, new = np.unravel_index(fits, work.shape), in_chunks(_fits, padded(work), fits)
+        return jax.tree.map(lambda old, own: put(old, place, own), solution, new)
 
     def blank(self, work: Work) -> Solution:
         """Zeros in the form of what `solve` gives."""
-        shapes = _program().eval_shape(_placed(work), np.zeros(1, np.int32))
+        shapes = _program().eval_shape(padded(work), np.zeros(1, np.int32))
         return jax.tree.map(lambda a: np.zeros(work.shape + a.shape[1:], a.dtype), shapes)
 
 
@@ -119,8 +125,12 @@ def _program() -> Jitted:
     return _differentiable_fits if transforming() else _fits
 
 
-def _placed(work: Work) -> Work:
-    return to_device(dataclasses.replace(work, models=work.models.compact()))
+def padded(work: Work) -> Work:
+    """The work as programs take it. Its first fits are the real ones, and keep their indices."""
+    models = work.models.compact()
+    return to_device(
+        dataclasses.replace(work, models=models if transforming() else models.padded())
+    )
 
 
 def _one_fit(work: Work, index: jax.Array) -> tuple[Any, Any, Data, Any, jax.Array]:

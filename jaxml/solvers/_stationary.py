@@ -16,6 +16,8 @@ from jaxml._data.rows import Data
 _LOG_STEP, _PROBES = 3.0, 7
 # Slopes within this ratio count as equal. Those of `distance ** 0.1` differ by 1.35.
 _SAME_SLOPE = 1.25
+# The power of the rounding below which an objective has faded away. A squared residual's is 2.
+_FADED = 3.5
 
 
 class Search(NamedTuple):
@@ -87,29 +89,36 @@ class Flat:
         last = jax.lax.while_loop(
             lambda state: (state.status == running) & (state.steps < max_steps), advance, first
         )
-        status = self._verdict(last.point, last.newton, last.hidden_gain, last.status)
+        status = self._verdict(last)
         return Solution(self.unravel(last.point), status, last.steps, last.value, last.history)
 
-    def _verdict(
-        self, point: jax.Array, step: jax.Array, hidden_gain: jax.Array, status: jax.Array
-    ) -> jax.Array:
-        """Corrects a status if `point` is not finite, or lies on a tail that falls for ever.
+    def _verdict(self, last: Search) -> jax.Array:
+        """Corrects a status if the point is not finite, or lies on a tail that falls for ever.
 
-        On such a tail, Newton's `step` stays long however flat it gets, the slope ahead never
-        turns upward, and the slope behind grows far faster than a parabola's.
+        On such a tail, Newton's step stays long however flat it gets, the slope ahead never turns
+        upward, and the slope behind grows far faster than a parabola's. If it falls towards 0, the
+        slopes underflow. Then its values have passed through sizes that rounding would not leave
+        at an optimum, and do not rise again far beyond the point, along the way that led there.
         """
+        point, step, status, history = last.point, last.newton, last.status, last.history
         step = jnp.where(jnp.abs(step) > 1e-3 * jnp.abs(point), step, 0)
         if self.constrained.any():
             step = jnp.where(self._at_bound(point, step), 0, step)
 
-        def slope(t: jax.Array) -> tuple[jax.Array, jax.Array]:
-            return jax.jvp(self, (point + t * step,), (step,))
+        way = jnp.where(self.constrained, 0, point - self.start)
 
-        values, (here, behind, ahead) = jax.lax.map(slope, jnp.array([0, -2.5, 30], point.dtype))
+        def slope(probe: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            direction = jnp.where(probe[1], way, step)
+            return jax.jvp(self, (point + probe[0] * direction,), (direction,))
+
+        probes = np.array([0, -2.5, 30, -1, 30], point.dtype), np.arange(5) > 2
+        (value, _, _, before, beyond), (here, behind, ahead, _, _) = jax.lax.map(slope, probes)
         endless = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
-        endless |= self.unbounded_at_edge(point, hidden_gain, status)
+        faded = ((history > 0) & (history < self.eps**_FADED * history[0])).any() & (value >= 0)
+        endless |= faded & (beyond <= value) & (value < self.eps * before)
+        endless |= self.unbounded_at_edge(point, last.hidden_gain, status)
         status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
-        finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
+        finite = jnp.isfinite(value) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))
 
     def unbounded_at_edge(

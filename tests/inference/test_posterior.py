@@ -21,6 +21,7 @@ X, Y = simulate("linear")
         (constraints.less_than([1, 2]), 2, lambda v: v),
         (constraints.interval(-1, [3, 5]), 2, lambda v: v),
         (constraints.simplex(), 3, lambda v: v[:, :-1]),
+        (constraints.ordered(), 3, lambda v: v),
         (constraints.positive_definite(), 6, lambda v: v[:, *np.tril_indices(3)]),
     ],
 )

@@ -131,11 +131,12 @@ PAIRED = [
     likelihoods.poisson,
     likelihoods.exponential,
     likelihoods.half_normal,
+    likelihoods.half_cauchy,
     likelihoods.dirichlet,
     lambda a, b: likelihoods.categorical(b, a),
     *(
         lambda a, b, name=name: getattr(likelihoods, name)(a, b, 1)
-        for name in ("normal", "laplace", "log_normal", "gamma", "beta", "binomial")
+        for name in ("normal", "laplace", "log_normal", "gamma", "beta", "binomial", "weibull")
     ),
     lambda a, b: likelihoods.negative_binomial(a, b, 1),
     lambda a, b: likelihoods.student_t(a, b, 1, 1),

@@ -65,6 +65,14 @@ def half_normal(y, scale):
     return log(2) + normal(y, 0, scale)
 
 
+def half_cauchy(y, scale):
+    return log(2) + student_t(y, 0, scale, 1)
+
+
+def weibull(y, shape, scale):
+    return log(shape / scale * (y / scale) ** (shape - 1)) - (y / scale) ** shape
+
+
 def log_normal(y, loc, scale):
     return normal(log(y), loc, scale) - log(y)
 
@@ -226,6 +234,8 @@ CASES = [
     ),
     Case(likelihoods.exponential, lambda y, r: log(r) - r * y, [(0.5, 2.0), (3.0, 0.1)]),
     Case(likelihoods.half_normal, half_normal, [(0.5, 2.0)]),
+    Case(likelihoods.half_cauchy, half_cauchy, [(0.5, 2.0), (2.0, 2.0), (3e4, 0.1)]),
+    Case(likelihoods.weibull, weibull, [(0.5, 0.7, 2.0), (3.0, 4.0, 2.0)]),
     Case(likelihoods.log_normal, log_normal, LOCATED),
     Case(likelihoods.gamma, gamma, GAMMAS),
     Case(likelihoods.beta, beta, BETAS),
@@ -240,6 +250,7 @@ CASES = [
     prior(priors.laplace, laplace, LOCATED),
     prior(priors.student_t, lambda y: student_t(y, 0, 1, mp.mpf(3)), [(0.3,), (5.0,)]),
     prior(priors.half_normal, half_normal, [(0.5, 2.0)]),
+    prior(priors.half_cauchy, half_cauchy, [(0.5, 2.0)]),
     prior(priors.log_normal, log_normal, LOCATED),
     Case(lambda y: priors.gamma(3, 2)(y), lambda y: gamma(y, 3, 2), [(0.7,)], "prior gamma"),
     Case(lambda y: priors.beta(3, 2)(y), lambda y: beta(y, 3, 2), [(0.7,)], "prior beta"),
@@ -365,6 +376,7 @@ WITHOUT_LABELS = "entropy", "pseudo_label", "info_nce", "nt_xent", "masked_recon
 def test_every_public_function_has_a_case():
     covered = {name_of(case).split()[0] for case in CASES} | {
         "likelihoods.mixture",
+        "likelihoods.log_survival",  # In test_survival.
         *(f"priors.{name}" for name in ("gamma", "beta", "dirichlet")),
         *(f"priors.{name}" for name in ("flat", "parts", "Prior", "Parts")),  # In test_priors.
         *(f"losses.{name}" for name in WITHOUT_LABELS),

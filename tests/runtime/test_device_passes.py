@@ -18,7 +18,8 @@ from jaxml._core.status import usable
 from jaxml._math.arrays import beside_device
 from jaxml._programs import cache, jaxprs, products
 from jaxml._runtime import placement
-from jaxml.solvers._glm import quasi_newton, routes, warm_start
+from jaxml.solvers import _quasi_newton as quasi_newton
+from jaxml.solvers._glm import routes, warm_start
 
 # More rows than one product may sum over, and a prime, so that no blocks divide them.
 TALL, N = 9001, 211

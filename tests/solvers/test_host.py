@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import threadpoolctl
 from datasets import FOLDS, N, simulate
+from jax.experimental.sparse import BCSR
 from numpy.testing import assert_allclose
 
 import jaxml as jm
@@ -93,6 +95,21 @@ def test_jax_arrays_on_a_cpu_compile_nothing_and_give_jax_arrays(name, compilati
     for result, expected in zip(results, analysis(*given), strict=True):
         assert isinstance(result, jax.Array)
         assert_allclose(result, expected, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["ordinal", "cox", "negative_binomial", "quantile"])
+def test_families_with_extra_parameters_or_kinks_compile_nothing(name, compilations):
+    x, y = simulate("poisson", 0, N - 13)
+    model = (
+        models.glm(name, l2=1.0) if name == "negative_binomial" else getattr(models, name)(l2=1.0)
+    )
+    y = (x[:, 0] ** 2, y > 0) if name == "cox" else y
+    x = BCSR.from_scipy_sparse(scipy.sparse.csr_array(np.float32(x)))
+    compilations.clear()
+    fit = jm.fit(model, x, y)
+    assert fit.converged and fit.usable
+    assert np.isfinite(jm.cross_validate(model, x, y, FOLDS[13:], keep="fits").fits.objective).all()
+    assert compilations == []
 
 
 def test_under_grad_alone_only_the_derivative_compiles(compilations):

@@ -54,3 +54,18 @@ def test_a_bound_that_rounding_holds_a_value_off(solver):
         fit = jm.fit(model, [0.0], [power])
         assert fit.converged
         assert_allclose(fit.params, 1, 1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("solver", [solvers.newton(), solvers.lbfgs()])
+def test_a_loss_that_underflows_to_0_has_no_optimum_but_one_that_reaches_0_has(solver, dtype):
+    x = np.random.default_rng(0).normal(size=(20, 2)).astype(dtype)
+
+    def status(loss):
+        model = models.custom(lambda key: jnp.zeros(2), jnp.dot, loss, solver=solver)
+        return jm.fit(model, x, np.sign(x[:, 0])).status
+
+    with pytest.warns(jm.FitWarning):
+        assert status(lambda z, y: jnp.logaddexp(0, -y * z)) == jm.Status.NO_OPTIMUM
+    assert status(lambda z, y: jnp.maximum(1 - y * z, 0) ** 2) == jm.Status.CONVERGED
+    assert jm.minimize(lambda v: v**8, dtype(1), solver=solver).status != jm.Status.NO_OPTIMUM

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxml import losses
-from jaxml._core.contracts import Model, Predictor, Solver
+from jaxml._core.contracts import Model, Solver
 from jaxml._core.user_losses import kind_of, meaning_of, returned_scalar, smoothed
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
@@ -44,7 +44,7 @@ class Custom(FunctionModel):
 
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
-    ) -> tuple[BoundCustom, Data, Predictor]:
+    ) -> tuple[BoundCustom, Data, CustomPredictor]:
         functions, forward, parts, staging = traced
         dtype, output = inputs.precision.dtype, functions.predict.shape
         statistics = forward.skeleton.running_statistics()
@@ -147,7 +147,7 @@ class Custom(FunctionModel):
 
 
 def custom(
-    init: Callable[[jax.Array], Any],
+    init: Callable[..., Any],
     predict: Callable[..., Any],
     loss: Callable[[Any, Any], Any],
     *,
@@ -165,15 +165,16 @@ def custom(
     Args:
         init: `init(key)` gives the first parameters: any pytree, an Equinox module included. Its
             float arrays and Python floats are fitted, except for a network's running statistics,
-            and its other leaves are kept. A Python integer outside a module is an error.
+            and its other leaves are kept. A Python integer outside a module is an error. With two
+            required parameters, `init(key, row)` also gets a row of zeros, as `predict` will.
         predict: `predict(params, x_row)` gives the output, which `jm.predict` returns.
         loss: `loss(output, y_row)` gives a scalar. Class labels arrive as positions, from 0.
         log_prior: `log_prior(params)` is taken from the weighted sum of the losses.
         constraints: From `jaxml.constraints`: a dict by name, as in `priors.parts`; a tuple shaped
             like the parameters; or one for them all. `init` must lie strictly inside them. The
             fit is the mode in these parameters, with no Jacobian.
-        preprocess: From `jaxml.preprocessing`, or a list of such steps. It learns from each
-            fold's training rows, and is applied to every row before `predict`.
+        preprocess: As for `models.linear`. It learns from each fold's training rows, and is applied
+            to every row before `predict`. A table's row has a 0 or a 1 for each level.
         solver: By default Newton's method for up to 100 parameters, and L-BFGS for more.
             With `priors.laplace`, whose kinks defeat both, it is coordinate descent. The kink of
             `losses.pinball`, `absolute_error` or `hinge` is smoothed less and less.

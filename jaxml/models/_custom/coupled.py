@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from jaxml._core.contracts import Model, Predictor, Solver
+from jaxml._core.contracts import Model, Solver
 from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
@@ -120,7 +120,7 @@ class Coupled(FunctionModel):
 
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
-    ) -> tuple[_BoundCoupled, Data, Predictor]:
+    ) -> tuple[_BoundCoupled, Data, CustomPredictor]:
         functions, forward, parts, _ = traced
         y = None if inputs.raw_y is None or self.task is not None else inputs.y
         data = Data(inputs.x, y, inputs.all_weight if y is None else inputs.weight, inputs.offset)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -24,12 +25,15 @@ from jaxml._runtime.snapshots import Snapshot, Snapshots, recall, retraced
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom.padding import require_weights_used
 from jaxml.models._custom.staged import BoundFunctions, CustomPredictor, Forward, Functions
-from jaxml.preprocessing._kept import OTHER_STEPS
-from jaxml.preprocessing._traced import Preprocessor, as_preprocessor, is_built_in
+from jaxml.models._custom.tables import Reader, split_steps
+from jaxml.preprocessing._features import Steps
+from jaxml.preprocessing._kept import OTHER_STEPS, kept_steps
+from jaxml.preprocessing._traced import Preprocessor, is_built_in
 from jaxml.solvers import default_solver
 from jaxml.solvers._continuation import Continuation
 from jaxml.solvers._coordinate import Coordinate
 from jaxml.solvers._descent import Descent
+from jaxml.solvers._lockstep import Lockstep
 
 # A model that trains on minibatches may be too large to take all the rows together.
 _ROWS_AT_ONCE = 2048
@@ -54,6 +58,12 @@ def _giving(learnt: list[Any], learn: Staged) -> Staged:
     return stage(lambda x, weight: state, *learn.program.arguments)
 
 
+def _takes_a_row(init: Any) -> bool:
+    """Whether it has two required parameters."""
+    parameters = inspect.signature(init).parameters.values()
+    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters) == 2
+
+
 @frozen
 class FunctionModel(Model):
     """A model made of the user's functions. Most fields are the arguments of `custom`.
@@ -62,6 +72,8 @@ class FunctionModel(Model):
         snapshots: In the model that a fit keeps, the functions as they were then, by name.
         skeleton: That of the parameters for which they were traced.
         learnt: If it goes on from a fit, the leaves of what that fit's preprocessing learnt.
+        steps: Those that need a table, and come before `preprocess`.
+        reader: In the model that a fit keeps, how it made numbers of `x`.
     """
 
     init: Any = static()
@@ -75,6 +87,8 @@ class FunctionModel(Model):
     snapshots: Snapshots = dataclasses.field(default_factory=dict, kw_only=True)
     skeleton: Skeleton | None = dataclasses.field(default=None, kw_only=True)
     learnt: list[Any] | None = dataclasses.field(default=None, kw_only=True)
+    steps: Steps = static(default=(), kw_only=True)
+    reader: Reader | None = dataclasses.field(default=None, kw_only=True)
 
     def checked(self) -> Self:
         """The model with its options read, unless one of them is wrong."""
@@ -84,20 +98,24 @@ class FunctionModel(Model):
         solver, stochastic = checked_solver(self.solver), bool(self.stochastic)
         if stochastic and not isinstance(solver, Descent):
             raise ValueError("A stochastic model needs solver=solvers.descent(...).")
-        steps = as_preprocessor(self.preprocess)
-        return dataclasses.replace(self, preprocess=steps, stochastic=stochastic)
+        steps, traced = split_steps(self.preprocess)
+        return dataclasses.replace(self, steps=steps, preprocess=traced, stochastic=stochastic)
+
+    def learns(self, inputs: Inputs) -> bool:
+        return any(step.learns for step in self.steps)
 
     def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
         if self.skeleton is not None and not self.skeleton.fits(init):
             return self._for_other_params(self.skeleton).bind(inputs, init)
 
         def bind() -> tuple[Bound, Data, Predictor]:
-            traced = self._trace(inputs, init)
-            traced.functions.check_integers(inputs)
-            bound, data, predictor = self._bind(inputs, init, traced)
+            reader, rows = self._read(inputs)
+            traced = self._trace(rows, init)
+            traced.functions.check_integers(rows)
+            bound, data, predictor = self._bind(rows, init, traced)
             solver = self.solver or self._default_solver(traced.parts, bound)
             solver = solver.bind(bound, data, self._trainable(traced.forward.skeleton))
-            return dataclasses.replace(bound, solver=solver), data, predictor
+            return dataclasses.replace(bound, solver=solver), data, predictor.reading(reader)
 
         # A solver that runs until rounding stops it must not meet TF32 or bfloat16.
         return bind() if isinstance(self.solver, Descent) else exact_matmul(bind)()
@@ -113,15 +131,19 @@ class FunctionModel(Model):
         learnt = jax.tree.leaves(params.state)
         if learnt and self.preprocess is None:
             raise ValueError(OTHER_STEPS)
-        return dataclasses.replace(self, learnt=learnt)
+        if earlier.reader is not None and earlier.reader.features is None:
+            return dataclasses.replace(self, learnt=learnt, reader=earlier.reader)
+        return dataclasses.replace(self, learnt=learnt, steps=kept_steps(self.steps, earlier))
 
     def has_float32_params(self, init: Any = None) -> bool:
+        if init is None and _takes_a_row(self.init):
+            return False
         return all_float32(self.init if init is None else lambda key: init)
 
     @abc.abstractmethod
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
-    ) -> tuple[BoundFunctions, Data, Predictor]:
+    ) -> tuple[BoundFunctions, Data, CustomPredictor]:
         """Adds the targets and the loss, and leaves out the solver."""
 
     @abc.abstractmethod
@@ -129,6 +151,11 @@ class FunctionModel(Model):
         self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
     ) -> CustomPredictor:
         """What a fit keeps."""
+
+    def _read(self, inputs: Inputs) -> tuple[Reader | None, Inputs]:
+        if self.reader is None:
+            return Reader.learn(self.steps, inputs)
+        return self.reader, self.reader.read(inputs, fitted=True)
 
     def _trainable(self, skeleton: Skeleton) -> Callable[[list[Any]], Any]:
         """From the fitted arrays to the pytree that an optimiser should see."""
@@ -157,12 +184,18 @@ class FunctionModel(Model):
         dtype, steps = inputs.precision.dtype, self.preprocess
         skeletons: list[Skeleton] = []
 
+        def zero_row() -> Any:
+            row = abstract(inputs.x, 1)
+            if steps is not None and learn is not None:
+                row = jax.eval_shape(lambda *both: steps.apply(*both), learn.shape, row)
+            return jax.tree.map(jnp.zeros_like, row)
+
         def first_arrays(key: jax.Array) -> Parts:
-            parts, skeleton = split(self.init(key) if init is None else init, dtype)
+            rows = [zero_row()] if init is None and _takes_a_row(self.init) else []
+            parts, skeleton = split(self.init(key, *rows) if init is None else init, dtype)
             skeletons.append(skeleton)
             return parts
 
-        start = stage(first_arrays, abstract_key())
         learn, staging = None, Stager(inputs, self.snapshots)
         if steps is not None:
             learn = exact_matmul(staging)("learn", steps.fit, inputs.x, inputs.weight)
@@ -170,6 +203,7 @@ class FunctionModel(Model):
                 learn = _giving(self.learnt, learn)
             elif not (self.snapshots or is_built_in(steps)):
                 require_weights_used(learn, inputs)
+        start = stage(first_arrays, abstract_key())
         parts = dataclasses.replace(start.shape, state=None if learn is None else learn.shape)
         forward, penalty = self._of_parts(skeletons[0])
         row = abstract((inputs.x, inputs.offset), 1)
@@ -199,4 +233,6 @@ class FunctionModel(Model):
         size, rounded = sum(leaf.size for leaf in parts.free), getattr(bound, "rounded", None)
         # L-BFGS copes so badly with a sharp bend that Hessians pay for longer.
         solver: Any = Coordinate() if kinked else default_solver(size // 5 if rounded else size)
-        return Continuation(solver) if rounded else solver
+        if rounded:
+            return Continuation(solver)
+        return solver if kinked or bound.couples_rows else Lockstep(solver)

@@ -30,6 +30,8 @@ from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.snapshots import Snapshot, recall
 from jaxml._runtime.trees import frozen, static
 from jaxml.models._custom.space import Space
+from jaxml.models._custom.tables import Reader
+from jaxml.preprocessing._features import Features
 
 
 @frozen
@@ -243,6 +245,7 @@ class CustomPredictor(Predictor):
         traces: `forward` as it was at the fit.
         model: Without its solver. It lets `jm.laplace` rebuild the objective.
         at_once: As in `Functions`.
+        reader: Makes numbers of `x`, unless it was numbers already.
     """
 
     forward: Forward
@@ -252,9 +255,31 @@ class CustomPredictor(Predictor):
     row: str = static()
     model: Model | None
     at_once: int | None = static(default=None)
+    reader: Reader | None = None
+
+    def reading(self, reader: Reader | None) -> "CustomPredictor":
+        """With a reader, which the model that it keeps then has in place of its steps."""
+        if reader is None:
+            return self
+        model = self.model and dataclasses.replace(self.model, steps=(), reader=reader)  # type: ignore[type-var]
+        return dataclasses.replace(self, model=model, reader=reader)
+
+    @property
+    def features(self) -> Features | None:
+        """What a table's steps and its encoding learnt."""
+        return self.reader.features if self.reader else None
+
+    @property
+    def terms(self) -> list[str]:
+        return self.features.encoding.terms() if self.features else []
+
+    def unused(self, columns: tuple[Any, ...]) -> set[Any]:
+        return self.features.unused(columns) if self.features else set()
 
     @exact_matmul
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:
+        reader = self.reader or Reader(None)
+        inputs = reader.read(inputs)
         if (found := describe_row(inputs)) != self.row:
             raise ValueError(f"x has rows of shape {found}, but the fit was given {self.row}.")
         row = abstract((inputs.x, inputs.offset), 1)
@@ -273,7 +298,10 @@ class CustomPredictor(Predictor):
         return self.forward.skeleton.join(params)
 
     def preprocessing(self, params: Parts) -> Any:
-        return params.state
+        if not (self.features and self.features.steps):
+            return params.state
+        states = [*(step.state for step in self.features.steps), *(params.state or ())]
+        return states[0] if len(states) == 1 else states
 
 
 def describe_row(inputs: Inputs) -> str:

@@ -143,7 +143,7 @@ class Stateful(Custom):
 
     def _bind(
         self, inputs: Inputs, init: Any, traced: Traced
-    ) -> tuple[BoundCustom, Data, Predictor]:
+    ) -> tuple[BoundCustom, Data, CustomPredictor]:
         bound, data, predictor = super()._bind(inputs, init, traced)
         forward, dtype = traced.forward, inputs.precision.dtype
 

@@ -19,6 +19,7 @@ from jaxml._objective.model import linear_predictor
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
+from jaxml.families._custom import Custom
 from jaxml.preprocessing._features import Features
 
 
@@ -99,6 +100,8 @@ class LinearPredictor(Predictor):
 
     def outputs(self, shape: tuple[int, ...]) -> Columns:
         """A column that names the classes or targets, given the intercept's shape. None for one."""
+        if isinstance(family := self.model.family, Custom):
+            return [("output", family.names or range(*shape))] if shape else []
         name = "class" if self.classes else "target"
         return [(name, self.classes or self.targets or range(*shape))] if shape else []
 

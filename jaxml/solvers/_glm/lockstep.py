@@ -25,14 +25,15 @@ from jaxml._objective.linear import LinearObjective
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._runtime.trees import frozen, static
 from jaxml.families._family import Family
-from jaxml.solvers._glm import proximal, quasi_newton, warm_start
+from jaxml.solvers import _quasi_newton as quasi_newton
+from jaxml.solvers._glm import proximal, warm_start
 from jaxml.solvers._glm.hessians import LARGEST_COUPLED, LARGEST_WHOLE, without_shift
 from jaxml.solvers._glm.optimality import check_optimality, last_step
 from jaxml.solvers._glm.passes import Checks, Models, Passes, SlopeSums
 from jaxml.solvers._glm.pooled import Spectrum
 from jaxml.solvers._glm.problem import FitResults, Problems
-from jaxml.solvers._glm.quasi_newton import Iterates
 from jaxml.solvers._glm.shared_design import SharedDesign
+from jaxml.solvers._quasi_newton import Iterates
 
 # By then the single route, with its own Hessians, would be as quick.
 _MAX_PASSES = 60

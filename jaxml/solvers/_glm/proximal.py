@@ -11,8 +11,8 @@ from jaxml.solvers._glm import quadratic
 from jaxml.solvers._glm.optimality import STRICTNESS, check_optimality
 from jaxml.solvers._glm.passes import Models, Passes
 from jaxml.solvers._glm.quadratic import Quadratic
-from jaxml.solvers._glm.quasi_newton import Iterates
 from jaxml.solvers._glm.ties import least_norm
+from jaxml.solvers._quasi_newton import Iterates
 
 # From this many coefficients, a step is mostly factorisations, and the single route soon pays.
 _MANY = 150

@@ -30,6 +30,7 @@ from jaxml.families._family import Family, inherited
 from jaxml.solvers import default_solver
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.problem import FitResults, Problems
+from jaxml.solvers._lockstep import Lockstep
 
 _REACH = 2.0 ** np.arange(-3, 11)
 _PROBES = np.concatenate([-_REACH, [0], _REACH])
@@ -95,9 +96,12 @@ class Rescaled(Exact):
     portable = False
 
     def solve(self, work: Work) -> Solution:
+        model = work.models.stacked.linear
+        if model.family.outputs > 1:  # Outputs have different units, and seldom a convex loss.
+            return _one_by_one(work) if model.penalty.smooth else Exact().solve(work)
         units, convex = host(_survey(to_device(work)))
         engine = _InNaturalUnits(units)
-        if not work.models.stacked.linear.penalty.smooth:
+        if not model.penalty.smooth:
             solution = engine.solve(work)
             status = namespace(solution, convex).where(convex, solution.status, int(Status.STALLED))
             return dataclasses.replace(solution, status=status)
@@ -146,7 +150,8 @@ def _survey(work: Work) -> tuple[Units, Array]:
 
 
 def _one_by_one(work: Work) -> Solution:
-    solver = default_solver(work.data.x.shape[1] + 1)
+    size = (work.data.x.shape[1] + 1) * work.models.stacked.family.outputs
+    solver = Lockstep(default_solver(size))  # type: ignore[arg-type]
     models = Batch(dataclasses.replace(work.models.stacked, solver=solver), work.models.size)
     solution = host(solver.solve(dataclasses.replace(work, models=models)))
     return Solution(solution.params, solution.status, solution.steps, None)
@@ -158,6 +163,9 @@ def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficie
     share, scaling = data.weight / data.weight.sum(), data.x.moments(data.weight, intercept)
     rows = Rows.standardized(data.masked(), scaling)
     y, offset = rows.y, rows.offset
+    level = intercept * family.start(y, share, offset)
+    if family.shape:
+        return Coefficients(jnp.zeros((data.x.shape[1], *family.shape), level.dtype), level)
 
     def times(slopes: Array) -> Array:
         return rows.times(prepend_intercept(0, slopes))
@@ -170,7 +178,6 @@ def first_coefficients(family: Family, data: Data, intercept: bool) -> Coefficie
     unit = jnp.abs(target - mean).max()
     moments = sums((target - mean) / unit)
     slopes = unit * cg(lambda v: sums(times(v)), moments, maxiter=100)[0]
-    level = intercept * family.start(y, share, offset)
     line, constant = (times(slopes) + mean)[None], level[None]
     of_line, of_constant = (total_loss(family, z + offset, y, share) for z in (line, constant))
     better = of_line < of_constant

@@ -147,7 +147,7 @@ def _factorising(
         objective, curvature = train.objective(model), xp.ones_like(train.total)
         family, rows = objective.family, objective.rows
         if not family.least_squares:
-            curvature = hessians.first_curvature(objective).mean()
+            curvature = xp.abs(hessians.first_curvature(objective)).mean()
             curvature = xp.where(train.is_settled(model), 1, curvature)
         penalty = train.penalty(model, curvature)
         ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)

@@ -121,8 +121,7 @@ def _are_alike(sample: Array, whole: Array) -> bool:
     """Whether two Gram matrices, for a unit of weight, agree to a factor of 2 in all directions."""
     whole = whole / whole[0, 0]
     jitter = np.diag(1e-4 * whole.diagonal() + (whole.diagonal() == 0))
-    margins = 2 * sample - whole + jitter, 2 * whole - sample + jitter
-    return all(map(linalg.is_positive_definite, margins))
+    return linalg.are_within(sample + jitter, whole + jitter, 2)
 
 
 def _along_path(
