@@ -113,11 +113,13 @@ class LinearObjective(NamedTuple):
         return LinearObjective(family, rows, penalty, free, ones, scaling)
 
     @staticmethod
-    def in_user_units(model: PenalizedLoss, data: Data) -> "LinearObjective":
+    def in_user_units(
+        model: PenalizedLoss, data: Data, scaling: Scaling | None = None
+    ) -> "LinearObjective":
         """On the user's own columns, so that it has a value at any parameters."""
         rows, d = Rows.of(Standardized(data.x, None, None), data), data.x.shape[1]
         ones = np.ones((1, 1, 1 + d), data.weight.dtype)
-        penalty = ScaledPenalty.of(model, model.units(data))
+        penalty = ScaledPenalty.of(model, model.units(data, scaling))
         return LinearObjective(model.family_on(rows.y, rows.weight), rows, penalty, ones > 0, ones)
 
     @property

@@ -58,10 +58,10 @@ class PenalizedLoss:
             return scaling
         return dataclasses.replace(scaling, varies=scaling.varies | (self.tied(d) & ~scaling.held))
 
-    def units(self, data: Data) -> Array:
+    def units(self, data: Data, scaling: Scaling | None = None) -> Array:
         """The penalised size of each of the user's coefficients at 1, shape `(1, d)`."""
         if self.standardize:
-            return self.scaling(data).unit(True)[None]
+            return (scaling or self.scaling(data)).unit(True)[None]
         return np.ones((1, data.x.shape[1]), data.weight.dtype)
 
     def tied(self, d: int) -> Array:

@@ -25,7 +25,7 @@ from jaxml._math.special import with_slope_of
 from jaxml._programs import jit
 from jaxml._runtime import devices, placement
 from jaxml._runtime.failures import map_traced_floats, replaced, undefined_unless
-from jaxml._runtime.keys import checked_key
+from jaxml._runtime.keys import random_bits
 from jaxml._runtime.precision import can_widen, precision_for, to_device
 from jaxml._runtime.rounding import is_out_of_range
 from jaxml._runtime.trees import host, is_float, take
@@ -87,12 +87,7 @@ def seed_keys(key: Any, seeds: int, batches: Sequence[CandidateBatch]) -> Any:
             "key is missing, and this fit is random: its init uses the key, or it draws "
             "minibatches. Pass key=jax.random.key(0)."
         )
-    return host(_seed_keys(checked_key(key), np.arange(seeds, dtype=np.uint32)))
-
-
-@jit
-def _seed_keys(key: jax.Array, seeds: jax.Array) -> jax.Array:
-    return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (2,), "uint32"))(seeds)
+    return random_bits(key, range(seeds), 2)
 
 
 def placed(batch: CandidateBatch, folds: Folds) -> Data:

@@ -152,10 +152,12 @@ def _scores(
         params = jax.tree.map(lambda a: replaced(ok, a, 0.0) if is_float(a) else a, params)
     part = {"status": host(solution.status)}
     models = Batch(work.models.stacked.for_scoring(), work.models.size)
-    coupled = models[0].couples_scores
+    coupled, data = models[0].couples_scores, work.data
+    if _training.stays_on_host(batch._replace(models=models), folds):
+        models, data, params = host((models, batch.data, params))
     for side, rows in plan.sides(folds).items():
         predicting = "predictions" in plan.keep and side == "test"
-        scored = Work(models, work.data.weighted(weight), rows, work.keys)
+        scored = Work(models, data.weighted(weight), rows, work.keys)
         if plan.score_empty_folds and side == "test":
             scored, part["evaluated"] = _with_empty_folds(scored, params)
         every_row = plan.influence if is_traced(weight) else predicting and not weight.all()

@@ -4,18 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import numbered
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order, row_labels
-from jaxml._math import threefry
 from jaxml._math.arrays import Array, namespace
-from jaxml._programs import jit
-from jaxml._runtime.keys import KIND, checked_key
-from jaxml._runtime.trees import host
+from jaxml._runtime.keys import random_bits
 from jaxml.selection._strata import read_strata
 
 # Its multiples, less their whole parts, spread evenly over the unit interval.
@@ -78,16 +74,7 @@ def draws(key: jax.Array | None, repeats: int, n: int, salt: int) -> Any:
     """
     if key is None:
         return np.arange(n)[None]
-    if is_traced(checked_key(key)) or jax.random.key_impl(key) != KIND:
-        return host(_bits(key, np.uint32(salt), (repeats, int(n))))
-    with jax.core.eval_context():
-        data = np.asarray(jax.random.key_data(key))
-    return threefry.bits(data, salt, repeats * int(n)).reshape(repeats, -1)
-
-
-@jit(static="shape")
-def _bits(key: jax.Array, salt: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    return jax.random.bits(jax.random.fold_in(key, salt), shape, jnp.uint32)
+    return random_bits(key, [salt], repeats * int(n)).reshape(repeats, -1)
 
 
 def _by_row(draw: Any, strata: Any, k: int, turned: Any) -> Any:

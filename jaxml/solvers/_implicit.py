@@ -91,8 +91,9 @@ def _dense_symmetric(singular: Flag, product: Product, vector: jax.Array) -> jax
         finer, other = products[:, :size], products[:, size:] / 1.3
         noise = jnp.abs(jnp.diag(finer - other))
         curved = clear | (~jnp.asarray(singular) & (jnp.abs(jnp.diag(finer)) > _FLAT + 30 * noise))
-        finer = jnp.where(jnp.outer(curved, curved), finer, 0)
-        return jnp.linalg.pinv(finer, rtol=_FLAT / 10, hermitian=True) @ along
+        values, axes = jnp.linalg.eigh(jnp.where(jnp.outer(curved, curved), finer, 0))
+        kept = jnp.abs(values) > _FLAT / 10 * jnp.abs(values).max()
+        return axes @ jnp.where(kept, along @ axes / values, 0)
 
     doubtful = (sizes < eps**0.5 * largest).sum() > (diagonal == 0).sum()
     solution = jax.lax.cond(doubtful, measured_again, lambda: clear * jnp.sign(values) * along)

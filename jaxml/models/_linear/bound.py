@@ -23,6 +23,7 @@ from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Batch, frozen, static, take
 from jaxml.families import Family
 from jaxml.families._weighted import ClassWeighted
+from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import first_coefficients
 
 
@@ -121,8 +122,8 @@ class BoundLinear(Bound):
         return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses
 
     def for_scoring(self) -> "BoundLinear":
-        family = self.family
-        return self.having(family=family.family) if isinstance(family, ClassWeighted) else self
+        family, model = self.family, dataclasses.replace(self, solver=Exact())
+        return model.having(family=family.family) if isinstance(family, ClassWeighted) else model
 
     @exact_matmul
     def objectives(

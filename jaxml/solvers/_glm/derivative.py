@@ -1,7 +1,10 @@
 """Makes exact solutions of generalised linear models differentiable."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Work
@@ -24,24 +27,49 @@ from jaxml.solvers._implicit import at_optimum
 
 
 @jit
-@exact_matmul
 def attach(work: Work, optima: Coefficients, statuses: Array) -> Coefficients:
     """The `optima`, shape `(models, folds)`, as functions of `work`."""
+    return _attached(work, optima, statuses)
+
+
+@jax.custom_jvp
+def _attached(work: Work, optima: Coefficients, statuses: Array) -> Coefficients:
+    """As a rule, the derivative is traced only in a program that takes it."""
+    return optima
+
+
+@functools.partial(_attached.defjvp, symbolic_zeros=True)
+def _slopes(
+    primals: tuple[Work, Coefficients, Array], tangents: tuple[Work, ...]
+) -> tuple[Coefficients, Coefficients]:
+    (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents[0])
+    moving = {i: change for i, change in enumerate(changes) if type(change) is not SymbolicZero}
+
+    def optima(values: dict[int, Array]) -> Coefficients:
+        work = structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves))
+        return _followed(work, *primals[1:])
+
+    return jax.jvp(optima, ({i: leaves[i] for i in moving},), (moving,))
+
+
+@jit
+@exact_matmul
+def _followed(work: Work, optima: Coefficients, statuses: Array) -> Coefficients:
     shape = work.shape[:2]
 
     @jax.checkpoint
     def one(index: Array) -> Coefficients:
         place = jnp.unravel_index(index, shape)
         bound, data, status = work.models[place[0]], work.training(place[1]), statuses[place]
-        model, family, fixed = bound.linear, bound.family, jax.lax.stop_gradient(data)
+        model, family = bound.linear, bound.family
         params = jax.tree.map(lambda a: jnp.where(usable(status), a[place], 0), optima)
-        scaling = jax.lax.stop_gradient(model.scaling(fixed))
-        data = bound.revealing(params, data, work.absent)
         if work.absent is not None:  # A row that makes a constant column vary adds a coefficient.
-            same = _adds_no_term(fixed.x, scaling)
+            same = _adds_no_term(*jax.lax.stop_gradient((data.x, model.scaling(data))))
+            data = bound.revealing(params, data, work.absent)
             data = data.revealing(work.absent, data.revealed & same)
-        data = data.masked()
-        objective = LinearObjective.in_user_units(model, data)
+        moments = model.scaling(data := data.masked())
+        scaling = jax.lax.stop_gradient(moments)
+        objective = LinearObjective.in_user_units(model, data, moments)
         params, held = _on_kinks(objective.penalty, params)
         live = jnp.isfinite(params.intercept).reshape(-1, 1)
         free = prepend_intercept(model.intercept, ~held.T & scaling.varies[None]) & live
@@ -64,7 +92,9 @@ def attach(work: Work, optima: Coefficients, statuses: Array) -> Coefficients:
         best = moved(at_optimum(lambda step: objective.value(theta(step)), zero, collinear))
         if not data.x.can_be_dense:
             return jax.tree.map(lambda a: undefined_unless(~collinear, a), best)
-        return jax.lax.cond(collinear, _least_norm, lambda best, *_: best, best, model, data)
+        return jax.lax.cond(
+            collinear, _least_norm, lambda best, *_: best, best, model, data, moments
+        )
 
     params = jax.lax.map(one, jnp.arange(shape[0] * shape[1]))
     penalty, zeros = work.models[0].linear.penalty, jnp.zeros((work.data.x.shape[1], 1, 1))
@@ -108,12 +138,13 @@ def _on_kinks(scaled: ScaledPenalty, params: Coefficients) -> tuple[Coefficients
     return params._replace(coef=tied.reshape(params.coef.shape)), held
 
 
-def _least_norm(params: Coefficients, model: PenalizedLoss, data: Data) -> Coefficients:
+def _least_norm(
+    params: Coefficients, model: PenalizedLoss, data: Data, scaling: Scaling
+) -> Coefficients:
     """Projects an optimum onto that of least norm, whose place depends on the columns' scales.
 
     The optimum is there already, so this changes its derivatives alone.
     """
-    scaling = model.scaling(data)
     columns, metric = scaling.columns(data.x.dense()), scaling.metric(model.standardize)
     varies = scaling.varies[:, None] & scaling.varies[None]
     penalty = ScaledPenalty.standardized(model, scaling).matrix()[1:, 1:]

@@ -41,6 +41,9 @@ SingleRoute = Callable[[Problems, Array, Array], FitResults]
 
 # Below this many multiplications for its Hessian, a lone fit may as well take the accurate route.
 SMALL = 1e7
+# A program holds every route that its data might take. With this many multiplications in all its
+# Hessians, the accurate one takes some hundredths of a second, and any other seconds to compile.
+_BRIEF = 3e7
 # Threads gain nothing on a design with fewer numbers than this.
 _WORTH_A_THREAD = 50_000
 # BLAS's threads gain nothing on a Hessian of fewer multiplications.
@@ -61,7 +64,7 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
         return leave_one_out.solve
     outputs, p = 1 if family.least_squares else family.outputs, d + 1
-    if models * len(folds) == 1 and n * (outputs * p) ** 2 <= SMALL:
+    if (models * len(folds) == 1 and n * (outputs * p) ** 2 <= SMALL) or _is_brief(problems):
         return None
     if d > n or (p > LARGEST_HESSIAN and not smooth) or not single.is_factorable(problems.design):
         return None
@@ -73,6 +76,15 @@ def shared_route(problems: Problems) -> SharedRoute | None:
     shares_start = len(folds) > 1 and outputs == 1 and d < LARGEST_HESSIAN
     suits = smooth or (shares_start and repays_a_hessian(problems.design))
     return lockstep.solve if suits and lockstep.suits(problems) else None
+
+
+def _is_brief(problems: Problems) -> bool:
+    """Whether traced fits run so briefly that the accurate route alone is worth compiling."""
+    (n, d), model = problems.design.shape, problems.models.stacked
+    size = (d + 1) * (1 if model.family.least_squares else model.family.outputs)
+    return problems.models.size * len(problems.folds) * n * size**2 <= _BRIEF and is_traced(
+        problems
+    )
 
 
 def _is_iterative(problems: Problems) -> bool:
@@ -124,7 +136,7 @@ def solve_rejected(problems: Problems, fits: FitResults, rejected: Array) -> Fit
         return _replaced(fits, route, problems, rejected)
     if model.penalty.smooth:
         tall = design.shape[1] <= design.shape[0] or not design.can_be_dense
-        if (problems.confined and tall) or _is_iterative(problems):
+        if ((problems.confined and tall) or _is_iterative(problems)) and not _is_brief(problems):
             fits = _replaced(fits, single.solve_ridge, problems, rejected)
             rejected = rejected & ~usable(fits.status)
         return _replaced(fits, single.solve_qr, problems, rejected)

@@ -152,7 +152,8 @@ def _factorising(
         penalty = train.penalty(model, curvature)
         ridge = xp.where(penalised, penalty.ridge[0, 0, 1:], 0)
         basis = basis_for(ridge, kept, penalty.blocks.dense())
-        last = whitened.minimize(family, rows.scaled(1 / curvature), basis, ~(ridge > 0).any())
+        unpenalised = False if problems.confined else ~(ridge > 0).any()
+        last = whitened.minimize(family, rows.scaled(1 / curvature), basis, unpenalised)
         theta = last.theta[0] @ basis.to_theta.T
         if family.least_squares and refines:
             ill = xp.abs(basis.to_theta).max() > 100

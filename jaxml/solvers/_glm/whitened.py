@@ -72,7 +72,8 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
         axes, first = state.axes, state.restarts == 0
         turned_rows, ridge = cond(first, lambda: (rows, basis.ridge), lambda: along(axes))
         objective = objective_in(turned_rows, ridge)
-        last = _newton(objective, state.last.theta, xp.where(unpenalised & first, tie, np.nan))
+        proving = None if unpenalised is False else xp.where(unpenalised & first, tie, np.nan)
+        last = _newton(objective, state.last.theta, proving)
         curvature = Curvature.at(family, objective.rows, last.z)
         ended = last.status == int(Status.NO_OPTIMUM)
 
@@ -80,7 +81,7 @@ def minimize(family: Family, rows: Rows, basis: Basis, unpenalised: Flag) -> Sta
             hessian = _hessian(objective, curvature)
             return separation.is_separated(objective, last.theta, hessian, tie)
 
-        if searched:
+        if searched and unpenalised is not False:
             ended = cond(unpenalised & first & ~ended, is_separated, lambda: ended)
         status = xp.where(ended, np.int32(Status.NO_OPTIMUM), last.status)
         last = last._replace(status=status, steps=last.steps + state.last.steps)
