@@ -191,8 +191,8 @@ class Batch(Generic[T]):
 
 
 def room_for(count: int) -> int:
-    """One of a few sizes of batch, so that a grid that grows seldom compiles again."""
-    return count if count <= 2 else count + -count % max(4, 2 ** (count.bit_length() - 2))
+    """A size of batch, so that a grid that grows seldom compiles again. Round ones fill theirs."""
+    return count if count <= 2 else count + -count % (5 << ((count - 1) // 25).bit_length())
 
 
 def _member(index: jax.Array, leaf: Any) -> Any:

@@ -225,10 +225,10 @@ def test_a_grid_of_numbers_is_traced_a_few_times_and_nothing_goes_stale(compilat
         )
         return len(traces)
 
-    few = scores(np.geomspace(0.1, 100, 5))
+    few = scores(np.geomspace(0.1, 100, 7))
     compilations.clear()
     state["factor"] = 7.0
-    assert scores(np.geomspace(0.1, 100, 6)) == few
+    assert scores(np.geomspace(0.1, 100, 9)) == few
     assert compilations == []
     assert scores(np.geomspace(0.1, 100, 40)) == few
 
