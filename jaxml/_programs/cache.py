@@ -28,9 +28,9 @@ MOST_OPERATIONS = 60_000
 # What a program holds however little it does, in operations.
 _OVERHEAD = 150
 
-# LLVM's further passes take up to a third of the time to compile, and programs run no faster.
+# At LLVM's levels 1 and 3, the derivatives of a long likelihood can take three times as long.
 _LEVEL = "xla_backend_optimization_level"
-_CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 1}
+_CPU_OPTIONS = None if _LEVEL in os.environ.get("XLA_FLAGS", "") else {_LEVEL: 2}
 # Autotuning is nearly all of a small program's time to compile, and short sums gain nothing by it.
 _SMALL_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 

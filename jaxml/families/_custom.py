@@ -112,10 +112,10 @@ class Custom(Family):
 
     def start(self, y: Array, weight: Array, offset: Array) -> Array:
         """Takes each output in turn to its best level, on a sample of many rows."""
-        if len(weight) > _SAMPLE:
-            places = (np.arange(_SAMPLE, dtype=weight.dtype) + 0.5) / _SAMPLE
+        if len(weight) > (size := _SAMPLE // min(self.outputs, 2) ** 2):
+            places = (np.arange(size, dtype=weight.dtype) + 0.5) / size
             index = jnp.searchsorted(running := jnp.cumsum(weight), places * running[-1])
-            y, offset, weight = y[:, index], offset[:, index], jnp.full_like(places, 1 / _SAMPLE)
+            y, offset, weight = y[:, index], offset[:, index], jnp.full_like(places, 1 / size)
 
         def advance(levels: jax.Array, unit: Array) -> tuple[jax.Array, None]:
             others = (levels * (1 - unit))[:, None] + offset
@@ -125,7 +125,7 @@ class Custom(Family):
         return jax.lax.scan(advance, jnp.zeros(self.outputs, y.dtype), units)[0]
 
     def _best_level(self, unit: Array, offset: Array, y: Array, weight: Array) -> Array:
-        """Scans every order of magnitude and the mean of `y`, then bisects beside the best."""
+        """Scans each order of magnitude and the mean of `y`, and for one output bisects beside the best."""
 
         def total(level: Array) -> Array:
             return total_loss(self, level * unit + offset, y, weight)
@@ -138,6 +138,10 @@ class Custom(Family):
         levels = jnp.sort(jnp.append(_LEVELS.astype(y.dtype), mean))
         values = jax.lax.map(total, levels)
         best = jnp.argmin(values)
+        # If the loss falls all the way to one end, a solver must be left to find that out.
+        inside = values[best] < jnp.minimum(values[0], values[-1])
+        if self.shape:
+            return jnp.where(inside, levels[best], 0)
         beside = levels[jnp.clip(jnp.where(rising(levels[best]) > 0, best - 1, best + 1), 0)]
 
         def halve(_: Any, ends: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -148,8 +152,7 @@ class Custom(Family):
 
         level = jax.lax.fori_loop(0, 50, halve, (levels[best], beside))[0]
         level = jnp.where(total(level) <= values[best], level, levels[best])
-        # If the loss falls all the way to one end, a solver must be left to find that out.
-        return jnp.where(values[best] < jnp.minimum(values[0], values[-1]), level, 0)
+        return jnp.where(inside, level, 0)
 
     def bind(self, inputs: Inputs, classes: Classes | None, stage: Stager) -> Targets:
         if self.kind == "logit" and has_one_column(inputs):
