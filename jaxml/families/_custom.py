@@ -125,7 +125,7 @@ class Custom(Family):
         return jax.lax.scan(advance, jnp.zeros(self.outputs, y.dtype), units)[0]
 
     def _best_level(self, unit: Array, offset: Array, y: Array, weight: Array) -> Array:
-        """Scans each order of magnitude and the mean of `y`, and for one output bisects beside the best."""
+        """Scans each order of magnitude and the mean of `y`. One output's best is then refined."""
 
         def total(level: Array) -> Array:
             return total_loss(self, level * unit + offset, y, weight)
