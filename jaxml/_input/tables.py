@@ -225,7 +225,7 @@ def _require_numbers(name: str, table: nw.DataFrame) -> None:
         (column, fault), *rest = found.items()
         hint = separator_hint((column,), table.get_column(column)[:_SAMPLED].to_list())
         more = f" The same goes for {[c for c, _ in rest]!r:.200}." * bool(rest)
-        more += " Only linear models and models.mlp encode categories." * (name == "x")
+        more += " Only linear models, networks and custom models encode them." * (name == "x")
         raise ValueError(
             f"{name} (column {column!r}) holds {fault}, not numbers. Drop the column, or encode it "
             "with pandas.get_dummies, Polars' to_dummies or formulaic.model_matrix. If it is meant "

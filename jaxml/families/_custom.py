@@ -115,7 +115,11 @@ class Custom(Family):
         if len(weight) > (size := _SAMPLE // min(self.outputs, 2) ** 2):
             places = (np.arange(size, dtype=weight.dtype) + 0.5) / size
             index = jnp.searchsorted(running := jnp.cumsum(weight), places * running[-1])
-            y, offset, weight = y[:, index], offset[:, index], jnp.full_like(places, 1 / size)
+            # The extreme rows have next to no weight, but keep the level in the loss's domain.
+            ends = jnp.where(weight[None] > 0, jnp.vstack([y, -y, offset, -offset]), -np.inf)
+            index = jnp.append(index, ends.argmax(axis=1))
+            weight = np.r_[np.full(size, 1 / size), np.full(len(ends), size**-3)].astype(y.dtype)
+            y, offset = y[:, index], offset[:, index]
 
         def advance(levels: jax.Array, unit: Array) -> tuple[jax.Array, None]:
             others = (levels * (1 - unit))[:, None] + offset

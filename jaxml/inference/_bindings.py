@@ -16,7 +16,7 @@ from jaxml._math.arrays import Array
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
-from jaxml.families._custom import NOISES
+from jaxml.families._custom import NOISES, Custom
 from jaxml.families._weighted import ClassWeighted
 from jaxml.inference._custom_density import CustomDensity
 from jaxml.inference._density import Density, Likelihood
@@ -53,7 +53,7 @@ def _likelihood(model: BoundLinear | BoundCustom, data: Data, weight_kind: str) 
     if isinstance(model, BoundLinear):
         family = model.family
         scale_shape = family.shape if family.noise == "normal" else ()
-        precisions = not family.couples_rows
+        precisions = not (family.couples_rows or (isinstance(family, Custom) and family.shape))
         return Likelihood(family.noise, weight_kind, family.loss_factor, scale_shape, 1, precisions)
     output = model.functions.predict.shape
     if model.meaning == "squares":

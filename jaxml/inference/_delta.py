@@ -27,6 +27,8 @@ from jaxml.families._ordinal import Cumulative, Thresholds
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._inverse import NullSpace, square_root
+from jaxml.models._custom.staged import CustomPredictor
+from jaxml.models._custom.tables import Reader
 from jaxml.models._linear.predictor import LinearPredictor
 
 
@@ -170,10 +172,13 @@ def delta(fit: Fit, inputs: Inputs, estimates: Estimates, critical: Array, eps: 
     """The errors of the predictions for `inputs`, and intervals of `critical` errors each way."""
     predictor, params = fit.predictor, inputs.precision.cast(fit.solution.params)
     if not isinstance(predictor, LinearPredictor):
+        assert isinstance(predictor, CustomPredictor)
+        inputs = dataclasses.replace((predictor.reader or Reader(None)).read(inputs), levels=())
+        of_numbers = dataclasses.replace(predictor, reader=None)
 
         def predict(params: Parts, x: Any, offset: Array | None) -> Array:
             traced = dataclasses.replace(inputs.isolated(x=x), offset=offset)
-            return predictor.predict(params, traced)
+            return of_numbers.predict(params, traced)
 
         arrays = params, inputs.x, inputs.offset
         custom = _CustomRows(stage(predict, *arrays), *arrays)

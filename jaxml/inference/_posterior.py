@@ -355,10 +355,13 @@ def log_posterior(
             init = predictor.unpack(host(_start(to_device(bound.functions.start))))
         weight = None if weight is None else inputs.all_weight
         encoded = isinstance(predictor, LinearPredictor) and (is_raw(x) or predictor.features.steps)
+        kept = predictor.model  # type: ignore[attr-defined]
+        if getattr(kept, "reader", None) is not None:
+            encoded, kept = True, dataclasses.replace(kept, reader=None)
         x = bindings.data.x if encoded else read_tree("x", x)
         rows = x, y, weight, inputs.offset, inputs.labelled
     sampled = noise != "fixed" and (scale is None or callable(scale))
-    arguments = copied(_Arguments(predictor.model, rows, init, scale, weight_kind))  # type: ignore[attr-defined]
+    arguments = copied(_Arguments(kept, rows, init, scale, weight_kind))
     traced = tuple(filter(is_traced, jax.tree.leaves(arguments)))
     arguments = jax.tree.map(lambda a: _Traced(a.ndim) if is_traced(a) else a, arguments)
     return Posterior(Identical(arguments), sampled, traced)

@@ -1,16 +1,25 @@
 """The log-likelihood of a censored observation: that its value lies beyond the one seen."""
 
 import inspect
+import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import log_ndtr
+from jax.scipy.special import ndtr
 from jax.typing import ArrayLike
 
 from jaxml._input.arguments import matched
 from jaxml._input.domains import density_arguments, nan_unless
+from jaxml._math.special import erfcx
 from jaxml.likelihoods import _positive, _real
+
+
+def _beyond(z: jax.Array) -> jax.Array:
+    """For a standard normal. Far in the tail, `log_ndtr`'s derivatives lose all their digits."""
+    above, below = jnp.where(z > 0, z, 0), jnp.where(z > 0, 0, z)
+    tail = jnp.log(erfcx(above / math.sqrt(2)) / 2) - above**2 / 2
+    return jnp.where(z > 0, tail, jnp.log1p(-ndtr(below)))
 
 
 def _laplace(y: jax.Array, loc: jax.Array, scale: jax.Array) -> jax.Array:
@@ -20,13 +29,13 @@ def _laplace(y: jax.Array, loc: jax.Array, scale: jax.Array) -> jax.Array:
 
 # Each takes the family's own parameters. Those of `_POSITIVE` are given only a `y` above 0.
 _REAL: dict[Callable[..., jax.Array], Callable[..., jax.Array]] = {
-    _real.normal: lambda y, loc, scale: log_ndtr((loc - y) / scale),
+    _real.normal: lambda y, loc, scale: _beyond((y - loc) / scale),
     _real.laplace: _laplace,
 }
 _POSITIVE: dict[Callable[..., jax.Array], Callable[..., jax.Array]] = {
     _positive.exponential: lambda y, rate: -rate * y,
     _positive.weibull: lambda y, shape, scale: -jnp.exp(shape * (jnp.log(y) - jnp.log(scale))),
-    _positive.log_normal: lambda y, loc, scale: log_ndtr((loc - jnp.log(y)) / scale),
+    _positive.log_normal: lambda y, loc, scale: _beyond((jnp.log(y) - loc) / scale),
 }
 
 

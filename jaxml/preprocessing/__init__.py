@@ -1,6 +1,6 @@
 """Transformations of the features that learn from training rows only.
 
-A linear model or `models.mlp` takes any of these as `preprocess=`, or a list of them. It also takes
+A linear or custom model or a network takes any as `preprocess=`, or a list of them. It also takes
 a function of one row, and any scikit-learn transformer.
 """
 

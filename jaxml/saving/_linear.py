@@ -80,6 +80,8 @@ def read(node: Any, source: Reader, like: Any) -> tuple[LinearPredictor, Any]:
     if params.coef.shape[1:] != params.intercept.shape:
         raise ValueError(f"The parameters have shapes {jax.tree.map(np.shape, params)}.")
     require(family.kind == node["output"], "what its family's output means")
+    if isinstance(family, Custom) and family.shape:
+        require(family.names == source(node["targets"]), "the names of its outputs")
     weights, classes = source(node["class_weight"]), options["classes"]
     model = GLM(
         penalty=_read_penalty(node["penalties"], source, like),

@@ -13,7 +13,7 @@ from jaxml._core.display import Table, Tabular, entries, entry_names
 from jaxml._core.status import Status, usable, warn
 from jaxml._data.folds import Folds
 from jaxml._data.integers import check_integers
-from jaxml._data.read_inputs import read_features, read_inputs, read_tree
+from jaxml._data.read_inputs import read_features, read_inputs, read_tree, series_levels
 from jaxml._input import tables
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order
@@ -292,7 +292,8 @@ def _of_model(
         models = with_fresh_metrics(batch.models)
         work = Work(models, batch.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
         params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
-        new = read_inputs(precision, read_features(tables.with_columns(at, inputs.columns), "at"))
+        at = tables.with_columns(at, inputs.columns)
+        new = read_inputs(precision, read_features(at, "at"), levels=series_levels(at))
 
         def predict(params: Any, status: Any) -> Any:
             raw = jax.vmap(lambda params: predictor.predict(params, new))(to_device(params))

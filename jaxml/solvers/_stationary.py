@@ -18,6 +18,8 @@ _LOG_STEP, _PROBES = 3.0, 7
 _SAME_SLOPE = 1.25
 # The power of the rounding below which an objective has faded away. A squared residual's is 2.
 _FADED = 3.5
+# Where to probe for a tail: in Newton's steps, and in lengths of the way from the start.
+_ALONG_STEP, _ALONG_WAY = (0, -2.5, -4, -8, 30), (-1, 1e-3, 30)
 
 
 class Search(NamedTuple):
@@ -93,33 +95,46 @@ class Flat:
         return Solution(self.unravel(last.point), status, last.steps, last.value, last.history)
 
     def _verdict(self, last: Search) -> jax.Array:
-        """Corrects a status if the point is not finite, or lies on a tail that falls for ever.
-
-        On such a tail, Newton's step stays long however flat it gets, the slope ahead never turns
-        upward, and the slope behind grows far faster than a parabola's. If it falls towards 0, the
-        slopes underflow. Then its values have passed through sizes that rounding would not leave
-        at an optimum, and do not rise again far beyond the point, along the way that led there.
-        """
-        point, step, status, history = last.point, last.newton, last.status, last.history
+        """Corrects a status if the point is not finite, or lies on a tail that falls for ever."""
+        point, step = last.point, last.newton
         step = jnp.where(jnp.abs(step) > 1e-3 * jnp.abs(point), step, 0)
         if self.constrained.any():
             step = jnp.where(self._at_bound(point, step), 0, step)
-
         way = jnp.where(self.constrained, 0, point - self.start)
 
-        def slope(probe: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            direction = jnp.where(probe[1], way, step)
-            return jax.jvp(self, (point + probe[0] * direction,), (direction,))
+        def probe(item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            direction = jnp.where(item[1], way, step)
+            return jax.jvp(self, (point + item[0] * direction,), (direction,))
 
-        probes = np.array([0, -2.5, 30, -1, 30], point.dtype), np.arange(5) > 2
-        (value, _, _, before, beyond), (here, behind, ahead, _, _) = jax.lax.map(slope, probes)
-        endless = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
-        faded = ((history > 0) & (history < self.eps**_FADED * history[0])).any() & (value >= 0)
-        endless |= faded & (beyond <= value) & (value < self.eps * before)
-        endless |= self.unbounded_at_edge(point, last.hidden_gain, status)
-        status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), status)
-        finite = jnp.isfinite(value) & jnp.isfinite(point).all()
+        count, lengths = len(_ALONG_STEP), np.array(_ALONG_STEP + _ALONG_WAY, point.dtype)
+        values, slopes = jax.lax.map(probe, (lengths, np.arange(len(lengths)) >= count))
+        endless = self._is_on_tail(values[:count], slopes[:count])
+        endless |= self._has_faded(values[0], values[count:], last.history)
+        endless |= self.unbounded_at_edge(point, last.hidden_gain, last.status)
+        status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), last.status)
+        finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))
+
+    def _is_on_tail(self, values: jax.Array, slopes: jax.Array) -> jax.Array:
+        """On a tail, Newton's step stays long, and each one back multiplies the rise by about e.
+
+        Ahead, the objective never turns upward. Where rounding hides the slopes, values show this.
+        """
+        (here, behind, _, _, ahead), (_, _, near, far, beyond) = slopes, values - values[0]
+        by_slopes = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
+        visible = near > 4 * self.eps * jnp.abs(values[0])
+        return by_slopes | (visible & (far > 30 * near) & (beyond < near / 2))
+
+    def _has_faded(self, value: jax.Array, values: jax.Array, history: jax.Array) -> jax.Array:
+        """Whether the objective fell towards 0 until its slopes underflowed, and stays down.
+
+        One that reaches 0, as a hinge does, drops there from a size that is far from underflow.
+        """
+        before, just_beyond, beyond = values
+        least = jnp.min(history, where=history > 0, initial=np.inf)
+        reaches = (just_beyond == 0) & (least > float(jnp.finfo(value.dtype).tiny) ** 0.9)
+        faded = (least < self.eps**_FADED * history[0]) & (value >= 0) & ~reaches
+        return faded & (beyond <= value) & (value < self.eps * before)
 
     def unbounded_at_edge(
         self, point: jax.Array, hidden_gain: jax.Array, status: jax.Array

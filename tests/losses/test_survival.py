@@ -35,3 +35,10 @@ def test_log_survival_refuses_bad_input():
         likelihoods.log_survival(likelihoods.poisson, 1.0, 0.0)
     with pytest.raises(ValueError, match="scale"):
         likelihoods.log_survival(likelihoods.weibull, 1.0, 1.0, -1.0)
+
+
+def test_a_normals_tail_keeps_its_derivatives_in_float32():
+    slope = jax.grad(lambda y: likelihoods.log_survival(likelihoods.normal, y, 0.0, 1.0))
+    for y in (30.0, 1000.0, 5000.0):
+        assert_allclose(slope(y), -y - 1 / y, 1e-5)
+        assert_allclose(jax.grad(slope)(y), -1, 2e-3)

@@ -1,5 +1,6 @@
 """Custom models on tables, and on series of labels."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -93,3 +94,40 @@ def test_a_series_of_labels_arrives_as_its_code(job, order, tmp_path):
 def test_a_gap_in_a_series_of_labels_is_an_error():
     with pytest.raises(ValueError, match="missing"):
         jm.fit(GROUP_MEANS, {"job": TABLE.job.mask(FOLDS == 0)}, Y)
+
+
+def test_levels_that_are_numbers_are_matched_by_value():
+    fit = jm.fit(GROUP_MEANS, {"job": pd.Series(FOLDS + 1, dtype="category")}, 10.0 * FOLDS)
+    assert_allclose(jm.predict(fit, {"job": np.array([3, 1])}), [20, 0], atol=1e-9)
+
+
+def test_inference_and_resampling_read_labels_as_the_fit_did():
+    x, new = {"job": TABLE.job}, {"job": ["c", "b"]}
+    fit = jm.fit(GROUP_MEANS, x, Y)
+    errors, expected = jm.laplace(fit, x, Y), fit.params[[2, 1]]
+    assert_allclose(errors.predict(new).se, errors.se[[2, 1]], 1e-7)
+    resampled = jm.bias_variance(GROUP_MEANS, (x, Y), at=new, key=jax.random.key(0), repeats=4)
+    assert_allclose(resampled.truth, expected, 1e-7)
+    posterior = jm.log_posterior(GROUP_MEANS, x, Y, scale=1.0)
+    with jax.enable_x64(True):
+        slope = jax.grad(posterior.logdensity)(posterior.unconstrain(fit.params))
+    assert_allclose(jax.tree.leaves(slope)[0], 0, atol=1e-6)
+
+
+def test_a_posterior_and_errors_of_predictions_from_a_table():
+    steps = [preprocessing.impute("mean"), preprocessing.formula("age + job")]
+    own, linear = (jm.fit(m, GAPS, Y) for m in (regression(steps), models.linear(preprocess=steps)))
+    errors = [jm.laplace(fit, GAPS, Y).predict(GAPS[:8]).se for fit in (own, linear)]
+    assert_allclose(*errors, 1e-6)
+    posterior = jm.log_posterior(regression(steps), GAPS, Y, scale=1.0)
+    with jax.enable_x64(True):
+        slope = jax.grad(posterior.logdensity)(posterior.unconstrain(own.params))
+    assert_allclose(np.hstack(jax.tree.leaves(slope)), 0, atol=1e-6)
+
+
+def test_a_folds_fit_warns_of_a_level_that_it_never_saw():
+    table = TABLE.assign(job=["z", *TABLE.job[1:]])
+    fits = jm.cross_validate(regression(), table, Y, FOLDS, keep="fits").fits
+    jm.predict(fits[1], table[:1])
+    with pytest.warns(jm.FitWarning, match="z"):
+        jm.predict(fits[0], table[:1])

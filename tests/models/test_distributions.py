@@ -22,6 +22,8 @@ FAMILIES = {
     "student_t": (lambda df, loc, scale: stats.t(df, loc, scale), [3, -50, 2]),
     "log_normal": (lambda loc, scale: stats.lognorm(scale, 0, np.exp(loc)), [1, 2]),
     "half_normal": (lambda scale: stats.halfnorm(0, scale), [3]),
+    "half_cauchy": (lambda scale: stats.halfcauchy(0, scale), [3]),
+    "weibull": (lambda scale, shape: stats.weibull_min(shape, 0, scale), [1e3, 0.6]),
     "exponential": (lambda rate: stats.expon(0, 1 / rate), [1e-6]),
     "gamma": (lambda rate, shape: stats.gamma(shape, 0, 1 / rate), [1e5, 0.4]),
     "beta": (stats.beta, [0.6, 40]),

@@ -264,3 +264,75 @@ def test_a_number_out_of_range_in_a_grid_is_an_error():
     x, y = counts(60)
     with pytest.raises(ValueError, match="scale"):
         jm.cross_validate(inflated, x, y, FOLDS[:60], grid={"scale": [1.0, 2.0, -0.5, 3.0, 4.0]})
+
+
+@pytest.mark.parametrize("also_used", [False, True])
+def test_a_function_that_asks_for_the_type_gets_a_float(also_used):
+    (x, y), values = counts(60), np.geomspace(0.1, 100, 6)
+
+    def model(v):
+        def predict(w, row):
+            return row @ w + (0 * v if also_used else 0)
+
+        prior = lambda w: -(v if isinstance(v, float) else 1.0) * (w @ w)  # noqa: E731
+        return models.custom(
+            lambda key: jnp.zeros(3), predict, losses.squared_error, log_prior=prior
+        )
+
+    cv = jm.cross_validate(model, x, y, FOLDS[:60], grid={"v": values})
+    assert_allclose(cv.scores["loss"], ridge_losses(x, y, FOLDS[:60], values), 1e-8)
+
+
+def test_close_numbers_keep_their_digits_in_float32():
+    (x, y), strengths = counts(60), np.arange(1, 7) * 10.0
+
+    def model(year):
+        return line(lambda w: -(year - 2020) * 1e6 * (w @ w), [])
+
+    cv = jm.cross_validate(
+        model, np.float32(x), y, FOLDS[:60], grid={"year": 2020 + strengths / 1e6}
+    )
+    assert_allclose(cv.scores["loss"], ridge_losses(x, y, FOLDS[:60], strengths), 1e-4)
+
+
+def test_a_start_from_a_sample_lies_in_the_losss_domain():
+    y = np.random.default_rng(0).pareto(2, 20_000)
+    family = families.custom(lambda z, y: z - y - 2 * jnp.log(z - y))
+    fit = jm.fit(models.glm(family), np.ones(len(y)), y)
+    assert_allclose(np.mean(2 / (fit.params.intercept - y)), 1, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_level_with_only_zeros_has_no_optimum(seed, dtype):
+    def hurdle(z, y):
+        count = likelihoods.poisson(y, z[0]) - jnp.log(-jnp.expm1(-jnp.exp(z[0])))
+        return jax.nn.softplus(z[1]) - jnp.where(y == 0, 0, z[1] + count)
+
+    x, y = counts(900, seed)
+    site = np.where((y == 0) & (np.arange(900) % 10 == 0), "c", np.array([*"ab"] * 450))
+    table = pd.DataFrame(x.astype(dtype), columns=[*"uvw"]).assign(site=site)
+    with pytest.warns(jm.FitWarning, match="no finite optimum"):
+        jm.fit(models.glm(families.custom(hurdle, outputs=2)), table, y)
+
+
+def test_the_outputs_names_place_an_offset_and_are_saved(tmp_path):
+    x, y = counts(300)
+    model, other = (
+        models.glm(families.custom(zero_inflated, outputs=names), l2=1.0)
+        for names in (["count", "zero"], ["zero", "count"])
+    )
+    fit = jm.fit(model, x, y, offset=pd.DataFrame({"zero": 0 * y, "count": 0 * y + 0.5}))
+    assert_allclose(
+        jm.fit(model, x, y).params.intercept - fit.params.intercept, [0.5, 0], atol=1e-6
+    )
+    jm.save(fit, tmp_path / "fit")
+    with pytest.raises(ValueError, match="names of its outputs"):
+        jm.load(tmp_path / "fit", like=other)
+
+
+def test_several_predictors_take_no_precision_weights():
+    (x, y), weight = counts(300), np.full(300, 100.0)
+    fit = jm.fit(models.glm(families.custom(location_scale, outputs=2)), x, y, weight=weight)
+    with pytest.raises(ValueError, match="its own spread"):
+        jm.laplace(fit, x, y, weight=weight, weight_kind="precision", scale=1)

@@ -68,4 +68,5 @@ def test_a_loss_that_underflows_to_0_has_no_optimum_but_one_that_reaches_0_has(s
     with pytest.warns(jm.FitWarning):
         assert status(lambda z, y: jnp.logaddexp(0, -y * z)) == jm.Status.NO_OPTIMUM
     assert status(lambda z, y: jnp.maximum(1 - y * z, 0) ** 2) == jm.Status.CONVERGED
+    assert status(lambda z, y: jnp.maximum(1 - y * z, 0) ** 4) == jm.Status.CONVERGED
     assert jm.minimize(lambda v: v**8, dtype(1), solver=solver).status != jm.Status.NO_OPTIMUM

@@ -83,6 +83,16 @@ def _gamma(y: jax.Array, share: jax.Array, known: Params) -> Params:
     return {"shape": shape, "rate": shape / mean}
 
 
+def _weibull(y: jax.Array, share: jax.Array, known: Params) -> Params:
+    mean, spread = _moments(jnp.log(y), share)
+    shape = known.get("shape", jnp.where(spread > 0, 1.28 / spread, 1))
+    return {"shape": shape, "scale": jnp.exp(mean + 0.577 / shape)}
+
+
+def _half_cauchy(y: jax.Array, share: jax.Array, known: Params) -> Params:
+    return {"scale": jnp.where((middle := _median(y, share)) > 0, middle, _mean(y, share))}
+
+
 def _dirichlet(y: jax.Array, share: jax.Array, known: Params) -> Params:
     mean, spread = _moments(y, share)
     total = jnp.sum(mean * (1 - mean)) / jnp.sum(spread**2) - 1
@@ -134,6 +144,16 @@ RECIPES = {
         lambda y, share, known: _normal(y, share, {"loc": jnp.zeros_like(y[0])}),
         True,
         domains.NONNEGATIVE,
+    ),
+    "half_cauchy": Recipe(
+        {"scale": _POSITIVE}, likelihoods.half_cauchy, _half_cauchy, False, domains.NONNEGATIVE
+    ),
+    "weibull": Recipe(
+        {"shape": _POSITIVE, "scale": _POSITIVE},
+        likelihoods.weibull,
+        _weibull,
+        False,
+        domains.POSITIVE,
     ),
     "exponential": Recipe(
         {"rate": _POSITIVE},

@@ -17,6 +17,7 @@ from jaxml._core.contracts import (
     RowWise,
     custom_loss_name,
 )
+from jaxml._data.designs import Dense
 from jaxml._data.inputs import Inputs
 from jaxml._data.integers import check_integers
 from jaxml._data.rows import Data
@@ -275,6 +276,15 @@ class CustomPredictor(Predictor):
 
     def unused(self, columns: tuple[Any, ...]) -> set[Any]:
         return self.features.unused(columns) if self.features else set()
+
+    def seen(self, data: Data) -> Any:
+        if not (self.features and self.features.encoding.levels):
+            return None
+        return self.features.seen(dataclasses.replace(data, x=Dense(data.x)))
+
+    def having_seen(self, seen: Any) -> "CustomPredictor":
+        assert self.features is not None
+        return self.reading(Reader(self.features.having_seen(seen)))
 
     @exact_matmul
     def predict(self, params: Parts, inputs: Inputs) -> jax.Array:

@@ -61,21 +61,25 @@ class Reader:
         return _with_dense(rows.design, inputs)
 
     def _recoded(self, inputs: Inputs) -> Any:
-        """Each label as the code that it had in the fit. Integers are taken for codes already."""
+        """Each label as its code in the fit. Numbers are codes, unless its levels were numbers."""
         known, given = dict(self.levels), dict(inputs.levels)
 
         def recode(path: jax.tree_util.KeyPath, codes: Any) -> Any:
-            if (name := "x" + jax.tree_util.keystr(path)) not in given:
-                return codes
+            name = "x" + jax.tree_util.keystr(path)
             places = {level: code for code, level in enumerate(known.get(name, ()))}
-            new = np.array([places.get(level, -1) for level in given[name]], codes.dtype)[codes]
+            if (labels := given.get(name)) is None:
+                if not any(isinstance(level, int | float) for level in places):
+                    return codes
+                values, codes = np.unique(codes, return_inverse=True)
+                labels = tuple(values.tolist())
+            new = np.array([places.get(level, -1) for level in labels], np.int32)[codes]
             if (new < 0).any():
-                level = given[name][codes[np.argmin(new)]]
+                level = labels[codes[np.argmin(new)]]
                 raise ValueError(
                     f"{name} holds {level!r:.60}, which had no code in the fit. Give the series a "
                     "categorical dtype that lists every level, and fit again."
                 )
-            return new
+            return new.astype(np.int64 if inputs.precision.dtype == np.float64 else np.int32)
 
         return jax.tree.map_with_path(recode, inputs.x)
 

@@ -191,7 +191,7 @@ class _LinearProblem(Problem):
 
     @exact_matmul
     def params(self, theta: list[jax.Array]) -> Coefficients:
-        center, factor = self.scaling.center, 1 / self.scaling.scale
+        center, factor = self.scaling.center, self.scaling.factor
         coef, intercept = to_user(self._working(theta)[0], center, factor, self.model.family.shape)
         coef = coef if self.shares is None else with_unseen_effects(self.factors, self.shares, coef)
         return Coefficients(coef, intercept)

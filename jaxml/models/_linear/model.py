@@ -26,6 +26,7 @@ from jaxml._runtime.rounding import is_wide
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.families import Family
+from jaxml.families._custom import Custom
 from jaxml.families._overdispersed import Overdispersed
 from jaxml.families._weighted import ClassWeight, ClassWeighted
 from jaxml.models._linear.bound import BoundLinear
@@ -97,7 +98,8 @@ class GLM(Model):
             inputs = inputs.with_classes(self.classes)
         stage = Stager(inputs, self.snapshots)
         family, y, classes = self.family.bind(inputs, self.classes, stage)
-        offset = shaped_offset(inputs, family.shape, classes, inputs.targets)
+        targets = family.names if isinstance(family, Custom) and family.shape else inputs.targets
+        offset = shaped_offset(inputs, family.shape, classes, targets)
         class_weight = self.class_weight and self.class_weight.resolved(y, classes, inputs)
         if class_weight is not None and class_weight.weights is not None:
             family = ClassWeighted(family, class_weight.weights)
@@ -125,7 +127,7 @@ class GLM(Model):
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
-        return bound, data, LinearPredictor(family.kind, classes, kept, inputs.targets)
+        return bound, data, LinearPredictor(family.kind, classes, kept, targets)
 
     @property
     def group_lasso(self) -> Group | None:

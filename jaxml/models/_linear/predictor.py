@@ -100,9 +100,8 @@ class LinearPredictor(Predictor):
 
     def outputs(self, shape: tuple[int, ...]) -> Columns:
         """A column that names the classes or targets, given the intercept's shape. None for one."""
-        if isinstance(family := self.model.family, Custom):
-            return [("output", family.names or range(*shape))] if shape else []
-        name = "class" if self.classes else "target"
+        name = "output" if isinstance(self.model.family, Custom) else "target"
+        name = "class" if self.classes else name
         return [(name, self.classes or self.targets or range(*shape))] if shape else []
 
     def layout(self, params: Coefficients, estimated: bool = False) -> tuple[Columns, np.ndarray]:
