@@ -18,8 +18,9 @@ _LOG_STEP, _PROBES = 3.0, 7
 _SAME_SLOPE = 1.25
 # The power of the rounding below which an objective has faded away. A squared residual's is 2.
 _FADED = 3.5
-# Where to probe for a tail: in Newton's steps, and in lengths of the way from the start.
-_ALONG_STEP, _ALONG_WAY = (0, -2.5, -4, -8, 30), (-1, 1e-3, 30)
+# Where to probe for a tail: along the large entries of Newton's step, along all of it, and along
+# the way from the start.
+_LENGTHS = (0, -2.5, 30), (-4, -8, 30), (-1, 1e-3, 30)
 
 
 class Search(NamedTuple):
@@ -96,33 +97,34 @@ class Flat:
 
     def _verdict(self, last: Search) -> jax.Array:
         """Corrects a status if the point is not finite, or lies on a tail that falls for ever."""
-        point, step = last.point, last.newton
-        step = jnp.where(jnp.abs(step) > 1e-3 * jnp.abs(point), step, 0)
+        point, whole = last.point, last.newton
+        step = jnp.where(jnp.abs(whole) > 1e-3 * jnp.abs(point), whole, 0)
         if self.constrained.any():
-            step = jnp.where(self._at_bound(point, step), 0, step)
-        way = jnp.where(self.constrained, 0, point - self.start)
+            step, whole = jnp.where(self._at_bound(point, step)[None], 0, jnp.stack([step, whole]))
+        directions = jnp.stack([step, whole, jnp.where(self.constrained, 0, point - self.start)])
 
         def probe(item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            direction = jnp.where(item[1], way, step)
+            direction = directions[item[1]]
             return jax.jvp(self, (point + item[0] * direction,), (direction,))
 
-        count, lengths = len(_ALONG_STEP), np.array(_ALONG_STEP + _ALONG_WAY, point.dtype)
-        values, slopes = jax.lax.map(probe, (lengths, np.arange(len(lengths)) >= count))
-        endless = self._is_on_tail(values[:count], slopes[:count])
-        endless |= self._has_faded(values[0], values[count:], last.history)
+        probes = np.array(_LENGTHS, point.dtype).ravel(), np.arange(3, dtype=np.int32).repeat(3)
+        values, slopes = (part.reshape(3, 3) for part in jax.lax.map(probe, probes))
+        value = values[0, 0]
+        endless = self._is_on_tail(value, slopes[0], values[1])
+        endless |= self._has_faded(value, values[2], last.history)
         endless |= self.unbounded_at_edge(point, last.hidden_gain, last.status)
         status = jnp.where(endless, jnp.int32(Status.NO_OPTIMUM), last.status)
-        finite = jnp.isfinite(values[0]) & jnp.isfinite(point).all()
+        finite = jnp.isfinite(value) & jnp.isfinite(point).all()
         return jnp.where(finite, status, jnp.int32(Status.DIVERGED))
 
-    def _is_on_tail(self, values: jax.Array, slopes: jax.Array) -> jax.Array:
+    def _is_on_tail(self, value: jax.Array, slopes: jax.Array, values: jax.Array) -> jax.Array:
         """On a tail, Newton's step stays long, and each one back multiplies the rise by about e.
 
         Ahead, the objective never turns upward. Where rounding hides the slopes, values show this.
         """
-        (here, behind, _, _, ahead), (_, _, near, far, beyond) = slopes, values - values[0]
+        (here, behind, ahead), (near, far, beyond) = slopes, values - value
         by_slopes = (here < 0) & (behind < 8 * here) & (ahead <= -here / 100)
-        visible = near > 4 * self.eps * jnp.abs(values[0])
+        visible = near > 4 * self.eps * jnp.abs(value)
         return by_slopes | (visible & (far > 30 * near) & (beyond < near / 2))
 
     def _has_faded(self, value: jax.Array, values: jax.Array, history: jax.Array) -> jax.Array:

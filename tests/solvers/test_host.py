@@ -103,7 +103,7 @@ def test_families_with_extra_parameters_or_kinks_compile_nothing(name, compilati
     model = (
         models.glm(name, l2=1.0) if name == "negative_binomial" else getattr(models, name)(l2=1.0)
     )
-    y = (x[:, 0] ** 2, y > 0) if name == "cox" else y
+    y = (x[:, 0] ** 2, y > 0) if name == "cox" else np.minimum(y, 2) if name == "ordinal" else y
     x = BCSR.from_scipy_sparse(scipy.sparse.csr_array(np.float32(x)))
     compilations.clear()
     fit = jm.fit(model, x, y)
