@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxml as jm
 from bench.measure import in_a_process
-from bench.sweep import composed, likelihoods
+from bench.sweep import composed, likelihoods, targets, unsupervised
 from bench.tasks import timed
 
-CASES = likelihoods.CASES | composed.CASES
+CASES = likelihoods.CASES | composed.CASES | unsupervised.CASES | targets.CASES
 SIDES = "jaxml", "peer"
 
 

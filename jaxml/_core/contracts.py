@@ -1,7 +1,7 @@
 """The contracts between models, solvers and the functions that use them."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.display import Columns, entries, entry_names, path_name
-from jaxml._data.folds import Folds
+from jaxml._data.folds import Blocks, Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, namespace, portable, vmap
@@ -214,7 +214,7 @@ class Bound(abc.ABC):
 
     def penalty(self, params: Any, data: Data) -> Array:
         """The negative log-prior, which may depend on the training rows' scale."""
-        return jnp.zeros((), data.weight.dtype)
+        return np.zeros((), data.weight.dtype)
 
     def objective(self, params: Any, data: Data) -> Array:
         """The negative log-posterior."""
@@ -279,11 +279,11 @@ class RowWise(Bound):
     """A model whose losses follow from its raw outputs."""
 
     @abc.abstractmethod
-    def outputs(self, params: Any, data: Data) -> jax.Array:
+    def outputs(self, params: Any, data: Data) -> Array:
         """The raw output of each row."""
 
     @abc.abstractmethod
-    def losses(self, outputs: jax.Array, data: Data) -> Array:
+    def losses(self, outputs: Any, data: Data) -> Array:
         """The loss of each row, shape `(n,)`."""
 
     def evaluate(self, params: Any, data: Data) -> tuple[Any, Array]:
@@ -427,6 +427,13 @@ class Solver(abc.ABC):
     @abc.abstractmethod
     def solve(self, work: Work) -> Solution:
         """Fits everything. Options that are arrays must be read from `work.models`."""
+
+    def held_out(self, work: Work, blocks: Blocks) -> Iterator[tuple[Array, np.ndarray]] | None:
+        """Each model's outputs and statuses, if that is quicker without any parameters.
+
+        The outputs lead with the `(blocks, rows)` that are held out, and the statuses the folds.
+        """
+        return None
 
     def solve_by_epoch(self, work: Work, watch: Callable[[Solution], Any]) -> Solution:
         """`solve`, with `curves` of what `watch` gives for the solution after each epoch."""

@@ -54,6 +54,10 @@ class Blocks:
         real = places < lengths
         return xp.take(self.order, starts + places * real, mode="clip"), real
 
+    def of(self, fold: int) -> np.ndarray:
+        """One fold's blocks, on the host."""
+        return self.first[fold] + np.arange(-(-self.sizes[fold] // self.width), dtype=np.int32)
+
     def rows(self) -> Array:
         """Every block's row indices, shape `(blocks, width)`, with -1 as padding."""
         index, real = self.padded(np.arange(len(self), dtype=np.int32))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.row_passes import row_map
 from jaxml._math.rows import by_rows, overwritten, take_rows, with_weight
@@ -59,6 +60,8 @@ class Data:
     def masked(self) -> "Data":
         """Overwrites the rows of weight 0 with one that counts, so that they cannot overflow."""
         counts = self.weight > 0
+        if not is_traced(counts) and counts.all():
+            return self
         kept = counts if self.revealed is None else counts | self.revealed
         return overwritten(self, kept, counts).weighted(self.weight)
 

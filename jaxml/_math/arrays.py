@@ -181,6 +181,13 @@ def cond(condition: Flag, yes: Callable[[], T], no: Callable[[], T]) -> T:
     return yes() if condition else no()
 
 
+def if_any(condition: Flag, costly: Callable[[], T], cheap: Callable[[], T]) -> T:
+    """`cond`, for code that may be differentiated."""
+    if not _eager.get() and is_traced(condition):
+        return lanes.if_any(jnp.asarray(condition), costly, cheap)
+    return costly() if condition else cheap()
+
+
 def while_loop(going: Callable[[T], Flag], advance: Callable[[T], T], state: T) -> T:
     """Advances a state for as long as it is going."""
     if compiling():

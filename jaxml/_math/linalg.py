@@ -51,6 +51,14 @@ def inverse(matrix: Array) -> Array:
     return both
 
 
+def inverse_of_lower(lower: Array) -> Array:
+    """The inverse of a lower triangular matrix."""
+    if namespace(lower) is jnp:
+        identity = jnp.eye(len(lower), dtype=lower.dtype)
+        return jax.scipy.linalg.solve_triangular(lower, identity, lower=True)
+    return routine("trtri", lower.dtype)(lower, lower=True)[0]
+
+
 def solve_positive(matrix: Array, columns: Array) -> Array:
     """Solves with a positive definite matrix."""
     if namespace(matrix, columns) is jnp:
@@ -73,6 +81,18 @@ def sparse_product(mostly_zero: Array, matrix: Array) -> Array:
     if np.count_nonzero(mostly_zero) > mostly_zero.size / 20:
         return mostly_zero @ matrix
     return scipy.sparse.csr_array(mostly_zero) @ matrix
+
+
+def sandwiched_diagonal(mostly_zero: Array, matrix: Array) -> Array:
+    """The diagonal of `mostly_zero @ matrix @ mostly_zero.T`. The host looks up a lone entry's."""
+    xp = namespace(mostly_zero, matrix)
+    if xp is jnp or mostly_zero.size < 2**14:
+        return xp.vecdot(mostly_zero @ matrix, mostly_zero)
+    entries = mostly_zero != 0
+    first, others = entries.argmax(axis=1), np.flatnonzero(np.count_nonzero(entries, axis=1) > 1)
+    diagonal = mostly_zero[np.arange(len(first)), first] ** 2 * matrix.diagonal()[first]
+    diagonal[others] = np.vecdot(sparse_product(rows := mostly_zero[others], matrix), rows)
+    return diagonal
 
 
 def symmetric_products(vectors: Array, matrices: Array) -> Array:

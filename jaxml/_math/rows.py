@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -148,28 +148,43 @@ def sum_blocks(function: Callable[[Block], T], n: int, most: int, shards: int = 
         whole_blocks = size + -size % BLOCK_ROWS if size > LONGEST_SUM else size
         return _compiled_sum(function, n, min(n, whole_blocks), shards)
 
-    def of_block(begin: int) -> T:
+    def of_block(index: int) -> T:
+        rows = slice(index * size, (index + 1) * size)
+
         def take(array: Array, axis: int = 0) -> Array:
-            return array[..., begin : begin + size] if axis else array[begin : begin + size]
+            return array[..., rows] if axis else array[rows]
 
         return function(Block(take, functools.partial(take, axis=-1)))
 
-    def total(parts: Any) -> T:
-        return functools.reduce(functools.partial(jax.tree.map, operator.add), parts)
-
-    # A few runs of blocks for each core even out the cores' speeds, and fix the order of the sum.
-    begins = np.arange(0, n, size)
-    runs = np.array_split(begins, min(len(begins), 4 * threads.cores()))
-    return total(threads.parallel(lambda run: total(map(of_block, run)), runs))
+    return sum_over(of_block, -(-n // size))
 
 
-def map_blocks(function: Callable[[Callable[[Array], Array]], T], n: int, most: int) -> T:
+def sum_over(function: Callable[[Any], T], count: int, heavy: bool = True) -> T:
+    """Adds up a function of each index below a count. The host gives `heavy` ones to its cores."""
+    add = functools.partial(jax.tree.map, operator.add)
+    if compiling():
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, 0))
+        return jax.lax.fori_loop(0, count, lambda index, total: add(total, function(index)), zeros)
+
+    def total(indices: Iterable[int]) -> T:
+        return functools.reduce(add, map(function, indices))
+
+    if not heavy:
+        return total(range(count))
+    # A few runs for each core even out the cores' speeds, and fix the order of the sum.
+    runs = np.array_split(np.arange(count), min(count, 4 * threads.cores()))
+    return functools.reduce(add, threads.parallel(total, runs))
+
+
+def map_blocks(
+    function: Callable[[Callable[[Array], Array]], T], n: int, most: int, least: int = _LEAST_BLOCK
+) -> T:
     """Joins a function's results on blocks of `n` items, so that its temporaries stay small.
 
     The function takes one that cuts a block from the first axis of an array, and its results lead
     with the block's items. At `most` so many items suit a CPU's cache.
     """
-    count = -(-n // max(_LEAST_BLOCK, block_size(most, n)))
+    count = -(-n // max(least, block_size(most, n)))
     if count <= 1:
         return function(lambda array: array)
     size = -(-n // count)
@@ -200,7 +215,4 @@ def _compiled_sum(function: Callable[[Block], T], n: int, size: int, shards: int
         return function(Block(take, weigh))
 
     runs = (shards,) if shards > 1 else ()
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
-    return jax.lax.fori_loop(
-        0, -(-n // size), lambda index, total: jax.tree.map(jnp.add, total, of_block(index)), zeros
-    )
+    return sum_over(of_block, -(-n // size))

@@ -11,7 +11,18 @@ _BLOCK = 2**15
 
 def bits(key: np.ndarray, salt: int, size: int) -> np.ndarray:
     """`jax.random.bits(jax.random.fold_in(key, salt), (size,), "uint32")`, from the key's data."""
-    key = _hashed(key, np.array([[0], [salt]], np.uint32))[:, 0]
+    return words(_hashed(key, np.array([[0], [salt]], np.uint32))[:, 0], size)
+
+
+def split(key: np.ndarray) -> np.ndarray:
+    """The data of `jax.random.split(key)`."""
+    if jax.threefry_partitionable.value:
+        return _hashed(key, np.array([[0, 0], [0, 1]], np.uint32)).T
+    return words(key, 4).reshape(2, 2)
+
+
+def words(key: np.ndarray, size: int) -> np.ndarray:
+    """`jax.random.bits(key, (size,), "uint32")`."""
     counts = np.arange(size, dtype=np.uint32)
     if jax.threefry_partitionable.value:
         return np.bitwise_xor(*_hashed(key, np.stack([np.zeros_like(counts), counts])))
@@ -21,9 +32,9 @@ def bits(key: np.ndarray, salt: int, size: int) -> np.ndarray:
 def _hashed(key: np.ndarray, counters: np.ndarray) -> np.ndarray:
     """Threefry-2x32 with 20 rounds, of each column of `counters`."""
     schedule = np.append(key, key[0] ^ key[1] ^ _PARITY)
-    words = counters + key[:, None]
-    for start in range(0, words.shape[1], _BLOCK):
-        left, right = words[:, start : start + _BLOCK]
+    pairs = counters + key[:, None]
+    for start in range(0, pairs.shape[1], _BLOCK):
+        left, right = pairs[:, start : start + _BLOCK]
         for step in range(1, 6):
             for rotation in _ROTATIONS[(step - 1) % 2]:
                 left += right
@@ -31,4 +42,4 @@ def _hashed(key: np.ndarray, counters: np.ndarray) -> np.ndarray:
             left += schedule[step % 3]
             right += schedule[(step + 1) % 3]
             right += step
-    return words
+    return pairs

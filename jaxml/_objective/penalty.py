@@ -44,7 +44,9 @@ class ScaledPenalty(NamedTuple):
         scale = np.ones(unit.shape[1], unit.dtype) if scale is None else scale
         unscaled = model.penalty.standardized((unit * scale[None]).T[:, None])
         unit = unit[:, None] * stretch
-        ridge = gain * xp.asarray(model.penalty.ridge(), unit.dtype).reshape(1, 1, -1) * unit * unit
+        strength = xp.asarray(model.penalty.ridge(), unit.dtype)
+        strength = strength.T[None] if strength.ndim == 2 else strength.reshape(1, 1, -1)
+        ridge = gain * strength * unit * unit
 
         def scaled(block: QuadraticBlock) -> QuadraticBlock:
             factor = stretch / scale[block.index]

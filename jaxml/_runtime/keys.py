@@ -1,5 +1,6 @@
 """Random keys: the user's, and those that solvers take."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,15 @@ def random_bits(key: Any, salts: Sequence[int], size: int) -> Array:
 @jit(static="size")
 def _bits(key: jax.Array, salts: jax.Array, size: int) -> jax.Array:
     return jax.vmap(lambda s: jax.random.bits(jax.random.fold_in(key, s), (size,), "uint32"))(salts)
+
+
+def uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """Draws from `[0, 1)` with float32's digits, from a key or, on the host, from its raw data."""
+    if isinstance(key, np.ndarray):
+        bits: Array = threefry.words(key, math.prod(shape)).reshape(shape)
+    else:
+        bits = jax.random.bits(key, shape, "uint32")
+    return (bits >> 9).astype(dtype) * 2.0**-23
 
 
 def fixed_key() -> jax.Array:

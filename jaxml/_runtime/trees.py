@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import namespace, padded_range
+from jaxml._math.arrays import compiling, namespace, padded_range
 
 T = TypeVar("T")
 
@@ -119,6 +119,8 @@ def transposed(tree: T) -> T:
 
 def select(condition: Any, yes: T, no: T) -> T:
     """Chooses between two pytrees by a scalar condition."""
+    if not is_traced(condition) and not compiling():
+        return yes if condition else no
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 

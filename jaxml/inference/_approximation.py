@@ -30,6 +30,9 @@ from jaxml.inference._tests import Test, contrasts_of, wald
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
+# Printing tests all the terms of a penalised or robust fit only if that takes no time to speak of.
+_MOST_TESTED = 1000
+
 
 @frozen
 class Laplace(Tabular):
@@ -69,7 +72,7 @@ class Laplace(Tabular):
     @property
     def cov(self) -> Array:
         """The covariance of the fitted numbers, in the order of `names` and of `ravel_pytree`."""
-        estimates = host(self.estimates)
+        estimates = host(self.estimates).whole()
         both = estimates.determined[:, None] & estimates.determined[None]
         return like(self.df, blanked(both, estimates.covariance()))
 
@@ -190,7 +193,7 @@ class Laplace(Tabular):
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
-        return like(self.df, wald(contrasts, self._values, host(self.estimates)))
+        return like(self.df, wald(contrasts, self._values, host(self.estimates).whole()))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -205,7 +208,7 @@ class Laplace(Tabular):
             >>> float(errors.delta(lambda p: -p.intercept / p.coef[0]).se.round(4))
             0.3992
         """
-        return derived(self.fit, self.estimates, function)
+        return derived(self.fit, host(self.estimates).whole(), function)
 
     def predict(
         self,
@@ -241,7 +244,9 @@ class Laplace(Tabular):
         """
         params = self.fit.solution.params
         with precision_for(fitted(params)) as precision:
-            arrays = to_device(precision.cast((fitted(params), self.estimates, self.space)))
+            arrays = to_device(
+                precision.cast((fitted(params), host(self.estimates).whole(), self.space))
+            )
             drawn = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
             return self.fit.predictor.unpack(refilled(params, precision.deliver(drawn)))
 
@@ -290,10 +295,10 @@ class Laplace(Tabular):
 
     def _reported(self, level: float) -> tuple[Array, ...]:
         """Estimates, errors and intervals' ends, with each level of a factor against the first."""
-        contrasts, estimates = Contrasts.of(self.fit), host(self.estimates)
-        values = contrasts(self._values)
-        errors = square_root(contrasts.variances(estimates.covariance()))
-        known = contrasts.determined(estimates)
+        values, estimates = Contrasts.of(self.fit)(self._values), host(self.estimates)
+        contrasts, first = Contrasts.of(self.fit, estimates.copies), estimates.first()
+        errors = square_root(estimates.for_each(contrasts.variances(first)).ravel())
+        known = contrasts.determined(first).repeat(estimates.copies)
         return values, *(blanked(known, a) for a in (errors, *self._ends(values, errors, level)))
 
     def _tidy(self) -> Columns:
@@ -344,7 +349,12 @@ class Laplace(Tabular):
         extra = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
         df = np.round(estimates.size) - predictor.has_intercept * outputs - extra
         if self.sandwich or estimates.penalty:
-            test = self.wald() if len(contrasts_of(self.fit, self.names, None).places) else None
+            few = estimates.determined.size <= _MOST_TESTED
+            test = (
+                self.wald()
+                if few and len(contrasts_of(self.fit, self.names, None).places)
+                else None
+            )
         else:
             with np.errstate(all="ignore"):
                 squares = np.sum((null - deviance) / estimates.scale**2)

@@ -74,6 +74,11 @@ def bound_to(model: Model, inputs: Inputs, params: Any, kind: str) -> tuple[Bind
             "model must be a generalised linear model, a custom model or a distribution, but it "
             f"is a {type(model).__name__}."
         )
+    if isinstance(bound, BoundLinear) and np.ndim(bound.linear.penalty.ridge()) == 2:
+        raise ValueError(
+            "With an l2 for each target, the targets share no curvature. Fit those of one l2 "
+            "together, and ask for their errors."
+        )
     if data.labelled is not None:
         raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
     bare = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]

@@ -34,17 +34,18 @@ class Contrasts(NamedTuple):
     valid: Array | np.bool_ = np.True_
 
     @staticmethod
-    def of(fit: Fit) -> "Contrasts":
+    def of(fit: Fit, copies: int = 1) -> "Contrasts":
         """The map to the parameters of a fit with reference levels, in the same order.
 
         The intercept takes up the first levels. If there is none, thresholds do, or one factor.
+        With several `copies`, it is the map for one of that many targets.
         """
         arrays, predictor = fitted(fit.solution.params), fit.predictor
-        places = np.arange(sum(map(np.size, arrays)))
+        places = np.arange(sum(map(np.size, arrays)) // copies)
         shifts = np.zeros_like(places)
         if not isinstance(predictor, LinearPredictor):
             return Contrasts(places, np.zeros((0, 1), int), shifts)
-        terms, outputs = len(arrays[0]), np.size(arrays[1])
+        terms, outputs = len(arrays[0]), np.size(arrays[1]) // copies
         by_term = shifts[: (terms + 1) * outputs].reshape(-1, outputs)
         gain, encoding = 1 + np.arange(outputs), predictor.features.encoding
         factors = [factor for factor in encoding.factors if not factor.referenced]
@@ -74,11 +75,13 @@ class Contrasts(NamedTuple):
         """The map to some of the reported numbers."""
         return self._replace(places=self.places[index], shifts=self.shifts[index])
 
-    def variances(self, cov: Array) -> Array:
+    def variances(self, estimates: Estimates) -> Array:
         """The reported numbers' variances, from a few rows of the covariance and its diagonal."""
-        mixed = self._shifts(cov)
+        slopes = self._shifts(estimates.jacobian)
+        mixed = slopes @ estimates.working_cov @ estimates.jacobian.T
         of_shifts = self._shifts(mixed.T).diagonal()[self.shifts]
-        return cov.diagonal()[self.places] + 2 * mixed[self.shifts, self.places] + of_shifts
+        own = estimates.variances()[self.places]
+        return own + 2 * mixed[self.shifts, self.places] + of_shifts
 
     def involve(self, flags: Array) -> Array:
         """Which reported numbers depend on a fitted one that is flagged."""

@@ -25,12 +25,16 @@ _NEAR = 0.1
 # Where the objective meets a bound as the distance to the power `p`, Newton's step in the logarithm
 # of that distance is `1 / p`, however flat it has become. At a mode inside, the step vanishes.
 _SLIDE = 0.1
+MOST_PARAMETERS = 5000
 
 T = TypeVar("T")
 
 
 class Estimates(NamedTuple):
     """The numbers behind a `Laplace`. It and `Density` describe the other fields.
+
+    Least squares keeps the matrices and the null space of one target alone, at a scale of 1, for
+    all its `copies`. `whole` gives those of all the targets.
 
     Attributes:
         jacobian: The derivative of the user's parameters in working ones.
@@ -56,6 +60,37 @@ class Estimates(NamedTuple):
     targets: Array
     deviances: Array | None
 
+    @property
+    def copies(self) -> int:
+        """How many targets share the matrices."""
+        return self.determined.size // len(self.jacobian)
+
+    def first(self) -> "Estimates":
+        """Those of one of the `copies`, at a scale of 1."""
+        return self._replace(determined=self.determined[:: self.copies])
+
+    def for_each(self, variances: Array) -> Array:
+        """Variances from the `first`, with a last axis for the `copies` if there are several."""
+        scale = self.scale.reshape(*[1] * variances.ndim, -1)
+        return variances if self.copies == 1 else variances[..., None] * scale**2
+
+    def whole(self) -> "Estimates":
+        """With matrices over all the targets."""
+        if (copies := self.copies) == 1:
+            return self
+        if (size := self.determined.size) > MOST_PARAMETERS:
+            raise ValueError(
+                f"This needs the covariance of all {size} parameters, and the limit is "
+                f"{MOST_PARAMETERS}. Fit fewer targets at once."
+            )
+        xp, each = namespace(self), np.eye(copies, dtype=self.jacobian.dtype)
+        basis, unit = self.null_space
+        return self._replace(
+            jacobian=xp.kron(self.jacobian, each),
+            working_cov=xp.kron(self.working_cov, xp.diag(self.scale**2)),
+            null_space=NullSpace(xp.kron(basis, each), unit.repeat(copies)),
+        )
+
     @exact_matmul
     @np.errstate(all="ignore")
     def covariance(self) -> Array:
@@ -69,8 +104,8 @@ class Estimates(NamedTuple):
     @exact_matmul
     @np.errstate(all="ignore")
     def variances(self) -> Array:
-        """The diagonal of `covariance`."""
-        return namespace(self).vecdot(self.mixed_covariance(), self.jacobian)
+        """The diagonal of the `whole` covariance."""
+        return self.for_each(linalg.sandwiched_diagonal(self.jacobian, self.working_cov)).ravel()
 
     def without_errors(self) -> Array:
         """The numbers that lack an error for another reason than collinearity."""
@@ -143,19 +178,21 @@ def expand(
     estimated. With `expected`, Fisher's information replaces the loss's Hessian.
     """
     density = bindings.density()
-    density = density.at(density.start)
+    density = density.at(density.start, once=not sandwich)
     theta, likelihood = density.coordinates(density.start), density.likelihood
-    point, constrained = raveled(theta), raveled(density.constrained(theta))
+    point, copies = raveled(theta), density.copies
+    constrained = raveled(density.constrained(theta))[::copies]
     totals, (losses, curvature) = _over_rows(density, theta, expected, pearson)
     xp, penalty = namespace(point), density.penalty(theta)
     n, loss, objective, magnitude = totals.n, totals.loss, totals.objective, totals.magnitude
     magnitude = magnitude + xp.abs(penalty)
-    chex.assert_shape([objective.hessian, objective.prior], (point.size, point.size))
+    chex.assert_shape([objective.hessian, objective.prior], (point.size // copies,) * 2)
     idle, unused = density.idle(theta, objective, magnitude)
-    inverse = invert(objective, point, ~idle, density.nullity(rank), density.levels)
+    first = objective._replace(gradient=objective.gradient[::copies])
+    inverse = invert(first, point[::copies], ~idle[::copies], density.nullity(rank), density.levels)
 
     # A prior leaves fewer parameters to the data: the trace of the hat matrix.
-    size = inverse.rank.astype(point.dtype) - xp.vdot(inverse.matrix, objective.prior)
+    size = copies * (inverse.rank.astype(point.dtype) - xp.vdot(inverse.matrix, objective.prior))
     df = n - size / scale.size
     # Survey weights are in any units, and say nothing of a row's variance.
     sampled = likelihood.weight_kind == "sampling"
@@ -163,7 +200,9 @@ def expand(
     if totals.pearson is not None:
         scale = xp.sqrt(totals.pearson / (typical * df))
     spread = raveled([xp.broadcast_to(scale, array.shape) for array in theta])
-    volume = xp.where(idle, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - inverse.log_det / 2
+    volume = (
+        xp.where(idle, 0, HALF_LOG_TWO_PI + xp.log(spread)).sum() - copies * inverse.log_det / 2
+    )
     log_likelihood = _log_likelihood(density, losses, scale)
     log_prior = density.log_prior(theta, scale) + density.log_jacobian(theta)
     log_evidence = log_likelihood + log_prior + volume
@@ -172,14 +211,14 @@ def expand(
     jacobian = density.jacobian(theta)
     estimates = Estimates(
         jacobian=jacobian,
-        working_cov=inverse.matrix * spread[:, None] * spread[None],
+        working_cov=inverse.matrix if copies > 1 else inverse.matrix * xp.outer(spread, spread),
         scale=scale,
         df=df,
         n=n,
         size=size,
         log_likelihood=log_likelihood,
         log_evidence=log_evidence,
-        determined=~(inverse.null_space.moves(jacobian.T) | density.undetermined()),
+        determined=~(inverse.null_space.moves(jacobian.T).repeat(copies) | density.undetermined()),
         null_space=inverse.null_space,
         constants=density.constants,
         loss=loss,
@@ -188,21 +227,25 @@ def expand(
         deviances=totals.deviances,
     )
 
-    rounding = objective.hessian.diagonal() @ (100 * xp.finfo(point.dtype).eps * point) ** 2
+    rounding = (
+        objective.hessian.diagonal().repeat(copies) @ (100 * xp.finfo(point.dtype).eps * point) ** 2
+    )
     gap = loss + penalty - likelihood.factor * reported
     # A loss that is not known to be a likelihood has units of its own: a typical row's loss.
     row_loss = magnitude / n
     unit = row_loss if likelihood.noise in ("none", "unknown") else typical * scale.max() ** 2
     bounded = is_traced(constrained) or constrained.any()
-    sliding = _on_edge(inverse, objective, xp.minimum(unit, row_loss)) if bounded else False
-    edge = xp.where(idle, xp.logical_not(unused), sliding)
+    sliding = _on_edge(inverse, first, xp.minimum(unit, row_loss)) if bounded else False
+    edge = xp.where(idle[::copies], xp.logical_not(unused), sliding)
+    others = xp.where(idle, 0, objective.gradient).reshape(-1, copies)[:, 1:]
+    decrement = inverse.decrement + (others * (inverse.matrix @ others)).sum()
     soundness: Soundness[Flag] = Soundness(
         same_data=~(abs(gap) > magnitude / 50 + abs(rounding)),
         smooth=~density.has_kink(theta),
         interior=~(constrained & edge).any() & xp.isfinite(point).all(),
         regular=inverse.regular & unused & ~(constrained & inverse.entangled).any(),
         spare_rows=(df > 1e-3) | (not pearson),
-        stationary=inverse.decrement <= _NEAR**2 * unit + rounding,
+        stationary=decrement <= _NEAR**2 * unit + rounding,
     )
     scores, levered = density.scores(theta) if sandwich else None, sandwich in ("HC2", "HC3")
     leverages = density.leverages(curvature, inverse.matrix) if levered else None

@@ -92,6 +92,15 @@ class _LinearRows:
 
     def linearized(self, estimates: Estimates) -> _Linearized:
         assert estimates.constants is not None
+        if estimates.copies > 1:
+            _, variance, known = dataclasses.replace(self, z=self.z[:, 0]).linearized(
+                estimates.first()
+            )
+            return (
+                self.z,
+                estimates.for_each(variance),
+                known[:, None] & namespace(self).isfinite(self.z),
+            )
         xp, constants = namespace(estimates), estimates.constants[None]
         mixed, (n, *shape) = estimates.mixed_covariance(), self.z.shape
 

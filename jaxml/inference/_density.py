@@ -95,9 +95,11 @@ class Density(abc.ABC, Generic[P]):
     Attributes:
         start: The parameters that the model was bound with, or else any of the right shapes.
         levels: The coordinates in which the Hessian is block-diagonal, once it is `at` a fit.
+        copies: How many targets, interleaved in `theta`, share one Hessian and one Jacobian.
     """
 
     levels: Levels = Levels()
+    copies: int = 1
     data: Data
     start: P
     likelihood: Likelihood
@@ -144,8 +146,11 @@ class Density(abc.ABC, Generic[P]):
     def log_prior(self, theta: Theta, scale: Array) -> Array:
         """The prior density of the user's parameters, constants included. A flat one is 1."""
 
-    def at(self, params: P) -> Self:
-        """The density in coordinates that suit a fit: without those that it sent to infinity."""
+    def at(self, params: P, once: bool = False) -> Self:
+        """The density in coordinates that suit a fit: without those that it sent to infinity.
+
+        With `once`, the matrices that several targets share are those of one of them.
+        """
         return self
 
     def live(self, theta: Theta) -> Theta:

@@ -29,7 +29,7 @@ from jaxml.families._kinked import AtKink
 from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
-from jaxml.inference._curvature import Expansion, Soundness, expand
+from jaxml.inference._curvature import MOST_PARAMETERS, Expansion, Soundness, expand
 from jaxml.inference._density import fitted
 from jaxml.inference._sample import encoded
 from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
@@ -39,7 +39,6 @@ from jaxml.models._custom.staged import BoundCustom
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.model import GLM
 
-_MOST_PARAMETERS = 5000
 # With more parameters, factorising the Hessian repays BLAS's own threads.
 _MOST_ON_ONE_THREAD = 1000
 _DISPERSED = "normal", "gamma", "quasi"
@@ -141,7 +140,9 @@ def laplace(
     x = encoded(model, fit.columns_of(x))
     float32 = functools.partial(fit.predictor.has_float32_params, fit.solution.params)
     float64 = in_float64(fit.solution.params)
-    small = _size(fit) <= _MOST_ON_ONE_THREAD
+    if (size := _size(fit, model, sandwich)) > MOST_PARAMETERS:
+        raise ValueError(f"The fit has {size} parameters, and the limit is {MOST_PARAMETERS}.")
+    small = size <= _MOST_ON_ONE_THREAD
     with (
         threads.one_blas_thread() if small else contextlib.nullcontext(),
         _training.reading(x, y, weight, offset, labelled, float32, float64) as inputs,
@@ -218,8 +219,6 @@ def _model_of(fit: Fit) -> Model:
     worst = Status.CLASS_ABSENT if several else Status.RANK_DEFICIENT
     if not is_traced(fit.status) and fit.status > worst:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
-    if (size := _size(fit)) > _MOST_PARAMETERS:
-        raise ValueError(f"The fit has {size} parameters, and the limit is {_MOST_PARAMETERS}.")
     return model
 
 
@@ -242,8 +241,11 @@ def _placed(mode: Mode, bindings: Bindings, *small: Array | None) -> tuple[Any, 
     return dataclasses.replace(bindings, model=model, data=data), *host(small)
 
 
-def _size(fit: Fit) -> int:
-    return sum(np.size(a) for a in fitted(fit.solution.params))
+def _size(fit: Fit, model: Model, sandwich: str | None) -> int:
+    """That of the Hessian. The targets of least squares share one, but not a sandwich's meat."""
+    sizes = list(map(np.size, fitted(fit.solution.params)))
+    shared = isinstance(model, GLM) and model.family.least_squares and not sandwich
+    return sum(sizes) // (sizes[1] if shared else 1)
 
 
 def _require_posterior(bindings: Bindings, scale: object) -> None:

@@ -1,6 +1,7 @@
 """The density of a generalised linear model, in the coefficients of standardised columns."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,18 +30,43 @@ from jaxml.penalties._norms import L2
 _UNDERFLOW = 1000
 
 
-def _bases(model: BoundLinear, present: Array, dtype: np.dtype) -> tuple[Array, Array]:
+class _Basis(NamedTuple):
+    """What turns coordinates into outputs.
+
+    Attributes:
+        rows: Each coordinate's outputs, or None if each is an output itself.
+        live: Which coordinates have any effect.
+    """
+
+    rows: Array | None
+    live: Array
+
+    def outputs(self, coordinates: Array) -> Array:
+        """Along the last axis."""
+        return coordinates if self.rows is None else coordinates @ self.rows
+
+    def coordinates(self, outputs: Array) -> Array:
+        """Along the last axis."""
+        return outputs if self.rows is None else outputs @ self.rows.T
+
+
+def _bases(model: BoundLinear, present: Array, dtype: np.dtype) -> tuple[_Basis, _Basis]:
     """Identities or, for a softmax, Helmert's orthonormal contrasts of the present classes.
 
     Each absent class leaves a row of zeros.
     """
-    xp, classes, identity = namespace(present), len(present), np.eye(len(present), dtype=dtype)
+    xp, classes, identity = (
+        namespace(present),
+        len(present),
+        _Basis(None, np.ones(len(present), bool)),
+    )
     if not model.family.shift_invariant:
         return identity, identity
     earlier = np.tri(classes - 1, classes, dtype=dtype) * present[None]
     latest = np.eye(classes - 1, classes, 1, dtype=dtype) * earlier.sum(axis=1, keepdims=True)
     rows = (earlier - latest) * present[1:, None]
-    contrasts = rows / xp.sqrt(xp.maximum((rows**2).sum(axis=1, keepdims=True), 1))
+    squares = (rows**2).sum(axis=1)
+    contrasts = _Basis(rows / xp.sqrt(xp.maximum(squares, 1))[:, None], squares > 0)
     # Unlike a normal prior, a Laplace prior does not factor into contrasts and their mean.
     return contrasts if model.linear.penalty.smooth else identity, contrasts
 
@@ -66,7 +92,7 @@ class LinearDensity(Density[LinearParams]):
     Attributes:
         objective: With the family's extra parameters fixed at those of `model.init`.
         present: False for each class of a softmax that has probability 0.
-        bases: The rows that turn the coefficients' and the intercepts' coordinates into outputs.
+        bases: Those of the coefficients and of the intercepts.
         order: The design's columns in the order of `theta`.
         extra: The extra parameters, as one vector.
     """
@@ -76,12 +102,13 @@ class LinearDensity(Density[LinearParams]):
     start: LinearParams
     objective: LinearObjective
     present: Array
-    bases: tuple[Array, Array]
+    bases: tuple[_Basis, _Basis]
     order: np.ndarray
     extra: Array
     has_intercept: bool = static()
     likelihood: Likelihood = static()
     levels: Levels = static(default=Levels())
+    copies: int = static(default=1)
 
     @staticmethod
     def of(model: BoundLinear, data: Data, likelihood: Likelihood) -> "LinearDensity":
@@ -102,9 +129,10 @@ class LinearDensity(Density[LinearParams]):
         layout = present, _bases(model, present, dtype), order, extra, intercept
         return LinearDensity(model, data, start, objective, *layout, likelihood)
 
-    def at(self, params: LinearParams) -> "LinearDensity":
+    def at(self, params: LinearParams, once: bool = False) -> "LinearDensity":
         xp, objective, present = namespace(self, params), self.objective, self.present
-        width, levels = len(self.bases[0]), Levels()
+        copies = len(present) if once and objective.family.least_squares else 1
+        width, levels = len(self.bases[0].live) // copies, Levels()
         if not objective.family.couples_rows:
             levels = Levels.of(self.data.x.factors, self.model.linear.penalty, width)
         rows, scaling = objective.rows, self.scaling
@@ -122,7 +150,7 @@ class LinearDensity(Density[LinearParams]):
         objective = objective._replace(rows=rows)
         bases = _bases(self.model, present, self.data.weight.dtype)
         return dataclasses.replace(
-            self, objective=objective, present=present, bases=bases, levels=levels
+            self, objective=objective, present=present, bases=bases, levels=levels, copies=copies
         )
 
     def params(self, theta: Theta) -> Coefficients:
@@ -133,7 +161,9 @@ class LinearDensity(Density[LinearParams]):
         level = namespace(present, params).where(present, params.intercept, 0)
         working = self.objective.from_user(Coefficients(params.coef, level))[0].T
         slopes, levels = self.bases
-        theta = [working[1:] @ slopes.T, working[0] @ levels.T][: 1 + self.has_intercept]
+        theta = [slopes.coordinates(working[1:]), levels.coordinates(working[0])][
+            : 1 + self.has_intercept
+        ]
         return theta + [np.zeros(a.size, a.dtype) for a in params[2:]]
 
     def jacobian(self, theta: Theta) -> Array:
@@ -141,7 +171,8 @@ class LinearDensity(Density[LinearParams]):
         coef = np.eye(len(factor), len(self.order), dtype=dtype) * factor[:, None]
         level = np.eye(1, len(self.order), len(factor), dtype=dtype)
         linear = xp.concatenate([coef, level - self.scaling.center[None] @ coef])
-        linear = linear if len(self.present) == 1 else xp.kron(linear, self.bases[0].T)
+        if (outputs := len(self.present) // self.copies) > 1:
+            linear = xp.kron(linear, self.bases[0].coordinates(np.eye(outputs, dtype=dtype)))
         if not (k := self.extra.size):
             return linear
         absorbed = self.model.family.extra.replaces_intercept * linear[-1:]
@@ -160,10 +191,11 @@ class LinearDensity(Density[LinearParams]):
 
     def derivatives(self, theta: Theta, expected: bool) -> Derivatives:
         xp, objective, working = namespace(self, theta), self.objective, self._working(theta)
-        gradient = (self.bases[0] @ objective.gradient(working)[0]).T[self.order].ravel()
+        gradient = self.bases[0].coordinates(objective.gradient(working)[0].T)[self.order].ravel()
         # A kinked loss has a subgradient of 0 at its optimum.
         gradient = gradient * (self.likelihood.factor * (not objective.family.kinked))
         curvature, family = self._curvature(working, expected), self.model.family
+        curvature = curvature if self.copies == 1 else Curvature(curvature.diagonal[:1])
         hessian = self._in_coordinates(objective.hessian(curvature))
         prior = self._in_coordinates(Hessians(objective.penalty.matrix()[None]))
         if not (k := self.extra.size):
@@ -182,7 +214,7 @@ class LinearDensity(Density[LinearParams]):
         scores = self.objective.row_gradients(working, self.order)
         if scores.slopes is None:
             return scores
-        slopes = self.likelihood.factor * self.bases[0] @ scores.slopes
+        slopes = self.likelihood.factor * self.bases[0].coordinates(scores.slopes.T).T
         return scores._replace(slopes=slopes, dense=self._extra_derivatives(working).scores)
 
     def penalty(self, theta: Theta) -> Array:
@@ -217,7 +249,7 @@ class LinearDensity(Density[LinearParams]):
         values = xp.linalg.eigvalsh(matrix * xp.outer(scale, scale))
         proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]
         logs = xp.log(xp.outer(xp.where(proper, values, 1), precision)) / 2 - HALF_LOG_TWO_PI
-        counted = proper[:, None] & xp.any(self.bases[0], axis=1)[None]
+        counted = proper[:, None] & self.bases[0].live[None]
         squares = (coef * (matrix @ coef)).sum(axis=0)
         return xp.where(counted, logs, 0).sum() - squares @ precision / 2
 
@@ -267,18 +299,18 @@ class LinearDensity(Density[LinearParams]):
         return (slope**2 / namespace(slope).where(slope == 0, 1, variance))[0]
 
     def live(self, theta: Theta) -> Theta:
-        slopes, levels = ((basis * basis).sum(axis=1) > 0 for basis in self.bases)
+        slopes, levels = (basis.live for basis in self.bases)
         linear = [self.scaling.varies[:, None] & slopes[None], levels][: 1 + self.has_intercept]
         return [*linear, self.extra < np.inf][: len(theta)]
 
     def nullity(self, rank: Array | None) -> Array | None:
         if rank is None:
             return None
-        outputs = self.bases[1].any(axis=1).sum()
+        outputs = self.bases[1].live.sum() // self.copies
         return (self.has_intercept + self.scaling.varies.sum() - rank) * outputs
 
     def undetermined(self) -> Array:
-        outputs = namespace(self.present).any(self.bases[1], axis=0)
+        outputs = self.present & self.bases[1].live.any()
         coef = (self.scaling.varies | self.scaling.held)[:, None] & outputs[None]
         return ~raveled([coef, outputs | (not self.has_intercept), self.extra < np.inf])
 
@@ -295,7 +327,7 @@ class LinearDensity(Density[LinearParams]):
 
     def _by_column(self, inverse: Array) -> Array:
         """The first output's part of an inverse Hessian, for the design's `p` columns."""
-        outputs, p = self.model.family.outputs, self.objective.rows.design.shape[1]
+        outputs, p = self.model.family.outputs // self.copies, self.objective.rows.design.shape[1]
         first = self.likelihood.factor * inverse[::outputs, ::outputs]
         return put(np.zeros((p, p), inverse.dtype), (self.order[:, None], self.order), first)
 
@@ -323,8 +355,8 @@ class LinearDensity(Density[LinearParams]):
 
     def _in_coordinates(self, hessians: Hessians) -> Array:
         """A Hessian in the working coefficients, as one in the linear part of `theta`."""
-        matrices, basis = hessians.matrices, self.bases[0]
-        size, outputs = basis.shape
+        matrices, (basis, live) = hessians.matrices, self.bases[0]
+        size, outputs = len(live) // self.copies, len(self.present) // self.copies
         p, terms = self.objective.rows.design.shape[1], len(self.order)
         if matrices.shape[-1] == outputs * p:
             blocks = matrices.reshape(outputs, p, outputs, p).transpose(1, 3, 0, 2)
@@ -332,13 +364,17 @@ class LinearDensity(Density[LinearParams]):
             same = np.eye(outputs, dtype=bool)[None, None]
             blocks = matrices.transpose(1, 2, 0)[..., None] * same
         blocks = blocks.take(self.order, 0).take(self.order, 1)
-        if self.model.family.shift_invariant:
+        if basis is not None:
             blocks = basis[None, None] @ blocks @ basis.T[None, None]
         return self.likelihood.factor * blocks.swapaxes(1, 2).reshape(terms * size, terms * size)
 
     def _working(self, theta: Theta) -> Array:
         """The objective's coefficients."""
         xp, (slopes, levels) = namespace(self.scaling, theta), self.bases
-        level = theta[1] @ levels if self.has_intercept else xp.zeros_like(levels[0])
-        coef = xp.where(self.scaling.varies[:, None], theta[0], 0) @ slopes
+        level = (
+            levels.outputs(theta[1])
+            if self.has_intercept
+            else xp.zeros(len(self.present), theta[0].dtype)
+        )
+        coef = slopes.outputs(xp.where(self.scaling.varies[:, None], theta[0], 0))
         return as_theta(Coefficients(coef, level))

@@ -12,7 +12,7 @@ from jaxml.penalties._penalty import Face, Penalty, Smooth, by_column
 
 @frozen
 class L2(Smooth):
-    """`strength * sum(coef**2) / 2`: a normal prior."""
+    """`strength * sum(coef**2) / 2`: a normal prior. A strength may also be `(1, outputs)`."""
 
     strength: Array
 
@@ -20,7 +20,7 @@ class L2(Smooth):
         return (by_column(self.strength) * coef**2).sum(axis=(0, 1)) / 2
 
     def confines(self) -> Array:
-        return self.strength > 0
+        return (self.strength > 0).all() if self.strength.ndim == 2 else self.strength > 0
 
     def ridge(self) -> Array:
         return self.strength

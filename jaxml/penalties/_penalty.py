@@ -196,7 +196,9 @@ class Smooth(Penalty):
 
 
 def by_column(values: Any) -> Array:
-    """One number or one per column, shaped to broadcast against coefficients."""
+    """One number, one per column or a row of one per output, to broadcast against coefficients."""
+    if getattr(values, "ndim", 0) == 2:
+        return values[..., None]
     return values.reshape(-1, 1, 1) if getattr(values, "ndim", 0) else values
 
 

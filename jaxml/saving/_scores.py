@@ -29,6 +29,7 @@ def write_scores(result: CrossValidation, out: Writer) -> dict[str, Any]:
         "train": result.train and write_scores(result.train, out),
         "status": out.status(result.status),
         **out.fields(result, _FIELDS),
+        **({} if result.by_target is None else out.fields(result, ["by_target"])),
     }
 
 
@@ -43,5 +44,6 @@ def read_scores(node: Any, source: Reader) -> CrossValidation:
     fields["status"] = source.status(node["status"])
     if fields["status"].shape != (*grid.shape, len(folds)):
         raise ValueError("The scores are for another grid, or other folds.")
+    fields["by_target"] = source(node["by_target"]) if "by_target" in node else None
     train = node["train"] and read_scores(node["train"], source)
     return CrossValidation(folds=folds, axes=grid, fits=None, train=train, **fields)

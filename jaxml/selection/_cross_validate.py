@@ -63,8 +63,9 @@ def cross_validate(
         offset: Added to each row's raw output: one number, or one per row.
         seeds: How many times to repeat each random fit. Scores are averaged over seeds.
         key: A random key, if the folds or the fits are random.
-        keep: Any of `"fits"`, `"predictions"`, `"train"`, the scores on the training rows, and
-            `"curves"`, the scores after each epoch of `solvers.descent`.
+        keep: Any of `"fits"`, `"predictions"`, `"train"`, the scores on the training rows,
+            `"curves"`, those after each epoch of `solvers.descent`, and `"by_target"`, those of
+            each column of a regression's `y`.
         mesh: Devices over which to spread the fits, and the rows over an axis named `"rows"`.
         groups: Labels of rows that belong together. Early stopping keeps them so, and folds that
             split them are an error.
@@ -80,7 +81,7 @@ def cross_validate(
     axes, functions, seeds = Grid.of(grid), named_metrics(metrics), count("seeds", seeds)
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
-        one_of("keep", name, ("fits", "predictions", "train", "curves"))
+        one_of("keep", name, ("fits", "predictions", "train", "curves", "by_target"))
     models, rows = candidates(model, axes), (x, y, weight, offset, labelled)
     with (
         devices.using(mesh, devices.FITS, x),

@@ -16,6 +16,7 @@ from jaxml._input.checks import is_traced
 from jaxml._math.arrays import namespace
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import Batch, identical, signature
+from jaxml.families._continuous import Gaussian
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
@@ -33,6 +34,11 @@ def evaluate(
     With `rebind`, each fold has its own candidates, and `batches` only describe them.
     """
     weights, metrics, keep = scored_weights(batches), plan.metrics, plan.keep
+    if "by_target" in keep and loss_name(batches) != Gaussian.loss_name:
+        raise ValueError(
+            "A score for each target needs a loss that is a sum over them: that of models.linear, "
+            "or of a regression by models.mlp."
+        )
     score_empty_folds = plan.influence and is_traced(weights) and folds.k == folds.n
     plan = plan._replace(score_empty_folds=score_empty_folds)
     (joined, kept), sides = run(batches, folds, plan, rebind), plan.sides(folds)
@@ -80,6 +86,8 @@ def evaluate(
         extras["limits"] = averaged(means, usable(worst) & joined["evaluated"])
     if "train" in keep:
         extras["train"] = result("train")
+    if "by_target" in keep:
+        extras["by_target"] = averaged(joined["by_target"], (usable(status) & filled)[..., None])
     if "predictions" in keep:
         extras["predictions"] = _arrange(joined["predictions"], joined["status"], folds, grid)
     if "fits" in keep:

@@ -40,7 +40,7 @@ def flattened(outputs: Any, y: Any, kind: Kind, takes_x: bool = False) -> tuple[
     return outputs, y
 
 
-@portable(static=("kind", "scorings", "width", "every_row"))
+@portable(static=("kind", "scorings", "width", "every_row", "by_target"))
 def built_in_scores(
     outputs: Array,
     y: Any,
@@ -50,6 +50,7 @@ def built_in_scores(
     scorings: tuple[Scoring, ...],
     width: int,
     every_row: bool,
+    by_target: bool,
 ) -> list[Array]:
     """Each metric's scores, of shape `(models, folds, seeds)` and the dtype of the outputs.
 
@@ -62,12 +63,17 @@ def built_in_scores(
         scorings: The metrics.
         width: A bound on the folds' sizes, to which compiled code pads them.
         every_row: Whether the scores may be differentiated in a weight of 0.
+        by_target: Whether to score each column of `y` apart, along a further axis.
     """
     outputs, y = flattened(outputs, y, kind, scorings[0].takes_x)
     if is_traced(outputs):
-        scores = _padded_folds(outputs, y, weight, blocks, kind, scorings, width, every_row)
+
+        def padded(outputs: Array, y: Array) -> list[Array]:
+            return _padded_folds(outputs, y, weight, blocks, kind, scorings, width, every_row)
+
+        scores = (jax.vmap(padded, -1, -1) if by_target else padded)(outputs, y)
     else:
-        scores = _folds_by_size(outputs, y, weight, blocks, kind, scorings)
+        scores = _folds_by_size(outputs, y, weight, blocks, kind, scorings, by_target)
     return [score.swapaxes(0, 1) for score in scores]
 
 
@@ -114,13 +120,14 @@ def _folds_by_size(
     blocks: Blocks,
     kind: Kind,
     scorings: tuple[Scoring, ...],
+    by_target: bool,
 ) -> list[Array]:
     """Leaves out the rows of weight 0, and scores folds of one size together, with no padding."""
-    rows, shape = blocks.rows().ravel(), outputs.shape[1:3]
+    rows, shape = blocks.rows().ravel(), outputs.shape[1 : 3 + by_target]
     places = np.flatnonzero((rows >= 0) & (weight[rows] != 0))
     sizes = np.bincount(blocks.owner[places // blocks.width], minlength=len(blocks.sizes))
     starts = np.cumsum(sizes) - sizes
-    outputs = outputs.reshape(len(outputs), -1, *outputs.shape[3:])
+    outputs = outputs.reshape(len(outputs), -1, *outputs.shape[3 + by_target :])
     dtype = outputs.dtype if jnp.issubdtype(outputs.dtype, jnp.floating) else float
     scores = np.full((len(scorings), len(sizes), outputs.shape[1]), np.nan, dtype)
 
@@ -130,7 +137,11 @@ def _folds_by_size(
         # With the rows adjacent in memory, NumPy reduces quickly over them and over the classes.
         raw = np.moveaxis(np.asarray(outputs[held, fits]), 1, -1).astype(np.float64, order="C")
         output, index = Output(kind, np.moveaxis(raw, -1, 2)), rows[held][:, None]
-        targets, weights = y[index], weight[index]
+        weights = weight[index]
+        if by_target:  # Each target's column then counts as a fit.
+            targets = y[index, (np.arange(outputs.shape[1])[fits] % y.shape[1])[None, :, None]]
+        else:
+            targets = y[index]
         for table, scoring in zip(scores, scorings, strict=True):
             table[folds, fits] = scoring(output, targets, weights)
 

@@ -32,6 +32,7 @@ class CrossValidation(Tabular):
         by_seed: The same before that average, shape `(*grid, fold, seed)`.
         curves: If kept, `by_seed` after each epoch, shape `(*grid, fold, seed, epoch)`. NaN beyond
             a candidate's last epoch.
+        by_target: If kept, `scores` for each target, shape `(*grid, fold, target)`.
         status: Codes of `Status` in that shape, the worst over seeds.
         weight: Each fold's held-out weight, with the grid's axes only if the candidates' differ.
         reuse: How often a scored row is scored, on average over the scores. Shape `grid`.
@@ -66,8 +67,17 @@ class CrossValidation(Tabular):
     symmetric: tuple[str, ...] = static(default=())
     limits: dict[str, Any] | None = None
     curves: dict[str, Any] | None = None
+    by_target: dict[str, Any] | None = None
 
-    _batch_aware = ("grid", "positive_class", "candidate_weight", "effective_folds", "mean", "se")
+    _batch_aware = (
+        "grid",
+        "positive_class",
+        "candidate_weight",
+        "effective_folds",
+        "mean",
+        "se",
+        "direction",
+    )
 
     @property
     def grid(self) -> dict[str, Any]:
@@ -137,16 +147,12 @@ class CrossValidation(Tabular):
         self, metric: str = "loss", higher_is_better: bool | None = None, one_se: str | None = None
     ) -> Any:
         """The position of `best_by`'s choice in the flattened grid."""
-        directions = dict(self.higher_is_better)
-        one_of("metric", metric, tuple(directions))
+        higher = self.direction(metric, higher_is_better)
         if metric == "loss" and self.loss_name is None:
             raise ValueError(
                 "The grid changes the loss itself, so the candidates' losses cannot be compared. "
                 "Pass a metric, and select by it."
             )
-        higher = directions[metric] if higher_is_better is None else higher_is_better
-        if higher is None:
-            raise ValueError(f"Say which way {metric!r} improves, with higher_is_better=.")
         cost = host(self.mean[metric]).ravel() * (-1 if higher else 1)
         xp = namespace(cost)
         if not is_traced(cost) and not (cost < np.inf).any():
@@ -161,6 +167,15 @@ class CrossValidation(Tabular):
         near = cost <= cost[best] + xp.nan_to_num(host(self.se[metric]).ravel()[best])
         simplicity = xp.where(near, self.axes.simplicity(one_se), -np.inf)
         return xp.argmin(xp.where(simplicity == simplicity.max(), cost, np.inf))
+
+    def direction(self, metric: str, higher_is_better: bool | None = None) -> bool:
+        """Whether a higher score is better: as given, or else as the metric declares."""
+        directions = dict(self.higher_is_better)
+        one_of("metric", metric, tuple(directions))
+        higher = directions[metric] if higher_is_better is None else higher_is_better
+        if higher is None:
+            raise ValueError(f"Say which way {metric!r} improves, with higher_is_better=.")
+        return higher
 
     def _summaries(self, summary: Summary, limits: dict[str, Any] | None) -> dict[str, Any]:
         weight, scores = self.candidate_weight, host(self.scores)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,8 +15,9 @@ from jaxml._data.folds import Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import namespace
-from jaxml._runtime import progress
+from jaxml._math.arrays import Array, namespace
+from jaxml._programs import transforming
+from jaxml._runtime import devices, progress
 from jaxml._runtime.failures import replaced
 from jaxml._runtime.trees import Batch, host, identical, is_float, stack
 from jaxml.fitting import _training
@@ -24,11 +25,12 @@ from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._added_losses import added_losses
 from jaxml.selection._fits import Kept
 from jaxml.selection._read_metrics import Metrics
-from jaxml.selection._scores import Choosing, HeldOut
+from jaxml.selection._scores import Choosing, HeldOut, filled_blocks
 
 # The candidates, as they bind to one fold's training rows.
 Rebind = Callable[[int], Sequence[CandidateBatch]]
-Trained = tuple[Work, Solution]
+# A batch's fits or, from a solver that needs none, each model's held-out outputs and statuses.
+Trained = tuple[Work, Solution | Iterator[tuple[Array, np.ndarray]]]
 
 # Two folds of fewer rows than this only contend for the interpreter.
 _WORTH_A_THREAD = 5000
@@ -67,10 +69,8 @@ def run(
 ) -> tuple[dict[str, Any], list[Kept]]:
     """The results, which lead with `(candidates, folds)`, and the fits if they are to be kept."""
     if rebind is None:
-        scored = []
-        for number, weight in enumerate(scored_weights(batches)):
-            trained = _train(batches, number, folds, plan)
-            scored.append(_score(batches[number], weight, folds, plan, *trained))
+        each = enumerate(zip(batches, scored_weights(batches), strict=True))
+        scored = [_score(*pair, folds, plan, _train(batches, i, folds, plan)) for i, pair in each]
         return _in_one_result(batches, scored)
 
     def train_fold(rebound: Sequence[CandidateBatch], only: Folds) -> list[Trained]:
@@ -84,8 +84,8 @@ def run(
         with progress.part(number, len(chunks)):
             solved = threads.parallel(lambda each: train_fold(*each), rounds)
         for fold, (rebound, only), results in zip(members, rounds, solved, strict=True):
-            each = zip(rebound, scored_weights(rebound), results, strict=True)
-            scored = [_score(batch, weight, only, plan, *result) for batch, weight, result in each]
+            triples = zip(rebound, scored_weights(rebound), results, strict=True)
+            scored = [_score(batch, weight, only, plan, fits) for batch, weight, fits in triples]
             part, fits = _in_one_result(rebound, scored)
             if "predictions" in part:
                 layer, new = fold // folds.k, part.pop("predictions")
@@ -133,13 +133,54 @@ def _with_even_curves(parts: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any
 def _train(batches: Sequence[CandidateBatch], number: int, folds: Folds, plan: Plan) -> Trained:
     """Trains one of the batches, as its share of the progress bar."""
     batch, watch, keep_fits = batches[number], None, "fits" in plan.keep
+    if (direct := _without_fits(batch, folds, plan)) is not None:
+        return direct
     if "curves" in plan.keep:
-        plain = plan._replace(keep=set(plan.keep) - {"predictions"}, score_empty_folds=False)
+        plain = plan._replace(
+            keep=set(plan.keep) - {"predictions", "by_target"}, score_empty_folds=False
+        )
         watch = functools.partial(_scores, batch, scored_weights([batch])[0], folds, plain)
     with progress.part(number, len(batches)):
         return _training.train(
             batch, folds, plan.keys, plan.valid, keep_fits=keep_fits, watch=watch
         )
+
+
+def _without_fits(batch: CandidateBatch, folds: Folds, plan: Plan) -> Trained | None:
+    """The held-out outputs straight from the solver, if it can, and nothing else is wanted."""
+    wanted = set(plan.keep) - {"by_target"}
+    if transforming() or devices.current() is not None or wanted - {"predictions"}:
+        return None
+    weight = host(batch.data.weight)
+    if len(plan.keys) > 1 or (wanted and not weight.all()) or not batch.models[0].portable:
+        return None
+    if not (folds.totals(np.ones(folds.n, bool)).all() and folds.training_counts(weight > 0).all()):
+        return None
+    work = Work(host(batch.models), _training.placed(batch, folds), folds, plan.keys)
+    outputs = batch.models[0].solver.held_out(work, filled_blocks(folds))
+    return outputs and (work, outputs)
+
+
+def _scores_of_outputs(
+    batch: CandidateBatch, plan: Plan, work: Work, outputs: Iterator[tuple[Array, np.ndarray]]
+) -> dict[str, Any]:
+    """As `_scores`, from one model's outputs at a time."""
+    predictor, dtype, parts = batch.predictors[0], work.data.weight.dtype, []
+    blocks = filled_blocks(work.folds)
+    for index, (raw, status) in enumerate(outputs):
+        alone = dataclasses.replace(work, models=Batch.of([work.models[index]]))
+        held, losses = HeldOut.given(alone, blocks, raw)
+        part = {
+            "status": status[None, :, None],
+            "test": held.scores(plan.metrics, predictor, dtype),
+        }
+        if "by_target" in plan.keep:
+            part["by_target"] = held.by_target(plan.metrics, predictor, dtype, losses)
+        if "predictions" in plan.keep:
+            part["predictions"] = held.predictions(predictor)
+        parts.append(part)
+        progress.report(len(parts) / work.models.size)
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
 
 
 def _scores(
@@ -161,8 +202,11 @@ def _scores(
         if plan.score_empty_folds and side == "test":
             scored, part["evaluated"] = _with_empty_folds(scored, params)
         every_row = plan.influence if is_traced(weight) else predicting and not weight.all()
-        held = HeldOut(scored, params, bool(plan.metrics) or predicting, every_row)
+        by_target = "by_target" in plan.keep and side == "test"
+        held = HeldOut.of(scored, params, bool(plan.metrics) or predicting or by_target, every_row)
         part[side] = held.scores(plan.metrics, predictor, weight.dtype)
+        if by_target:
+            part["by_target"] = held.by_target(plan.metrics, predictor, weight.dtype)
         if coupled:
             alone = side == "train" or not models[0].scored_beside_training
             part[side]["loss"] = added_losses(scored, params, alone)
@@ -172,9 +216,12 @@ def _scores(
 
 
 def _score(
-    batch: CandidateBatch, weight: Any, folds: Folds, plan: Plan, work: Work, solution: Solution
+    batch: CandidateBatch, weight: Any, folds: Folds, plan: Plan, trained: Trained
 ) -> _Scored:
     """All that is kept of a trained batch."""
+    work, solution = trained
+    if not isinstance(solution, Solution):
+        return _Scored(_scores_of_outputs(batch, plan, work, solution), None, None)
     scores = _scores(batch, weight, folds, plan, work, solution)
     if "fits" not in plan.keep:
         return _Scored(scores, None, None)
@@ -219,7 +266,7 @@ def _with_empty_folds(work: Work, params: Any) -> tuple[Work, Any]:
     """
     data, folds = work.data, work.folds
     whole = dataclasses.replace(work, data=data.weighted(jnp.ones_like(data.weight)))
-    loss = HeldOut(*jax.lax.stop_gradient((whole, params)), False, False).loss
+    loss = HeldOut.of(*jax.lax.stop_gradient((whole, params)), False, False).loss
     assert loss is not None
     by_layer = jnp.isfinite(loss).all(axis=(0, 2)).reshape(-1, folds.k)
     finite = jnp.take_along_axis(by_layer, folds.ids, axis=1).all(axis=0)

@@ -1,7 +1,6 @@
 """Scores fitted models on the rows that their folds held out."""
 
 import abc
-import copy
 import dataclasses
 import functools
 import inspect
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Bound, Predictor, Work
-from jaxml._data.folds import Blocks
+from jaxml._data.folds import Blocks, Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import (
@@ -27,7 +26,7 @@ from jaxml._math.arrays import (
     segment_sum,
     weighted_sum,
 )
-from jaxml._math.rows import block_size, take_rows
+from jaxml._math.rows import block_size, map_blocks, take_rows
 from jaxml._programs import jit, memory, transforming
 from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.failures import differentiable_where
@@ -52,41 +51,87 @@ class Choosing(Bound):
         """The distinct targets, and for each of a batch of fits, the position of its own."""
 
 
+def blocks_of(work: Work, params: Any = None) -> Blocks:
+    """The held-out rows, in blocks that suit the place where they are scored."""
+    if not on_host(work.models, work.data, params):
+        return work.folds.blocks(on_device=not (on_cpu() or transforming()))
+    return filled_blocks(work.folds)
+
+
+def filled_blocks(folds: Folds) -> Blocks:
+    """Those blocks of concrete folds that hold any row."""
+    blocks = folds.blocks(_HOST_BLOCK)
+    return blocks.head(max(1, int(np.count_nonzero(blocks.lengths))))
+
+
+@dataclasses.dataclass(frozen=True)
 class HeldOut:
     """Every fit's output on its held-out rows. Scores have shape `(models, folds, seeds)`.
 
-    Args:
+    Attributes:
         work: The fits' models and folds, and the data with the weights to score by.
-        params: The fits' parameters.
-        keep_outputs: Whether metrics or predictions will be asked for.
+        params: The fits' parameters, if they have any.
+        outputs: Shape `(blocks, rows, models, seeds, ...)`, if they were kept.
         every_row: Whether rows of weight 0 need outputs, or derivatives in their weights.
     """
 
-    def __init__(self, work: Work, params: Any, keep_outputs: bool, every_row: bool) -> None:
-        self.work, self.params, self.every_row = work, params, every_row
-        arrays = work.models, work.data, params
-        if on_host(arrays):
-            blocks = work.folds.blocks(_HOST_BLOCK)
-            self.blocks = blocks.head(max(1, int(np.count_nonzero(blocks.lengths))))
-        else:
-            self.blocks = work.folds.blocks(on_device=not (on_cpu() or transforming()))
+    work: Work
+    params: Any
+    blocks: Blocks
+    loss: Array | None
+    outputs: Any
+    every_row: bool
+
+    @staticmethod
+    def of(work: Work, params: Any, keep_outputs: bool, every_row: bool) -> "HeldOut":
+        """Evaluates some fits, and keeps the outputs if metrics or predictions will need them."""
+        arrays, blocks = (work.models, work.data, params), blocks_of(work, params)
         if keep_outputs:
             if on_host(arrays):
-                outputs = _evaluate(*arrays, self.blocks.head(1), True, False)[1]
-                size = memory.size_of(outputs) * len(self.blocks)
+                size = memory.size_of(_evaluate(*arrays, blocks.head(1), True, False)[1]) * len(
+                    blocks
+                )
             else:
-                placed = to_device((*arrays, self.blocks))
+                placed = to_device((*arrays, blocks))
                 size = memory.size_of(_evaluate.compiled.eval_shape(*placed, True, every_row))
             memory.require_room(
                 2 * size, memory.on_device(), "Holding the predictions", memory.FEWER_FITS
             )
-        self.loss: Array | None = None
-        self.outputs: Any = None
-        if keep_outputs or not work.models[0].couples_scores:
-            # The few sizes of a padded batch spare a grid that grows from compiling again.
-            pads = on_cpu() and not (work.models[0].portable or transforming())
-            evaluate = _evaluate_padded if pads else _evaluate
-            self.loss, self.outputs = evaluate(*arrays, self.blocks, keep_outputs, every_row)
+        elif work.models[0].couples_scores:
+            return HeldOut(work, params, blocks, None, None, every_row)
+        # The few sizes of a padded batch spare a grid that grows from compiling again.
+        pads = on_cpu() and not (work.models[0].portable or transforming())
+        evaluate = _evaluate_padded if pads else _evaluate
+        loss, outputs = evaluate(*arrays, blocks, keep_outputs, every_row)
+        return HeldOut(work, params, blocks, loss, outputs, every_row)
+
+    @staticmethod
+    def given(work: Work, blocks: Blocks, outputs: Array) -> tuple["HeldOut", Array]:
+        """For one model of least squares, from its outputs. With it comes each target's loss."""
+        outputs = _with_axes(outputs)
+        losses = host(_target_losses(outputs, work.data.y, work.data.weight, blocks))
+        return HeldOut(work, None, blocks, losses.sum(axis=-1), outputs, False), losses
+
+    def by_target(
+        self, metrics: Metrics, predictor: Predictor, dtype: Any, losses: Array | None = None
+    ) -> dict[str, Any]:
+        """For least squares, each target's `losses` and metrics, on a last axis."""
+        data = self.work.data
+        if losses is None:
+            losses = _target_losses(self.outputs, data.y, data.weight, self.blocks)
+        if data.y.ndim == 1:
+            return take(self._scores(metrics, predictor, dtype), (..., None))
+        scores = {"loss": losses} | self._built_in(metrics, by_target=True)
+
+        def of_target(name: str, target: int) -> Array:
+            y, outputs = take(host((data.y, self.outputs)), (..., target))
+            work = dataclasses.replace(self.work, data=dataclasses.replace(data, y=y))
+            view = dataclasses.replace(self, work=work, outputs=outputs)
+            return view._user_metric(name, metrics[name], predictor, dtype)
+
+        for name in [name for name in metrics if name not in scores]:
+            scores[name] = stack([of_target(name, t) for t in range(data.y.shape[1])], axis=-1)
+        return host(scores)
 
     def scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
         """The loss and each metric. A tuned fit is scored on the targets of its own choice."""
@@ -95,17 +140,23 @@ class HeldOut:
             return self._scores(metrics, predictor, dtype)
         (targets, which), options = model.targets(self.params, data), []
         for y in targets:
-            view = copy.copy(self)
-            view.work = dataclasses.replace(self.work, data=dataclasses.replace(data, y=y))
-            options.append(view._scores(metrics, predictor, dtype))
+            work = dataclasses.replace(self.work, data=dataclasses.replace(data, y=y))
+            options.append(dataclasses.replace(self, work=work)._scores(metrics, predictor, dtype))
         xp = namespace(options, which)
         return jax.tree.map(lambda a: xp.take_along_axis(a, which[None], 0)[0], stack(options))
 
     def _scores(self, metrics: Metrics, predictor: Predictor, dtype: Any) -> dict[str, Any]:
+        scores = {"loss": self.loss} | self._built_in(metrics, by_target=False)
+        for name, function in metrics.items():
+            if name not in scores:
+                scores[name] = self._user_metric(name, function, predictor, dtype)
+        return host(scores)
+
+    def _built_in(self, metrics: Metrics, by_target: bool) -> dict[str, Any]:
         work, model = self.work, self.work.models[0]
         known = {name: scoring_of(function) for name, function in metrics.items()}
         built_in = {name: s.with_family(model.deviance) for name, s in known.items() if s}
-        scores = {"loss": self.loss}
+        scores: dict[str, Any] = {}
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}
             y = work.data.x if takes_x else work.data.y
@@ -113,12 +164,9 @@ class HeldOut:
             compiles = transforming() or not (on_host(self.outputs) or on_cpu())
             place = to_device if compiles else host
             arrays = place((self.outputs, y, work.data.weight, self.blocks))
-            options = model.kind, tuple(some.values()), self._width(), self.every_row
+            options = model.kind, tuple(some.values()), self._width(), self.every_row, by_target
             scores |= zip(some, built_in_scores(*arrays, *options), strict=True)
-        for name, function in metrics.items():
-            if name not in built_in:
-                scores[name] = self._user_metric(name, function, predictor, dtype)
-        return host(scores)
+        return scores
 
     def predictions(self, predictor: Predictor) -> Any:
         """What `jm.predict` gives each row, shape `(models, layers, seeds, n, ...)`, or NaN."""
@@ -215,6 +263,30 @@ def _present(present: Staged, outputs: Any, guarded: bool) -> Any:
     if guarded and isinstance(outputs, jax.Array) and is_float(outputs):
         return _influence.elementwise(present, outputs)
     return present(outputs)
+
+
+@portable
+def _with_axes(outputs: Array) -> Array:
+    return outputs[:, :, None, None]
+
+
+@portable
+def _target_losses(outputs: Array, y: Array, weight: Array, blocks: Blocks) -> Array:
+    """Each target's mean of half the squared error, shape `(models, folds, seeds, targets)`."""
+    xp, (count, width, *fits) = namespace(outputs, y, weight), outputs.shape[:4]
+    outputs, y = outputs.reshape(count, width, fits[0] * fits[1], -1), y.reshape(len(y), 1, -1)
+
+    def of_blocks(take: Callable[[Array], Array]) -> tuple[Array, Array]:
+        index, real = blocks.padded(take(np.arange(count, dtype=np.int32)))
+        shares, errors = take_rows(weight, index) * real, take(outputs) - take_rows(y, index)
+        if is_traced(errors, shares) or not shares.all():
+            errors = xp.where(shares[..., None, None] > 0, errors, 0)
+        return (shares[:, None] @ xp.square(errors).reshape(*shares.shape, -1))[:, 0], shares.sum(1)
+
+    parts = map_blocks(of_blocks, count, _FLOATS_AT_ONCE // outputs[0].size, least=1)
+    sums, totals = (segment_sum(a, blocks.owner, len(blocks.sizes)) for a in parts)
+    means = sums / (2 * xp.where(totals > 0, totals, 1)[:, None])
+    return means.reshape(len(means), *fits, -1).swapaxes(0, 1)
 
 
 def _evaluate_padded(models: Batch[Any], data: Data, params: Any, *rest: Any) -> tuple[Array, Any]:

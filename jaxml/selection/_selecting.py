@@ -150,6 +150,7 @@ class Selecting(Solver):
         rebind: If the candidates learn, it binds them to some of those rows.
         keeps_scores: Whether the solution is to hold the cross-validation, and a checkpoint.
         record: The scores to hold in its place, if others have already chosen the candidate.
+        only_refits: Whether that candidate needs no scores of its own.
     """
 
     folds: Folds
@@ -159,6 +160,7 @@ class Selecting(Solver):
     rebind: Callable[[Any], list[CandidateBatch]] | None = static()
     keeps_scores: bool = static()
     record: Any = None
+    only_refits: bool = static(default=False)
 
     def solve(self, work: Work) -> Solution:
         if work.checkpoint is not None:
@@ -198,22 +200,10 @@ class Selecting(Solver):
         counted = Counted.of([batch.data for batch in batches])
         folds, whole = grouped("tune's folds", self.folds, labels, counted)
         valid = valid & whole
-        metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
-        rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
-        inner = evaluate(batches, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
-        name = next(iter(metrics), "loss")
-        worst = inner.status.reshape(len(self.grid), -1).max(axis=1)
-        xp = namespace(inner)
-        if xp is np and not (inner.weight > 0).any():
-            raise ValueError(
-                f"None of tune's folds trains and tests within these {counted.trained.sum()} "
-                "training rows. Give tune more folds; for a time series, some must test earlier "
-                "than the first outer fold does."
-            )
-        inner = _informative(inner, name)
-        index = np.int32(0)
-        if xp is not np or usable(worst).any():
-            index = inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
+        inner, index, worst, won = None, np.int32(0), np.zeros(1, np.int32), np.True_
+        if not self.only_refits:
+            inner, index, worst, won = self._choose(batches, folds, data, keys, valid, counted)
+        xp = namespace(index, worst, won)
         chosen, position = xp.asarray(model.places)[index]
         refits = []
         for batch in batches:
@@ -230,16 +220,41 @@ class Selecting(Solver):
         report = picked(reports, chosen)
         # Without a winner, the refit was of an arbitrary candidate.
         lost = xp.where(usable(worst[index]), int(Status.BAD_INPUT), worst[index])
-        won = xp.isfinite(inner.mean[name].ravel()[index])
         status = xp.where(won, report.status, lost).astype("int32")
         names = self.grid.labels()
         losers = () if is_traced(worst) else np.flatnonzero(~usable(worst))
         failed = {f"{names[i]} ({Status(worst[i])})" for i in losers}
         # Each outer fold has other targets, and their solutions are stacked.
         scores = (
-            self.record or dataclasses.replace(inner, targets=None) if self.keeps_scores else None
+            dataclasses.replace(self.record or inner, targets=None) if self.keeps_scores else None
         )
         return dataclasses.replace(report, params=params, status=status, selection=scores), failed
+
+    def _choose(
+        self,
+        batches: list[CandidateBatch],
+        folds: Folds,
+        data: Data,
+        keys: Array,
+        valid: Any,
+        counted: Counted,
+    ) -> tuple[Any, ...]:
+        """The scores, the winner's position, each candidate's worst status, and whether any won."""
+        metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
+        rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
+        inner = evaluate(batches, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
+        xp, name = namespace(inner), next(iter(metrics), "loss")
+        worst = inner.status.reshape(len(self.grid), -1).max(axis=1)
+        if xp is np and not (inner.weight > 0).any():
+            raise ValueError(
+                f"None of tune's folds trains and tests within these {counted.trained.sum()} "
+                "training rows. Give tune more folds; for a time series, some must test earlier "
+                "than the first outer fold does."
+            )
+        inner, index = _informative(inner, name), np.int32(0)
+        if xp is not np or usable(worst).any():
+            index = inner.winner(name, self.rule.higher_is_better, self.rule.one_se)
+        return inner, index, worst, xp.isfinite(inner.mean[name].ravel()[index])
 
     def _within(self, folds: Folds, outer: Array, fold: int) -> list[CandidateBatch]:
         """The candidates for one of its folds, among the `outer` training rows."""

@@ -11,7 +11,7 @@ from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._data.folds import Folds
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
-from jaxml._input.checks import is_traced
+from jaxml._input.checks import is_traced, one_of
 from jaxml._math.arrays import Array, namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
@@ -22,6 +22,7 @@ from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
 from jaxml.selection._hypergradient import Start, descended
 from jaxml.selection._penalty_grids import resolved
+from jaxml.selection._per_target import chosen_by_target
 from jaxml.selection._read_folds import depends_on_rows, folds_for, is_splitter
 from jaxml.selection._read_metrics import by_name
 from jaxml.selection._selecting import BoundTuned, Choice, Places, Rule, Selecting, picked
@@ -36,6 +37,7 @@ class Tuned(Model):
     folds: Any
     rule: Rule
     make: Callable[..., Model] = static()
+    per_target: bool = static(default=False)
 
     def has_float32_params(self, init: Any = None) -> bool:
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
@@ -45,6 +47,7 @@ class Tuned(Model):
 
     def learns(self, inputs: Inputs) -> bool:
         drawn = bool(self.grid.auto) or self.start is not None or depends_on_rows(self._folds)
+        drawn |= self.per_target
         # A fit that is kept must know which levels its own training rows had.
         kept = inputs.context.keep_fits and inputs.has_labels
         return drawn or kept or _groups.any_learns(candidates(self.make, self.grid), inputs)
@@ -62,6 +65,8 @@ class Tuned(Model):
         grid, record = resolved(self.grid, self.make, inputs, folds), None
         if self.start is not None:
             grid, record = descended(self.start, self.make, folds, inputs, init)
+        elif self.per_target:
+            grid, record = chosen_by_target(self.make, grid, self.rule, folds, inputs)
         models = candidates(self.make, grid)
         batches = _groups.bind(models, inputs, init)
 
@@ -92,6 +97,7 @@ class Tuned(Model):
             rebind if _groups.any_learns(models, inputs) else None,
             inputs.context.keep_fits,
             record if inputs.context.keep_fits else None,
+            self.per_target,
         )
         stacked, name = tuple(batch.models for batch in batches), loss_name(batches)
         bound = BoundTuned(stacked, solver, places, sources, targets, first.kind, name)
@@ -172,6 +178,7 @@ def tune(
     metric: Any = "loss",
     higher_is_better: bool | None = None,
     one_se: str | None = None,
+    per_target: bool = False,
 ) -> Model:
     """A model that cross-validates a grid on its training rows, then refits the winner to them.
 
@@ -193,6 +200,8 @@ def tune(
         higher_is_better: Needed for a metric that declares no direction.
         one_se: Chooses the simplest candidate within one standard error of the best. It names the
             axis on which larger is simpler, as `"l2"`, or smaller, as `"-degree"`.
+        per_target: Whether each target of a ridge gets its own `l2`. `make_model` is then given the
+            winners as an array of shape `(1, targets)`, as `Fit.hyper` holds them.
 
     Examples:
         >>> import jaxml as jm
@@ -203,6 +212,9 @@ def tune(
     first = None if start is None else Start.of(start, steps)
     if first is not None and not (grid is None and metric == "loss" and one_se is None):
         raise ValueError("start descends the loss, so it takes no grid, metric or one_se.")
+    one_of("per_target", per_target, (False, True))
+    if per_target and not (first is None and one_se is None):
+        raise ValueError("per_target takes each target's best in a grid, with no start or one_se.")
     axes = Grid.of(grid if first is None else [first.values])
     if not axes.names:
         raise ValueError("grid is empty, so there is nothing to tune. Give a grid or a start.")
@@ -218,4 +230,6 @@ def tune(
         folds = Opaque((copy.deepcopy(folds),))
     else:
         folds = Opaque((own_copy(list(folds) if once else folds),))
-    return Tuned(axes, first, folds, Rule(metric, higher_is_better, one_se), make_model)
+    return Tuned(
+        axes, first, folds, Rule(metric, higher_is_better, one_se), make_model, bool(per_target)
+    )

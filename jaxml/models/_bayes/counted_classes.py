@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.contracts import Bound, Predictor, Solution
@@ -12,9 +10,14 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array
-from jaxml._math.logits import safe_log
-from jaxml._programs import jit
+from jaxml._math.arrays import (
+    Array,
+    namespace,
+    portable,
+    scan,
+    segment_sum,
+)
+from jaxml._math.logits import one_hot, safe_log, times
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.models._bayes.generative import Generative, ending
@@ -36,41 +39,43 @@ class Frequencies(NamedTuple):
     probabilities: Any
 
 
-def _weighted_logs(x: jax.Array, p: jax.Array) -> jax.Array:
+def _weighted_logs(x: Array, p: Array) -> Array:
     """`x @ log(p).T`, where `0 log(0)` is 0."""
+    xp = namespace(x, p)
     ruled_out = x @ (p == 0).T.astype(x.dtype) > 0
-    return jnp.where(ruled_out, -jnp.inf, x @ jnp.log(jnp.where(p == 0, 1, p)).T)
+    return xp.where(ruled_out, -np.inf, x @ xp.log(xp.where(p == 0, 1, p)).T)
 
 
 @frozen
 class Tables:
     """A Bernoulli column is kept as two categories, since `1 - p` would round."""
 
-    weights: jax.Array
-    probabilities: jax.Array
+    weights: Array
+    probabilities: Array
     family: str = static()
 
-    @jit
+    @portable
     @exact_matmul
-    def logits(self, x: jax.Array) -> Array:
+    def logits(self, x: Array) -> Array:
+        xp = namespace(self, x)
         p, prior = self.probabilities, safe_log(self.weights)[None]
         if self.family == "multinomial":
             return prior + _weighted_logs(x, p)
         if self.family == "bernoulli":
             return prior + _weighted_logs(1 - x, p[..., 0]) + _weighted_logs(x, p[..., 1])
 
-        def add(total: jax.Array, column: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
             table, codes = column
             # A code that no class has any probability for says nothing about the class.
-            logs = jnp.where(table.any(axis=0, keepdims=True), safe_log(table), 0).T
-            return total + logs.at[codes].get(mode="fill", fill_value=0), None
+            logs = xp.where(table.any(axis=0, keepdims=True), safe_log(table), 0).T
+            return total + xp.pad(logs, [(0, 1), (0, 0)])[codes], None
 
-        codes = jnp.minimum(x, p.shape[-1]).astype(jnp.int32).T
-        return jax.lax.scan(add, jnp.repeat(prior, len(x), 0), (p.swapaxes(0, 1), codes))[0]
+        codes = xp.clip(xp.nan_to_num(x), 0, p.shape[-1]).astype(xp.int32).T
+        return scan(add, xp.repeat(prior, len(x), 0), (p.swapaxes(0, 1), codes))[0]
 
 
-def _largest_codes(data: Data) -> jax.Array:
-    return jnp.where(data.weight[:, None] > 0, data.x, 0).max(axis=0)
+def _largest_codes(data: Data) -> Array:
+    return namespace(data).where(data.weight[:, None] > 0, data.x, 0).max(axis=0)
 
 
 def _check_support(family: str, inputs: Inputs) -> None:
@@ -136,26 +141,29 @@ class CountedClasses(Generative):
         # Any weight at all on a larger code would add categories, each with its own smoothing.
         return data.revealing(absent, data.revealed & (data.x <= _largest_codes(data)[None]).all(1))
 
-    def estimate(self, data: Data, key: jax.Array) -> Solution:
+    def estimate(self, data: Data, key: Array) -> Solution:
+        xp = namespace(self, data)
         assert self.classes is not None
         x, y, weight = (data := data.masked()).x, data.y, data.weight
         k, d = len(self.classes), x.shape[1]
         prior_counts = self.smoothing
         if self.family == "categorical":
-            codes, columns = x.astype(jnp.int32), jnp.arange(d)[None]
-            counts = jnp.zeros((k, d, self.width), x.dtype)
-            counts = counts.at[y[:, None], columns, codes].add(weight[:, None])
+            cells = (y[:, None] * d + xp.arange(d)[None]) * self.width + x.astype(xp.int32)
+            counts = segment_sum(weight.repeat(d), cells.ravel(), k * d * self.width)
+            counts = counts.reshape(k, d, self.width)
             if self.categories is None:  # Held-out rows must not add categories.
-                exists = jnp.arange(self.width)[None] <= _largest_codes(data)[:, None]
+                exists = xp.arange(self.width)[None] <= _largest_codes(data)[:, None]
                 prior_counts = self.smoothing * exists[None]
         else:
-            events = x if self.family == "multinomial" else jnp.stack([1 - x, x], axis=-1)
-            held = jax.nn.one_hot(y, k, dtype=x.dtype, axis=0) * weight[None]
-            counts = jnp.tensordot(held, events, 1)
-        counts, mass = counts + prior_counts, jax.ops.segment_sum(weight, y, k)
-        totals = counts.sum(axis=-1, keepdims=True)
-        weights = mass if self.priors is None else jnp.where(mass > 0, self.priors, 0)
-        probabilities = counts / jnp.where(totals > 0, totals, 1)
+            held = one_hot(y, k).T * weight[None]
+            counts = held @ x
+            if self.family == "bernoulli":
+                counts = xp.stack([held @ (1 - x), counts], axis=-1)
+        smoothed, mass = counts + prior_counts, segment_sum(weight, y, k)
+        totals = smoothed.sum(axis=-1, keepdims=True)
+        weights = mass if self.priors is None else xp.where(mass > 0, self.priors, 0)
+        probabilities = smoothed / xp.where(totals > 0, totals, 1)
         tables = Tables(weights / weights.sum(), probabilities, self.family)
-        objective = -weight @ jnp.take_along_axis(tables.logits(x), y[:, None], axis=1)[:, 0]
-        return Solution(tables, ending(0, objective, mass), jnp.int32(1), objective)
+        objective = -times(mass, safe_log(tables.weights)).sum()
+        objective -= times(counts, safe_log(probabilities)).sum()
+        return Solution(tables, ending(0, objective, mass), xp.int32(1), objective)

@@ -3,14 +3,17 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
 from jaxml._core.contracts import Bound, Predictor, Solution
 from jaxml._core.status import Status
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
+from jaxml._math.arrays import (
+    Array,
+    namespace,
+    segment_sum,
+)
+from jaxml._math.logits import one_hot
 from jaxml._runtime.trees import frozen, stack, static
 from jaxml.models._bayes.generative import Generative, ending
 from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
@@ -22,9 +25,9 @@ class _Start(NamedTuple):
     """The rows, and what the labelled ones say: each class's `mass`, mean and `moments`."""
 
     sample: Sample
-    labels: jax.Array
-    mass: jax.Array
-    means: jax.Array
+    labels: Array
+    mass: Array
+    means: Array
     moments: Moments
     estimator: Estimator
 
@@ -37,7 +40,7 @@ def _widened(moments: Moments) -> Moments:
     mass, first, shift = moments.mass[:, None], moments.first, moments.shift
     if moments.second.ndim == 2:
         return moments._replace(second=mass + first * shift)
-    unit = jnp.eye(first.shape[1], dtype=first.dtype)[None]
+    unit = namespace(moments).eye(first.shape[1], dtype=first.dtype)[None]
     return moments._replace(second=mass[..., None] * unit + first[..., None] * shift[:, None])
 
 
@@ -63,16 +66,17 @@ class GaussianClasses(Generative):
         data = Data(x, inputs.codes(classes), inputs.all_weight, None, inputs.labelled)
         return bound, data, LogitsPredictor("logits", classes, x.shape[1])
 
-    def estimate(self, data: Data, key: jax.Array) -> Solution:
+    def estimate(self, data: Data, key: Array) -> Solution:
+        xp = namespace(self, data)
         sample, labels, mass, about, moments, estimator = self._by_labels(data)
         if self.iterates(data):
             starts = stack([(about, moments), (about, _widened(moments))])
             solution = em(sample, estimator, starts, self.tol, self.max_steps, labels)
         else:
             densities = estimator(about, moments)
-            cost = sample.expect(densities, labels)[1] - densities.log_jacobian
-            status = jnp.where(densities.floored, Status.RANK_DEFICIENT, Status.CONVERGED)
-            solution = Solution(densities, status, jnp.int32(1), cost * sample.total)
+            cost = densities.cost(moments.moved(moments.shift)) - densities.log_jacobian
+            status = xp.where(densities.floored, Status.RANK_DEFICIENT, Status.CONVERGED)
+            solution = Solution(densities, status, xp.int32(1), cost * sample.total)
         return dataclasses.replace(
             solution, status=ending(solution.status, solution.objective, mass)
         )
@@ -80,25 +84,26 @@ class GaussianClasses(Generative):
     def iterates(self, data: Data) -> bool:
         return data.labelled is not None
 
-    def follow(self, params: Densities, data: Data) -> tuple[Densities, jax.Array]:
+    def follow(self, params: Densities, data: Data) -> tuple[Densities, Array]:
         start = self._by_labels(data)
         return follow(start.sample, start.estimator, params, start.labels)
 
     def _by_labels(self, data: Data) -> _Start:
+        xp = namespace(self, data)
         assert self.classes is not None
         k, known = len(self.classes), data.labelled
         if known is not None:
             counted = (data.weight > 0) | (False if data.revealed is None else data.revealed)
-            data = data.weighted(data.weight * jnp.where(known, 1, self.unlabelled_weight))
+            data = data.weighted(data.weight * xp.where(known, 1, self.unlabelled_weight))
             # Rows that `unlabelled_weight` alone sets to 0 have an influence as it rises.
             data = dataclasses.replace(data, revealed=counted)
         data = data.masked()
         sample = Sample.of(data, k, self.form)
-        labels = sample.laid_out(data.y if known is None else jnp.where(data.labelled, data.y, -1))
+        labels = sample.laid_out(data.y if known is None else xp.where(data.labelled, data.y, -1))
         weight = data.scored.weight
-        mass = jax.ops.segment_sum(weight, data.y, k)[:, None]
-        sums = jax.ops.segment_sum(weight[:, None] * (data.x - sample.center[None]), data.y, k)
-        about = sums / jnp.where(mass > 0, mass, 1) + sample.center[None]
+        mass = segment_sum(weight, data.y, k)[:, None]
+        sums = (one_hot(data.y, k).T * weight[None]) @ (data.x - sample.center[None])
+        about = sums / xp.where(mass > 0, mass, 1) + sample.center[None]
         moments = sample.moments(about, labels)
         floor = sample.floor(moments, self.floor)
         estimator = Estimator(self.form, sample.factor, floor, self.shrinkage, self.priors)

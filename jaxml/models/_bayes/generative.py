@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxml._core.contracts import LOG_LOSS, Model
 from jaxml._core.status import Status
@@ -12,6 +11,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input import tables
 from jaxml._input.domains import POSITIVE
+from jaxml._math.arrays import Array, namespace
 from jaxml._math.softmax_losses import label_loss
 from jaxml._runtime.trees import host
 from jaxml.models._estimated import Estimated
@@ -29,9 +29,11 @@ class Generative(Model, Estimated):
     priors: Any
     classes: _classes.Classes | None
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+    def losses(self, outputs: Array, data: Data) -> Array:
         # A row that is impossible in every class has no conditional probabilities.
-        return jnp.where(outputs.max(axis=-1) == -jnp.inf, jnp.inf, label_loss(outputs, data.y))
+        return namespace(self, outputs).where(
+            outputs.max(axis=-1) == -np.inf, np.inf, label_loss(outputs, data.y)
+        )
 
     def read_classes(self, inputs: Inputs) -> tuple[_classes.Classes, Any]:
         """The classes, and their checked prior probabilities if the user gave any."""
@@ -49,7 +51,8 @@ class Generative(Model, Estimated):
         return classes, priors
 
 
-def ending(status: Any, objective: jax.Array, weights: jax.Array) -> jax.Array:
+def ending(status: Any, objective: Array, weights: Array) -> Array:
     """A status that also accounts for absent classes and for overflow."""
-    status = jnp.maximum(status, jnp.where((weights == 0).any(), Status.CLASS_ABSENT, 0))
-    return jnp.where(jnp.isfinite(objective), status, Status.DIVERGED).astype(jnp.int32)
+    xp = namespace(status, objective)
+    status = xp.maximum(status, xp.where((weights == 0).any(), Status.CLASS_ABSENT, 0))
+    return xp.where(xp.isfinite(objective), status, Status.DIVERGED).astype(xp.int32)

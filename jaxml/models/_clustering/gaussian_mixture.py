@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -13,6 +12,13 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import count, is_traced, one_of
 from jaxml._input.domains import NONNEGATIVE, POSITIVE
+from jaxml._math.arrays import (
+    Array,
+    if_any,
+    loop_map,
+    namespace,
+    special_functions,
+)
 from jaxml._math.covariance import check_covariance
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.options import hyperparameter
@@ -67,11 +73,11 @@ class GaussianMixture(Clusters):
         inputs.require(least >= 0, "the variances in init.covariances", least, "not be negative")
         return Gaussians(weights, means, cov)
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
-        return -jax.nn.logsumexp(outputs, axis=-1)
+    def losses(self, outputs: Array, data: Data) -> Array:
+        return -special_functions(outputs).logsumexp(outputs, axis=-1)
 
     @exact_matmul
-    def initial(self, data: Data, key: jax.Array) -> Densities:
+    def initial(self, data: Data, key: Array) -> Densities:
         if not isinstance(self.start, Gaussians):
             raise ValueError(
                 "The parameters must be models.Gaussians(weights, means, covariances)."
@@ -80,14 +86,14 @@ class GaussianMixture(Clusters):
         start = take(self._starts(sample, data, key), 0)
         return Estimator(self.form, sample.factor, sample.floor(start[1], self.floor))(*start)
 
-    def estimate(self, data: Data, key: jax.Array) -> Solution:
+    def estimate(self, data: Data, key: Array) -> Solution:
         sample = Sample.of(data.masked(), self.k, self.form)
         starts = self._starts(sample, data, key)
         floor = sample.floor(take(starts[1], 0), self.floor)
         estimator = Estimator(self.form, sample.factor, floor)
         return em(sample, estimator, starts, self.tol, self.max_steps, accelerate=self.random)
 
-    def follow(self, params: Densities, data: Data) -> tuple[Densities, jax.Array]:
+    def follow(self, params: Densities, data: Data) -> tuple[Densities, Array]:
         sample = Sample.of(data.masked(), self.k, self.form)
         floor = jax.lax.stop_gradient(sample.floor(sample.expect(params, None)[0], self.floor))
         moving = follow(sample, Estimator(self.form, sample.factor, floor), params)
@@ -95,37 +101,40 @@ class GaussianMixture(Clusters):
         free = ~(params.floored | moving[0].floored)
         return jax.tree.map(lambda a: undefined_unless(free, a) if is_float(a) else a, moving)
 
-    def _starts(self, sample: Sample, data: Data, key: jax.Array) -> tuple[jax.Array, Moments]:
+    def _starts(self, sample: Sample, data: Data, key: Array) -> tuple[Array, Moments]:
         """A batch of means and of moments about them, the most promising first."""
+        xp = namespace(self, sample)
         if isinstance(self.start, Gaussians):
             return take((self.start.means, _moments(self.start, sample)), None)
         if not self.random:
-            means = jnp.asarray(sample.center[None] if self.start is None else self.start)
+            means = xp.asarray(sample.center[None] if self.start is None else self.start)
             return take((means, sample.moments(means)), None)
         points = Points.of(data, self.k * self.restarts)
         seeds = plus_plus(points, self.k, self.restarts, key)
         runs, _ = lloyd(points, *seeds, _KMEANS_TOL, _KMEANS_TOL, _KMEANS_STEPS)
-        centres, costs = take((runs.state[0], runs.cost), jnp.argsort(runs.cost))
+        centres, costs = take((runs.state[0], runs.cost), xp.argsort(runs.cost, stable=True))
         # Restarts that found the same clusters would only repeat each other's work.
-        repeats = jnp.diff(costs, prepend=-jnp.inf) <= 1e-6 * costs
+        repeats = xp.diff(costs, prepend=xp.full(1, -np.inf, costs.dtype)) <= 1e-6 * costs
         centres = points.origin[None, None] + centres * points.scale
-        none = jax.tree.map(jnp.zeros_like, jax.eval_shape(sample.moments, centres[0]))
-        return centres, jax.lax.map(
-            lambda each: jax.lax.cond(each[0], lambda _: none, sample.moments, each[1]),
-            (repeats, centres),
-        )
+        none = Moments.of(centres[0, ..., None] * 0, centres[0, :, :1] * 0, self.form)
+
+        def moments(start: tuple[Array, Array]) -> Moments:
+            return if_any(~start[0], lambda: sample.moments(start[1]), lambda: none)
+
+        return centres, loop_map(moments, (repeats, centres))
 
 
 def _moments(gaussians: Gaussians, sample: Sample) -> Moments:
     """The moments about their own means that have these Gaussians as their estimate."""
+    xp = namespace(gaussians, sample)
     weights, means, cov = gaussians
     mass, scale = weights / weights.sum(), sample.factor
     if sample.form in ("full", "tied"):
-        cov = cov.reshape(-1, *cov.shape[-2:]) * jnp.outer(scale, scale)[None]
+        cov = cov.reshape(-1, *cov.shape[-2:]) * xp.outer(scale, scale)[None]
         second = mass[:, None, None] * cov
     else:
         second = mass[:, None] * cov.reshape(len(mass), -1) * scale[None] ** 2
-    return Moments(mass, jnp.zeros_like(means), second)
+    return Moments(mass, xp.zeros_like(means), second)
 
 
 def gaussian_mixture(

@@ -1,10 +1,12 @@
 """k-means clustering."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxml._core.contracts import Bound, Model, Predictor, Solution
@@ -12,8 +14,14 @@ from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import count
 from jaxml._input.domains import NONNEGATIVE
-from jaxml._math.arrays import Array
-from jaxml._programs import jit
+from jaxml._math.arrays import (
+    Array,
+    loop_map,
+    namespace,
+    portable,
+)
+from jaxml._math.logits import one_hot
+from jaxml._math.rows import map_blocks
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.options import hyperparameter
 from jaxml._runtime.trees import frozen, static, take
@@ -23,6 +31,7 @@ from jaxml.solvers._clustering.lloyd import lloyd
 from jaxml.solvers._clustering.seeding import Points, plus_plus
 
 _SCREEN = 1e-4
+_IN_CACHE = 2**17
 
 
 class Centres(NamedTuple):
@@ -36,22 +45,31 @@ class Centres(NamedTuple):
     means: Any
     weights: Any
 
-    @jit
-    def logits(self, x: jax.Array) -> jax.Array:
+    @portable
+    def logits(self, x: Array) -> Array:
         """Minus the squared distance from each row to each centre, shape `(n, k)`."""
-        return -jax.lax.map(lambda mean: jnp.sum((x - mean[None]) ** 2, axis=1), self.means).T
+
+        def of_block(take: Callable[[Array], Array]) -> Array:
+            rows = take(x)
+            return -loop_map(
+                lambda mean: namespace(self, x).vecdot(apart := rows - mean[None], apart),
+                self.means,
+            ).T
+
+        return map_blocks(of_block, len(x), _IN_CACHE // x.shape[1])
 
 
 @frozen
 class Memberships(LogitsPredictor):
-    def present(self, raw: Array) -> jax.Array:
+    def present(self, raw: Array) -> Array:
         return _nearest(raw)
 
 
-@jit
-def _nearest(logits: jax.Array) -> jax.Array:
-    nearest = jax.nn.one_hot(jnp.argmax(logits, axis=-1), logits.shape[-1], dtype=logits.dtype)
-    return jnp.where(jnp.isnan(logits), logits, nearest)
+@portable
+def _nearest(logits: Array) -> Array:
+    xp = namespace(logits)
+    nearest = one_hot(xp.argmax(logits, axis=-1), logits.shape[-1]).astype(logits.dtype)
+    return xp.where(xp.isnan(logits), logits, nearest)
 
 
 @frozen
@@ -74,28 +92,29 @@ class KMeans(Clusters):
     def loss_name(self) -> str:
         return f"squared distance from the nearest of {self.k} centres"
 
-    def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
+    def losses(self, outputs: Array, data: Data) -> Array:
         return -outputs.max(axis=-1)
 
-    def initial(self, data: Data, key: jax.Array) -> Centres:
+    def initial(self, data: Data, key: Array) -> Centres:
         return Centres(self.start, None)
 
-    def estimate(self, data: Data, key: jax.Array) -> Solution:
+    def estimate(self, data: Data, key: Array) -> Solution:
+        xp = namespace(self, data)
         points = Points.of(data, self.k * self.restarts)
         if self.start is None:
             starts, costs = plus_plus(points, self.k, self.restarts, key)
         else:
             starts = ((self.start - points.origin[None]) / points.scale)[None]
-            costs = jnp.zeros(1, starts.dtype)
+            costs = xp.zeros(1, starts.dtype)
         run = take(*lloyd(points, starts, costs, _SCREEN, self.tol, self.max_steps))
         means, weights = run.state
         centres = Centres(points.origin[None] + means * points.scale, weights)
         # Squared distances that underflow would put every row in the first cluster.
-        objective = jnp.where(points.scale**2 > 0, self.objective(centres, data), jnp.nan)
-        status = run._replace(cost=objective).status(self.tol, jnp.any(weights == 0))
+        objective = xp.where(points.scale**2 > 0, self.objective(centres, data), np.nan)
+        status = run._replace(cost=objective).status(self.tol, xp.any(weights == 0))
         return Solution(centres, status, run.steps, objective, run.history * points.scale**2)
 
-    def follow(self, params: Centres, data: Data) -> tuple[Centres, jax.Array]:
+    def follow(self, params: Centres, data: Data) -> tuple[Centres, Array]:
         """A small change leaves each row in its cluster. An empty cluster could be anywhere."""
         data = data.masked()
         members = _nearest(params.logits(jax.lax.stop_gradient(data.x)))

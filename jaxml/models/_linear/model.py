@@ -39,6 +39,7 @@ from jaxml.penalties._norms import L1, L2
 from jaxml.penalties._quadratic import QuadraticForm
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.preprocessing._kept import kept_steps
+from jaxml.solvers._glm.by_target import ByTarget
 from jaxml.solvers._glm.concentration import BestConcentration
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
@@ -103,7 +104,10 @@ class GLM(Model):
         class_weight = self.class_weight and self.class_weight.resolved(y, classes, inputs)
         if class_weight is not None and class_weight.weights is not None:
             family = ClassWeighted(family, class_weight.weights)
-        l2 = _strength("l2", self.l2, inputs, features)
+        if by_target := getattr(self.l2, "ndim", 0) == 2:
+            l2 = self._by_target(family, inputs)
+        else:
+            l2 = _strength("l2", self.l2, inputs, features)
         l1 = None if self.l1 is None else _strength("l1", self.l1, inputs, features)
         user_penalty = self.penalty and copied(inputs.numbers_of(self.penalty))
         user_penalty = user_penalty and user_penalty.bind(features.sources(), _present(x, inputs))
@@ -122,7 +126,7 @@ class GLM(Model):
         linear = PenalizedLoss(
             family, penalty, self.standardize, self.intercept, inputs.precision.widened
         )
-        bound = BoundLinear(linear, _default_solver(family), start)
+        bound = BoundLinear(linear, ByTarget() if by_target else _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
         if self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
@@ -144,9 +148,20 @@ class GLM(Model):
         """One number, or one for each column of a fit, as one for each of its terms."""
         assert self.features is not None
         encoding = self.features.encoding
-        if not (strength.ndim and encoding.levels):
+        if not (strength.ndim == 1 and encoding.levels):
             return strength
         return strength[np.arange(encoding.width).repeat(encoding.sizes)]
+
+    def _by_target(self, family: Family, inputs: Inputs) -> Array:
+        """An `l2` of two axes."""
+        if not (family.least_squares and self.l1 is None and self.penalty is None):
+            raise ValueError("An l2 for each target is for models.linear, with no other penalty.")
+        if self.l2.shape != (1, family.outputs):
+            raise ValueError(
+                f"An l2 for each target must have shape {(1, family.outputs)}, but it has shape "
+                f"{self.l2.shape}."
+            )
+        return inputs.floats(self.l2)
 
     def _design(self, inputs: Inputs) -> tuple[Features, Design]:
         if self.features is None:
@@ -187,7 +202,9 @@ def _strength(name: str, value: Array, inputs: Inputs, features: Features) -> Ar
 def _coded(model: GLM, features: Features, x: Design, inputs: Inputs) -> tuple[Features, Design]:
     """With reference levels where there is no penalty. Candidates that agree share one design."""
     l2, l1, penalty, intercept = model.l2, model.l1, host(model.penalty), model.intercept
-    unridged = np.broadcast_to(l2 == 0, (features.encoding.width,))
+    unridged = np.broadcast_to(
+        (l2 == 0).all() if l2.ndim == 2 else l2 == 0, (features.encoding.width,)
+    )
     lasso = unridged & (l1 is not None and (is_traced(l1) or l1 > 0))
     floating = unpenalised = unridged & ~lasso
     if penalty is not None:

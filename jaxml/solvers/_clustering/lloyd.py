@@ -3,78 +3,88 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxml._programs import lanes
+from jaxml._input.checks import is_traced
+from jaxml._math.arrays import Array, if_any, loop_map, namespace, put, while_loop
 from jaxml._runtime.trees import select, take
 from jaxml.solvers._clustering.restarts import Run, race
-from jaxml.solvers._clustering.row_blocks import summed
+from jaxml.solvers._clustering.row_blocks import mapped, summed
 from jaxml.solvers._clustering.seeding import Points, distances
 
 
-def _memberships(squares: jax.Array) -> jax.Array:
-    """Marks the first of the nearest centres, given distances of shape `(..., k, rows)`."""
-    index = jax.lax.broadcasted_iota(squares.dtype, squares.shape, squares.ndim - 2)
-    nearest = squares == squares.min(axis=-2, keepdims=True)
-    return index == jnp.where(nearest, index, jnp.inf).min(axis=-2, keepdims=True)
+def _memberships(squares: Array, least: Array) -> Array:
+    """Marks the first of the nearest centres, given distances of shape `(restarts, k, rows)`."""
+    nearest = squares == least[:, None]
+    if not is_traced(nearest) and np.count_nonzero(nearest) == least.size:
+        return nearest
+    index = np.arange(squares.shape[1], dtype=squares.dtype)[None, :, None]
+    first = namespace(nearest).where(nearest, index, np.inf).min(axis=1, keepdims=True)
+    return index == first
 
 
-def _refilled(points: Points, centres: jax.Array, empty: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _refilled(points: Points, centres: Array, empty: Array) -> tuple[Array, Array]:
     """Moves one empty cluster to the row farthest from any other, unless all rows are on one."""
+    xp = namespace(points, centres)
 
-    def gaps(block: tuple[jax.Array, ...]) -> jax.Array:
-        x, norms, share = block
-        squares = jnp.where(empty[:, None], jnp.inf, distances(x, norms, centres, jnp.bool_(True)))
-        return jnp.where(share > 0, squares.min(axis=0), 0)
+    def gaps(block: tuple[Array, ...]) -> Array:
+        x, share = block
+        squares = xp.where(empty[:, None], np.inf, distances(x, centres, True))
+        return xp.where(share > 0, squares.min(axis=0), 0)
 
-    gap = jax.lax.map(gaps, points.blocks)
-    block, row = jnp.unravel_index(jnp.argmax(gap), gap.shape)
-    rounding = (16 * jnp.finfo(gap.dtype).eps) ** 2 * points.norms[block, row]
+    gap = mapped(gaps, (points.x, points.share))
+    block, row = xp.unravel_index(xp.argmax(gap), gap.shape)
+    rounding = (16 * np.finfo(gap.dtype).eps) ** 2 * points.x[block, -1, row]
     moves = empty.any() & (gap[block, row] > rounding)
-    return select(moves, centres.at[jnp.argmax(empty)].set(points.x[block, :, row]), centres), moves
+    return select(moves, put(centres, xp.argmax(empty), points.x[block, :-2, row]), centres), moves
 
 
 def _step(points: Points, runs: Run) -> Run:
     """Assigns the rows and moves the centres, with one pass over the data for all restarts."""
+    xp = namespace(points, runs)
     centres, exact = runs.state[0], points.need_differences(runs.cost)
 
-    def totals(block: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        x, norms, share = block
-        squares = distances(x, norms, centres, exact)
-        held = jnp.where(_memberships(squares), share[None, None], 0)
-        with_ones = jnp.concatenate([x, jnp.ones_like(x[:1])])
-        return jnp.einsum("rkb,db->rkd", held, with_ones), squares.min(axis=1) @ share
+    def totals(block: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, share = block
+        least = (squares := distances(x, centres, exact)).min(axis=1)
+        held = _memberships(squares, least).reshape(-1, len(share)) * share[None]
+        return (held @ x[:-1].T).reshape(*centres.shape[:2], -1), xp.maximum(least, 0) @ share
 
-    sums, before = summed(totals, points.blocks)
+    sums, before = summed(totals, (points.x, points.share))
     mass = sums[..., -1:]
-    moved = jnp.where(mass > 0, sums[..., :-1] / mass, centres)
-    saving, empty = jnp.sum(mass * (moved - centres) ** 2, axis=(1, 2)), mass[..., 0] == 0
-    moved, refilled = lanes.if_any(
+    moved = xp.where(mass > 0, sums[..., :-1] / mass, centres)
+    saving, empty = xp.sum(mass * (moved - centres) ** 2, axis=(1, 2)), mass[..., 0] == 0
+    moved, refilled = if_any(
         empty.any(),
-        lambda: jax.lax.map(lambda each: _refilled(points, *each), (moved, empty)),
-        lambda: (moved, jnp.zeros(len(moved), bool)),
+        lambda: loop_map(lambda each: _refilled(points, *each), (moved, empty)),
+        lambda: (moved, xp.zeros(len(moved), bool)),
     )
-    gain = jnp.where(refilled, jnp.inf, jnp.where(before > 0, saving / before, 0))
-    history = runs.history.at[jnp.arange(len(moved)), runs.steps].set(before)
+    gain = xp.where(refilled, np.inf, xp.where(before > 0, saving / before, 0))
+    history = put(runs.history, (np.arange(len(moved)), runs.steps), before)
     return Run((moved, mass[..., 0]), before - saving, gain, runs.steps + 1, history)
 
 
 def lloyd(
-    points: Points, centres: jax.Array, costs: jax.Array, screen: float, tol: Any, max_steps: int
-) -> tuple[Run, jax.Array]:
+    points: Points, centres: Array, costs: Array, screen: float, tol: Any, max_steps: int
+) -> tuple[Run, Array]:
     """Runs from centres of shape `(restarts, k, d)`, as `race` does.
 
     A run's state is its centres and their shares of the weight. Its gain is the relative fall in
     the cost from moving the centres.
     """
-    runs = jax.vmap(lambda c, cost: Run.start((c, c[:, 0] * 0), cost, max_steps))(centres, costs)
-    limit = jnp.maximum(screen, tol)
+    xp = namespace(points, centres)
+    runs = Run.start((centres, centres[..., 0] * 0), costs, max_steps)
+    limit = xp.maximum(screen, tol)
 
-    def going(runs: Run) -> jax.Array:
+    def going(runs: Run) -> Array:
         return runs.promising(limit, runs.cost.min(), relative=True)
 
     def together(runs: Run) -> Run:
-        return jax.vmap(select)(going(runs), _step(points, runs), runs)
+        def chosen(new: Array, old: Array) -> Array:
+            return xp.where(flags.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+
+        flags = going(runs)
+        return jax.tree.map(chosen, _step(points, runs), runs)
 
     def alone(run: Run) -> Run:
         return take(_step(points, take(run, None)), 0)
@@ -82,5 +92,5 @@ def lloyd(
     # Sharing a pass pays only while most restarts still need it.
     if len(centres) > 2:
         most = 0.6 * len(centres)
-        runs = jax.lax.while_loop(lambda runs: going(runs).sum() > most, together, runs)
+        runs = while_loop(lambda runs: going(runs).sum() > most, together, runs)
     return race(alone, runs, screen, tol, relative=True)

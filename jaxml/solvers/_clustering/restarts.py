@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jaxml._core.status import Status
+from jaxml._math.arrays import Array, namespace, put, while_loop
 from jaxml._runtime.trees import take
 
 _PATIENCE, _FIRST_LAP = 50, 30
@@ -23,43 +24,49 @@ class Run(NamedTuple):
     """
 
     state: Any
-    cost: jax.Array
-    gain: jax.Array
-    steps: jax.Array
-    history: jax.Array
+    cost: Array
+    gain: Array
+    steps: Array
+    history: Array
 
     @staticmethod
-    def start(state: Any, cost: jax.Array, max_steps: int, steps: int = 0) -> "Run":
-        history = jnp.full(max_steps, jnp.nan, cost.dtype)
-        return Run(state, cost, jnp.full_like(cost, jnp.inf), jnp.int32(steps), history)
+    def start(state: Any, cost: Array, max_steps: int, steps: int = 0) -> "Run":
+        """A batch of runs, with the cost's shape."""
+        xp = namespace(state, cost)
+        history = xp.full((*cost.shape, max_steps), np.nan, cost.dtype)
+        taken = xp.full(cost.shape, steps, "int32")
+        return Run(state, cost, xp.full_like(cost, np.inf), taken, history)
 
-    def unfinished(self, tol: Any) -> jax.Array:
+    def unfinished(self, tol: Any) -> Array:
         return (self.gain > tol) & (self.steps < self.history.shape[-1])
 
-    def promising(self, screen: Any, best: jax.Array, relative: bool) -> jax.Array:
+    def promising(self, screen: Any, best: Array, relative: bool) -> Array:
         """Whether it is unfinished, and at its present pace would soon catch up with `best`."""
+        xp = namespace(self, screen)
         lag = (self.cost - best) / (self.cost if relative else 1)
-        return self.unfinished(jnp.maximum(screen, jnp.where(lag < jnp.inf, lag / _PATIENCE, 0)))
+        return self.unfinished(xp.maximum(screen, xp.where(lag < np.inf, lag / _PATIENCE, 0)))
 
-    def status(self, tol: Any, degenerate: jax.Array) -> jax.Array:
-        code = jnp.where(degenerate, Status.RANK_DEFICIENT, Status.CONVERGED)
-        code = jnp.where(self.gain <= tol, code, Status.STEP_LIMIT)
-        return jnp.where(jnp.isfinite(self.cost), code, Status.DIVERGED).astype(jnp.int32)
+    def status(self, tol: Any, degenerate: Array) -> Array:
+        xp = namespace(self, tol)
+        code = xp.where(degenerate, Status.RANK_DEFICIENT, Status.CONVERGED)
+        code = xp.where(self.gain <= tol, code, Status.STEP_LIMIT)
+        return xp.where(xp.isfinite(self.cost), code, Status.DIVERGED).astype(xp.int32)
 
 
-def lowest(runs: Run) -> jax.Array:
+def lowest(runs: Run) -> Array:
     """The position of the lowest cost."""
-    return jnp.argmin(jnp.where(jnp.isnan(runs.cost), jnp.inf, runs.cost))
+    xp = namespace(runs)
+    return xp.argmin(xp.where(xp.isnan(runs.cost), np.inf, runs.cost))
 
 
 def race(
     step: Callable[[Run], Run],
     runs: Run,
     screen: float,
-    tol: jax.Array,
-    choose: Callable[[Run], jax.Array] = lowest,
+    tol: Array,
+    choose: Callable[[Run], Array] = lowest,
     relative: bool = False,
-) -> tuple[Run, jax.Array]:
+) -> tuple[Run, Array]:
     """Steps each of a batch of runs until its gain is below `screen`, then the chosen one to `tol`.
 
     A run that is far behind and slow stops sooner. A first lap, to a looser limit, finds a good
@@ -69,23 +76,22 @@ def race(
     Returns:
         All the runs, and the position of the chosen one.
     """
+    xp = namespace(runs, tol)
     size = len(runs.cost)
 
-    def unsettled(carry: tuple[Run, jax.Array]) -> jax.Array:
+    def unsettled(carry: tuple[Run, Array]) -> Array:
         runs, number = carry
         return (number < 2 * size) | take(runs, choose(runs)).unfinished(tol)
 
-    def turn(carry: tuple[Run, jax.Array]) -> tuple[Run, jax.Array]:
+    def turn(carry: tuple[Run, Array]) -> tuple[Run, Array]:
         runs, number = carry
         leader = choose(runs)
-        lap = jnp.minimum(number // size, 2)
-        index = jnp.where(lap < 2, number % size, leader).astype(jnp.int32)
-        limit = jnp.maximum(jnp.array([_FIRST_LAP * screen, screen, 0], runs.cost.dtype)[lap], tol)
-        best = jnp.where(index == leader, jnp.inf, runs.cost[leader])
-        run = jax.lax.while_loop(
-            lambda run: run.promising(limit, best, relative), step, take(runs, index)
-        )
-        return jax.tree.map(lambda leaf, new: leaf.at[index].set(new), runs, run), number + 1
+        lap = xp.minimum(number // size, 2)
+        index = xp.where(lap < 2, number % size, leader).astype(xp.int32)
+        limit = xp.maximum(xp.array([_FIRST_LAP * screen, screen, 0], runs.cost.dtype)[lap], tol)
+        best = xp.where(index == leader, np.inf, runs.cost[leader])
+        run = while_loop(lambda run: run.promising(limit, best, relative), step, take(runs, index))
+        return jax.tree.map(lambda leaf, new: put(leaf, index, new), runs, run), number + 1
 
-    runs = jax.lax.while_loop(unsettled, turn, (runs, jnp.int32(0)))[0]
+    runs = while_loop(unsettled, turn, (runs, xp.int32(0)))[0]
     return runs, choose(runs)

@@ -4,35 +4,46 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxml._math.arrays import on_cpu
+from jaxml._math.arrays import (
+    Array,
+    compiling,
+    loop_map,
+    namespace,
+    on_cpu,
+)
+from jaxml._math.rows import sum_over
+from jaxml._runtime.trees import take
+
+_WORTH_THREADS = 4
 
 
 def block_size(n: int, width: int) -> int:
     """An even share of `n` rows, for a pass that makes `width` numbers from each row."""
-    most = max(64, (2**16 if on_cpu() else 2**24) // width)
+    most = max(64, (2**17 if not compiling() else 2**16 if on_cpu() else 2**24) // width)
     return max(1, -(-n // max(1, -(-n // most))))
 
 
-def cut(rows: jax.Array, size: int, pad: str = "edge") -> jax.Array:
+def cut(rows: Array, size: int, pad: str = "edge") -> Array:
     """Turns `(n, ...)` into `(blocks, ..., size)`. Weights take `pad="constant"`, for zeros."""
+    xp = namespace(rows)
     padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
-    blocks = jnp.pad(rows, padding, pad) if padding[0][1] else rows
-    return jnp.moveaxis(blocks.reshape(len(blocks) // size, size, *rows.shape[1:]), 1, -1)
+    blocks = xp.pad(rows, padding, pad) if padding[0][1] else rows
+    return xp.moveaxis(blocks.reshape(len(blocks) // size, size, *rows.shape[1:]), 1, -1).copy()
 
 
-def joined(blocks: jax.Array, n: int) -> jax.Array:
+def joined(blocks: Array, n: int) -> Array:
     """Undoes `cut`."""
-    return jnp.moveaxis(blocks, -1, 1).reshape(-1, *blocks.shape[1:-1])[:n]
+    return namespace(blocks).moveaxis(blocks, -1, 1).reshape(-1, *blocks.shape[1:-1])[:n]
 
 
 def summed(function: Callable[[Any], Any], blocks: Any) -> Any:
     """The sum over the blocks of a pytree of arrays."""
-    first = jax.tree.map(lambda leaf: leaf[0], blocks)
-    if len(jax.tree.leaves(blocks)[0]) == 1:
-        return function(first)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
-    return jax.lax.scan(
-        lambda total, block: (jax.tree.map(jnp.add, total, function(block)), None), zeros, blocks
-    )[0]
+    if (count := len(jax.tree.leaves(blocks)[0])) == 1:
+        return function(take(blocks, 0))
+    return sum_over(lambda index: function(take(blocks, index)), count, count >= _WORTH_THREADS)
+
+
+def mapped(function: Callable[[Any], Any], blocks: Any) -> Any:
+    """A function of each block."""
+    return loop_map(function, blocks, heavy=len(jax.tree.leaves(blocks)[0]) >= _WORTH_THREADS)

@@ -46,7 +46,7 @@ def _slopes(
     moving = {i: change for i, change in enumerate(changes) if type(change) is not SymbolicZero}
 
     def optima(values: dict[int, Array]) -> Coefficients:
-        work = structure.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves))
+        work = jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
         return _followed(work, *primals[1:])
 
     return jax.jvp(optima, ({i: leaves[i] for i in moving},), (moving,))

@@ -1,6 +1,7 @@
 """The default solver of linear models, on the host, on one device or over a mesh."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Solution, Solver, Work
 from jaxml._data.factors import untied, with_unseen_effects
-from jaxml._data.folds import Folds
+from jaxml._data.folds import Blocks, Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, loop_map, namespace, on_host, portable, stop_gradient, vmap
@@ -16,7 +17,7 @@ from jaxml._objective.model import linear_predictor
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, frozen, host, take, transposed
 from jaxml.families._family import rows_last
-from jaxml.solvers._glm import derivative, dispatch, single
+from jaxml.solvers._glm import derivative, dispatch, single, spectral
 from jaxml.solvers._glm.problem import FitResults, Problems
 
 
@@ -29,6 +30,35 @@ class Exact(Solver):
     def solve(self, work: Work) -> Solution:
         seeds = work.shape[2]
         return jax.tree.map(lambda a: namespace(a).repeat(a[:, :, None], seeds, 2), self.fits(work))
+
+    def held_out(self, work: Work, blocks: Blocks) -> Iterator[tuple[Array, np.ndarray]] | None:
+        models, folds = Batch(work.models.stacked.linear, work.models.size), work.folds
+        problems = Problems(models, work.data, folds, 0)
+        if folds.train is not None or not spectral.suits(problems):
+            return None
+        spectral.require_room(problems)
+        each = enumerate(spectral.predictions(problems, blocks))
+        return (self._completed(work, blocks, index, *predicted) for index, predicted in each)
+
+    def _completed(
+        self, work: Work, blocks: Blocks, index: int, outputs: Array, accepted: np.ndarray
+    ) -> tuple[Array, np.ndarray]:
+        """One model's outputs and statuses, with its own fit for each fold that was rejected."""
+        model, status = work.models[index], np.zeros(len(accepted), np.int32)
+        shape = (*outputs.shape[:2], *model.family.shape)
+        if accepted.all():
+            return outputs.reshape(shape), status
+        outputs, data = np.array(outputs).reshape(shape), host(work.data)
+        for fold in np.flatnonzero(~accepted):
+            alone = dataclasses.replace(work, models=Batch.of([model]), folds=work.folds.only(fold))
+            solution, own = (
+                take(host(self.fits(alone)), (0, 0)),
+                blocks.of(fold),
+            )
+            rows = data.rows(host(blocks).padded(own)[0].ravel())
+            z = linear_predictor(solution.params, rows.x, rows.offset)
+            outputs[own], status[fold] = z.reshape(len(own), *shape[1:]), solution.status
+        return outputs, status
 
     def fits(self, work: Work) -> Solution:
         """The solutions, shape `(models, folds)`."""

@@ -13,6 +13,7 @@ from jaxml._data.designs import prepend_intercept
 from jaxml._data.folds import Blocks
 from jaxml._math.arrays import Array, Flag, loop_map, namespace, on_host, while_loop
 from jaxml._math.row_passes import row_map, row_sum
+from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import host, take
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
@@ -30,7 +31,7 @@ class _Fits(NamedTuple):
     steps: Array
 
 
-class _Effects(NamedTuple):
+class Effects(NamedTuple):
     """What leaving each row out does, whatever the model.
 
     Attributes:
@@ -48,7 +49,7 @@ def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]
     assert blocks is not None
     xp, first, (n, d) = namespace(problems), problems.models[0], problems.design.shape
     whole, order = Fold.of(problems, problems.data.masked()), host(blocks.order)
-    basis_for, effects = whole.whitener(first), _effects(whole, first.intercept)
+    basis_for, effects = whole.whitener(first), effects_of(whole, first)
 
     def of_model(index: Array) -> tuple[FitResults, Array]:
         penalty, ones = whole.penalty(problems.models[index]), xp.ones(n, "int32")
@@ -69,28 +70,31 @@ def _least_share(dtype: np.dtype) -> float:
 
 
 @row_map
-def _effects(whole: Fold, intercept: bool) -> _Effects:
+def effects_of(whole: Fold, model: PenalizedLoss) -> Effects:
+    """What leaving each row out does to the columns' variances."""
     xp, share, targets = namespace(whole), whole.rows.weight, whole.rows.y.T
     odds = (share / (1 - share))[:, None]
 
     def variance_change(values: Array) -> Array:
         """For columns of variance 1."""
-        return odds * (1 - values**2 * (1 + intercept * odds))
+        return odds * (1 - values**2 * (1 + model.intercept * odds))
 
     values = whole.rows.design.dense()[:, 1:]
     scaled = xp.any(values, axis=0) & ~whole.scaling.levels
     change = xp.where(scaled[None], variance_change(values), 0)
     spread = xp.sqrt(share @ targets**2)[None]
     left = 1 + variance_change(xp.where(spread > 0, targets / spread, 0))
-    resolved = (change > -0.9).all(axis=1) & (left > _least_share(share.dtype)).all(axis=1)
+    # Only a ridge that follows the variances needs their change to be well within its own size.
+    least = -0.9 if model.standardize else _least_share(share.dtype) - 1
+    resolved = (change > least).all(axis=1) & (left > _least_share(share.dtype)).all(axis=1)
     one = np.ones((1, 1, 1), share.dtype)
     scales = Scales((1 - share)[:, None, None], one, one, spread[..., None])
-    return _Effects(change, resolved, scales)
+    return Effects(change, resolved, scales)
 
 
 @row_sum
 def _left_out(
-    rows: Rows, basis: Basis, effects: _Effects, ridge: Array | None
+    rows: Rows, basis: Basis, effects: Effects, ridge: Array | None
 ) -> tuple[Array, Array]:
     """Each row's working coefficients, and which are optimal. A `ridge` follows the variances."""
     xp, share, scales = namespace(rows), rows.weight, effects.scales
