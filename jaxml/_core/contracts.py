@@ -389,6 +389,8 @@ class Work:
 
     def training(self, fold: Any) -> Data:
         """The data with weight 0 outside a fold's training rows."""
+        if (counts := self.folds.counts) is not None:
+            return self.data.weighted(self.data.weight * counts[fold])
         return self.data.weighted(
             namespace(self, fold).where(self.folds.trains(fold), self.data.weight, 0)
         )

@@ -12,7 +12,7 @@ from jaxml._input.indexes import RowLabels
 from jaxml._math.arrays import Array, Mode, namespace, portable, running, segment_sum
 from jaxml._math.rows import Block, sum_blocks, take_rows
 from jaxml._runtime.placement import resident
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, is_float, static
 from jaxml._runtime.vmapped import Batchable, leading
 
 _BLOCK = 512
@@ -80,6 +80,7 @@ class Folds(Batchable):
         ids: The fold of each layer that holds each row out, or -1. Shape `(layers, n)`.
         k: Folds per layer.
         train: Training masks of that shape, or None if folds train on all that they do not test.
+            For the engine of linear models it may be floats `(k, n)`: a resample's counts.
         groups: Each row's group, numbered from 0, if rows come in groups.
         row_labels: The pandas index of the groups or strata that they were made from.
         available: If `train` holds a learning curve's subsets, the masks they were drawn from.
@@ -92,7 +93,7 @@ class Folds(Batchable):
     row_labels: RowLabels | None = static(default=None, repr=False)
     available: Any = None
 
-    _batch_aware = ("n",)
+    _batch_aware = ("n", "counts")
 
     @staticmethod
     def everything(n: int, groups: Any = None) -> "Folds":
@@ -103,6 +104,11 @@ class Folds(Batchable):
     def n(self) -> int:
         """The number of rows."""
         return self.ids.shape[-1]
+
+    @property
+    def counts(self) -> Array | None:
+        """If the folds are resamples, how often each trains on each row."""
+        return self.train if is_float(self.train) else None
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:
@@ -148,7 +154,7 @@ class Folds(Batchable):
 
     def exclusions(self) -> "Folds":
         """Folds with the same training rows, that hold out all the others."""
-        if self.train is None:
+        if self.train is None or self.counts is not None:
             return self
         return Folds(-self.train.astype("int32"), 1)
 

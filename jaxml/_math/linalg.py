@@ -14,6 +14,9 @@ from scipy.linalg import blas, lapack
 from jaxml._math import threads
 from jaxml._math.arrays import Array, namespace
 
+# Up to this size, the host factorises a stack of matrices in less time than a loop over them takes.
+SMALL = 32
+
 
 @functools.cache
 def routine(name: str, dtype: np.dtype) -> Callable[..., Any]:
@@ -31,7 +34,12 @@ def cholesky(matrix: Array) -> Array:
 
 
 def is_positive_definite(matrix: Array) -> Array:
-    """Whether a symmetric matrix has a Cholesky factor."""
+    """Whether a symmetric matrix has a Cholesky factor. The host also takes a stack of them."""
+    if matrix.ndim == 3:
+        try:
+            return np.isfinite(np.linalg.cholesky(matrix).diagonal(0, 1, 2)).all(axis=1)
+        except np.linalg.LinAlgError:
+            return np.array([is_positive_definite(each) for each in matrix])
     return namespace(matrix).isfinite(cholesky(matrix).diagonal()).all()
 
 

@@ -4,6 +4,7 @@ The host gathers the subset, and keeps what it can of the last one's Cholesky fa
 other unknowns, after a gather that is padded to one of a few sizes.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._math.arrays import Array, namespace, padded_sizes
-from jaxml._math.linalg import cholesky, routine
+from jaxml._math.linalg import SMALL, cholesky, is_positive_definite, routine
 from jaxml._programs import lanes
 
 # A smaller system is factorised afresh in less time than an update takes.
@@ -50,6 +51,12 @@ def solve_subsets(
     matrices, ridge, vectors, free = map(np.asarray, (matrices, ridge, vectors, free))
     solutions, posv = np.zeros(vectors.shape, vectors.dtype), routine("posv", vectors.dtype)
     (count, _, m), share = vectors.shape, len(vectors) // len(matrices)
+    if m <= SMALL and count > m // 4 + 2:
+        masked = np.where(free[:, None] & free[..., None], matrices.repeat(share, axis=0), 0)
+        masked.reshape(count, -1)[:, :: m + 1] += np.where(free, ridge, 1)
+        if is_positive_definite(masked).all():
+            with contextlib.suppress(np.linalg.LinAlgError):
+                return np.linalg.solve(masked, np.where(free[:, None], vectors, 0).mT).mT
     factors = factors if count * m**2 <= _KEPT_FLOATS else None
     for place, size in enumerate(free.sum(axis=1).tolist()):
         matrix, solved, known = matrices[place // share], solutions[place].T, vectors[place].T

@@ -89,9 +89,12 @@ class Hessians(NamedTuple):
 
 
 def on_free(matrix: Array, diagonal: Array, free: Array) -> Array:
-    """A matrix plus a diagonal in the `free` coordinates, and the identity in the others."""
+    """Each matrix plus a diagonal in the `free` coordinates, and the identity in the others."""
     xp = namespace(matrix, diagonal, free)
-    return xp.where(free[:, None] & free[None], matrix, 0) + xp.diag(xp.where(free, diagonal, 1))
+    kept, added = free[..., :, None] & free[..., None, :], xp.where(free, diagonal, 1)
+    if matrix.ndim == 2:
+        return xp.where(kept, matrix, 0) + xp.diag(added)
+    return xp.where(kept, matrix, 0) + added[..., None] * np.eye(free.shape[-1], dtype=bool)[None]
 
 
 class Curvature(NamedTuple):

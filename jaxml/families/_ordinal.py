@@ -21,6 +21,7 @@ from jaxml._math.arrays import (
     Array,
     cond,
     namespace,
+    places_in,
     segment_max,
     segment_sum,
     stop_gradient,
@@ -34,6 +35,8 @@ from jaxml.families._profile import Anchored, Profile, Profiled, at_root
 
 MOST_LEVELS = 200
 _MAX_STEPS = 100
+# The spread of a linear predictor beside which the logistic's own counts for little.
+_WIDE = 10
 # A step no longer than this changes no curvature by enough to overshoot.
 _SHORT = 0.5
 
@@ -178,7 +181,10 @@ class _Profile(Profile):
         return self._at(at_root(gradient, root, (self, z)))
 
     def _solved(self, z: Array) -> Array:
-        """Newton's method, from thresholds that would be right for a normal `z` of small spread."""
+        """Newton's method, from thresholds that would be right for a normal `z` of small spread.
+
+        A wide `z` nearly separates the levels, so it starts from the quantiles at their shares.
+        """
         xp, live, mean = namespace(self, z), self.mass[1:] > 0, z @ self.share
         spread, eps = xp.sqrt(1 + 0.346 * (z - mean) ** 2 @ self.share), np.finfo(z.dtype).eps
         odds = xp.cumsum(self.mass)[:-1] / xp.where(live, xp.cumsum(self.mass[::-1])[-2::-1], 1)
@@ -204,7 +210,17 @@ class _Profile(Profile):
             taken = cond(xp.abs(step).max() > _SHORT, shortened, lambda: step)
             return point + taken, size, steps + 1
 
-        first = live * (mean + spread * xp.log(odds)), xp.ones_like(mean), xp.int32(0)
+        def by_quantiles() -> Array:
+            order, below = xp.argsort(z), xp.cumsum(self.mass)[:-1]
+            running, slack = (
+                xp.cumsum(self.share[order]),
+                xp.min(self.share, where=self.share > 0, initial=1) / 2,
+            )
+            sides = (xp.minimum(places_in(running, below + a), len(z) - 1) for a in (-slack, slack))
+            return sum(z[order[side]] for side in sides) / 2 + xp.log(odds)
+
+        start = cond(spread > _WIDE, by_quantiles, lambda: mean + spread * xp.log(odds))
+        first = xp.where(live, start, 0), xp.ones_like(mean), xp.int32(0)
         return while_loop(lambda s: (s[1] > eps**0.5) & (s[2] < _MAX_STEPS), advance, first)[0]
 
 

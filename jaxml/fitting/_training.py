@@ -97,7 +97,7 @@ def placed(batch: CandidateBatch, folds: Folds) -> Data:
 
 def stays_on_host(batch: CandidateBatch, folds: Folds) -> bool:
     """Whether a batch is to run on NumPy."""
-    fits = batch.models.size * len(folds)
+    fits = batch.models.size * (len(folds) if folds.counts is None else 1)
     return batch.models[0].portable and placement.suits_host(batch.data, fits)
 
 

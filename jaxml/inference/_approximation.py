@@ -166,10 +166,7 @@ class Laplace(Tabular):
             return take(self, 0).names
         predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
         if isinstance(predictor, LinearPredictor):
-            terms = [*predictor.terms, "intercept"]
-            for _, outputs in predictor.outputs(np.shape(arrays[1])):
-                return [f"{term}[{output}]" for term in terms for output in outputs]
-            return terms + predictor.extra_names
+            return predictor.names(np.shape(arrays[1]))
         return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:

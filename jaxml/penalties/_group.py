@@ -2,17 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxml._math.arrays import Array, fori_loop, namespace, segment_max, segment_sum
+from jaxml._math.arrays import Array, namespace, segment_max, segment_sum, while_loop
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._norms import L1
 from jaxml.penalties._penalty import InTurn, Penalty, by_column, places_of
 
 # Each column's label, or each group's columns.
 Groups = tuple[Any, ...]
+
+_MAX_STEPS = 100
 
 
 @frozen
@@ -81,15 +83,26 @@ class Group(Penalty):
     def after(self, other: Penalty) -> Penalty:
         if not other.separable:
             return super().after(other)
-        return (InTurn if isinstance(other, L1) else _Bisected)(other, self)
+        return (InTurn if isinstance(other, L1) else _Bracketed)(other, self)
 
     def _by_group(self, reduce: Callable[[Array, Array, int], Array], values: Array) -> Array:
         assert self.ids is not None
         return reduce(values, self.ids, len(self.ids))[self.ids]
 
 
+class _Bracket(NamedTuple):
+    """Two values of `t` that each group's root lies between, and the gaps there."""
+
+    last: Array
+    at_last: Array
+    other: Array
+    at_other: Array
+    going: Array
+    steps: Array
+
+
 @frozen
-class _Bisected(InTurn):
+class _Bracketed(InTurn):
     """The group lasso beside any separable penalty.
 
     A group's proximal point is the other's `prox(t * coef, t * step)`, for the `t` in `[0, 1]` at
@@ -100,15 +113,28 @@ class _Bisected(InTurn):
 
     def prox(self, coef: Array, step: Array | float) -> Array:
         xp, limit = namespace(self, coef, step), step * by_column(self.second.thresholds)
+        eps = float(np.finfo(coef.dtype).eps)
 
-        def halve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-            low, t = state[0], state[0] + state[1]
-            beyond = self.second.norms(self.first.prox(t * coef, t * step)) * (1 - t) < t * limit
-            return xp.where(beyond, low, t), state[1] / 2
+        def gap(t: Array) -> Array:
+            """It rises with `t`, and is linear while no bound but 0 is met."""
+            norms = self.second.norms(self.first.prox(t * coef, t * step))
+            return xp.where(limit > 0, xp.minimum(t - 1 + t * limit / norms, 1 / eps), 0)
 
-        first = xp.zeros_like(coef[:, :1]), xp.full((), 0.5, coef.dtype)
-        t = fori_loop(0, np.finfo(coef.dtype).nmant + 1, halve, first)[0]
-        t = xp.where(limit > 0, t, 1)
+        def advance(old: _Bracket) -> _Bracket:
+            """The Illinois form of the secant method."""
+            t = old.last - old.at_last * (old.last - old.other) / (old.at_last - old.at_other)
+            t = xp.where(old.going, t, old.last)
+            crossed = ((value := gap(t)) > 0) != (old.at_last > 0)
+            other = xp.where(crossed, old.last, old.other)
+            at_other = xp.where(crossed, old.at_last, old.at_other / 2)
+            going = old.going & (abs(value) > 4 * eps) & (abs(t - other) > 4 * eps * t)
+            return _Bracket(t, value, other, at_other, going, old.steps + 1)
+
+        least, ones = xp.full_like(coef[:, :1], eps**2), xp.ones_like(coef[:, :1])
+        below, above = gap(least), gap(ones)
+        first = _Bracket(ones, above, least, below, (below < 0) & (above > 0), xp.int32(0))
+        end = while_loop(lambda b: b.going.any() & (b.steps < _MAX_STEPS), advance, first)
+        t = xp.where(limit > 0, xp.where(below < 0, end.last, 0), 1)
         return self.first.prox(t * coef, t * step)
 
     def kinks(self, coef: Array) -> None:

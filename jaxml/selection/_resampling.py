@@ -1,6 +1,6 @@
 """How an estimate varies from one sample to the next."""
 
-import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,122 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxml._core.contracts import Model, Work
-from jaxml._core.display import Table, Tabular, entries, entry_names
-from jaxml._core.status import Status, usable, warn
-from jaxml._data.folds import Folds
+from jaxml._core.contracts import Model
+from jaxml._core.status import warn
 from jaxml._data.integers import check_integers
-from jaxml._data.read_inputs import read_features, read_inputs, read_tree, series_levels
-from jaxml._input import tables
+from jaxml._data.read_inputs import read_inputs, read_tree
 from jaxml._input.checks import count, is_traced
 from jaxml._input.indexes import require_one_order
-from jaxml._math.arrays import namespace
-from jaxml._math.quantiles import tail_of
+from jaxml._math import threads
+from jaxml._math.arrays import Array
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, abstract, stage
-from jaxml._runtime.batching import in_chunks
-from jaxml._runtime.copies import like
-from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import Precision, precision_for, to_device
-from jaxml._runtime.trees import frozen, host, static, take
-from jaxml._runtime.vmapped import leading
-from jaxml.fitting import _training
-from jaxml.models._groups import bind, checked_model
-from jaxml.selection._classes import Classes, classes_of, positive_of, titled
-from jaxml.selection._scores import presented
-from jaxml.selection._selecting import with_fresh_metrics
+from jaxml._runtime.precision import precision_for, to_device
+from jaxml._runtime.trees import host, stack, take
+from jaxml.selection._bias_variance import BiasVariance, summarised
+from jaxml.selection._refits import of_model
+from jaxml.selection._samples import drawn_rows, repeated, secrets, split
 
-
-@frozen
-class BiasVariance(Tabular):
-    """Estimates from many samples, on the leading axis, and what they estimate.
-
-    Every summary has the structure of one estimate, and `mse == variance + bias**2`. A summary is
-    of all the samples, so it is NaN for an entry that any of them leaves undefined.
-
-    Attributes:
-        classes: The labels, if the estimates are a classifier's probabilities.
-    """
-
-    estimates: Any
-    truth: Any
-    unbatched_rank: int | None = static(default=None)
-    classes: Classes = static(default=None)
-
-    _batch_aware = ("positive_class",)
-
-    @property
-    def positive_class(self) -> Any:
-        """The class whose probability a binary classifier's estimates are, or None."""
-        return positive_of(self.classes)
-
-    @property
-    def undefined(self) -> Any:
-        """How many samples gave an estimate with a NaN or infinite entry."""
-        leaves = jax.tree.leaves(host(self.estimates))
-        xp = namespace(leaves)
-        finite = [xp.isfinite(a).all(axis=tuple(range(1, a.ndim))) for a in leaves]
-        return (~xp.stack(finite).all(axis=0)).sum()
-
-    @property
-    def mean(self) -> Any:
-        """The mean of the estimates."""
-        return self._summary(lambda a, _: a.mean(axis=0))
-
-    @property
-    def bias(self) -> Any:
-        """That mean less the truth."""
-        return self._summary(lambda a, truth: a.mean(axis=0) - truth)
-
-    @property
-    def variance(self) -> Any:
-        """The estimates' variance, with ddof 0."""
-        return self._summary(lambda a, _: a.var(axis=0))
-
-    @property
-    def se(self) -> Any:
-        """The estimates' standard deviation."""
-        return self._summary(lambda a, _: a.std(axis=0, ddof=1))
-
-    @property
-    def mse(self) -> Any:
-        """Their mean squared distance from the truth."""
-        return self._summary(lambda a, truth: ((a - truth[None]) ** 2).mean(axis=0))
-
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The central range of the estimates: for a bootstrap, the percentile interval."""
-        tail = tail_of(level)
-
-        def quantile(q: float) -> Any:
-            return self._summary(lambda a, _: namespace(a).quantile(a, q, axis=0))
-
-        return quantile(tail), quantile(1 - tail)
-
-    def _summary(self, function: Callable[[Any, Any], Any]) -> Any:
-        def of(estimates: Any, truth: Any) -> Any:
-            # NumPy adds along this axis one by one, which float32 does not bear.
-            wide = estimates if is_traced(estimates, truth) else estimates.astype(float)
-            with np.errstate(invalid="ignore", over="ignore"):
-                return function(wide, truth).astype(estimates.dtype)
-
-        return like(self.estimates, jax.tree.map(of, *host((self.estimates, self.truth))))
-
-    @property
-    def _batch_shape(self) -> tuple[int, ...]:
-        rank = self.unbatched_rank
-        return () if rank is None else leading(jax.tree.leaves(self.truth)[0], rank)
-
-    def _table(self) -> Table:
-        plain = host(self)
-        trees = plain.truth, plain.bias, plain.variance, plain.mse, *plain.interval()
-        names = "truth", "bias", "variance", "mse", "2.5%", "97.5%"
-        terms = ("term", entry_names(plain.truth, "estimate"))
-        title = f"BiasVariance: {len(jax.tree.leaves(self.estimates)[0])} samples"
-        title += f", {plain.undefined} of them undefined" if plain.undefined else ""
-        return Table(
-            titled(title, self.classes), [terms, *zip(names, map(entries, trees), strict=True)]
-        )
+_IN_CACHE = 2**16
 
 
 def bias_variance(
@@ -138,7 +40,7 @@ def bias_variance(
     """The bias, variance and mean squared error of an estimator, over many samples in one batch.
 
     Args:
-        estimator: A JAX function from a sample to any pytree of estimates. Or a model, whose
+        estimator: A function from a sample to any pytree of estimates. Or a model, whose
             samples are `(x, y)` and whose estimates are its predictions for `at`.
         sample: A JAX function from a key to a simulated sample. Or the data, an array or a tuple
             or dict of them, whose rows are then drawn with replacement.
@@ -162,18 +64,25 @@ def bias_variance(
 
 
 def bootstrap(
-    statistic: Callable[[Any], Any], data: Any, *, key: jax.Array, repeats: int = 2000
+    statistic: Model | Callable[[Any], Any], data: Any, *, key: jax.Array, repeats: int = 2000
 ) -> BiasVariance:
     """Recomputes a statistic on rows drawn with replacement. See `.se` and `.interval()`.
 
     Args:
-        statistic: A JAX function from the data to any pytree of estimates.
-        data: An array, or a tuple or dict of arrays with the same rows.
+        statistic: A JAX or NumPy function from the data to any pytree of estimates. Or a model,
+            whose estimates are its parameters. Its steps learn once, so those keep their meaning.
+        data: An array, or a tuple or dict of arrays with the same rows. For a model, `(x, y)`.
         key: A random key.
         repeats: How many samples.
+
+    Examples:
+        >>> import jaxml as jm
+        >>> data = np.arange(20.0), np.arange(20.0) + np.tile([1, -1], 10)
+        >>> bootstrap(jm.models.linear(), data, key=jax.random.key(0)).se.coef.round(2)
+        array([0.04])
     """
-    if callable(data) or isinstance(statistic, Model):
-        raise ValueError("bootstrap takes a function and data. For the rest, use jm.bias_variance.")
+    if callable(data):
+        raise ValueError("bootstrap takes data. For a simulation, use jm.bias_variance.")
     return _resample(statistic, "data", data, None, key, repeats, None)
 
 
@@ -182,12 +91,16 @@ def _resample(
 ) -> BiasVariance:
     require_one_order(**{name: sample})
     require_one_order(at=at, truth=truth)
-    keys, first = _split(checked_key(key), count("repeats", repeats, 2))
+    key, repeats, cause = checked_key(key), count("repeats", repeats, 2), ""
     if isinstance(estimator, Model):
-        result, cause = _of_model(estimator, sample, truth, keys, first, at)
+        result, cause = of_model(estimator, sample, truth, key, repeats, at)
+    elif callable(sample):
+        with precision_for(jnp.zeros(())) as precision:
+            keys = split(key, repeats)
+            function = stage(lambda key, _: estimator(sample(key)), abstract(keys, 1), None)
+            result = summarised(repeated(function, keys, None), truth, precision)
     else:
-        data = None if callable(sample) else read_tree(name, sample)
-        result, cause = _of_function(estimator, sample, data, truth, keys), ""
+        result = _of_data(estimator, read_tree(name, sample), truth, secrets(key, repeats)[:, 0])
     if not is_traced(result.estimates) and (undefined := result.undefined):
         warn(
             f"{undefined} of {repeats} samples gave a NaN or infinite estimate{cause}. Leaving "
@@ -197,133 +110,54 @@ def _resample(
     return result
 
 
-def _of_function(estimator: Any, sample: Any, data: Any, truth: Any, keys: Any) -> BiasVariance:
-    with precision_for(jnp.zeros(()) if data is None else data) as precision:
-        one = abstract(keys, 1)
-        if data is None:
-            function = stage(lambda key, _: estimator(sample(key)), one, None)
-        else:
-            inputs = read_inputs(precision, data)
-            data = to_device(inputs.x)
-            function = stage(lambda key, data: estimator(take(data, _rows(key, data))), one, data)
-            whole = stage(estimator, data)
-            check_integers(inputs, "data", whole, (data,))
-            if truth is None:
-                truth = _call(to_device(whole), data)
-        return _result(_repeat(function, keys, data), truth, precision)
+def _of_data(statistic: Callable[..., Any], data: Any, truth: Any, hidden: Array) -> BiasVariance:
+    with precision_for(data) as precision:
+        inputs = read_inputs(precision, data)
+        if (whole := _staged(statistic, inputs.x, is_traced(data, hidden))) is None:
+            own, estimates = _on_numpy(statistic, host(inputs.x), np.asarray(hidden), inputs.n)
+            return summarised(estimates, own if truth is None else truth, precision)
+        check_integers(inputs, "data", whole, (data := to_device(inputs.x),))
+
+        def of_sample(secret: Array, data: Any) -> Any:
+            return statistic(take(data, drawn_rows(secret, inputs.n)))
+
+        estimates = repeated(stage(of_sample, abstract(hidden, 1), data), hidden, data)
+        truth = _call(to_device(whole), data) if truth is None else truth
+        return summarised(estimates, truth, precision)
 
 
-@jit(static="repeats")
-def _split(key: jax.Array, repeats: int) -> tuple[jax.Array, jax.Array]:
-    keys = jax.random.split(key, repeats)
-    return keys, keys[0]
+def _staged(statistic: Callable[..., Any], data: Any, traced: bool) -> Staged | None:
+    """None for a statistic that is NumPy's or SciPy's, or that JAX cannot trace."""
+    if traced:
+        return stage(statistic, data)
+    try:
+        return None if _is_numpys(statistic) else stage(statistic, data)
+    except (TypeError, IndexError, AttributeError):
+        return None
+
+
+def _is_numpys(statistic: Callable[..., Any]) -> bool:
+    module = getattr(getattr(statistic, "func", statistic), "__module__", None) or ""
+    return module.partition(".")[0] in ("numpy", "scipy")
+
+
+def _on_numpy(statistic: Callable[..., Any], data: Any, hidden: np.ndarray, n: int) -> Any:
+    """The statistic of the data, and of each sample. One with an `axis` takes many at once."""
+
+    def of(sample: Any) -> Any:
+        return jax.tree.map(np.asarray, statistic(sample))
+
+    own = of(jax.tree.map(np.array, data))
+    vector = isinstance(data, np.ndarray) and data.ndim == 1 and getattr(own, "shape", None) == ()
+    chunks = np.array_split(hidden, min(len(hidden), -(-len(hidden) * n // _IN_CACHE)))
+    if vector and _is_numpys(statistic) and "axis" in inspect.signature(statistic).parameters:
+        parts = threads.parallel(
+            lambda some: statistic(data.take(drawn_rows(some, n)), axis=1), chunks
+        )
+        return own, np.concatenate(parts)
+    return own, stack([of(take(data, rows)) for some in chunks for rows in drawn_rows(some, n)])
 
 
 @jit
 def _call(function: Staged, data: Any) -> Any:
     return function(data)
-
-
-def _rows(key: jax.Array, data: Any) -> jax.Array:
-    n = len(jax.tree.leaves(data)[0])
-    return jax.random.randint(key, (n,), 0, n, jnp.int32)
-
-
-def _repeat(function: Staged, keys: jax.Array, data: Any) -> Any:
-    """`function(key, data)` for each key."""
-    shared = to_device((function, keys, data))
-    return in_chunks(_some_repeats, shared, len(keys), min(len(keys), _at_once(data)))
-
-
-def _at_once(data: Any) -> int:
-    return int(np.clip(2**22 // (1 + sum(leaf.size for leaf in jax.tree.leaves(data))), 1, 64))
-
-
-@jit
-def _some_repeats(shared: tuple[Staged, jax.Array, Any], indices: jax.Array) -> Any:
-    function, keys, data = shared
-    return jax.lax.map(lambda key: function(key, data), keys[indices], batch_size=_at_once(data))
-
-
-def _result(estimates: Any, truth: Any, precision: Precision) -> BiasVariance:
-    def shaped(estimate: Any, value: Any) -> Any:
-        value, shape = host(tables.numbers("truth", value)), estimate.shape[1:]
-        if value.shape not in ((), shape, (*shape, 1)):
-            raise ValueError(f"truth has shape {value.shape} but an estimate has shape {shape}.")
-        value = value.reshape(shape) if value.ndim else value
-        return namespace(value).broadcast_to(value, shape).astype(precision.dtype)
-
-    estimates = jax.tree.map(lambda a: a.astype(precision.dtype), host(estimates))
-    if np.isscalar(truth):
-        truth = jax.tree.map(lambda _: truth, estimates)
-    truth = jax.tree.map(shaped, estimates, truth)
-    return precision.deliver(BiasVariance(estimates, truth, jax.tree.leaves(truth)[0].ndim))
-
-
-def _of_model(
-    model: Model, sample: Any, truth: Any, keys: jax.Array, first: jax.Array, at: Any
-) -> tuple[BiasVariance, str]:
-    """The result, and a clause that tells of failed fits."""
-    simulated = callable(sample)
-    drawn = (
-        _repeat(stage(lambda key, _: sample(key), first, None), keys, None) if simulated else sample
-    )
-    if not isinstance(drawn, tuple | list) or len(drawn) != 2:
-        raise ValueError("A model's sample must be a pair, (x, y).")
-    repeats = len(keys)
-    with _training.reading(*(take(drawn, 0) if simulated else drawn)) as inputs:
-        if checked_model(model).learns(inputs):
-            raise ValueError(
-                "The model learns before it fits, by a step, balanced classes or folds of its own, "
-                "and all the samples are fitted at once. Call jm.fit on each sample instead."
-            )
-        (batch,) = bind([model], inputs)
-        n, precision, predictor = inputs.n, inputs.precision, batch.predictors[0]
-        samples, valid = None, inputs.valid
-        if simulated:
-            # Binding all samples as one data set checks and encodes them in one go.
-            joined = jax.tree.map(lambda a: a.reshape(repeats * n, *a.shape[2:]), drawn)
-            together = read_inputs(precision, *joined)
-            _, rows, overall = model.bind(together)
-            valid = together.valid
-            if overall.classes != predictor.classes:
-                raise ValueError("The samples hold different classes. Give the model classes=.")
-            samples = jax.tree.map(lambda a: a.reshape(repeats, n, *a.shape[1:]), rows)
-        models = with_fresh_metrics(batch.models)
-        work = Work(models, batch.data, Folds.everything(n), np.zeros((1, 2), np.uint32))
-        params, status = in_chunks(_refit, to_device((work, samples, keys)), repeats)
-        at = tables.with_columns(at, inputs.columns)
-        new = read_inputs(precision, read_features(at, "at"), levels=series_levels(at))
-
-        def predict(params: Any, status: Any) -> Any:
-            raw = jax.vmap(lambda params: predictor.predict(params, new))(to_device(params))
-            values, ok = presented(predictor, raw), usable(status) & valid & new.valid
-            ok = namespace(ok).broadcast_to(ok.reshape(-1, *[1] * (values.ndim - 1)), values.shape)
-            return blanked(ok, values)
-
-        if truth is None:
-            seeds = _training.seed_keys(first, 1, [batch])
-            whole = take(host(_training.train(batch, work.folds, seeds)[1]), (0, 0))
-            truth = predict(whole.params, whole.status)[0]
-        result = _result(predict(params, status), truth, precision)
-    cause = ""
-    if not is_traced(status) and (failed := np.sum(~usable(status))):
-        cause = f" ({failed} of {repeats} fits failed: {Status(status.max())})"
-    return dataclasses.replace(result, classes=classes_of([predictor])), cause
-
-
-@jit
-def _refit(shared: tuple[Work, Any, jax.Array], indices: jax.Array) -> tuple[Any, jax.Array]:
-    work, samples, keys = shared
-
-    def one(index: jax.Array) -> Any:
-        if samples is None:
-            counts = jnp.bincount(_rows(keys[index], work.data), length=work.folds.n)
-            data = work.data.weighted(counts.astype(work.data.weight.dtype))
-        else:
-            data = take(samples, index)
-        seeds = jax.random.bits(jax.random.fold_in(keys[index], 1), (1, 2), jnp.uint32)
-        found = work.models[0].solver.solve(Work(work.models, data, work.folds, seeds))
-        return take((found.params, found.status), (0, 0, 0))
-
-    return jax.lax.map(one, indices)

@@ -2,16 +2,18 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxml._data.rows import Data
+from jaxml._math.arrays import Array
 
 _ROUNDS = 16
 
 
-def _mix(x: jax.Array) -> jax.Array:
+def mix(x: Array) -> Array:
     """An integer hash, with the multipliers of MurmurHash3's finaliser."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
@@ -22,15 +24,15 @@ def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, size: jax.
     pair shares says whether they trade places.
     """
     size = size.astype(jnp.uint32)
-    secret = _mix(seed ^ _mix(epoch.astype(jnp.uint32)))
-    secrets = _mix(secret + jnp.arange(_ROUNDS, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9))
+    secret = mix(seed ^ mix(epoch.astype(jnp.uint32)))
+    secrets = mix(secret + jnp.arange(_ROUNDS, dtype=jnp.uint32) * jnp.uint32(0x9E3779B9))
     pivots = secrets % size
     x = jnp.minimum(positions.astype(jnp.uint32), size - 1)
 
     def turn(x: jax.Array, keys: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         pivot, secret = keys
         partner = jnp.where(pivot >= x, pivot - x, pivot + size - x)
-        return jnp.where(_mix(jnp.maximum(x, partner) ^ secret) >> 31 == 1, partner, x), None
+        return jnp.where(mix(jnp.maximum(x, partner) ^ secret) >> 31 == 1, partner, x), None
 
     x = jax.lax.scan(turn, x, (pivots, secrets))[0]
     return x.astype(jnp.int32)

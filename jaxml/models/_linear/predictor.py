@@ -98,6 +98,13 @@ class LinearPredictor(Predictor):
     def terms(self) -> list[str]:
         return self.features.encoding.terms()
 
+    def names(self, shape: tuple[int, ...]) -> list[str]:
+        """A name for each number of the parameters, given the intercept's shape."""
+        terms = [*self.terms, "intercept"]
+        for _, outputs in self.outputs(shape):
+            return [f"{term}[{output}]" for term in terms for output in outputs]
+        return terms + self.extra_names
+
     def outputs(self, shape: tuple[int, ...]) -> Columns:
         """A column that names the classes or targets, given the intercept's shape. None for one."""
         name = "output" if isinstance(self.model.family, Custom) else "target"

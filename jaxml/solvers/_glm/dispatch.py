@@ -50,7 +50,8 @@ def _placed(problems: Problems, folds: Folds) -> FitResults:
         return routes.optima(problems, folds)
     with jax.core.eval_context():
         data, (models, folds) = problems.data, host((problems.models, folds))
-        if models.stacked.family.portable and placement.suits_host(data, models.size * len(folds)):
+        stays = folds.counts is not None or placement.suits_host(data, models.size * len(folds))
+        if models.stacked.family.portable and stays:
             problems, mode = Problems(models, host(data), folds, problems.unconfined), Mode.NUMPY
         else:
             x, (rows, ids) = (

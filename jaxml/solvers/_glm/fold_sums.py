@@ -11,6 +11,8 @@ from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._objective.rows import Rows
 from jaxml._runtime import devices
 
+_FEW_COLUMNS = 40
+
 
 class Sums(NamedTuple):
     """Weighted sums over some rows.
@@ -70,3 +72,19 @@ def sums_held_out(rows: Rows, targets: Array, blocks: Blocks, folds: Array) -> S
 
     heavy = rows.design.shape[0] * rows.design.per_row > 2 * BLOCK_FLOATS
     return loop_map(of_fold, (first, first - (-blocks.sizes[folds] // blocks.width)), heavy=heavy)
+
+
+def sums_weighted(rows: Rows, targets: Array, counts: Array) -> Sums:
+    """Over all the rows, for each row of `counts`. With few columns that is one matrix product."""
+    (n, p), weights = rows.design.shape, counts * rows.weight[None]
+    if (size := p + len(targets)) > _FEW_COLUMNS:
+        heavy = n * rows.design.per_row > BLOCK_FLOATS
+        return loop_map(lambda w: Sums.of(rows, lambda a: a, w, targets), weights, heavy=heavy)
+
+    def of_block(block: Block) -> Array:
+        design = rows.design.rows(block.take).dense()
+        both = namespace(design).hstack([design, block.take(targets, -1).T])
+        return block.weigh(weights) @ (both[:, :, None] * both[:, None]).reshape(len(both), -1)
+
+    sums = sum_blocks(of_block, n, 4 * BLOCK_FLOATS // size**2).reshape(-1, size, size)
+    return Sums(sums[:, :p, :p], sums[:, p:, :p], sums.diagonal(0, 1, 2)[:, p:])

@@ -12,7 +12,7 @@ from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml.penalties._blocks import QuadraticBlocks
-from jaxml.solvers._glm import quadratic, ties
+from jaxml.solvers._glm import quadratic, swamped, ties
 from jaxml.solvers._glm.optimality import STRICTNESS, Scales, check_optimality
 from jaxml.solvers._glm.path import along_path
 from jaxml.solvers._glm.problem import FitResults, Problems
@@ -24,6 +24,7 @@ def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]
     """The fits, shape `(models, folds)`, and which of them are accepted."""
     shared, models = SharedDesign(problems, blocks), problems.models
     xp = namespace(problems)
+    spreads = swamped.typical_spreads(shared.rows) if swamped.may_be(problems) else None
 
     def of_chunk(layer: Array, members: Array) -> tuple[FitResults, Array]:
         statistics = shared.statistics(layer, members)
@@ -33,6 +34,10 @@ def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]
         scales = Scales(statistics.total, statistics.column, xp.ones_like(squares), level)
         diagonal, factors = gram.diagonal(cross.shape), CholeskyCache()
 
+        resolved = statistics.resolved
+        if spreads is not None:
+            resolved = resolved & ~loop_map(lambda a: swamped.is_swamped(a, spreads), gram.matrices)
+            free = free & resolved[:, None, None]
         means = cross[..., :1] / statistics.total
         first = prepend_intercept(means, xp.zeros_like(cross[..., 1:])) * free
         # The steps are cheap, so they aim at the tolerance of a fit with small residuals.
@@ -70,7 +75,7 @@ def solve(problems: Problems, blocks: Blocks | None) -> tuple[FitResults, Array]
         # An active-set method needs no unique optimum, but only the single route reports a rank.
         smooth = vmap(lambda penalty: xp.asarray(penalty.vanishes()), penalties.unscaled)
         regular = _regular(shared, statistics, penalties, smooth)
-        accepted = optimal & regular & unique & statistics.resolved[None]
+        accepted = optimal & regular & unique & resolved[None]
         return shared.results(theta, statistics, xp.ones_like(optimal)), accepted
 
     size = problems.design.shape[1] * models.stacked.family.outputs
@@ -91,20 +96,21 @@ def _regular(
     shared: SharedDesign, statistics: FoldStatistics, penalties: ScaledPenalty, asked: Array
 ) -> Array:
     """Which fits' matrices are far from singular, or true for a model that is not `asked`."""
-    ridges, none = penalties.ridge[:, :, 0], QuadraticBlocks(penalties.blocks.size)
+    ridges, grams, free = penalties.ridge[:, :, 0], statistics.sums.gram, statistics.free[:, 0]
     xp, floor = namespace(ridges), GRAM_FLOOR[ridges.dtype.itemsize]
 
-    def of_fold(item: tuple[Array, Array, Array]) -> Array:
-        gram, free, ridges = item
+    def of_model(model: tuple[Array, Array, QuadraticBlocks]) -> Array:
+        asked, ridge, blocks = model
+        whole = grams if (form := blocks.dense()) is None else grams + form[None]
+        return cond(
+            asked,
+            lambda: shared.is_regular(whole, free, ridge, floor),
+            lambda: xp.ones(len(grams), bool),
+        )
 
-        def test(model: tuple[Array, Array, QuadraticBlocks]) -> Array:
-            asked, ridge, blocks = model
-            whole = gram if (form := blocks.dense()) is None else gram + form
-            return cond(asked, lambda: shared.is_regular(whole, free, ridge, floor), lambda: ~asked)
-
-        # What holds for the weakest ridge holds for all.
-        safe = test((xp.any(asked), ridges.min(axis=0), none))
-        models = asked, ridges, penalties.blocks
-        return cond(safe, lambda: xp.ones_like(asked), lambda: loop_map(test, models))
-
-    return loop_map(of_fold, (statistics.sums.gram, statistics.free[:, 0], ridges.swapaxes(0, 1))).T
+    # What holds for the weakest ridge holds for all.
+    safe = of_model((xp.any(asked), ridges.min(axis=0), QuadraticBlocks(penalties.blocks.size)))
+    models = asked, ridges, penalties.blocks
+    return cond(
+        safe.all(), lambda: xp.ones(ridges.shape[:2], bool), lambda: loop_map(of_model, models)
+    )

@@ -60,7 +60,9 @@ def shared_route(problems: Problems) -> SharedRoute | None:
         return None
     if family.couples_rows and jax.tree.leaves(family):  # A shared pass prepares one family.
         return None
-    one_out = folds.k == n == len(folds) > 2 and problems.design.can_be_dense
+    one_out = (
+        folds.k == n == len(folds) > 2 and folds.counts is None and problems.design.can_be_dense
+    )
     if family.least_squares and smooth and one_out and (d <= n or not model.standardize):
         return leave_one_out.solve
     outputs, p = 1 if family.least_squares else family.outputs, d + 1
@@ -108,7 +110,8 @@ def _routed(problems: Problems, folds: Folds, shareable: Array) -> FitResults:
     if route is None:
         return solve_rejected(problems, FitResults.blank(problems, shape), np.ones(shape, bool))
     in_cache = max(256, 4 * BLOCK_FLOATS // (1 + problems.design.per_row))
-    blocks = folds.blocks(sized_for_device(in_cache), beside_device()) if folds.k > 1 else None
+    several = folds.k > 1 and folds.counts is None
+    blocks = folds.blocks(sized_for_device(in_cache), beside_device()) if several else None
     with _blas_threads(problems, beside_device()):
         fits, accepted = host(_shared(route, problems, blocks))
     chex.assert_shape([accepted, fits.status], shape)

@@ -36,7 +36,7 @@ from jaxml._objective.rows import Rows
 from jaxml._runtime.trees import take
 from jaxml.families._family import Family
 from jaxml.solvers._glm import ties
-from jaxml.solvers._glm.fold_sums import Sums, sums_held_out, sums_outside
+from jaxml.solvers._glm.fold_sums import Sums, sums_held_out, sums_outside, sums_weighted
 from jaxml.solvers._glm.problem import FitResults, Problems
 
 _SAMPLE = 31
@@ -146,6 +146,8 @@ class SharedDesign:
         def outside() -> Sums:
             return sums_outside(rows, self.targets, folds.ids, layer, members)
 
+        if folds.counts is not None:
+            return self._described(sums_weighted(rows, self.targets, folds.counts[members]))
         if blocks is None or len(members) == 1:
             return self._described(take(outside(), None))
         held_out = layer * folds.k + members
@@ -165,6 +167,8 @@ class SharedDesign:
         """The rows that some folds train on, and each fold's weights. The host merges repeats."""
         data = self.problems.data
         weights = FoldWeights(data.weight, self.problems.folds.ids, layer, members)
+        if (counts := self.problems.folds.counts) is not None:
+            weights = FoldWeights(data.weight[None] * counts[members], None, layer, members)
         if not (on_host(data) and data.x.keys()):
             return self.rows if len(members) > 1 else weights.rows_of(self.rows, 0), weights
         table: Array = np.stack([weights.of(fold) for fold in range(len(members))])
@@ -203,13 +207,20 @@ class SharedDesign:
         return jax.tree.map(arrange, loop_map(of_chunk, indices))
 
     def is_regular(self, gram: Array, free: Array, ridge: Array, floor: float) -> Array:
-        """Whether one fold's Gram matrix, with a ridge, is far from singular."""
+        """Which folds' Gram matrices, each with a ridge, are far from singular."""
         eps = float(np.finfo(gram.dtype).eps)
         # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
-        rounding = prepend_intercept(0, gram[0, 0] * (10 * eps * self.center) ** 2)
-        noise = floor * gram.diagonal() + rounding
-        margin = Elimination.of(on_free(gram, ridge - noise, free), self.eliminated)
-        return linalg.is_positive_definite(margin.complement)
+        rounding = prepend_intercept(0, gram[:, :1, 0] * (10 * eps * self.center[None]) ** 2)
+        folds = gram, ridge - floor * gram.diagonal(0, 1, 2) - rounding, free
+
+        def holds(fold: tuple[Array, Array, Array]) -> Array:
+            return linalg.is_positive_definite(
+                Elimination.of(on_free(*fold), self.eliminated).complement
+            )
+
+        if gram.shape[-1] > linalg.SMALL or compiling():
+            return loop_map(holds, folds)
+        return linalg.is_positive_definite(on_free(*folds))
 
     def unique(self, statistics: FoldStatistics, ridge: Array) -> Array:
         """The folds that allow no ties, given the weakest ridge on each, shape `(folds, 1, p)`."""

@@ -13,7 +13,19 @@ from jaxml._core.status import Status
 from jaxml._data.designs import Dense, Design, prepend_intercept
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._math.arrays import Array, Flag, Numeric, cond, loop_map, namespace, widest
+from jaxml._math.arrays import (
+    Array,
+    Flag,
+    Mode,
+    Numeric,
+    compiling,
+    cond,
+    loop_map,
+    namespace,
+    running,
+    scan,
+    widest,
+)
 from jaxml._math.row_passes import remade, row_sum, row_sum_and_map
 from jaxml._math.subsets import CholeskyCache
 from jaxml._objective.hessians import Hessians
@@ -21,11 +33,12 @@ from jaxml._objective.linear import LinearObjective, to_user
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
-from jaxml._runtime.trees import Batch, frozen, static, take
+from jaxml._runtime.trees import Batch, frozen, host, static
 from jaxml.solvers._glm import (
     hessians,
     newton_cg,
     separation,
+    swamped,
     ties,
     truncated,
     whitened,
@@ -179,14 +192,12 @@ def solve_qr(problems: Problems, fold: Array, wanted: Array) -> FitResults:
             return cond(asked, lambda: fit(model, None, True), lambda: blank)
         unconfined = model.unconfined(d)
 
-        def of_stage(stage: tuple[Array, Array]) -> FitResults:
-            run, whole = stage
-            return cond(asked & run, lambda: fit(model, unconfined | whole, whole), lambda: blank)
+        def of_stage(last: FitResults, stage: tuple[Array, Array]) -> tuple[FitResults, None]:
+            run, whole = stage[0] & asked & (last.status != int(Status.NO_OPTIMUM)), stage[1]
+            return cond(run, lambda: fit(model, unconfined | whole, whole), lambda: last), None
 
         runs = xp.stack([unconfined.any() & ~unconfined.all(), xp.asarray(True)])
-        both = loop_map(of_stage, (runs, np.array([False, True])))
-        separated = both.status[0] == int(Status.NO_OPTIMUM)
-        return take(both, 1)._replace(status=xp.where(separated, both.status[0], both.status[1]))
+        return scan(of_stage, blank, (runs, np.array([False, True])))[0]
 
     return loop_map(of_model, (problems.models.indices, wanted))
 
@@ -239,6 +250,12 @@ def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResult
         last = working_set.minimize(objective, start)
         return untied(objective, last), last.status, last.steps, memory
 
+    if swamped.may_be(problems):
+        lost = swamped.is_swamped(train.rows.gram(), swamped.typical_spreads(train.rows))
+        if not compiling() and lost:
+            return _solve_swamped(host(problems), fold, wanted)
+        fits = _walk(problems, train, wanted & ~lost, solve, None)[0]
+        return fits._replace(status=xp.where(lost, np.int32(Status.STALLED), fits.status))
     if problems.confined or first.family.least_squares or not is_factorable(problems.design):
         return _walk(problems, train, wanted, solve, None)[0]
     indices, d = problems.models.indices, problems.design.shape[1]
@@ -264,14 +281,26 @@ def solve_nonsmooth(problems: Problems, fold: Array, wanted: Array) -> FitResult
         held = xp.any(train.penalty(model).held(fit[1][None])[0, :, 1:], axis=0)
         return separation.open_columns(model, held, problems.data.weight.dtype)
 
-    if first.family.shift_invariant and first.penalty.restricts and not first.penalty.blocks():
-        # A softmax can shift all its classes away from a bound, so the verdict needs no fit.
+    if not first.penalty.restricts or (first.family.shift_invariant and not first.penalty.blocks()):
+        # The verdict needs no fit unless a bound holds a column back. A softmax can shift all its
+        # classes away from one.
         separated = separated_by(loop_map(lambda i: problems.models[i].unconfined(d), indices))
         fits, _ = _walk(problems, train, wanted & ~separated, solve, None)
     else:
         fits, theta = _walk(problems, train, wanted, solve, None)
         separated = separated_by(loop_map(loose, (indices, theta)))
     return fits._replace(status=xp.where(separated, np.int32(Status.NO_OPTIMUM), fits.status))
+
+
+@running(Mode.NUMPY)
+def _solve_swamped(problems: Problems, fold: Array, wanted: Array) -> FitResults:
+    train = Fold.of(problems, widened(problems.training(fold)))
+    solver = swamped.Solver(train.rows)
+
+    def solve(objective: LinearObjective, start: Array, memory: None) -> _Solved:
+        return *solver(objective), np.ones((), np.int32), memory
+
+    return _walk(problems, train, wanted, solve, None)[0]
 
 
 def _tie_breaker(problems: Problems, train: Fold) -> Callable[[LinearObjective, State], Array]:
