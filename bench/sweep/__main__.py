@@ -12,10 +12,11 @@ import numpy as np
 
 import jaxml as jm
 from bench.measure import in_a_process
-from bench.sweep import composed, likelihoods, targets, unsupervised
+from bench.sweep import composed, likelihoods, tables, targets, unsupervised
 from bench.tasks import timed
 
-CASES = likelihoods.CASES | composed.CASES | unsupervised.CASES | targets.CASES
+_MODULES = likelihoods, composed, unsupervised, targets, tables
+CASES = {name: case for module in _MODULES for name, case in module.CASES.items()}
 SIDES = "jaxml", "peer"
 
 
