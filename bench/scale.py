@@ -1,16 +1,15 @@
-"""Import time, growth in time and memory, and the disk cache: `python -m bench.scale`."""
+"""Import time, and growth in time and memory: `python -m bench.scale`."""
 
 import json
 import subprocess
 import sys
-import tempfile
 from functools import partial
 
 import numpy as np
 
 from bench import networks, tables, workloads
-from bench.contenders import ON_JAX, ON_NUMPY, PATHS, PEERS
-from bench.measure import in_a_process, peak_gb, peer_in_a_process, prepare, reference_on_the_host
+from bench.contenders import ON_NUMPY, PATHS
+from bench.measure import in_a_process, peak_gb, prepare
 from bench.tasks import timed
 from bench.workloads import WORKLOADS
 
@@ -83,12 +82,6 @@ def logistic_regression_cv():
     return min(timed(partial(fit, task.x, task.y)).seconds for fit in fits)
 
 
-def cached_call(cache):
-    task = WORKLOADS["small"].task()
-    seconds = timed(prepare(task, ON_JAX, cache).run).seconds
-    return {"seconds": seconds}
-
-
 def show_import():
     script = (
         "import time, jax, optax, chex; start = time.perf_counter(); import jaxml; "
@@ -140,18 +133,6 @@ def show_table(name):
     print(f"  peak memory {' and then '.join(peaks)}")
 
 
-def show_cache():
-    with tempfile.TemporaryDirectory() as cache:
-        cold, warm = (in_a_process("bench.scale", "cached_call", cache) for _ in range(2))
-    print(
-        f"{ON_JAX}, small, first call: {warm['seconds']:.2f} s with a warm disk cache, "
-        f"{cold['seconds']:.2f} s with an empty one"
-    )
-    if PEERS[peer := "scikit-learn newton-cholesky"].installed():
-        theirs = peer_in_a_process("small", peer, reference_on_the_host("small"))["later"]
-        print(f"  the warm call takes {warm['seconds'] / theirs:.2f}x the time of {peer}")
-
-
 def show_adapter():
     names = "Classifier", "tune", "cross_validate"
     times = np.median(
@@ -188,7 +169,6 @@ def main():
     show_many_levels()
     show_adapter()
     show_networks()
-    show_cache()
 
 
 if __name__ == "__main__":

@@ -171,19 +171,20 @@ class Categorical(Scattered):
         return self.transpose_times(weight)
 
     def gram(self, weight: Array) -> Array:
-        """Cross-tabulates each factor with those after it. Every level must have a term."""
+        """Cross-tabulates each factor with the others. Every level must have a term."""
         xp, d, codes = namespace(self, weight), self.width, self.codes.T
         if sparse.is_dense_enough(len(codes), 1, d) and len(codes) > 8:
             return super().gram(weight)
         codes, weights = xp.stack(list(codes), dtype=int), xp.tile(weight, len(codes))
-        strips, done = [], 0
+        # With more cells than rows, counting both triangles is quicker than copying one across.
+        strips, done, both = [], 0, d * d > codes.size * len(codes)
         for place, (start, stop, *_) in enumerate(self.factors):
-            cells = ((codes[place] - start) * d)[None] + codes[place:]
+            cells = ((codes[place] - start) * d)[None] + codes[0 if both else place :]
             counts = segment_sum(weights[: cells.size], cells.ravel(), (stop - start) * d)
             strips += [xp.zeros((start - done, d), weight.dtype), counts.reshape(-1, d)]
             done = stop
         upper = xp.concatenate([*strips, xp.zeros((d - done, d), weight.dtype)])
-        return upper + xp.triu(upper, 1).T
+        return upper if both else upper + xp.triu(upper, 1).T
 
 
 @frozen

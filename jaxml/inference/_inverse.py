@@ -36,6 +36,8 @@ class NullSpace(NamedTuple):
 
     def moves(self, slopes: Array) -> Array:
         """Which of some functions change along it, given their slopes, `(coordinates, ...)`."""
+        if not (is_traced(self) or self.basis.size) and self.unit.all():
+            return np.zeros(slopes.shape[1:], bool)
         xp, flat = namespace(self, slopes), slopes.reshape(len(slopes), -1)
         sizes, idle = xp.abs(flat), (self.unit == 0).astype(flat.dtype)
         along = xp.abs(self.basis @ flat).max(axis=0, initial=0)
@@ -111,12 +113,13 @@ def invert(
     # `eigh` need not carry derivatives, since the Hessian in its basis does.
     whitened = root.T @ parts.complement @ root + xp.diag(null)
     whitened, log_det = (_with_exact_slopes if is_traced(whitened) else _near_identity)(whitened)
-    inverse = parts.inverse(root @ whitened @ root.T)
+    inverse = root @ whitened @ root.T
+    inverse = parts.inverse((inverse + inverse.T) / 2)
     log_det += parts.log_det + xp.log(kept).sum() - 2 * xp.log(scale).sum()
     of_levels = levels.inside(gradient) @ held.alone(gradient[:, None])[:, 0]
     along = held.reduced(gradient[:, None])[:, 0] @ axes
     return Inverse(
-        matrix=xp.where(live[:, None] & live[None], inverse + inverse.T, 0) / 2,
+        matrix=xp.where(live[:, None] & live[None], inverse, 0),
         log_det=log_det + xp.where(null.any(), np.nan, 0).astype(point.dtype),
         null_space=NullSpace(flat * unit[None], unit * live),
         entangled=(abs(flat) > 1).any(axis=0),
