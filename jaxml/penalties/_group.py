@@ -111,6 +111,7 @@ class _Bracketed(InTurn):
 
     second: Group
 
+    @np.errstate(divide="ignore", invalid="ignore")
     def prox(self, coef: Array, step: Array | float) -> Array:
         xp, limit = namespace(self, coef, step), step * by_column(self.second.thresholds)
         eps = float(np.finfo(coef.dtype).eps)

@@ -50,7 +50,7 @@ def built_in_scores(
     scorings: tuple[Scoring, ...],
     width: int,
     every_row: bool,
-    by_target: bool,
+    by_target: bool = False,
 ) -> list[Array]:
     """Each metric's scores, of shape `(models, folds, seeds)` and the dtype of the outputs.
 

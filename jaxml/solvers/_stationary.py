@@ -100,8 +100,9 @@ class Flat:
         point, whole = last.point, last.newton
         step = jnp.where(jnp.abs(whole) > 1e-3 * jnp.abs(point), whole, 0)
         if self.constrained.any():
-            step, whole = jnp.where(self._at_bound(point, step)[None], 0, jnp.stack([step, whole]))
-        directions = jnp.stack([step, whole, jnp.where(self.constrained, 0, point - self.start)])
+            step = jnp.where(self._at_bound(point, step), 0, step)
+        others = jnp.where(self.constrained[None], 0, jnp.stack([whole, point - self.start]))
+        directions = jnp.vstack([step, others])
 
         def probe(item: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             direction = directions[item[1]]

@@ -24,6 +24,7 @@ from jaxml._math.logits import one_hot
 from jaxml._math.rows import map_blocks
 from jaxml._runtime.failures import undefined_unless
 from jaxml._runtime.options import hyperparameter
+from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, static, take
 from jaxml.models._clustering.clusters import Clusters, clustered, given_means
 from jaxml.models._estimated import LogitsPredictor, cast
@@ -46,6 +47,7 @@ class Centres(NamedTuple):
     weights: Any
 
     @portable
+    @exact_matmul
     def logits(self, x: Array) -> Array:
         """Minus the squared distance from each row to each centre, shape `(n, k)`."""
 
