@@ -56,7 +56,8 @@ class Blocks:
 
     def of(self, fold: int) -> np.ndarray:
         """One fold's blocks, on the host."""
-        return self.first[fold] + np.arange(-(-self.sizes[fold] // self.width), dtype=np.int32)
+        first, count = int(self.first[fold]), -(-int(self.sizes[fold]) // self.width)
+        return np.arange(first, first + count, dtype=np.int32)
 
     def rows(self) -> Array:
         """Every block's row indices, shape `(blocks, width)`, with -1 as padding."""

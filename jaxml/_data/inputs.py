@@ -395,7 +395,8 @@ class Inputs:
         """Returns arrays that have one entry for each row, and raises for others."""
         for leaf in jax.tree.leaves(tree):
             if len(leaf) != self.n:
-                raise ValueError(f"{name} has {len(leaf)} rows but x has {self.n}.")
+                other = "another of its arrays" if name == "x" else "x"
+                raise ValueError(f"{name} has {len(leaf)} rows but {other} has {self.n}.")
         return tree
 
     def _widened(self, name: str, tree: Any) -> Any:

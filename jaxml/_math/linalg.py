@@ -37,7 +37,7 @@ def is_positive_definite(matrix: Array) -> Array:
     """Whether a symmetric matrix has a Cholesky factor. The host also takes a stack of them."""
     if matrix.ndim == 3:
         try:
-            return np.isfinite(np.linalg.cholesky(matrix).diagonal(0, 1, 2)).all(axis=1)
+            return np.asarray(np.isfinite(np.linalg.cholesky(matrix).diagonal(0, 1, 2)).all(axis=1))
         except np.linalg.LinAlgError:
             return np.array([is_positive_definite(each) for each in matrix])
     return namespace(matrix).isfinite(cholesky(matrix).diagonal()).all()

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jaxml._core.display import Columns, Table, Tabular, entry_names, picked
+from jaxml._core.display import Columns, Table, Tabular, cell, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._math.arrays import Array, Flag, namespace
@@ -190,7 +190,8 @@ class Laplace(Tabular):
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
-        return like(self.df, wald(contrasts, self._values, host(self.estimates).whole()))
+        estimates, scales = host(self.estimates).whole(), 1 if self.sandwich else self.scale.size
+        return like(self.df, wald(contrasts, self._values, estimates, scales))
 
     def delta(self, function: Callable[[Any], Any]) -> Derived:
         """A function of the parameters, such as a marginal effect, with its standard error.
@@ -338,8 +339,7 @@ class Laplace(Tabular):
             return ""
         (deviance, null), parts = estimates.deviances, []
         if self.noise == "normal":
-            shares = ", ".join(f"{a:.6g}" for a in np.ravel(host(self.r_squared)))
-            parts.append(f"R-squared {shares}")
+            parts.append(f"R-squared {cell(np.squeeze(host(self.r_squared))[()])}")
         else:
             parts.append(f"deviance {deviance:.6g}; null deviance {null:.6g}")
         outputs = np.size(self.params.intercept) - predictor.model.family.shift_invariant
@@ -355,7 +355,7 @@ class Laplace(Tabular):
         else:
             with np.errstate(all="ignore"):
                 squares = np.sum((null - deviance) / estimates.scale**2)
-            test = Test.of("", squares, df, estimates.df) if df > 0 else None
+            test = Test.of("", squares, df, estimates.df, self.scale.size) if df > 0 else None
         if test is not None and not np.isnan(test.statistic):
             parts.append(f"all terms: {host(test).summary()}")
         return "; ".join(parts)

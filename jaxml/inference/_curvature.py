@@ -227,9 +227,10 @@ def expand(
         deviances=totals.deviances,
     )
 
-    rounding = (
-        objective.hessian.diagonal().repeat(copies) @ (100 * xp.finfo(point.dtype).eps * point) ** 2
+    errors = (
+        objective.hessian.diagonal().repeat(copies) * (100 * np.finfo(point.dtype).eps * point) ** 2
     )
+    rounding = errors.sum()
     gap = loss + penalty - likelihood.factor * reported
     # A loss that is not known to be a likelihood has units of its own: a typical row's loss.
     row_loss = magnitude / n
@@ -237,15 +238,20 @@ def expand(
     bounded = is_traced(constrained) or constrained.any()
     sliding = _on_edge(inverse, first, xp.minimum(unit, row_loss)) if bounded else False
     edge = xp.where(idle[::copies], xp.logical_not(unused), sliding)
-    others = xp.where(idle, 0, objective.gradient).reshape(-1, copies)[:, 1:]
-    decrement = inverse.decrement + (others * (inverse.matrix @ others)).sum()
+    stationary = inverse.decrement <= _NEAR**2 * unit + rounding
+    if (targets := scale.size) > 1:  # Each is held to its own units.
+        slopes = xp.where(idle, 0, objective.gradient).reshape(-1, copies)
+        falls = (slopes * (inverse.matrix @ slopes) - errors.reshape(-1, copies)).reshape(
+            -1, targets
+        )
+        stationary = ~(falls.sum(axis=0) > _NEAR**2 * typical * scale**2).any()
     soundness: Soundness[Flag] = Soundness(
         same_data=~(abs(gap) > magnitude / 50 + abs(rounding)),
         smooth=~density.has_kink(theta),
         interior=~(constrained & edge).any() & xp.isfinite(point).all(),
         regular=inverse.regular & unused & ~(constrained & inverse.entangled).any(),
         spare_rows=(df > 1e-3) | (not pearson),
-        stationary=decrement <= _NEAR**2 * unit + rounding,
+        stationary=stationary,
     )
     scores, levered = density.scores(theta) if sandwich else None, sandwich in ("HC2", "HC3")
     leverages = density.leverages(curvature, inverse.matrix) if levered else None

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Flag, namespace
+from jaxml._math.arrays import Array, Flag, namespace, special_functions
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import host, identical
@@ -24,6 +24,7 @@ def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
 
     The statistic is twice the gain in log-likelihood. With a dispersion, other than that of least
     squares, it is the fall in deviance over the larger model's. Both are taken as chi-squared.
+    With several targets it has Bartlett's correction.
     Poisson's family lies on the edge of the negative binomial's, so between those two the p-value
     is the mean of those for `df` and `df - 1`.
 
@@ -63,6 +64,8 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
         gain, size = many.log_likelihood - few.log_likelihood, xp.abs(many.log_likelihood)
         estimated = (few.df < np.inf) & (many.df < np.inf)
         alike &= estimated | ((few.df == many.df) & (few.scale == many.scale).all())
+        if many.scale.size > 1:
+            gain = gain * _bartlett(many.n, few.df, many.df)
     else:
         gain, size = (a / many.scale**2 for a in (few.loss - many.loss, xp.abs(many.loss)))
     df, rounding = xp.round(many.size - few.size), 100 * eps * (size + many.n)
@@ -71,7 +74,8 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
     same_rows = xp.allclose(few.targets, many.targets, 1e3 * eps, 0)
     conditions: dict[str, Flag] = {
         "were fitted to different rows, targets or weights": same_rows,
-        "have different kinds of likelihood, or different scales": alike & xp.isfinite(gain),
+        "have different kinds of likelihood, or different scales": alike,
+        "have no finite likelihood, as when a target is fitted exactly": xp.isfinite(gain),
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
     }
@@ -89,6 +93,17 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
         fewer = xp.where(df > 1, fewer, gain <= rounding)
         test = dataclasses.replace(test, p_value=(test.p_value + fewer) / 2)
     return test
+
+
+@np.errstate(all="ignore")
+def _bartlett(n: Array, before: Array, after: Array) -> Array:
+    """What gives one target's statistic the mean of chi-squared, since many targets' errors add up.
+
+    The ratio of its two sums of squares has a beta distribution in the residual degrees of freedom.
+    """
+    digamma = special_functions(before, after).digamma
+    mean = n * (digamma(before / 2) - digamma(after / 2))
+    return namespace(mean).where(after < np.inf, (before - after) / mean, 1)
 
 
 def _same_family(one: Family | None, other: Family | None) -> bool:

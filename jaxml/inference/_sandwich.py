@@ -100,9 +100,11 @@ def with_sandwich(
     robust = estimates._replace(working_cov=(cov + cov.T) / 2, df=df)
     # No row moves a parameter that only its prior holds, nor does a cluster move its own mean.
     # Two ways of clustering may even give a negative variance.
-    dispersion = (variances / xp.where(variances > 0, inverse.diagonal(), 1)).mean()
-    plain = estimates._replace(working_cov=inverse).variances()
-    cancelled = robust.variances() < _CANCELLED * dispersion * plain
+    targets = estimates.scale.size
+    ratios = variances / xp.where(variances > 0, inverse.diagonal(), 1)
+    dispersion = ratios.reshape(-1, targets).mean(axis=0, keepdims=True)
+    plain = estimates._replace(working_cov=inverse).variances().reshape(-1, targets)
+    cancelled = robust.variances() < _CANCELLED * (dispersion * plain).ravel()
     return robust._replace(determined=estimates.determined & ~cancelled)
 
 

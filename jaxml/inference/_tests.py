@@ -41,9 +41,17 @@ class Test(Tabular):
 
     @staticmethod
     @np.errstate(all="ignore")
-    def of(name: str, squares: Array, df: Array, denominator_df: Array) -> "Test":
-        """From a statistic on the scale of chi-squared."""
+    def of(name: str, squares: Array, df: Array, denominator_df: Array, scales: int = 1) -> "Test":
+        """From a statistic on the scale of chi-squared, which rests on so many estimated scales."""
         xp, special = namespace(squares, denominator_df), special_functions(squares, denominator_df)
+        if scales > 1:  # The F distribution with the mean and variance of a sum of independent Fs.
+            each = denominator_df
+            pooled, matches = (
+                4 + (df + 2) * (each - 4) / (df / scales + 2),
+                (each > 4) & (each < np.inf),
+            )
+            squares = xp.where(matches, squares * (1 - 2 / each) / (1 - 2 / pooled), squares)
+            denominator_df = xp.where(matches, pooled, each)
         finite, squares = denominator_df < np.inf, xp.maximum(squares, 0)
         spare = xp.where(finite, denominator_df, 1)
         above = special.betainc(spare / 2, df / 2, spare / (spare + squares))
@@ -105,8 +113,11 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
 
 @exact_matmul
 @np.errstate(all="ignore")
-def wald(contrasts: Contrasts, values: Array, estimates: Estimates) -> Test:
-    """Tests that each determined combination of some contrasts of the fitted `values` is 0."""
+def wald(contrasts: Contrasts, values: Array, estimates: Estimates, scales: int) -> Test:
+    """Tests that each determined combination of some contrasts of the fitted `values` is 0.
+
+    The covariance rests on so many `scales`, one for each target, which were estimated apart.
+    """
     xp, null_space = namespace(values, estimates), stop_gradient(estimates.null_space)
     slopes = stop_gradient(contrasts(estimates.jacobian)) * (null_space.unit > 0)[None]
     sizes = abs(slopes * null_space.unit[None]).max(axis=1, initial=0)
@@ -134,4 +145,5 @@ def wald(contrasts: Contrasts, values: Array, estimates: Estimates) -> Test:
     margin = 30 * len(cov) * xp.finfo(cov.dtype).eps * identity
     regular = linalg.is_positive_definite(correlation - margin) & (rank > 0)
     squares = ratios @ linalg.solve_positive(correlation, ratios)
-    return Test.of("Wald test", blanked(regular & contrasts.valid, squares), rank, estimates.df)
+    squares = blanked(regular & contrasts.valid, squares)
+    return Test.of("Wald test", squares, rank, estimates.df, len(set(contrasts.places % scales)))

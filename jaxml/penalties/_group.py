@@ -111,15 +111,15 @@ class _Bracketed(InTurn):
 
     second: Group
 
-    @np.errstate(divide="ignore", invalid="ignore")
+    @np.errstate(all="ignore")
     def prox(self, coef: Array, step: Array | float) -> Array:
         xp, limit = namespace(self, coef, step), step * by_column(self.second.thresholds)
         eps = float(np.finfo(coef.dtype).eps)
 
         def gap(t: Array) -> Array:
             """It rises with `t`, and is linear while no bound but 0 is met."""
-            norms = self.second.norms(self.first.prox(t * coef, t * step))
-            return xp.where(limit > 0, xp.minimum(t - 1 + t * limit / norms, 1 / eps), 0)
+            norms = self.second.norms(self.first.prox(t * coef, t * step) / t)
+            return xp.where(limit > 0, xp.minimum(t - 1 + limit / norms, 1 / eps), 0)
 
         def advance(old: _Bracket) -> _Bracket:
             """The Illinois form of the secant method."""
@@ -128,7 +128,7 @@ class _Bracketed(InTurn):
             crossed = ((value := gap(t)) > 0) != (old.at_last > 0)
             other = xp.where(crossed, old.last, old.other)
             at_other = xp.where(crossed, old.at_last, old.at_other / 2)
-            going = old.going & (abs(value) > 4 * eps) & (abs(t - other) > 4 * eps * t)
+            going = old.going & (xp.abs(value) > 4 * eps) & (xp.abs(t - other) > 4 * eps * t)
             return _Bracket(t, value, other, at_other, going, old.steps + 1)
 
         least, ones = xp.full_like(coef[:, :1], eps**2), xp.ones_like(coef[:, :1])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxml._math.arrays import Array, namespace
+from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._math.special import erfcx
 from jaxml._runtime.trees import frozen
 from jaxml.penalties._penalty import Face, Penalty, Smooth, by_column
@@ -19,7 +19,7 @@ class L2(Smooth):
     def value(self, coef: Array) -> Array:
         return (by_column(self.strength) * coef**2).sum(axis=(0, 1)) / 2
 
-    def confines(self) -> Array:
+    def confines(self) -> Flag:
         return (self.strength > 0).all() if self.strength.ndim == 2 else self.strength > 0
 
     def ridge(self) -> Array:

@@ -141,7 +141,13 @@ class Grid:
         ends = []
         for name, values in self.values.items():
             plain = all(isinstance(v, numbers.Real) and not isinstance(v, bool) for v in values)
-            if plain and min(values) < max(values) and keywords.get(name, 0) != 0:
+            if plain and np.ndim(chosen := keywords.get(name, 0)):
+                for side, end in ("smallest", min(values)), ("largest", max(values)):
+                    at_end = np.count_nonzero((chosen == end) & (end != 0))
+                    ends += [f"the {side} {name} for {at_end} of {chosen.size} targets"] * bool(
+                        at_end
+                    )
+            elif plain and min(values) < max(values) and keywords.get(name, 0) != 0:
                 sides = {min(values): "smallest", max(values): "largest"}
                 ends += [f"the {sides[keywords[name]]} {name}"] if keywords[name] in sides else []
         return f"The best is at the edge of the grid, with {' and '.join(ends)}." if ends else ""

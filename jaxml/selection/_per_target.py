@@ -12,6 +12,7 @@ from jaxml._math.arrays import Array, namespace, stop_gradient
 from jaxml._runtime.trees import host
 from jaxml.fitting import _training
 from jaxml.models._groups import CandidateBatch, any_learns, bind
+from jaxml.penalties._norms import L2
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
@@ -37,6 +38,12 @@ def chosen_by_target(
         return bound(inputs.within(namespace(rows).where(rows.any(), rows, counted)))
 
     batches, metrics = bound(inputs), {} if rule.metric == "loss" else named_metrics([rule.metric])
+    ridges = (getattr(getattr(b.models.stacked, "linear", None), "penalty", None) for b in batches)
+    if len(grid.names) > 1 or not all(type(p) is L2 and p.strength.ndim == 1 for p in ridges):
+        raise ValueError(
+            "per_target needs a grid of one keyword, which sets one l2 for all the columns of a "
+            "models.linear that has no other penalty."
+        )
     keys = _training.seed_keys(inputs.context.key, 1, batches)
     plan, name = Plan(keys, metrics, ("by_target",), inputs.valid), next(iter(metrics), "loss")
     scores = evaluate(batches, folds, grid, plan, rebind if any_learns(models, inputs) else None)

@@ -48,9 +48,15 @@ def of_model(
         drawn = repeated(stage(lambda key, _: sample(key), abstract(keys, 1), None), keys, None)
     if not isinstance(drawn, tuple | list) or len(drawn) != 2:
         raise ValueError("A model's sample must be a pair, (x, y).")
-    with _training.reading(*(take(drawn, 0) if simulated else drawn), models=[model]) as inputs:
+    x, y = take(drawn, 0) if simulated else drawn
+    with _training.reading(x, y, models=[model]) as inputs:
         (batch,) = bind([checked_model(model)], inputs := inputs.using(key=key))
         predictor, precision, valid = batch.predictors[0], inputs.precision, inputs.valid
+        if predictor.kind == "clusters" or (at is None and batch.models[0].random):
+            raise ValueError(
+                "The model's clusters or parameters may come in any order, so their spread over "
+                "samples means nothing. Resample a statistic that no order changes, or predictions."
+            )
         whole = _alone(batch, batch.data, hidden[0, 1]) if truth is None else None
         if at is not None:
             at = tables.with_columns(at, inputs.columns)
@@ -74,12 +80,12 @@ def of_model(
         result = summarised(_where(usable(status) & valid, values), truth, precision)
     cause = ""
     if not is_traced(status) and (failed := np.sum(~usable(status))):
-        cause = f" ({failed} of {repeats} fits failed: {Status(status.max())})"
+        cause = f" ({failed} of {repeats} fits failed: {Status(int(status.max()))})"
         if status.max() == Status.BAD_INPUT:
-            cause = (
-                f" ({failed} failed, or lack a level or a column's spread, which a penalty mends)"
-            )
+            cause = f" ({failed} failed, or lack a class, a level or a column's spread)"
     names = None
+    if at is None and whole is not None and not is_traced(whole):
+        predictor = predictor.chosen(whole.params)[0]
     if at is None and isinstance(predictor, LinearPredictor):
         names = tuple(predictor.names(np.shape(result.truth.intercept)))
     return dataclasses.replace(result, classes=classes_of([predictor]), names=names), cause
@@ -110,8 +116,15 @@ def _determined(batch: CandidateBatch, fits: Solution, whole: Solution) -> Array
     """The statuses, with a failure where a sample leaves some unpenalised coefficient open."""
     model = host(batch.models[0])
     if not isinstance(model, BoundLinear) or fits.rank is None:
-        return fits.status
-    lost = (fits.rank < whole.rank) & model.linear.unconfined(batch.data.x.shape[1]).any()
+        absent = (fits.status == int(Status.CLASS_ABSENT)) & (whole.status != fits.status)
+        return namespace(absent).where(absent, np.int32(Status.BAD_INPUT), fits.status)
+    x, coef = batch.data.x, fits.params.coef
+    # A column that does not vary gets 0, and a level with no rows the mean effect of the others.
+    zero = (coef.reshape(*coef.shape[:2], -1) == 0).all(axis=2) & model.linear.unconfined(
+        x.shape[1]
+    )[None]
+    zero = zero.any(axis=1) | any(factor.unpenalised for factor in x.factors)
+    lost = (fits.rank < whole.rank) & (zero | (fits.status == int(Status.RANK_DEFICIENT)))
     return namespace(lost).where(
         lost & usable(fits.status), np.int32(Status.BAD_INPUT), fits.status
     )

@@ -59,7 +59,9 @@ def bias_variance(
     if truth is None and callable(sample):
         raise ValueError("truth is missing. A simulation needs the value that is being estimated.")
     if isinstance(estimator, Model) == (at is None):
-        raise ValueError("at gives the features where a model predicts: pass it with a model only.")
+        raise ValueError(
+            "at gives the features where a model predicts. It is for models, which need it."
+        )
     return _resample(estimator, "sample", sample, truth, key, repeats, at)
 
 
@@ -131,9 +133,22 @@ def _staged(statistic: Callable[..., Any], data: Any, traced: bool) -> Staged | 
     if traced:
         return stage(statistic, data)
     try:
-        return None if _is_numpys(statistic) else stage(statistic, data)
+        staged = None if _is_numpys(statistic) else stage(statistic, data)
     except (TypeError, IndexError, AttributeError):
         return None
+    return None if staged is None or _writes_to(statistic, data) else staged
+
+
+def _writes_to(statistic: Callable[..., Any], data: Any) -> bool:
+    """Whether it changes a NumPy sample in place, as `sort` does. On JAX's that does nothing."""
+    if not all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(data)):
+        return False
+    try:
+        locked = jax.tree.map(lambda a: np.broadcast_to(a, a.shape), data)
+        jax.eval_shape(lambda: statistic(locked))
+    except (TypeError, IndexError, AttributeError, ValueError) as error:
+        return "read-only" in str(error)
+    return False
 
 
 def _is_numpys(statistic: Callable[..., Any]) -> bool:
@@ -145,9 +160,22 @@ def _on_numpy(statistic: Callable[..., Any], data: Any, hidden: np.ndarray, n: i
     """The statistic of the data, and of each sample. One with an `axis` takes many at once."""
 
     def of(sample: Any) -> Any:
-        return jax.tree.map(np.asarray, statistic(sample))
+        value = statistic(sample)
+        # SciPy's results pass for named tuples, but cannot be rebuilt from their items.
+        value = (
+            dict(zip(value._fields, value, strict=True))
+            if hasattr(value, "_extra_fields")
+            else value
+        )
+        return jax.tree.map(np.asarray, value)
 
-    own = of(jax.tree.map(np.array, data))
+    try:
+        own = of(jax.tree.map(np.array, data))
+    except (IndexError, AttributeError) as error:
+        raise ValueError(
+            f"The statistic failed on arrays: {error}. It is given an array in place of a table. "
+            "To use the columns' names, pass dict(table)."
+        ) from error
     vector = isinstance(data, np.ndarray) and data.ndim == 1 and getattr(own, "shape", None) == ()
     chunks = np.array_split(hidden, min(len(hidden), -(-len(hidden) * n // _IN_CACHE)))
     if vector and _is_numpys(statistic) and "axis" in inspect.signature(statistic).parameters:

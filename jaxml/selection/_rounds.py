@@ -158,7 +158,7 @@ def _without_fits(batch: CandidateBatch, folds: Folds, plan: Plan) -> Trained | 
         return None
     work = Work(host(batch.models), _training.placed(batch, folds), folds, plan.keys)
     outputs = batch.models[0].solver.held_out(work, filled_blocks(folds))
-    return outputs and (work, outputs)
+    return None if outputs is None else (work, outputs)
 
 
 def _scores_of_outputs(

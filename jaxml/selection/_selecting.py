@@ -200,7 +200,7 @@ class Selecting(Solver):
         counted = Counted.of([batch.data for batch in batches])
         folds, whole = grouped("tune's folds", self.folds, labels, counted)
         valid = valid & whole
-        inner, index, worst, won = None, np.int32(0), np.zeros(1, np.int32), np.True_
+        inner, index, worst, won = self.record, np.int32(0), np.zeros(1, np.int32), np.True_
         if not self.only_refits:
             inner, index, worst, won = self._choose(batches, folds, data, keys, valid, counted)
         xp = namespace(index, worst, won)
@@ -220,7 +220,7 @@ class Selecting(Solver):
         report = picked(reports, chosen)
         # Without a winner, the refit was of an arbitrary candidate.
         lost = xp.where(usable(worst[index]), int(Status.BAD_INPUT), worst[index])
-        status = xp.where(won, report.status, lost).astype("int32")
+        status = namespace(won, report).where(won, report.status, lost).astype("int32")
         names = self.grid.labels()
         losers = () if is_traced(worst) else np.flatnonzero(~usable(worst))
         failed = {f"{names[i]} ({Status(worst[i])})" for i in losers}

@@ -29,7 +29,7 @@ def shuffled(seed: jax.Array, epoch: jax.Array, positions: jax.Array, size: jax.
     pivots = secrets % size
     x = jnp.minimum(positions.astype(jnp.uint32), size - 1)
 
-    def turn(x: jax.Array, keys: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+    def turn(x: jax.Array, keys: tuple[Array, Array]) -> tuple[jax.Array, None]:
         pivot, secret = keys
         partner = jnp.where(pivot >= x, pivot - x, pivot + size - x)
         return jnp.where(mix(jnp.maximum(x, partner) ^ secret) >> 31 == 1, partner, x), None

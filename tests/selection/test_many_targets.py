@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 from sklearn.linear_model import Ridge, RidgeCV
 from sklearn.metrics import r2_score
 
@@ -196,3 +197,51 @@ def test_errors_of_many_targets_are_those_of_each(l2):
     assert "R-squared" in str(errors)
     with pytest.raises(ValueError, match="limit is 5000"):
         errors.wald()
+
+
+def test_a_tuned_fit_prints_and_traces():
+    (x, y), folds = simulate(40, 3, 4), np.arange(40) % 2
+    model = jm.tune(models.linear, folds, grid={"l2": L2}, per_target=True)
+    fit = jm.fit(model, x, y)
+    assert "of 4 targets" in str(fit)
+    with jax.enable_x64(True):
+        assert_allclose(
+            jax.jit(lambda y: jm.fit(model, x, y).params.coef)(y), fit.params.coef, 1e-7
+        )
+    masked = jm.tune(
+        lambda l2: models.linear(l2 * np.arange(3)), folds, grid={"l2": L2}, per_target=True
+    )
+    with pytest.raises(ValueError, match="per_target"):
+        jm.fit(masked, x, y[:, :3])
+
+
+def test_float32_keeps_its_digits_beside_a_huge_row_and_sees_collinearity(spectrally):
+    (x, y), folds = simulate(20, 50, 30), np.arange(20) % 4
+    x[0], y[0] = 1e3 * x[0], 1e7 * y[0]
+    model, (x, y) = models.linear(1.0, standardize=False), (np.float32(x), np.float32(y))
+    narrow, wide = (
+        jm.cross_validate(model, a, y, folds).scores["loss"] for a in (x, np.float64(x))
+    )
+    assert_allclose(narrow, wide, 1e-3)
+    x = np.float32(1e4 + simulate(20, 2, 1)[0])
+    x = np.column_stack([x, x.sum(axis=1)])
+    assert jm.fit(models.linear([[0.0, 1.0]]), x, y[:, :2]).status == jm.Status.RANK_DEFICIENT
+
+
+def test_tests_of_many_targets_hold_their_level():
+    rng, p_values = np.random.default_rng(0), []
+    for _ in range(60):
+        x, y = (
+            rng.normal(size=(20, 3)),
+            rng.normal(size=(20, 60)) * np.geomspace(1e-3, 1e3, 60)[None],
+        )
+        few, many = (jm.laplace(jm.fit(models.linear(), a, y), a, y) for a in (x[:, :1], x))
+        p_values.append([many.wald().p_value, jm.likelihood_ratio(few, many).p_value])
+    assert (stats.kstest(p_values, "uniform").pvalue > 0.01).all()
+
+
+def test_a_targets_sandwich_errors_ignore_the_others_units():
+    x, y = simulate(50, 3, 2)
+    y = y * [[1e-6, 1e6]]
+    both, one = (jm.laplace(jm.fit(models.linear(), x, a), x, a, robust=True) for a in (y, y[:, 0]))
+    assert_allclose(both.se.coef[:, 0], one.se.coef, 1e-4)

@@ -68,7 +68,7 @@ def test_a_traced_bootstrap_draws_the_same_rows():
 
 def test_a_sample_that_lacks_a_level_has_no_unpenalised_estimate():
     table = TABLE.assign(c=["z", *TABLE.c[1:]])
-    with pytest.warns(jm.FitWarning, match="lack a level"):
+    with pytest.warns(jm.FitWarning, match="lack a class, a level"):
         result = jm.bootstrap(models.linear(), (table, Z), key=KEY, repeats=20)
     assert (np.isnan(result.estimates.intercept) == (samples(20) != 0).all(axis=1)).all()
 
@@ -88,3 +88,32 @@ def test_a_numpy_statistic_runs_on_numpy(statistic, compilations):
     assert bool(compilations) == (statistic is jnp.median)
     assert_allclose(result.estimates, np.median(Z[samples(50)], axis=1))
     assert_allclose(result.truth, np.median(Z))
+
+
+def test_a_sample_may_lack_a_penalised_columns_spread():
+    x = np.column_stack([TABLE.a, np.arange(N) == 0])
+    assert not jm.bootstrap(models.linear([0.0, 1.0]), (x, Z), key=KEY, repeats=20).undefined
+
+
+@pytest.mark.parametrize("model", [models.kmeans(2), models.mlp(3)])
+def test_parameters_in_any_order_are_refused(model):
+    with pytest.raises(ValueError, match="any order"):
+        jm.bootstrap(model, (TABLE[["a"]], Z), key=KEY)
+
+
+def test_a_statistic_may_sort_in_place_or_return_scipys_result():
+    def third(sample):
+        sample.sort()
+        return sample[2]
+
+    result = jm.bootstrap(third, Z, key=KEY, repeats=9)
+    assert_allclose(result.estimates, np.sort(Z[samples(9)])[:, 2])
+    a = TABLE.a.to_numpy()
+    result = jm.bootstrap(lambda pair: stats.pearsonr(*pair), (a, Z), key=KEY, repeats=9)
+    expected = [np.corrcoef(a[rows], Z[rows])[0, 1] for rows in samples(9)]
+    assert_allclose(result.estimates["statistic"], expected)
+
+
+def test_a_statistic_that_names_columns_is_told_to_take_a_dict():
+    with pytest.raises(ValueError, match=r"dict\(table\)"):
+        jm.bootstrap(lambda table: table["a"].mean(), TABLE[["a", "b"]], key=KEY)

@@ -48,3 +48,28 @@ def test_under_jit_it_stalls():
     x[0] = 1e6
     model = models.linear(l1=1.0, standardize=False)
     assert jax.jit(lambda x: jm.fit(model, x, y).status)(np.float32(x)) == jm.Status.STALLED
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(float, 1e8), ("f4", 1e5)])
+@pytest.mark.parametrize("share", [0.5, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12, 1e-15])
+def test_a_huge_target_is_fitted_by_its_rows_largest_column(dtype, size, share):
+    x = simulate(0)[0][:, :4]
+    x[0] = size * np.array([1, 2, -1, 0.5])
+    x, y = x.astype(dtype), x @ [1, 2, 0, -1]
+    centred = np.float64(x) - x.mean(axis=0, dtype=float)
+    l1 = share * (slope := centred[:, 1] @ y)
+    fit = jm.fit(models.linear(l1=l1, standardize=False), x, y)
+    alone = (slope - l1) / (centred[:, 1] @ centred[:, 1])
+    bound = np.sum((y - y.mean() - alone * centred[:, 1]) ** 2) / 2 + l1 * alone
+    assert fit.converged and fit.objective <= bound * (1 + 1e-3)
+
+
+@pytest.mark.parametrize("share", [0.5, 1e-2, 1e-6])
+def test_a_huge_row_decides_a_standardised_lasso(share):
+    x = simulate(0)[0][:, :4]
+    x[0] = 1e8 * np.array([1, 2, -1, 0.5])
+    y = x @ [1, 2, 0, -1]
+    slope = len(y) * y.std()  # Every standardised column is that row's indicator.
+    fit = jm.fit(models.linear(l1=share * slope), x, y)
+    assert fit.converged
+    assert_allclose(fit.objective, slope**2 / len(y) * share * (1 - share / 2), 1e-4)

@@ -13,7 +13,6 @@ from jaxml._math.arrays import (
     namespace,
     segment_sum,
 )
-from jaxml._math.logits import one_hot
 from jaxml._runtime.trees import frozen, stack, static
 from jaxml.models._bayes.generative import Generative, ending
 from jaxml.models._estimated import LogitsPredictor, cast, matrix_of
@@ -102,7 +101,7 @@ class GaussianClasses(Generative):
         labels = sample.laid_out(data.y if known is None else xp.where(data.labelled, data.y, -1))
         weight = data.scored.weight
         mass = segment_sum(weight, data.y, k)[:, None]
-        sums = (one_hot(data.y, k).T * weight[None]) @ (data.x - sample.center[None])
+        sums = segment_sum(weight[:, None] * (data.x - sample.center[None]), data.y, k)
         about = sums / xp.where(mass > 0, mass, 1) + sample.center[None]
         moments = sample.moments(about, labels)
         floor = sample.floor(moments, self.floor)

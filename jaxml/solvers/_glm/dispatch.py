@@ -6,7 +6,7 @@ import jax
 
 from jaxml._data.folds import Folds
 from jaxml._input.checks import is_traced
-from jaxml._math.arrays import Array, Mode, running, vmap
+from jaxml._math.arrays import Array, Mode, on_host, running, vmap
 from jaxml._programs import jit, transforming
 from jaxml._runtime import devices, placement
 from jaxml._runtime.batching import in_chunks, on_each_device
@@ -19,6 +19,7 @@ from jaxml.solvers._glm.problem import FitResults, Problems
 def optima(problems: Problems, folds: Folds) -> FitResults:
     """Gives each device of a mesh some of the models, or some folds if those are too few."""
     ways, models = devices.count(devices.FITS), problems.models.size
+    assert folds.counts is None or (ways == 1 and on_host(problems)), "Only the host takes counts."
     if ways == 1 or models * len(folds) == 1:
         return _placed(problems, folds)
     by_model = models >= min(ways, len(folds)) or folds.k == folds.n

@@ -49,7 +49,7 @@ class Exact(Solver):
         if accepted.all():
             return outputs.reshape(shape), status
         outputs, data = np.array(outputs).reshape(shape), host(work.data)
-        for fold in np.flatnonzero(~accepted):
+        for fold in np.flatnonzero(~accepted).tolist():
             alone = dataclasses.replace(work, models=Batch.of([model]), folds=work.folds.only(fold))
             solution, own = (
                 take(host(self.fits(alone)), (0, 0)),

@@ -29,6 +29,8 @@ from jaxml.solvers._glm.single import Fold, widened
 Predicted = tuple[Array, np.ndarray]
 
 _MAX_STEPS = 200
+# A target is an outlier at this many times the interquartile range of so many rows.
+_FAR, _SAMPLE = 300, 31
 # The products that an eigendecomposition costs, for each cube of its size.
 _DECOMPOSITION = 10
 
@@ -75,11 +77,11 @@ def predictions(problems: Problems, blocks: Blocks) -> Iterator[Predicted]:
         bases = list(map(basis, range(len(folds))))
         for strength in strengths:
             parts, flags = zip(*(_held_out(each, strength) for each in bases), strict=True)
-            yield _joined(parts), np.array(host(flags))
+            yield _joined(parts, problems.data.weight.dtype), np.array(host(flags))
         return
     whole = _whole(problems)
     # A row that holds most of a column's spread, or of a target's, needs a basis of its own.
-    apart = np.flatnonzero(~host(whole.resolved)[blocks.order])
+    apart = np.flatnonzero(~host(whole.resolved)[blocks.order]).tolist()
     own = [host([_held_out(each, s) for s in strengths]) for each in map(basis, apart)]
     for index, strength in enumerate(strengths):
         outputs, accepted = take(host(_left_out(whole, strength)), blocks.order)
@@ -120,7 +122,10 @@ class _Spectrum(NamedTuple):
             values = xp.where(values > n * eps * values[-1], values, 0)
             by_row = vectors * xp.outer(root, xp.where(values > 0, values**-0.5, 0))
             vectors, along = columns.T @ by_row, products @ by_row
-        least = eps**0.5 * values[-1]
+        # A column far from 0 was rounded more coarsely, relative to its spread, before we saw it.
+        given = float(np.finfo(np.float32 if model.widened else train.dtype).eps)
+        rounding = 10 * given * (1 + xp.abs(scaling.center) * scaling.factor) * stretch
+        least = eps**0.5 * values[-1] + xp.max(rounding) ** 2
         return _Spectrum(values, vectors, stretch, least), along
 
     def is_regular(self, ridge: Array) -> Array:
@@ -148,15 +153,23 @@ class _Basis(NamedTuple):
 def _decomposed(problems: Problems, fold: Array) -> tuple[Fold, _Spectrum, Array, Array]:
     """A fold's columns and their spectrum, and then its targets' means and products with that."""
     data, dtype = problems.training(fold), problems.data.weight.dtype
-    # Only the columns are widened. The targets' products lose no more than their own rounding.
+    # The targets, which are most of the work, are widened only if an outlier would swamp them.
     bare = widened(Data(data.x, data.y.reshape(len(data.y), -1)[:, :1], data.weight))
     train, model = Fold.of(problems, bare), problems.models[0]
     spectrum, along = _Spectrum.of(model, train)
     share, y = train.rows.weight, data.y if data.offset is None else data.y - data.offset
-    # Measuring from one row keeps the digits of targets that are far from 0.
-    level = model.intercept * (y[0] + share.astype(dtype) @ (y - y[:1]))
-    targets = linalg.product((along * share[:, None]).astype(dtype).T, y - level[None])
-    return train, spectrum, level, targets
+    # Measuring from a typical row keeps the digits of targets that are far from 0.
+    xp, step = namespace(y), -(-len(y) // _SAMPLE)
+    low, middle, high = xp.quantile(y[::step], np.array([0.25, 0.5, 0.75], dtype), axis=0)
+    y = y - model.intercept * middle[None].astype(dtype)
+    if (
+        xp is np
+        and (np.maximum(y.max(axis=0), -y.min(axis=0)) > _FAR * (high - low))[high > low].any()
+    ):
+        y = y.astype(share.dtype, copy=False)
+    mean = model.intercept * (share.astype(y.dtype) @ y)
+    targets = linalg.product((along * share[:, None]).astype(y.dtype).T, y - mean[None])
+    return train, spectrum, (model.intercept * middle + mean).astype(y.dtype), targets
 
 
 @portable
@@ -167,7 +180,7 @@ def coefficients(problems: Problems, fold: Array, strengths: Array) -> tuple[Fit
     scaling, ridges = train.scaling, strengths / train.total
     coef = spectrum.vectors @ (targets / (spectrum.values[:, None] + ridges[None]))
     coef = coef * (spectrum.stretch * scaling.factor)[:, None]
-    params = Coefficients(*(a.astype(level.dtype) for a in (coef, level - scaling.center @ coef)))
+    params = Coefficients(*(a.astype(train.dtype) for a in (coef, level - scaling.center @ coef)))
     rank = (problems.models.stacked.intercept + scaling.varies.sum()).astype("int32")
     accepted = spectrum.is_regular(ridges.min()) & xp.isfinite(params.intercept).all()
     return FitResults(params, xp.int32(0), xp.int32(1), rank), accepted
@@ -199,9 +212,9 @@ def _held_out(basis: _Basis, strength: Array) -> tuple[Array, Array]:
     ).all()
 
 
-@portable
-def _joined(parts: tuple[Array, ...]) -> Array:
-    return namespace(parts).concatenate(parts)
+@portable(static="dtype")
+def _joined(parts: tuple[Array, ...], dtype: np.dtype) -> Array:
+    return namespace(parts).concatenate(parts).astype(dtype, copy=False)
 
 
 class _Whole(NamedTuple):
@@ -253,14 +266,14 @@ def _left_out(whole: _Whole, strength: Array) -> tuple[Array, Array]:
     fitted, reach = along @ coordinates, whole.mean + along**2 @ shrink
     slack = 1 - whole.share * reach
     accepted = whole.resolved & (slack > eps**0.5) & whole.spectrum.is_regular(ridge)
-    reach, pull = reach / slack, 0
+    reach, rest = reach / slack, whole.rest
     if whole.columns is not None:
         reach, pull, settled = _with_own_scales(whole, ridge, shrink, slack, accepted)
-        accepted, pull = accepted & settled, pull @ whole.spectrum.vectors @ coordinates
+        accepted, rest = accepted & settled, rest - pull @ whole.spectrum.vectors @ coordinates
     outputs = fitted - whole.y
     outputs *= (whole.share * reach)[:, None]
     outputs += fitted
-    outputs += whole.rest - pull if whole.columns is not None else whole.rest
+    outputs += rest
     return outputs, accepted & xp.isfinite(outputs.sum(axis=1))
 
 
