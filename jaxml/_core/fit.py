@@ -174,14 +174,16 @@ class Batched(Batchable):
     def __getitem__(self, index: Any) -> Any:
         """With a whole index, one `Fit`."""
 
+    def _apply(self, function: Callable[[Fit], Any]) -> Any:
+        """A function of each fit, with the axes leading."""
+        return map_indices(lambda index: function(self[index]), self.shape, "Index the fits.")
+
 
 def for_each(fit: Any, function: Callable[[Fit], Any]) -> Any:
     """A function of a fit or, for a batch, its results with the batch's axes leading."""
 
     def of_member(member: Any) -> Any:
-        if isinstance(member, Fit):
-            return function(member)
-        return map_indices(lambda index: function(member[index]), member.shape, "Index the fits.")
+        return function(member) if isinstance(member, Fit) else member._apply(function)
 
     return map_members(of_member, fit if isinstance(fit, Batched) else _checked(fit))
 

@@ -23,6 +23,8 @@ class Status(enum.IntEnum):
         NO_OPTIMUM: Failed: the objective falls for ever, as when a plane separates the classes.
         DIVERGED: Failed: not finite, or far above the start.
         BAD_INPUT: Failed: a traced value would have raised an error had it been concrete.
+        NOT_MIXED: Failed: the posterior's chains have not mixed, or some of their steps diverged.
+        NOT_NORMAL: Failed: the posterior has no normal approximation.
     """
 
     CONVERGED = 0
@@ -34,6 +36,8 @@ class Status(enum.IntEnum):
     NO_OPTIMUM = 6
     DIVERGED = 7
     BAD_INPUT = 8
+    NOT_MIXED = 9
+    NOT_NORMAL = 10
 
     def __str__(self) -> str:
         if self is Status.NO_OPTIMUM:

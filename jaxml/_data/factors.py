@@ -1,6 +1,6 @@
 """The terms of a design that are the levels of categorical columns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -60,6 +60,27 @@ def unseen_effects(factors: Factors, shares: Array, coef: Array) -> Array:
     counted = np.array([factor.unpenalised for factor in factors] + [False])[owner]
     shares = namespace(shares).where(counted, shares, 0).reshape(-1, *trailing)
     return segment_sum(shares * coef, owner, len(factors) + 1)[:-1]
+
+
+@np.errstate(divide="ignore")
+def unseen_variances(x: Any, absent: Array, ridge: Array, unknown: Array | None = None) -> Array:
+    """For each row of a design, the prior variance of its levels that training never saw.
+
+    It is at a noise scale of 1, and infinite if one of those levels has no ridge.
+
+    Args:
+        x: The design.
+        absent: Which terms had no training row.
+        ridge: Each term's strength, or one for all.
+        unknown: Which rows have a level with no term, shape `(n, factors)`.
+    """
+    xp, d = namespace(x, absent, ridge), x.shape[1]
+    variances = 1 / xp.broadcast_to(ridge, d)
+    parts = xp.stack([xp.where(variances < np.inf, variances, 0), variances == np.inf], axis=1)
+    sums = x.times(parts * (absent & levels(x.factors, d))[:, None])
+    if unknown is not None:
+        sums = sums + unknown.astype(parts.dtype) @ parts[np.array([f.start for f in x.factors])]
+    return xp.where(sums[:, 1] > 0, np.inf, sums[:, 0])
 
 
 def with_unseen_effects(factors: Factors, shares: Array, coef: Array) -> Array:

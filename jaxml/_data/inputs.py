@@ -90,6 +90,7 @@ class Context(NamedTuple):
         training: If models are being bound for one fold, its training rows.
         key: The call's random key, if it has one, and `groups` its rows' groups.
         keep_fits: Whether fits outlive the call, and so need snapshots of the user's functions.
+        new_rows: Whether a fit's model is bound to rows that need not be its own.
     """
 
     checks: list[jax.Array]
@@ -99,6 +100,7 @@ class Context(NamedTuple):
     key: jax.Array | None = None
     groups: Array | None = None
     keep_fits: bool = True
+    new_rows: bool = False
 
 
 def _memoised(memo: dict[Hashable, T], key: Hashable, make: Callable[[], T]) -> T:

@@ -55,6 +55,10 @@ class Extra:
         none = np.zeros((0, len(z)), z.dtype)
         return ExtraDerivatives(none, none, none[:, :0])
 
+    def log_prior(self, params: LinearParams) -> Array | float:
+        """Their prior when they are sampled. A fit has none."""
+        return 0.0
+
     def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> LinearParams:
         """The `params` at an optimum of the profile loss, given its linear predictor."""
         return fit

@@ -116,6 +116,11 @@ class Concentration(Extra):
         parts = first[None], mixed[None], (second @ weight)[None, None]
         return ExtraDerivatives(*(finite * part for part in parts))
 
+    def log_prior(self, params: Any) -> Array:
+        """Half-Cauchy for its inverse root, the coefficient of variation of a row's rate."""
+        xp, size = namespace(params), params.concentration
+        return -xp.log(np.pi * xp.sqrt(size) * (1 + size))
+
     def fitted(self, fit: Coefficients, z: Array, y: Array, weight: Array) -> CountCoefficients:
         xp, profile = namespace(self.family, z), self.family.on(y, weight)
         best = profile.concentration(z)

@@ -47,6 +47,12 @@ _ESTIMATED = {
     Status.DIVERGED: "Check x for extreme values, and for columns that are constant or collinear "
     "within a class or a cluster.",
 }
+_POSTERIOR = {
+    Status.NOT_MIXED: "Write a hierarchical model in its non-centred form, give each parameter a "
+    "proper prior and a scale near 1, or ask for more draws.",
+    Status.NOT_NORMAL: "The mode is on the edge of a constraint, or its Hessian is singular. Use "
+    "posterior='mcmc'.",
+}
 
 
 def advice(
@@ -61,7 +67,7 @@ def advice(
             data = data.weighted(data.weight * trains)
             yield _on_separation(host(model), data, predictor)
             yield from _pure_levels(data, predictor)
-    elif text := _by_solver(model).get(status):
+    elif text := (_by_solver(model) | _POSTERIOR).get(status):
         yield text
 
 

@@ -78,14 +78,16 @@ def reading(
         yield inputs if (mesh := devices.current()) is None else spread(inputs, mesh)
 
 
-def seed_keys(key: Any, seeds: int, batches: Sequence[CandidateBatch]) -> Any:
-    """The raw data of one key per seed. Only a random fit needs the user's key."""
-    if not any(batch.models[0].random for batch in batches):
+def seed_keys(
+    key: Any, seeds: int, batches: Sequence[CandidateBatch], sampled: bool = False
+) -> Any:
+    """The raw data of one key per seed. Only a random or `sampled` fit needs the user's key."""
+    if not (sampled or any(batch.models[0].random for batch in batches)):
         return np.zeros((seeds, 2), np.uint32)
     if key is None:
         raise ValueError(
             "key is missing, and this fit is random: its init uses the key, or it draws "
-            "minibatches. Pass key=jax.random.key(0)."
+            "minibatches or a posterior. Pass key=jax.random.key(0)."
         )
     return random_bits(key, range(seeds), 2)
 

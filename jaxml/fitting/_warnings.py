@@ -17,7 +17,11 @@ from jaxml.models._groups import CandidateBatch
 
 
 def warn_of_failures(
-    status: Any, names: Sequence[str], batches: Sequence[CandidateBatch], folds: Folds
+    status: Any,
+    names: Sequence[str],
+    batches: Sequence[CandidateBatch],
+    folds: Folds,
+    fold_names: Sequence[str] | None = None,
 ) -> None:
     """Names the failed fits and the absent classes in one warning.
 
@@ -26,6 +30,7 @@ def warn_of_failures(
         names: What to call each candidate.
         batches: The candidates.
         folds: The folds.
+        fold_names: What to call each, in place of its number.
     """
     if is_traced(status):
         return
@@ -35,7 +40,10 @@ def warn_of_failures(
         for name, row in zip(names, status == code, strict=True):
             if row.any():
                 where = "every fold" if row.all() else f"fold {listed(np.flatnonzero(row))}"
-                places.append(" in ".join(filter(None, [name, where * (len(folds) > 1)])))
+                where = (
+                    listed(np.array(fold_names)[row]) if fold_names else where * (len(folds) > 1)
+                )
+                places.append(" in ".join(filter(None, [name, where])))
         subject = (
             f"{np.sum(status == code)} of {status.size} fits" if status.size > 1 else "The fit"
         )

@@ -11,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxml._core.display import Columns, Table, Tabular, cell, entry_names, picked
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
-from jaxml._math.arrays import Array, Flag, namespace
+from jaxml._math.arrays import Array, Flag, namespace, portable
 from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._programs import jit
 from jaxml._runtime.copies import like
@@ -19,6 +19,7 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.trees import frozen, host, static, take
+from jaxml.families import Family
 from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
@@ -255,9 +256,9 @@ class Laplace(Tabular):
     @property
     def _positive(self) -> Array:
         """Which numbers are a family's extra parameters, and above 0."""
-        predictor, arrays = self.fit.predictor, enumerate(fitted(self.fit.solution.params))
-        positive = isinstance(predictor, LinearPredictor) and predictor.model.family.extra.positive
-        return raveled([np.full(np.size(a), positive and j > 1) for j, a in arrays])
+        linear = isinstance(predictor := self.fit.predictor, LinearPredictor)
+        family = predictor.model.family if linear else None  # type: ignore[attr-defined]
+        return positive_numbers(family, fitted(self.fit.solution.params))
 
     @property
     def _errors(self) -> Array:
@@ -372,36 +373,55 @@ def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[A
     return raveled(lower), raveled(upper)
 
 
-def _root(cov: Array) -> jax.Array:
+def positive_numbers(family: Family | None, arrays: Sequence[Array]) -> Array:
+    """Which fitted numbers are a family's extra parameters, and above 0."""
+    positive = family is not None and family.extra.positive
+    return raveled([np.full(np.size(a), positive and j > 1) for j, a in enumerate(arrays)])
+
+
+def root_of(cov: Array) -> Array:
     """A square root of a covariance, which may be singular and in any units."""
-    unit = jnp.where(jnp.diag(cov) > 0, jnp.diag(cov), 1) ** 0.5
-    variances, axes = jnp.linalg.eigh(cov / unit[:, None] / unit[None])
+    xp = namespace(cov)
+    unit = xp.where(cov.diagonal() > 0, cov.diagonal(), 1) ** 0.5
+    variances, axes = xp.linalg.eigh(cov / unit[:, None] / unit[None])
     # The symmetric root, since rounding decides the signs of the axes.
-    return unit[:, None] * (axes * jnp.sqrt(jnp.maximum(variances, 0))[None]) @ axes.T
+    return unit[:, None] * (axes * xp.sqrt(xp.maximum(variances, 0))[None]) @ axes.T
+
+
+@portable
+@exact_matmul
+def displaced(
+    moves: Array, values: list[Array], jacobian: Array, positive: Array, space: Space | None
+) -> list[Array]:
+    """The fitted arrays after each of some moves in the working coordinates."""
+    if space is not None:
+        free, split = ravel_pytree(space.unconstrain(values))  # type: ignore[arg-type]
+        return jax.vmap(lambda step: space.constrain(split(free + step)))(moves)  # type: ignore[return-value]
+    xp, moves, point = namespace(moves, values), moves @ jacobian.T, raveled(values)[None]
+    ratios = xp.exp(moves / xp.where(positive[None], point, np.inf))
+    points = xp.where(positive[None], point * ratios, point + moves)
+    ends = np.cumsum([a.size for a in values])[:-1]
+    return [
+        a.reshape(len(a), *b.shape) for a, b in zip(xp.split(points, ends, 1), values, strict=True)
+    ]
 
 
 @jit(static="draws")
 @exact_matmul
 def _draw(
     key: jax.Array,
-    values: list[jax.Array],
+    values: list[Array],
     estimates: Estimates,
     space: Space | None,
     positive: Array,
     draws: int,
-) -> list[jax.Array]:
+) -> list[Array]:
     cov, df = estimates.working_cov, estimates.df
     normal_key, scale_key = jax.random.split(key)
     shape = jnp.where(df < jnp.inf, df / 2, 1)
     precision = jax.random.gamma(scale_key, shape, (draws, 1), cov.dtype) / shape
-    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ _root(cov).T
+    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ root_of(cov).T
     noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
-    point, unravel = ravel_pytree(values)
-    if space is None:
-        moves, point = noise @ estimates.jacobian.T, point[None]
-        ratios = jnp.exp(moves / jnp.where(positive[None], point, jnp.inf))
-        points = jnp.where(positive[None], point * ratios, point + moves)
-    else:
-        free, split = ravel_pytree(space.unconstrain(values))
-        points = jax.vmap(lambda step: ravel_pytree(space.constrain(split(free + step)))[0])(noise)
-    return jax.vmap(unravel)(blanked(estimates.determined[None], points))
+    points = displaced(noise, values, estimates.jacobian, positive, space)
+    known = unraveled(estimates.determined, values)
+    return [blanked(flags[None], array) for flags, array in zip(known, points, strict=True)]

@@ -8,11 +8,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxml._core.contracts import Model, Predictor
+from jaxml._core.contracts import Bound, Model, Predictor
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input import tables
+from jaxml._input.checks import is_traced, refuse_distribution
 from jaxml._math.arrays import Array
+from jaxml._programs import transforming
 from jaxml._runtime.keys import fixed_key
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
@@ -28,12 +30,26 @@ from jaxml.models._linear.bound import BoundLinear
 
 @frozen
 class Bindings:
-    """A model without its solver, and one call's data. It is `portable` if it can run on NumPy."""
+    """A model without its solver, and one call's data.
+
+    Attributes:
+        portable: Whether it can run on NumPy.
+        start: A solver's parameters, in place of those that the model was bound with.
+    """
 
     model: BoundLinear | BoundCustom
     data: Data
     likelihood: Likelihood = static()
     portable: bool = static()
+    start: Any = None
+
+    def at(self, params: Any) -> "Bindings":
+        """With another `start`."""
+        return dataclasses.replace(self, start=params)
+
+    def on(self, data: Any) -> "Bindings":
+        """With other rows, or other weights."""
+        return dataclasses.replace(self, data=data)
 
     @property
     def family(self) -> Family | None:
@@ -44,8 +60,9 @@ class Bindings:
         """The model's density. A custom model's needs traced arrays."""
         model, data = self.model, self.data
         if isinstance(model, BoundLinear):
+            model = model if self.start is None else dataclasses.replace(model, init=self.start)
             return LinearDensity.of(model, data, self.likelihood)
-        start = model.initial(data, fixed_key())
+        start = model.initial(data, fixed_key()) if self.start is None else self.start
         return CustomDensity(model, data.masked(), start, self.likelihood)
 
 
@@ -69,10 +86,17 @@ def _likelihood(model: BoundLinear | BoundCustom, data: Data, weight_kind: str) 
 def bound_to(model: Model, inputs: Inputs, params: Any, kind: str) -> tuple[Bindings, Predictor]:
     """Binds a model that has a likelihood of its parameters, under weights of some `kind`."""
     bound, data, predictor = checked_model(model).bind(inputs, params)
+    return bindings_of(bound, data, kind, type(model).__name__), predictor
+
+
+def bindings_of(
+    bound: Bound, data: Data, kind: str, name: str = "model of another kind"
+) -> Bindings:
+    """Raises unless the model, which has this `name`, has a likelihood of its parameters."""
     if not isinstance(bound, BoundLinear | BoundCustom) or bound.couples_rows:
         raise ValueError(
             "model must be a generalised linear model, a custom model or a distribution, but it "
-            f"is a {type(model).__name__}."
+            f"is a {name}."
         )
     if isinstance(bound, BoundLinear) and np.ndim(bound.linear.penalty.ridge()) == 2:
         raise ValueError(
@@ -82,7 +106,54 @@ def bound_to(model: Model, inputs: Inputs, params: Any, kind: str) -> tuple[Bind
     if data.labelled is not None:
         raise ValueError("unlabelled_loss is not a likelihood, so this model has no posterior.")
     bare = dataclasses.replace(bound, solver=None)  # type: ignore[arg-type]
-    return Bindings(bare, data, _likelihood(bound, data, kind), bound.portable), predictor
+    return Bindings(bare, data, _likelihood(bound, data, kind), bound.portable)
+
+
+def require_concrete(name: str, *arguments: Any) -> None:
+    """Raises inside a transformation, for a function whose course depends on its results."""
+    if is_traced(arguments) or transforming():
+        raise ValueError(f"{name} needs concrete arguments. Use it outside jit, grad and vmap.")
+
+
+def require_density(bindings: Bindings) -> None:
+    """Raises unless each row's loss is its own negative log-density, or may be taken for that."""
+    family, noise = bindings.family, bindings.likelihood.noise
+    if family and (family.kinked or (family.couples_rows and family.extra.shape is None)):
+        raise ValueError(
+            f"The {family.name} model has no density for a row. Use jm.laplace, or score it by its loss."
+        )
+    if isinstance(family, ClassWeighted):
+        raise ValueError("With class_weight the loss is not a likelihood. Leave it out.")
+    if noise in ("none", "quasi"):
+        raise ValueError(
+            "The model's loss is not a whole negative log-likelihood, so it gives no density. "
+            "Write one with jaxml.likelihoods."
+        )
+
+
+def require_prior(bindings: Bindings) -> None:
+    """Raises for a penalty that is not a log-prior."""
+    if isinstance(model := bindings.model, BoundLinear) and not model.linear.penalty.has_log_prior:
+        raise ValueError(
+            "The model's penalty has no log_prior, so there is no posterior. Give its class that "
+            "method."
+        )
+
+
+def require_posterior(bindings: Bindings, scale: object) -> None:
+    """Raises unless the model has a posterior, given the user's `scale`."""
+    refuse_distribution("scale", scale)
+    if bindings.family is not None and (bindings.family.kinked or bindings.family.couples_rows):
+        require_density(bindings)
+    require_likelihood(bindings, scale, "use jm.laplace with robust=True")
+    require_prior(bindings)
+    if (noise := bindings.likelihood.noise) == "fixed" and scale is not None:
+        raise ValueError("scale was given, but this model's likelihood has no noise scale.")
+    if noise == "quasi" and (scale is None or callable(scale)):
+        raise ValueError(
+            "scale must be a number for this family, whose loss lacks the terms in its "
+            "dispersion. jm.laplace estimates one, as .scale."
+        )
 
 
 def require_likelihood(bindings: Bindings, scale: object, sandwich: str) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxml._core.coefficients import OrdinalCoefficients
 from jaxml._core.fit import Fit
 from jaxml._data.designs import Design
+from jaxml._data.factors import levels
 from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import Array, loop_map, namespace, portable, special_functions
 from jaxml._math.logits import log_softmax
@@ -74,11 +75,11 @@ def _of_levels(
 
 
 @frozen
-class _LinearRows:
+class LinearRows:
     """A linear predictor or, for `logits`, each class's log-odds against the rest.
 
     Attributes:
-        unseen: Which rows have a level that no training row had.
+        unseen: The prior variance of each row's levels that no training row had.
         eps: The relative precision to which a constant column is known.
         levels: The parameters, if they are an ordinal model's.
     """
@@ -90,11 +91,17 @@ class _LinearRows:
     levels: OrdinalCoefficients | None
     logits: bool = static()
 
+    @staticmethod
+    def variances(z: Array, x: Design, estimates: Estimates) -> Array:
+        """Those of a linear predictor, through the coefficients that have any."""
+        zeros = np.zeros(len(z), z.dtype)
+        return LinearRows(z, x, zeros, zeros[0], None, False).linearized(estimates)[1]
+
     def linearized(self, estimates: Estimates) -> _Linearized:
         assert estimates.constants is not None
         if estimates.copies > 1:
             _, variance, known = dataclasses.replace(self, z=self.z[:, 0]).linearized(
-                estimates.first()
+                estimates.first()._replace(scale=np.ones((), self.z.dtype))
             )
             return (
                 self.z,
@@ -111,8 +118,11 @@ class _LinearRows:
             z, variance, known = _linearized(z, slopes, spreads, estimates.null_space)
             # A column that never varied may have another value here.
             apart = abs(x.dense() - constants) > 8 * self.eps * xp.abs(constants)
-            unseen = (unseen | apart.any(axis=1)).reshape(len(z), *[1] * (z.ndim - 1))
-            return z, variance, known & ~unseen
+            apart &= ~levels(x.factors, x.shape[1])[None] | (constants > 0)
+            lacking = apart.any(axis=1) | (unseen > 0 if self.logits else unseen == np.inf)
+            lacking, unseen = (a.reshape(len(z), *[1] * (z.ndim - 1)) for a in (lacking, unseen))
+            variance += xp.where(lacking, 0, unseen) * estimates.scale.mean() ** 2
+            return z, variance, known & ~lacking
 
         return map_blocks(of_block, n, 4 * BLOCK_FLOATS // (mixed.shape[1] * math.prod(shape)))
 
@@ -193,10 +203,9 @@ def delta(fit: Fit, inputs: Inputs, estimates: Estimates, critical: Array, eps: 
         custom = _CustomRows(stage(predict, *arrays), *arrays)
         return _propagate(*to_device((custom, _FamilyLink(gaussian()), estimates, critical)))
     z, logits = predictor.linear(params, inputs), predictor.kind == "logits"
-    x, _, unseen, _ = predictor.features.read(inputs)
-    levels = host(params) if logits and predictor.extra_names else None
-    unseen = namespace(unseen).broadcast_to(unseen, len(z))
-    rows = _LinearRows(z, x, unseen, inputs.precision.dtype.type(eps), levels, logits)
+    new, ordinal = predictor.features.read(inputs), logits and predictor.extra_names
+    unseen, cuts = inputs.floats(predictor.unseen_variances(new)), host(params) if ordinal else None
+    rows = LinearRows(z, new.design, unseen, inputs.precision.dtype.type(eps), cuts, logits)
     family = binomial() if logits else predictor.family(params)
     if family.portable and family.has_mean_slope:
         family = inputs.precision.cast(host(family))
@@ -208,7 +217,7 @@ def delta(fit: Fit, inputs: Inputs, estimates: Estimates, critical: Array, eps: 
 @portable
 @exact_matmul
 def _propagate(
-    rows: _LinearRows | _CustomRows,
+    rows: LinearRows | _CustomRows,
     link: _FamilyLink | _StagedLink,
     estimates: Estimates,
     critical: Array,

@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._core.coefficients import LinearParams
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, Flag, namespace
-from jaxml._math.special import HALF_LOG_TWO_PI
+from jaxml._math.special import HALF_LOG_TWO_PI, stirling_error
 from jaxml._objective.elimination import Levels
 from jaxml._objective.hessians import Curvature
 from jaxml._objective.linear import RowGradients
@@ -74,6 +74,25 @@ class Likelihood(NamedTuple):
     per_row: int = 1
     takes_precisions: bool = True
 
+    def count(self, weight: Array) -> Array:
+        """How many observations share one noise scale."""
+        return self.per_row * observations(self.weight_kind, weight).sum()
+
+    def log_likelihoods(self, losses: Array, scale: Array, data: Data) -> Array:
+        """Each row's weighted log-likelihood, constants included, shape `(draws, n)`.
+
+        The `losses` have shape `(draws, targets, n)`, and `scale` has as many axes.
+        """
+        xp, kind, weight = namespace(losses, scale, data.weight), self.weight_kind, data.weight
+        values = -weight[None] * (losses / scale**2).sum(axis=1)
+        if self.noise not in ("normal", "gamma"):
+            return values
+        shape = precisions(kind, weight)[None, None] / scale**2
+        logs = xp.log(precisions(kind, weight))[None, None] / 2 - xp.log(scale) - HALF_LOG_TWO_PI
+        if self.noise == "gamma":
+            logs = logs - stirling_error(shape) - xp.log(data.y)[None, None]
+        return values + self.per_row * observations(kind, weight)[None] * logs.sum(axis=1)
+
 
 class Derivatives(NamedTuple):
     """An objective's derivatives in `raveled` coordinates.
@@ -107,8 +126,7 @@ class Density(abc.ABC, Generic[P]):
     @property
     def n(self) -> Array:
         """How many observations share one noise scale."""
-        counts = observations(self.likelihood.weight_kind, self.data.weight)
-        return self.likelihood.per_row * counts.sum()
+        return self.likelihood.count(self.data.weight)
 
     @abc.abstractmethod
     def params(self, theta: Theta) -> P:
@@ -211,12 +229,5 @@ class Density(abc.ABC, Generic[P]):
 
     def log_likelihoods(self, losses: Array, scale: Array) -> Array:
         """Each row's weighted log-likelihood, constants included, given the `losses`."""
-        likelihood, weight, xp = self.likelihood, self.data.weight, namespace(losses, scale)
-        scale = xp.reshape(scale, (1, -1))
-        values = -weight * (losses.reshape(len(weight), -1) / scale**2).sum(axis=1)
-        if likelihood.noise != "normal":
-            return values
-        kind = likelihood.weight_kind
-        constants = scale.size * (xp.log(precisions(kind, weight)) / 2 - HALF_LOG_TWO_PI)
-        counts = likelihood.per_row * observations(kind, weight)
-        return values + counts * (constants - xp.log(scale).sum())
+        by_target, scale = losses.reshape(len(losses), -1).T[None], scale.reshape(1, -1, 1)
+        return self.likelihood.log_likelihoods(by_target, scale, self.data)[0]

@@ -52,18 +52,18 @@ _TIED = (
 )
 _KINKED = (
     "The fit has an L1 penalty or a Laplace prior, so its posterior is not near a normal one. "
-    "Sample jm.log_posterior instead."
+    "Use jm.sample instead."
 )
-_NOT_SMOOTH = (
-    "The fit's penalty is not smooth, so its posterior is not near a normal one. Sample "
-    "jm.log_posterior instead, if the penalty has a log_prior."
+NOT_SMOOTH = (
+    "The fit's penalty is not smooth, so its posterior is not near a normal one. Use "
+    "jm.sample instead, if the penalty has a log_prior."
 )
 _REFUSALS = Soundness(
     same_data="The objective here is not the fit's. Pass the same x, y, weight and offset as to "
     "jm.fit. A step such as TargetEncoder, which treats its training rows apart, has no errors.",
     smooth=_KINKED,
     interior="The fit is on the edge of a constraint, where a normal approximation does not hold. "
-    "Add a prior, or sample jm.log_posterior.",
+    "Add a prior, or use jm.sample.",
     regular="The Hessian at the fit is singular or not positive definite: the loss has no "
     "curvature, some parameters are nearly redundant, or one is on the edge of a constraint. Drop "
     "a parameter or add a prior.",
@@ -201,6 +201,14 @@ def laplace(
     return Laplace(fit, estimates, valid, space, span, events, sandwich, noise, weight_kind)
 
 
+def expanded(bindings: Bindings, scale: Array, rank: Array | None, pearson: bool) -> Expansion:
+    """The expansion about the `start` of concrete bindings, on the host."""
+    mode, unknown = _mode(bindings, None), np.full((), np.nan, scale.dtype)
+    arrays = _placed(mode, bindings, unknown, scale, rank)
+    with running(mode):
+        return host(expand(*arrays, expected=False, pearson=pearson, sandwich=None))
+
+
 def _model_of(fit: Fit) -> Model:
     """The model that a fit remembers, unless the fit alone shows that there is no approximation."""
     model = getattr(fit.predictor, "model", None)
@@ -209,7 +217,7 @@ def _model_of(fit: Fit) -> Model:
             "fit must be of a generalised linear model, a custom model or a distribution."
         )
     if not getattr(getattr(model, "penalty", None), "smooth", True):
-        raise ValueError(_NOT_SMOOTH)
+        raise ValueError(NOT_SMOOTH)
     if getattr(model, "l1", None) is not None:
         if is_traced(model.l1) or np.any(model.l1):
             raise ValueError(_KINKED)
@@ -237,8 +245,7 @@ def _mode(bindings: Bindings, sandwich: str | None) -> Mode:
 def _placed(mode: Mode, bindings: Bindings, *small: Array | None) -> tuple[Any, ...]:
     if mode is not Mode.BESIDE_DEVICE:
         return (host if mode is Mode.NUMPY else to_device)((bindings, *small))
-    model, data = host(bindings.model), placement.resident(bindings.data)
-    return dataclasses.replace(bindings, model=model, data=data), *host(small)
+    return host(bindings.on(None)).on(placement.resident(bindings.data)), *host(small)
 
 
 def _size(fit: Fit, model: Model, sandwich: str | None) -> int:

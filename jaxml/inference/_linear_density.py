@@ -11,7 +11,7 @@ from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, namespace, on_host, put, stop_gradient
 from jaxml._math.output import Output
 from jaxml._math.row_passes import row_map, row_sum
-from jaxml._math.special import HALF_LOG_TWO_PI, stirling_error
+from jaxml._math.special import HALF_LOG_TWO_PI
 from jaxml._objective.elimination import Levels
 from jaxml._objective.hessians import Curvature, Hessians
 from jaxml._objective.linear import LinearObjective, RowGradients, as_theta
@@ -22,7 +22,7 @@ from jaxml.families._kinked import AtKink
 from jaxml.inference._density import NO_FISHER, Density, Derivatives, Likelihood, Theta, raveled
 from jaxml.inference._null_model import null_losses
 from jaxml.inference._span import Span, gram_inverse, span_of
-from jaxml.inference._weights import observations, precisions
+from jaxml.inference._weights import observations
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.penalties._norms import L2
 
@@ -277,14 +277,6 @@ class LinearDensity(Density[LinearParams]):
         null = null.reshape(shape) if shape else null.sum()
         both = namespace(null, losses).stack([weight @ losses, null])
         return 2 * (both - weight @ least[0].astype(weight.dtype))
-
-    def log_likelihoods(self, losses: Array, scale: Array) -> Array:
-        if self.likelihood.noise != "gamma":
-            return super().log_likelihoods(losses, scale)
-        xp, kind, weight = namespace(losses), self.likelihood.weight_kind, self.data.weight
-        shape = precisions(kind, weight) / scale**2
-        at_mean = xp.log(shape) / 2 - HALF_LOG_TWO_PI - stirling_error(shape) - xp.log(self.data.y)
-        return observations(kind, weight) * (at_mean - shape * losses)
 
     def pearson(self, theta: Theta, losses: Array) -> Array:
         family, working = self.objective.family, self._working(theta)

@@ -17,7 +17,7 @@ from jaxml._core.user_losses import returned_scalar
 from jaxml._data.inputs import Inputs
 from jaxml._data.read_inputs import read_tree
 from jaxml._input import tables
-from jaxml._input.checks import is_traced, refuse_distribution, require_parameters
+from jaxml._input.checks import is_traced, require_parameters
 from jaxml._input.frames import is_raw
 from jaxml._math.arrays import Array
 from jaxml._math.special import HALF_LOG_TWO_PI
@@ -31,12 +31,11 @@ from jaxml._runtime.snapshots import recalled, snapshot
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml._runtime.vmapped import leading
 from jaxml.fitting import _training
-from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
+from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_posterior
 from jaxml.inference._density import Theta, fitted, refilled
 from jaxml.inference._weights import read_kind
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor
 from jaxml.models._groups import all_in_float32
-from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 
 
@@ -277,19 +276,6 @@ def _start(start: Staged) -> Any:
     return start(fixed_key())
 
 
-def _require_prior(model: BoundLinear) -> None:
-    if model.family.couples_rows:
-        raise ValueError(
-            f"The {model.family.name} family couples its rows, or fits numbers that have no prior. "
-            "Use jm.laplace, or write the model and its priors with models.custom."
-        )
-    if not model.linear.penalty.has_log_prior:
-        raise ValueError(
-            "The model's penalty has no log_prior, so there is no posterior. Give its class that "
-            "method."
-        )
-
-
 def log_posterior(
     model: Model,
     x: Any,
@@ -331,19 +317,14 @@ def log_posterior(
         1.0
     """
     require_parameters(init, "init")
-    refuse_distribution("scale", scale)
     arguments = _Arguments(model, (x, y, weight, offset, labelled), init, scale, weight_kind)
     with arguments.bound() as (inputs, bindings, predictor):
-        require_likelihood(bindings, scale, "use jm.laplace with robust=True")
-        if isinstance(bound := bindings.model, BoundLinear):
-            _require_prior(bound)
-        noise = bindings.likelihood.noise
-        if noise == "fixed" and scale is not None:
-            raise ValueError("scale was given, but this model's likelihood has no noise scale.")
-        if noise == "quasi" and (scale is None or callable(scale)):
+        require_posterior(bindings, scale)
+        bound, noise = bindings.model, bindings.likelihood.noise
+        if (family := bindings.family) is not None and family.couples_rows:
             raise ValueError(
-                "scale must be a number for this family, whose loss lacks the terms in its "
-                "dispersion. jm.laplace estimates one, as .scale."
+                f"The {family.name} family couples its rows, or fits numbers that have no prior. "
+                "Use jm.sample, or write the model and its priors with models.custom."
             )
         if scale is not None and not callable(scale):
             given_scale(scale := tables.numbers("scale", scale), bindings, inputs)

@@ -8,6 +8,7 @@ from jaxml.models._clustering.kmeans import Centres, kmeans
 from jaxml.models._custom.constructor import custom
 from jaxml.models._custom.coupled import coupled
 from jaxml.models._custom.distribution import distribution
+from jaxml.models._custom.from_numpyro import from_numpyro
 from jaxml.models._custom.mlp import mlp
 from jaxml.models._custom.stateful import stateful
 from jaxml.models._few_labels.policy import policy_gradient
@@ -29,6 +30,7 @@ __all__ = [
     "custom",
     "discriminant",
     "distribution",
+    "from_numpyro",
     "gaussian_mixture",
     "glm",
     "kmeans",

@@ -14,6 +14,7 @@ _FIELDS = (
     *("scores", "by_seed", "curves", "weight", "reuse", "predictions"),
     *("higher_is_better", "loss_name", "targets", "is_learning_curve", "classes", "symmetric"),
 )
+_OPTIONAL = "by_target", "pointwise", "counts"
 
 
 def write_scores(result: CrossValidation, out: Writer) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def write_scores(result: CrossValidation, out: Writer) -> dict[str, Any]:
         "train": result.train and write_scores(result.train, out),
         "status": out.status(result.status),
         **out.fields(result, _FIELDS),
-        **({} if result.by_target is None else out.fields(result, ["by_target"])),
+        **out.fields(result, [name for name in _OPTIONAL if getattr(result, name) is not None]),
     }
 
 
@@ -44,6 +45,6 @@ def read_scores(node: Any, source: Reader) -> CrossValidation:
     fields["status"] = source.status(node["status"])
     if fields["status"].shape != (*grid.shape, len(folds)):
         raise ValueError("The scores are for another grid, or other folds.")
-    fields["by_target"] = source(node["by_target"]) if "by_target" in node else None
+    fields |= source.fields(node, [name for name in _OPTIONAL if name in node])
     train = node["train"] and read_scores(node["train"], source)
     return CrossValidation(folds=folds, axes=grid, fits=None, train=train, **fields)

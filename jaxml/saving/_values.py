@@ -35,6 +35,7 @@ _OF_PANDAS = {"timestamp": "Timestamp", "timedelta": "Timedelta"}
 _STATUSES = (
     *(Status.CONVERGED, Status.FINISHED, Status.RANK_DEFICIENT, Status.CLASS_ABSENT),
     *(Status.STEP_LIMIT, Status.STALLED, Status.NO_OPTIMUM, Status.DIVERGED, Status.BAD_INPUT),
+    *(Status.NOT_MIXED, Status.NOT_NORMAL),
 )
 
 

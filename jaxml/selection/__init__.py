@@ -6,6 +6,7 @@ from jaxml.selection._compare import Comparison, compare
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._curves import learning_curve, validation_curve
 from jaxml.selection._fits import Fits
+from jaxml.selection._loo import LeaveOneOut, loo
 from jaxml.selection._paths import CoefficientPath, coefficient_path
 from jaxml.selection._penalty_grids import l1_grid
 from jaxml.selection._resampling import bias_variance, bootstrap
@@ -20,6 +21,7 @@ __all__ = [
     "CrossValidation",
     "Fits",
     "Folds",
+    "LeaveOneOut",
     "bias_variance",
     "bootstrap",
     "coefficient_path",
@@ -29,6 +31,7 @@ __all__ = [
     "l1_grid",
     "learning_curve",
     "leave_one_out",
+    "loo",
     "split",
     "time_series_folds",
     "tune",

@@ -10,7 +10,9 @@ from jaxml._math.quantiles import t_critical, t_tail
 from jaxml._runtime.trees import frozen, host, static
 from jaxml._runtime.vmapped import leading, map_members
 from jaxml.selection._classes import Classes, positive_of, ranks, titled
+from jaxml.selection._elpd import Pointwise
 from jaxml.selection._grid import Grid
+from jaxml.selection._loo import LeaveOneOut
 from jaxml.selection._result import CrossValidation
 
 
@@ -24,6 +26,8 @@ class Comparison(Tabular):
         interval: The lower and upper ends of a confidence interval, at `level`.
         p_value: Of the test.
         classes: The labels in order, if the score depends on that order.
+        elpd: For log predictive densities, the sum for `a` less that for `b`, and `elpd_se` its
+            standard error.
     """
 
     difference: Any
@@ -34,6 +38,8 @@ class Comparison(Tabular):
     level: float = static()
     grids: tuple[Grid, Grid]
     classes: Classes = static(default=None)
+    elpd: Any = None
+    elpd_se: Any = None
 
     _batch_aware = ("positive_class",)
 
@@ -52,17 +58,26 @@ class Comparison(Tabular):
         title = f"Comparison: {self.metric}, a - b, with a {100 * self.level:g}% interval"
         sides = zip("ab", self.grids, strict=True)
         keywords = [(f"{side} {k}", v) for side, grid in sides for k, v in grid.columns()]
-        return Table(titled(title, self.classes), [*keywords, *zip(names, values, strict=True)])
+        columns = [*keywords, *zip(names, values, strict=True)]
+        if self.elpd is not None:
+            columns += [("elpd", np.ravel(self.elpd)), ("elpd se", np.ravel(self.elpd_se))]
+        return Table(titled(title, self.classes), columns)
 
 
 def compare(
-    a: CrossValidation, b: CrossValidation, *, metric: str = "loss", level: float = 0.95
+    a: CrossValidation | LeaveOneOut,
+    b: CrossValidation | LeaveOneOut,
+    *,
+    metric: str = "loss",
+    level: float = 0.95,
 ) -> Comparison:
     """A paired t-test over folds, with Nadeau and Bengio's correction.
 
     Folds share training rows, so their scores are correlated and the plain test finds far too
     much. Here the variance of the mean difference is `var * (1 / k + n_test / n_train)`, where `k`
     is the results' `effective_folds`, which more splits of the same rows do not raise.
+
+    Log predictive densities, from `posterior=` or `jm.loo`, are paired by row, or by any groups.
 
     Args:
         a: A result. To compare tuned models, cross-validate `jm.tune`.
@@ -75,7 +90,29 @@ def compare(
     return map_members(lambda a, b: _compare(a, b, metric, level), *host((a, b)))
 
 
-def _compare(a: CrossValidation, b: CrossValidation, metric: str, level: float) -> Comparison:
+def _by_row(
+    a: Pointwise, b: Pointwise, total: Any, grids: tuple[Grid, Grid], level: float
+) -> Comparison:
+    """Of the mean losses, which are the densities' sums over the `total` weight, negated."""
+    gaps = Pointwise(a.values - b.values, a.counts, b.groups if a.groups is None else a.groups)
+    difference, se, freedom = -gaps.total / total, gaps.se / total, gaps.units - 1
+    with np.errstate(invalid="ignore", divide="ignore"):
+        p_value = 2 * t_tail(np.where(difference == 0, 0, difference / se), freedom)
+    margin, elpd = t_critical(level, freedom) * se, (gaps.total, gaps.se)
+    interval = difference - margin, difference + margin
+    return Comparison(difference, se, interval, p_value, "loss", level, grids, None, *elpd)
+
+
+def _compare(a: Any, b: Any, metric: str, level: float) -> Comparison:
+    if isinstance(a, LeaveOneOut) or isinstance(b, LeaveOneOut):
+        one_of("metric", metric, ("loss",))
+        if (
+            type(a) is not type(b)
+            or a.targets != b.targets
+            or not np.array_equal(a.counts, b.counts)
+        ):
+            raise ValueError("a and b must both come from jm.loo, for the same rows and targets.")
+        return _by_row(a._pointwise, b._pointwise, a.counts.sum(), (Grid.of(None),) * 2, level)
     one_of("metric", metric, tuple(name for name in a.scores if name in b.scores))
     if a.axes.shape and b.axes.shape and a.axes.shape != b.axes.shape:
         raise ValueError(f"a has a grid of shape {a.axes.shape} but b has {b.axes.shape}.")
@@ -90,7 +127,15 @@ def _compare(a: CrossValidation, b: CrossValidation, metric: str, level: float) 
     if None not in (a.targets, b.targets) and a.targets != b.targets:
         raise ValueError("a and b were scored on different targets, so they cannot be paired.")
     if metric == "loss" and (a.loss_name != b.loss_name or a.loss_name is None):
-        raise ValueError("a and b have different losses. Give both a metric, and compare that.")
+        raise ValueError(
+            "a and b have different losses. Give both a metric, and compare that, or give both a "
+            "posterior= to compare their likelihoods."
+        )
+    if metric == "loss" and a.pointwise is not None:
+        total = a.candidate_weight.sum(axis=-1) / a.reuse
+        ours, theirs = np.broadcast_arrays(a.pointwise, b.pointwise)
+        pair = a._pointwise._replace(values=ours), b._pointwise._replace(values=theirs)
+        return _by_row(*pair, total, (a.axes, b.axes), level)
     weight, folds = a.candidate_weight, a.effective_folds
     if not (folds > 1).all():
         raise ValueError("compare needs at least two folds that hold out different rows.")

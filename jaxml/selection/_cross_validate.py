@@ -13,10 +13,11 @@ from jaxml._data.inputs import Inputs
 from jaxml._input.checks import count, one_of
 from jaxml._runtime import devices
 from jaxml._runtime import progress as bars
-from jaxml._runtime.trees import host
+from jaxml._runtime.trees import host, take
 from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
 from jaxml.models._groups import Candidate, CandidateBatch, all_in_float32, any_learns, bind
+from jaxml.selection._densities import Predicting
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped
@@ -44,6 +45,10 @@ def cross_validate(
     groups: Any = None,
     labelled: Any = None,
     progress: bool | None = None,
+    posterior: str | None = None,
+    weight_kind: str | None = None,
+    chains: int = 4,
+    draws: int = 500,
 ) -> CrossValidation:
     """Fits every candidate to every fold, and scores each fit on the rows that it did not see.
 
@@ -71,6 +76,12 @@ def cross_validate(
             split them are an error.
         labelled: False for the rows whose `y` is unknown. They are never scored.
         progress: Whether to show a bar. By default, on long runs at a terminal or in a notebook.
+        posterior: Makes `"loss"` the mean negative log predictive density, on one scale for all
+            likelihoods: at each fold's `"mode"`, or averaged over its `"laplace"` approximation or
+            its `"mcmc"` draws. A loss of your own must then be a whole negative log-likelihood.
+        weight_kind: With `posterior`, as for `jm.log_posterior`.
+        chains: How many chains sample each fold's posterior.
+        draws: How many draws to keep of each chain.
 
     Examples:
         >>> import jaxml as jm
@@ -82,6 +93,7 @@ def cross_validate(
     keep = (keep,) if isinstance(keep, str) else tuple(keep)
     for name in keep:
         one_of("keep", name, ("fits", "predictions", "train", "curves", "by_target"))
+    how = Predicting.of(posterior, weight_kind, chains, draws)
     models, rows = candidates(model, axes), (x, y, weight, offset, labelled)
     with (
         devices.using(mesh, devices.FITS, x),
@@ -109,8 +121,9 @@ def cross_validate(
 
         splits, whole = grouped("folds", splits, labels, Counted.of([b.data for b in batches]))
         valid = inputs.valid & whole
-        keys = _training.seed_keys(key, seeds, batches)
-        plan = Plan(keys, functions, keep, valid, influence=True)
+        keys = _training.seed_keys(key, seeds, batches, sampled=posterior == "mcmc")
+        how = how and how.checked(inputs)
+        plan = Plan(keys, functions, keep, valid, influence=True, posterior=how)
         result = evaluate(batches, splits, axes, plan, rebind if learns else None)
         warn_of_failures(result.status.reshape(len(axes), -1), axes.labels(), batches, splits)
         if result.fits is not None:
@@ -134,7 +147,9 @@ def _without_padding(
         lambda leaf: leaf.take(np.flatnonzero(real), axis), result.predictions
     )
     train = result.train and dataclasses.replace(result.train, folds=folds)
-    return dataclasses.replace(result, folds=folds, predictions=predictions, train=train)
+    pointwise, counts = take((result.pointwise, result.counts), (..., real))
+    kept = {"predictions": predictions, "train": train, "pointwise": pointwise, "counts": counts}
+    return dataclasses.replace(result, folds=folds, **kept)
 
 
 def candidates(model: Any, grid: Grid) -> list[Model | Candidate]:

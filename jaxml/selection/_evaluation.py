@@ -17,9 +17,11 @@ from jaxml._math.arrays import namespace
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.trees import Batch, identical, signature
 from jaxml.families._continuous import Gaussian
+from jaxml.inference._weights import observations
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
+from jaxml.selection._densities import LOSS_NAME
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 from jaxml.selection._result import CrossValidation
@@ -39,6 +41,8 @@ def evaluate(
             "A score for each target needs a loss that is a sum over them: that of models.linear, "
             "or of a regression by models.mlp."
         )
+    if plan.posterior is not None and {"by_target", "curves"} & set(keep):
+        raise ValueError("With posterior=, keep takes no 'curves' or 'by_target'.")
     score_empty_folds = plan.influence and is_traced(weights) and folds.k == folds.n
     plan = plan._replace(score_empty_folds=score_empty_folds)
     (joined, kept), sides = run(batches, folds, plan, rebind), plan.sides(folds)
@@ -47,6 +51,7 @@ def evaluate(
     status = worst * (filled if plan.valid is True else filled | ~plan.valid)
     directions = [(n, getattr(declared(f), "higher_is_better", None)) for n, f in metrics.items()]
     classes, loss = classes_of(p for g in batches for p in g.predictors), loss_name(batches)
+    loss = loss if plan.posterior is None else LOSS_NAME
     symmetric = [name for name, metric in metrics.items() if is_symmetric(metric, classes)]
 
     def on_grid(scores: dict[str, Any], sound: Any) -> dict[str, Any]:
@@ -77,13 +82,18 @@ def evaluate(
             higher_is_better=(("loss", False), *directions),
             loss_name=loss,
             classes=classes,
-            symmetric=(*["loss"] * (loss == LOG_LOSS), *symmetric),
+            symmetric=(*["loss"] * (loss in (LOG_LOSS, LOSS_NAME)), *symmetric),
         )
 
-    extras: dict[str, Any] = {"targets": _checksum(batches, weights)}
+    extras: dict[str, Any] = {"targets": checksum(batches, weights)}
     if score_empty_folds:
         means = {n: s for n, s in joined["test"].items() if n == "loss" or scoring_of(metrics[n])}
         extras["limits"] = averaged(means, usable(worst) & joined["evaluated"])
+    if plan.posterior is not None:
+        times = (folds.ids >= 0).sum(axis=0) * (weights[0] > 0)
+        pointwise = joined["pointwise"].sum(axis=1) / np.where(times > 0, times, np.nan)[None]
+        extras["pointwise"] = pointwise.reshape(*grid.shape, -1).astype(weights[0].dtype)
+        extras["counts"] = observations(str(plan.posterior.weight_kind), weights[0]) * (times > 0)
     if "train" in keep:
         extras["train"] = result("train")
     if "by_target" in keep:
@@ -135,7 +145,7 @@ def loss_name(batches: Sequence[CandidateBatch]) -> str | None:
     return names.pop() if same and len(names) == 1 else None
 
 
-def _checksum(batches: Sequence[CandidateBatch], weights: list[Any]) -> int | None:
+def checksum(batches: Sequence[CandidateBatch], weights: list[Any]) -> int | None:
     """Of each candidate's scored targets, whatever the order of the classes."""
     if is_traced([batch.data.y for batch in batches], weights):
         return None

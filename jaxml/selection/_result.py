@@ -17,6 +17,7 @@ from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.trees import frozen, host, static
 from jaxml._runtime.vmapped import leading
 from jaxml.selection._classes import Classes, positive_of, titled
+from jaxml.selection._elpd import Pointwise
 from jaxml.selection._fits import Fits
 from jaxml.selection._grid import Grid
 
@@ -47,6 +48,9 @@ class CrossValidation(Tabular):
         classes: A classifier's labels, in order.
         symmetric: The scores that do not depend on that order.
         limits: With traced weights, what the folds of one row of weight 0 would score.
+        pointwise: With `posterior=`, each row's held-out log-density times any frequency weight,
+            averaged over repeats. Shape `(*grid, n)`, with NaN for a row that was not scored.
+        counts: With it, how many observations each scored row is.
     """
 
     scores: dict[str, Any]
@@ -68,6 +72,8 @@ class CrossValidation(Tabular):
     limits: dict[str, Any] | None = None
     curves: dict[str, Any] | None = None
     by_target: dict[str, Any] | None = None
+    pointwise: Any = None
+    counts: Any = None
 
     _batch_aware = (
         "grid",
@@ -126,6 +132,22 @@ class CrossValidation(Tabular):
         return self._summaries(error, None)
 
     @property
+    def elpd(self) -> Any:
+        """The expected log predictive density: the sum of `pointwise`. Shape `grid`."""
+        return like(self.scores, self._pointwise.total)
+
+    @property
+    def elpd_se(self) -> Any:
+        """Its standard error, from the spread of the rows or of any groups' sums."""
+        return like(self.scores, self._pointwise.se)
+
+    @property
+    def _pointwise(self) -> Pointwise:
+        if self.pointwise is None:
+            raise ValueError("The result has no elpd. Give cross_validate a posterior=.")
+        return Pointwise(*host((self.pointwise, self.counts, self.folds.groups)))
+
+    @property
     def best(self) -> dict[str, Any]:
         """The keywords of the candidate with the lowest mean loss."""
         return self.best_by("loss")
@@ -151,7 +173,7 @@ class CrossValidation(Tabular):
         if metric == "loss" and self.loss_name is None:
             raise ValueError(
                 "The grid changes the loss itself, so the candidates' losses cannot be compared. "
-                "Pass a metric, and select by it."
+                "Pass a metric and select by it, or pass posterior= to compare likelihoods."
             )
         cost = host(self.mean[metric]).ravel() * (-1 if higher else 1)
         xp = namespace(cost)
@@ -207,6 +229,8 @@ class CrossValidation(Tabular):
         plain, columns, note = host(self), self.axes.columns(), ""
         for name, mean in plain.mean.items():
             columns += [(name, mean.ravel()), (f"{name} se", plain.se[name].ravel())]
+        if plain.pointwise is not None:
+            columns += [("elpd", np.ravel(plain.elpd)), ("elpd se", np.ravel(plain.elpd_se))]
         if plain.train is not None:
             columns += [(f"train {name}", mean.ravel()) for name, mean in plain.train.mean.items()]
         columns.append(("status", statuses(plain.status.max(axis=-1))))

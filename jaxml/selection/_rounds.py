@@ -23,6 +23,7 @@ from jaxml._runtime.trees import Batch, host, identical, is_float, stack
 from jaxml.fitting import _training
 from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._added_losses import added_losses
+from jaxml.selection._densities import Predicting, densities
 from jaxml.selection._fits import Kept
 from jaxml.selection._read_metrics import Metrics
 from jaxml.selection._scores import Choosing, HeldOut, filled_blocks
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     Attributes:
         influence: Whether the scores may be differentiated in a weight of 0.
         score_empty_folds: Whether leave-one-out's folds of weight 0 need scores.
+        posterior: How rows are predicted, if their loss is to be their negative log-density.
     """
 
     keys: Any
@@ -50,6 +52,7 @@ class Plan(NamedTuple):
     valid: jax.Array | bool = True
     influence: bool = False
     score_empty_folds: bool = False
+    posterior: Predicting | None = None
 
     def sides(self, folds: Folds) -> dict[str, Folds]:
         """The rows to score."""
@@ -133,7 +136,9 @@ def _with_even_curves(parts: Sequence[dict[str, Any]]) -> Sequence[dict[str, Any
 def _train(batches: Sequence[CandidateBatch], number: int, folds: Folds, plan: Plan) -> Trained:
     """Trains one of the batches, as its share of the progress bar."""
     batch, watch, keep_fits = batches[number], None, "fits" in plan.keep
-    if (direct := _without_fits(batch, folds, plan)) is not None:
+    if plan.posterior is not None:
+        plan.posterior.require(batch.models, batch.data)
+    elif (direct := _without_fits(batch, folds, plan)) is not None:
         return direct
     if "curves" in plan.keep:
         plain = plan._replace(
@@ -222,7 +227,15 @@ def _score(
     work, solution = trained
     if not isinstance(solution, Solution):
         return _Scored(_scores_of_outputs(batch, plan, work, solution), None, None)
-    scores = _scores(batch, weight, folds, plan, work, solution)
+    if plan.posterior is None:
+        scores = _scores(batch, weight, folds, plan, work, solution)
+    else:
+        solution, losses, pointwise = densities(plan.posterior, work, solution, plan.sides(folds))
+        scores = {"status": solution.status} | {side: {} for side in losses}
+        if plan.metrics or "predictions" in plan.keep:
+            scores = _scores(batch, weight, folds, plan, work, solution)
+        scores |= {side: scores[side] | {"loss": losses[side]} for side in losses}
+        scores["pointwise"] = pointwise
     if "fits" not in plan.keep:
         return _Scored(scores, None, None)
     solution = _training.with_objective(work, dataclasses.replace(solution, curves=None))

@@ -50,6 +50,14 @@ class Choosing(Bound):
     def targets(self, params: Any, data: Data) -> tuple[list[Any], Any]:
         """The distinct targets, and for each of a batch of fits, the position of its own."""
 
+    @abc.abstractmethod
+    def options(self, data: Data) -> list[tuple[Batch[Bound], Data]]:
+        """Each batch of candidates, with the data as it takes them."""
+
+    @abc.abstractmethod
+    def choice(self, params: Any, data: Data) -> tuple[Bound, Any, Data]:
+        """The candidate that one concrete fit chose, with its parameters and its data."""
+
 
 def blocks_of(work: Work, params: Any = None) -> Blocks:
     """The held-out rows, in blocks that suit the place where they are scored."""

@@ -22,6 +22,7 @@ from jaxml.fitting import _training
 from jaxml.fitting._advice import listed
 from jaxml.metrics._scoring import scoring_of
 from jaxml.models._groups import CandidateBatch
+from jaxml.selection._densities import Predicting
 from jaxml.selection._evaluation import evaluate
 from jaxml.selection._grid import Grid
 from jaxml.selection._leaks import Counted, grouped, keep_together
@@ -47,6 +48,7 @@ class Rule:
     metric: Any = static()
     higher_is_better: bool | None = static()
     one_se: str | None = static()
+    posterior: Predicting | None = static(default=None)
 
 
 def with_fresh_metrics(tree: Any) -> Any:
@@ -83,6 +85,7 @@ class BoundTuned(Choosing):
     Attributes:
         sources: Each batch's form.
         target_sources: The first form with each batch's targets.
+        alike: Whether the candidates' outputs mean the same. Otherwise they are given as NaN.
     """
 
     batches: tuple[Batch[Bound], ...]
@@ -92,10 +95,12 @@ class BoundTuned(Choosing):
     target_sources: tuple[int, ...] = static()
     kind: Kind = static()
     name: str | None = static()
+    alike: bool = static(default=True)
 
     @property
     def random(self) -> bool:
-        return any(batch[0].random for batch in self.batches)
+        how = self.solver.rule.posterior
+        return bool(how and how.sampling) or any(batch[0].random for batch in self.batches)
 
     @property
     def portable(self) -> bool:
@@ -127,6 +132,13 @@ class BoundTuned(Choosing):
         weight, share = host((data.weight, form.weight))
         return form.weighted(weight if share is None else weight * share)
 
+    def options(self, data: Data) -> list[tuple[Batch[Bound], Data]]:
+        return [(batch, self.data_of(number, data)) for number, batch in enumerate(self.batches)]
+
+    def choice(self, params: Choice, data: Data) -> tuple[Bound, Any, Data]:
+        number, position = self.places[int(params.index)]
+        return self.batches[number][position], params.params[number], self.data_of(number, data)
+
     def targets(self, params: Choice, data: Data) -> tuple[list[Any], Any]:
         forms, by_batch = np.unique(self.target_sources, return_inverse=True)
         index, by_candidate = host(params.index), by_batch[[number for number, _ in self.places]]
@@ -139,7 +151,7 @@ class BoundTuned(Choosing):
             batch[xp.minimum(position, batch.size - 1)].evaluate(fit, self.data_of(number, data))
             for number, (batch, fit) in enumerate(zip(self.batches, params.params, strict=True))
         ]
-        return picked(results, chosen)
+        return picked(results if self.alike else [(np.nan * a, a) for _, a in results], chosen)
 
 
 @frozen
@@ -242,7 +254,8 @@ class Selecting(Solver):
         """The scores, the winner's position, each candidate's worst status, and whether any won."""
         metrics = {} if self.rule.metric == "loss" else named_metrics([self.rule.metric])
         rebind = self.rebind and functools.partial(self._within, folds, data.weight > 0)
-        inner = evaluate(batches, folds, self.grid, Plan(keys, metrics, (), valid), rebind)
+        plan = Plan(keys, metrics, (), valid, posterior=self.rule.posterior)
+        inner = evaluate(batches, folds, self.grid, plan, rebind)
         xp, name = namespace(inner), next(iter(metrics), "loss")
         worst = inner.status.reshape(len(self.grid), -1).max(axis=1)
         if xp is np and not (inner.weight > 0).any():

@@ -1,6 +1,7 @@
 """Selection and refitting, as a model."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from jaxml._runtime.copies import copied, own_copy
 from jaxml._runtime.trees import Opaque, frozen, host, identical, static
 from jaxml.models import _groups
 from jaxml.selection._cross_validate import candidates
+from jaxml.selection._densities import Predicting
 from jaxml.selection._evaluation import loss_name
 from jaxml.selection._grid import Grid
 from jaxml.selection._hypergradient import Start, descended
@@ -79,8 +81,14 @@ class Tuned(Model):
         places = _groups.places(batches)
         predictors = tuple(batches[batch].predictors[position] for batch, position in places)
         first = max(predictors, key=lambda predictor: len(predictor.classes or ()))
-        if len({(p.kind, None if p.kind == "clusters" else p.classes) for p in predictors}) > 1:
-            raise ValueError("tune's candidates must all predict the same kind of output.")
+        alike = (
+            len({(p.kind, None if p.kind == "clusters" else p.classes) for p in predictors}) == 1
+        )
+        if (how := self.rule.posterior) is None and not alike:
+            raise ValueError(
+                "tune's candidates must all predict the same kind of output, unless posterior= "
+                "compares their likelihoods."
+            )
         distinct = {id(batch.data): batch.data for batch in batches}
         sources = tuple(list(distinct).index(id(batch.data)) for batch in batches)
         forms = tuple(each.weighted(_share(each, inputs)) for each in distinct.values())
@@ -92,7 +100,7 @@ class Tuned(Model):
         solver = Selecting(
             folds,
             grid,
-            self.rule,
+            dataclasses.replace(self.rule, posterior=how and how.checked(inputs)),
             tuple(g.predictors[0] for g in batches),
             rebind if _groups.any_learns(models, inputs) else None,
             inputs.context.keep_fits,
@@ -100,7 +108,7 @@ class Tuned(Model):
             self.per_target,
         )
         stacked, name = tuple(batch.models for batch in batches), loss_name(batches)
-        bound = BoundTuned(stacked, solver, places, sources, targets, first.kind, name)
+        bound = BoundTuned(stacked, solver, places, sources, targets, first.kind, name, alike)
         return (
             bound,
             data,
@@ -179,6 +187,8 @@ def tune(
     higher_is_better: bool | None = None,
     one_se: str | None = None,
     per_target: bool = False,
+    posterior: str | None = None,
+    weight_kind: str | None = None,
 ) -> Model:
     """A model that cross-validates a grid on its training rows, then refits the winner to them.
 
@@ -202,6 +212,8 @@ def tune(
             axis on which larger is simpler, as `"l2"`, or smaller, as `"-degree"`.
         per_target: Whether each target of a ridge gets its own `l2`. `make_model` is then given the
             winners as an array of shape `(1, targets)`, as `Fit.hyper` holds them.
+        posterior: As for `cross_validate`, as is `weight_kind`. The candidates may then have
+            different likelihoods. The refit is the winner's mode.
 
     Examples:
         >>> import jaxml as jm
@@ -230,6 +242,7 @@ def tune(
         folds = Opaque((copy.deepcopy(folds),))
     else:
         folds = Opaque((own_copy(list(folds) if once else folds),))
-    return Tuned(
-        axes, first, folds, Rule(metric, higher_is_better, one_se), make_model, bool(per_target)
-    )
+    rule = Rule(metric, higher_is_better, one_se, Predicting.of(posterior, weight_kind))
+    if rule.posterior and (per_target or first is not None):
+        raise ValueError("posterior chooses within a grid, so it takes no start or per_target.")
+    return Tuned(axes, first, folds, rule, make_model, bool(per_target))

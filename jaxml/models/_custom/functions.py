@@ -155,7 +155,7 @@ class FunctionModel(Model):
     def _read(self, inputs: Inputs) -> tuple[Reader | None, Inputs]:
         if self.reader is None:
             return Reader.learn(self.steps, inputs)
-        return self.reader, self.reader.read(inputs, fitted=True)
+        return self.reader, self.reader.read(inputs, fitted=not inputs.context.new_rows)
 
     def _trainable(self, skeleton: Skeleton) -> Callable[[list[Any]], Any]:
         """From the fitted arrays to the pytree that an optimiser should see."""

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,17 @@ from jaxml._runtime.trees import frozen, static
 from jaxml.models._custom.space import Space
 from jaxml.models._custom.tables import Reader
 from jaxml.preprocessing._features import Features
+
+
+class Forecast(NamedTuple):
+    """An output of which predictions and metrics get the `mean` alone, and the loss all."""
+
+    mean: Any
+    rest: Any
+
+
+def _shown(outputs: Any) -> Any:
+    return outputs.mean if isinstance(outputs, Forecast) else outputs
 
 
 @frozen
@@ -225,6 +236,10 @@ class BoundCustom(BoundFunctions):
     rounded: Staged | None = dataclasses.field(default=None, kw_only=True)
     width: jax.Array | None = dataclasses.field(default=None, kw_only=True)
 
+    def evaluate(self, params: Parts, data: Data) -> tuple[Any, Array]:
+        outputs, losses = RowWise.evaluate(self, params, data)
+        return _shown(outputs), losses
+
     def losses(self, outputs: jax.Array, data: Data) -> jax.Array:
         if self.rounded is not None and self.width is not None:
             widths = jnp.broadcast_to(self.width, data.weight.shape)
@@ -296,7 +311,7 @@ class CustomPredictor(Predictor):
         predict = recall(self.traces, self.forward, params, *row)
         rows = inputs.x, inputs.offset
         check_integers(inputs, "x", predict, (params,), rows, inputs.weight, self.at_once)
-        return _outputs(*to_device((predict, params, (*rows, None))), self.at_once)
+        return _shown(_outputs(*to_device((predict, params, (*rows, None))), self.at_once))
 
     def has_float32_params(self, params: Parts) -> bool:
         return params.free[0].dtype == jnp.float32

@@ -167,7 +167,11 @@ class GLM(Model):
         if self.features is None:
             return Features.learn(self.steps, inputs)
         rows = self.features.read(inputs)
-        if (rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)).any():
+        if inputs.context.new_rows:
+            rows.warn()
+        elif (
+            rows.unknown.any(axis=1) & (is_traced(inputs.weight) or host(inputs.weight) > 0)
+        ).any():
             raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
 

@@ -9,18 +9,18 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.contracts import Predictor
 from jaxml._core.display import Columns, crossed, entries
 from jaxml._data.encoding import Encoding
-from jaxml._data.factors import unseen_effects
+from jaxml._data.factors import unseen_effects, unseen_variances
 from jaxml._data.inputs import Inputs
 from jaxml._data.reading import shaped_offset
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, portable
+from jaxml._math.arrays import Array, namespace, portable
 from jaxml._math.output import Kind
 from jaxml._objective.model import linear_predictor
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
 from jaxml.families._custom import Custom
-from jaxml.preprocessing._features import Features
+from jaxml.preprocessing._features import Features, NewRows
 
 
 @portable
@@ -80,6 +80,34 @@ class LinearPredictor(Predictor):
             return z
         encoding = inputs.precision.cast(self.features.encoding)
         return z + _unknown_levels(encoding, params.coef, unknown)
+
+    def unseen_variances(self, rows: NewRows) -> Array:
+        """The prior variance of each row's unseen levels: infinite, unless they have a ridge."""
+        model, encoding, dtype = self.model, self.features.encoding, self.model.l2.dtype
+        variances = np.zeros(len(rows.unseen), dtype)
+        if encoding.factors:
+            plain = model.l2.ndim < 2 and not (model.penalty and model.penalty.blocks())
+            ridge = model.per_term(model.l2) if plain else np.zeros((), dtype)
+            variances = unseen_variances(
+                *host((rows.design, ~encoding.present(), ridge, rows.unknown))
+            )
+        return namespace(variances).where(rows.unseen & (variances == 0), np.inf, variances)
+
+    def for_unknown(
+        self, params: Coefficients, rows: NewRows, offset: Array | None
+    ) -> tuple[Array | None, Array | None]:
+        """The offset with the effects of levels that have no term, and those levels' variances.
+
+        A level with no prior gets the effect that a fit predicts, and no variance.
+        """
+        if not rows.notes:
+            return offset, None
+        if rows.unknown.any():
+            effects = _unknown_levels(host(self.features.encoding), params.coef, rows.unknown)
+            offset = (effects if offset is None else effects + offset).astype(params.coef.dtype)
+        return offset, np.nan_to_num(self.unseen_variances(rows), posinf=0).astype(
+            params.coef.dtype
+        )
 
     def preprocessing(self, params: Coefficients) -> Any:
         return self.features.state
