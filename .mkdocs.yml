@@ -52,6 +52,7 @@ nav:
       - selection.md
       - families.md
       - inference.md
+      - posteriors.md
       - classifiers.md
       - few-labels.md
       - functions.md

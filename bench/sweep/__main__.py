@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxml as jm
 from bench.measure import in_a_process
-from bench.sweep import composed, likelihoods, tables, targets, unsupervised
+from bench.sweep import composed, likelihoods, posteriors, tables, targets, unsupervised
 from bench.tasks import timed
 
-_MODULES = likelihoods, composed, unsupervised, targets, tables
+_MODULES = likelihoods, composed, unsupervised, targets, tables, posteriors
 CASES = {name: case for module in _MODULES for name, case in module.CASES.items()}
 SIDES = "jaxml", "peer"
 

@@ -165,10 +165,7 @@ class Laplace(Tabular):
         """A name for each row of `cov`."""
         if self._batch_shape:
             return take(self, 0).names
-        predictor, arrays = self.fit.predictor, fitted(self.fit.solution.params)
-        if isinstance(predictor, LinearPredictor):
-            return predictor.names(np.shape(arrays[1]))
-        return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
+        return names_of(self.fit)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and the upper ends, each shaped like `params`.
@@ -371,6 +368,14 @@ def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[A
     parts = list(zip(space.each, values, ravel_pytree(values)[1](width), strict=True))
     lower, upper = ([rule.shifted(a, sign * step) for rule, a, step in parts] for sign in (-1, 1))
     return raveled(lower), raveled(upper)
+
+
+def names_of(fit: Fit) -> list[str]:
+    """A name for each of a fit's `fitted` numbers."""
+    predictor, arrays = fit.predictor, fitted(fit.solution.params)
+    if isinstance(predictor, LinearPredictor):
+        return predictor.names(np.shape(arrays[1]))
+    return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
 
 
 def positive_numbers(family: Family | None, arrays: Sequence[Array]) -> Array:

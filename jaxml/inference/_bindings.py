@@ -120,7 +120,7 @@ def require_density(bindings: Bindings) -> None:
     family, noise = bindings.family, bindings.likelihood.noise
     if family and (family.kinked or (family.couples_rows and family.extra.shape is None)):
         raise ValueError(
-            f"The {family.name} model has no density for a row. Use jm.laplace, or score it by its loss."
+            f"The {family.name} model has no density for a row. Use jm.laplace, or its own loss."
         )
     if isinstance(family, ClassWeighted):
         raise ValueError("With class_weight the loss is not a likelihood. Leave it out.")

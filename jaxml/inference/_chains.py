@@ -1,7 +1,8 @@
 """Markov chains for a batch of posteriors, by BlackJAX, and whether they can be trusted.
 
 A posterior that Laplace's approximation whitens gets a few leapfrog steps of a known length. Any
-other, and any whose chains then fail, gets NUTS with Stan's adaptation, and then NUTS with short steps.
+other, and any whose chains then fail, gets NUTS with Stan's adaptation. If that fails too, it gets
+NUTS with short steps, in coordinates that the earlier draws whiten.
 """
 
 import collections
@@ -15,19 +16,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxml._core.status import Status
-from jaxml._math.arrays import Array
+from jaxml._math import threads
+from jaxml._math.arrays import Array, on_cpu
 from jaxml._programs import jit
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import Batch, host, signature, take
-from jaxml.inference._joint import Whitened
+from jaxml.inference._joint import Whitened, from_scratch
 from jaxml.inference._predictive import Drawn
 
-# A little over a quarter of a standard normal's orbit, after which a draw forgets the last.
-_TRAJECTORY = 1.7
+# A third of a standard normal's orbit, so that a draw is a little opposed to the last.
+_TRAJECTORY = 2.1
 _BURN_IN = 50
 # With fewer acceptances than this, fixed steps may be too long for some part of the posterior.
 _LEAST_ACCEPTANCE = 0.6
+# With fewer than this, the mode is no guide to the posterior, as in a hierarchical model.
+_MISLEADING = 0.1
 _ACCEPTANCE_TARGETS = 0.85, 0.99
 _MOST_RHAT = 1.05
 # Bounds on the effective size that is needed, which is otherwise a tenth of the draws.
@@ -80,45 +84,55 @@ def sampled(
     starts: Sequence[Whitened], keys: Sequence[Array], chains: int, draws: int
 ) -> list[Chains]:
     """Runs so many chains for each posterior, given the raw data of its key."""
-    starts, found = list(starts), {}
-
-    def attempt(members: list[int], target: float | None) -> None:
-        groups = collections.defaultdict(list)
-        for member in members:
-            groups[signature(starts[member])].append(member)
-        for group in groups.values():
-            first = starts[group[0]]
-            rows, size = len(first.joint.bindings.data.weight), len(first.centre)
-            most = max(1, _FLOATS_AT_ONCE // (rows * (size + 4 * chains) + size * chains * draws))
-            width = math.ceil(len(group) / math.ceil(len(group) / most))
-            for begin in range(0, len(group), width):
-                some = group[begin : begin + width]
-                batch = Batch.of([(starts[m], keys[m]) for m in np.resize(some, width)])
-                aim = None if target is None else first.centre.dtype.type(target)
-                runs = host(_run(*to_device((batch, aim)), chains=chains, draws=draws))
-                for place, member in enumerate(some):
-                    record(member, *take(runs, place), fixed_steps=target is None)
-
-    def record(
-        member: int, u: Array, point: Any, diverged: Array, accepted: Array, fixed_steps: bool
-    ) -> None:
-        result = _diagnosed(*point, diverged, starts[member].joint.sampled)
-        poor = fixed_steps and (
-            accepted.min() < _LEAST_ACCEPTANCE
-            or np.nanmin(result.ess, initial=np.inf) < chains * draws / 4
-        )
-        if not poor:
-            found[member] = result
-        if not fixed_steps and np.isfinite(u).all():
-            starts[member] = _whitened_by(starts[member], u)
-
-    attempt([member for member, start in enumerate(starts) if start.spread == 1], None)
-    for target in _ACCEPTANCE_TARGETS:
-        attempt([m for m in range(len(starts)) if m not in found or found[m].status], target)
+    starts = list(starts)
+    found: dict[int, Chains] = {}
+    for target in None, *_ACCEPTANCE_TARGETS:
+        waiting = [m for m in range(len(starts)) if m not in found or found[m].status]
+        members = [m for m in waiting if target or starts[m].spread == 1]
+        runs = _in_batches([(starts[m], keys[m]) for m in members], target, chains, draws)
+        for member, (u, (arrays, scale), divergences, accepted) in zip(members, runs, strict=True):
+            start = starts[member]
+            if target is None and accepted.min() < _LEAST_ACCEPTANCE:
+                misleads = accepted.mean() < _MISLEADING and start.joint.bindings.family is None
+                starts[member] = from_scratch(start.joint) if misleads else start
+                continue
+            result = _diagnosed(arrays, scale, divergences, start.joint.sampled)
+            if target or not (result.ess < chains * draws / 4).any():
+                found[member] = result
+            if target and result.status and np.isfinite(u).all():
+                starts[member] = _whitened_by(start, u)
     return [found[member] for member in range(len(starts))]
 
 
-def _whitened_by(start: Whitened, u: Array) -> Whitened:
+def _in_batches(
+    starts: list[tuple[Whitened, Array]], target: float | None, chains: int, draws: int
+) -> list[Any]:
+    """Each one's `_run`. NUTS in a batch waits for its longest path, so a CPU gives each a core."""
+    groups, batches = collections.defaultdict(list), []
+    for member, start in enumerate(starts):
+        groups[signature(start)].append(member)
+    for group in groups.values():
+        first = starts[group[0]][0]
+        rows, size = len(first.joint.bindings.data.weight), len(first.centre)
+        most = max(1, _FLOATS_AT_ONCE // (rows * (size + 4 * chains) + size * chains * draws))
+        width = 1 if on_cpu() else math.ceil(len(group) / math.ceil(len(group) / most))
+        batches += [np.resize(group[a : a + width], width) for a in range(0, len(group), width)]
+    x64, device = jax.enable_x64.value, jax.default_device.value
+
+    def run(members: np.ndarray) -> dict[int, Any]:
+        batch = Batch.of([starts[member] for member in members])
+        aim = target and starts[members[0]][0].centre.dtype.type(target)
+        with jax.enable_x64(x64), jax.default_device(device):
+            runs = host(_run(*to_device((batch, aim)), chains=chains, draws=draws))
+        return {member: take(runs, place) for place, member in enumerate(members)}
+
+    # The first compiles for the rest.
+    rest = threads.parallel if on_cpu() else map
+    runs = collections.ChainMap(*map(run, batches[:1]), *rest(run, batches[1:]))
+    return [runs[member] for member in range(len(starts))]
+
+
+def _whitened_by(start: Whitened, u: np.ndarray) -> Whitened:
     """In coordinates that earlier draws suggest, with their correlations shrunk."""
     u = u.reshape(-1, u.shape[-1]).astype(float)
     cov, shrink = np.atleast_2d(np.cov(u.T)), u.shape[1] / (u.shape[1] + len(u) / 40)
@@ -126,7 +140,7 @@ def _whitened_by(start: Whitened, u: Array) -> Whitened:
     root = np.linalg.cholesky(
         np.where(start.idle[:, None] | start.idle[None], np.eye(len(cov)), cov)
     )
-    centre, root = start.centre + start.root @ np.median(u, axis=0), start.root @ root
+    centre, root = start.centre + start.root @ np.median(u, axis=0), np.asarray(start.root @ root)
     dtype = start.root.dtype
     return start._replace(
         centre=centre.astype(dtype), root=root.astype(dtype), spread=dtype.type(0.3)
@@ -135,9 +149,7 @@ def _whitened_by(start: Whitened, u: Array) -> Whitened:
 
 @jit(static=("chains", "draws"))
 @exact_matmul
-def _run(
-    starts: Batch[tuple[Whitened, Array]], target: Array | None, chains: int, draws: int
-) -> Any:
+def _run(starts: Batch[tuple[Whitened, Any]], target: Array | None, chains: int, draws: int) -> Any:
     """By NUTS if there is a `target` for its acceptance rate. All lead with `(fits, chains)`."""
     blackjax = optional("blackjax")
 
@@ -150,7 +162,7 @@ def _run(
 
         def leapfrog(key: jax.Array, state: Any) -> Any:
             steps, (key, jitter) = (
-                max(3, math.ceil(_TRAJECTORY * len(idle) ** 0.25)),
+                max(4, math.ceil(_TRAJECTORY * len(idle) ** 0.25)),
                 jax.random.split(key),
             )
             size = _TRAJECTORY / steps * jax.random.uniform(jitter, (), root.dtype, 0.75, 1.25)
@@ -187,7 +199,7 @@ def _run(
 
 def numbers_of(arrays: Sequence[Array]) -> np.ndarray:
     """Arrays that lead with `(chains, draws)` as one, of shape `(numbers, chains, draws)`."""
-    return np.concatenate([np.moveaxis(a.reshape(*a.shape[:2], -1), 2, 0) for a in arrays])
+    return np.concatenate([a.reshape(*a.shape[:2], -1).transpose(2, 0, 1) for a in arrays])
 
 
 @np.errstate(all="ignore")

@@ -1,4 +1,4 @@
-"""Each row's density when it is left out, approximated without a refit, and where that is in doubt."""
+"""Each row's density when it is left out, without a refit, and where that is in doubt."""
 
 from typing import NamedTuple
 
@@ -72,7 +72,7 @@ def by_newton(bindings: Bindings, rank: Array | None, rows: np.ndarray) -> tuple
         return np.full(len(rows), np.nan), np.ones(len(rows), bool)
     data, scales = bindings.data.rows(rows), scale.reshape(-1, 1)
     if likelihood.noise in ("normal", "gamma"):
-        point, n = Drawn.at(bindings.start, scale), likelihood.count(data.weight)
+        point, n = Drawn.at(bindings.start, scale), likelihood.size(data.weight)
         own = in_blocks(lambda some, _: losses_by_draw(*placed(some, point)), bindings, rows, 8)[0]
         total = (own @ data.weight)[:, None]
         left = total + steps.lengths * scales**2 / 2 - steps.losses * data.weight[None]
@@ -139,7 +139,8 @@ def _of_linear(bindings: Bindings, model: BoundLinear, scale: Array, rows: np.nd
             f"The fit has {size} terms, and the limit is {MOST_PARAMETERS}. Use jm.cross_validate "
             "with posterior='mode'."
         )
-    objective = LinearObjective.of(model.linear, bindings.data)
+    scaling = model.linear.scaling(bindings.data)
+    objective = LinearObjective.of(model.linear, bindings.data, scaling)
     theta, penalty, family = (
         objective.from_user(bindings.start),
         objective.penalty,
@@ -155,9 +156,7 @@ def _of_linear(bindings: Bindings, model: BoundLinear, scale: Array, rows: np.nd
     cells, eps = np.ix_(active, active), np.finfo(z.dtype).eps
     inverse[cells] = np.linalg.pinv(hessian[cells], hermitian=True, rtol=10 * eps)
     dispersion, total = scale.reshape(-1, 1) ** 2, bindings.data.weight.sum()
-    rescales = (
-        model.linear.standardize and bool(penalty.value(theta)[0]) and ~objective.scaling.levels
-    )  # type: ignore[union-attr]
+    rescales = model.linear.standardize and bool(penalty.value(theta)[0]) and ~scaling.levels
     if not penalty.smooth:
         explained, gradient = inverse @ hessian, objective.gradient(theta)[0]
         left = np.maximum(hessian.diagonal() - (hessian * explained).sum(axis=0), eps * total)

@@ -74,7 +74,7 @@ class Likelihood(NamedTuple):
     per_row: int = 1
     takes_precisions: bool = True
 
-    def count(self, weight: Array) -> Array:
+    def size(self, weight: Array) -> Array:
         """How many observations share one noise scale."""
         return self.per_row * observations(self.weight_kind, weight).sum()
 
@@ -126,7 +126,7 @@ class Density(abc.ABC, Generic[P]):
     @property
     def n(self) -> Array:
         """How many observations share one noise scale."""
-        return self.likelihood.count(self.data.weight)
+        return self.likelihood.size(self.data.weight)
 
     @abc.abstractmethod
     def params(self, theta: Theta) -> P:

@@ -21,6 +21,7 @@ from jaxml._runtime.copies import like
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml._runtime.vmapped import leading
+from jaxml.inference._approximation import names_of
 from jaxml.inference._chains import Chains, numbers_of, optional
 from jaxml.inference._density import fitted, refilled, unraveled
 from jaxml.inference._predictive import Drawn, linear_predictors
@@ -65,7 +66,7 @@ class Draws(Tabular, Batched):
 
     @property
     def params(self) -> Any:
-        """The parameters, which lead with `(chains, draws)`. Those that nothing determines are NaN."""
+        """The parameters, which lead with `(chains, draws)`. Undetermined ones are NaN."""
         flags = unraveled(host(self.determined), self._template)
         pairs = zip(flags, host(self.chains.arrays), strict=True)
         return self._unpacked([np.where(known[None, None], a, np.nan) for known, a in pairs])
@@ -109,6 +110,11 @@ class Draws(Tabular, Batched):
     def usable(self) -> bool:
         """Whether the chains mixed, and none diverged."""
         return bool(self.fit.usable)
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each number of the parameters."""
+        return names_of(self.fit)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
         """The lower and the upper ends of central intervals, each shaped like the parameters."""
@@ -165,14 +171,10 @@ class Draws(Tabular, Batched):
 
     def _layout(self) -> tuple[list[str], np.ndarray]:
         """The names of the numbers that a table shows, and their places among `_numbers`."""
-        predictor, size = self.fit.predictor, len(self.determined)
-        if isinstance(predictor, LinearPredictor):
+        order = np.arange(size := len(self.determined))
+        if isinstance(predictor := self.fit.predictor, LinearPredictor):
             order = predictor.layout(self.fit.params, estimated=True)[1]
-            names = predictor.names(np.shape(self.fit.params.intercept))
-        else:
-            trainable = predictor.forward.skeleton.trainable(self._template)  # type: ignore[attr-defined]
-            order, names = np.arange(size), entry_names(trainable, "params")
-        names += entry_names(host(self.scale)[0, 0], "noise scale")
+        names = self.names + entry_names(host(self.scale)[0, 0], "noise scale")
         order = np.append(order, np.arange(size, len(self.chains.rhat)))
         return [names[place] for place in order], order
 

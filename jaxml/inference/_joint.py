@@ -52,14 +52,13 @@ class Joint:
         rule = positive() if model.family.extra.positive else Ordered()
         return Space([Real(), Real(), rule][: len(self.bindings.start)])
 
-    def point(self, vector: Array) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
+    def point(self, vector: Array) -> tuple[list[Any], list[Any], Array]:
         """The free arrays, the fitted arrays and the scale."""
-        like = self.space.unconstrain(list(fitted(self.bindings.start)))
-        *theta, rest = unraveled(
-            vector, [*like, self.scale] if self.sampled else [*like, vector[:0]]
+        like = self.space.unconstrain([jnp.asarray(a) for a in fitted(self.bindings.start)])
+        *theta, rest = map(
+            jnp.asarray, unraveled(vector, [*like, self.scale if self.sampled else vector[:0]])
         )
-        theta = list(map(jnp.asarray, theta))
-        return theta, self.space.constrain(theta), jnp.exp(rest) if self.sampled else self.scale  # type: ignore[return-value]
+        return theta, self.space.constrain(theta), jnp.exp(rest) if self.sampled else self.scale
 
     def log_density(self) -> Callable[[Array], Array]:
         """The log-posterior as a function. What no parameter changes is computed now."""
@@ -111,7 +110,7 @@ def whitened(joint: Joint, status: Array, rank: Array | None) -> Whitened | Stat
             "jm.log_posterior to a sampler of your own."
         )
     if not isinstance(model := bindings.model, BoundLinear):
-        return _of_custom(joint, bool(usable(status)))
+        return _of_custom(joint) if usable(status) else from_scratch(joint)
     if status >= Status.CLASS_ABSENT:
         return Status.NO_OPTIMUM if usable(status) else Status(int(status))
     finite = [np.where(a == np.inf, dtype.type(_LARGE), a) for a in bindings.start]
@@ -129,33 +128,25 @@ def whitened(joint: Joint, status: Array, rank: Array | None) -> Whitened | Stat
     centre, root = raveled(finite), estimates.jacobian @ root
     if len(finite) > 2:
         centre, root = host(_freed(*to_device((joint.space, finite, root))))
-    return _with_scale(
-        Whitened(joint, centre, root, idle, np.array(spread), determined), estimates.n
-    )
+    return _with_scale(Whitened(joint, centre, root, idle, np.array(spread), determined))
 
 
-def _of_custom(joint: Joint, found_mode: bool) -> Whitened:
-    bindings, dtype = joint.bindings, joint.scale.dtype
-    determined = np.ones(sum(map(np.size, fitted(bindings.start))), bool)
-    n = bindings.likelihood.count(bindings.data.weight)
-    if found_mode:
-        estimates, soundness, *_ = expanded(bindings, joint.scale, None, pearson=joint.sampled)
-        if all(soundness) and not _nullity(estimates):
-            centre, (root, idle) = (
-                _coordinates(to_device(bindings)),
-                _root(estimates.working_cov, 0),
-            )
-            joint = dataclasses.replace(joint, scale=estimates.scale)
-            return _with_scale(
-                Whitened(joint, host(centre), root, idle, np.ones(()), determined), n
-            )
-    centre = host(_coordinates(to_device(bindings.at(None))))
-    root, idle, spread = (
-        np.eye(len(centre), dtype=dtype),
-        np.zeros(len(centre), bool),
-        _FIRST_SPREAD,
-    )
-    return _with_scale(Whitened(joint, centre, root, idle, np.array(spread), determined), n)
+def _of_custom(joint: Joint) -> Whitened:
+    estimates, soundness, *_ = expanded(joint.bindings, joint.scale, None, pearson=joint.sampled)
+    if not all(soundness) or _nullity(estimates):
+        return from_scratch(joint)
+    centre = host(_coordinates(to_device(joint.bindings)))
+    root, idle = _root(estimates.working_cov, 0)
+    joint = dataclasses.replace(joint, scale=estimates.scale)
+    return _with_scale(Whitened(joint, centre, root, idle, np.ones(()), estimates.determined))
+
+
+def from_scratch(joint: Joint) -> Whitened:
+    """A custom model's own free coordinates, about its first parameters."""
+    centre = host(_coordinates(to_device(joint.bindings.at(None))))
+    root, idle = np.eye(len(centre)), np.zeros(len(centre), bool)
+    determined = np.ones(sum(map(np.size, fitted(joint.bindings.start))), bool)
+    return _with_scale(Whitened(joint, centre, root, idle, np.array(_FIRST_SPREAD), determined))
 
 
 @jit
@@ -179,7 +170,7 @@ def _nullity(estimates: Estimates) -> int:
     return int(basis.any(axis=1).sum() + (unit == 0).sum())
 
 
-def _root(cov: Array, nullity: int) -> tuple[np.ndarray, np.ndarray]:
+def _root(cov: Array, nullity: int) -> tuple[Array, Array]:
     """A root of a covariance, and which of its columns are 0."""
     unit = np.sqrt(np.maximum(np.nan_to_num(cov.diagonal()), 0))
     safe = np.where(unit > 0, unit, np.inf)
@@ -188,12 +179,13 @@ def _root(cov: Array, nullity: int) -> tuple[np.ndarray, np.ndarray]:
     return unit[:, None] * axes * np.where(idle, 0, np.sqrt(variances))[None] + 0 * cov, idle
 
 
-def _with_scale(start: Whitened, n: Array) -> Whitened:
+def _with_scale(start: Whitened) -> Whitened:
     """With coordinates for the log of a sampled scale, and floats of one width."""
     joint, centre, root, idle, spread, determined = start
     if joint.sampled:
         count, (rows, columns) = joint.scale.size, root.shape
         centre, idle = np.append(centre, np.log(joint.scale)), np.append(idle, [False] * count)
+        n = joint.bindings.likelihood.size(joint.bindings.data.weight)
         root = np.pad(root, (0, count))
         root[rows:, columns:] = np.eye(count) / np.sqrt(2 * n)
     centre, root, spread = (a.astype(joint.scale.dtype) for a in (centre, root, spread))

@@ -140,7 +140,7 @@ def sample(
         work, modes = _training.train(batch, folds, keys[:1])
         mode = take(host(modes), (0, 0, 0))
         start = Mode(bindings.on(bindings.data.masked()).at(mode.params), mode.status, mode.rank)
-        if isinstance(found := chains_from([start], keys[1:2], sampling)[0], Status):
+        if isinstance(found := chains_from([start], [keys[1]], sampling)[0], Status):
             remedy = " ".join(advice(Status(int(mode.status)), batch, 0, folds, 0))
             raise ValueError(
                 f"The fit's status is: {Status(int(mode.status))}, so there is no posterior to "

@@ -155,11 +155,11 @@ def likeliest_scale(bindings: Bindings, params: Any) -> np.ndarray:
         return ones
     point, data = Drawn.at(params, ones), Data(None, bindings.data.y[rows], weight[rows])
     losses = in_blocks(lambda some, _: losses_by_draw(*placed(some, point)), bindings, rows, 8)
-    scale = np.sqrt(2 * losses[0] @ data.weight / likelihood.count(weight)).reshape(ones.shape)
+    scale = np.sqrt(2 * losses[0] @ data.weight / likelihood.size(weight)).reshape(ones.shape)
     if likelihood.noise == "normal":
         return scale
 
-    def cost(log: float) -> float:
+    def cost(log: float) -> Array:
         return -likelihood.log_likelihoods(losses, np.full((1, 1, 1), np.exp(log)), data).sum()
 
     bounds = np.log(scale) + np.array([-5, 1])
@@ -193,7 +193,7 @@ def _drawn(bindings: Bindings, belief: Normal) -> Drawn:
     return Drawn(params, arrays, np.multiply.outer(spread, estimates.scale).astype(cov.dtype))
 
 
-def _integrated(bindings: Bindings, belief: Normal, unseen: Array | None) -> np.ndarray:
+def _integrated(bindings: Bindings, belief: Normal, unseen: Array | None) -> Array:
     """Over a normal linear predictor: in closed form, or by adaptive Gauss-Hermite quadrature."""
     (params, estimates), data, family = belief, bindings.data, bindings.family
     assert family is not None
@@ -220,7 +220,7 @@ def _integrated(bindings: Bindings, belief: Normal, unseen: Array | None) -> np.
     return scipy.special.logsumexp(logs, 0, _MASSES[:, None]) - HALF_LOG_TWO_PI
 
 
-def _student(error: Array, variance: Array, df: float) -> np.ndarray:
+def _student(error: Array, variance: Array, df: float) -> Array:
     if df == np.inf:
         return -(error**2 / variance + np.log(variance)) / 2 - HALF_LOG_TWO_PI
     constant = float(scipy.special.betaln(df / 2, 0.5))

@@ -22,6 +22,7 @@ from jaxml.plot._history import history
 from jaxml.plot._path import coefficient_path
 from jaxml.plot._posterior import posterior
 from jaxml.plot._ranking import precision_recall, roc
+from jaxml.plot._trace import trace
 
 __all__ = [
     "bias_variance",
@@ -36,4 +37,5 @@ __all__ = [
     "posterior",
     "precision_recall",
     "roc",
+    "trace",
 ]

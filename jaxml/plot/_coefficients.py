@@ -10,14 +10,15 @@ from jaxml._core.display import entries
 from jaxml._core.fit import Fit, positive_class
 from jaxml._input.checks import count
 from jaxml._input.tables import names_or_positions
-from jaxml.inference import BayesianLinear, Laplace
+from jaxml._math.quantiles import tail_of
+from jaxml.inference import BayesianLinear, Draws, Laplace
 from jaxml.inference._contrasts import Contrasts
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.plot._canvas import GREY, MARKERS, canvas, concrete, finish, palette
 from jaxml.plot._terms import outputs, quantity, spreads
 from jaxml.plot._text import distinct, entry, literal
 
-Result = Fit | Laplace | BayesianLinear
+Result = Fit | Laplace | Draws | BayesianLinear
 
 
 class _Series(NamedTuple):
@@ -43,7 +44,7 @@ def coefficients(
 
     Args:
         result: A fit of a generalised linear model, tuned or not. Or, for intervals too, the result
-            of `jm.laplace` or `jm.bayesian_linear`. Or a dict of several by name, to compare them.
+            of `jm.laplace`, `jm.sample` or `jm.bayesian_linear`. Or a dict of several by name.
         x: The features. Each coefficient is then multiplied by its column's standard deviation,
             so that columns in different units can be compared. A level's is its indicator's.
         level: The probability of the intervals.
@@ -96,22 +97,23 @@ def coefficients(
 
 
 def _is_linear(result: Any) -> bool:
-    fit = result.fit if isinstance(result, Laplace) else result
+    fit = getattr(result, "fit", result)
     return isinstance(fit, BayesianLinear) or isinstance(fit.settled().predictor, LinearPredictor)
 
 
 def _has_levels(result: Result) -> bool:
-    fit = result.fit if isinstance(result, Laplace) else result
+    fit: Any = getattr(result, "fit", result)
     if isinstance(fit, BayesianLinear):
         return False
     fit = fit.settled()
-    factors = fit.predictor.features.encoding.factors if _is_linear(fit) else ()  # type: ignore[attr-defined]
+    factors = fit.predictor.features.encoding.factors if _is_linear(fit) else ()
     return any(factor.referenced for factor in factors) or bool(Contrasts.of(fit).firsts.size)
 
 
 def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list[_Series]:
-    result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
-    fit: Any = result.fit if isinstance(result, Laplace) else result
+    if not isinstance(result, Draws):
+        result = concrete("result", result, Result, "jm.fit, jm.laplace or jm.bayesian_linear")
+    fit: Any = getattr(result, "fit", result)
     if isinstance(fit, Fit) and not fit.usable:
         raise ValueError(f"The fit failed ({fit.status}), so its coefficients mean nothing.")
     if isinstance(result, Fit):
@@ -125,6 +127,9 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
         ends: list[Any] = [values * np.nan] * 2
     elif isinstance(result, Laplace):
         values, _, *ends = result._reported(level)
+    elif isinstance(result, Draws):
+        numbers, tail = Contrasts.of(fit)(result._numbers), tail_of(level)
+        values, ends = numbers.mean(axis=(1, 2)), [*np.quantile(numbers, [tail, 1 - tail], (1, 2))]
     else:
         values, *ends = map(entries, (result.params, *result.interval(level)))
     rows = np.transpose([values, *ends])
@@ -132,7 +137,7 @@ def _read(name: Any, result: Any, x: Any, level: float, intercept: bool) -> list
         if x is not None:
             raise ValueError("x rescales the coefficients of linear models only. Leave it out.")
         return [_Series(entry(name), dict(zip(distinct(result.names), rows, strict=True)))]
-    width, shape = len(result.params.coef), np.shape(result.params.intercept)
+    width, shape = len(fit.params.coef), np.shape(fit.params.intercept)
     if isinstance(fit, BayesianLinear):
         terms = names_or_positions(fit.columns, width)
         labels: list[Any] = [None]

@@ -46,11 +46,13 @@ class Predicting(NamedTuple):
     sampling: Sampling | None = None
 
     @staticmethod
-    def of(posterior: Any, weight_kind: Any, *sizes: int) -> "Predicting | None":
+    def of(
+        posterior: Any, weight_kind: Any, chains: int = 4, draws: int = 500
+    ) -> "Predicting | None":
         one_of("posterior", posterior, (None, "mode", "laplace", "mcmc"))
         if posterior is None and weight_kind is not None:
             raise ValueError("weight_kind matters only with posterior=. Leave it out.")
-        return posterior and Predicting(posterior, weight_kind, *sizes)
+        return posterior and Predicting(posterior, weight_kind, chains, draws)
 
     def checked(self, inputs: Inputs) -> "Predicting":
         """With the kind of a call's weights."""
@@ -78,7 +80,7 @@ class Predicting(NamedTuple):
 
 def densities(
     how: Predicting, work: Work, solution: Solution, sides: dict[str, Folds]
-) -> tuple[Solution, dict[str, Array], Array]:
+) -> tuple[Solution, dict[str, np.ndarray], Array]:
     """Scores a batch of fits.
 
     Returns:

@@ -109,7 +109,7 @@ def loo(
     if not fit.usable:
         raise ValueError(f"result failed ({fit.status}), so nothing follows from it.")
     with rows_for(fit := fit.settled(), x, y, weight, offset) as (model, inputs):
-        kind, inputs = read_kind(weight_kind or (draws and draws.weight_kind), inputs)
+        kind, inputs = read_kind(weight_kind or getattr(draws, "weight_kind", None), inputs)
         (batch,), solution = bind([model], inputs, fit.params), host(fit.solution)
         params = inputs.precision.cast(solution.params)
         bindings = host(bindings_of(batch.models[0], batch.data, kind))
@@ -121,7 +121,7 @@ def loo(
             how, key = Predicting("mode", kind), np.zeros(2, np.uint32)
             logs, doubtful = by_newton(bindings, solution.rank, rows)
         else:
-            how, key = Predicting("mcmc", kind, sampling=draws.sampling), draws.key
+            how, key = Predicting("mcmc", kind, sampling=draws.sampling), np.asarray(draws.key)
             shapes = np.full(inputs.n, np.nan)
             logs, doubtful, shapes[rows] = by_importance(bindings, draws._drawn, rows)
         pointwise, refitted = np.full(inputs.n, np.nan), np.zeros(inputs.n, bool)

@@ -50,7 +50,8 @@ class _Support(Constraint):
         return None
 
     def shifted(self, value: jax.Array, change: jax.Array) -> jax.Array:
-        return self.constrain(sum(jax.jvp(self.unconstrain, (value,), (change,))))
+        free, step = jax.jvp(self.unconstrain, (value,), (change,))
+        return self.constrain(free + step)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -203,7 +204,7 @@ def _checked(program: _Program, x: Any, y: Any) -> tuple[Sites, Sites]:
 
         first = take(x, np.s_[:1])
         start, other = program.values(first), program.values(first, jax.random.key(1))
-        by_row = jax.vmap(lambda *row: densities(*take(row, None), None))(x, y)
+        by_row = jax.vmap(lambda x, y: densities(take(x, None), y[None], None))(x, y)
         blank = program.log_prior(program.sites(jax.tree.map(jnp.zeros_like, first), None, other))
         supports = [program.transforms(first, each) for each in (start, other)]
         return start, supports, by_row, densities(x, y, y), blank

@@ -84,7 +84,7 @@ class LinearPredictor(Predictor):
     def unseen_variances(self, rows: NewRows) -> Array:
         """The prior variance of each row's unseen levels: infinite, unless they have a ridge."""
         model, encoding, dtype = self.model, self.features.encoding, self.model.l2.dtype
-        variances = np.zeros(len(rows.unseen), dtype)
+        variances: Array = np.zeros(len(rows.unseen), dtype)
         if encoding.factors:
             plain = model.l2.ndim < 2 and not (model.penalty and model.penalty.blocks())
             ridge = model.per_term(model.l2) if plain else np.zeros((), dtype)

@@ -1,0 +1,86 @@
+"""NumPyro's models, against NumPyro's own densities."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxml as jm
+from jaxml import models
+
+numpyro = pytest.importorskip("numpyro")
+dist = numpyro.distributions
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(50, 2)).astype("f4")
+Y = (X @ [1, -1] + RNG.normal(size=50)).astype("f4")
+
+
+def regression(x, y=None):
+    coef = numpyro.sample("coef", dist.Normal(jnp.zeros(2), 3).to_event(1))
+    noise = numpyro.sample("noise", dist.HalfNormal(2))
+    share = numpyro.sample("share", dist.Dirichlet(jnp.full(3, 4.0)))
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("y", dist.Normal(x @ coef + share[0], noise), obs=y)
+
+
+def test_the_objective_is_numpyros():
+    fit = jm.fit(models.from_numpyro(regression), X, Y)
+    with jax.numpy_rank_promotion("allow"):
+        joint = numpyro.infer.util.log_density(regression, (X, Y), {}, fit.params)[0]
+    assert fit.converged and fit.params["share"].sum() == pytest.approx(1)
+    assert_allclose(fit.objective, -joint, 1e-5)
+    mean = X @ fit.params["coef"] + fit.params["share"][0]
+    assert_allclose(jm.predict(fit, X), mean, atol=1e-5)
+    assert_allclose(
+        jm.log_predictive(fit, X, Y), dist.Normal(mean, fit.params["noise"]).log_prob(Y), 1e-4
+    )
+    assert (jm.laplace(fit, X, Y).predict(X[:2]).se > 0).all()
+
+
+def test_it_samples_and_cross_validates():
+    model, options = models.from_numpyro(regression), {"metrics": ["r2"], "key": jax.random.key(0)}
+    a, b = (
+        jm.cross_validate(model, X, Y, np.arange(50) % 2, posterior=p, **options)
+        for p in ("mcmc", "laplace")
+    )
+    assert_allclose(a.elpd, b.elpd, 0.05)
+    assert_allclose(a.mean["r2"], b.mean["r2"], 0.05)
+
+
+def centring(x, y=None):
+    regression(x - x.mean(axis=0)[None], y)
+
+
+def lagging(x, y=None):
+    regression(x if y is None else x + jnp.roll(y, 1)[:, None], y)
+
+
+def peeking(x, y=None):
+    numpyro.sample("level", dist.Normal(x.sum(), 1))
+    regression(x, y)
+
+
+def local(x, y=None):
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("y", dist.Normal(numpyro.sample("u", dist.Normal())), obs=y)
+
+
+def nested(x, y=None):
+    numpyro.sample("inner", dist.Uniform(0, numpyro.sample("top", dist.Exponential())))
+    regression(x, y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (centring, "not independent.*'y' mixes"),
+        (lagging, "not independent.*'y' mixes"),
+        (peeking, "not independent.*uses the data"),
+        (local, "'u' has a value for each row"),
+        (nested, "support of the site 'inner'"),
+    ],
+)
+def test_what_folds_cannot_split_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        jm.fit(models.from_numpyro(function), X, Y)
