@@ -67,10 +67,12 @@ class Predictor(abc.ABC):
     Attributes:
         classes: The labels in order, or None for a regression.
         kind: What the raw output means.
+        effects: The priors of any random effects and smooths.
     """
 
     classes: tuple[Any, ...] | None
     kind: Kind
+    effects: Any = None
 
     @abc.abstractmethod
     def predict(self, params: Any, inputs: Inputs) -> Array:

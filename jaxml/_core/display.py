@@ -98,7 +98,7 @@ class Table(NamedTuple):
         return (
             f'<div class="tex2jax_ignore mathjax_ignore">{tagged("p", [self.title])}'
             f"<table><thead><tr>{tagged('th', header)}</tr></thead><tbody>{body}</tbody></table>"
-            f"{tagged('p', [self.note] * bool(self.note))}</div>"
+            f"{tagged('p', self.note.splitlines())}</div>"
         )
 
 

@@ -124,6 +124,18 @@ class Fit(Tabular):
         return self.predictor.hyper(self.solution.params)
 
     @property
+    def variances(self) -> dict[str, Any]:
+        """The covariance matrix of each grouping's random effects, and any `"residual"` variance."""
+        effects = self.predictor.effects
+        return {} if effects is None else like(self.solution.status, host(effects).variances())
+
+    @property
+    def edf(self) -> dict[str, Any]:
+        """The effective degrees of freedom of each smooth, and of each grouping's random effects."""
+        effects = self.predictor.effects
+        return {} if effects is None else like(self.solution.status, host(effects).edf())
+
+    @property
     def cv(self) -> Any:
         """The `CrossValidation` by which `jm.tune` chose, or None."""
         return self.solution.selection
@@ -139,6 +151,8 @@ class Fit(Tabular):
             title += f"; rank {self.rank}"
         title += "".join(f"; {name}={cell(value)}" for name, value in self.hyper.items())
         note = "" if self.cv is None else self.cv.axes.edge_note(self.hyper)
+        effects = host(self.predictor.effects)
+        note = "\n".join(filter(None, [note, *(effects.summary() if effects else ())]))
         columns = self.predictor.describe(self.solution.params, self.columns)
         return Table("; ".join(filter(None, [title, positive_class(self)])), columns, note)
 

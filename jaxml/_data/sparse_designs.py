@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import scipy.sparse
 
 from jaxml._data.designs import Dense, Design, Standardized
 from jaxml._data.factors import Factors, levels, references
@@ -52,6 +53,10 @@ class Scattered(Design):
 
     def dense(self) -> Array:
         return self._matrix(None).dense()
+
+    def compressed(self) -> scipy.sparse.csr_array:
+        """The matrix as SciPy's, if it is concrete."""
+        return self._on_host.matrix
 
     def moments(self, weight: Array, intercept: bool) -> Scaling:
         xp, info = namespace(self, weight), np.finfo(weight.dtype)

@@ -13,6 +13,7 @@ import numpy as np
 from jaxml._data.factors import Factors
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, added, namespace, vmap
+from jaxml.penalties._blocks import RepeatedBlock
 from jaxml.penalties._penalty import Penalty
 
 # With fewer levels, eliminating them saves less than it costs.
@@ -30,13 +31,19 @@ class Levels:
 
     @staticmethod
     def of(factors: Factors, penalty: Penalty, width: int = 1, shift: int = 0) -> "Levels":
-        """The largest factor that no quadratic block ties, if each term has `width` coordinates."""
-        tied = {term for block in penalty.blocks() for term in block.terms}
-        spans = [(f.start, f.stop) for f in factors if tied.isdisjoint(range(f.start, f.stop))]
-        start, stop = max(spans, key=lambda span: span[1] - span[0], default=(0, 0))
-        if stop - start < _FEWEST_LEVELS:
+        """The largest factor or random effect that no other block ties.
+
+        Each term has `width` coordinates.
+        """
+        repeated = [block for block in penalty.blocks() if isinstance(block, RepeatedBlock)]
+        tied = {t for b in penalty.blocks() if not isinstance(b, RepeatedBlock) for t in b.terms}
+        spans = [(range(f.start, f.stop), 1) for f in factors]
+        spans += [(block.terms, block.width) for block in repeated if block.grouped]
+        free = (span for span in spans if tied.isdisjoint(span[0]))
+        terms, together = max(free, key=lambda span: len(span[0]), default=(range(0), 1))
+        if len(terms) < _FEWEST_LEVELS:
             return Levels()
-        return Levels(shift + start * width, shift + stop * width, width)
+        return Levels(shift + terms.start * width, shift + terms.stop * width, width * together)
 
     def inside(self, array: Array) -> Array:
         """The levels' part of an array's first axis."""

@@ -8,7 +8,7 @@ from jaxml._data.designs import prepend_intercept
 from jaxml._data.scaling import Scaling
 from jaxml._math.arrays import Array, namespace
 from jaxml._objective.model import PenalizedLoss
-from jaxml.penalties._blocks import QuadraticBlock, QuadraticBlocks
+from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._norms import L2
 from jaxml.penalties._penalty import Face, Penalty
 
@@ -48,12 +48,9 @@ class ScaledPenalty(NamedTuple):
         strength = strength.T[None] if strength.ndim == 2 else strength.reshape(1, 1, -1)
         ridge = gain * strength * unit * unit
 
-        def scaled(block: QuadraticBlock) -> QuadraticBlock:
-            factor = stretch / scale[block.index]
-            matrix = (gain * block.matrix * xp.outer(factor, factor)).astype(unit.dtype)
-            return QuadraticBlock(tuple(term + 1 for term in block.terms), matrix)
-
-        blocks = QuadraticBlocks(1 + len(scale), tuple(map(scaled, model.penalty.blocks())))
+        factor = (stretch / scale).astype(unit.dtype)
+        scaled = tuple(block.scaled(gain, factor[block.index]) for block in model.penalty.blocks())
+        blocks = QuadraticBlocks(1 + len(scale), scaled)
         return ScaledPenalty(unscaled, unit, gain, gain * unit, prepend_intercept(0, ridge), blocks)
 
     @staticmethod

@@ -20,6 +20,7 @@ from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._norms import L2
 from jaxml.solvers._descent import Descent
+from jaxml.solvers._evidence.solver import Eliminating
 from jaxml.solvers._generic import Converging
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import Rescaled
@@ -80,6 +81,9 @@ def _by_solver(model: Bound) -> dict[Status, str]:
         return _CONVERGING
     if not (isinstance(model, BoundLinear) and isinstance(model.solver, Exact)):
         return {}
+    if isinstance(model.solver, Eliminating):
+        text = "The strengths were not found. Simplify the random effects, or lower a smooth's k."
+        return dict.fromkeys((Status.STEP_LIMIT, Status.STALLED), text)
     text = "Check x, y and offset for extreme values, and x for nearly collinear columns."
     if model.linear.penalty.blocks() and not model.linear.penalty.smooth:
         text = "The quadratic penalty may be too stiff beside l1, groups or bounds. Weaken it."
@@ -92,6 +96,8 @@ def _by_solver(model: Bound) -> dict[Status, str]:
 
 def _on_separation(model: BoundLinear, data: Data, predictor: LinearPredictor) -> str:
     family, rows = model.family, Rows.of(data.x, data).masked()
+    if predictor.model.effects and family.noise != "fixed":
+        return "The terms fit the rows exactly, which leaves no noise."
     if family.portable and model.linear.intercept and not family.kind.startswith("logit"):
         with np.errstate(all="ignore"):
             level = family.start(rows.y, data.weight / data.weight.sum(), rows.offset)
@@ -108,8 +114,8 @@ def _on_separation(model: BoundLinear, data: Data, predictor: LinearPredictor) -
 
 def _separating_columns(model: BoundLinear, data: Data, predictor: LinearPredictor) -> list[str]:
     """The columns whose coefficients keep growing as a weak ridge weakens. It compiles nothing."""
-    model = dataclasses.replace(model, solver=Exact(), init=None)
-    if not model.portable or devices.current() is not None:
+    mixed, model = predictor.model.effects, dataclasses.replace(model, solver=Exact(), init=None)
+    if mixed or not model.portable or devices.current() is not None:
         return []
     scaling = model.linear.scaling(data)
     size = np.where(scaling.levels, 1, scaling.scale)

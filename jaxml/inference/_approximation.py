@@ -27,7 +27,7 @@ from jaxml.inference._derived import Derived, derived
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import Prediction, RowArguments, predict
 from jaxml.inference._span import Span
-from jaxml.inference._tests import Test, contrasts_of, wald
+from jaxml.inference._tests import Test, contrasts_of, of_smooths, smooths_among, wald
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -188,6 +188,8 @@ class Laplace(Tabular):
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
+        if smooths := smooths_among(self.fit, contrasts):
+            return like(self.df, of_smooths(smooths, self._values, host(self.estimates)))
         estimates, scales = host(self.estimates).whole(), 1 if self.sandwich else self.scale.size
         return like(self.df, wald(contrasts, self._values, estimates, scales))
 
@@ -328,7 +330,18 @@ class Laplace(Tabular):
         title = "; ".join(filter(None, [title, coding, positive_class(self.fit)]))
         note = f"log-likelihood {self.log_likelihood:.6g}; AIC {self.aic:.6g}; BIC {self.bic:.6g}"
         notes = [self._overall(), note * (not np.isnan(self.log_likelihood))]
-        return Table(title, self._tidy(), "; ".join(filter(None, notes)))
+        lines = ["; ".join(filter(None, notes)), *self._of_effects()]
+        return Table(title, self._tidy(), "\n".join(filter(None, lines)))
+
+    def _of_effects(self) -> list[str]:
+        """A line for each random effect, and one with a test for each smooth."""
+        if (effects := host(self.fit.predictor.effects)) is None:
+            return []
+        lines, numbers = effects.summary(), (self._values, host(self.estimates))
+        for place, effect in enumerate(effects.each):
+            if effect.span.smooth and np.size(self.params.intercept) == 1:
+                lines[place] += f"; {of_smooths([effect], *numbers).summary()}"
+        return lines
 
     def _overall(self) -> str:
         """How much a linear model's columns explain, and the test that they explain nothing."""
@@ -343,7 +356,9 @@ class Laplace(Tabular):
         outputs = np.size(self.params.intercept) - predictor.model.family.shift_invariant
         extra = sum(np.isfinite(numbers).sum() for numbers in host(self.params[2:]))
         df = np.round(estimates.size) - predictor.has_intercept * outputs - extra
-        if self.sandwich or estimates.penalty:
+        if predictor.effects is not None:
+            test = None
+        elif self.sandwich or estimates.penalty:
             few = estimates.determined.size <= _MOST_TESTED
             test = (
                 self.wald()

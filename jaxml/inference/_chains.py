@@ -9,7 +9,7 @@ import collections
 import importlib
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ from jaxml._math.arrays import Array, on_cpu
 from jaxml._programs import jit
 from jaxml._runtime.keys import KIND
 from jaxml._runtime.precision import exact_matmul, to_device
-from jaxml._runtime.trees import Batch, host, signature, take
+from jaxml._runtime.trees import Batch, frozen, host, signature, static, take
 from jaxml.inference._joint import Whitened, from_scratch
 from jaxml.inference._predictive import Drawn
 
@@ -49,17 +49,21 @@ def optional(module: str) -> Any:
         ) from error
 
 
-class Chains(NamedTuple):
-    """One posterior's draws. The diagnostics have an entry for each number, and any scale's last.
+@frozen
+class Chains:
+    """One posterior's draws. The diagnostics have an entry for each number, the `others` last.
 
     Attributes:
         arrays: The fitted arrays, which lead with `(chains, draws)`, as does `scale`.
+        others: Any sampled scales and strengths, which have these `names`.
         ess: The effective size for the bulk of the distribution, and `tail_ess` for its tails.
         divergences: How many transitions of each chain diverged.
     """
 
     arrays: list[Array]
     scale: Array
+    others: Array
+    names: tuple[str, ...] = static()
     rhat: Array
     ess: Array
     tail_ess: Array
@@ -90,13 +94,13 @@ def sampled(
         waiting = [m for m in range(len(starts)) if m not in found or found[m].status]
         members = [m for m in waiting if target or starts[m].spread == 1]
         runs = _in_batches([(starts[m], keys[m]) for m in members], target, chains, draws)
-        for member, (u, (arrays, scale), divergences, accepted) in zip(members, runs, strict=True):
+        for member, (u, point, divergences, accepted) in zip(members, runs, strict=True):
             start = starts[member]
             if target is None and accepted.min() < _LEAST_ACCEPTANCE:
                 misleads = accepted.mean() < _MISLEADING and start.joint.bindings.family is None
                 starts[member] = from_scratch(start.joint) if misleads else start
                 continue
-            result = _diagnosed(arrays, scale, divergences, start.joint.sampled)
+            result = _diagnosed(point, start.joint.other_names, divergences)
             if target or not (result.ess < chains * draws / 4).any():
                 found[member] = result
             if target and result.status and np.isfinite(u).all():
@@ -189,7 +193,7 @@ def _run(starts: Batch[tuple[Whitened, Any]], target: Array | None, chains: int,
 
             trace = jax.lax.scan(advance, state, jax.random.split(key, skipped + draws))[1]
             u, diverged, accepted = take(trace, np.s_[skipped:])
-            point = jax.vmap(lambda u: joint.point(centre + root @ u)[1:])(u)
+            point = jax.vmap(lambda u: joint.point(centre + root @ u)[2:5])(u)
             return u, point, diverged.sum(), accepted.mean()
 
         return jax.vmap(chain)(jax.random.split(jax.random.wrap_key_data(key, impl=KIND), chains))
@@ -199,13 +203,17 @@ def _run(starts: Batch[tuple[Whitened, Any]], target: Array | None, chains: int,
 
 def numbers_of(arrays: Sequence[Array]) -> np.ndarray:
     """Arrays that lead with `(chains, draws)` as one, of shape `(numbers, chains, draws)`."""
-    return np.concatenate([a.reshape(*a.shape[:2], -1).transpose(2, 0, 1) for a in arrays])
+    return np.concatenate(
+        [a.reshape(*a.shape[:2], math.prod(a.shape[2:])).transpose(2, 0, 1) for a in arrays]
+    )
 
 
 @np.errstate(all="ignore")
-def _diagnosed(arrays: list[Array], scale: Array, divergences: Array, with_scale: bool) -> Chains:
+def _diagnosed(
+    point: tuple[list[Array], Array, Array], names: tuple[str, ...], divergences: Array
+) -> Chains:
     stats = optional("arviz_stats.base").array_stats
-    numbers = numbers_of(arrays + [scale] * with_scale).astype(float)
+    numbers = numbers_of([*point[0], point[2]]).astype(float)
     found, finite = np.full((3, len(numbers)), np.nan), np.isfinite(numbers).all(axis=(1, 2))
     moves = finite & (np.ptp(numbers, axis=(1, 2)) > 0)
     if moves.any():
@@ -217,4 +225,4 @@ def _diagnosed(arrays: list[Array], scale: Array, divergences: Array, with_scale
         tails = stats.ess(some, method="tail", prob=(0.05, 0.95))
         found[:, moves] = np.nan_to_num(stats.rhat(halves), nan=np.inf), stats.ess(some), tails
     found[0, ~finite] = np.inf
-    return Chains(arrays, scale, *found, divergences)  # type: ignore[call-arg]
+    return Chains(*point, names, *found, divergences)  # type: ignore[call-arg]

@@ -111,7 +111,7 @@ def _of_any(start: Whitened, data: object) -> _Steps:
         one, origin = bindings.on(row), jnp.zeros(len(start.idle), start.root.dtype)
 
         def losses(u: Array) -> Array:
-            arrays = joint.point(start.centre + start.root @ u)[1]
+            arrays = joint.point(start.centre + start.root @ u).arrays
             return losses_by_draw(
                 one, Drawn(bindings.start, take(arrays, None), joint.scale[None])
             )[0, :, 0]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxml._core.contracts import Predictor
-from jaxml._core.display import Columns, Table, Tabular, entry_names, path_name, picked
+from jaxml._core.display import Columns, Table, Tabular, path_name, picked
 from jaxml._core.fit import Batched, Fit, positive_class
 from jaxml._core.status import Status
 from jaxml._data.inputs import Inputs
@@ -77,6 +77,12 @@ class Draws(Tabular, Batched):
         return self.chains.scale
 
     @property
+    def others(self) -> dict[str, Array]:
+        """By name, the draws of any noise scale, and of the strengths of random effects and smooths."""
+        values = np.moveaxis(np.asarray(self.chains.others), 2, 0)
+        return like(self.scale, dict(zip(self.chains.names, values, strict=True)))
+
+    @property
     def mean(self) -> Any:
         """The posterior means, shaped like one draw's parameters."""
         return self._shaped(self._numbers.mean(axis=(1, 2)))
@@ -125,8 +131,7 @@ class Draws(Tabular, Batched):
         """A `DataTree` with a `posterior` group. A linear model's terms are its coordinates."""
         leaves = jax.tree.leaves_with_path(host(self.params))
         drawn = {path_name(p, "params"): a for p, a in leaves if np.shape(a)[:2] == self.shape}
-        if len(self.chains.rhat) > len(self.determined):
-            drawn["scale" + "_" * ("scale" in drawn)] = host(self.scale)
+        drawn |= host(self.others)
         labels = {}
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
             labels = {"coords": {"term": predictor.terms}, "dims": {"coef": ["term"]}}
@@ -154,8 +159,8 @@ class Draws(Tabular, Batched):
 
     @property
     def _numbers(self) -> np.ndarray:
-        """Shape `(numbers, chains, draws)`, with any sampled scale's last."""
-        numbers = numbers_of(host([*self.chains.arrays, self.scale]))[: len(self.chains.rhat)]
+        """Shape `(numbers, chains, draws)`, with the `others` last."""
+        numbers = numbers_of(host([*self.chains.arrays, self.chains.others]))
         numbers[np.flatnonzero(~host(self.determined))] = np.nan
         return numbers
 
@@ -174,7 +179,7 @@ class Draws(Tabular, Batched):
         order = np.arange(size := len(self.determined))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
             order = predictor.layout(self.fit.params, estimated=True)[1]
-        names = self.names + entry_names(host(self.scale)[0, 0], "noise scale")
+        names = [*self.names, *self.chains.names]
         order = np.append(order, np.arange(size, len(self.chains.rhat)))
         return [names[place] for place in order], order
 

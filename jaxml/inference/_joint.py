@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 
+from jaxml._core.display import entry_names
 from jaxml._core.status import Status, usable
 from jaxml._math.arrays import Array
 from jaxml._programs import jit
@@ -20,8 +22,10 @@ from jaxml.inference._curvature import MOST_PARAMETERS, Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._laplace import expanded
 from jaxml.inference._predictive import Drawn, losses_by_draw
+from jaxml.inference._strengths import first_strengths, strength_names, stretched
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.bound import BoundLinear
+from jaxml.penalties._effects import Effects
 
 # Where chains start, if a positive extra parameter's mode is infinite.
 _LARGE = 100
@@ -29,20 +33,40 @@ _LARGE = 100
 _FIRST_SPREAD = 0.1
 
 
+class Point(NamedTuple):
+    """Some parameters.
+
+    Attributes:
+        theta: The free forms of the fitted arrays.
+        unstretched: Those arrays, before any sampled strengths make them the `arrays`.
+        others: Any sampled scales and strengths.
+        log_prior: That of the `others`, with every Jacobian.
+    """
+
+    theta: list[Any]
+    unstretched: list[Any]
+    arrays: list[Any]
+    scale: Array
+    others: Array
+    log_prior: Array
+
+
 @frozen
 class Joint:
-    """The vector holds the free forms of the fitted arrays, and then any log of the noise scale.
+    """The vector holds the free forms of the fitted arrays, of any noise scale and of any strengths.
 
     Attributes:
         bindings: With the parameters that supply all that is not fitted.
         scale: The noise scale, or if it is `sampled`, a guess.
         prior: That of a sampled scale, or None for `1 / scale`.
+        strengths: Whether those of any random effects and smooths are sampled.
     """
 
     bindings: Bindings
     scale: Array
     prior: Staged | None = None
     sampled: bool = static(default=False)
+    strengths: bool = static(default=False)
 
     @property
     def space(self) -> Space:
@@ -52,13 +76,40 @@ class Joint:
         rule = positive() if model.family.extra.positive else Ordered()
         return Space([Real(), Real(), rule][: len(self.bindings.start)])
 
-    def point(self, vector: Array) -> tuple[list[Any], list[Any], Array]:
-        """The free arrays, the fitted arrays and the scale."""
-        like = self.space.unconstrain([jnp.asarray(a) for a in fitted(self.bindings.start)])
-        *theta, rest = map(
-            jnp.asarray, unraveled(vector, [*like, self.scale if self.sampled else vector[:0]])
+    @property
+    def effects(self) -> Effects | None:
+        """The random effects and smooths whose strengths are sampled."""
+        model = self.bindings.model
+        parts = (
+            model.linear.penalty.parts if isinstance(model, BoundLinear) and self.strengths else ()
         )
-        return theta, self.space.constrain(theta), jnp.exp(rest) if self.sampled else self.scale
+        return next((part for part in parts if isinstance(part, Effects)), None)
+
+    @property
+    def other_names(self) -> tuple[str, ...]:
+        """Those of a point's `others`."""
+        scales = entry_names(self.scale, "noise scale") if self.sampled else []
+        return *scales, *(strength_names(self.effects) if self.effects else ())
+
+    def point(self, vector: Array) -> Point:
+        """What a vector stands for."""
+        like = self.space.unconstrain([jnp.asarray(a) for a in fitted(self.bindings.start)])
+        theta = list(map(jnp.asarray, unraveled(vector, like)))
+        logs, free = jnp.split(
+            vector[sum(a.size for a in like) :], [self.sampled * self.scale.size]
+        )
+        arrays, others = self.space.constrain(theta), jnp.exp(logs)
+        scale = others.reshape(self.scale.shape) if self.sampled else self.scale
+        value = self.space.log_jacobian(theta) + (
+            0 if self.prior is None else self.prior(scale) + logs.sum()
+        )
+        if self.effects is None:
+            return Point(theta, arrays, arrays, scale, others, value)
+        unit = scale / self.bindings.likelihood.factor**0.5
+        coef, strengths, prior = stretched(self.effects, free, arrays[0], unit)
+        return Point(
+            theta, arrays, [coef, *arrays[1:]], scale, jnp.append(others, strengths), value + prior
+        )
 
     def log_density(self) -> Callable[[Array], Array]:
         """The log-posterior as a function. What no parameter changes is computed now."""
@@ -67,19 +118,16 @@ class Joint:
         rows = bindings if family else bindings.on(density.data)
 
         def at(vector: Array) -> Array:
-            theta, arrays, scale = self.point(vector)
+            theta, unstretched, arrays, scale, _, value = self.point(vector)
             losses = losses_by_draw(rows, Drawn(bindings.start, take(arrays, None), scale[None]))
-            value = rows.likelihood.log_likelihoods(
-                losses, scale.reshape(1, -1, 1), rows.data
-            ).sum()
-            value += self.space.log_jacobian(theta)
-            if self.prior is not None:
-                value += self.prior(scale) + jnp.log(scale).sum()
-            if family is None:
-                return value + density.log_prior(theta, scale)
-            params = refilled(bindings.start, arrays)
-            value += family.extra.log_prior(params)
-            return value + density.log_prior(density.coordinates(params), scale)
+            logs = rows.likelihood.log_likelihoods(losses, scale.reshape(1, -1, 1), rows.data)
+            if family is not None:
+                params = refilled(bindings.start, unstretched)
+                theta, value = (
+                    list(density.coordinates(params)),
+                    value + family.extra.log_prior(params),
+                )
+            return value + logs.sum() + density.log_prior(theta, scale)
 
         return at
 
@@ -180,7 +228,7 @@ def _root(cov: Array, nullity: int) -> tuple[Array, Array]:
 
 
 def _with_scale(start: Whitened) -> Whitened:
-    """With coordinates for the log of a sampled scale, and floats of one width."""
+    """With coordinates for any sampled scale and strengths, and floats of one width."""
     joint, centre, root, idle, spread, determined = start
     if joint.sampled:
         count, (rows, columns) = joint.scale.size, root.shape
@@ -188,5 +236,9 @@ def _with_scale(start: Whitened) -> Whitened:
         n = joint.bindings.likelihood.size(joint.bindings.data.weight)
         root = np.pad(root, (0, count))
         root[rows:, columns:] = np.eye(count) / np.sqrt(2 * n)
-    centre, root, spread = (a.astype(joint.scale.dtype) for a in (centre, root, spread))
+    if joint.effects is not None:  # They are far from normal.
+        free, spread = first_strengths(joint.effects), spread / 2
+        centre, idle = np.append(centre, free), np.append(idle, [False] * len(free))
+        root = scipy.linalg.block_diag(root, np.eye(len(free)) * _FIRST_SPREAD)
+    centre, root, spread = (np.asarray(a).astype(joint.scale.dtype) for a in (centre, root, spread))
     return Whitened(joint, centre, root, idle, spread, determined)

@@ -24,6 +24,7 @@ from jaxml.inference._null_model import null_losses
 from jaxml.inference._span import Span, gram_inverse, span_of
 from jaxml.inference._weights import observations
 from jaxml.models._linear.bound import BoundLinear
+from jaxml.penalties._blocks import QuadraticBlock, QuadraticBlocks, RepeatedBlock
 from jaxml.penalties._norms import L2
 
 # A logit this far below the others has probability 0 and, unlike -inf, finite derivatives.
@@ -235,16 +236,36 @@ class LinearDensity(Density[LinearParams]):
         logs = penalty.log_prior((coef * scaled.unit[0].T)[..., None], precision[..., None])[..., 0]
         if model.standardize:
             logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
-        terms = scaled.blocks.terms - 1
-        total = xp.where(put(live, terms, False), logs, 0).sum()
-        if len(terms):
-            total = total + self._log_prior_of_blocks(terms, coef[terms], precision[0])
+        total = xp.where(put(live, scaled.blocks.terms - 1, False), logs, 0).sum()
+        plain = tuple(block for block in scaled.blocks.blocks if isinstance(block, QuadraticBlock))
+        if plain:
+            total += self._log_prior_of_blocks(
+                QuadraticBlocks(scaled.blocks.size, plain), coef, precision[0]
+            )
+        for block in scaled.blocks.blocks:
+            if isinstance(block, RepeatedBlock):
+                total += self._log_prior_of_effect(block, coef[block.index - 1].T, precision[0])
         return total
 
-    def _log_prior_of_blocks(self, terms: np.ndarray, coef: Array, precision: Array) -> Array:
+    def _log_prior_of_effect(self, block: RepeatedBlock, coef: Array, precision: Array) -> Array:
+        xp = namespace(self, coef, precision)
+        log_det = (
+            xp.linalg.slogdet(block.cells)[1].sum()
+            + 2 * xp.log(self.scaling.scale[block.index - 1]).sum()
+        )
+        logs = log_det / 2 + len(block.terms) * (xp.log(precision) / 2 - HALF_LOG_TWO_PI)
+        squares = (coef * block.times(coef)).sum(axis=1)
+        return xp.where(self.bases[0].live, logs, 0).sum() - squares @ precision / 2
+
+    def _log_prior_of_blocks(self, blocks: QuadraticBlocks, coef: Array, precision: Array) -> Array:
         """A normal prior, which is flat in the directions that the blocks and the ridge miss."""
-        xp, penalty = namespace(self, coef, precision), self.objective.penalty
-        matrix = penalty.blocks.restricted(terms + 1) + xp.diag(penalty.ridge[0, 0, terms + 1])
+        xp, penalty, terms = (
+            namespace(self, coef, precision),
+            self.objective.penalty,
+            blocks.terms - 1,
+        )
+        coef = coef[terms]
+        matrix = blocks.restricted(terms + 1) + xp.diag(penalty.ridge[0, 0, terms + 1])
         scale = (self.scaling.scale * self.scaling.varies)[terms]
         values = xp.linalg.eigvalsh(matrix * xp.outer(scale, scale))
         proper = values > len(values) * xp.finfo(values.dtype).eps * values[-1]

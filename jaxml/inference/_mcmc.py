@@ -64,7 +64,9 @@ def chains_from(
         if scale is None:
             scale = likeliest_scale(bindings, bindings.start)
             scale = np.where((scale > 0) & (scale < np.inf), scale, 1)
-        return whitened(Joint(bindings, scale, sampling.prior, free), mode.status, mode.rank)
+        return whitened(
+            Joint(bindings, scale, sampling.prior, free, strengths=True), mode.status, mode.rank
+        )
 
     starts = list(map(start, modes))
     ready = {place: each for place, each in enumerate(starts) if isinstance(each, Whitened)}

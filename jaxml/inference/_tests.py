@@ -13,11 +13,12 @@ from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, special_functions, stop_gradient
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import frozen, static
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.fitting._advice import listed
 from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.models._linear.predictor import LinearPredictor
+from jaxml.penalties._effects import Effect
 
 
 @frozen
@@ -147,3 +148,28 @@ def wald(contrasts: Contrasts, values: Array, estimates: Estimates, scales: int)
     squares = ratios @ linalg.solve_positive(correlation, ratios)
     squares = blanked(regular & contrasts.valid, squares)
     return Test.of("Wald test", squares, rank, estimates.df, len(set(contrasts.places % scales)))
+
+
+def smooths_among(fit: Fit, contrasts: Contrasts) -> list[Effect]:
+    """The smooths of a fit with one output, if their terms are all that is tested."""
+    if fit.predictor.effects is None or np.size(fit.params.intercept) > 1:
+        return []
+    tested, each = set(contrasts.places.tolist()), host(fit.predictor.effects).each
+    smooths = [e for e in each if e.span.smooth and tested.issuperset(e.span.whole)]
+    return smooths if sum(len(effect.span.whole) for effect in smooths) == len(tested) else []
+
+
+@np.errstate(all="ignore")
+def of_smooths(smooths: Sequence[Effect], values: Array, estimates: Estimates) -> Test:
+    """Tests that some curves are 0 on the training rows, in the directions that they can vary in.
+
+    Those are as many as their reference degrees of freedom, after Wood (2013).
+    """
+    terms = np.concatenate([effect.span.whole for effect in smooths])
+    sizes = np.sqrt(np.concatenate([np.append(e.line, e.squares) for e in smooths]))
+    slopes = estimates.jacobian[terms] * sizes[:, None]
+    variances, axes = np.linalg.eigh(slopes @ estimates.working_cov @ slopes.T)
+    rank = int(sum(np.ceil(effect.reference_df - 0.05) for effect in smooths))
+    squares = ((values[terms] * sizes @ axes) ** 2 / variances)[-rank:].sum()
+    squares = blanked(estimates.determined[terms].all(), np.asarray(squares))
+    return Test.of("Wald test", squares, np.array(rank), estimates.df)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._input.spelling import as_named
 from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._runtime.trees import frozen
-from jaxml.penalties._blocks import QuadraticBlock
+from jaxml.penalties._blocks import Block, QuadraticBlock
 
 
 class Face(NamedTuple):
@@ -121,7 +121,7 @@ class Penalty(abc.ABC):
         """A further quadratic part, `coef @ form @ coef / 2` in the user's units, if it has one."""
         return None
 
-    def blocks(self) -> tuple[QuadraticBlock, ...]:
+    def blocks(self) -> tuple[Block, ...]:
         """The `form` as matrices that are each over some terms only."""
         form = self.form()
         return () if form is None else (QuadraticBlock(tuple(range(form.shape[-1])), form),)
@@ -291,7 +291,7 @@ class Sum(_Pair):
         forms = [form for part in self.parts if (form := part.form()) is not None]
         return sum(forms[1:], forms[0]) if forms else None
 
-    def blocks(self) -> tuple[QuadraticBlock, ...]:
+    def blocks(self) -> tuple[Block, ...]:
         return self.first.blocks() + self.second.blocks()
 
     def log_prior(self, coef: Array, precision: Array, ridge: Array | float = 0.0) -> Array:

@@ -4,7 +4,7 @@ A linear or custom model or a network takes any as `preprocess=`, or a list of t
 a function of one row, and any scikit-learn transformer.
 """
 
-from jaxml.preprocessing._formula.step import formula
+from jaxml.preprocessing._formula.mixed import formula
 from jaxml.preprocessing._impute import impute
 from jaxml.preprocessing._polynomial import Polynomial, polynomial
 from jaxml.preprocessing._traced import Preprocessor, standardize

@@ -14,7 +14,7 @@ from jaxml._input.checks import callables
 from jaxml._math.arrays import Array, portable
 from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import Identical, frozen, host, static
-from jaxml.preprocessing._formula.step import formula
+from jaxml.preprocessing._formula.mixed import formula
 from jaxml.preprocessing._impute import impute
 from jaxml.preprocessing._polynomial import polynomial
 from jaxml.preprocessing._rows import RowFunction, RowPreprocessor

@@ -10,6 +10,7 @@ from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced
 from jaxml._input.frames import Frame
 from jaxml._runtime.trees import host
+from jaxml.penalties._effects import Span
 
 
 class Learnt(abc.ABC):
@@ -32,6 +33,11 @@ class Learnt(abc.ABC):
         return name
 
     @property
+    def spans(self) -> tuple[Span, ...]:
+        """Those of its columns that are random effects or smooths."""
+        return ()
+
+    @property
     def state(self) -> Any:
         """What it learnt, for `Fit.preprocessing`."""
         return None
@@ -42,9 +48,11 @@ class Step(abc.ABC):
 
     Attributes:
         learns: Whether it depends on the training rows, and so must run again for each fold.
+        has_strengths: Whether some of its columns need a penalty that the evidence sets.
     """
 
     learns: ClassVar[bool] = True
+    has_strengths: ClassVar[bool] = False
 
     @abc.abstractmethod
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:

@@ -14,6 +14,7 @@ from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.snapshots import recall, snapshot
 from jaxml._runtime.trees import host
 from jaxml.preprocessing._features import Features
+from jaxml.preprocessing._formula.mixed import MixedTerms
 from jaxml.preprocessing._formula.step import Evaluated
 from jaxml.preprocessing._impute import Imputed
 from jaxml.preprocessing._polynomial import Polynomial
@@ -22,6 +23,7 @@ from jaxml.preprocessing._step import Learnt
 from jaxml.preprocessing._traced import standardize
 from jaxml.saving._formulas import read_formula, write_formula
 from jaxml.saving._likeness import probe, require_outputs, required
+from jaxml.saving._mixed import read_mixed, write_mixed
 from jaxml.saving._values import Reader, Writer
 
 _LEVELS = "place", "values", "declared"
@@ -65,6 +67,8 @@ def _write_step(step: Learnt, out: Writer) -> dict[str, Any]:
         return {"step": "impute", **out.fields(step, ("fills", "places", "flagged"))}
     if isinstance(step, Evaluated):
         return {"step": "formula", **write_formula(step, out)}
+    if isinstance(step, MixedTerms):
+        return {"step": "mixed formula", **write_mixed(step, out)}
     if not isinstance(step, Mapped):
         raise ValueError(
             f"preprocess holds a fitted {type(step.state).__name__}, which is a Python object, and "
@@ -100,6 +104,8 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
         return Mapped(standardize().apply, (), (source.fields(node, ("mean", "factor")),), True)
     if kind == "formula":
         return read_formula(node, source, like)
+    if kind == "mixed formula":
+        return read_mixed(node, source, like)
     what = {"function": "function", "preprocessor": "Preprocessor"}[kind]
     rows = source(node["probe"])
     with precision_for(rows):

@@ -17,6 +17,7 @@ from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._penalty import Penalty
 from jaxml.saving._features import read_features, write_features
 from jaxml.saving._likeness import probe, require, require_outputs, required
+from jaxml.saving._mixed import read_effects, write_effects
 from jaxml.saving._parts import FAMILIES, PENALTIES, name_in, read_part, write_part
 from jaxml.saving._values import Reader, Writer
 
@@ -45,6 +46,7 @@ def write(predictor: LinearPredictor, params: Any, out: Writer) -> dict[str, Any
         "output": predictor.kind,
         "params": out.fields(params, params._fields),
         **out.fields(model, _OPTIONS),
+        **({} if model.effects is None else {"effects": write_effects(model.effects, out)}),
     }
 
 
@@ -83,13 +85,15 @@ def read(node: Any, source: Reader, like: Any) -> tuple[LinearPredictor, Any]:
     if isinstance(family, Custom) and family.shape:
         require(family.names == source(node["targets"]), "the names of its outputs")
     weights, classes = source(node["class_weight"]), options["classes"]
+    features = read_features(node["features"], source, like, len(params.coef))
     model = GLM(
         penalty=_read_penalty(node["penalties"], source, like),
         solver=None,
         family=family,
         class_weight=None if weights is None else ClassWeight(weights, classes),
         steps=(),
-        features=read_features(node["features"], source, like, len(params.coef)),
+        features=features,
+        effects=read_effects(node["effects"], source, features) if "effects" in node else None,
         snapshots=snapshots,
         **options,
     )

@@ -1,7 +1,7 @@
 """A generalised linear model, and how it binds to data."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -34,11 +34,13 @@ from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
 from jaxml.penalties._blocks import QuadraticBlocks
 from jaxml.penalties._bounds import by_term
+from jaxml.penalties._effects import Effects, Span, covered
 from jaxml.penalties._group import Group
 from jaxml.penalties._norms import L1, L2
 from jaxml.penalties._quadratic import QuadraticForm
 from jaxml.preprocessing._features import Features, Steps
 from jaxml.preprocessing._kept import kept_steps
+from jaxml.solvers._evidence.solver import Eliminating, estimated
 from jaxml.solvers._glm.by_target import ByTarget
 from jaxml.solvers._glm.concentration import BestConcentration
 from jaxml.solvers._glm.exact import Exact
@@ -61,6 +63,7 @@ class GLM(Model):
         features: If a fit keeps it, what its steps and its encoding learnt. Its classes then have
             their order, whatever holds `y`.
         snapshots: If a fit keeps it, the user's functions as they were at the fit.
+        effects: If a fit keeps it, the priors of its formula's random effects and smooths.
     """
 
     l2: Array
@@ -75,6 +78,7 @@ class GLM(Model):
     steps: Steps = static()
     features: Features | None = None
     snapshots: Snapshots = dataclasses.field(default_factory=dict, repr=False)
+    effects: Effects | None = None
 
     def learns(self, inputs: Inputs) -> bool:
         balanced = self.class_weight is not None and self.class_weight.weights is None
@@ -84,7 +88,8 @@ class GLM(Model):
     def needs_float64(self) -> bool:
         parts = self.penalty.parts if self.penalty else ()
         blocks = (part.blocks()[0] for part in parts if isinstance(part, QuadraticForm))
-        return any(is_wide(block.matrix) and not block.survives(np.float32) for block in blocks)
+        wide = any(is_wide(block.matrix) and not block.survives(np.float32) for block in blocks)
+        return wide or any(step.has_strengths for step in self.steps)
 
     def going_on(self, earlier: Predictor, params: Any) -> Model:
         return dataclasses.replace(self, steps=kept_steps(self.steps, earlier))
@@ -119,7 +124,8 @@ class GLM(Model):
         if x.factors and not is_traced(l2):
             features, x = _coded(kept, features, x, inputs)
             kept = dataclasses.replace(kept, features=features)
-        penalty: Penalty = L2(kept.per_term(l2))
+        spans = features.steps[-1].spans if features.steps else ()
+        penalty: Penalty = L2(l2 * ~covered(spans, x.shape[1]) if spans else kept.per_term(l2))
         penalty = penalty if l1 is None else penalty + L1(kept.per_term(l1))
         penalty = penalty if user_penalty is None else penalty + user_penalty
         start = None if init is None else _start(init, inputs, x.shape[1], family)
@@ -128,7 +134,11 @@ class GLM(Model):
         )
         bound = BoundLinear(linear, ByTarget() if by_target else _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
-        if self.solver is not None:
+        if spans:
+            effects, solver = self._with_effects(linear, data, spans, inputs)
+            bound = dataclasses.replace(bound.having(penalty=penalty + effects), solver=solver)
+            kept = dataclasses.replace(kept, effects=effects)
+        elif self.solver is not None:
             solver = self.solver.bind(bound, data, lambda theta: Coefficients(*theta))
             bound = dataclasses.replace(bound, solver=solver)
         return bound, data, LinearPredictor(family.kind, classes, kept, targets)
@@ -151,6 +161,16 @@ class GLM(Model):
         if not (strength.ndim == 1 and encoding.levels):
             return strength
         return strength[np.arange(encoding.width).repeat(encoding.sizes)]
+
+    def _with_effects(
+        self, linear: PenalizedLoss, data: Data, spans: Sequence[Span], inputs: Inputs
+    ) -> tuple[Effects, Solver]:
+        """The priors that a fit kept, or else those that the training rows' evidence sets."""
+        if self.effects is not None:
+            return inputs.precision.cast(self.effects), Eliminating()
+        if self.solver is not None:
+            raise ValueError("Random effects and smooths have their own solver. Leave solver out.")
+        return estimated(linear, data.weighted(inputs.training_weight), spans)
 
     def _by_target(self, family: Family, inputs: Inputs) -> Array:
         """An `l2` of two axes."""

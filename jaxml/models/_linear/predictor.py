@@ -20,6 +20,7 @@ from jaxml._runtime.precision import exact_matmul
 from jaxml._runtime.trees import frozen, host, static
 from jaxml.families import Family
 from jaxml.families._custom import Custom
+from jaxml.penalties._effects import Effects
 from jaxml.preprocessing._features import Features, NewRows
 
 
@@ -65,6 +66,10 @@ class LinearPredictor(Predictor):
     def extra_names(self) -> list[str]:
         """The names of the family's extra parameters, which follow the intercept in `params`."""
         return self.model.family.extra.names(self.classes)
+
+    @property
+    def effects(self) -> Effects | None:  # type: ignore[override]
+        return self.model.effects
 
     @property
     def features(self) -> Features:
@@ -147,6 +152,8 @@ class LinearPredictor(Predictor):
         encoding, intercept = self.features.encoding, self.has_intercept
         names = [*encoding.terms(beside_intercept=intercept), "intercept", *self.extra_names]
         shown = np.flatnonzero(encoding.estimated()) if estimated else np.arange(len(params.coef))
+        if self.effects is not None:
+            shown = np.setdiff1d(shown, self.effects.hidden(bases=estimated))
         extra = np.arange(len(params.coef) + 1, len(names) * (len(params) > 2))
         shown = np.concatenate([[len(params.coef)] * intercept, shown, extra]).astype(int)
         outputs, terms = np.size(params.intercept), [("term", [names[j] for j in shown])]

@@ -130,6 +130,11 @@ class Evaluated(Learnt):
             )
         return self._features(matrix, spec, values, table), rows, notes
 
+    @property
+    def features(self) -> list[str]:
+        """The names of the columns that it gives, which have no intercept."""
+        return [name for name in self.names if self.source(name) != "1"]
+
     def source(self, name: object) -> object:
         return self.sources.value.get(name, name)
 
@@ -169,7 +174,7 @@ class Evaluated(Learnt):
 
 @dataclasses.dataclass(frozen=True)
 class Formula(Step):
-    """See `formula`."""
+    """A formula of fixed terms alone."""
 
     text: str
     intercept: bool
@@ -185,7 +190,7 @@ class Formula(Step):
     def before_another(self) -> Step:
         return dataclasses.replace(self, followed=True)
 
-    def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
+    def learn(self, frame: Frame, inputs: Inputs) -> tuple[Evaluated, Frame]:
         rows, names = training_rows("preprocessing.formula", frame, inputs), names_of(frame)
         terms = parse(self.text, names)
         texts = factors_of(terms).items()
@@ -215,21 +220,6 @@ class Formula(Step):
         return learnt, learnt._features(matrix, spec, values, table)
 
 
-def formula(text: str) -> Step:
-    """The terms of a formula in the columns of `x`, by formulaic, from the `formula` extra.
-
-    Spline knots, scales and levels come from the training rows. The model fits its own intercept,
-    and takes the terms as numbers, so it standardises them all.
-
-    Args:
-        text: The right-hand side, such as `"bs(age, df=4) + region * sex"`. It can use the columns,
-            `.` for all of them, formulaic's functions, R's `ns` and `factor`, and `np`.
-
-    Examples:
-        >>> import jaxml as jm, pandas as pd
-        >>> x = pd.DataFrame({"dose": [0, 1, 2, 3]})
-        >>> fit = jm.fit(jm.models.linear(preprocess=formula("I(dose**2)")), x, [1, 3, 9, 19])
-        >>> fit.params.coef.round(6)
-        array([2.])
-    """
+def formula_of(text: str) -> Formula:
+    """The step for a text that formulaic can read."""
     return Formula(text, any(not term.degree for term in parse(text, ["column"])))

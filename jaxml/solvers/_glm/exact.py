@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.contracts import Solution, Solver, Work
+from jaxml._data.designs import Design
 from jaxml._data.factors import untied, with_unseen_effects
 from jaxml._data.folds import Blocks, Folds
 from jaxml._data.rows import Data
@@ -68,12 +69,8 @@ class Exact(Solver):
         if not is_traced(penalties):
             confined = (np.broadcast_to(penalties[i].confines(), d).sum() for i in models.indices)
             unconfined = d - int(min(confined))
-            if unconfined and not single.is_factorable(data.x):
-                raise ValueError(
-                    f"x has {d:,} terms, and the limit for a sparse or categorical x without a "
-                    f"penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a value "
-                    "above 0."
-                )
+            if unconfined:
+                self.require_factorable(data.x)
         problems = stop_gradient(Problems(models, data, folds, unconfined))
         params, status, steps, rank = self.optima(problems, folds)
         if model.penalty.restricts:
@@ -91,6 +88,15 @@ class Exact(Solver):
             shrinks = vmap(lambda i: xp.asarray(penalties[i].shrinks()).all(), models.indices)
             params, status = extra.judged(*host((params, status, shrinks[:, None])))
         return Solution(params, status, steps, None, rank=rank)
+
+    def require_factorable(self, x: Design) -> None:
+        """Raises if a design is too wide for a model with some unpenalised term."""
+        if not single.is_factorable(x):
+            raise ValueError(
+                f"x has {x.shape[1]:,} terms, and the limit for a sparse or categorical x without a "
+                f"penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a value "
+                "above 0."
+            )
 
     def optima(self, problems: Problems, folds: Folds) -> FitResults:
         """Every fit, given the folds of `problems` as they are on the host, if they are known."""

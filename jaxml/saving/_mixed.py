@@ -1,0 +1,69 @@
+"""A formula's random effects and smooths, and their priors."""
+
+from jaxml._data.encoding import Levels
+from jaxml.penalties._effects import Effect, Effects
+from jaxml.preprocessing._features import Features
+from jaxml.preprocessing._formula.grouping import Grouping
+from jaxml.preprocessing._formula.mixed import (
+    MixedFormula,
+    MixedTerms,
+    RandomTerm,
+    SmoothTerm,
+    Term,
+)
+from jaxml.preprocessing._formula.step import formula_of
+from jaxml.preprocessing._formula.syntax import RandomSyntax
+from jaxml.saving._formulas import Node, read_formula, write_formula
+from jaxml.saving._likeness import require, required
+from jaxml.saving._values import Reader, Writer
+
+_EFFECT = "factor", "covariance", "rank", "squares", "line", "edf", "reference_df"
+_KINDS = {RandomTerm: "random", SmoothTerm: "smooth"}
+
+
+def write_mixed(step: MixedTerms, out: Writer) -> Node:
+    """Its fixed terms and each other."""
+
+    def of_term(term: Term) -> Node:
+        columns = [out.fields(each, Levels._fields, "A grouping") for each in term.grouping.columns]
+        return {
+            "kind": _KINDS[type(term)],
+            "design": write_formula(term.design, out),
+            "grouping": out.fields(term.grouping, ("names", "keys")) | {"columns": columns},
+            **out.fields(term, term._fields[2:]),
+        }
+
+    return {"fixed": write_formula(step.fixed, out), "terms": list(map(of_term, step.others.value))}
+
+
+def read_mixed(node: Node, source: Reader, like: object) -> MixedTerms:
+    """Undoes `write_mixed`."""
+    (fixed, written), terms = required(like, MixedFormula, "your formula").parts, []
+    require(len(written) == len(node["terms"]), "the formula's terms")
+    for syntax, each in zip(written, node["terms"], strict=True):
+        kind = RandomTerm if isinstance(syntax, RandomSyntax) else SmoothTerm
+        names, keys = source.fields(each["grouping"], ("names", "keys")).values()
+        require((_KINDS[kind], syntax.groups) == (each["kind"], names), "the formula's terms")
+        columns = (Levels(**source.fields(c, Levels._fields)) for c in each["grouping"]["columns"])
+        design = read_formula(each["design"], source, formula_of(syntax.design))
+        terms.append(
+            kind(
+                design,
+                Grouping(names, tuple(columns), keys),
+                **source.fields(each, kind._fields[2:]),
+            )
+        )
+    return MixedTerms.of(read_formula(node["fixed"], source, fixed), terms)
+
+
+def write_effects(effects: Effects, out: Writer) -> Node:
+    """Their priors, in the order of the formula's spans."""
+    each = [out.fields(effect, _EFFECT) for effect in effects.each]
+    return {"each": each, "dispersion": out(effects.dispersion)}
+
+
+def read_effects(node: Node, source: Reader, features: Features) -> Effects:
+    """Undoes `write_effects`."""
+    pairs = zip(features.steps[-1].spans, node["each"], strict=True)
+    each = tuple(Effect(span, **source.fields(own, _EFFECT)) for span, own in pairs)
+    return Effects(each, source(node["dispersion"]), features.encoding.width)
