@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxml as jm
 from bench.measure import in_a_process
-from bench.sweep import composed, likelihoods, posteriors, tables, targets, unsupervised
-from bench.tasks import timed
+from bench.sweep import composed, likelihoods, mixed, posteriors, tables, targets, unsupervised
+from bench.tasks import Timed, timed
 
-_MODULES = likelihoods, composed, unsupervised, targets, tables, posteriors
+_MODULES = likelihoods, composed, unsupervised, targets, tables, posteriors, mixed
 CASES = {name: case for module in _MODULES for name, case in module.CASES.items()}
 SIDES = "jaxml", "peer"
 
@@ -31,7 +31,8 @@ def one(name, side):
     gc.collect()
 
     def run():
-        return np.asarray(getattr(case, side)(*data), float).ravel()
+        result = getattr(case, side)(*data)
+        return result if isinstance(result, Timed) else np.asarray(result, float).ravel()
 
     result, first = timed(run)
     later = timed(run).seconds if first < 20 else first
@@ -71,6 +72,7 @@ if __name__ == "__main__":
         print(json.dumps(one(options.cases[0], options.side)))
     else:
         names = [name for name in CASES if name.startswith(tuple(options.cases or [""]))]
+        names = [name for name in names if CASES[name].installed()]
         print("| case | first / later call | peer | its calls | first-call speed-up | target |")
         print("|---" * 6 + "|")
         for _, line in sorted(compared(name, options.repeats) for name in names):

@@ -9,6 +9,7 @@ class Case(NamedTuple):
 
     `target` is the speed-up that jaxml's first call aims for, and `tolerance` how far the results
     may differ, beside the largest of them. `needs` names what to import before the clock starts.
+    A case is skipped unless its peer is `installed`.
     """
 
     data: Callable
@@ -18,3 +19,4 @@ class Case(NamedTuple):
     target: float | None = None
     tolerance: float = 1e-4
     needs: tuple[str, ...] = ()
+    installed: Callable = lambda: True

@@ -54,7 +54,8 @@ def warn(message: str) -> None:
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     ]
-    depth = next((i for i, name in enumerate(modules) if not name.startswith("jaxml.")), 1)
+    inner = "jaxml.", "numpy.", "contextlib"
+    depth = next((i for i, name in enumerate(modules) if not name.startswith(inner)), 1)
     warnings.warn(message, FitWarning, stacklevel=depth + 1)
 
 

@@ -152,7 +152,7 @@ def test_likelihoods_compare_by_their_likelihood(tmp_path):
 
 def test_a_grid_may_change_the_likelihood():
     def model(df):
-        return models.glm(families.custom(lambda z, y: -likelihoods.student_t(y, df, z, 1.0)))
+        return models.glm(families.custom(lambda z, y: -likelihoods.student_t(y, z, 1.0, df)))
 
     y = Z + RNG.standard_cauchy(N)
     assert jm.cross_validate(model, X, y, IDS, grid={"df": [30.0, 1.0]}, posterior="mode").best == {

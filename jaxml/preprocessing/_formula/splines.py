@@ -19,7 +19,10 @@ def basis_for(values: np.ndarray, weight: np.ndarray, knots: np.ndarray) -> np.n
     On these rows they have means of 0 and are orthogonal. The sum of the squared second
     differences of a curve's B-spline coefficients is the sum of its bends' squared coefficients.
     """
-    splines, size = scipy.interpolate.BSpline.design_matrix(values, knots, 3), len(knots) - 4
+    splines, size = (
+        scipy.interpolate.BSpline.design_matrix(values, knots, 3, extrapolate=True),
+        len(knots) - 4,
+    )
     share, (rows, columns) = weight / weight.sum(), np.triu_indices(4)
     entries, first = splines.data.reshape(-1, 4).T.copy(), splines.indices[::4]
     gram = np.zeros((size, size))
@@ -40,6 +43,7 @@ def basis_for(values: np.ndarray, weight: np.ndarray, knots: np.ndarray) -> np.n
 def evaluated(values: np.ndarray, knots: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """The basis at some values. Beyond the knots it goes on in straight lines."""
     curves, within = scipy.interpolate.BSpline(knots, basis, 3), values.clip(knots[3], knots[-4])
-    columns, beyond = curves(within), np.flatnonzero(within != values)
+    columns = curves.design_matrix(within, knots, 3, extrapolate=True) @ basis
+    beyond = np.flatnonzero(within != values)
     columns[beyond] += (values - within)[beyond, None] * curves(within[beyond], 1)
     return columns

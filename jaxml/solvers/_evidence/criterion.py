@@ -12,8 +12,9 @@ import scipy
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
+from jaxml._math.rows import sum_blocks
 from jaxml._math.special import stirling_error
-from jaxml._objective.hessians import Curvature
+from jaxml._objective.hessians import BLOCK_FLOATS, Curvature
 from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import host
@@ -69,7 +70,7 @@ class Criterion:
 
     def __init__(self, model: PenalizedLoss, data: Data, spans: Sequence[Span]) -> None:
         self.columns = columns = Columns(model, data, spans)
-        self.rows, self.noise = columns.rows, model.family.noise
+        self.design, self.rows, self.noise = data.x, columns.rows, model.family.noise
         self.family, self.gain = model.family_on(self.rows.y, data.weight), model.family.loss_factor
         self.constant = model.family.least_squares
         coef, p = np.zeros(columns.size), columns.shape[1]
@@ -89,6 +90,15 @@ class Criterion:
             * singular
             * np.tile(np.r_[flat], columns.shape[0])
             * self.first.gram.rest.diagonal()
+        )
+
+    def squares(self) -> np.ndarray:
+        """The mean square of each of the user's terms."""
+        x, weight = self.design, self.rows.weight
+        return sum_blocks(
+            lambda block: x.rows(block.take).squares(block.weigh(weight)[:, None])[:, 0] / self.n,
+            len(weight),
+            max(x.shape[1], BLOCK_FLOATS // x.per_row),
         )
 
     def expanded(self, coef: np.ndarray, near: Expansion | None) -> Expansion:
@@ -151,7 +161,8 @@ class Criterion:
             identity = np.eye(width := index.shape[1])
             expected = (identity[None] - inverse.diagonal_blocks(index)).sum(axis=0)
             found = draws.T @ draws / point.dispersion
-            for a, b in zip(*np.tril_indices(width * (exact and not self.constant)), strict=True):
+            drifts = exact and not self.constant
+            for a, b in zip(*np.tril_indices(width * drifts), strict=True):
                 change = (
                     np.outer(identity[a], identity[b]) + np.outer(identity[b], identity[a])
                 ) / 2

@@ -18,6 +18,8 @@ _FLOOR, _NOTHING = 1e-8, 1e-4
 _ROUGH_STEPS, _MOST_STEPS = 8, 200
 # The most that one Fellner-Schall step changes a variance by.
 _LARGEST_RATIO = 100
+# Newton's method takes over once such steps change no standard deviation by this share.
+_NEAR = 0.3
 # Twice the gain in log-evidence that may be left: at the end, and if rounding stops the search.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-6, 1e-3
 
@@ -69,7 +71,7 @@ class Search:
                 np.vdot(s - e, r - np.eye(len(r))) for (e, s), r in zip(pairs, roots, strict=True)
             )
             point = self._moved(point, roots, rough=True)
-            if gain < 0.1:
+            if gain < 0.1 or all(abs(root - np.eye(len(root))).max() < _NEAR for root in roots):
                 break
         if not criterion.constant:
             point = criterion.at(point.factors, point.expansion)

@@ -24,7 +24,7 @@ from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.problem import FitResults, Problems
 
 # With more terms, factorising them repays BLAS's own threads.
-_MOST_ON_ONE_THREAD = 300
+_MOST_ON_ONE_THREAD = 2000
 
 
 @frozen
@@ -85,7 +85,7 @@ def estimated(
                 "beside the fixed terms. Weights count as repeats, so give precisions a mean of 1."
             )
         point, steps = (search := Search(criterion)).run()
-        squares = data.x.squares(data.weight[:, None])[:, 0] / criterion.n
+        squares = criterion.squares()
         each = tuple(_effect(search, point, j, span, squares) for j, span in enumerate(spans))
         known = _results(model, criterion, point, steps)
     dispersion = (

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 
 from jaxml._core.coefficients import Coefficients
-from jaxml._data.designs import Dense, Design
+from jaxml._data.designs import Dense, Design, Standardized
 from jaxml._data.rows import Data
 from jaxml._data.sparse_designs import SideBySide
 from jaxml._math import linalg
@@ -23,18 +23,22 @@ from jaxml.penalties._effects import Span, covered
 
 MOST_DENSE = 5000
 _MOST_CELLS = 10**8
+# With a smaller share of its entries filled, a matrix is multiplied as a sparse one.
+_SPARSE = 0.05
+
+Matrix = np.ndarray | scipy.sparse.csr_array
 
 
 class Gram(NamedTuple):
     """A symmetric matrix `[[rest, cross.T], [cross, block_diag(blocks)]]`."""
 
     rest: np.ndarray
-    cross: np.ndarray
+    cross: Matrix
     blocks: np.ndarray
 
     def dot(self, other: "Gram") -> float:
         """The trace of their product."""
-        rest, cross, blocks = (np.vdot(a, b) for a, b in zip(self, other, strict=True))
+        rest, cross, blocks = ((a * b).sum() for a, b in zip(self, other, strict=True))
         return rest + 2 * cross + blocks
 
     def diagonal_blocks(self, index: np.ndarray) -> np.ndarray:
@@ -50,6 +54,16 @@ def _stored(x: Design) -> tuple[np.ndarray, np.ndarray, scipy.sparse.csr_array]:
         kept = x.places >= 0
         return np.asarray(x.numbers.x)[:, kept], np.asarray(x.places)[kept], _stored(x.rest)[2]
     return np.zeros((x.shape[0], 0)), np.zeros(0, int), x.compressed()  # type: ignore[attr-defined]
+
+
+def _placed(columns: np.ndarray, places: np.ndarray, width: int) -> scipy.sparse.csr_array:
+    """A sparse matrix that has these columns at some places."""
+    parts = (
+        columns.ravel(),
+        np.tile(places, len(columns)),
+        np.arange(len(columns) + 1) * len(places),
+    )
+    return scipy.sparse.csr_array(parts, shape=(len(columns), width))
 
 
 class Columns:
@@ -80,17 +94,15 @@ class Columns:
                 f"The model has {size:,} coefficients beside the {self.grouped.size:,} that can be "
                 f"eliminated, and the limit is {most:,}. Merge some levels, or drop a term."
             )
-        self.center = np.where(random, 0, scaling.center)[self.terms]
+        self.center = np.where(covered(spans, d), 0, scaling.center)[self.terms]
         others = data.x if len(self.terms) == d else data.x.columns(self.terms)
-        self.rows = Rows.of(others.standardized(self.center, None), data)
+        centred = others.standardized(self.center, None) if self.center.any() else None
+        self.rows = Rows.of(centred or Standardized(others, None, None), data)
         self.levels = scipy.sparse.csr_array((0, n))
         if last is not None:
             self.others, (numbers, places, rest) = _stored(others), _stored(data.x)
             inside = (places >= last.terms.start) & (places < last.terms.stop)
-            spread = scipy.sparse.eye_array(d, format="csr")[places[inside]]
-            whole = (
-                rest + scipy.sparse.csr_array(numbers[:, inside]) @ spread if inside.any() else rest
-            )
+            whole = rest + _placed(numbers[:, inside], places[inside], d)
             self.levels = whole[:, last.terms.start : last.terms.stop].T.tocsr()
         starts = 1 + np.arange(0, size, self.shape[1])[:, None, None]
         self.indices = [
@@ -126,13 +138,14 @@ class Columns:
             return Gram(rest, np.zeros((0, len(rest))), np.zeros((0, 1, 1)))
         weighted, (numbers, places, others) = self.levels.copy(), self.others
         weighted.data *= (curvature.diagonal[0] * self.rows.weight)[weighted.indices]
-        cross, sums = (weighted @ others).toarray(), weighted.sum(axis=1)[:, None]
-        cross[:, places] = weighted @ numbers
-        cross -= sums * self.center[None]
+        sums, csr = weighted.sum(axis=1)[:, None], scipy.sparse.csr_array
+        cross = weighted @ others + _placed(weighted @ numbers, places, others.shape[1])
+        cross = scipy.sparse.hstack([csr(sums), cross - csr(sums) @ csr(self.center[None])], "csr")
         products = (weighted @ self.levels.T).tocoo()
         blocks = np.zeros((count, width, width))
         blocks[products.row // width, products.row % width, products.col % width] = products.data
-        return Gram(rest, np.hstack([sums, cross]), blocks)
+        mostly_zero = cross.nnz < _SPARSE * np.prod(cross.shape)
+        return Gram(rest, cross if mostly_zero else cross.toarray(), blocks)
 
     def to_user(self, coef: np.ndarray) -> Coefficients:
         """The coefficients of the user's columns."""
@@ -157,18 +170,13 @@ class Factorised:
         self, columns: Columns, factors: Sequence[np.ndarray], gram: Gram, damping: np.ndarray
     ) -> None:
         size, self.last = len(columns.live), np.ones((1, 1))
-        self.change, unit = scipy.sparse.lil_array((size, size)), 1.0 - columns.live
-        self.change.setdiag(columns.live)
+        change, unit = np.diag(1.0 * columns.live), 1.0 - columns.live
         for index, factor in zip(columns.indices, factors, strict=True):
             if index[0, 0] >= size:
                 self.last = factor
             else:
-                self.change[
-                    index[:, :, None].repeat(len(factor), 2).ravel(),
-                    index[:, None].repeat(len(factor), 1).ravel(),
-                ] = np.tile(factor.ravel(), len(index))
-                unit[index] = 1
-        self.change = self.change.tocsr()
+                change[index[:, :, None], index[:, None]], unit[index] = factor, 1
+        self.change = scipy.sparse.csr_array(change)
         rest, cross, blocks = self.rotated(gram._replace(rest=gram.rest + columns.fixed))
         self.roots = _inverse_roots(blocks + np.eye(len(self.last))[None])
         self.reduced = _by_level(self.roots, cross)
@@ -204,10 +212,11 @@ class Factorised:
         """The inverse's entries where the Hessian has any."""
         lower = linalg.routine("potri", self.lower.dtype)(self.lower, lower=True)[0]
         rest = lower + np.tril(lower, -1).T
-        coupling, shape = _by_level(self.roots.mT, self.reduced), (*self.roots.shape[:2], len(rest))
-        cross = coupling @ -rest
-        explained = np.einsum("lar,lbr->lab", cross.reshape(shape), coupling.reshape(shape))
-        return Gram(rest, cross, self.roots.mT @ self.roots - explained)
+        coupling, blocks = _by_level(self.roots.mT, self.reduced), self.roots.mT @ self.roots
+        cross, width = coupling @ -rest, len(self.last)
+        for a, b in np.ndindex(width, width):
+            blocks[:, a, b] -= (coupling[a::width] * cross[b::width]).sum(axis=1)
+        return Gram(rest, cross, blocks)
 
 
 def _inverse_roots(blocks: np.ndarray) -> np.ndarray:
@@ -219,7 +228,15 @@ def _inverse_roots(blocks: np.ndarray) -> np.ndarray:
         return blocks * np.nan
 
 
-def _by_level(blocks: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    width = blocks.shape[1]
-    by_level = columns.reshape(len(columns) // width, width, columns.shape[1])
+def _by_level(blocks: np.ndarray, columns: Matrix) -> Matrix:
+    """The product with a block-diagonal matrix, of which one block may stand for all."""
+    count, width = columns.shape[0] // blocks.shape[1], blocks.shape[1]
+    if scipy.sparse.issparse(columns):
+        parts = (
+            np.broadcast_to(blocks, (count, width, width)),
+            np.arange(count),
+            np.arange(count + 1),
+        )
+        return scipy.sparse.bsr_array(parts).tocsr() @ columns
+    by_level = columns.reshape(count, width, columns.shape[1])
     return (blocks * by_level if width == 1 else blocks @ by_level).reshape(columns.shape)
