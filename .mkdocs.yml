@@ -53,6 +53,7 @@ nav:
       - families.md
       - inference.md
       - posteriors.md
+      - mixed.md
       - classifiers.md
       - few-labels.md
       - functions.md

@@ -202,6 +202,10 @@ class Bound(abc.ABC):
 
         return vmap(of_model, (models.indices, params), 32)
 
+    def baselines(self, work: "Work", params: Any) -> Any:
+        """What concrete fits must keep of their rows in order to give survival curves, if anything."""
+        return None
+
     def for_scoring(self) -> "Bound":
         """The model without what only training takes, such as the classes' weights."""
         return self
@@ -242,7 +246,7 @@ class Bound(abc.ABC):
         return None
 
     @property
-    def deviance(self) -> str | None:
+    def deviance(self) -> Any:
         """The `family=` of `metrics.deviance` that matches the loss, if one does."""
         return None
 
@@ -404,7 +408,8 @@ class Solution:
 
     `objective` may be None, if the solver had no need of it. It is then computed on demand.
     `selection` is the `CrossValidation` by which a tuned model chose, `checkpoint` what the solver
-    needs in order to go on, and `curves` what was watched after each epoch.
+    needs in order to go on, and `curves` what was watched after each epoch. A Cox fit that is kept
+    has a `baseline` hazard.
     """
 
     params: Any
@@ -417,6 +422,7 @@ class Solution:
     selection: Any = None
     checkpoint: Any = None
     curves: Any = None
+    baseline: Any = None
 
 
 class Solver(abc.ABC):

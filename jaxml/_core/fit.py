@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxml._core.baseline import Baseline
 from jaxml._core.contracts import Predictor, Solution
 from jaxml._core.display import Columns, Table, Tabular, cell
 from jaxml._core.status import Status, usable
@@ -124,14 +125,24 @@ class Fit(Tabular):
         return self.predictor.hyper(self.solution.params)
 
     @property
+    def baseline(self) -> Baseline:
+        """A Cox fit's cumulative baseline hazard: its `strata`, `times` and `hazards`."""
+        if self.solution.baseline is None:
+            raise ValueError(
+                "The fit has no baseline hazard. Only a Cox fit has one, and not if it was traced, "
+                "or came from a file of version 1. Fit it again."
+            )
+        return like(self.solution.status, host(self.solution.baseline).steps())
+
+    @property
     def variances(self) -> dict[str, Any]:
-        """The covariance matrix of each grouping's random effects, and any `"residual"` variance."""
+        """Each grouping's covariance matrix of random effects, and any `"residual"` variance."""
         effects = self.predictor.effects
         return {} if effects is None else like(self.solution.status, host(effects).variances())
 
     @property
     def edf(self) -> dict[str, Any]:
-        """The effective degrees of freedom of each smooth, and of each grouping's random effects."""
+        """The effective degrees of freedom of each smooth, and of each grouping's effects."""
         effects = self.predictor.effects
         return {} if effects is None else like(self.solution.status, host(effects).edf())
 

@@ -19,6 +19,7 @@ class Categorical(ZeroAtBest):
     """
 
     name, kind, loss_name = "categorical", "logits", LOG_LOSS
+    deviance = "categorical"
     portable = comparable = shift_invariant = True
     noise = "fixed"
     shape: tuple[int, ...] = static(default=())

@@ -264,6 +264,7 @@ class Ordinal(Profiled):
     """Proportional odds. `y` holds the levels' positions."""
 
     name, kind, loss_name = "ordinal", "logits", LOG_LOSS
+    deviance = "categorical"
     levels: int = static(default=0)
 
     @property

@@ -155,6 +155,9 @@ def with_objective(work: Work, solution: Solution) -> Solution:
     """The solution as a `Fit` holds it, with the objectives filled in if the solver did not."""
     if solution.objective is None:
         solution = dataclasses.replace(solution, objective=_objectives(work, solution.params))
+    if solution.baseline is None and not is_traced(work, solution):
+        baseline = work.models[0].baselines(work, solution.params)
+        solution = dataclasses.replace(solution, baseline=baseline)
     return failures_marked(solution)
 
 

@@ -1,33 +1,45 @@
 """A normal approximation of a posterior, or of an estimate's sampling distribution."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from jaxml._core.display import Columns, Table, Tabular, cell, entry_names, picked
+from jaxml._core.display import Columns, Table, Tabular, cell, frame, picked
 from jaxml._core.fit import Fit, positive_class
-from jaxml._input.checks import count
-from jaxml._math.arrays import Array, Flag, namespace, portable
+from jaxml._data.inputs import Inputs
+from jaxml._input.checks import count, one_of
+from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._math.quantiles import t_critical, t_tail
-from jaxml._programs import jit
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
-from jaxml._runtime.precision import exact_matmul, precision_for, to_device
+from jaxml._runtime.precision import precision_for, to_device
 from jaxml._runtime.trees import frozen, host, static, take
-from jaxml.families import Family
-from jaxml.inference._contrasts import Contrasts
+from jaxml.inference._bindings import Bindings, require_concrete
+from jaxml.inference._contrasts import Contrasts, names_of
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._derived import Derived, derived
+from jaxml.inference._diagnostics import KINDS, Influence, influence, residuals
+from jaxml.inference._displacement import drawn_from, interval_ends, positive_numbers
+from jaxml.inference._effects import contrast, marginal_effects
 from jaxml.inference._inverse import square_root
 from jaxml.inference._prediction import Prediction, RowArguments, predict
+from jaxml.inference._rows import own_rows
 from jaxml.inference._span import Span
-from jaxml.inference._tests import Test, contrasts_of, of_smooths, smooths_among, wald
+from jaxml.inference._survival import proportional_hazards
+from jaxml.inference._tests import (
+    Test,
+    Tests,
+    contrasts_of,
+    fixed_terms,
+    of_smooths,
+    smooths_among,
+    wald,
+)
 from jaxml.models._custom.space import Space
 from jaxml.models._linear.predictor import LinearPredictor
 
@@ -208,6 +220,94 @@ class Laplace(Tabular):
         """
         return derived(self.fit, host(self.estimates).whole(), function)
 
+    def anova(self) -> Tests:
+        """Wald's test of each column, or each term of a formula, beside all the others.
+
+        Beside an interaction, a main effect is tested at the other column's 0 or first level.
+        """
+        return like(
+            self.df,
+            Tests.of("Wald tests", {name: self.wald(name) for name in fixed_terms(self.fit)}),
+        )
+
+    def marginal_effects(
+        self, x: Any, columns: Any = None, *, weight: Any = None, offset: Any = None
+    ) -> Derived:
+        """The mean change in the prediction for a unit of each column, through any steps.
+
+        A column of numbers has the mean of its rows' derivatives. Each level of another has its
+        mean difference from the first. The result's arrays are dicts by those names.
+
+        Args:
+            x: The rows over which to average.
+            columns: Their names. By default, all that have fixed effects.
+            weight: The rows' weights in that average.
+            offset: Their offsets, if the fit had some.
+        """
+        require_concrete("marginal_effects", self, x, weight, offset)
+        estimates = host(self.estimates).whole()
+        return like(self.df, marginal_effects(self.fit, estimates, x, columns, weight, offset))
+
+    def contrast(
+        self, a: Any, b: Any, *, ratio: bool = False, average: bool = False, offset: Any = None
+    ) -> Derived:
+        """The prediction for each row of `a`, less that for the same row of `b`.
+
+        Args:
+            a: Some rows.
+            b: As many rows. Either may have just one.
+            ratio: Divides them instead, as for a risk or hazard ratio.
+            average: Compares their mean predictions, as for an average treatment effect.
+            offset: That of both, if the fit had some.
+        """
+        require_concrete("contrast", self, a, b, offset)
+        estimates = host(self.estimates).whole()
+        return like(self.df, contrast(self.fit, estimates, (a, b), offset, ratio, average))
+
+    def residuals(
+        self, x: Any, y: Any, kind: str = "deviance", *, weight: Any = None, offset: Any = None
+    ) -> Array:
+        """Each row's residual, at a dispersion of 1. The arguments are the fit's.
+
+        Args:
+            x: The features.
+            y: The targets.
+            kind: `"deviance"`, `"pearson"`, or `"response"` for `y` less its prediction, which for
+                Cox's model is the martingale residual.
+            weight: The weights. Precisions scale a residual, and repeats do not.
+            offset: The offsets.
+        """
+        one_of("kind", kind, KINDS)
+        with self._own_rows(x, y, weight, offset) as (bindings, inputs):
+            return inputs.deliver(residuals(bindings, kind))
+
+    def influence(self, x: Any, y: Any, *, weight: Any = None, offset: Any = None) -> Influence:
+        """Each row's leverage, standardised residual and Cook's distance. The arguments are the fit's."""
+        with self._own_rows(x, y, weight, offset) as (bindings, inputs):
+            scale, rank = inputs.precision.cast(host((self.scale, self.fit.rank)))
+            return inputs.deliver(influence(bindings, np.asarray(scale), rank))
+
+    def proportional_hazards(
+        self, x: Any, y: Any, *, weight: Any = None, offset: Any = None
+    ) -> Tests:
+        """Tests that no term's effect changes with time, as R's `cox.zph`. The arguments are the fit's."""
+        with self._own_rows(x, y, weight, offset) as (bindings, inputs):
+            return inputs.deliver(proportional_hazards(self.fit, bindings, fixed_terms(self.fit)))
+
+    def _own_rows(self, *rows: Any) -> AbstractContextManager[tuple[Bindings, Inputs]]:
+        return own_rows(self.fit, *rows, kind=self.weight_kind or "frequency")  # type: ignore[misc]
+
+    def to_frame(self, backend: str = "pandas", *, exponentiate: bool = False) -> Any:
+        """The table of coefficients as a tidy DataFrame.
+
+        Args:
+            backend: `"pandas"`, `"polars"` or `"pyarrow"`.
+            exponentiate: Gives odds, rate or hazard ratios, with their own errors and intervals.
+                The tests stay as they are, and so does a concentration.
+        """
+        self._require_plain()
+        return frame(self._tidy(exponentiate), backend)
+
     def predict(
         self,
         x: Any,
@@ -245,7 +345,9 @@ class Laplace(Tabular):
             arrays = to_device(
                 precision.cast((fitted(params), host(self.estimates).whole(), self.space))
             )
-            drawn = host(_draw(checked_key(key), *arrays, self._positive, count("draws", draws)))
+            drawn = host(
+                drawn_from(checked_key(key), *arrays, self._positive, count("draws", draws))
+            )
             return self.fit.predictor.unpack(refilled(params, precision.deliver(drawn)))
 
     @property
@@ -284,7 +386,7 @@ class Laplace(Tabular):
             return lower, xp.where(positive, values * ratio, values + width)
         arrays = fitted(self.fit.solution.params)
         with precision_for(arrays) as precision:
-            return host(_shifted(*to_device(precision.cast((self.space, arrays, width)))))
+            return host(interval_ends(*to_device(precision.cast((self.space, arrays, width)))))
 
     def _shaped(self, vector: Array) -> Any:
         params = self.fit.solution.params
@@ -299,9 +401,16 @@ class Laplace(Tabular):
         known = contrasts.determined(first).repeat(estimates.copies)
         return values, *(blanked(known, a) for a in (errors, *self._ends(values, errors, level)))
 
-    def _tidy(self) -> Columns:
+    def _tidy(self, exponentiate: bool = False) -> Columns:
         values, errors, lower, upper = self._reported(0.95)
-        columns = values, errors, *self._tests(values, errors), lower, upper
+        tests = self._tests(values, errors)
+        if exponentiate:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values, lower, upper = (
+                    np.where(self._positive, a, np.exp(a)) for a in (values, lower, upper)
+                )
+                errors = np.where(self._positive, errors, errors * values)
+        columns = values, errors, *tests, lower, upper
         header = "estimate", "se", "t" if host(self.df) < np.inf else "z", "p", "2.5%", "97.5%"
         numbers = list(zip(header, map(np.asarray, columns), strict=True))
         if isinstance(predictor := self.fit.predictor, LinearPredictor):
@@ -376,72 +485,3 @@ class Laplace(Tabular):
     @property
     def _batch_shape(self) -> tuple[int, ...]:
         return np.shape(self.valid)
-
-
-@jit
-def _shifted(space: Space, values: list[jax.Array], width: jax.Array) -> tuple[Array, Array]:
-    parts = list(zip(space.each, values, ravel_pytree(values)[1](width), strict=True))
-    lower, upper = ([rule.shifted(a, sign * step) for rule, a, step in parts] for sign in (-1, 1))
-    return raveled(lower), raveled(upper)
-
-
-def names_of(fit: Fit) -> list[str]:
-    """A name for each of a fit's `fitted` numbers."""
-    predictor, arrays = fit.predictor, fitted(fit.solution.params)
-    if isinstance(predictor, LinearPredictor):
-        return predictor.names(np.shape(arrays[1]))
-    return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]
-
-
-def positive_numbers(family: Family | None, arrays: Sequence[Array]) -> Array:
-    """Which fitted numbers are a family's extra parameters, and above 0."""
-    positive = family is not None and family.extra.positive
-    return raveled([np.full(np.size(a), positive and j > 1) for j, a in enumerate(arrays)])
-
-
-def root_of(cov: Array) -> Array:
-    """A square root of a covariance, which may be singular and in any units."""
-    xp = namespace(cov)
-    unit = xp.where(cov.diagonal() > 0, cov.diagonal(), 1) ** 0.5
-    variances, axes = xp.linalg.eigh(cov / unit[:, None] / unit[None])
-    # The symmetric root, since rounding decides the signs of the axes.
-    return unit[:, None] * (axes * xp.sqrt(xp.maximum(variances, 0))[None]) @ axes.T
-
-
-@portable
-@exact_matmul
-def displaced(
-    moves: Array, values: list[Array], jacobian: Array, positive: Array, space: Space | None
-) -> list[Array]:
-    """The fitted arrays after each of some moves in the working coordinates."""
-    if space is not None:
-        free, split = ravel_pytree(space.unconstrain(values))  # type: ignore[arg-type]
-        return jax.vmap(lambda step: space.constrain(split(free + step)))(moves)  # type: ignore[return-value]
-    xp, moves, point = namespace(moves, values), moves @ jacobian.T, raveled(values)[None]
-    ratios = xp.exp(moves / xp.where(positive[None], point, np.inf))
-    points = xp.where(positive[None], point * ratios, point + moves)
-    ends = np.cumsum([a.size for a in values])[:-1]
-    return [
-        a.reshape(len(a), *b.shape) for a, b in zip(xp.split(points, ends, 1), values, strict=True)
-    ]
-
-
-@jit(static="draws")
-@exact_matmul
-def _draw(
-    key: jax.Array,
-    values: list[Array],
-    estimates: Estimates,
-    space: Space | None,
-    positive: Array,
-    draws: int,
-) -> list[Array]:
-    cov, df = estimates.working_cov, estimates.df
-    normal_key, scale_key = jax.random.split(key)
-    shape = jnp.where(df < jnp.inf, df / 2, 1)
-    precision = jax.random.gamma(scale_key, shape, (draws, 1), cov.dtype) / shape
-    noise = jax.random.normal(normal_key, (draws, len(cov)), cov.dtype) @ root_of(cov).T
-    noise *= jnp.where(df < jnp.inf, precision**-0.5, 1)
-    points = displaced(noise, values, estimates.jacobian, positive, space)
-    known = unraveled(estimates.determined, values)
-    return [blanked(flags[None], array) for flags, array in zip(known, points, strict=True)]

@@ -124,6 +124,11 @@ def require_density(bindings: Bindings) -> None:
         )
     if isinstance(family, ClassWeighted):
         raise ValueError("With class_weight the loss is not a likelihood. Leave it out.")
+    if bindings.likelihood.weight_kind == "precision" and noise in ("fixed", "unknown"):
+        raise ValueError(
+            "This model has no noise scale for precision weights to divide, so they give no "
+            "density. For a rate, pass its count, with the log of the exposure as the offset."
+        )
     if noise in ("none", "quasi"):
         raise ValueError(
             "The model's loss is not a whole negative log-likelihood, so it gives no density. "

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxml._core.display import entry_names
 from jaxml._core.fit import Fit
 from jaxml._data.factors import levels
 from jaxml._input.checks import is_traced
@@ -102,3 +103,11 @@ class Contrasts(NamedTuple):
         xp, firsts = namespace(array), array[self.firsts]
         total, each = firsts.sum(axis=0), firsts.reshape(self.firsts.size, *array.shape[1:])
         return xp.concatenate([xp.zeros_like(total[:1]), total, -total, -each])
+
+
+def names_of(fit: Fit) -> list[str]:
+    """A name for each of a fit's `fitted` numbers."""
+    predictor, arrays = fit.predictor, fitted(fit.solution.params)
+    if isinstance(predictor, LinearPredictor):
+        return predictor.names(np.shape(arrays[1]))
+    return entry_names(predictor.forward.skeleton.trainable(arrays), "params")  # type: ignore[attr-defined]

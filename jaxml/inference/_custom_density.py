@@ -78,7 +78,7 @@ class CustomDensity(Density[Parts]):
         return self.likelihood.factor * self.model.penalty(self.params(theta), self.data)
 
     def log_prior(self, theta: Theta, scale: Array) -> Array:
-        return -self.model.penalty(self.params(theta), self.data)
+        return -self.model.functions.penalty(self.params(theta))
 
     def constrained(self, theta: Theta) -> Theta:
         pairs = zip(self.model.space.each, theta, strict=True)

@@ -17,7 +17,7 @@ from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul, precision_for, to_device
-from jaxml._runtime.trees import frozen, host
+from jaxml._runtime.trees import frozen, host, static
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
 from jaxml.inference._inverse import square_root
@@ -25,36 +25,52 @@ from jaxml.inference._inverse import square_root
 
 @frozen
 class Derived(Tabular):
-    """The result of `Laplace.delta`.
+    """The result of `Laplace.delta`, `marginal_effects` or `contrast`.
 
     Attributes:
         estimate: What the function gives at the fit.
         se: Its standard error, shaped like it. NaN where the data do not determine it.
         df: The degrees of freedom of intervals and tests.
+        order: If the estimate is a dict, its keys in the order of the table.
+        is_ratio: Whether intervals and tests are those of its logarithm.
     """
 
     estimate: Any
     se: Any
     df: Array
+    title: str = static(default="Delta method")
+    order: tuple[str, ...] = static(default=())
+    is_ratio: bool = static(default=False)
 
     def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The lower and the upper ends, each shaped like `estimate`, and symmetric about it."""
+        """The lower and the upper ends, each shaped like `estimate`."""
         critical, pair = t_critical(level, host(self.df)), host((self.estimate, self.se))
+        if self.is_ratio:
+            factor = np.exp(critical * pair[1] / pair[0])
+            return like(self.df, (pair[0] / factor, pair[0] * factor))
         lower = jax.tree.map(lambda value, se: value - critical * se, *pair)
         return like(self.df, (lower, jax.tree.map(lambda value, se: value + critical * se, *pair)))
 
     @property
     @np.errstate(all="ignore")
     def p_values(self) -> Any:
-        """Two-sided tests that each entry is 0, shaped like `estimate`."""
+        """Two-sided tests that each entry is 0, or that a ratio is 1, shaped like `estimate`."""
         estimate, se, df = host((self.estimate, self.se, self.df))
+        if self.is_ratio:
+            estimate, se = np.log(estimate), se / estimate
         return like(self.df, jax.tree.map(lambda a, b: 2 * t_tail(a / b, df), estimate, se))
 
     def _table(self) -> Table:
         parts = self.estimate, self.se, self.p_values, *self.interval()
-        numbers = (raveled(jax.tree.leaves(host(part))) for part in parts)
+        leaves = (
+            [part[name] for name in self.order] or jax.tree.leaves(part) for part in host(parts)
+        )
+        numbers, names = (
+            map(raveled, leaves),
+            list(self.order) or entry_names(self.estimate, "value"),
+        )
         columns = zip(("estimate", "se", "p", "2.5%", "97.5%"), numbers, strict=True)
-        return Table("Delta method", [("term", entry_names(self.estimate, "value")), *columns])
+        return Table(self.title, [("term", names), *columns])
 
     @property
     def _batch_shape(self) -> tuple[int, ...]:

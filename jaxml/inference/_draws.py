@@ -21,8 +21,8 @@ from jaxml._runtime.copies import like
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import frozen, host, static, take
 from jaxml._runtime.vmapped import leading
-from jaxml.inference._approximation import names_of
 from jaxml.inference._chains import Chains, numbers_of, optional
+from jaxml.inference._contrasts import names_of
 from jaxml.inference._density import fitted, refilled, unraveled
 from jaxml.inference._predictive import Drawn, linear_predictors
 from jaxml.models._linear.predictor import LinearPredictor
@@ -78,7 +78,7 @@ class Draws(Tabular, Batched):
 
     @property
     def others(self) -> dict[str, Array]:
-        """By name, the draws of any noise scale, and of the strengths of random effects and smooths."""
+        """By name, the draws of any noise scale, and of the strengths of a formula's effects."""
         values = np.moveaxis(np.asarray(self.chains.others), 2, 0)
         return like(self.scale, dict(zip(self.chains.names, values, strict=True)))
 
@@ -228,7 +228,19 @@ class _ByDraw(Predictor):
         (rows := inner.features.read(inputs)).warn()
         offset = shaped_offset(inputs, shape, inner.classes, inner.targets)
         offset, unseen = inner.for_unknown(host(params), rows, offset)
-        z = linear_predictors(drawn, host(rows.design), host(offset), unseen).swapaxes(1, 2)
+        x, offset = host((rows.design, offset))
+        z = linear_predictors(drawn, x, offset, unseen)
+        if (
+            rows.notes
+        ):  # All new levels have had one effect. Each takes those draws in its own order.
+            coef, groups = np.array(drawn.arrays[0]), inner.features.new_groups(inputs)
+            coef[:, inner.effects.hidden(bases=False) if inner.effects else []] = 0
+            known = linear_predictors(
+                drawn._replace(arrays=[coef, *drawn.arrays[1:]]), x, offset, None
+            )
+            orders = np.random.default_rng(0).random((len(z), 1, groups.max() + 1)).argsort(axis=0)
+            z = known + np.take_along_axis(z - known, orders[..., groups], axis=0)
+        z = z.swapaxes(1, 2)
         if len(params) > 2:
             draws = (refilled(params, take(drawn.arrays, draw)) for draw in range(len(z)))
             return np.stack(

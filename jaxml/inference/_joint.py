@@ -20,7 +20,7 @@ from jaxml.constraints import Ordered, Real, positive
 from jaxml.inference._bindings import Bindings
 from jaxml.inference._curvature import MOST_PARAMETERS, Estimates
 from jaxml.inference._density import fitted, raveled, refilled, unraveled
-from jaxml.inference._laplace import expanded
+from jaxml.inference._expansion import expanded
 from jaxml.inference._predictive import Drawn, losses_by_draw
 from jaxml.inference._strengths import first_strengths, strength_names, stretched
 from jaxml.models._custom.space import Space
@@ -53,7 +53,7 @@ class Point(NamedTuple):
 
 @frozen
 class Joint:
-    """The vector holds the free forms of the fitted arrays, of any noise scale and of any strengths.
+    """The vector holds the free forms of the fitted arrays, any noise scale and any strengths.
 
     Attributes:
         bindings: With the parameters that supply all that is not fitted.

@@ -16,27 +16,24 @@ from jaxml._data.inputs import Inputs
 from jaxml._input.checks import is_traced, one_of
 from jaxml._input.indexes import require_one_order
 from jaxml._math import threads
-from jaxml._math.arrays import Array, Flag, Mode, namespace, running
-from jaxml._programs import transforming
-from jaxml._runtime import placement
+from jaxml._math.arrays import Array, Flag, namespace, running
 from jaxml._runtime.copies import copied
 from jaxml._runtime.failures import blanked
-from jaxml._runtime.precision import in_float64, to_device
+from jaxml._runtime.precision import in_float64
 from jaxml._runtime.trees import host
 from jaxml.constraints import OutsideError
-from jaxml.families._family import Family
 from jaxml.families._kinked import AtKink
 from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import Bindings, bound_to, given_scale, require_likelihood
 from jaxml.inference._curvature import MOST_PARAMETERS, Expansion, Soundness, expand
 from jaxml.inference._density import fitted
+from jaxml.inference._expansion import mode_for, placed_for
 from jaxml.inference._sample import encoded
 from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
 from jaxml.inference._weights import observations, read_kind
 from jaxml.models._custom.distribution import Distribution
 from jaxml.models._custom.staged import BoundCustom
-from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.model import GLM
 
 # With more parameters, factorising the Hessian repays BLAS's own threads.
@@ -160,8 +157,8 @@ def laplace(
         codes = [] if clusters is None else cluster_codes(clusters, bindings, inputs)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
-        mode = _mode(bindings, sandwich)
-        arrays = _placed(mode, bindings, inputs.floats(fit.objective), known, rank)
+        mode = mode_for(bindings, sandwich)
+        arrays = placed_for(mode, bindings, inputs.floats(fit.objective), known, rank)
         # Only its author can vouch that a custom model's loss is a likelihood.
         presumed = getattr(bindings.model, "meaning", None) == "unknown" and scale is None
         presumed &= not (sandwich or isinstance(model, Distribution) or is_traced(arrays))
@@ -201,14 +198,6 @@ def laplace(
     return Laplace(fit, estimates, valid, space, span, events, sandwich, noise, weight_kind)
 
 
-def expanded(bindings: Bindings, scale: Array, rank: Array | None, pearson: bool) -> Expansion:
-    """The expansion about the `start` of concrete bindings, on the host."""
-    mode, unknown = _mode(bindings, None), np.full((), np.nan, scale.dtype)
-    arrays = _placed(mode, bindings, unknown, scale, rank)
-    with running(mode):
-        return host(expand(*arrays, expected=False, pearson=pearson, sandwich=None))
-
-
 def _model_of(fit: Fit) -> Model:
     """The model that a fit remembers, unless the fit alone shows that there is no approximation."""
     model = getattr(fit.predictor, "model", None)
@@ -228,24 +217,6 @@ def _model_of(fit: Fit) -> Model:
     if not is_traced(fit.status) and fit.status > worst:
         raise ValueError(f"The fit has no standard errors, since its status is: {fit.status}.")
     return model
-
-
-def _mode(bindings: Bindings, sandwich: str | None) -> Mode:
-    """Where to expand. A coupled family that gives no `scores` needs JAX for a sandwich."""
-    model = bindings.model
-    if transforming() or not (isinstance(model, BoundLinear) and model.linear.penalty.portable):
-        return Mode.JAX
-    family = model.family if model.init is None else model.family.given(model.init)
-    lacking = sandwich and family.couples_rows and type(family).scores is Family.scores
-    # A Hessian costs about as much as a fit for each term.
-    suits = bindings.portable and placement.suits_host(bindings.data, bindings.data.x.shape[1])
-    return Mode.NUMPY if suits and not lacking else Mode.BESIDE_DEVICE
-
-
-def _placed(mode: Mode, bindings: Bindings, *small: Array | None) -> tuple[Any, ...]:
-    if mode is not Mode.BESIDE_DEVICE:
-        return (host if mode is Mode.NUMPY else to_device)((bindings, *small))
-    return host(bindings.on(None)).on(placement.resident(bindings.data)), *host(small)
 
 
 def _size(fit: Fit, model: Model, sandwich: str | None) -> int:

@@ -17,6 +17,7 @@ from jaxml.families._overdispersed import Overdispersed
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._span import nesting
 from jaxml.inference._tests import Test
+from jaxml.models._linear.predictor import LinearPredictor
 
 
 def likelihood_ratio(smaller: Laplace, larger: Laplace) -> Test:
@@ -79,6 +80,9 @@ def _test(smaller: Laplace, larger: Laplace) -> Test:
         "must have no penalty or prior": (few.penalty == 0) & (many.penalty == 0),
         "are in the wrong order, or have as many parameters": df > 0,
     }
+    linear = (isinstance(each.fit.predictor, LinearPredictor) for each in (smaller, larger))
+    if all(linear) and (smaller.span is None or larger.span is None):
+        conditions["were loaded, and so cannot show that their columns are nested"] = False
     if smaller.span is not None and larger.span is not None:
         conditions |= nesting(host(smaller.span), host(larger.span), eps)
     conditions["are not nested, since the smaller fits better"] = gain >= -rounding

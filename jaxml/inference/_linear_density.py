@@ -235,7 +235,9 @@ class LinearDensity(Density[LinearParams]):
         precision = xp.broadcast_to(self.likelihood.factor / scale**2, coef.shape)
         logs = penalty.log_prior((coef * scaled.unit[0].T)[..., None], precision[..., None])[..., 0]
         if model.standardize:
-            logs = logs + (penalty.confines() * xp.log(self.scaling.unit(True))[None]).T
+            logs = (
+                logs + (xp.atleast_2d(penalty.confines()) * xp.log(self.scaling.unit(True))[None]).T
+            )
         total = xp.where(put(live, scaled.blocks.terms - 1, False), logs, 0).sum()
         plain = tuple(block for block in scaled.blocks.blocks if isinstance(block, QuadraticBlock))
         if plain:

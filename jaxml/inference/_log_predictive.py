@@ -1,45 +1,36 @@
 """The density of new rows under a fit or a posterior."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxml import families
 from jaxml._core.contracts import Model
 from jaxml._core.fit import Fit, check_fit
-from jaxml._data.inputs import Inputs
 from jaxml._math.arrays import Array
-from jaxml._runtime.precision import in_float64
 from jaxml._runtime.trees import host
-from jaxml.fitting import _training
 from jaxml.inference._approximation import Laplace
 from jaxml.inference._bindings import bound_to, given_scale, require_concrete, require_density
 from jaxml.inference._draws import Draws
 from jaxml.inference._observation import new_precision
 from jaxml.inference._predictive import Drawn, Normal, log_densities
-from jaxml.inference._sample import encoded
-from jaxml.models._custom.constructor import Custom
+from jaxml.inference._rows import rows_for
 from jaxml.models._linear.predictor import LinearPredictor
 
 
-@contextlib.contextmanager
-def rows_for(fit: Fit, x: Any, y: Any, weight: Any, offset: Any) -> Iterator[tuple[Model, Inputs]]:
-    """The model that a settled fit keeps, and some rows with their targets as it reads them."""
-    check_fit(fit, offset)
-    if (model := getattr(fit.predictor, "model", None)) is None:
-        raise ValueError("The fit must be of a generalised linear model, or of a custom one.")
-    params, classes = fit.solution.params, fit.classes
-    float32 = functools.partial(fit.predictor.has_float32_params, params)
-    rows = encoded(model, fit.columns_of(x)), y, weight, offset
-    with _training.reading(*rows, None, float32, in_float64(params)) as inputs:
-        if isinstance(model, Custom) and classes and classes != tuple(range(len(classes))):
-            model = dataclasses.replace(model, classes=classes)
-            inputs = inputs.with_classes(classes)
-        yield model, inputs
+def _with_trials(model: Any, trials: Any) -> Model:
+    """The model for new rows, which do not share the trials of the fit's."""
+    fitted: Any = getattr(getattr(model, "family", None), "trials", None)
+    if trials is None and np.ndim(fitted):
+        raise ValueError("trials is missing. The fit's own belong to the rows that it was given.")
+    if trials is not None and fitted is None:
+        raise ValueError("trials was given, but the fit's family had none.")
+    if trials is None:
+        return model
+    family = (families.probit if model.family.name == "probit" else families.binomial)(trials)
+    return dataclasses.replace(model, family=family)
 
 
 def log_predictive(
@@ -49,6 +40,7 @@ def log_predictive(
     *,
     offset: Any = None,
     weight: Any = None,
+    trials: Any = None,
     scale: ArrayLike | None = None,
 ) -> Array:
     """The log-density of each row's `y`, constants included. The rows may be new ones.
@@ -60,6 +52,7 @@ def log_predictive(
         y: Targets or class labels.
         offset: Needed if the fit had one.
         weight: The rows' precisions. After a fit with precision weights it is needed.
+        trials: Needed if a binomial family was given trials for each of its own rows.
         scale: For a fit of least squares or the gamma family, the noise scale. A posterior has
             its own.
 
@@ -81,7 +74,7 @@ def log_predictive(
         precise = posterior is not None and posterior.weight_kind == "precision"
         precisions, inputs = new_precision(weight, precise, inputs), inputs.using(new_rows=True)
         kind = "frequency" if weight is None else "precision"
-        bindings = host(bound_to(model, inputs, fit.params, kind)[0])
+        bindings = host(bound_to(_with_trials(model, trials), inputs, fit.params, kind)[0])
         require_density(bindings)
         params, unseen = inputs.precision.cast(host(fit.solution.params)), None
         data = bindings.data.weighted(host(precisions))

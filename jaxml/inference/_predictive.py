@@ -15,11 +15,11 @@ from jaxml._objective.model import linear_predictor
 from jaxml._runtime.precision import exact_matmul, to_device
 from jaxml._runtime.trees import host, take
 from jaxml.families._family import rows_last
-from jaxml.inference._approximation import displaced, positive_numbers, root_of
 from jaxml.inference._bindings import Bindings
 from jaxml.inference._curvature import Estimates
 from jaxml.inference._delta import LinearRows
 from jaxml.inference._density import fitted, refilled
+from jaxml.inference._displacement import displaced, positive_numbers, root_of
 from jaxml.models._linear.bound import BoundLinear
 
 _FLOATS_AT_ONCE = 2**21

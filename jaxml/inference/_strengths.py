@@ -59,7 +59,7 @@ def first_strengths(effects: Effects) -> np.ndarray:
 def stretched(
     effects: Effects, free: Array, coef: jax.Array, scale: Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The coefficients at some strengths, those strengths as users read them, and their log-prior."""
+    """The coefficients at some strengths, the strengths as users read them, and their prior."""
     reported, prior, numbers = [], jnp.zeros((), coef.dtype), iter(free)
     for effect in effects.each:
         index, pairs, width = effect.span.index, _pairs(effect), len(effect.span.columns)

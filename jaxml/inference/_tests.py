@@ -1,24 +1,27 @@
 """Tests of several parameters at once: Wald's, and the likelihood ratio."""
 
+import collections
 import re
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
 from jaxml._core.display import Table, Tabular
 from jaxml._core.fit import Fit
-from jaxml._input.checks import is_traced
+from jaxml._input.checks import is_traced, one_of
 from jaxml._input.spelling import as_named
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, cond, namespace, special_functions, stop_gradient
+from jaxml._runtime.copies import like
 from jaxml._runtime.failures import blanked
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import frozen, host, static
+from jaxml._runtime.trees import frozen, host, stack, static, take
 from jaxml.fitting._advice import listed
 from jaxml.inference._contrasts import Contrasts
 from jaxml.inference._curvature import Estimates
 from jaxml.models._linear.predictor import LinearPredictor
-from jaxml.penalties._effects import Effect
+from jaxml.penalties._effects import Effect, covered
 
 
 @frozen
@@ -76,6 +79,59 @@ class Test(Tabular):
         return np.shape(self.statistic)
 
 
+@frozen
+class Tests(Tabular):
+    """Several tests. Each array has an entry for each of the `terms`, and a name gives one `Test`."""
+
+    __test__ = False  # It is not one of pytest's.
+    statistic: Array
+    df: Array
+    denominator_df: Array
+    p_value: Array
+    terms: tuple[str, ...] = static()
+    name: str = static()
+
+    @staticmethod
+    def of(name: str, tests: dict[str, Test]) -> "Tests":
+        numbers = stack([jax.tree.leaves(test) for test in host(list(tests.values()))])
+        return Tests(*numbers, tuple(tests), name)  # type: ignore[call-arg, arg-type]
+
+    def __getitem__(self, term: str) -> Test:
+        one_of("term", term, self.terms)
+        numbers = take(host(jax.tree.leaves(self)), (..., self.terms.index(term)))
+        return Test(*like(self.df, numbers), f"{self.name}, {term}")  # type: ignore[call-arg, arg-type]
+
+    def _table(self) -> Table:
+        finite = np.isfinite(self.denominator_df).any()
+        names = "statistic", "df", *["denominator_df"] * bool(finite), "p_value"
+        columns = [
+            ("term", self.terms),
+            *((name, np.asarray(getattr(self, name))) for name in names),
+        ]
+        return Table(f"{self.name}: {'F' if finite else 'chi-squared'}", columns)
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return np.shape(self.statistic)[:-1]
+
+
+def fixed_terms(fit: Fit) -> dict[str, np.ndarray]:
+    """The estimated terms of each column or formula term of a linear model, but for random effects."""
+    if not isinstance(predictor := fit.predictor, LinearPredictor):
+        raise ValueError("The fit must be of a generalised linear model. Use Laplace.wald.")
+    encoding, terms = predictor.features.encoding, collections.defaultdict(list)
+    random = [
+        e.span for e in (predictor.effects.each if predictor.effects else ()) if not e.span.smooth
+    ]
+    shown = encoding.estimated() & ~covered(random, len(sources := predictor.features.sources()))
+    for place in np.flatnonzero(shown):
+        source = sources[place]
+        terms[str(source) if encoding.names else f"x{source}"].append(place)
+    if not terms:
+        raise ValueError("The fit has no fixed term but the intercept.")
+    return {name: np.array(places) for name, places in terms.items()}
+
+
 def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Contrasts:
     """The rows of a table that are 0 if some terms have no effect.
 
@@ -92,7 +148,7 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
             aliases[j] = {names[j], label}
         for j, source in enumerate(np.repeat(np.array(sources, object), outputs)):
             # A column that is called "intercept" goes by the name of its term.
-            aliases[j] |= {source} - {"intercept"}
+            aliases[j] |= {source, source if encoding.names else f"x{source}"} - {"intercept"}
         by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
         by_output, intercept = np.ones(outputs, bool), fit.params.intercept
         if predictor.model.family.shift_invariant:

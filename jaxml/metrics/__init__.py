@@ -14,6 +14,7 @@ they are taken to be 0 and 1 by a binary metric, and other metrics that count cl
 `classes=`. A bad concrete value raises; a bad traced value makes the metric NaN.
 """
 
+from jaxml.metrics._calibration import calibration_error, calibration_slope
 from jaxml.metrics._classification import (
     accuracy,
     balanced_accuracy,
@@ -36,7 +37,7 @@ from jaxml.metrics._ranking import (
     roc_auc,
     roc_curve,
 )
-from jaxml.metrics._regression import deviance, mae, mse, r2, rmse
+from jaxml.metrics._regression import deviance, mae, mse, pinball, r2, rmse
 from jaxml.metrics._survival import concordance
 
 __all__ = [
@@ -47,6 +48,8 @@ __all__ = [
     "average_precision",
     "balanced_accuracy",
     "brier",
+    "calibration_error",
+    "calibration_slope",
     "concordance",
     "confusion_matrix",
     "deviance",
@@ -58,6 +61,7 @@ __all__ = [
     "matthews",
     "mse",
     "normalized_mutual_information",
+    "pinball",
     "precision",
     "precision_recall_curve",
     "r2",

@@ -1,5 +1,7 @@
 """The kernels of the regression metrics. Each column is scored, and the scores are averaged."""
 
+from typing import Any
+
 from jaxml._math.arrays import Array, namespace, portable, stop_gradient
 from jaxml._math.logits import safe_log
 from jaxml._math.special import divergence, log_ratio
@@ -92,3 +94,19 @@ def bernoulli(mean: Array, y: Array, weight: Array) -> Array:
     mean, y = masked(mean, weight, 0.5), masked(y, weight, 0.5)
     halves = _poisson_half(y, mean, y - mean) + _poisson_half(1 - y, 1 - mean, mean - y)
     return 2 * _mean(halves, weight)
+
+
+@portable
+def pinball(prediction: Array, target: Array, weight: Array, quantile: float) -> Array:
+    """The mean pinball loss."""
+    error = _error(prediction, target, weight)
+    return _mean(error * ((error > 0).astype(error.dtype) - quantile), weight)
+
+
+@portable
+def of_family(prediction: Array, target: Array, weight: Array, family: Any) -> Array:
+    """The mean deviance of a family of one output, whose link is the logarithm or none."""
+    xp = namespace(prediction, target, weight)
+    mean, y = xp.broadcast_arrays(*(masked(each, weight, 1) for each in (prediction, target)))
+    z, flat = (xp.log(mean) if family.kind == "log_mean" else mean).reshape(1, -1), y.reshape(1, -1)
+    return 2 * _mean((family.loss(z, flat) - family.least_loss(flat)).reshape(y.shape), weight)

@@ -1,5 +1,6 @@
 """Metrics of predicted means. With several targets, each is scored and the scores are averaged."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from jaxml.metrics import _errors
 from jaxml.metrics._kernels import evaluate, valid_if, within, working
 from jaxml.metrics._probabilistic import log_loss_of_logits, mean_log_loss, of_probabilities
 from jaxml.metrics._rows import column, numbers, paired
-from jaxml.metrics._scoring import built_in
+from jaxml.metrics._scoring import Numbered, built_in, named
 
 
 class _Measure(NamedTuple):
@@ -50,6 +51,7 @@ class _Measure(NamedTuple):
 
 
 _MSE, _RMSE = _Measure(_errors.squared), _Measure(_errors.root_squared)
+_PINBALL = _Measure(_errors.pinball)
 _MAE, _R2 = _Measure(_errors.absolute), _Measure(_errors.explained)
 _DEVIANCES = {
     "normal": _MSE,
@@ -59,14 +61,33 @@ _DEVIANCES = {
 }
 
 
-def _deviance(output: Output, y: Array, weight: Array, family: str) -> Array:
-    one_of("family", family, tuple(_DEVIANCES))
-    if output.kind == "logit":
+def _measure(family: Any) -> _Measure:
+    """That of a deviance, given `named(family)`."""
+    if not isinstance(family, Numbered):
+        one_of("family", family, (*_DEVIANCES, "categorical"))
+        return _DEVIANCES[family]
+    own, logged = family.family, family.family.kind == "log_mean"
+    kernel = functools.partial(_errors.of_family, family=own)
+    return _Measure(kernel, POSITIVE if logged else NUMBER, NONNEGATIVE if logged else FINITE)
+
+
+def _pinball(output: Output, y: Array, weight: Array, quantile: float) -> Array:
+    _require_quantile(quantile)
+    return _PINBALL.scorer(output, y, weight, quantile=quantile)
+
+
+def _require_quantile(quantile: float) -> None:
+    if not 0 < quantile < 1:
+        raise ValueError(f"quantile must lie strictly between 0 and 1, but it is {quantile}.")
+
+
+def _deviance(output: Output, y: Array, weight: Array, family: Any) -> Array:
+    if output.kind in ("logit", "logits"):
         return 2 * log_loss_of_logits(output, y, weight)
     if output.kind == "log_mean" and family == "poisson":
         value = _errors.poisson_of_logs(*working(output.raw, y), weight)
         return valid_if(within(NONNEGATIVE, y, weight), value)
-    return _DEVIANCES[family].scorer(output, y, weight)
+    return _measure(family).scorer(output, y, weight)
 
 
 @built_in("mean", _MSE.scorer, higher_is_better=False)
@@ -143,7 +164,7 @@ def r2(
 @built_in("mean", _deviance, higher_is_better=False)
 @matched
 def deviance(
-    prediction: Any, target: Any, *, weight: Any = None, family: str = "poisson"
+    prediction: Any, target: Any, *, weight: Any = None, family: Any = "poisson"
 ) -> jax.Array:
     """The mean of twice the log-likelihood that the prediction loses to a perfect one.
 
@@ -153,16 +174,39 @@ def deviance(
         prediction: Predicted means `m`, shape `(n,)` or `(n, targets)`.
         target: Observations `y`, the same shape.
         weight: Row weights, shape `(n,)`.
-        family: `"poisson"`, `"gamma"`, `"bernoulli"` or `"normal"`, at unit dispersion.
+        family: `"poisson"`, `"gamma"`, `"bernoulli"`, `"categorical"` or `"normal"`, or a built-in
+            family such as `families.tweedie(1.5)`. It is at unit dispersion.
 
     Examples:
         >>> float(deviance([1.5, 2.0], [0, 2]))
         1.5
     """
-    one_of("family", family, tuple(_DEVIANCES))
-    if family == "bernoulli" and _holds_labels(target):
+    if (family := named(family)) == "categorical" or (
+        family == "bernoulli" and _holds_labels(target)
+    ):
         return of_probabilities(lambda *a: 2 * mean_log_loss(*a), prediction, target, weight, None)
-    return _DEVIANCES[family].of_means(prediction, target, weight)
+    return _measure(family).of_means(prediction, target, weight)
+
+
+@built_in("mean", _pinball, higher_is_better=False)
+@matched
+def pinball(
+    prediction: Any, target: Any, *, weight: Any = None, quantile: float = 0.5
+) -> jax.Array:
+    """The mean of `quantile` times each shortfall of the prediction, and `1 - quantile` each excess.
+
+    Args:
+        prediction: Predicted quantiles, shape `(n,)` or `(n, targets)`.
+        target: The same shape.
+        weight: Row weights, shape `(n,)`.
+        quantile: Which one they are. When it scores `models.quantile`, by default that model's.
+
+    Examples:
+        >>> float(pinball([1, 4], [3, 3], quantile=0.75))
+        0.875
+    """
+    _require_quantile(quantile)
+    return _PINBALL.of_means(prediction, target, weight, quantile)
 
 
 def _holds_labels(target: Any) -> bool:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,21 +21,44 @@ Needs = Literal["labels", "scores", "probabilities", "logits", "mean"]
 
 
 @dataclasses.dataclass(frozen=True)
+class Numbered:
+    """A family of `jaxml.families` that has numbers of its own, as an option that can be hashed."""
+
+    kind: type
+    numbers: tuple[float, ...]
+    family: Any = dataclasses.field(compare=False)
+
+
+def named(family: Any) -> Any:
+    """A family as the name of its deviance, or as `Numbered`. Anything else is left as it is."""
+    if not hasattr(family, "least_loss"):
+        return family
+    if family.deviance is not None:
+        return family.deviance
+    if not (family.portable and jax.tree.leaves(family)) or family.couples_rows:
+        raise ValueError(
+            f"The {family.name} family has no deviance of its own. It must be built in, with any "
+            "concentration given."
+        )
+    return Numbered(type(family), tuple(map(float, jax.tree.leaves(family))), family)
+
+
+@dataclasses.dataclass(frozen=True)
 class Scoring:
     """What a metric has declared. A built-in one is also a hashable function of a model's output.
 
     Attributes:
         scorer: A built-in metric's kernel, as a function of `(output, y, weight, **options)`.
         options: Its keywords, as sorted pairs.
-        target_columns: How many columns its target has for one of predictions, if not one.
+        target_columns: How many columns its target may have for one of predictions, if not one.
     """
 
     metric: Callable[..., Any]
     needs: Needs | Literal["clusters"]
-    higher_is_better: bool
+    higher_is_better: bool | None
     scorer: Callable[..., Array] | None = None
     options: tuple[tuple[str, Any], ...] = ()
-    target_columns: int | None = None
+    target_columns: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -53,16 +77,18 @@ class Scoring:
         defaults = {p.name: p.default for p in options if p.name not in ("weight", "classes")}
         return defaults | dict(self.options)
 
-    def with_family(self, family: str | None) -> "Scoring":
-        """Tells a metric that takes a family the model's, unless the user has named one."""
-        if "family" not in self.keywords or "family" in dict(self.options):
-            return self
-        if family is None:
+    def with_family(self, family: Any) -> "Scoring":
+        """Tells a metric that takes a family or a quantile the model's, unless the user has."""
+        options = dict(self.options)
+        if "quantile" in self.keywords and hasattr(family, "quantile"):
+            options.setdefault("quantile", float(family.quantile))
+        if "family" in self.keywords and options.setdefault("family", named(family)) is None:
             raise ValueError(
                 f"{self.name} cannot tell this model's family. "
                 f"Name it with functools.partial({self.name}, family=...)."
             )
-        return dataclasses.replace(self, options=(*self.options, ("family", family)))
+        needs = "logits" if options.get("family") == "categorical" else self.needs
+        return dataclasses.replace(self, needs=needs, options=tuple(options.items()))
 
     def __call__(self, output: Output, y: Array, weight: Array) -> Array:
         """Scores `output` against class indices or targets, ignoring rows of zero weight.
@@ -85,7 +111,7 @@ class Scoring:
                 f"has shape {raw.shape[rows:]}."
             )
         shape = raw.shape[rows:] if self.needs == "mean" else raw.shape[rows : rows + 1]
-        if self.target_columns and y.shape[rows:] != (*shape, self.target_columns):
+        if self.target_columns and y.shape[rows:] not in [(*shape, k) for k in self.target_columns]:
             raise ValueError(f"{self.name} needs one output, and a y of (time, event).")
         if y.shape[rows:] != shape and not self.target_columns and not self.takes_x:
             shapes = contrasted({"prediction": shape, "target": y.shape[rows:]})
@@ -174,8 +200,8 @@ def scoring(needs: Needs, *, higher_is_better: bool) -> Callable[[F], F]:
         def metric(*args: Any, **options: Any) -> Any:
             return function(*args, **options)
 
-        named = function.func if isinstance(function, functools.partial) else function
-        metric.__name__ = getattr(named, "__name__", type(named).__name__)
+        inner = function.func if isinstance(function, functools.partial) else function
+        metric.__name__ = getattr(inner, "__name__", type(inner).__name__)
         vars(metric)["_scoring"] = Scoring(metric, needs, bool(higher_is_better))
         return cast(F, metric)
 
@@ -186,8 +212,8 @@ def built_in(
     needs: Needs | Literal["clusters"],
     scorer: Callable[..., Array],
     *,
-    higher_is_better: bool,
-    target_columns: int | None = None,
+    higher_is_better: bool | None,
+    target_columns: tuple[int, ...] = (),
 ) -> Callable[[F], F]:
     """`scoring` for a metric whose `scorer` can be compiled, and scores many fits at once."""
 
@@ -243,7 +269,7 @@ def scoring_of(function: Any) -> Scoring | None:
                 f"{declaration.name} cannot take {name}={value!r} when it scores a model; "
                 f"its options there are the scalars {sorted(declaration.keywords)}."
             )
-    plain = {name: np.asarray(value).item() for name, value in options.items()}
+    plain = {name: named(np.asarray(value).item()) for name, value in options.items()}
     # NaN is the default of `undefined`, and would make equal options compare unequal.
     pairs = [(k, v) for k, v in sorted(plain.items()) if k != "undefined" or v == v]
     return dataclasses.replace(declaration, options=tuple(pairs))

@@ -26,7 +26,7 @@ class QuadraticBlock:
         return self.matrix.diagonal(0, -2, -1)
 
     def scaled(self, gain: Array | float, factor: Array) -> "QuadraticBlock":
-        """Times a gain, in coefficients that a `factor` multiplies, and that follow an intercept."""
+        """Times a gain, in coefficients that a `factor` multiplies and an intercept precedes."""
         matrix = gain * self.matrix * namespace(self, factor).outer(factor, factor)
         return QuadraticBlock(tuple(term + 1 for term in self.terms), matrix.astype(factor.dtype))
 

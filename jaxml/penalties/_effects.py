@@ -111,7 +111,7 @@ class Effects(Smooth):
         return {name: sum(effect.edf for effect in own) for name, own in named.items()}
 
     def hidden(self, bases: bool) -> np.ndarray:
-        """The terms that a table leaves out: those for new levels, and maybe the smooths' `bases`."""
+        """The terms that a table leaves out: new levels', and maybe smooths' `bases`."""
         spans = [effect.span for effect in self.each]
         new = [term for span in spans if not span.smooth for term in span.index[-1]]
         return np.array(
@@ -121,11 +121,9 @@ class Effects(Smooth):
     def summary(self) -> list[str]:
         """A line for each effect, and one for the noise."""
         lines = list(map(_described, self.each))
-        return (
-            lines + [f"residual: sd {self.dispersion**0.5:.6g}"]
-            if self.dispersion is not None
-            else lines
-        )
+        if self.dispersion is None:
+            return lines
+        return [*lines, f"residual: sd {self.dispersion**0.5:.6g}"]
 
     def _by_name(self, smooth: bool) -> dict[str, list[Effect]]:
         own = [effect for effect in self.each if effect.span.smooth == smooth]

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxml._core.status import warn
 from jaxml._data.designs import Design
-from jaxml._data.encoding import Encoding
+from jaxml._data.encoding import Encoding, as_labels
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import callables
@@ -124,6 +124,17 @@ class Features:
             return NewRows(design, unknown, unseen, notes)
 
         return inputs.shared(Identical(self), run)
+
+    def new_groups(self, inputs: Inputs) -> np.ndarray:
+        """A code for each row, which two share just if they have the same new levels."""
+        frame, codes = inputs.frame, [np.zeros(inputs.n, int)]
+        for step in self.steps:
+            frame, codes = step.apply(frame, inputs), codes + step.new_groups(frame)
+        for own, unknown in zip(self.encoding.levels, self.read(inputs).unknown.T, strict=True):
+            codes.append(
+                np.where(unknown, 1 + as_labels(frame.columns.each()[own.place]).codes, -1)
+            )
+        return np.unique(codes, axis=1, return_inverse=True)[1].ravel()
 
     def unused(self, names: tuple[Any, ...]) -> set[Any]:
         """The columns of a table that new rows need not have."""

@@ -28,6 +28,10 @@ class Learnt(abc.ABC):
         """Which of the columns it never reads, or None if it hands each on to the next step."""
         return set()
 
+    def new_groups(self, frame: Frame) -> list[np.ndarray]:
+        """For each random effect, a code for each row's level if that is new, and otherwise -1."""
+        return []
+
     def source(self, name: Any) -> Any:
         """The name of what gave one of its columns, and maybe others."""
         return name
@@ -36,6 +40,11 @@ class Learnt(abc.ABC):
     def spans(self) -> tuple[Span, ...]:
         """Those of its columns that are random effects or smooths."""
         return ()
+
+    @property
+    def groupings(self) -> set[str]:
+        """The columns that it reads for random effects or strata alone."""
+        return set()
 
     @property
     def state(self) -> Any:

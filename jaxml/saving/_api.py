@@ -6,21 +6,31 @@ from typing import Any
 
 from jaxml._core.fit import Fit, require_single
 from jaxml._input.checks import is_traced
+from jaxml.inference import Laplace
 from jaxml.saving import _container
 from jaxml.saving._fits import read_fit, write_fit
+from jaxml.saving._reports import read_conformal, read_laplace, write_conformal, write_laplace
 from jaxml.saving._results import read_result, write_result
 from jaxml.saving._values import Reader, UnlikeError, Writer
-from jaxml.selection import CrossValidation
+from jaxml.selection import Conformal, CrossValidation
+
+_KINDS: dict[str, tuple[type, Any, Any]] = {
+    "fit": (Fit, write_fit, read_fit),
+    "cross_validation": (CrossValidation, write_result, read_result),
+    "laplace": (Laplace, write_laplace, read_laplace),
+    "conformal": (Conformal, write_conformal, read_conformal),
+}
 
 
-def save(result: Fit | CrossValidation, path: str | os.PathLike[str]) -> None:
-    """Writes a fit or a cross-validation to one file, which holds no code.
+def save(result: Fit | CrossValidation | Laplace | Conformal, path: str | os.PathLike[str]) -> None:
+    """Writes a result to one file, which holds no code.
 
     An earlier file of that name stays whole until the new one is complete.
 
     Args:
-        result: A `Fit` or a `CrossValidation`. Your own functions and formulas are left out, and
-            `jm.load` then takes them from `like`. A scikit-learn transformer is refused.
+        result: A `Fit`, `CrossValidation`, `Laplace` or `Conformal`. Your own functions and
+            formulas are left out, and `jm.load` then takes them from `like`. A scikit-learn
+            transformer is refused.
         path: Where to write it.
 
     Examples:
@@ -31,18 +41,15 @@ def save(result: Fit | CrossValidation, path: str | os.PathLike[str]) -> None:
         array([21.])
     """
     require_single("result", result)
-    if not isinstance(result, Fit | CrossValidation):
+    if not (names := [name for name, (kind, *_) in _KINDS.items() if isinstance(result, kind)]):
         raise ValueError(
-            f"result must be one Fit or a CrossValidation, but it is a {type(result).__name__}. "
-            "The path comes second."
+            "result must be one Fit or a CrossValidation, a Laplace or a Conformal, but it is a "
+            f"{type(result).__name__}. The path comes second."
         )
     if is_traced(result):
         raise ValueError("result is traced. Save it outside jit, grad and vmap.")
     out = Writer()
-    if isinstance(result, Fit):
-        description = {"fit": write_fit(result, out)}
-    else:
-        description = {"cross_validation": write_result(result, out)}
+    description = {names[0]: _KINDS[names[0]][1](result, out)}
     _container.write(Path(path), description | {"shared": out.shared}, out.arrays)
 
 
@@ -61,9 +68,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
     description, arrays = _container.read(Path(name))
     try:
         source = Reader(arrays, description["shared"])
-        if "fit" in description:
-            return read_fit(description["fit"], source, like)
-        return read_result(description["cross_validation"], source, like)
+        kind = next((kind for kind in _KINDS if kind in description), "fit")
+        return _KINDS[kind][2](description[kind], source, like)
     except UnlikeError as error:
         raise ValueError(f"{name} {error}") from error
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

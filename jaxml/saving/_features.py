@@ -12,7 +12,7 @@ from jaxml._input.tables import names_or_positions
 from jaxml._programs.staging import abstract, map_rows
 from jaxml._runtime.precision import exact_matmul, precision_for, to_device
 from jaxml._runtime.snapshots import recall, snapshot
-from jaxml._runtime.trees import host
+from jaxml._runtime.trees import Identical, host
 from jaxml.preprocessing._features import Features
 from jaxml.preprocessing._formula.mixed import MixedTerms
 from jaxml.preprocessing._formula.step import Evaluated
@@ -20,10 +20,11 @@ from jaxml.preprocessing._impute import Imputed
 from jaxml.preprocessing._polynomial import Polynomial
 from jaxml.preprocessing._rows import Mapped, RowFunction, RowPreprocessor
 from jaxml.preprocessing._step import Learnt
+from jaxml.preprocessing._strata import Stratified
 from jaxml.preprocessing._traced import standardize
 from jaxml.saving._formulas import read_formula, write_formula
 from jaxml.saving._likeness import probe, require_outputs, required
-from jaxml.saving._mixed import read_mixed, write_mixed
+from jaxml.saving._mixed import read_grouping, read_mixed, write_grouping, write_mixed
 from jaxml.saving._values import Reader, Writer
 
 _LEVELS = "place", "values", "declared"
@@ -67,6 +68,8 @@ def _write_step(step: Learnt, out: Writer) -> dict[str, Any]:
         return {"step": "impute", **out.fields(step, ("fills", "places", "flagged"))}
     if isinstance(step, Evaluated):
         return {"step": "formula", **write_formula(step, out)}
+    if isinstance(step, Stratified):
+        return {"step": "strata", "kept": step.kept, **write_grouping(step.grouping.value, out)}
     if isinstance(step, MixedTerms):
         return {"step": "mixed formula", **write_mixed(step, out)}
     if not isinstance(step, Mapped):
@@ -104,6 +107,8 @@ def _read_step(node: Any, source: Reader, like: Any) -> Learnt:
         return Mapped(standardize().apply, (), (source.fields(node, ("mean", "factor")),), True)
     if kind == "formula":
         return read_formula(node, source, like)
+    if kind == "strata":
+        return Stratified(Identical(read_grouping(node, source)), node["kept"])
     if kind == "mixed formula":
         return read_mixed(node, source, like)
     what = {"function": "function", "preprocessor": "Preprocessor"}[kind]

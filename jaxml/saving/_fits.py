@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxml._core.baseline import Baseline
 from jaxml._core.contracts import Model, Solution
 from jaxml._core.fit import Fit
 from jaxml._runtime.trees import Opaque, host
@@ -42,6 +43,11 @@ def write_fit(fit: Fit, out: Writer) -> dict[str, Any]:
                 "hyper": write_keywords(fit.hyper, out),
                 "tuning": fit.cv and write_scores(fit.cv, out),
                 "training": solution.checkpoint and _write_training(solution.checkpoint, out),
+                **(
+                    {"baseline": out.fields(fit.baseline, Baseline._fields)}
+                    if solution.baseline
+                    else {}
+                ),
             }
     raise ValueError(
         f"The fit has a {type(predictor).__name__} of your own, which jm.save cannot describe. "
@@ -64,6 +70,9 @@ def read_fit(node: Any, source: Reader, like: Any, keywords: dict[str, Any] | No
         status=source.status(node["status"]),
         selection=node["tuning"] and read_scores(node["tuning"], source),
         checkpoint=node["training"] and _read_training(node["training"], source),
+        baseline=Baseline(**source.fields(node["baseline"], Baseline._fields))
+        if "baseline" in node
+        else None,
         **source.fields(node, _ENDING),
     )
     choice = Opaque(tuple(hyper.items())) if hyper else None

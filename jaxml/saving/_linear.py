@@ -9,12 +9,14 @@ import numpy as np
 from jaxml._runtime.precision import precision_for
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import host
+from jaxml.families._cox import Cox
 from jaxml.families._custom import Custom
 from jaxml.families._family import Family
 from jaxml.families._weighted import ClassWeight
 from jaxml.models._linear.model import GLM
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties._penalty import Penalty
+from jaxml.preprocessing._strata import Stratified
 from jaxml.saving._features import read_features, write_features
 from jaxml.saving._likeness import probe, require, require_outputs, required
 from jaxml.saving._mixed import read_effects, write_effects
@@ -86,6 +88,8 @@ def read(node: Any, source: Reader, like: Any) -> tuple[LinearPredictor, Any]:
         require(family.names == source(node["targets"]), "the names of its outputs")
     weights, classes = source(node["class_weight"]), options["classes"]
     features = read_features(node["features"], source, like, len(params.coef))
+    if features.steps and isinstance(features.steps[0], Stratified):
+        family = Cox(*features.steps[0].groupings)
     model = GLM(
         penalty=_read_penalty(node["penalties"], source, like),
         solver=None,

@@ -21,15 +21,26 @@ _EFFECT = "factor", "covariance", "rank", "squares", "line", "edf", "reference_d
 _KINDS = {RandomTerm: "random", SmoothTerm: "smooth"}
 
 
+def write_grouping(grouping: Grouping, out: Writer) -> Node:
+    """Its columns' levels, and their combinations."""
+    columns = [out.fields(each, Levels._fields, "A grouping") for each in grouping.columns]
+    return out.fields(grouping, ("names", "keys")) | {"columns": columns}
+
+
+def read_grouping(node: Node, source: Reader) -> Grouping:
+    """Undoes `write_grouping`."""
+    columns = tuple(Levels(**source.fields(each, Levels._fields)) for each in node["columns"])
+    return Grouping(columns=columns, **source.fields(node, ("names", "keys")))
+
+
 def write_mixed(step: MixedTerms, out: Writer) -> Node:
     """Its fixed terms and each other."""
 
     def of_term(term: Term) -> Node:
-        columns = [out.fields(each, Levels._fields, "A grouping") for each in term.grouping.columns]
         return {
             "kind": _KINDS[type(term)],
             "design": write_formula(term.design, out),
-            "grouping": out.fields(term.grouping, ("names", "keys")) | {"columns": columns},
+            "grouping": write_grouping(term.grouping, out),
             **out.fields(term, term._fields[2:]),
         }
 
@@ -42,14 +53,15 @@ def read_mixed(node: Node, source: Reader, like: object) -> MixedTerms:
     require(len(written) == len(node["terms"]), "the formula's terms")
     for syntax, each in zip(written, node["terms"], strict=True):
         kind = RandomTerm if isinstance(syntax, RandomSyntax) else SmoothTerm
-        names, keys = source.fields(each["grouping"], ("names", "keys")).values()
-        require((_KINDS[kind], syntax.groups) == (each["kind"], names), "the formula's terms")
-        columns = (Levels(**source.fields(c, Levels._fields)) for c in each["grouping"]["columns"])
+        grouping = read_grouping(each["grouping"], source)
+        require(
+            (_KINDS[kind], syntax.groups) == (each["kind"], grouping.names), "the formula's terms"
+        )
         design = read_formula(each["design"], source, formula_of(syntax.design))
         terms.append(
             kind(
                 design,
-                Grouping(names, tuple(columns), keys),
+                grouping,
                 **source.fields(each, kind._fields[2:]),
             )
         )

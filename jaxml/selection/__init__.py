@@ -3,6 +3,7 @@
 from jaxml._data.folds import Folds
 from jaxml.selection._bias_variance import BiasVariance
 from jaxml.selection._compare import Comparison, compare
+from jaxml.selection._conformal import Conformal, conformal
 from jaxml.selection._cross_validate import cross_validate
 from jaxml.selection._curves import learning_curve, validation_curve
 from jaxml.selection._fits import Fits
@@ -18,6 +19,7 @@ __all__ = [
     "BiasVariance",
     "CoefficientPath",
     "Comparison",
+    "Conformal",
     "CrossValidation",
     "Fits",
     "Folds",
@@ -26,6 +28,7 @@ __all__ = [
     "bootstrap",
     "coefficient_path",
     "compare",
+    "conformal",
     "cross_validate",
     "kfold",
     "l1_grid",

@@ -24,7 +24,8 @@ from jaxml.inference._bindings import (
     require_prior,
 )
 from jaxml.inference._draws import Sampling
-from jaxml.inference._laplace import NOT_SMOOTH, expanded
+from jaxml.inference._expansion import expanded
+from jaxml.inference._laplace import NOT_SMOOTH
 from jaxml.inference._mcmc import Mode, chains_from, mean_of, sampling_of
 from jaxml.inference._predictive import Drawn, Normal, likeliest_scale, log_densities
 from jaxml.inference._weights import observations, read_kind

@@ -19,6 +19,7 @@ from jaxml._runtime.trees import Batch, identical, signature
 from jaxml.families._continuous import Gaussian
 from jaxml.inference._weights import observations
 from jaxml.metrics._scoring import declared, scoring_of
+from jaxml.models._custom.distribution import Distribution
 from jaxml.models._groups import CandidateBatch, places
 from jaxml.selection._classes import classes_of, is_symmetric, ranks
 from jaxml.selection._densities import LOSS_NAME
@@ -147,12 +148,14 @@ def loss_name(batches: Sequence[CandidateBatch]) -> str | None:
 
 def checksum(batches: Sequence[CandidateBatch], weights: list[Any]) -> int | None:
     """Of each candidate's scored targets, whatever the order of the classes."""
-    if is_traced([batch.data.y for batch in batches], weights):
+    samples = (isinstance(getattr(g.predictors[0], "model", None), Distribution) for g in batches)
+    targets = [g.data.x if sample else g.data.y for g, sample in zip(batches, samples, strict=True)]
+    if is_traced(targets, weights):
         return None
     sums = []
-    for batch, weight in zip(batches, weights, strict=True):
+    for batch, target, weight in zip(batches, targets, weights, strict=True):
         scored = slice(None) if weight.min() > 0 else weight > 0
-        parts = [np.asarray(leaf)[scored] for leaf in jax.tree.leaves(batch.data.y)]
+        parts = [np.asarray(leaf)[scored] for leaf in jax.tree.leaves(target)]
         order = ranks(classes_of(batch.predictors[:1]))
         if order != sorted(order) and parts[0].ndim == 1:
             parts = [np.take(order, parts[0].astype(int))]

@@ -1,25 +1,21 @@
 """Leave-one-out densities from one fit or one posterior."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxml._core.contracts import Solution, Work
 from jaxml._core.display import Table, Tabular
 from jaxml._core.fit import Fit, check_fit
-from jaxml._core.status import Status
 from jaxml._data.folds import Folds
 from jaxml._math.arrays import Array
 from jaxml._runtime.copies import like
-from jaxml._runtime.trees import frozen, host, static, take
+from jaxml._runtime.trees import frozen, host, static
 from jaxml._runtime.vmapped import leading
-from jaxml.fitting import _training
 from jaxml.fitting._warnings import warn_of_failures
 from jaxml.inference import Draws
 from jaxml.inference._bindings import bindings_of, require_concrete, require_density
 from jaxml.inference._deletion import by_importance, by_newton
-from jaxml.inference._log_predictive import rows_for
+from jaxml.inference._rows import at_fit, rows_for
 from jaxml.inference._weights import observations, read_kind
 from jaxml.models._groups import CandidateBatch, bind
 from jaxml.selection._densities import Predicting
@@ -111,10 +107,8 @@ def loo(
     with rows_for(fit := fit.settled(), x, y, weight, offset) as (model, inputs):
         kind, inputs = read_kind(weight_kind or getattr(draws, "weight_kind", None), inputs)
         (batch,), solution = bind([model], inputs, fit.params), host(fit.solution)
-        params = inputs.precision.cast(solution.params)
-        bindings = host(bindings_of(batch.models[0], batch.data, kind))
-        require_density(bindings := bindings.on(bindings.data.masked()).at(params))
-        _require_same_rows(batch, dataclasses.replace(solution, params=params))
+        bindings = at_fit(host(bindings_of(batch.models[0], batch.data, kind)), fit, inputs)
+        require_density(bindings)
         weight, shapes = bindings.data.weight, None
         rows, counts = np.flatnonzero(weight), observations(kind, weight)
         if draws is None:
@@ -130,15 +124,6 @@ def loo(
             pointwise[refitted] = _refitted(batch, refitted, Plan(key[None], {}, (), posterior=how))
         arrays = inputs.precision.cast((pointwise, refitted, shapes, counts))
         return LeaveOneOut(*inputs.precision.deliver(arrays), checksum([batch], [weight]))  # type: ignore[call-arg]
-
-
-def _require_same_rows(batch: CandidateBatch, solution: Solution) -> None:
-    folds = Folds.everything(len(batch.data.weight))
-    work = Work(batch.models, _training.placed(batch, folds), folds, np.zeros((1, 2), np.uint32))
-    bare = take(Solution(solution.params, np.int32(Status.CONVERGED), None, None), (None,) * 3)
-    found, reported = host(_training.with_objective(work, bare).objective), solution.objective
-    if not np.isclose(found, reported, 1e-3, 1e-6 * batch.data.weight.sum()):
-        raise ValueError("These are not the fit's rows. Pass the same x, y, weight and offset.")
 
 
 def _refitted(batch: CandidateBatch, rows: np.ndarray, plan: Plan) -> Array:

@@ -31,7 +31,7 @@ from jaxml._programs import jit, memory, transforming
 from jaxml._programs.staging import Staged, stage
 from jaxml._runtime.failures import differentiable_where
 from jaxml._runtime.precision import to_device
-from jaxml._runtime.trees import Batch, host, is_float, room_for, stack, take
+from jaxml._runtime.trees import Batch, host, identical, is_float, room_for, stack, take
 from jaxml.metrics._scoring import declared, scoring_of
 from jaxml.selection import _influence
 from jaxml.selection._influence import first_for_others
@@ -163,7 +163,16 @@ class HeldOut:
     def _built_in(self, metrics: Metrics, by_target: bool) -> dict[str, Any]:
         work, model = self.work, self.work.models[0]
         known = {name: scoring_of(function) for name, function in metrics.items()}
-        built_in = {name: s.with_family(model.deviance) for name, s in known.items() if s}
+        families = [
+            work.models[index].deviance
+            for index in range(work.models.size * hasattr(model.deviance, "loss"))
+        ]
+        shared = not is_traced(families) and all(identical(each, families[0]) for each in families)
+        built_in = {
+            name: s.with_family(model.deviance if shared else None)
+            for name, s in known.items()
+            if s
+        }
         scores: dict[str, Any] = {}
         for takes_x in {scoring.takes_x for scoring in built_in.values()}:
             some = {name: s for name, s in built_in.items() if s.takes_x == takes_x}

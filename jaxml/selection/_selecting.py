@@ -120,7 +120,9 @@ class BoundTuned(Choosing):
 
     @property
     def deviance(self) -> str | None:
-        families = {batch[0].deviance for batch in self.batches}
+        families = {
+            a if isinstance(a := batch[0].deviance, str) else None for batch in self.batches
+        }
         return families.pop() if len(families) == 1 else None
 
     def for_scoring(self) -> "BoundTuned":
@@ -237,9 +239,8 @@ class Selecting(Solver):
         losers = () if is_traced(worst) else np.flatnonzero(~usable(worst))
         failed = {f"{names[i]} ({Status(worst[i])})" for i in losers}
         # Each outer fold has other targets, and their solutions are stacked.
-        scores = (
-            dataclasses.replace(self.record or inner, targets=None) if self.keeps_scores else None
-        )
+        scores = self.record or inner if self.keeps_scores else None
+        scores = scores and dataclasses.replace(scores, targets=None)
         return dataclasses.replace(report, params=params, status=status, selection=scores), failed
 
     def _choose(

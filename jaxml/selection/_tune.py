@@ -17,7 +17,9 @@ from jaxml._math.arrays import Array, namespace
 from jaxml._math.output import Kind
 from jaxml._runtime.copies import copied, own_copy
 from jaxml._runtime.trees import Opaque, frozen, host, identical, static
+from jaxml.inference._weights import read_kind
 from jaxml.models import _groups
+from jaxml.selection._by_evidence import likeliest_from, likeliest_in
 from jaxml.selection._cross_validate import candidates
 from jaxml.selection._densities import Predicting
 from jaxml.selection._evaluation import loss_name
@@ -40,14 +42,18 @@ class Tuned(Model):
     rule: Rule
     make: Callable[..., Model] = static()
     per_target: bool = static(default=False)
+    by_evidence: bool = static(default=False)
+    weight_kind: str | None = static(default=None)
 
     def has_float32_params(self, init: Any = None) -> bool:
         return _groups.all_in_float32(candidates(self.make, self.grid), init)
 
     def needs_float64(self) -> bool:
-        return _groups.any_needs_float64(candidates(self.make, self.grid))
+        return self.by_evidence or _groups.any_needs_float64(candidates(self.make, self.grid))
 
     def learns(self, inputs: Inputs) -> bool:
+        if self.by_evidence:
+            return True
         drawn = bool(self.grid.auto) or self.start is not None or depends_on_rows(self._folds)
         drawn |= self.per_target
         # A fit that is kept must know which levels its own training rows had.
@@ -61,14 +67,25 @@ class Tuned(Model):
     def _folds(self) -> Any:
         return self.folds.items[0] if isinstance(self.folds, Opaque) else self.folds
 
-    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+    def _narrowed(self, inputs: Inputs, init: Any) -> tuple[Folds, Grid, Any]:
+        """The folds, the candidates that are left, and any scores that chose them."""
+        if self.by_evidence:
+            kind, folds = read_kind(self.weight_kind, inputs)[0], Folds.everything(inputs.n)
+            if self.start is not None:
+                return folds, likeliest_from(self.start, self.make, inputs, kind), None
+            grid = resolved(self.grid, self.make, inputs, None)  # type: ignore[arg-type]
+            return folds, likeliest_in(grid, self.make, inputs, kind), None
         inputs.require_in_order(inner_folds=self._folds)
         folds = inputs.padded(folds_for(self._folds, candidates(self.make, self.grid)[0], inputs))
-        grid, record = resolved(self.grid, self.make, inputs, folds), None
+        grid = resolved(self.grid, self.make, inputs, folds)
         if self.start is not None:
-            grid, record = descended(self.start, self.make, folds, inputs, init)
-        elif self.per_target:
-            grid, record = chosen_by_target(self.make, grid, self.rule, folds, inputs)
+            return folds, *descended(self.start, self.make, folds, inputs, init)
+        if self.per_target:
+            return folds, *chosen_by_target(self.make, grid, self.rule, folds, inputs)
+        return folds, grid, None
+
+    def bind(self, inputs: Inputs, init: Any = None) -> tuple[Bound, Data, Predictor]:
+        folds, grid, record = self._narrowed(inputs, init)
         models = candidates(self.make, grid)
         batches = _groups.bind(models, inputs, init)
 
@@ -105,7 +122,7 @@ class Tuned(Model):
             rebind if _groups.any_learns(models, inputs) else None,
             inputs.context.keep_fits,
             record if inputs.context.keep_fits else None,
-            self.per_target,
+            self.per_target or self.by_evidence,
         )
         stacked, name = tuple(batch.models for batch in batches), loss_name(batches)
         bound = BoundTuned(stacked, solver, places, sources, targets, first.kind, name, alike)
@@ -178,7 +195,7 @@ class _TunedPredictor(Predictor):
 
 def tune(
     make_model: Callable[..., Model],
-    folds: Any,
+    folds: Any = None,
     *,
     grid: Any = None,
     start: Mapping[str, Any] | None = None,
@@ -189,6 +206,7 @@ def tune(
     per_target: bool = False,
     posterior: str | None = None,
     weight_kind: str | None = None,
+    by: str = "folds",
 ) -> Model:
     """A model that cross-validates a grid on its training rows, then refits the winner to them.
 
@@ -214,6 +232,8 @@ def tune(
             winners as an array of shape `(1, targets)`, as `Fit.hyper` holds them.
         posterior: As for `cross_validate`, as is `weight_kind`. The candidates may then have
             different likelihoods. The refit is the winner's mode.
+        by: `"evidence"` takes no folds, and maximises `Laplace.log_evidence` of the training rows,
+            within the grid or from the start.
 
     Examples:
         >>> import jaxml as jm
@@ -221,6 +241,13 @@ def tune(
         >>> jm.fit(tuned, [0, 1, 2, 3, 4, 5], [0.1, 0.9, 2.2, 2.8, 4.1, 5.0]).hyper
         {'l2': 0.01}
     """
+    one_of("by", by, ("folds", "evidence"))
+    if by == "folds" and folds is None:
+        raise ValueError("folds is missing. Give them, or by='evidence'.")
+    if by == "evidence" and (
+        folds is not None or metric != "loss" or one_se or per_target or posterior
+    ):
+        raise ValueError("by='evidence' takes no folds, metric, one_se, per_target or posterior.")
     first = None if start is None else Start.of(start, steps)
     if first is not None and not (grid is None and metric == "loss" and one_se is None):
         raise ValueError("start descends the loss, so it takes no grid, metric or one_se.")
@@ -242,6 +269,10 @@ def tune(
         folds = Opaque((copy.deepcopy(folds),))
     else:
         folds = Opaque((own_copy(list(folds) if once else folds),))
+    if by == "evidence":
+        return Tuned(
+            axes, first, None, Rule(metric, None, None), make_model, False, True, weight_kind
+        )
     rule = Rule(metric, higher_is_better, one_se, Predicting.of(posterior, weight_kind))
     if rule.posterior and (per_target or first is not None):
         raise ValueError("posterior chooses within a grid, so it takes no start or per_target.")

@@ -84,3 +84,26 @@ def nested(x, y=None):
 def test_what_folds_cannot_split_is_refused(function, message):
     with pytest.raises(ValueError, match=message):
         jm.fit(models.from_numpyro(function), X, Y)
+
+
+def censored(x, y=None):
+    numpyro.factor("late", -jnp.where(x[:, 0] > 2, numpyro.sample("rate", dist.Exponential()), 0))
+    regression(x, y)
+
+
+def transformed(x, y=None):
+    regression(x, None if y is None else y + 1)
+
+
+def positive(x, y=None):
+    scale = numpyro.sample("scale", dist.Exponential())
+    numpyro.sample("y", dist.HalfNormal(scale).expand([len(x)]), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(censored, "'late' has a value for each row"), (transformed, "obs=y"), (positive, "possible")],
+)
+def test_what_would_be_another_likelihood_is_refused(function, message):
+    with pytest.raises(ValueError, match=message):
+        jm.fit(models.from_numpyro(function), X, Y)

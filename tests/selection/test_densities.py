@@ -215,3 +215,37 @@ def test_leave_one_out_compares_and_compiles_nothing(compilations):
     a, b = (jm.loo(jm.fit(models.linear(), x, Y), x, Y) for x in (X, X[:, :1]))
     assert_allclose(jm.compare(a, b).elpd, a.elpd - b.elpd)
     assert not compilations and "elpd" in str(a)
+
+
+def test_new_rows_have_their_own_trials():
+    trials = RNG.integers(3, 9, (2, N))
+    y = RNG.binomial(trials, 0.4)
+    fit = jm.fit(models.glm(families.binomial(trials[0])), X, y[0])
+    expected = stats.binom.logpmf(y[1], trials[1], jm.predict(fit, X))
+    assert_allclose(jm.log_predictive(fit, X, y[1], trials=trials[1]), expected)
+    with pytest.raises(ValueError, match="trials is missing"):
+        jm.log_predictive(fit, X, y[1])
+
+
+def test_a_rate_has_no_density():
+    with pytest.raises(ValueError, match="as the offset"):
+        jm.cross_validate(
+            models.poisson(),
+            X,
+            COUNTS / 2,
+            IDS,
+            weight=np.full(N, 2),
+            weight_kind="precision",
+            posterior="mode",
+        )
+
+
+def test_a_distribution_is_paired_by_its_sample():
+    a, b = (
+        jm.cross_validate(models.distribution("normal"), y, None, IDS, posterior="mode")
+        for y in (Y, Z)
+    )
+    flat = jm.cross_validate(models.linear(), np.ones(N), Y, IDS, posterior="mode")
+    assert abs(jm.compare(a, flat).difference) < 1e-7
+    with pytest.raises(ValueError, match="different targets"):
+        jm.compare(a, b)

@@ -1,7 +1,7 @@
 """Models that the user writes as functions of one row."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from jaxml import losses
-from jaxml._core.contracts import Model, Solver
+from jaxml._core.contracts import Bound, Model, Solver
 from jaxml._core.user_losses import kind_of, meaning_of, returned_scalar, smoothed
 from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
@@ -19,12 +19,15 @@ from jaxml._input.checks import callables, one_of
 from jaxml._math.output import Kind
 from jaxml._programs.staging import abstract, stage
 from jaxml._runtime.keys import abstract_key, fixed_key
-from jaxml._runtime.params import CHANGES_STATE, split
+from jaxml._runtime.params import CHANGES_STATE, Parts, split
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import frozen, host, is_float, static
 from jaxml.models._custom import space as _space
 from jaxml.models._custom.functions import FunctionModel, Traced
+from jaxml.models._custom.integrated import BoundIntegrated
 from jaxml.models._custom.staged import BoundCustom, CustomPredictor, Functions, describe_row
+from jaxml.solvers import default_solver
+from jaxml.solvers._generic import Converging
 
 
 @frozen
@@ -33,12 +36,14 @@ class Custom(FunctionModel):
 
     Attributes:
         guess: `guess(x, weight)` gives first parameters that are shaped like `init`'s.
+        integrate: The names of the parameters that are integrated out.
     """
 
     classes: _classes.Classes | None = static()
     unlabelled_loss: Callable[..., Any] | None = static()
     constraints: _space.Named
     guess: Callable[..., Any] | None = static(default=None)
+    integrate: tuple[str, ...] = static(default=())
 
     _STATISTICS_UNUSED = CHANGES_STATE
 
@@ -94,7 +99,18 @@ class Custom(FunctionModel):
 
             rounded = stage(of_width, output, *abstract((y, inputs.weight), 1))
         bound = BoundCustom(*shared, loss, noisy, meaning_of(self.loss), rounded=rounded)
+        if self.integrate and not inputs.context.new_rows:
+            bound = BoundIntegrated.of(bound, data, self.integrate, forward.skeleton)
         return bound, data, self._predictor(inputs, traced, kind, classes)
+
+    def needs_float64(self) -> bool:
+        return bool(self.integrate)
+
+    def _default_solver(self, parts: Parts, bound: Bound) -> Solver:
+        if not isinstance(bound, BoundIntegrated):
+            return FunctionModel._default_solver(self, parts, bound)
+        kept = (a.size for place, a in enumerate(parts.free) if place not in bound.integrated)
+        return default_solver(sum(kept))
 
     def _predictor(
         self, inputs: Inputs, traced: Traced, kind: Kind, classes: Any
@@ -159,6 +175,7 @@ def custom(
     classes: Any = None,
     stochastic: bool = False,
     unlabelled_loss: Callable[[Any], Any] | None = None,
+    integrate: str | Sequence[str] = (),
 ) -> Model:
     """Any differentiable model, written as functions of one row.
 
@@ -185,6 +202,9 @@ def custom(
             `solvers.descent`, and with None everywhere else.
         unlabelled_loss: `unlabelled_loss(output)` is the loss of a row that `labelled=` marks as
             having no target. Without it, such rows are left out.
+        integrate: The parameters to integrate out by Laplace's approximation, such as random
+            effects, named as in `constraints`. The others maximise what remains, and these are
+            given at their mode.
 
     Examples:
         >>> import jaxml as jm, numpy as np
@@ -203,4 +223,7 @@ def custom(
     kind: Any = output or kind_of(loss)
     shared = init, predict, loss, log_prior, preprocess, solver, stochastic, kind
     own = _classes.declared(classes), unlabelled_loss, _space.named(constraints)
-    return Custom(*shared, *own).checked()
+    names = (integrate,) if isinstance(integrate, str) else tuple(integrate)
+    if names and not isinstance(solver, Converging | None):
+        raise ValueError("integrate needs solvers.lbfgs or solvers.newton. Leave solver out.")
+    return Custom(*shared, *own, integrate=names).checked()

@@ -118,10 +118,17 @@ class Distribution(Model):
             )
         return dataclasses.replace(self, size=size)
 
+    @property
+    def constraints(self) -> dict[str, Any]:
+        """Those of the parameters that are fitted."""
+        return {
+            k: rule for k, rule in RECIPES[self.name].constraints.items() if k not in self.fixed
+        }
+
     def _custom(self, rows: Inputs) -> Custom:
         recipe, size = RECIPES[self.name], self.size
         known = rows.floats({k: v for k, v in self.fixed.items() if k != "trials"})
-        free = {k: rule for k, rule in recipe.constraints.items() if k not in known}
+        free = self.constraints
         exact = recipe.exact and self.log_prior is None
 
         def guess(y: jax.Array, weight: jax.Array) -> Params:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxml._core.contracts import Bound, Model, Predictor, Solver
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
-from jaxml._input.checks import callables, is_traced
+from jaxml._input.checks import callables, is_traced, require
 from jaxml._programs import jit
 from jaxml._programs.staging import Staged, abstract, stage
 from jaxml._runtime.keys import fixed_key
@@ -22,7 +22,6 @@ from jaxml.models._custom.constructor import custom
 from jaxml.models._custom.staged import Forecast
 from jaxml.models._custom.tables import Reader, split_steps
 
-_ROWS_CHECKED = 32
 _DEPENDENT = (
     "The model's rows are not independent given its parameters: {}. Folds leave rows out one by "
     "one, so each row's density may use only its own x. "
@@ -141,7 +140,7 @@ class FromNumPyro(Model):
             x = jax.vmap(traced.apply, (None, 0))(traced.fit(x, rows.weight), x)
         if is_traced(x, rows.y):
             raise ValueError("from_numpyro checks a model on concrete rows. Call it outside jit.")
-        some = np.flatnonzero(host(rows.weight))[:_ROWS_CHECKED]
+        some = np.flatnonzero(host(rows.weight))
         start, transforms = _checked(program, *take(host((x, rows.y)), some))
         blank = jax.tree.map(lambda a: np.zeros((1, *a.shape[1:]), a.dtype), x)
 
@@ -171,8 +170,9 @@ def _is_identity(transform: Any) -> bool:
 
 def _mean(law: Any) -> jax.Array:
     """One row's mean, or a categorical's probabilities. NaN if NumPyro knows of neither."""
-    inner = getattr(law, "base_dist", law)
-    if type(inner).__name__.startswith("Categorical"):
+    from numpyro.distributions import CategoricalLogits, CategoricalProbs
+
+    if isinstance(inner := getattr(law, "base_dist", law), CategoricalLogits | CategoricalProbs):
         return inner.probs.reshape(-1)
     try:
         return jnp.broadcast_to(law.mean, law.shape()).reshape(law.shape()[1:])
@@ -180,43 +180,70 @@ def _mean(law: Any) -> jax.Array:
         return jnp.full(law.shape()[1:], np.nan)
 
 
-def _checked(program: _Program, x: Any, y: Any) -> tuple[Sites, Sites]:
-    """The first parameters and their transforms, unless some rows show that rows interact."""
-    first = take(x, np.s_[:1])
+def _require_fixed_shapes(program: _Program, x: Any) -> None:
+    """Raises if any site but the observed one grows with the rows."""
+
+    def shapes(x: Any) -> Sites:
+        sites = program.sites(x, None).items()
+        others = {n: s for n, s in sites if n != program.observed}
+        return {
+            n: _log_density(s, s["value"]) if s.get("is_observed") else s["value"]
+            for n, s in others.items()
+        }
+
     try:
-        alone, together = (stage(program.values, abstract(rows)).shape for rows in (first, x))
-    except TypeError as error:
+        alone, together = (stage(shapes, abstract(rows)).shape for rows in (take(x, np.s_[:1]), x))
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             "The model needs the values in x, as in counting its groups, but it is run on one "
             f"traced row at a time. Give it such sizes by functools.partial. {error}"
         ) from error
+    except TypeError as error:
+        raise ValueError(
+            f"function(x, y=None) failed: {error}. A table reaches it as a matrix, so to read "
+            "columns by name, pass dict(table)."
+        ) from error
     if grown := [name for name in together if name not in alone or alone[name] != together[name]]:
         raise ValueError(
             _DEPENDENT.format(f"the site {grown[0]!r} has a value for each row")
-            + "Sample it in a plate of a fixed size, and index it by a column of x."
+            + "Sample it in a plate of a fixed size, and index it by a column of x. A second "
+            "likelihood must go into the observed site's distribution."
         )
+
+
+def _same(a: Any, b: Any) -> bool:
+    return np.size(a) == np.size(b) and np.allclose(np.ravel(a), np.ravel(b), 1e-3, 1e-3, True)
+
+
+def _checked(program: _Program, x: Any, y: Any) -> tuple[Sites, Sites]:
+    """The first parameters and their transforms, unless the rows show that they interact."""
+    _require_fixed_shapes(program, x)
 
     def probe(x: Any, y: Any) -> Any:
         def densities(x: Any, y: Any, shown: Any) -> tuple[jax.Array, jax.Array]:
             sites = program.sites(x, shown, other)
-            each = _log_density(sites[program.observed], y)
-            return each.reshape(-1), program.log_prior(sites)
+            return _log_density(sites[program.observed], y).reshape(-1), program.log_prior(sites)
 
         first = take(x, np.s_[:1])
         start, other = program.values(first), program.values(first, jax.random.key(1))
         by_row = jax.vmap(lambda x, y: densities(take(x, None), y[None], None))(x, y)
         blank = program.log_prior(program.sites(jax.tree.map(jnp.zeros_like, first), None, other))
         supports = [program.transforms(first, each) for each in (start, other)]
-        return start, supports, by_row, densities(x, y, y), blank
+        site = program.sites(x, y, start)[program.observed]
+        with jax.numpy_rank_promotion("allow"):
+            observed = site["value"], site["fn"].support(y)
+        return start, supports, by_row, densities(x, y, y), blank, observed
 
-    start, supports, by_row, whole, blank = _run(probe, x, y)
-    same = lambda a, b: np.allclose(a, b, 1e-3, 1e-3, equal_nan=True)  # noqa: E731
-    if by_row[0].size != whole[0].size or not same(by_row[0].ravel(), whole[0]):
+    start, supports, by_row, whole, blank, (value, possible) = _run(probe, x, y)
+    if not _same(value, y):
+        raise ValueError(f"The site {program.observed!r} must have obs=y. Transform y beforehand.")
+    require(possible, "y", y[..., 0] if y.ndim > possible.ndim else y, "be possible for its site")
+    if not _same(by_row[0], whole[0]):
         raise ValueError(_DEPENDENT.format(f"the site {program.observed!r} mixes them").strip())
-    if not (same(by_row[1], whole[1]) and same(blank, whole[1])):
+    if not (_same(np.append(by_row[1], blank), np.full(len(y) + 1, whole[1]))):
         raise ValueError(_DEPENDENT.format("a prior, or another site, uses the data").strip())
     for name, transform in supports[0].items():
-        if not all(map(same, jax.tree.leaves(transform), jax.tree.leaves(supports[1][name]))):
+        if not all(map(_same, jax.tree.leaves(transform), jax.tree.leaves(supports[1][name]))):
             raise ValueError(
                 f"The support of the site {name!r} depends on another. Sample it on a fixed one, "
                 "and rescale it."

@@ -30,7 +30,8 @@ from jaxml._runtime.trees import frozen, is_float, static
 from jaxml.families._categorical import Categorical
 from jaxml.families._continuous import Gaussian
 from jaxml.families._family import Family, Targets, measurements
-from jaxml.preprocessing._features import Features, Steps, steps_of
+from jaxml.models._custom.tables import fixed_steps
+from jaxml.preprocessing._features import Features, Steps
 from jaxml.preprocessing._kept import kept_steps
 from jaxml.solvers import descent
 from jaxml.solvers._descent import Descent
@@ -392,6 +393,6 @@ def mlp(
         activation,
         task if classes is None else "classification",
         _classes.declared(classes),
-        steps_of(preprocess),
+        fixed_steps(preprocess),
         narrow,
     )

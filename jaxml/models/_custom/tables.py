@@ -15,14 +15,20 @@ from jaxml.preprocessing._rows import RowFunction, RowPreprocessor
 from jaxml.preprocessing._traced import Preprocessor, as_preprocessor
 
 
-def split_steps(preprocess: Any) -> tuple[Steps, Preprocessor | None]:
-    """The steps up to the last that needs a table, and those after it, which are traced."""
+def fixed_steps(preprocess: Any) -> Steps:
+    """Reads `preprocess=` for a model that has no penalty to give random effects and smooths."""
     steps = steps_of(preprocess)
     if any(step.has_strengths for step in steps):
         raise ValueError(
             "Only a linear model takes a formula's random effects and smooths. Use models.glm, or "
             "write them as parameters, and name those in integrate=."
         )
+    return steps
+
+
+def split_steps(preprocess: Any) -> tuple[Steps, Preprocessor | None]:
+    """The steps up to the last that needs a table, and those after it, which are traced."""
+    steps = fixed_steps(preprocess)
     traced = [isinstance(step, RowFunction | RowPreprocessor) for step in steps]
     if all(traced):
         return (), as_preprocessor(preprocess)

@@ -5,26 +5,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxml._core.baseline import Baseline
 from jaxml._core.coefficients import Coefficients, LinearParams
-from jaxml._core.contracts import Bound, Problem, Solver
+from jaxml._core.contracts import Bound, Problem, Solver, Work
 from jaxml._data.factors import Factors, with_unseen_effects
 from jaxml._data.rows import Data
 from jaxml._data.scaling import Scaling
-from jaxml._math.arrays import Array, vmap
+from jaxml._math.arrays import Array, Mode, running, vmap
 from jaxml._math.output import Kind
 from jaxml._math.rows import Block, by_rows, sum_blocks
 from jaxml._objective.hessians import BLOCK_FLOATS
 from jaxml._objective.linear import LinearObjective, as_theta, to_user
-from jaxml._objective.model import PenalizedLoss
+from jaxml._objective.model import PenalizedLoss, linear_predictor
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._runtime import devices
 from jaxml._runtime.precision import exact_matmul
-from jaxml._runtime.trees import Batch, frozen, static, take
+from jaxml._runtime.trees import Batch, frozen, host, stack, static, take
 from jaxml.families import Family
+from jaxml.families._counts import NegativeBinomial
+from jaxml.families._cox import Cox
+from jaxml.families._quantile import Pinball
+from jaxml.families._tweedie import Tweedie
 from jaxml.families._weighted import ClassWeighted
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.rescaled import first_coefficients
+
+# The families whose deviance depends on their numbers, so that no name tells it.
+_WITH_NUMBERS = NegativeBinomial, Pinball, Tweedie
 
 
 @frozen
@@ -56,8 +65,9 @@ class BoundLinear(Bound):
         return self.family.loss_identity
 
     @property
-    def deviance(self) -> str | None:
-        return self.family.deviance
+    def deviance(self) -> Any:
+        family = self.family
+        return family.deviance or (family if isinstance(family, _WITH_NUMBERS) else None)
 
     @property
     def portable(self) -> bool:
@@ -120,6 +130,21 @@ class BoundLinear(Bound):
             raw, losses = self.family.output(z), self.family.loss(z, y[:, None])
         losses = losses[:, :, 0] if losses.shape[2] == 1 else losses.sum(axis=2)
         return raw.swapaxes(2, 3).reshape(blocks, fits, n, *self.family.shape), losses
+
+    def baselines(self, work: Work, params: Any) -> Baseline | None:
+        if not isinstance(family := self.family, Cox):
+            return None
+        (work, params), (count, folds, seeds) = host((work, params)), work.shape
+
+        def of_fold(fold: int) -> Baseline:
+            fits = jax.tree.map(lambda a: a[:, fold].reshape(count * seeds, *a.shape[3:]).T, params)
+            offset = None if (data := work.training(fold)).offset is None else data.offset[:, None]
+            with running(Mode.NUMPY):
+                z = linear_predictor(fits, data.x, offset).T
+                found = family.baseline(np.asarray(z), data.y.T, data.weight)
+            return jax.tree.map(lambda a: a.reshape(count, seeds, -1), found)
+
+        return stack(list(map(of_fold, range(folds))), axis=1)
 
     def for_scoring(self) -> "BoundLinear":
         family, model = self.family, dataclasses.replace(self, solver=Exact())

@@ -89,6 +89,7 @@ class GLM(Model):
         parts = self.penalty.parts if self.penalty else ()
         blocks = (part.blocks()[0] for part in parts if isinstance(part, QuadraticForm))
         wide = any(is_wide(block.matrix) and not block.survives(np.float32) for block in blocks)
+        wide |= getattr(self.family, "strata", None) is not None
         return wide or any(step.has_strengths for step in self.steps)
 
     def going_on(self, earlier: Predictor, params: Any) -> Model:

@@ -1,5 +1,8 @@
 """The constructors of linear models that leave the distribution of `y` open."""
 
+import dataclasses
+import re
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -12,6 +15,7 @@ from jaxml.families._ordinal import Ordinal
 from jaxml.families._quantile import Pinball
 from jaxml.models._linear.options import Strength, linear_model
 from jaxml.penalties import Penalty
+from jaxml.preprocessing._strata import Strata
 
 _INSIDE = Domain("lie strictly between 0 and 1", lambda p: (p > 0) & (p < 1))
 
@@ -23,8 +27,11 @@ def cox(
     *,
     preprocess: Any = None,
     penalty: Penalty | None = None,
+    strata: Hashable = None,
 ) -> Model:
     """Cox's proportional hazards, with Efron's ties. `y` is `(time, event)`, or those two columns.
+
+    With `(start, stop, event)`, a row is at risk only after its start.
 
     It predicts the risk relative to that of the mean training row, which `params.intercept` takes
     away. The loss is the negative log partial likelihood.
@@ -35,6 +42,8 @@ def cox(
         standardize: As for `linear`.
         preprocess: As for `linear`.
         penalty: As for `linear`.
+        strata: A column of `x`, each of whose levels has its own baseline hazard. It is no feature,
+            though a formula may name it in an interaction.
 
     Examples:
         >>> import jaxml as jm, numpy as np
@@ -42,7 +51,12 @@ def cox(
         >>> np.exp(jm.fit(cox(), treated, (time, died)).params.coef).round(4)
         array([0.1849])
     """
-    return linear_model(Cox(), l2, l1, standardize, True, None, preprocess, penalty)
+    model = linear_model(Cox(strata), l2, l1, standardize, True, None, preprocess, penalty)
+    if strata is None:
+        return model
+    word = rf"(?<![\w.]){re.escape(str(strata))}(?![\w.])"
+    named = any(re.search(word, getattr(step, "text", "")) for step in model.steps)
+    return dataclasses.replace(model, steps=(Strata(strata, named), *model.steps))
 
 
 def ordinal(

@@ -77,6 +77,11 @@ class Grouping(NamedTuple):
             notes = [named_levels(labels, new, called)]
         return np.where(new, len(self.keys), places), notes
 
+    def novelty(self, frame: Frame) -> list[np.ndarray]:
+        """Each column's codes in the rows of a new group, and -1 in the others."""
+        new = self.codes(frame)[0] == len(self.keys)
+        return [np.where(new, 1 + _labels(frame, own.place).codes, -1) for own in self.columns]
+
     @property
     def _shape(self) -> tuple[int, ...]:
         return tuple(len(column.values) for column in self.columns)

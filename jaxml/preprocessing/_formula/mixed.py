@@ -9,7 +9,7 @@ import scipy.sparse
 
 from jaxml._data.inputs import Inputs
 from jaxml._input.frames import Frame
-from jaxml._runtime.trees import Identical, frozen, host, static
+from jaxml._runtime.trees import Identical, frozen, static
 from jaxml.penalties._effects import Span
 from jaxml.preprocessing._formula import splines
 from jaxml.preprocessing._formula.grouping import Grouping
@@ -102,7 +102,10 @@ class SmoothTerm(NamedTuple):
                     f"{label} is by {grouping.name}, which holds numbers. For a curve for each of "
                     "its values, make it categorical."
                 )
-        values, weight = _dense(features := values)[rows, 0], host(inputs.training_weight)[rows]
+        values, weight = (
+            _dense(features := values)[rows, 0],
+            np.asarray(inputs.training_weight)[rows],
+        )
         codes, knots = grouping.codes(frame)[0][rows], splines.knots_for(values, syntax.size)
         members = [codes == code for code in range(len(grouping.keys))]
         for own in members:
@@ -156,7 +159,8 @@ class MixedTerms(Learnt):
 
     @staticmethod
     def of(fixed: Evaluated, others: list[Term]) -> "MixedTerms":
-        sources, spans = {name: fixed.source(name) for name in fixed.features}, []
+        sources = {name: fixed.source(name) for name in fixed.features}
+        spans: list[Span] = []
         for term in others:
             spans += term.spans(len(sources))
             if not sources.keys().isdisjoint(names := term.names()):
@@ -167,6 +171,11 @@ class MixedTerms(Learnt):
     @property
     def spans(self) -> tuple[Span, ...]:
         return self.layout.value[1]
+
+    @property
+    def groupings(self) -> set[str]:
+        random = (term for term in self.others.value if isinstance(term, RandomTerm))
+        return self.fixed.unused(tuple({name for term in random for name in term.grouping.names}))  # type: ignore[return-value]
 
     @property
     def state(self) -> Any:
@@ -182,6 +191,10 @@ class MixedTerms(Learnt):
         )
         return {name for name in unread if str(name) not in groups}
 
+    def new_groups(self, frame: Frame) -> list[np.ndarray]:
+        groupings = (term.grouping for term in self.others.value if isinstance(term, RandomTerm))
+        return [codes for grouping in groupings for codes in grouping.novelty(frame)]
+
     def apply(self, frame: Frame, inputs: Inputs) -> Frame:
         return self.read(frame, inputs)[0]
 
@@ -194,11 +207,11 @@ class MixedTerms(Learnt):
         return joined, np.any([*unseen, lacking], axis=0), list(dict.fromkeys(sum(notes, more)))
 
     def joined(self, frame: Frame, features: Any) -> tuple[Frame, np.ndarray, list[str]]:
-        """From the features of each design. With them come the rows that have no curve, and notes."""
+        """From each design's features. With them come the rows that have no curve, and notes."""
         parts, lacking, notes = [features[0].source], np.zeros(len(frame), bool), []
-        for term, values in zip(self.others.value, features[1:], strict=True):
+        for term, design in zip(self.others.value, features[1:], strict=True):
             codes, new = term.grouping.codes(frame)
-            if not np.isfinite(values := _dense(values)).all():
+            if not np.isfinite(values := _dense(design)).all():
                 raise ValueError(
                     f"{term.label} is not finite in row {np.argwhere(~np.isfinite(values))[0, 0]}."
                 )

@@ -1,4 +1,4 @@
-"""Takes lme4's random effects and mgcv's smooths out of a formula, and leaves formulaic the rest."""
+"""Takes lme4's random effects and mgcv's smooths out of a formula. Formulaic reads the rest."""
 
 import re
 from typing import NamedTuple
@@ -64,7 +64,8 @@ def _smooth(text: str, arguments: list[str]) -> SmoothSyntax:
 
 def separated(text: str) -> tuple[str, list[RandomSyntax | SmoothSyntax]]:
     """The text of the fixed terms, and the others."""
-    fixed, others = [], []
+    fixed = []
+    others: list[RandomSyntax | SmoothSyntax] = []
     for piece in _split(text, "+-"):
         term = piece.removeprefix("+").strip()
         smooth, bracketed = (re.fullmatch(p, term, re.S) for p in (r"s\((.*)\)", r"\((.*)\)"))

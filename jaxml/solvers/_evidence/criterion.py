@@ -1,6 +1,6 @@
-"""Laplace's approximation to a mixed model's negative log-evidence, with all coefficients integrated.
+"""Laplace's approximation to the negative log-evidence, with all the coefficients integrated.
 
-A change in a span's covariance is written `factor @ (I + change) @ factor.T`, for a symmetric `change`.
+A symmetric `change` turns a span's covariance into `factor @ (I + change) @ factor.T`.
 """
 
 from collections.abc import Sequence
@@ -115,7 +115,7 @@ class Criterion:
         for _ in range(_MOST_STEPS):
             hessian = Factorised(columns, factors, here.gram, self.damping)
             if np.isnan(hessian.log_det) and not self.family.convex:
-                curvature = Curvature(abs(self._at(here.z)[2].diagonal))
+                curvature = Curvature(np.abs(self._at(here.z)[2].diagonal))
                 hessian = Factorised(columns, factors, columns.gram(curvature), self.damping)
             draws, objective = self._penalised(here, factors)
             slope = here.gradient.copy()

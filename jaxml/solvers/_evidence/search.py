@@ -47,7 +47,7 @@ class Search:
             self.starts.append(white / np.sqrt(np.median(sizes)))
 
     def axes(self, span: int, factor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A covariance's principal axes in the user's units, and its variances, the largest first."""
+        """A covariance's principal axes in the user's units, and its variances in falling order."""
         left, roots, _ = np.linalg.svd(np.linalg.solve(self.units[span], factor))
         return self.units[span] @ left, roots**2
 

@@ -77,7 +77,7 @@ def estimated(
     """The priors that maximise the evidence of the rows with weight, beside the model's own."""
     _require_concrete(model, data)
     model, data = host((model, data))
-    _require_evidence(model, spans, np.count_nonzero(data.weight))
+    _require_evidence(model, spans, int(np.count_nonzero(data.weight)))
     with _criterion(model, data, spans) as criterion:
         if criterion.noise in DISPERSED and criterion.freedom < 1:
             raise ValueError(

@@ -5,7 +5,7 @@ The coefficients are one vector: each output's intercept and other terms, and th
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse
@@ -15,6 +15,7 @@ from jaxml._data.designs import Dense, Design, Standardized
 from jaxml._data.rows import Data
 from jaxml._data.sparse_designs import SideBySide
 from jaxml._math import linalg
+from jaxml._math.arrays import Array
 from jaxml._objective.hessians import Curvature
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.rows import Rows
@@ -26,7 +27,7 @@ _MOST_CELLS = 10**8
 # With a smaller share of its entries filled, a matrix is multiplied as a sparse one.
 _SPARSE = 0.05
 
-Matrix = np.ndarray | scipy.sparse.csr_array
+Matrix: TypeAlias = np.ndarray | scipy.sparse.csr_array
 
 
 class Gram(NamedTuple):
@@ -125,7 +126,7 @@ class Columns:
         rest, levels = np.split(coef, [len(self.live)])
         return np.asarray(self.rows.times(rest.reshape(self.shape))) + (levels @ self.levels)[None]
 
-    def transpose_times(self, slopes: np.ndarray) -> np.ndarray:
+    def transpose_times(self, slopes: Array) -> np.ndarray:
         """The gradient of the weighted loss."""
         slopes = slopes * self.rows.weight[None]
         return np.append(self.rows.transpose_times(slopes), self.levels @ slopes[0])

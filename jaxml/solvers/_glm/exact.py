@@ -93,8 +93,8 @@ class Exact(Solver):
         """Raises if a design is too wide for a model with some unpenalised term."""
         if not single.is_factorable(x):
             raise ValueError(
-                f"x has {x.shape[1]:,} terms, and the limit for a sparse or categorical x without a "
-                f"penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a value "
+                f"x has {x.shape[1]:,} terms, and the limit for a sparse or categorical x without "
+                f"a penalty on every column is {single.MOST_FACTORISED:,}. Give l2 or l1 a value "
                 "above 0."
             )
 
