@@ -203,7 +203,7 @@ class Bound(abc.ABC):
         return vmap(of_model, (models.indices, params), 32)
 
     def baselines(self, work: "Work", params: Any) -> Any:
-        """What concrete fits must keep of their rows in order to give survival curves, if anything."""
+        """What concrete fits keep of their rows to give survival curves, if anything."""
         return None
 
     def for_scoring(self) -> "Bound":

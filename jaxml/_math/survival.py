@@ -8,7 +8,7 @@ from jaxml._math.arrays import Array, namespace, put, stop_gradient
 
 
 class Entries(NamedTuple):
-    """The rows before an event in its ranking that are not at risk: of another stratum, or yet to enter.
+    """The rows ranked before an event that are not at risk: of another stratum, or yet to enter.
 
     Attributes:
         waiting: The places in such an order that those rows are a run from the first.

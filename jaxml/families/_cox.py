@@ -97,7 +97,7 @@ class Cox(Profiled):
 
     @np.errstate(all="ignore")
     def baseline(self, z: np.ndarray, y: np.ndarray, weight: np.ndarray) -> Baseline:
-        """For each of some linear predictors, `(fits, n)`, with a step wherever any row has an event."""
+        """For linear predictors `(fits, n)`, with a step wherever any row has an event."""
         strata = y[2].astype(np.int32) if len(y) > 2 else np.zeros(len(weight), np.int32)
         sets, z = RiskSets.of(y, weight), np.where(weight[None] > 0, z, 0)
         order = sets.ranking.order[sets.ranking.event][::-1]

@@ -120,9 +120,8 @@ class RiskSets(ZeroAtBest):
             mass = self.mass * clock**power
             rows = (risk * self._accumulated(mass[None] * inverse))[0] * self.weight
             matrices.append(linalg.gram(columns.T, rows) - linalg.gram(means.T, mass))
-        return columns @ (self.weight * (self.mass > 0) * clock) - means @ (
-            self.mass * clock
-        ), matrices
+        observed = columns @ (self.weight * (self.mass > 0) * clock)
+        return observed - means @ (self.mass * clock), matrices
 
     def separates(self, move: Array, y: Array, tie: Array) -> Array:
         """Whether every event has the highest risk in its set, and some a higher one."""
@@ -195,7 +194,8 @@ class _Truncated(RiskSets):
             s * range_minima(xp.where(event, s * move, np.inf), *ends) for s in (1, -1)
         )
         absent = self.weight == 0
-        return ((move <= lowest + tie) | absent).all() & ((highest > move + 1e-3) & ~absent).any()
+        never_lower = xp.all((move <= lowest + tie) | absent)
+        return never_lower & xp.any((highest > move + 1e-3) & ~absent)
 
     @property
     def _entries(self) -> Entries:
@@ -206,10 +206,8 @@ class _Truncated(RiskSets):
         """The sorted linear predictor, less the largest in each stratum."""
         xp, z, strata = namespace(self, z), self._sorted(z), self._entries.strata
         counts = by_row(self.weight > 0, z)
-        top = segment_max(stop_gradient(xp.where(counts, z, -np.inf)).T, strata, len(strata))[
-            strata
-        ].T
-        return xp.where(counts, z - xp.where(counts, top, 0), -np.inf)
+        tops = segment_max(stop_gradient(xp.where(counts, z, -np.inf)).T, strata, len(strata))
+        return xp.where(counts, z - xp.where(counts, tops[strata].T, 0), -np.inf)
 
     def _risks(self, z: Array) -> tuple[Array, Array]:
         xp, risk = namespace(self, z), namespace(self, z).exp(self._shifted(z))
@@ -218,19 +216,35 @@ class _Truncated(RiskSets):
         return risk, event / xp.where(event, xp.maximum(self._at_risk(risk), own / 2), 1)
 
     def _at_risk(self, values: Array) -> Array:
-        wide, entries = _widened(values), self._entries
-        waiting = running_sums((wide * by_row(self.weight, wide)).take(entries.waiting, -1))
-        return (RiskSets._at_risk(self, wide) - waiting.take(entries.late, -1)).astype(values.dtype)
+        (_, _, start, stop, _), entries = self.ranking, self._entries
+        values = values * by_row(self.weight, values)
+        sums, waiting = _split_sums(values), _split_sums(values.take(entries.waiting, -1))
+        through = sums.take(stop, -1)
+        whole = (through - waiting.take(entries.late, -1)).sum(axis=0)
+
+        def tied() -> Array:
+            own = (through - sums.take(start, -1)).sum(axis=0)
+            return whole - by_row(self.fraction, own) * own
+
+        return cond(self.fraction.any(), tied, lambda: whole)
 
     def _accumulated(self, values: Array) -> Array:
-        wide, places = _widened(values), values.shape[-1] - self._entries.gone
-        earlier = running_sums(wide[..., ::-1]).take(places, -1)
-        return (RiskSets._accumulated(self, wide) - earlier).astype(values.dtype)
+        def up_to(end: Array, values: Array) -> Array:
+            sums = _split_sums(values)
+            return (sums.take(end, -1) - sums.take(self.ranking.start, -1)).sum(axis=0)
+
+        whole = up_to(self._entries.gone, values)
+
+        def tied() -> Array:
+            return whole - up_to(self.ranking.stop, values * by_row(self.fraction, values))
+
+        return cond(self.fraction.any(), tied, lambda: whole)
 
 
-def _widened(values: Array) -> Array:
-    """On the host, in float64, since two sums over most rows are about to cancel."""
-    return values.astype(float) if namespace(values) is np else values
+def _split_sums(values: Array) -> Array:
+    """Running sums stacked on their rounding errors, so that differences keep their digits."""
+    xp, sums = namespace(values), running_sums(values)
+    return xp.stack([sums, running_sums(values - xp.diff(sums))])
 
 
 def _needless_rise(z: Array) -> Array:

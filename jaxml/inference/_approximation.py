@@ -282,7 +282,7 @@ class Laplace(Tabular):
             return inputs.deliver(residuals(bindings, kind))
 
     def influence(self, x: Any, y: Any, *, weight: Any = None, offset: Any = None) -> Influence:
-        """Each row's leverage, standardised residual and Cook's distance. The arguments are the fit's."""
+        """Each fitted row's leverage, standardised residual and Cook's distance."""
         with self._own_rows(x, y, weight, offset) as (bindings, inputs):
             scale, rank = inputs.precision.cast(host((self.scale, self.fit.rank)))
             return inputs.deliver(influence(bindings, np.asarray(scale), rank))
@@ -290,7 +290,7 @@ class Laplace(Tabular):
     def proportional_hazards(
         self, x: Any, y: Any, *, weight: Any = None, offset: Any = None
     ) -> Tests:
-        """Tests that no term's effect changes with time, as R's `cox.zph`. The arguments are the fit's."""
+        """Tests on the fitted rows that no term's effect changes with time, as R's `cox.zph`."""
         with self._own_rows(x, y, weight, offset) as (bindings, inputs):
             return inputs.deliver(proportional_hazards(self.fit, bindings, fixed_terms(self.fit)))
 

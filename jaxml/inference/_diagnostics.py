@@ -93,11 +93,12 @@ def _residuals(bindings: Bindings, kind: str) -> Array:
         return observed - mean
     slope, several = family.slope(z, y), len(z) > 1 and not family.least_squares
     variance, least = family.information(z, y), family.least_loss(y)
-    if several or family.kinked or (variance if kind == "pearson" else least) is None:
+    needed = variance if kind == "pearson" else least
+    if several or family.kinked or needed is None:
         raise ValueError(f"The {family.name} family has no {kind} residuals. Use kind='response'.")
     if kind == "pearson":
-        return (-slope * (gain / variance) ** 0.5).T.reshape(shape)  # type: ignore[operator]
-    sizes = (2 * (family.loss(z, y) - least).clip(0)) ** 0.5
+        return (-slope * (gain / needed) ** 0.5).T.reshape(shape)
+    sizes = (2 * (family.loss(z, y) - needed).clip(0)) ** 0.5
     return (((slope < 0) * 2 - 1).astype(z.dtype) * sizes).T.reshape(shape)
 
 
@@ -127,6 +128,7 @@ def influence(bindings: Bindings, scale: Array, rank: Array | None) -> Influence
     fixed = dataclasses.replace(model.having(family=model.family.given(params)), init=None)
     bindings = dataclasses.replace(bindings, model=fixed, start=Coefficients(*params[:2]))
     found = expanded(bindings, scale, rank, pearson=False, leverages=True)
+    assert found.leverages is not None
     leverage = found.leverages * precisions(bindings.likelihood.weight_kind, bindings.data.weight)
     pearson, size = residuals(bindings, "pearson"), found.estimates.size / scale.size
     spare = (1 - leverage).reshape(-1, *[1] * scale.ndim)

@@ -77,10 +77,8 @@ def marginal_effects(
 ) -> Derived:
     """See `Laplace.marginal_effects`."""
     require_one_order(x=x, weight=weight, offset=offset)
-    table, plain = (
-        Editable(x if isinstance(x, dict) else fit.columns_of(x)),
-        means_of(fit, x, offset),
-    )
+    table = Editable(x if isinstance(x, dict) else fit.columns_of(x))
+    plain = means_of(fit, x, offset)
     if plain.unseen:
         raise ValueError(f"No training row had {plain.unseen[0]}, so no effect is known there.")
     share, offset = np.asarray(weigh(weight, len(plain.values)).weight, float), _bare(offset)
@@ -133,10 +131,7 @@ def contrast(
     a, b = (means_of(fit, each, offset) for each in rows)
     if unseen := a.unseen + b.unseen:
         raise ValueError(f"No training row had {unseen[0]}, so no contrast is known there.")
-    sizes, (k, width) = (
-        (len(a.values), len(b.values)),
-        (a.values.shape[1], len(estimates.determined)),
-    )
+    sizes, per_row = (len(a.values), len(b.values)), a.values.shape[1] * len(estimates.determined)
     if not average and sizes[0] != sizes[1] and min(sizes) > 1:
         raise ValueError(f"a has {sizes[0]} rows but b has {sizes[1]}. Give as many, or one.")
 
@@ -156,7 +151,7 @@ def contrast(
     else:
         count, parts = max(sizes), []
         for block in np.array_split(
-            np.arange(count), min(count, 1 + count * k * width // _FLOATS_AT_ONCE)
+            np.arange(count), min(count, 1 + count * per_row // _FLOATS_AT_ONCE)
         ):
             pairs = [(each, block % n) for each, n in zip((a, b), sizes, strict=True)]
             parts.append(compared([m.values[i] for m, i in pairs], [m.each(i) for m, i in pairs]))

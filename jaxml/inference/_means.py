@@ -60,7 +60,12 @@ def _of_linear(predictor: LinearPredictor, params: Any, inputs: Inputs) -> Means
     def mean(z: np.ndarray, params: Any) -> np.ndarray:
         return np.asarray(predictor.present(predictor.output(params, z)))
 
-    def differenced(moved: Callable[[float], np.ndarray]) -> np.ndarray:
+    def slope(in_z: Any = 0.0, in_thresholds: np.ndarray | None = None) -> np.ndarray:
+        def moved(step: float) -> np.ndarray:
+            if in_thresholds is None:
+                return mean(z + step * in_z, params)
+            return mean(z, params._replace(thresholds=params.thresholds + step * in_thresholds))
+
         return (moved(_NUDGE) - moved(-_NUDGE)).reshape(len(z), -1) / (2 * _NUDGE)
 
     values, family, outputs = mean(z, params), predictor.family(params), z[0].size
@@ -68,13 +73,11 @@ def _of_linear(predictor: LinearPredictor, params: Any, inputs: Inputs) -> Means
         in_z = np.asarray(inputs.precision.cast(family).mean_slope(z)).reshape(-1, 1, 1)
     else:
         units = np.eye(outputs).reshape(outputs, 1, *z.shape[1:])
-        in_z = np.stack([differenced(lambda h, e=e: mean(z + h * e, params)) for e in units], 2)  # type: ignore[misc]
+        in_z = np.stack([slope(unit) for unit in units], 2)
     in_extra = np.zeros((*in_z.shape[:2], sum(map(np.size, params[2:]))))
-    for place, unit in enumerate(np.eye(in_extra.shape[2]) * family.name.startswith("ordinal")):
-        if unit.any():
-            in_extra[..., place] = differenced(
-                lambda h, e=unit: mean(z, params._replace(thresholds=params[2] + h * e))
-            )  # type: ignore[misc]
+    if family.name.startswith("ordinal"):
+        for place, unit in enumerate(np.eye(in_extra.shape[2])):
+            in_extra[..., place] = slope(in_thresholds=unit)
 
     def total(weight: np.ndarray) -> np.ndarray:
         weighted = (in_z * weight[:, None, None]).reshape(len(z), -1)

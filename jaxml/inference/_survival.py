@@ -72,9 +72,8 @@ def _curves(fit: Fit, x: Any, times: np.ndarray, offset: Any) -> Array:
     used, strata = np.unique(strata, return_inverse=True)
     hazards = np.stack([baseline.at(stratum, times) for stratum in used])
     if np.isnan(hazards).any():
-        warn(
-            f"No row was followed beyond time {baseline.last[used].min():.6g}{' in some stratum' * (len(baseline.last) > 1)}, so later survival is NaN."
-        )
+        last, where = baseline.last[used].min(), " in some stratum" * (len(baseline.last) > 1)
+        warn(f"No row was followed beyond time {last:.6g}{where}, so later survival is NaN.")
     return from_output(
         fit, x, offset, lambda z: np.exp(-np.exp(host(z))[:, None] * hazards[strata])
     )
@@ -94,15 +93,13 @@ def _kaplan_meier(time: Array, event: Array, entry: Array, weight: Array) -> np.
 def proportional_hazards(fit: Fit, bindings: Bindings, terms: dict[str, np.ndarray]) -> Tests:
     """Grambsch and Therneau's score tests, for each of some named groups of terms and for all."""
     _require_cox(fit)
-    assert isinstance(model := bindings.model, BoundLinear)
-    data = bindings.data.drop_zero_weight()
+    model, data = bindings.model, bindings.data.drop_zero_weight()
+    assert isinstance(model, BoundLinear)
     objective = LinearObjective.of(model.linear, data)
     theta, (design, y, _, weight) = objective.from_user(bindings.start), objective.rows
     live = np.flatnonzero(objective.free[0, 0, 1:])
-    z, columns = (
-        objective.predictor(theta)[0].astype(float),
-        design.dense().T[1 + live].astype(float),
-    )
+    z = objective.predictor(theta)[0].astype(float)
+    columns = design.dense().T[1 + live].astype(float)
     clock = _kaplan_meier(y[0], y[1], y[3] if len(y) > 3 else -np.ones_like(y[0]), weight)
     clock = clock - np.average(clock, weights=weight * y[1])
     score, (plain, mixed, own) = RiskSets.of(y, weight.astype(float)).in_time(z, columns, clock)

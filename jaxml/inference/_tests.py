@@ -81,7 +81,7 @@ class Test(Tabular):
 
 @frozen
 class Tests(Tabular):
-    """Several tests. Each array has an entry for each of the `terms`, and a name gives one `Test`."""
+    """Several tests. Each array has an entry for each of the `terms`. A name gives one `Test`."""
 
     __test__ = False  # It is not one of pytest's.
     statistic: Array
@@ -116,7 +116,7 @@ class Tests(Tabular):
 
 
 def fixed_terms(fit: Fit) -> dict[str, np.ndarray]:
-    """The estimated terms of each column or formula term of a linear model, but for random effects."""
+    """The estimated terms of each column or formula term, but for random effects."""
     if not isinstance(predictor := fit.predictor, LinearPredictor):
         raise ValueError("The fit must be of a generalised linear model. Use Laplace.wald.")
     encoding, terms = predictor.features.encoding, collections.defaultdict(list)

@@ -51,7 +51,7 @@ def _slope(odds: Array, true: Array, weight: Array) -> Array:
             for each in (gaps, gaps * odds, bends, bends * odds, bends * odds**2)
         )
         step = (a * second - b * first) / (a * c - b * b)
-        return level + (first - b * step) / a, slope + step, abs(step) / (1 + abs(slope))
+        return level + (first - b * step) / a, slope + step, xp.abs(step) / (1 + xp.abs(slope))
 
     def unless_still(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         return cond((state[2] > tolerance).any(), lambda: advance(state), lambda: state)

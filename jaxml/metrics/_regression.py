@@ -193,7 +193,7 @@ def deviance(
 def pinball(
     prediction: Any, target: Any, *, weight: Any = None, quantile: float = 0.5
 ) -> jax.Array:
-    """The mean of `quantile` times each shortfall of the prediction, and `1 - quantile` each excess.
+    """The mean error, with shortfalls weighted by `quantile` and excesses by `1 - quantile`.
 
     Args:
         prediction: Predicted quantiles, shape `(n,)` or `(n, targets)`.

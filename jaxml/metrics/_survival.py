@@ -19,7 +19,7 @@ from jaxml.metrics._scoring import built_in
 
 
 def _compared(ranks: Array, values: Array, masses: Array, stop: Array) -> Array:
-    """For each rank, the weight of the lower `values` in a run from the first, and of the whole run.
+    """For each rank, the weight of lower `values` in a run from the first, and of the whole run.
 
     The values are sorted by one bit at a time, as in a wavelet matrix, which narrows each run to
     those that equal its rank. They count half.

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Bins(NamedTuple):
-    """Each bin's mean `x` and mean `y`, the standard error of the latter, and its effective count."""
+    """Each bin's mean `x`, its mean `y` with a standard error, and its effective count."""
 
     x: np.ndarray
     y: np.ndarray

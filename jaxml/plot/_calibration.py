@@ -51,7 +51,7 @@ def calibration(
         )
         first, target, rows = scored("predictions", np.nan_to_num(layers[0]), y, None)
         encoded = encode_scored("predictions", first, target, rows, classes)[1]
-        codes, names = np.asarray(encoded.indices[0]), list(encoded.classes)
+        codes, names = np.asarray(encoded.indices[0]), list(encoded.known)
         layers = (
             layers[..., -1:]
             if layers.ndim == 3 and len(names) == 2
@@ -88,11 +88,11 @@ def calibration(
         )
     ax.set(xlim=limits, ylim=limits, aspect="equal")
     subject = f" of {short(series[0][0])}" if classifies and alone else ""
-    predicted, observed = ("probability", "frequency") if classifies else ("mean", "mean")
+    across, up = ("probability", "frequency") if classifies else ("mean", "mean")
     return finish(
         ax,
-        f"predicted {predicted}{subject}",
-        f"observed {observed}, with {100 * level:g}% interval",
+        f"predicted {across}{subject}",
+        f"observed {up}, with {100 * level:g}% interval",
         loc="upper left",
     )
 

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from jaxml._core.fit import positive_class
 from jaxml._input.editing import Editable
+from jaxml._input.frames import Labels
 from jaxml._math.quantiles import t_critical
 from jaxml.inference import Laplace
 from jaxml.inference._effects import Level, levels_of
@@ -45,8 +46,8 @@ def effect(
     errors = concrete("errors", errors, Laplace, "jm.laplace")
     table = Editable(x if isinstance(x, dict) else errors.fit.columns_of(x))
     place, levels = table.place(column), levels_of(errors.fit, table, table.place(column), offset)
-    values = table.column(place)
-    grid = levels or np.linspace(np.nanmin(values), np.nanmax(values), _POINTS)
+    values = np.zeros(1) if levels else np.asarray(table.column(place))
+    grid: Any = levels or np.linspace(np.nanmin(values), np.nanmax(values), _POINTS)
     curves = [
         (name, output, *numbers)
         for name, setting in _settings(errors, table, by, offset)
@@ -72,8 +73,9 @@ def effect(
             ax.fill_between(grid, low, high, color=colour, alpha=0.18, lw=0)
             ax.plot(grid, mean, color=colour, label=entry(name, output))
     if levels:
-        slanted = {"rotation": 30, "ha": "right"} if sum(len(a.name) for a in levels) > 45 else {}
-        ax.set_xticks(range(len(levels)), [literal(short(a.name)) for a in levels], **slanted)
+        ax.set_xticks(range(len(levels)), [literal(short(a.name)) for a in levels])
+        if sum(len(a.name) for a in levels) > 45:
+            ax.set_xticklabels(ax.get_xticklabels(), rotation=30, ha="right")
         ax.set_xlim(-0.5, len(levels) - 0.5)
     else:
         rug = np.unique(np.nanquantile(values, np.linspace(0, 1, 201), method="nearest"))
@@ -105,15 +107,11 @@ def _settings(
 
 def _curve(errors: Laplace, table: Editable, settings: list[Any], level: float, offset: Any) -> Any:
     """For each output, its means and their ends along the last setting's values."""
-    n, points = (
-        len(np.atleast_1d(getattr(first := table.column(0), "codes", first))),
-        len(settings[-1][1]),
-    )
+    first, points = table.column(0), len(settings[-1][1])
+    n = len(first.codes if isinstance(first, Labels) else first)
     sample = np.unique(np.linspace(0, n - 1, min(n, _MOST_ROWS)).round().astype(int))
-    size, donors = (
-        points * len(sample),
-        [v.row for _, own in settings for v in own if isinstance(v, Level)],
-    )
+    size = points * len(sample)
+    donors = [v.row for _, own in settings for v in own if isinstance(v, Level)]
     # Rows that have each level ride along at the end, to be copied from.
     x = table.rows(np.concatenate([np.tile(sample, points), donors]).astype(int))
     for place, values in settings:

@@ -18,7 +18,7 @@ def residuals(
     errors: Laplace,
     x: Any,
     y: Any,
-    kind: str = "deviance",
+    kind: str | None = None,
     *,
     against: str = "prediction",
     weight: Any = None,
@@ -31,18 +31,19 @@ def residuals(
         errors: The result of `jm.laplace`.
         x: The features that it was fitted to.
         y: Its targets.
-        kind: As for `Laplace.residuals`.
-        against: `"prediction"` adds the mean residual in bins. `"leverage"` draws standardised
-            residuals, sized by Cook's distance, and numbers the rows of which that is largest.
+        kind: As for `Laplace.residuals`. By default Pearson's, or a Cox model's martingale ones.
+        against: `"prediction"` adds their means in bins, where a right model makes those 0.
+            `"leverage"` draws standardised residuals, sized by Cook's distance, and numbers the
+            rows of which that is largest.
         weight: The fit's weights.
         offset: The fit's offsets.
         ax: Where to draw. By default, a new figure.
     """
-    errors, rows = (
-        concrete("errors", errors, Laplace, "jm.laplace"),
-        {"weight": weight, "offset": offset},
-    )
+    errors = concrete("errors", errors, Laplace, "jm.laplace")
+    rows = {"weight": weight, "offset": offset}
     one_of("against", against, ("prediction", "leverage"))
+    centred = "pearson" if errors.events is None else "response"
+    kind = kind or centred
     if against == "leverage":
         found = errors.influence(x, y, **rows)
         places, values, sizes = map(
@@ -79,17 +80,11 @@ def residuals(
         ax.margins(0.08)
         return finish(ax, "leverage\n(area by Cook's distance)", "standardised residual")
     ax.scatter(places[shown], values[shown], 12, **style)
-    bins = Bins.of(places[known], values[known], int(np.clip(len(known) ** 0.4, 3, 25)))
-    ax.errorbar(
-        bins.x,
-        bins.y,
-        2 * bins.se,
-        fmt="o-",
-        ms=3.5,
-        color="C1",
-        label="mean, with 2 standard errors",
-    )
-    kind = "martingale" if kind == "response" and errors.events is not None else kind
-    if errors.fit.predictor.kind == "log_mean":
+    if kind in (centred, "response"):
+        bins = Bins.of(places[known], values[known], int(np.clip(len(known) ** 0.4, 3, 25)))
+        label = "mean, with 2 standard errors"
+        ax.errorbar(bins.x, bins.y, 2 * bins.se, fmt="o-", ms=3.5, color="C1", label=label)
+    kind = "martingale" if kind == centred == "response" else kind
+    if errors.fit.predictor.kind == "log_mean" and places[known].max() > 50 * places[known].min():
         ax.set_xscale("log")
     return finish(ax, "prediction", f"{kind.replace('pearson', 'Pearson')} residual")

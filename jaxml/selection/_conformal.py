@@ -86,21 +86,16 @@ class Conformal(Tabular):
         # Some fold has at least the needed share of its weight within the bound, and some no more.
         share = self._needed / self._units
         places = (np.searchsorted(mass, share * mass[-1]).clip(1, len(mass) - 1) for mass in masses)
-        own = (
-            shifts
-            + np.array([each[place] for each, place in zip(scores, places, strict=True)])[:, None]
-        )
+        own = shifts + np.array(list(map(np.take, scores, places)))[:, None]
         low, high = own.min(axis=0), own.max(axis=0)
         while len(rows := np.flatnonzero(low < high)):
             middle = np.minimum((low[rows] + high[rows]) / 2, np.nextafter(high[rows], -np.inf))
-            mass, before, after = 0.0, low[rows], high[rows]
+            mass, before, after = np.zeros(len(rows)), low[rows], high[rows]
             for each, running, shift in zip(scores, masses, shifts[:, rows], strict=True):
                 count = np.searchsorted(each[1:-1], middle - shift, "right")
-                before, after = (
-                    np.maximum(before, each[count] + shift),
-                    np.minimum(after, each[count + 1] + shift),
-                )
-                mass = mass + running[count]
+                before = np.maximum(before, each[count] + shift)
+                after = np.minimum(after, each[count + 1] + shift)
+                mass += running[count]
             enough = mass >= self._needed
             high[rows] = np.where(enough, np.minimum(before, middle), high[rows])
             low[rows] = np.where(enough, low[rows], np.maximum(after, np.nextafter(middle, np.inf)))
@@ -127,11 +122,8 @@ def _means(fit: Fit, predictions: Any) -> np.ndarray:
             "conformal needs a model that predicts one array: y's mean, or its classes."
         )
     means = np.asarray(host(predictions))
-    means = (
-        np.asarray(Output(kind, means).mean)
-        if isinstance(fit.predictor, CustomPredictor)
-        else means
-    )
+    if isinstance(fit.predictor, CustomPredictor):
+        means = np.asarray(Output(kind, means).mean)
     return np.column_stack([1 - means, means]) if kind == "logit" and fit.classes else means
 
 
@@ -143,7 +135,8 @@ def _scores(fit: Fit, means: np.ndarray, y: Any) -> np.ndarray:
         if labels.ndim == 1 and np.isin(labels, known := comparable(fit.classes)).all():
             return 1 - means[np.arange(len(means)), positions(labels, known)][None]
     elif not isinstance(y, tuple) and fit.predictor.kind in ("mean", "log_mean"):
-        if (values := np.asarray(tables.numbers("y", y))).size == means.size:
+        values = np.asarray(tables.numbers("y", y))
+        if values.size == means.size:
             return abs(values.reshape(means.shape) - means).reshape(len(means), -1).T
     raise ValueError(
         "conformal needs a model that predicts y's mean, or its class. This one's output has "
@@ -209,11 +202,8 @@ def conformal(
         raise ValueError("Some fold's fit failed, so there are no scores to calibrate by.")
     assert cv.fits is not None
     fits = tuple(cv.fits[fold] for fold in range(len(cv.folds)))
-    scores, members = (
-        _scores(fits[0], _means(fits[0], cv.predictions), y),
-        np.argsort(ids, stable=True),
-    )
-    by_fold = np.split(members, np.bincount(ids).cumsum()[:-1])
+    scores = _scores(fits[0], _means(fits[0], cv.predictions), y)
+    by_fold = np.split(np.argsort(ids, stable=True), np.bincount(ids).cumsum()[:-1])
     orders = [rows[scores[:, rows].argsort(axis=1)] for rows in by_fold]
     masses = (np.pad(weight[order].cumsum(axis=1), [(0, 0), (1, 0)]) for order in orders)
     return Conformal(
