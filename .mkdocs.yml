@@ -52,6 +52,7 @@ nav:
       - selection.md
       - families.md
       - inference.md
+      - report.md
       - posteriors.md
       - mixed.md
       - classifiers.md

@@ -124,6 +124,22 @@ COMPILED = {
     ),
 }
 CASES = LINEAR | COMPILED
+# What version 1 could not hold.
+MIXED = models.linear(preprocess=preprocessing.formula("s(a, k=5) + (b | g)"))
+GROUPED = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "g": FOLDS})
+STRATA = Case(models.cox(strata="g"), GROUPED, (Y / 2, Y, STEP % 4 > 0))
+LATER = {
+    "mixed": (lambda: jm.fit(MIXED, GROUPED, Y + FOLDS), lambda fit: jm.predict(fit, GROUPED)),
+    "strata": (STRATA.fit, lambda fit: jm.survival(fit, GROUPED, [2.5, 3])),
+    "laplace": (
+        lambda: jm.laplace(jm.fit(MIXED, GROUPED, Y + FOLDS), GROUPED, Y + FOLDS),
+        lambda errors: errors.predict(GROUPED, observation=True).upper,
+    ),
+    "conformal": (
+        lambda: jm.conformal(models.linear(), X, Y, FOLDS),
+        lambda sets: sets.predict(X),
+    ),
+}
 PARTS = [
     {"family": families.tweedie(1.5), "preprocess": [IMPUTE, preprocessing.polynomial(2)]},
     {"penalty": penalties.group(0.1, [[0]]) + penalties.bounds({1: -1}), "activation": jnp.tanh},
@@ -139,22 +155,29 @@ def cross_validation():
     return jm.cross_validate(lasso, TABLE, Y, FOLDS, grid={"l1": [0.1, 1.0]}, **options)
 
 
-def summary(case, fit):
-    return {"printed": str(fit), "predicted": np.asarray(case.predict(fit), float).tolist()}
+def summary(predict, result):
+    return {"printed": str(result), "predicted": np.asarray(predict(result), float).tolist()}
 
 
 def save_all(folder):
     expected = {}
     for name, case in CASES.items():
         jm.save(fit := case.fit(), folder / f"{name}.jaxml")
-        expected[name] = summary(case, fit)
+        expected[name] = summary(case.predict, fit)
+    for name, (make, predict) in LATER.items():
+        jm.save(result := make(), folder / f"{name}.jaxml")
+        expected[name] = summary(predict, result)
     jm.save(result := cross_validation(), folder / "cross_validation.jaxml")
     jm.save(jm.cross_validate(assembled, X, Y, FOLDS, grid=PARTS), folder / "parts.jaxml")
     return expected | {"cross_validation": str(result)}
 
 
 def load_all(folder):
-    found = {n: summary(case, case.load(folder / f"{n}.jaxml")) for n, case in CASES.items()}
+    found = {n: summary(c.predict, c.load(folder / f"{n}.jaxml")) for n, c in CASES.items()}
+    for name, (_, predict) in LATER.items():
+        if (path := folder / f"{name}.jaxml").exists():
+            like = MIXED if name in ("mixed", "laplace") else None
+            found[name] = summary(predict, jm.load(path, like=like))
     return found | {"cross_validation": str(jm.load(folder / "cross_validation.jaxml"))}
 
 

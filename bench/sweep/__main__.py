@@ -12,10 +12,19 @@ import numpy as np
 
 import jaxml as jm
 from bench.measure import in_a_process
-from bench.sweep import composed, likelihoods, mixed, posteriors, tables, targets, unsupervised
+from bench.sweep import (
+    composed,
+    likelihoods,
+    mixed,
+    posteriors,
+    reports,
+    tables,
+    targets,
+    unsupervised,
+)
 from bench.tasks import Timed, timed
 
-_MODULES = likelihoods, composed, unsupervised, targets, tables, posteriors, mixed
+_MODULES = likelihoods, composed, unsupervised, targets, tables, posteriors, mixed, reports
 CASES = {name: case for module in _MODULES for name, case in module.CASES.items()}
 SIDES = "jaxml", "peer"
 
