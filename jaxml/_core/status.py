@@ -1,9 +1,12 @@
 """How a fit ended."""
 
+import contextlib
 import enum
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -49,8 +52,25 @@ class FitWarning(UserWarning):
     """A fit failed, or a class was missing from its training rows."""
 
 
+_WITHHELD: ContextVar[list[str] | None] = ContextVar("withheld", default=None)
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[list[str]]:
+    """Gathers this thread's warnings, for the caller to sum up."""
+    messages: list[str] = []
+    token = _WITHHELD.set(messages)
+    try:
+        yield messages
+    finally:
+        _WITHHELD.reset(token)
+
+
 def warn(message: str) -> None:
     """Gives a `FitWarning` at the line of the user's call."""
+    if (messages := _WITHHELD.get()) is not None:
+        messages.append(message)
+        return
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
     ]

@@ -18,6 +18,7 @@ from jaxml._runtime.failures import blanked
 from jaxml._runtime.keys import checked_key
 from jaxml._runtime.precision import precision_for, to_device
 from jaxml._runtime.trees import frozen, host, static, take
+from jaxml.families._binary import Probit
 from jaxml.inference._bindings import Bindings, require_concrete
 from jaxml.inference._contrasts import Contrasts, names_of
 from jaxml.inference._curvature import Estimates
@@ -196,7 +197,7 @@ class Laplace(Tabular):
 
         Args:
             terms: Names as in the printed table. A column's name means all its terms, and an
-                array's all its entries. By default, all but a linear model's intercept.
+                array's all its entries. By default, all but an intercept and random effects.
         """
         given = None if terms is None else [str(term) for term in np.ravel(np.array(terms, object))]
         contrasts = contrasts_of(self.fit, self.names, given)
@@ -236,7 +237,8 @@ class Laplace(Tabular):
         """The mean change in the prediction for a unit of each column, through any steps.
 
         A column of numbers has the mean of its rows' derivatives. Each level of another has its
-        mean difference from the first. The result's arrays are dicts by those names.
+        mean difference from the first. The result's arrays are dicts by those names. The groups
+        of a random effect stand for their population, unless the rows are all of one.
 
         Args:
             x: The rows over which to average.
@@ -303,9 +305,13 @@ class Laplace(Tabular):
         Args:
             backend: `"pandas"`, `"polars"` or `"pyarrow"`.
             exponentiate: Gives odds, rate or hazard ratios, with their own errors and intervals.
-                The tests stay as they are, and so does a concentration.
+                The tests stay as they are, and so does a concentration. A softmax's ratios are
+                against the geometric mean of the classes.
         """
         self._require_plain()
+        linear = isinstance(predictor := self.fit.predictor, LinearPredictor)
+        if exponentiate and linear and isinstance(predictor.model.family, Probit):  # type: ignore[attr-defined]
+            raise ValueError("A probit's coefficients are no logarithms. Use marginal_effects.")
         return frame(self._tidy(exponentiate), backend)
 
     def predict(

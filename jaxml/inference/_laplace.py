@@ -30,11 +30,12 @@ from jaxml.inference._curvature import MOST_PARAMETERS, Expansion, Soundness, ex
 from jaxml.inference._density import fitted
 from jaxml.inference._expansion import mode_for, placed_for
 from jaxml.inference._sample import encoded
-from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_sandwich
+from jaxml.inference._sandwich import cluster_codes, sandwich_kind, with_bias, with_sandwich
 from jaxml.inference._weights import observations, read_kind
 from jaxml.models._custom.distribution import Distribution
 from jaxml.models._custom.staged import BoundCustom
 from jaxml.models._linear.model import GLM
+from jaxml.penalties._effects import Effects
 
 # With more parameters, factorising the Hessian repays BLAS's own threads.
 _MOST_ON_ONE_THREAD = 1000
@@ -153,7 +154,11 @@ def laplace(
             _require_posterior(bindings, scale)
         noise = bindings.likelihood.noise
         pearson = isinstance(scale, str) or (scale is None and noise in _DISPERSED)
-        known = given_scale(None if pearson else scale, bindings, inputs)
+        known, residual_df = given_scale(None if pearson else scale, bindings, inputs), pearson
+        if (effects := host(fit.predictor.effects)) is not None:
+            _require_strengths(effects, bindings, sandwich, scale)
+            if pearson and noise != "normal":  # The priors are in the units of this dispersion.
+                known, pearson = inputs.floats(effects.dispersion**0.5), False
         codes = [] if clusters is None else cluster_codes(clusters, bindings, inputs)
         # With `l1`, even of 0, a solver's rank counts the coefficients that are not 0.
         rank = fit.rank if model is fit.predictor.model else None  # type: ignore[attr-defined]
@@ -177,7 +182,9 @@ def laplace(
         if sandwich:
             with running(mode):
                 estimates = with_sandwich(expansion, bindings, sandwich, codes, inputs)
-        elif not pearson:
+            if effects is not None:
+                estimates = with_bias(estimates, expansion)
+        elif not residual_df:
             df = namespace(estimates.df).full_like(estimates.df, np.inf)
             estimates = estimates._replace(df=df)
         complete = _has_likelihood(bindings, scale, known)
@@ -237,6 +244,29 @@ def _require_posterior(bindings: Bindings, scale: object) -> None:
                 "The fit weighs a prior against a squared error that has no noise scale, so it is "
                 "not a posterior mode. Write the loss with likelihoods.normal, or pass robust=True."
             )
+
+
+def _require_strengths(
+    effects: Effects, bindings: Bindings, sandwich: str | None, scale: object
+) -> None:
+    """Raises if the options contradict the likelihood whose evidence set the strengths."""
+    kind, weight = bindings.likelihood.weight_kind, host(bindings.data.weight)
+    if sandwich and effects.random:
+        raise ValueError(
+            "Random effects take up the residuals that a sandwich measures, so their model has "
+            "plain errors only. For robust, clustered or survey errors, drop those terms."
+        )
+    if scale is not None and (effects.dispersion is not None or scale != 1):
+        raise ValueError(
+            "The strengths of random effects and smooths rest on the fit's own dispersion, so "
+            "leave scale out. For overdispersed counts, fit a negative binomial."
+        )
+    relative = kind == "sampling" or (kind == "precision" and effects.dispersion is not None)
+    if relative and abs((mean := weight[weight > 0].mean()) - 1) > 0.01:
+        raise ValueError(
+            f"The weights have a mean of {mean:.4g}, and counted as repeats in the strengths of "
+            f"the random effects and smooths. Divide {kind} weights by their mean, and fit again."
+        )
 
 
 def _require_units(expansion: Expansion, weight: Array, weight_kind: str) -> None:

@@ -75,13 +75,16 @@ def _of_linear(predictor: LinearPredictor, params: Any, inputs: Inputs) -> Means
         units = np.eye(outputs).reshape(outputs, 1, *z.shape[1:])
         in_z = np.stack([slope(unit) for unit in units], 2)
     in_extra = np.zeros((*in_z.shape[:2], sum(map(np.size, params[2:]))))
-    if family.name.startswith("ordinal"):
+    if predictor.model.family.extra.replaces_intercept:
         for place, unit in enumerate(np.eye(in_extra.shape[2])):
             in_extra[..., place] = slope(in_thresholds=unit)
 
     def total(weight: np.ndarray) -> np.ndarray:
         weighted = (in_z * weight[:, None, None]).reshape(len(z), -1)
         sums = np.vstack([x.transpose_times(weighted), weighted.sum(axis=0)])
+        # Several groups stand for their population, whose effects do not move with the estimates.
+        for span in predictor.effects.random if predictor.effects else ():
+            sums[span.index] *= sums[span.index].any(axis=(1, 2)).sum() < 2
         linear = sums.reshape(len(sums), -1, outputs).swapaxes(0, 1).reshape(in_z.shape[1], -1)
         return np.hstack([linear, np.tensordot(weight, in_extra, 1)])
 

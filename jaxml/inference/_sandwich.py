@@ -108,6 +108,13 @@ def with_sandwich(
     return robust._replace(determined=estimates.determined & ~cancelled)
 
 
+@exact_matmul
+def with_bias(robust: Estimates, expansion: Expansion) -> Estimates:
+    """Adds the squared bias that smoothing is expected to cause, as plain errors include it."""
+    bias = expansion.inverse @ expansion.prior @ expansion.inverse * robust.scale**2
+    return robust._replace(working_cov=robust.working_cov + bias)
+
+
 @row_sum
 def _meat(
     scores: RowGradients,

@@ -40,8 +40,8 @@ def survival(fit: Fit | Batched, x: Any, times: Any, *, offset: Any = None) -> A
         >>> import jaxml as jm
         >>> treated, time, died = [0, 0, 1, 0, 1, 1], [1, 2, 3, 4, 5, 6], [1, 1, 1, 1, 0, 1]
         >>> survival(jm.fit(jm.models.cox(), treated, (time, died)), [0, 1], [0, 3]).round(2)
-        array([[1.  , 0.29],
-               [1.  , 0.8 ]])
+        array([[1.  , 0.27],
+               [1.  , 0.78]])
     """
     require_concrete("survival", fit, x, times, offset)
     times = np.atleast_1d(tables.numbers("times", times))
@@ -51,18 +51,21 @@ def survival(fit: Fit | Batched, x: Any, times: Any, *, offset: Any = None) -> A
     return for_each(fit, lambda one: _curves(one.settled(), x, times, offset))
 
 
+def stratified(fit: Fit) -> Stratified | None:
+    """The step that reads a Cox fit's strata, if it has any."""
+    steps = getattr(getattr(fit.predictor, "features", None), "steps", ())
+    return steps[0] if steps and isinstance(steps[0], Stratified) else None
+
+
 def strata_for(fit: Fit, x: Any, offset: Any) -> np.ndarray:
     """The stratum of each new row, as its baseline hazard numbers them."""
     with reading_new(fit, x, offset) as inputs:
-        for step in fit.predictor.features.steps[:1]:  # type: ignore[attr-defined]
-            if isinstance(step, Stratified):
-                codes, notes = step.grouping.value.codes(inputs.frame)
-                if notes:
-                    raise ValueError(
-                        f"No training row had {notes[0]}, so it has no baseline hazard."
-                    )
-                return codes
-        return np.zeros(inputs.n, int)
+        if (step := stratified(fit)) is None:
+            return np.zeros(inputs.n, int)
+        codes, notes = step.grouping.value.codes(inputs.frame)
+        if notes:
+            raise ValueError(f"No training row had {notes[0]}, so it has no baseline hazard.")
+        return codes
 
 
 def _curves(fit: Fit, x: Any, times: np.ndarray, offset: Any) -> Array:
@@ -71,7 +74,9 @@ def _curves(fit: Fit, x: Any, times: np.ndarray, offset: Any) -> Array:
     strata, times = strata_for(fit, x, offset), times.astype(baseline.times.dtype)
     used, strata = np.unique(strata, return_inverse=True)
     hazards = np.stack([baseline.at(stratum, times) for stratum in used])
-    if np.isnan(hazards).any():
+    if np.isinf(baseline.last[used]).any():
+        warn("No training row was of some row's stratum, so its survival is NaN.")
+    elif np.isnan(hazards).any():
         last, where = baseline.last[used].min(), " in some stratum" * (len(baseline.last) > 1)
         warn(f"No row was followed beyond time {last:.6g}{where}, so later survival is NaN.")
     return from_output(
@@ -102,16 +107,22 @@ def proportional_hazards(fit: Fit, bindings: Bindings, terms: dict[str, np.ndarr
     columns = design.dense().T[1 + live].astype(float)
     clock = _kaplan_meier(y[0], y[1], y[3] if len(y) > 3 else -np.ones_like(y[0]), weight)
     clock = clock - np.average(clock, weights=weight * y[1])
-    score, (plain, mixed, own) = RiskSets.of(y, weight.astype(float)).in_time(z, columns, clock)
+    score, (plain, mixed, timed) = RiskSets.of(y, weight.astype(float)).in_time(z, columns, clock)
     plain = plain + objective.penalty.matrix()[np.ix_(1 + live, 1 + live)]
-    variance = own - mixed @ np.linalg.pinv(plain, 1e-10, hermitian=True) @ mixed
+    variance = timed - mixed @ np.linalg.pinv(plain, 1e-10, hermitian=True) @ mixed
+
+    # A smooth is tested along its fitted curve alone, since its other terms are shrunk away.
+    directions, coef = np.eye(len(live)), theta[0, 0, 1 + live]
+    for effect in fit.predictor.effects.each if fit.predictor.effects else ():
+        curve = coef * (own := np.isin(live, effect.span.whole))
+        directions[own] = curve / (np.linalg.norm(curve) or 1)
 
     def test(wanted: np.ndarray) -> Test:
-        places = np.flatnonzero(np.isin(live, wanted))
-        values, axes = np.linalg.eigh(variance[np.ix_(places, places)])
+        tested = directions[np.isin(live, wanted)]
+        values, axes = np.linalg.eigh(tested @ variance @ tested.T)
         kept = values > 1e-9 * values.max(initial=0)
         squares = (
-            ((score[places] @ axes[:, kept]) ** 2 / values[kept]).sum() if kept.any() else np.nan
+            ((tested @ score @ axes)[kept] ** 2 / values[kept]).sum() if kept.any() else np.nan
         )
         return Test.of("", np.asarray(squares, weight.dtype), kept.sum(), np.array(np.inf))
 

@@ -115,16 +115,20 @@ class Tests(Tabular):
         return np.shape(self.statistic)[:-1]
 
 
+def _fixed(predictor: LinearPredictor) -> np.ndarray:
+    estimated = predictor.features.encoding.estimated()
+    return estimated & ~covered(
+        predictor.effects.random if predictor.effects else (), len(estimated)
+    )
+
+
 def fixed_terms(fit: Fit) -> dict[str, np.ndarray]:
     """The estimated terms of each column or formula term, but for random effects."""
     if not isinstance(predictor := fit.predictor, LinearPredictor):
         raise ValueError("The fit must be of a generalised linear model. Use Laplace.wald.")
     encoding, terms = predictor.features.encoding, collections.defaultdict(list)
-    random = [
-        e.span for e in (predictor.effects.each if predictor.effects else ()) if not e.span.smooth
-    ]
-    shown = encoding.estimated() & ~covered(random, len(sources := predictor.features.sources()))
-    for place in np.flatnonzero(shown):
+    sources = predictor.features.sources()
+    for place in np.flatnonzero(_fixed(predictor)):
         source = sources[place]
         terms[str(source) if encoding.names else f"x{source}"].append(place)
     if not terms:
@@ -135,8 +139,8 @@ def fixed_terms(fit: Fit) -> dict[str, np.ndarray]:
 def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Contrasts:
     """The rows of a table that are 0 if some terms have no effect.
 
-    With None, the terms are all but the intercepts. A factor's first level and a softmax's last
-    class add nothing.
+    With None, the terms are all but the intercepts and random effects. A factor's first level and
+    a softmax's last class add nothing.
     """
     predictor, free = fit.predictor, np.ones(len(names), bool)
     aliases = [{name, re.sub(r"\[[^\]]*\]$", "", name)} for name in names]
@@ -149,7 +153,8 @@ def contrasts_of(fit: Fit, names: list[str], terms: Sequence[str] | None) -> Con
         for j, source in enumerate(np.repeat(np.array(sources, object), outputs)):
             # A column that is called "intercept" goes by the name of its term.
             aliases[j] |= {source, source if encoding.names else f"x{source}"} - {"intercept"}
-        by_term = np.append(encoding.estimated(), predictor.has_intercept and terms is not None)
+        by_term = _fixed(predictor) if terms is None else encoding.estimated()
+        by_term = np.append(by_term, predictor.has_intercept and terms is not None)
         by_output, intercept = np.ones(outputs, bool), fit.params.intercept
         if predictor.model.family.shift_invariant:
             absent = np.flatnonzero(False if is_traced(intercept) else np.isinf(intercept))

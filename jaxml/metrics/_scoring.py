@@ -31,6 +31,8 @@ class Numbered:
 
 def named(family: Any) -> Any:
     """A family as the name of its deviance, or as `Numbered`. Anything else is left as it is."""
+    if isinstance(family, str):
+        return {"gaussian": "normal", "binomial": "bernoulli"}.get(family, family)
     if not hasattr(family, "least_loss"):
         return family
     if family.deviance is not None:

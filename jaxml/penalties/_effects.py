@@ -110,10 +110,15 @@ class Effects(Smooth):
         named = self._by_name(smooth=True) | self._by_name(smooth=False)
         return {name: sum(effect.edf for effect in own) for name, own in named.items()}
 
+    @property
+    def random(self) -> list[Span]:
+        """The spans that are not smooths."""
+        return [effect.span for effect in self.each if not effect.span.smooth]
+
     def hidden(self, bases: bool) -> np.ndarray:
         """The terms that a table leaves out: new levels', and maybe smooths' `bases`."""
         spans = [effect.span for effect in self.each]
-        new = [term for span in spans if not span.smooth for term in span.index[-1]]
+        new = [term for span in self.random for term in span.index[-1]]
         return np.array(
             new + [t for span in spans if span.smooth and bases for t in span.whole], int
         )

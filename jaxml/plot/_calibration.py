@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxml._input import tables
 from jaxml._input.checks import count, require
+from jaxml._input.indexes import require_one_order
 from jaxml._math.quantiles import t_critical
 from jaxml.metrics._labels import encode_scored
 from jaxml.metrics._rows import scored
@@ -44,6 +45,7 @@ def calibration(
         cv = concrete("predictions", predictions, CrossValidation, "jm.cross_validate")
         layers, classes, classifies = _held_out(cv), cv.classes, cv.classes is not None
     else:
+        require_one_order(predictions=predictions, y=y)
         layers = np.asarray(scored("predictions", predictions, y, None)[0])[None]
     if classifies:
         require(

@@ -12,7 +12,7 @@ from jaxml._input.editing import Editable
 from jaxml._input.frames import Labels
 from jaxml._math.quantiles import t_critical
 from jaxml.inference import Laplace
-from jaxml.inference._effects import Level, levels_of
+from jaxml.inference._effects import Level, levels_of, outputs_of, require_not_strata
 from jaxml.inference._means import errors_of, means_of
 from jaxml.plot._canvas import INK, MARKERS, canvas, concrete, finish, palette
 from jaxml.plot._text import entry, literal, short
@@ -46,6 +46,7 @@ def effect(
     errors = concrete("errors", errors, Laplace, "jm.laplace")
     table = Editable(x if isinstance(x, dict) else errors.fit.columns_of(x))
     place, levels = table.place(column), levels_of(errors.fit, table, table.place(column), offset)
+    name = require_not_strata(errors.fit, table.names[place])
     values = np.zeros(1) if levels else np.asarray(table.column(place))
     grid: Any = levels or np.linspace(np.nanmin(values), np.nanmax(values), _POINTS)
     curves = [
@@ -56,7 +57,7 @@ def effect(
     if len(curves) > _MOST_CURVES:
         raise ValueError(f"That makes {len(curves)} curves, and the limit is {_MOST_CURVES}.")
     ax = canvas(ax)
-    for number, ((name, output, mean, low, high), colour) in enumerate(
+    for number, ((setting, output, mean, low, high), colour) in enumerate(
         zip(curves, palette(len(curves)), strict=True)
     ):
         if levels:
@@ -67,11 +68,11 @@ def effect(
                 mean,
                 MARKERS[number % len(MARKERS)],
                 color=colour,
-                label=entry(name, output),
+                label=entry(setting, output),
             )
         else:
             ax.fill_between(grid, low, high, color=colour, alpha=0.18, lw=0)
-            ax.plot(grid, mean, color=colour, label=entry(name, output))
+            ax.plot(grid, mean, color=colour, label=entry(setting, output))
     if levels:
         ax.set_xticks(range(len(levels)), [literal(short(a.name)) for a in levels])
         if sum(len(a.name) for a in levels) > 45:
@@ -86,7 +87,7 @@ def effect(
     what = f"predicted {what}, with {100 * level:g}% interval"
     what += f"\n({note})" if (note := positive_class(errors.fit)) else ""
     title = None if by is None else literal(short(table.names[table.place(by)]))
-    return finish(ax, short(table.names[place]), what, title=title)
+    return finish(ax, short(name), what, title=title)
 
 
 def _settings(
@@ -139,9 +140,5 @@ def _curve(errors: Laplace, table: Editable, settings: list[Any], level: float, 
                 mean * np.exp(s * width / mean) if kind == "log_mean" else mean + s * width
                 for s in (-1, 1)
             ]
-    names = (
-        errors.fit.classes or getattr(errors.fit.predictor, "targets", None) or range(mean.shape[1])
-    )
-    return zip(
-        names if means.shape else [None], np.transpose([mean, *ends], (2, 0, 1)), strict=True
-    )
+    names = outputs_of(errors.fit, means) if means.shape else [None]
+    return zip(names, np.transpose([mean, *ends], (2, 0, 1)), strict=True)

@@ -31,7 +31,7 @@ def steps_of(preprocess: Any) -> Steps:
         return ()
     if isinstance(preprocess, list | tuple) and not isinstance(preprocess, Preprocessor):
         steps = [step for each in preprocess for step in steps_of(each)]
-        return (*(step.before_another() for step in steps[:-1]), *steps[-1:])
+        return (*(step.before(steps[-1]) for step in steps[:-1]), *steps[-1:])
     if isinstance(preprocess, Step):
         return (preprocess,)
     if isinstance(preprocess, Preprocessor):
@@ -139,7 +139,8 @@ class Features:
     def unused(self, names: tuple[Any, ...]) -> set[Any]:
         """The columns of a table that new rows need not have."""
         by_step = (step.unused(names) for step in self.steps)
-        return next((each for each in by_step if each is not None), set())
+        unused = next((each for each in by_step if each is not None), set())
+        return {name for name in unused if all(str(name) not in s.groupings for s in self.steps)}
 
     def sources(self) -> list[Any]:
         """Each term's column, by name or else position. A formula's terms count as columns."""

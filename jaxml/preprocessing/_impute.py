@@ -92,10 +92,14 @@ class Imputed(Learnt):
 
 @dataclasses.dataclass(frozen=True)
 class Impute(Step):
-    """See `impute`."""
+    """See `impute`. The `spared` columns hold labels of groups, so their gaps stay."""
 
     strategy: str | float
     indicator: bool
+    spared: frozenset[str] = frozenset()
+
+    def before(self, last: Step) -> Step:
+        return dataclasses.replace(self, spared=last.groupings)
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:
         _require_dense(frame)
@@ -114,6 +118,10 @@ class Impute(Step):
             fills = put(fills, needed, host(statistic(numbers[:, needed], inputs.training_weight)))
         if self.indicator and not is_traced(weight := inputs.training_weight):
             gaps = np.isnan(numbers)[host(weight) > 0].any(axis=0)
+        if self.spared:
+            names = names_or_positions(frame.names, frame.width)
+            own = np.array([str(names[j]) not in self.spared for j in places], bool)
+            fills, places, gaps = fills[own], places[own], gaps[own]
         flagged = places[gaps & self.indicator]
         learnt = Imputed(fills, tuple(places.tolist()), tuple(flagged.tolist()))
         return learnt, learnt.apply(frame, inputs)

@@ -71,8 +71,13 @@ class Step(abc.ABC):
         """Raises if its features are made for a model with the other setting of `intercept`."""
         return None
 
-    def before_another(self) -> "Step":
-        """The step to use where its features go to another step, and not to the model."""
+    @property
+    def groupings(self) -> frozenset[str]:
+        """The columns whose values it takes as the labels of groups."""
+        return frozenset()
+
+    def before(self, last: "Step") -> "Step":
+        """The step to use where its features go to other steps, and not to the model."""
         return self
 
     def identity(self) -> Hashable:

@@ -22,6 +22,7 @@ from jaxml.models._groups import Candidate, bind
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.selection._grid import Grid
 from jaxml.selection._hypergradient import Start
+from jaxml.solvers._evidence.criterion import nullity
 
 _MOST_NUMBERS = 200
 # The cost of a failure, which a line search needs to be finite.
@@ -31,10 +32,10 @@ _NUDGE, _REACH = 1e-3, 25
 
 
 class _Evidence(NamedTuple):
-    """Its log, which is -inf for a failure, and in how many directions the prior is flat."""
+    """Its log, which is -inf for a failure, and a description of where the prior is flat."""
 
     value: float
-    flat: int
+    flat: str
 
 
 def _evidences(
@@ -55,7 +56,7 @@ def _evidences(
         fits = host(_training.train(batch._replace(data=data), Folds.everything(inputs.n), keys)[1])
         ones = np.ones(first.likelihood.scale_shape, data.weight.dtype)
         for place, member in enumerate(batch.members):
-            fit, found[member] = take(fits, (place, 0, 0)), _Evidence(-np.inf, -1)
+            fit, found[member] = take(fits, (place, 0, 0)), _Evidence(-np.inf, "")
             if usable(fit.status):
                 bindings = host(bindings_of(batch.models[place], data, kind)).at(fit.params)
                 each = expanded(
@@ -63,21 +64,23 @@ def _evidences(
                 )
                 if all(each.soundness) and np.isfinite(value := each.estimates.log_evidence):
                     live = each.estimates.null_space.unit > 0
-                    flat = _flat(each.prior[np.ix_(live, live)]) if first.family else 0
+                    flat = _flat(each.prior[np.ix_(live, live)], bindings) if first.family else ""
                     found[member] = _Evidence(float(value), flat)
     return [found[member] for member in range(len(points))]
 
 
-def _flat(prior: Array) -> int:
-    unit = np.sqrt(np.where(prior.diagonal() > 0, prior.diagonal(), 1))
-    return len(prior) - int(
-        np.linalg.matrix_rank(prior / np.outer(unit, unit), 1e-12, hermitian=True)
-    )
+def _flat(prior: Array, bindings: Any) -> str:
+    """How many directions of a linear model have no prior, and the sizes of the terms with none."""
+    x, weight = bindings.data.x, bindings.data.weight
+    sizes = x.squares(weight[:, None])[bindings.model.linear.unconfined(x.shape[1]), 0]
+    return " ".join(f"{each:.5g}" for each in (nullity(prior), *np.sort(sizes)))
 
 
 def likeliest_in(grid: Grid, make: Callable[..., Model], inputs: Inputs, kind: str) -> Grid:
     """A grid of the one candidate whose evidence is greatest."""
-    values, flat = np.transpose(_evidences(make, grid.candidates(), inputs, kind))
+    values, flat = map(
+        np.array, zip(*_evidences(make, grid.candidates(), inputs, kind), strict=True)
+    )
     if (failed := values == -np.inf).all():
         raise ValueError(
             "No candidate has an evidence: each fit failed, or has no normal approximation."

@@ -9,7 +9,7 @@ from jaxml import fitting
 from jaxml._core.contracts import Model
 from jaxml._core.display import Table, Tabular
 from jaxml._core.fit import Fit
-from jaxml._core.status import usable
+from jaxml._core.status import usable, warn, withheld
 from jaxml._data.folds import Folds
 from jaxml._input import tables
 from jaxml._input.labels import positions
@@ -19,6 +19,7 @@ from jaxml._math.output import Output
 from jaxml._math.quantiles import tail_of
 from jaxml._runtime.copies import like
 from jaxml._runtime.trees import frozen, host, static
+from jaxml.fitting._api import reading_new
 from jaxml.inference._bindings import require_concrete
 from jaxml.metrics._rows import column
 from jaxml.models._custom.staged import CustomPredictor
@@ -52,7 +53,10 @@ class Conformal(Tabular):
     def predict(self, x: Any, *, offset: Any = None) -> Any:
         """The lower and the upper ends for new rows, or a classifier's flags, `(rows, classes)`."""
         require_concrete("Conformal.predict", x, offset)
-        each = [_means(fit, fitting.predict(fit, x, offset=offset)) for fit in self.fits]
+        with withheld() as messages:
+            each = [_means(fit, fitting.predict(fit, x, offset=offset)) for fit in self.fits]
+        if messages and (new := np.all([_unseen(f, x, offset) for f in self.fits], axis=0)).any():
+            warn(f"Row {new.argmax()} of x has a level that no training row had.")
         means, reference = np.stack(each), self.fits[0].solution.status
         if self.classes:
             folds = zip(self.scores, self.masses, 1 - means, strict=True)
@@ -112,6 +116,12 @@ class Conformal(Tabular):
         return Table(
             title, [("fold", np.arange(len(rows))), ("rows", rows), ("median score", medians)]
         )
+
+
+def _unseen(fit: Fit, x: Any, offset: Any) -> np.ndarray:
+    """Which rows have a level that is new to one fold, as it need not be to the others."""
+    with reading_new(fit, x, offset) as inputs:
+        return np.asarray(fit.predictor.features.read(inputs).unseen)  # type: ignore[attr-defined]
 
 
 def _means(fit: Fit, predictions: Any) -> np.ndarray:

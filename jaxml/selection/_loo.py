@@ -96,7 +96,7 @@ def loo(
         >>> import jaxml as jm
         >>> x, y = [0, 1, 2, 3, 4, 5], [1, 0, 3, 2, 6, 9]
         >>> float(loo(jm.fit(jm.models.poisson(), x, y), x, y).elpd.round(1))
-        -11.0
+        -10.4
     """
     draws = result if isinstance(result, Draws) else None
     check_fit(fit := result if draws is None else draws.fit, offset)

@@ -194,3 +194,28 @@ def test_saved_errors_give_a_new_row_its_interval(logistic, tmp_path):
     assert str(loaded.marginal_effects(X)) == str(ours.marginal_effects(X))
     with pytest.raises(ValueError, match="were loaded"):
         jm.likelihood_ratio(errors(models.logistic(), X[["age"]], LOW), loaded)
+
+
+@pytest.mark.parametrize("term", ["I(a >= 3)", "I(a > 2.5)", "a + C(a > 0)", "np.sqrt(a)"])
+def test_a_jump_has_no_marginal_effect(term):
+    x = pd.DataFrame({"a": np.arange(60.0) % 6, "b": np.sin(np.arange(60))})
+    y = x.a + x.b + np.cos(x.a * x.b)
+    errors = jm.laplace(jm.fit(models.linear(preprocess=formula(f"{term} + b")), x, y), x, y)
+    with pytest.warns(jm.FitWarning, match="no slope in 'a'"):
+        found = errors.marginal_effects(x)
+    assert np.isnan([found.estimate["a"], found.se["a"]]).all()
+    assert_allclose(found.estimate["b"], errors.params.coef[-1])
+
+
+def test_the_marginal_effect_of_a_skewed_column_with_zeros():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame({"a": rng.lognormal(4, 3, 300) * (rng.random(300) < 0.7)})
+    y = np.log1p(x.a) + rng.normal(size=300)
+    errors = jm.laplace(jm.fit(models.linear(preprocess=formula("np.log1p(a)")), x, y), x, y)
+    expected = errors.params.coef[0] * np.mean(1 / (1 + x.a))
+    assert_allclose(errors.marginal_effects(x).estimate["a"], expected, 2e-3)
+
+
+def test_a_contrast_needs_its_rows_in_one_order(logistic):
+    with pytest.raises(ValueError, match="different orders"):
+        logistic[0].contrast(X, X[::-1])

@@ -125,3 +125,42 @@ def test_what_is_not_known():
         jm.fit(models.cox(), X, (Y[0], *Y))
     with pytest.raises(ValueError, match="not a column"):
         jm.fit(models.cox(strata="site"), X, Y)
+
+
+def test_strata_have_no_effect_to_report():
+    errors = jm.laplace(jm.fit(models.cox(strata="sex"), X, Y), X, Y)
+    for call in (
+        lambda: errors.contrast(X.assign(sex=1), X.assign(sex=2)),
+        lambda: errors.marginal_effects(X, "sex"),
+        lambda: jm.plot.effect(errors, X, "sex"),
+    ):
+        with pytest.raises(ValueError, match="own baseline hazard"):
+            call()
+    older = errors.contrast(X.assign(age=X.age + 1), X, ratio=True, average=True)
+    assert_allclose(older.estimate, np.exp(errors.params.coef[0]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_term_that_the_strata_absorb_is_named(dtype):
+    x = X.assign(size=0.1 + 2000 * X.sex, one=1.1).astype(dtype)
+    with pytest.raises(ValueError, match="'size' is constant within each stratum"):
+        jm.fit(models.cox(strata="sex"), x, Y)
+    with pytest.raises(ValueError, match="constant within each stratum"):
+        jm.fit(models.cox(strata="sex", preprocess=formula("age * C(sex)")), x, Y)
+    assert_allclose(jm.fit(models.cox(1.0, strata="sex"), x, Y).params.coef[1:], 0, atol=1e-6)
+    assert jm.fit(models.cox(strata="sex"), x.drop(columns="size"), Y).converged
+
+
+def test_a_straight_smooth_has_the_lines_test_of_proportional_hazards():
+    smooth, line = (
+        jm.laplace(jm.fit(models.cox(preprocess=formula(t)), X, Y), X, Y).proportional_hazards(X, Y)
+        for t in ("s(age) + sex", "age + sex")
+    )
+    assert_allclose(np.sort(smooth.statistic), np.sort(line.statistic), 1e-2)
+    assert list(smooth.df) == [1, 1, 2]
+
+
+def test_new_rows_need_their_stratum():
+    fit = jm.fit(models.cox(strata="sex", preprocess=formula("age")), X, Y)
+    with pytest.raises(ValueError, match="lacks"):
+        jm.survival(fit, X[["age"]], 100)

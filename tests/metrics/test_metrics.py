@@ -74,6 +74,7 @@ def cases():
     yield metrics.mse, sk.mean_squared_error, TABLE
     yield metrics.rmse, sk.root_mean_squared_error, TABLE
     yield metrics.mae, sk.mean_absolute_error, TABLE
+    yield partial(metrics.pinball, quantile=0.3), partial(sk.mean_pinball_loss, alpha=0.3), TABLE
     yield metrics.r2, sk.r2_score, TABLE
     yield metrics.r2, sk.r2_score, MEANS
     yield metrics.deviance, sk.mean_poisson_deviance, COUNTS
@@ -171,7 +172,8 @@ def test_every_metric_has_a_case():
     covered = {name_of(case).split("-")[0] for case in CASES}
     curves = {"roc_curve", "precision_recall_curve", "RocCurve", "PrecisionRecallCurve"}
     clustering = {"adjusted_rand", "normalized_mutual_information", "silhouette"}  # In learning/.
-    assert covered | curves | clustering | {"concordance"} == set(metrics.__all__)
+    elsewhere = {"concordance", "calibration_error", "calibration_slope"}
+    assert covered | curves | clustering | elsewhere == set(metrics.__all__)
 
 
 def test_curves_equal_scikit_learn():

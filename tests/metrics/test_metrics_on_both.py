@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 from sklearn import metrics as sk
@@ -41,6 +42,14 @@ def harrell(y, risk):
     return np.mean(np.sign(risk[:, None] - risk)[pairs] + 1) / 2
 
 
+def binned_gap(y, p):
+    return abs(np.bincount((10 * p).astype(int), y - p)).sum() / len(y)
+
+
+def logistic_slope(y, p):
+    return sm.Logit(y, sm.add_constant(special.logit(p))).fit(disp=0, tol=1e-14).params[1]
+
+
 ANY_CLASSES = [
     (metrics.accuracy, of_labels(sk.accuracy_score)),
     (metrics.balanced_accuracy, of_labels(sk.balanced_accuracy_score)),
@@ -64,6 +73,8 @@ TWO_CLASSES = [
     (metrics.specificity, SPECIFICITY),
     (metrics.false_positive_rate, lambda y, p: 1 - SPECIFICITY(y, p)),
     (partial(metrics.fbeta, beta=2), of_labels(sk.fbeta_score, beta=2)),
+    (metrics.calibration_error, of_probabilities(binned_gap)),
+    (metrics.calibration_slope, of_probabilities(logistic_slope)),
 ]
 BERNOULLI = partial(metrics.deviance, family="bernoulli"), lambda y, p: 2 * sk.log_loss(y, p)
 MEANS = [
@@ -71,6 +82,7 @@ MEANS = [
     (metrics.rmse, sk.root_mean_squared_error),
     (metrics.mae, sk.mean_absolute_error),
     (metrics.r2, sk.r2_score),
+    (partial(metrics.pinball, quantile=0.3), partial(sk.mean_pinball_loss, alpha=0.3)),
     (partial(metrics.deviance, family="normal"), sk.mean_squared_error),
 ]
 POSITIVE_MEANS = [

@@ -135,9 +135,11 @@ def test_equal_partials_give_equal_scorings():
 
 def test_directions():
     lower = {"false_positive_rate", "log_loss", "brier", "mse", "rmse", "mae", "deviance"}
+    lower |= {"pinball", "calibration_error"}
     for name in metrics.__all__:
         if name.islower() and "curve" not in name and name != "confusion_matrix":
-            assert scoring_of(getattr(metrics, name)).higher_is_better == (name not in lower)
+            expected = None if name == "calibration_slope" else name not in lower
+            assert scoring_of(getattr(metrics, name)).higher_is_better == expected
 
 
 def test_other_functions_have_no_scoring():

@@ -53,6 +53,10 @@ MAKERS = {
     ),
     "wald": lambda x: errors(x).wald(),
     "delta": lambda x: errors(x).delta(ARGUMENTS["function"]),
+    "anova": lambda x: errors(x).anova(),
+    "influence": lambda x: errors(x).influence(x, Y),
+    "conformal": lambda x: jm.conformal(models.linear(), x, Y, FOLDS, level=0.8),
+    "loo": lambda x: jm.loo(jm.fit(models.logistic(1.0), x, Y > 0), x, Y > 0),
     "prediction": lambda x: errors(x).predict(x[:3]),
     "bayesian linear": lambda x: jm.bayesian_linear(x, Y),
     "cv": lambda x: validated(x, keep=("train", "predictions")),
@@ -132,7 +136,8 @@ def test_every_class_of_result_is_tried():
     results = {cls for cls in public if dataclasses.is_dataclass(cls)}
     assert all(issubclass(cls, Batchable) for cls in results)
     tried = {type(members(kind)[0]) for kind in MAKERS} | {jm.Posterior}
-    assert set(filter(dataclasses.is_dataclass, subclasses(Batchable))) == tried
+    # `jm.sample` cannot be traced, so no batch of its results comes out of `vmap`.
+    assert set(filter(dataclasses.is_dataclass, subclasses(Batchable))) - {jm.Draws} == tried
 
 
 @pytest.mark.parametrize("shape", [(3,), (3, 3)])

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -89,3 +90,12 @@ def test_a_network_has_intervals():
 def test_refusals(model, y, options, message):
     with pytest.raises(ValueError, match=message):
         jm.conformal(model, X, y, **options)
+
+
+def test_a_level_is_new_only_if_no_fold_had_it():
+    x, y = pd.DataFrame({"g": np.repeat([*"abcd"], 5)}), np.sin(np.arange(20))
+    sets = jm.conformal(models.linear(1.0), x, y, np.arange(20) // 5)
+    assert np.isfinite(sets.predict(x)).all()
+    with pytest.warns(jm.FitWarning, match="Row 1 ") as caught:
+        sets.predict(pd.DataFrame({"g": ["a", "e"]}))
+    assert len(caught) == 1

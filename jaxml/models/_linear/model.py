@@ -135,6 +135,10 @@ class GLM(Model):
         )
         bound = BoundLinear(linear, ByTarget() if by_target else _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
+        if (lost := family.extra.absorbed(data)).any() and not is_traced(penalty):
+            _require_confined(
+                lost & ~(host(penalty).confines() | covered(spans, len(lost))), features
+            )
         if spans:
             effects, solver = self._with_effects(linear, data, spans, inputs)
             bound = dataclasses.replace(bound.having(penalty=penalty + effects), solver=solver)
@@ -195,6 +199,15 @@ class GLM(Model):
         ).any():
             raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
+
+
+def _require_confined(lost: np.ndarray, features: Features) -> None:
+    if lost.any():
+        raise ValueError(
+            f"The term {features.sources()[lost.argmax()]!r} is constant within each stratum, so "
+            "the baseline hazards take up its effect. Drop it. For the strata's own slopes, write "
+            "a formula such as 'age + age:site'."
+        )
 
 
 def _default_solver(family: Family) -> Exact:

@@ -51,6 +51,10 @@ def cox(
         >>> np.exp(jm.fit(cox(), treated, (time, died)).params.coef).round(4)
         array([0.1849])
     """
+    if not isinstance(strata, Hashable):
+        raise ValueError(
+            f"strata must name one column, but it is {strata!r:.60}. Join them in one."
+        )
     model = linear_model(Cox(strata), l2, l1, standardize, True, None, preprocess, penalty)
     if strata is None:
         return model

@@ -63,6 +63,8 @@ class Expression(NamedTuple):
                 return eval(self.code, scope)
         except Exception as error:
             hint = ". Put a name such as `wt.loss` in backticks, and write NumPy's as np.sqrt."
+            if (name := getattr(error, "name", None)) in ("strata", "offset"):
+                hint = f". Pass it as {name}=, outside the formula."
             raise ValueError(
                 f"The formula cannot be evaluated on x. {self.text} raises "
                 f"{type(error).__name__}: {error}{hint * isinstance(error, NameError)}"

@@ -242,7 +242,11 @@ class MixedFormula(Step):
     def require_intercept(self, intercept: bool) -> None:
         self.parts[0].require_intercept(intercept)
 
-    def before_another(self) -> Step:
+    @property
+    def groupings(self) -> frozenset[str]:
+        return frozenset(name for term in self.parts[1] for name in term.groups)
+
+    def before(self, last: Step) -> Step:
         raise ValueError("A formula with random effects or smooths must be the last step.")
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Learnt, Frame]:

@@ -39,7 +39,7 @@ def parse(text: str, columns: Iterable[str]) -> "formulaic.SimpleFormula":
     if not isinstance(parsed, formulaic.SimpleFormula):
         raise ValueError(
             f"formula takes the text of a right-hand side alone, but it got {text!r:.99}. Pass the "
-            "target as y."
+            "target as y, and put a random effect in brackets, as in (1 | g)."
         )
     return parsed
 
@@ -187,7 +187,7 @@ class Formula(Step):
                 "write '0 +' in the formula and give the model intercept=False."
             )
 
-    def before_another(self) -> Step:
+    def before(self, last: Step) -> Step:
         return dataclasses.replace(self, followed=True)
 
     def learn(self, frame: Frame, inputs: Inputs) -> tuple[Evaluated, Frame]:

@@ -81,9 +81,9 @@ class Criterion:
             & np.r_[True, ~covered(spans, columns.width, lines=False)[columns.terms]]
         )
         own, prior = (a[:p, :p][np.ix_(flat, flat)] for a in (self.first.gram.rest, columns.fixed))
-        self.nullity = _nullity(own + prior)
+        self.nullity = nullity(own + prior)
         self.n = float(data.weight.sum())
-        self.freedom = self.n - (_nullity(prior) - self.nullity)
+        self.freedom = self.n - (nullity(prior) - self.nullity)
         singular = self.nullity or model.family.shift_invariant
         self.damping = (
             1e-9
@@ -111,7 +111,7 @@ class Criterion:
 
     def at(self, factors: Sequence[np.ndarray], here: Expansion, rough: bool = False) -> Point:
         """By Newton's method from an expansion. If `rough`, by one step."""
-        columns, status = self.columns, Status.NO_OPTIMUM
+        columns, status, left = self.columns, Status.NO_OPTIMUM, 0 * here.coef
         for _ in range(_MOST_STEPS):
             hessian = Factorised(columns, factors, here.gram, self.damping)
             if np.isnan(hessian.log_det) and not self.family.convex:
@@ -128,7 +128,7 @@ class Criterion:
                 break
             reach = 1 if self.family.log_scale or self.family.convex else np.ptp(here.z) or 1
             if not self.constant and abs(columns.times(step)).max() < _STILL * reach:
-                status = Status.CONVERGED
+                status, left = Status.CONVERGED, step
                 break
             for halvings in range(40):
                 ahead = self.expanded(here.coef + step / 2**halvings, here)
@@ -138,17 +138,12 @@ class Criterion:
             if rough or self.constant:
                 status = Status.CONVERGED
                 break
-        draws, objective = self._penalised(here, factors)
+        # Under a prior of almost no variance, a step that moves no row may still move the draws.
+        mode = here._replace(coef=here.coef + left, loss=here.loss + here.gradient @ left)
+        draws, objective = self._penalised(mode, factors)
         dispersion, value = self._profiled(self.gain * objective)
-        return Point(
-            factors,
-            here,
-            hessian,
-            draws,
-            dispersion / self.gain,
-            value + hessian.log_det / 2,
-            status,
-        )
+        value += hessian.log_det / 2
+        return Point(factors, here, hessian, draws, dispersion / self.gain, value, status)
 
     def balance(self, point: Point, exact: bool) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each span, the squares of its draws that the prior expects, and those that it gets.
@@ -226,7 +221,8 @@ class Criterion:
         return np.exp(log), value(log)
 
 
-def _nullity(matrix: np.ndarray) -> int:
+def nullity(matrix: Array) -> int:
+    """In how many directions a symmetric matrix is flat, whatever its terms' units."""
     unit = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
     values = np.linalg.eigvalsh(np.nan_to_num(matrix / np.outer(unit, unit)))
     return int((abs(values) < _COLLINEAR * len(values)).sum())

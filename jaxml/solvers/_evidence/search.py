@@ -90,7 +90,8 @@ class Search:
             point, [(expected - found) / 2 for expected, found in pairs]
         )
         if decrement > _TOLERANCE:
-            slack = 1e-12 * abs(point.value) + 1e-5 * (not self.criterion.constant)
+            inexact = not self.criterion.constant and decrement > _LOOSE_TOLERANCE
+            slack = 1e-12 * abs(point.value) + 1e-5 * inexact
             for halvings in range(12):
                 ahead = self._moved(point, [np.eye(len(m)) + m / 2**halvings for m in moves])
                 if not ahead.status and ahead.value < point.value + slack * (not halvings):
