@@ -326,3 +326,9 @@ def test_evidences_of_other_flat_terms_are_not_compared():
     table, y, _ = simulate(0)
     with pytest.raises(ValueError, match="no prior"):
         jm.fit(jm.tune(linear, grid={"text": ["t", "g"]}, by="evidence"), table, y)
+
+
+def test_two_spellings_of_a_group_are_refused():
+    ids = SLEEP.Subject.map("s{}".format).mask(SLEEP.index == 0, "S308 ")
+    with pytest.raises(ValueError, match="differ only in case"):
+        jm.fit(SLOPES, SLEEP.assign(Subject=ids), Y)

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxml._data.encoding import MOST_LEVELS, Levels, as_labels, named_levels, terms_of
 from jaxml._input.frames import Frame, Labels
+from jaxml._input.labels import require_one_spelling
 from jaxml.preprocessing._formula.table import names_of
 
 
@@ -42,6 +43,8 @@ class Grouping(NamedTuple):
                 )
             seen = np.flatnonzero(np.bincount(labels.codes[rows]))
             columns.append(Levels(place, tuple(labels.levels[j] for j in seen), labels.declared))
+            if not labels.declared and all(isinstance(v, str) for v in columns[-1].values):
+                require_one_spelling(frame.called(place), columns[-1].values, [])
         grouping = Grouping(names, tuple(columns), np.zeros(0, int))
         keys = (
             np.unique(grouping._flat(frame)[rows])

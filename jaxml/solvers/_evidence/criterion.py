@@ -80,7 +80,8 @@ class Criterion:
             columns.live[:p]
             & np.r_[True, ~covered(spans, columns.width, lines=False)[columns.terms]]
         )
-        own, prior = (a[:p, :p][np.ix_(flat, flat)] for a in (self.first.gram.rest, columns.fixed))
+        block = np.ix_(flat, flat)
+        own, prior = self.first.gram.rest[block], columns.fixed[block].toarray()
         self.nullity = nullity(own + prior)
         self.n = float(data.weight.sum())
         self.freedom = self.n - (nullity(prior) - self.nullity)

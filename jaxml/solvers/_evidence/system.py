@@ -14,7 +14,7 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._data.designs import Dense, Design, Standardized
 from jaxml._data.rows import Data
 from jaxml._data.sparse_designs import SideBySide
-from jaxml._math import linalg
+from jaxml._math import linalg, threads
 from jaxml._math.arrays import Array
 from jaxml._objective.hessians import Curvature
 from jaxml._objective.model import PenalizedLoss
@@ -26,6 +26,7 @@ MOST_DENSE = 5000
 _MOST_CELLS = 10**8
 # With a smaller share of its entries filled, a matrix is multiplied as a sparse one.
 _SPARSE = 0.05
+_FLOATS_AT_ONCE = 2**18
 
 Matrix: TypeAlias = np.ndarray | scipy.sparse.csr_array
 
@@ -117,8 +118,9 @@ class Columns:
         own = QuadraticBlocks(
             d, tuple(b for b in model.penalty.blocks() if not isinstance(b, RepeatedBlock))
         )
-        fixed = np.diag(ridge[self.terms]) + (own.restricted(self.terms) if own else 0)
-        self.fixed = np.kron(np.eye(family.outputs), np.pad(fixed, (1, 0)))
+        fixed = scipy.sparse.diags_array(ridge[self.terms].astype(float))
+        fixed = fixed + scipy.sparse.csr_array(own.restricted(self.terms)) if own else fixed
+        self.fixed = scipy.sparse.block_diag([np.zeros((1, 1)), fixed] * family.outputs, "csr")
         self.size = size + self.grouped.size
 
     def times(self, coef: np.ndarray) -> np.ndarray:
@@ -171,18 +173,20 @@ class Factorised:
         self, columns: Columns, factors: Sequence[np.ndarray], gram: Gram, damping: np.ndarray
     ) -> None:
         size, self.last = len(columns.live), np.ones((1, 1))
-        change, unit = np.diag(1.0 * columns.live), 1.0 - columns.live
+        change, unit = scipy.sparse.diags_array(1.0 * columns.live).tolil(), 1.0 - columns.live
         for index, factor in zip(columns.indices, factors, strict=True):
             if index[0, 0] >= size:
                 self.last = factor
             else:
-                change[index[:, :, None], index[:, None]], unit[index] = factor, 1
-        self.change = scipy.sparse.csr_array(change)
+                for a, b in np.ndindex(factor.shape):
+                    change[index[:, a], index[:, b]], unit[index] = factor[a, b], 1
+        self.change = change.tocsr()
         rest, cross, blocks = self.rotated(gram._replace(rest=gram.rest + columns.fixed))
         self.roots = _inverse_roots(blocks + np.eye(len(self.last))[None])
         self.reduced = _by_level(self.roots, cross)
-        complement = rest + np.diag(unit + damping) - self.reduced.T @ self.reduced
-        self.lower = np.asarray(linalg.cholesky(complement))
+        rest[np.diag_indices(size)] += unit + damping
+        rest -= _dense(self.reduced.T @ self.reduced)
+        self.lower = np.asarray(linalg.cholesky(rest))
         self.log_det = 2 * (
             np.log(self.lower.diagonal()).sum() - np.log(self.roots.diagonal(0, 1, 2)).sum()
         )
@@ -211,13 +215,35 @@ class Factorised:
     @functools.cached_property
     def inverse(self) -> Gram:
         """The inverse's entries where the Hessian has any."""
-        lower = linalg.routine("potri", self.lower.dtype)(self.lower, lower=True)[0]
-        rest = lower + np.tril(lower, -1).T
+        upper = linalg.routine("potri", self.lower.dtype)(self.lower, lower=True)[0].T
+        rest = np.add(upper, upper.T, order="C")
+        np.fill_diagonal(rest, upper.diagonal())
         coupling, blocks = _by_level(self.roots.mT, self.reduced), self.roots.mT @ self.roots
-        cross, width = coupling @ -rest, len(self.last)
-        for a, b in np.ndindex(width, width):
-            blocks[:, a, b] -= (coupling[a::width] * cross[b::width]).sum(axis=1)
-        return Gram(rest, cross, blocks)
+        width = len(self.last)
+        step = width * max(1, _FLOATS_AT_ONCE // (width * len(rest)))
+
+        def of_levels(start: int) -> Matrix:
+            own, levels = (
+                coupling[start : start + step],
+                slice(start // width, (start + step) // width),
+            )
+            cross = -own @ rest
+            for a, b in np.ndindex(width, width):
+                blocks[levels, a, b] -= (own[a::width] * cross[b::width]).sum(axis=1)
+            return cross if isinstance(own, np.ndarray) else _pattern(own, width) * cross
+
+        parts = threads.parallel(of_levels, range(0, max(1, coupling.shape[0]), step))
+        stack = np.vstack if isinstance(coupling, np.ndarray) else scipy.sparse.vstack
+        return Gram(rest, stack(parts), blocks)
+
+
+def _dense(matrix: Matrix) -> np.ndarray:
+    return matrix if isinstance(matrix, np.ndarray) else matrix.toarray()
+
+
+def _pattern(cross: Matrix, width: int) -> Matrix:
+    """Ones wherever any of a level's rows has an entry."""
+    return _by_level(np.ones((1, width, width)), abs(cross)).astype(bool)
 
 
 def _inverse_roots(blocks: np.ndarray) -> np.ndarray:
