@@ -9,7 +9,6 @@ from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._core.status import Status
 from jaxml._data.classes import Classes
 from jaxml._data.inputs import Inputs
-from jaxml._data.rows import Data
 from jaxml._data.stager import Stager
 from jaxml._input.checks import is_traced
 from jaxml._input.survival import times_and_events
@@ -42,19 +41,6 @@ class BaselineHazard(Extra):
     """The baseline hazard, over which the partial likelihood is the profile."""
 
     replaces_intercept = implicit = True
-
-    def absorbed(self, data: Data) -> np.ndarray:
-        """Those orthogonal to noise that sums to 0 in each stratum, but not to the strata's own."""
-        if data.y.shape[1] < 3 or is_traced(data):
-            return super().absorbed(data)
-        x, y, counts = host((data.x, data.y, data.weight > 0))
-        strata, noise = y[:, 2].astype(int), np.random.default_rng(0).normal(size=(len(y), 3))
-        noise = (noise - noise[counts].mean(axis=0)[None]) * counts[:, None]
-        sums = np.stack([np.bincount(strata, each) for each in noise.T], axis=1)
-        means = (sums / np.bincount(strata, counts).clip(1)[:, None])[strata] * counts[:, None]
-        within, between = (abs(x.transpose_times(a)).max(axis=1) for a in (noise - means, means))
-        rounding = 1e-9 * np.sqrt(x.squares(1.0 * counts[:, None])[:, 0])
-        return (within < rounding) & (between > rounding)
 
     def judged(
         self, params: LinearParams, status: Array, shrinks: Array

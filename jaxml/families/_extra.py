@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxml._core.coefficients import Coefficients, LinearParams
 from jaxml._data.classes import Classes
-from jaxml._data.rows import Data
 from jaxml._math.arrays import Array
 
 
@@ -44,10 +43,6 @@ class Extra:
     positive = False
     replaces_intercept = False
     implicit = False
-
-    def absorbed(self, data: Data) -> np.ndarray:
-        """Which terms vary, but only in ways that the extra parameters take up."""
-        return np.zeros(data.x.shape[1], bool)
 
     def names(self, classes: Classes | None) -> list[str]:
         """What a table calls them."""

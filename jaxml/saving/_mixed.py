@@ -57,6 +57,10 @@ def read_mixed(node: Node, source: Reader, like: object) -> MixedTerms:
         require(
             (_KINDS[kind], syntax.groups) == (each["kind"], grouping.names), "the formula's terms"
         )
+        if isinstance(syntax, RandomSyntax):
+            require(syntax.correlated == source(each["correlated"]), "which effects are correlated")
+        else:
+            require(syntax.size == len(source(each["knots"])) - 4, "a smooth's k")
         design = read_formula(each["design"], source, formula_of(syntax.design))
         terms.append(
             kind(

@@ -143,12 +143,30 @@ def test_strata_have_no_effect_to_report():
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_term_that_the_strata_absorb_is_named(dtype):
     x = X.assign(size=0.1 + 2000 * X.sex, one=1.1).astype(dtype)
-    with pytest.raises(ValueError, match="'size' is constant within each stratum"):
+    with pytest.raises(ValueError, match="'size' is constant within each risk set"):
         jm.fit(models.cox(strata="sex"), x, Y)
-    with pytest.raises(ValueError, match="constant within each stratum"):
+    with pytest.raises(ValueError, match="strata's own slopes"):
         jm.fit(models.cox(strata="sex", preprocess=formula("age * C(sex)")), x, Y)
     assert_allclose(jm.fit(models.cox(1.0, strata="sex"), x, Y).params.coef[1:], 0, atol=1e-6)
     assert jm.fit(models.cox(strata="sex"), x.drop(columns="size"), Y).converged
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mix_of_terms_that_the_baseline_absorbs_is_named(dtype):
+    x = X.assign(born=1900 + 10 * X.sex - X.age, noise=np.sin(X.index)).astype(dtype)
+    with pytest.raises(ValueError, match="terms 'age', 'born' is constant"):
+        jm.fit(models.cox(strata="sex"), x, Y)
+    nested = X.assign(band=X.sex.astype(str) + np.where(X.age > 60, "old", "young"))
+    with pytest.raises(ValueError, match="term 'band' is constant"):
+        jm.fit(models.cox(strata="sex"), nested, Y)
+    start = 2000 * X.sex
+    with pytest.raises(ValueError, match="term 'sex' is constant"):
+        jm.fit(models.cox(), X.astype(dtype), (start, start + Y[0], Y[1]))
+    left = X.index < 4
+    with pytest.raises(ValueError, match="term 'left' is constant"):
+        jm.fit(models.cox(), X.assign(left=left), (Y[0].mask(left, 1), Y[1] & ~left))
+    twice = jm.fit(models.cox(strata="sex"), X.assign(twice=2 * X.age).astype(dtype), Y)
+    assert_allclose(twice.params.coef @ [1, 2], 0.0162147, 1e-4)
 
 
 def test_a_straight_smooth_has_the_lines_test_of_proportional_hazards():

@@ -332,3 +332,13 @@ def test_two_spellings_of_a_group_are_refused():
     ids = SLEEP.Subject.map("s{}".format).mask(SLEEP.index == 0, "S308 ")
     with pytest.raises(ValueError, match="differ only in case"):
         jm.fit(SLOPES, SLEEP.assign(Subject=ids), Y)
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [("s(Days, k=5)", "s(Days, k=6)"), ("Days + (Days | Subject)", "Days + (Days || Subject)")],
+)
+def test_a_file_needs_its_own_terms(saved, other, tmp_path):
+    jm.save(jm.fit(linear(saved), SLEEP, Y), tmp_path / "fit")
+    with pytest.raises(ValueError, match="differs from like"):
+        jm.load(tmp_path / "fit", like=linear(other))

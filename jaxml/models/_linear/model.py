@@ -26,9 +26,11 @@ from jaxml._runtime.rounding import is_wide
 from jaxml._runtime.snapshots import Snapshots
 from jaxml._runtime.trees import Identical, frozen, host, static
 from jaxml.families import Family
+from jaxml.families._cox import Cox
 from jaxml.families._custom import Custom
 from jaxml.families._overdispersed import Overdispersed
 from jaxml.families._weighted import ClassWeight, ClassWeighted
+from jaxml.models._linear.absorbed import require_informed
 from jaxml.models._linear.bound import BoundLinear
 from jaxml.models._linear.predictor import LinearPredictor
 from jaxml.penalties import Penalty
@@ -135,10 +137,9 @@ class GLM(Model):
         )
         bound = BoundLinear(linear, ByTarget() if by_target else _default_solver(family), start)
         data = Data(x, y, inputs.weight, offset)
-        if (lost := family.extra.absorbed(data)).any() and not is_traced(penalty):
-            _require_confined(
-                lost & ~(host(penalty).confines() | covered(spans, len(lost))), features
-            )
+        if isinstance(family, Cox) and not is_traced(data, penalty):
+            confined = host(penalty).confines() | covered(spans, x.shape[1], lines=False)
+            require_informed(linear, data, ~np.asarray(confined), features.sources())
         if spans:
             effects, solver = self._with_effects(linear, data, spans, inputs)
             bound = dataclasses.replace(bound.having(penalty=penalty + effects), solver=solver)
@@ -199,15 +200,6 @@ class GLM(Model):
         ).any():
             raise ValueError(f"These are not the fit's rows, which had no {rows.notes[0]}.")
         return self.features, rows.design
-
-
-def _require_confined(lost: np.ndarray, features: Features) -> None:
-    if lost.any():
-        raise ValueError(
-            f"The term {features.sources()[lost.argmax()]!r} is constant within each stratum, so "
-            "the baseline hazards take up its effect. Drop it. For the strata's own slopes, write "
-            "a formula such as 'age + age:site'."
-        )
 
 
 def _default_solver(family: Family) -> Exact:
