@@ -20,7 +20,7 @@ P, Y, COUNTS = special.expit(Z), RNG.logistic(size=N) < Z / 2, RNG.poisson(np.ex
 
 
 def test_calibration():
-    observed, predicted = calibration_curve(Y, P, n_bins=10)
+    observed, predicted = calibration_curve(Y, P, n_bins=10, strategy="uniform")
     expected = np.histogram(P, 10, (0, 1))[0] @ abs(observed - predicted) / N
     slope = sm.Logit(Y, sm.add_constant(Z)).fit(disp=0).params[1]
     for metric, value in (metrics.calibration_error, expected), (metrics.calibration_slope, slope):
