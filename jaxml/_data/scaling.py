@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxml._math import threads
 from jaxml._math.arrays import Array, namespace, stop_gradient
 from jaxml._math.rows import Block, sum_blocks, with_weight
 from jaxml._runtime import devices
@@ -14,6 +15,12 @@ def differ(a: Array, b: Array) -> Array:
     """Whether values differ by more than a few float64 roundings, as `0.1 + 0.2` and 0.3 do not."""
     xp = namespace(a, b)
     return xp.abs(a - b) > 4 * float(np.finfo(float).eps) * xp.abs(b)
+
+
+def _extremes(x: Array) -> list[Array]:
+    """Each column's least and greatest. For a large array, two of the host's cores share them."""
+    each = threads.parallel if namespace(x) is np and x.size > 8 * _BLOCK else map
+    return list(each(lambda extreme: extreme(axis=0), [x.min, x.max]))
 
 
 @frozen
@@ -38,7 +45,7 @@ class Scaling:
         """The weighted mean and standard deviation, or 0 and the root mean square."""
         xp = namespace(x, weight)
         share, fixed = weight / weight.sum(), with_weight(stop_gradient(x), weight)[0]
-        low, high = fixed.min(axis=0), fixed.max(axis=0)
+        low, high = _extremes(fixed)
         if intercept:
             varies, center = differ(low, high), xp.clip(share @ x, low, high)
         else:

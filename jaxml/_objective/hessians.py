@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxml._data.designs import Design
 from jaxml._math import linalg
 from jaxml._math.arrays import Array, loop_map, namespace, vmap
 from jaxml._math.row_passes import remade, row_map, row_sum
@@ -191,6 +192,17 @@ class Curvature(NamedTuple):
         same = np.eye(outputs, dtype=bool)[:, None, :, None]
         whole = xp.where(same, grams[:, :, None], -mixed.reshape(outputs, p, outputs, p))
         return Hessians(whole.reshape(1, outputs * p, outputs * p))
+
+
+def quadratic_forms(design: Design, matrix: Array) -> Array:
+    """`row @ matrix @ row` for each row."""
+
+    def of_block(take: Callable[[Array], Array]) -> Array:
+        some = design.rows(take)
+        return namespace(some, matrix).einsum("ip,ip->i", some.times(matrix), some.dense())
+
+    n, p = design.shape
+    return map_blocks(of_block, n, 4 * BLOCK_FLOATS // p)
 
 
 def _mixed_gram(rows: Rows, mixing: Callable[[Array], Array]) -> Array:

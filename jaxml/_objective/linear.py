@@ -14,9 +14,8 @@ from jaxml._data.scaling import Scaling
 from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, namespace, put, stop_gradient
 from jaxml._math.row_passes import row_map, row_sum_and_map
-from jaxml._math.rows import map_blocks
 from jaxml._math.special import with_slope_of
-from jaxml._objective.hessians import BLOCK_FLOATS, Curvature, Hessians
+from jaxml._objective.hessians import Curvature, Hessians, quadratic_forms
 from jaxml._objective.model import PenalizedLoss
 from jaxml._objective.penalty import ScaledPenalty
 from jaxml._objective.rows import Rows
@@ -210,13 +209,7 @@ class LinearObjective(NamedTuple):
 
     def leverages(self, curvature: Curvature, inverse: Array) -> Array:
         """The hat matrix's diagonal at weights of 1, given one output's inverse Hessian."""
-
-        def of_block(take: Callable[[Array], Array]) -> Array:
-            some = self.rows.design.rows(take)
-            return (some.times(inverse) * some.dense()).sum(axis=1)
-
-        n, p = self.rows.design.shape
-        return curvature.diagonal[0] * map_blocks(of_block, n, 4 * BLOCK_FLOATS // p)
+        return curvature.diagonal[0] * quadratic_forms(self.rows.design, inverse)
 
     def columns(self, index: Array) -> "LinearObjective":
         """On some of the `p` columns, of which the intercept's must be the first."""

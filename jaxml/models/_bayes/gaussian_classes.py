@@ -99,10 +99,7 @@ class GaussianClasses(Generative):
         data = data.masked()
         sample = Sample.of(data, k, self.form)
         labels = sample.laid_out(data.y if known is None else xp.where(data.labelled, data.y, -1))
-        weight = data.scored.weight
-        mass = segment_sum(weight, data.y, k)[:, None]
-        sums = segment_sum(weight[:, None] * (data.x - sample.center[None]), data.y, k)
-        about = sums / xp.where(mass > 0, mass, 1) + sample.center[None]
+        mass, about = segment_sum(data.scored.weight, data.y, k)[:, None], sample.means(labels)
         moments = sample.moments(about, labels)
         floor = sample.floor(moments, self.floor)
         estimator = Estimator(self.form, sample.factor, floor, self.shrinkage, self.priors)

@@ -9,6 +9,7 @@ import scipy.sparse
 
 from jaxml._data.inputs import Inputs
 from jaxml._input.frames import Frame
+from jaxml._math import threads
 from jaxml._runtime.trees import Identical, frozen, static
 from jaxml.penalties._effects import Span
 from jaxml.preprocessing._formula import splines
@@ -19,6 +20,7 @@ from jaxml.preprocessing._step import Learnt, Step, training_rows
 
 # The level of every group that no training row had. It keeps its prior.
 _NEW = "(new)"
+_FLOATS_AT_ONCE = 2**19
 
 
 def _dense(frame: Frame) -> np.ndarray:
@@ -149,6 +151,26 @@ class SmoothTerm(NamedTuple):
 Term = RandomTerm | SmoothTerm
 
 
+def _side_by_side(
+    fixed: Frame, terms: list[tuple[Term, np.ndarray, np.ndarray]], width: int
+) -> Any:
+    """The fixed columns, and each term's at its values and codes. It is dense if most of it is."""
+    random = any(isinstance(term, RandomTerm) for term, _, _ in terms)
+    if random or (fixed.is_sparse and 2 * fixed.width > width):
+        parts = fixed.source, *(term.matrix(values, codes) for term, values, codes in terms)
+        return scipy.sparse.hstack([scipy.sparse.csr_array(p) for p in parts if p.shape[1]], "csr")
+    matrix, step = np.empty((len(fixed), width)), max(1, _FLOATS_AT_ONCE // width)
+    matrix[:, : fixed.width] = _dense(fixed)
+
+    def fill(start: int) -> None:
+        rows = slice(start, start + step)
+        parts = [term.matrix(values[rows], codes[rows]) for term, values, codes in terms]
+        np.concatenate(parts, axis=1, out=matrix[rows, fixed.width :])
+
+    threads.parallel(fill, range(0, len(fixed), step))
+    return matrix
+
+
 @frozen
 class MixedTerms(Learnt):
     """The fixed terms, and then the `others`, which are a tuple of `Term`."""
@@ -208,21 +230,18 @@ class MixedTerms(Learnt):
 
     def joined(self, frame: Frame, features: Any) -> tuple[Frame, np.ndarray, list[str]]:
         """From each design's features. With them come the rows that have no curve, and notes."""
-        parts, lacking, notes = [features[0].source], np.zeros(len(frame), bool), []
+        arguments, lacking, notes = [], np.zeros(len(frame), bool), []
         for term, design in zip(self.others.value, features[1:], strict=True):
             codes, new = term.grouping.codes(frame)
             if not np.isfinite(values := _dense(design)).all():
                 raise ValueError(
                     f"{term.label} is not finite in row {np.argwhere(~np.isfinite(values))[0, 0]}."
                 )
-            parts.append(term.matrix(values, codes))
+            arguments.append((term, values, codes))
             lacking |= isinstance(term, SmoothTerm) and codes == len(term.bases)
             notes += new
-        parts = [part for part in parts if part.shape[1]]
-        if any(map(scipy.sparse.issparse, parts)):
-            matrix = scipy.sparse.hstack(list(map(scipy.sparse.csr_array, parts)), "csr")
-        else:
-            matrix = np.hstack(parts)
+
+        matrix = _side_by_side(features[0], arguments, len(self.layout.value[0]))
         return Frame(matrix, self.layout.value[0]), lacking, notes
 
 

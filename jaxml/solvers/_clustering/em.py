@@ -52,6 +52,18 @@ class Sample:
         """Each row's component, or -1 if that is unknown, in blocks."""
         return cut(labels, self.x.shape[-1])
 
+    def means(self, labels: Array) -> Array:
+        """Those of the rows that have each label, shape `(k, d)`. With none, it is the centre."""
+        xp = namespace(self, labels)
+
+        def of_block(block: tuple[Any, ...]) -> tuple[Array, Array]:
+            x, share, labels = block
+            held = xp.where(labels[None] == xp.arange(self.k)[:, None], share[None], 0)
+            return held.sum(axis=1)[:, None], held @ (x - self.center[:, None]).T
+
+        mass, sums = summed(of_block, (self.x, self.share, labels))
+        return sums / xp.where(mass > 0, mass, 1) + self.center[None]
+
     def moments(self, about: Array, labels: Array | None = None) -> Moments:
         """The moments of rows that go by their labels, or else to the nearest point of `about`."""
         xp = namespace(self, about)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxml._math.arrays import (
     Array,
@@ -27,9 +28,17 @@ def block_size(n: int, width: int) -> int:
 def cut(rows: Array, size: int, pad: str = "edge") -> Array:
     """Turns `(n, ...)` into `(blocks, ..., size)`. Weights take `pad="constant"`, for zeros."""
     xp = namespace(rows)
-    padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
-    blocks = xp.pad(rows, padding, pad) if padding[0][1] else rows
-    return xp.moveaxis(blocks.reshape(len(blocks) // size, size, *rows.shape[1:]), 1, -1).copy()
+    whole, shape = len(rows) - len(rows) % size, (size, *rows.shape[1:])
+    parts = [rows[:whole].reshape(whole // size, *shape)]
+    if whole < len(rows):
+        padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
+        parts.append(xp.pad(rows[whole:], padding, pad)[None])
+    parts = [xp.moveaxis(part, 1, -1) for part in parts]
+    if xp is not np:
+        return xp.concatenate(parts)
+    # Left to itself, NumPy would keep the rows' order in memory.
+    blocks = np.empty((sum(map(len, parts)), *rows.shape[1:], size), rows.dtype)
+    return np.concatenate(parts, out=blocks)
 
 
 def joined(blocks: Array, n: int) -> Array:

@@ -3,7 +3,7 @@
 A symmetric `change` turns a span's covariance into `factor @ (I + change) @ factor.T`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxml._data.rows import Data
 from jaxml._math.arrays import Array, portable
 from jaxml._math.rows import sum_blocks
 from jaxml._math.special import stirling_error
-from jaxml._objective.hessians import BLOCK_FLOATS, Curvature
+from jaxml._objective.hessians import BLOCK_FLOATS, Curvature, quadratic_forms
 from jaxml._objective.model import PenalizedLoss
 from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import host
@@ -127,8 +127,7 @@ class Criterion:
             step = -hessian.moved(hessian.solve(slope[:, None])[:, 0])
             if not np.isfinite(step).all():
                 break
-            reach = 1 if self.family.log_scale or self.family.convex else np.ptp(here.z) or 1
-            if not self.constant and abs(columns.times(step)).max() < _STILL * reach:
+            if not self.constant and abs(columns.times(step)).max() < _STILL * self._reach(here):
                 status, left = Status.CONVERGED, step
                 break
             for halvings in range(40):
@@ -153,16 +152,16 @@ class Criterion:
         ignores that the Hessian of the loss moves with the mode.
         """
         pairs, inverse = [], point.hessian.inverse
+        drift = self._drift(point) if exact and not self.constant else None
         for index, draws in zip(self.columns.indices, point.draws, strict=True):
             identity = np.eye(width := index.shape[1])
             expected = (identity[None] - inverse.diagonal_blocks(index)).sum(axis=0)
             found = draws.T @ draws / point.dispersion
-            drifts = exact and not self.constant
-            for a, b in zip(*np.tril_indices(width * drifts), strict=True):
-                change = (
-                    np.outer(identity[a], identity[b]) + np.outer(identity[b], identity[a])
-                ) / 2
-                found[a, b] = found[b, a] = found[a, b] - self._drift(point, index, draws @ change)
+            if drift is not None:
+                for a, b in zip(*np.tril_indices(width), strict=True):
+                    change, push = np.outer(identity[a], identity[b]), np.zeros(self.columns.size)
+                    push[index] = draws @ (change + change.T) / 2
+                    found[a, b] = found[b, a] = found[a, b] - drift(push)
             pairs.append((expected, found))
         return pairs
 
@@ -180,16 +179,33 @@ class Criterion:
         )
         return matrix - np.outer(falls, falls) / (2 * self.freedom)
 
-    def _drift(self, point: Point, index: np.ndarray, push: np.ndarray) -> float:
-        """The slope of the log-determinant, as the prior's pull on a span eases by a `push`."""
-        hessian, here, vector = point.hessian, point.expansion, np.zeros(self.columns.size)
-        vector[index] = push
-        move = self.columns.times(hessian.moved(hessian.solve(vector[:, None])[:, 0]))
-        if not (size := abs(move).max() / _NUDGE):
-            return 0
-        ahead = self.columns.gram(self._at(here.z + move / size)[2])
-        change = Gram(*(a - b for a, b in zip(ahead, here.gram, strict=True)))
-        return size * hessian.inverse.dot(hessian.rotated(change))
+    def _drift(self, point: Point) -> Callable[[np.ndarray], float]:
+        """The slope of the log-determinant, as the prior's pull on the draws eases by a push.
+
+        Each push takes a Gram matrix, unless one pass for the rows' leverages can serve them all.
+        """
+        hessian, here, columns = point.hessian, point.expansion, self.columns
+        if columns.has_leverages:
+            nudge = _NUDGE * self._reach(here)
+            ahead, behind = (self._at(here.z + side * nudge)[2].diagonal for side in (1, -1))
+            inverse = hessian.change @ hessian.inverse.rest @ hessian.change.T
+            leverages = quadratic_forms(self.rows.design, inverse)
+            gradient = columns.transpose_times(leverages[None] * (ahead - behind) / (2 * nudge))
+            return hessian.solve(hessian.moved(gradient, transpose=True)[:, None])[:, 0].dot
+
+        def along(push: np.ndarray) -> float:
+            move = columns.times(hessian.moved(hessian.solve(push[:, None])[:, 0]))
+            if not (size := abs(move).max() / _NUDGE):
+                return 0
+            ahead = columns.gram(self._at(here.z + move / size)[2])
+            change = Gram(*(a - b for a, b in zip(ahead, here.gram, strict=True)))
+            return size * hessian.inverse.dot(hessian.rotated(change))
+
+        return along
+
+    def _reach(self, here: Expansion) -> float:
+        """The scale of the linear predictor."""
+        return 1 if self.family.log_scale or self.family.convex else np.ptp(here.z) or 1
 
     def _at(self, z: np.ndarray) -> tuple[Array, Array, Curvature]:
         arrays = self.family, z, self.rows.y

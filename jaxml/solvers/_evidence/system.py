@@ -75,13 +75,15 @@ class Columns:
         indices: Each span's coordinates, shape `(draws, columns)`.
         fixed: The model's other penalties, as a matrix over the terms that are not eliminated.
         live: Whether each of those terms is fitted, as an intercept may not be.
+        has_leverages: Whether the design is dense, and a row's curvature is one number.
     """
 
     def __init__(self, model: PenalizedLoss, data: Data, spans: Sequence[Span]) -> None:
         family, (n, d), scaling = model.family, data.x.shape, model.scaling(data)
-        plain = family.outputs == 1 and not family.couples_rows and not isinstance(data.x, Dense)
-        grouped = (span for span in spans if plain and not span.smooth)
+        plain, dense = family.outputs == 1 and not family.couples_rows, isinstance(data.x, Dense)
+        grouped = (span for span in spans if plain and not dense and not span.smooth)
         last = max(grouped, key=lambda span: len(span.terms), default=None)
+        self.has_leverages = plain and dense
         random = covered(spans, d, lines=False)
         self.terms = np.flatnonzero((scaling.varies | random) & ~covered([last] * bool(last), d))
         self.grouped = np.zeros((0, 1), int) if last is None else last.index
