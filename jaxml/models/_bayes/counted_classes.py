@@ -10,6 +10,7 @@ from jaxml._data import classes as _classes
 from jaxml._data.inputs import Inputs
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
+from jaxml._math import linalg
 from jaxml._math.arrays import (
     Array,
     namespace,
@@ -156,9 +157,9 @@ class CountedClasses(Generative):
                 prior_counts = self.smoothing * exists[None]
         else:
             held = one_hot(y, k).T * weight[None]
-            counts = held @ x
+            counts = linalg.product(held, x)
             if self.family == "bernoulli":
-                counts = xp.stack([held @ (1 - x), counts], axis=-1)
+                counts = xp.stack([linalg.product(held, 1 - x), counts], axis=-1)
         smoothed, mass = counts + prior_counts, segment_sum(weight, y, k)
         totals = smoothed.sum(axis=-1, keepdims=True)
         weights = mass if self.priors is None else xp.where(mass > 0, self.priors, 0)

@@ -97,7 +97,7 @@ class GaussianClasses(Generative):
             # Rows that `unlabelled_weight` alone sets to 0 have an influence as it rises.
             data = dataclasses.replace(data, revealed=counted)
         data = data.masked()
-        sample = Sample.of(data, k, self.form)
+        sample = Sample.of(data, k, self.form, labelled=known is None)
         labels = sample.laid_out(data.y if known is None else xp.where(data.labelled, data.y, -1))
         mass, about = segment_sum(data.scored.weight, data.y, k)[:, None], sample.means(labels)
         moments = sample.moments(about, labels)

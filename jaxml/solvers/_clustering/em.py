@@ -37,14 +37,15 @@ class Sample:
     form: str = static()
 
     @staticmethod
-    def of(data: Data, k: int, form: str) -> "Sample":
-        """Lays out `masked` data for `k` Gaussians."""
+    def of(data: Data, k: int, form: str, labelled: bool = False) -> "Sample":
+        """Lays out `masked` data for `k` Gaussians. A `labelled` row meets only one of them."""
         xp = namespace(data)
         scaling, total = Scaling.of(data.x, data.weight, True), data.weight.sum()
         spread = xp.where(scaling.varies, scaling.scale, 0)
         scale = spread.max() if form == "spherical" else scaling.scale
         factor = xp.where(scaling.varies, 1 / scale, 0)
-        size = block_size(len(data.x), k * data.x.shape[1])
+        alone, d = labelled and form == "diagonal", data.x.shape[1]
+        size = block_size(len(data.x), k + d if alone else k * d)
         share = cut(data.weight / total, size, "constant")
         return Sample(cut(data.x, size), share, total, scaling.center, factor, k, form)
 
