@@ -44,6 +44,18 @@ def undefined_unless(ok: jax.Array, values: jax.Array) -> jax.Array:
     return _marked(_leading(ok, values), values, True)
 
 
+@jax.custom_jvp
+def once_differentiable(values: jax.Array) -> jax.Array:
+    """The same values and first derivatives. Their higher derivatives are NaN."""
+    return values
+
+
+@once_differentiable.defjvp
+def _once_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    ones = with_slope_of(jnp.ones_like(*primals), undefined_unless(jnp.array(False), *primals))
+    return once_differentiable(*primals), ones * tangents[0]
+
+
 def map_traced_floats(function: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
     """Applies a function to each leaf that may have a derivative."""
     return jax.tree.map(lambda a: function(a) if is_traced(a) and is_float(a) else a, tree)

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import scipy
 
+from jaxml._input.checks import is_traced
 from jaxml._math.arrays import Array, Flag, namespace
 from jaxml._runtime.trees import frozen, static
 from jaxml.penalties._blocks import RepeatedBlock
@@ -100,9 +102,8 @@ class Effects(Smooth):
     def variances(self) -> dict[str, Any]:
         """The covariance of each grouping's columns, and any variance of the noise."""
         groups = self._by_name(smooth=False).items()
-        found = {
-            name: scipy.linalg.block_diag(*(e.covariance for e in own)) for name, own in groups
-        }
+        linalg = jax.scipy.linalg if is_traced(self) else scipy.linalg
+        found = {name: linalg.block_diag(*(e.covariance for e in own)) for name, own in groups}
         return found if self.dispersion is None else found | {"residual": self.dispersion[()]}
 
     def edf(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import scipy
 
 from jaxml._core.status import Status
 from jaxml._data.rows import Data
-from jaxml._math.arrays import Array, portable
+from jaxml._math.arrays import Array, Numeric, namespace, portable
 from jaxml._math.rows import sum_blocks
 from jaxml._math.special import stirling_error
 from jaxml._objective.hessians import BLOCK_FLOATS, Curvature, quadratic_forms
@@ -29,7 +29,7 @@ _STILL = 1e-5
 # The change in the linear predictor over which a Hessian is differenced.
 _NUDGE = 1e-5
 # The least eigenvalue, at a unit diagonal, of terms that are not collinear.
-_COLLINEAR = 1e-12
+COLLINEAR = 1e-12
 
 
 class Expansion(NamedTuple):
@@ -229,8 +229,7 @@ class Criterion:
             return 1.0, objective
 
         def value(log: float) -> float:
-            beyond = self.n * stirling_error(np.exp([-log]))[0] if self.noise == "gamma" else 0
-            return objective / np.exp(log) + self.freedom * log / 2 + beyond
+            return float(dispersed(self.noise, objective, np.array(log), self.n, self.freedom))
 
         log = np.log(2 * objective / self.freedom)
         if self.noise == "gamma" and np.isfinite(log):
@@ -238,8 +237,28 @@ class Criterion:
         return np.exp(log), value(log)
 
 
+def dispersed(noise: str, objective: Numeric, log: Array, n: Numeric, freedom: Numeric) -> Array:
+    """The terms of the criterion in the dispersion, at its logarithm."""
+    precision = namespace(log).exp(-log)
+    beyond = n * stirling_error(precision[None])[0] if noise == "gamma" else 0
+    return objective * precision + freedom * log / 2 + beyond
+
+
+def degrees_of_freedom(
+    span: Span, family: Family, draws: Array, shrinkage: Array
+) -> tuple[Array, Array]:
+    """A span's effective and reference degrees of freedom, from those of its `draws`.
+
+    A smooth's need its block of the inverse Hessian, which is its `shrinkage`.
+    """
+    if not span.smooth:
+        return draws, draws
+    lines = family.outputs - family.shift_invariant
+    return lines + draws, lines + len(shrinkage) - (shrinkage**2).sum()
+
+
 def nullity(matrix: Array) -> int:
     """In how many directions a symmetric matrix is flat, whatever its terms' units."""
     unit = np.sqrt(np.where(matrix.diagonal() > 0, matrix.diagonal(), 1))
     values = np.linalg.eigvalsh(np.nan_to_num(matrix / np.outer(unit, unit)))
-    return int((abs(values) < _COLLINEAR * len(values)).sum())
+    return int((abs(values) < COLLINEAR * len(values)).sum())

@@ -14,11 +14,13 @@ from jaxml._data.folds import Blocks, Folds
 from jaxml._data.rows import Data
 from jaxml._input.checks import is_traced
 from jaxml._math import threads
-from jaxml._math.arrays import Array, Mode, running
+from jaxml._math.arrays import Array, Mode, namespace, running, stop_gradient
 from jaxml._objective.model import PenalizedLoss
+from jaxml._runtime.precision import to_device
 from jaxml._runtime.trees import Batch, frozen, host, stack, take
 from jaxml.penalties._effects import Effect, Effects, Span
-from jaxml.solvers._evidence.criterion import DISPERSED, Criterion, Point
+from jaxml.solvers._evidence import derivative
+from jaxml.solvers._evidence.criterion import DISPERSED, Criterion, Point, degrees_of_freedom
 from jaxml.solvers._evidence.search import Search
 from jaxml.solvers._glm.exact import Exact
 from jaxml.solvers._glm.problem import FitResults, Problems
@@ -43,7 +45,7 @@ class Eliminating(Exact):
         each = [
             Exact.solve(m.solver, dataclasses.replace(work, models=Batch.of([m]))) for m in models
         ]
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *host(each))
+        return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves), *host(each))
 
     def held_out(self, work: Work, blocks: Blocks) -> None:
         return None
@@ -75,8 +77,11 @@ def estimated(
     model: PenalizedLoss, data: Data, spans: Sequence[Span]
 ) -> tuple[Effects, Eliminating]:
     """The priors that maximise the evidence of the rows with weight, beside the model's own."""
-    _require_concrete(model, data)
-    model, data = host((model, data))
+    given = model, data
+    _require_concrete(stop_gradient(given))
+    if is_traced(given):
+        _require_differentiable(model, data)
+    model, data = host(stop_gradient(given))
     _require_evidence(model, spans, int(np.count_nonzero(data.weight)))
     with _criterion(model, data, spans) as criterion:
         if criterion.noise in DISPERSED and criterion.freedom < 1:
@@ -91,7 +96,12 @@ def estimated(
     dispersion = (
         np.array(point.dispersion * criterion.gain) if criterion.noise in DISPERSED else None
     )
-    return Effects(each, dispersion, data.x.shape[1]), Eliminating(known, data.weight)
+    effects = Effects(each, dispersion, data.x.shape[1])
+    if is_traced(given):
+        effects = derivative.attach(
+            *to_device((effects, known, np.array(criterion.freedom), *given))
+        )
+    return effects, Eliminating(known, data.weight)
 
 
 @contextlib.contextmanager
@@ -109,14 +119,9 @@ def _effect(search: Search, point: Point, number: int, span: Span, squares: Arra
     factor, columns = point.factors[number], search.criterion.columns
     covariance, rank = search.covariance(number, factor)
     index, inverse = columns.indices[number], point.hessian.inverse
-    edf = index.size - inverse.diagonal_blocks(index).trace(0, 1, 2).sum()
-    reference = edf
-    if span.smooth:
-        shrinkage, lines = (
-            inverse.rest[index, index.T],
-            columns.shape[0] - search.criterion.family.shift_invariant,
-        )
-        edf, reference = lines + edf, lines + index.size - np.vdot(shrinkage, shrinkage)
+    draws = index.size - inverse.diagonal_blocks(index).trace(0, 1, 2).sum()
+    shrinkage = inverse.rest[index, index.T] if span.smooth else np.zeros((0, 0))
+    edf, reference = degrees_of_freedom(span, search.criterion.family, draws, shrinkage)
     numbers = (
         covariance * point.dispersion,
         rank,
@@ -140,8 +145,20 @@ def _results(model: PenalizedLoss, criterion: Criterion, point: Point, steps: in
 def _require_concrete(*arguments: object) -> None:
     if is_traced(arguments):
         raise ValueError(
-            "Random effects and smooths are fitted on the host, so the penalties and the offset "
-            "cannot be traced. Call it outside jit, grad and vmap."
+            "Random effects and smooths are fitted on the host, which needs the values of the "
+            "penalties and the offset. Call it outside jit and vmap, where grad works too."
+        )
+
+
+def _require_differentiable(model: PenalizedLoss, data: Data) -> None:
+    if data.weight.dtype != np.float64:
+        raise ValueError(
+            "A derivative through random effects or smooths needs float64. Turn on jax_enable_x64."
+        )
+    if (size := model.family.outputs * data.x.shape[1]) > derivative.MOST_COEFFICIENTS:
+        raise ValueError(
+            f"The model has {size:,} coefficients, and the limit for a derivative through its "
+            f"strengths is {derivative.MOST_COEFFICIENTS:,}. Merge some levels, or drop a term."
         )
 
 
