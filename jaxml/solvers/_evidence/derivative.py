@@ -17,6 +17,7 @@ from jaxml._core.coefficients import Coefficients
 from jaxml._core.status import usable
 from jaxml._data.designs import prepend_intercept
 from jaxml._data.rows import Data
+from jaxml._math import linalg
 from jaxml._math.arrays import Array
 from jaxml._math.special import with_slope_of
 from jaxml._objective.hessians import on_free
@@ -25,6 +26,7 @@ from jaxml._objective.model import PenalizedLoss
 from jaxml._programs import jit
 from jaxml._runtime.failures import once_differentiable, undefined_unless
 from jaxml._runtime.precision import exact_matmul
+from jaxml._runtime.trees import is_float
 from jaxml.penalties._effects import Effects, Span, covered
 from jaxml.solvers._evidence.criterion import COLLINEAR, degrees_of_freedom, dispersed
 from jaxml.solvers._glm.problem import FitResults
@@ -72,12 +74,13 @@ class _Whitened(NamedTuple):
         return self.objective.value(self.theta(u)) + (u[self.random] ** 2).sum() / 2
 
     def gradient(self, u: Array) -> Array:
-        return self.objective.gradient(self.theta(u)).ravel() @ self.change() + self.random * u
+        theta, pull_back = jax.vjp(self.theta, u)
+        return pull_back(self.objective.gradient(theta))[0] + self.random * u
 
     def hessian(self, u: Array) -> Array:
         matrices = self.objective.hessian(self.objective.curvature(self.theta(u))).matrices
-        own = self.change().T @ jax.scipy.linalg.block_diag(*matrices) @ self.change()
-        return own + np.diag(self.random)
+        change = self.change()
+        return change.T @ jax.scipy.linalg.block_diag(*matrices) @ change + np.diag(self.random)
 
 
 @jit
@@ -103,22 +106,18 @@ def attach(
         """The criterion and the effects after a move, with exact first derivatives."""
         triangles, log = unravel(move)
         moved = list(map(_moved, factors, triangles))
-        at, fixed = (
-            _Whitened(o, spans, f)
-            for o, f in ((objective, moved), stop_gradient((objective, moved)))
-        )
+        at = _Whitened(objective, spans, moved)
+        fixed = _Whitened(here.objective, spans, stop_gradient(moved))
         u = jax.lax.fori_loop(0, _MODE_STEPS, lambda _, u: u - chord @ fixed.gradient(u), start)
         mode = u - jnp.linalg.inv(fixed.hessian(u) + filler) @ at.gradient(u)
-        hessian, value, dispersion = (
-            at.hessian(mode) + filler,
-            family.loss_factor * at.value(u),
-            None,
-        )
+        lower = jnp.linalg.cholesky(at.hessian(mode) + filler)
+        value, dispersion = family.loss_factor * at.value(u), None
         if effects.dispersion is not None:
             dispersion = effects.dispersion * jnp.exp(log)
             value = dispersed(family.noise, value, jnp.log(dispersion), data.weight.sum(), freedom)
-        value += jnp.log(jnp.linalg.cholesky(hessian).diagonal()).sum()
-        return value, _effects_at(effects, at, jnp.linalg.inv(hessian), dispersion)
+        value += jnp.log(lower.diagonal()).sum()
+        root = linalg.inverse_of_lower(lower)
+        return value, _effects_at(effects, at, root.T @ root, dispersion)
 
     def differenced(array: Array) -> Array:
         return jnp.subtract(*jnp.split(array, 2)) / (2 * _NUDGE)
@@ -131,7 +130,7 @@ def attach(
     best = -unit * jnp.linalg.solve(bend * jnp.outer(unit, unit), unit * differenced(values))
 
     def followed(value: Array, nearby: Array) -> Array:
-        if not jnp.issubdtype(value.dtype, jnp.floating):
+        if not is_float(value):
             return value
         twin = nearby.mean(axis=0) + jnp.tensordot(best, differenced(stop_gradient(nearby)), 1)
         return with_slope_of(value, once_differentiable(undefined_unless(usable(fit.status), twin)))

@@ -78,10 +78,10 @@ def estimated(
 ) -> tuple[Effects, Eliminating]:
     """The priors that maximise the evidence of the rows with weight, beside the model's own."""
     given = model, data
-    _require_concrete(stop_gradient(given))
-    if is_traced(given):
-        _require_differentiable(model, data)
     model, data = host(stop_gradient(given))
+    _require_concrete(model, data)
+    if differentiated := is_traced(given):
+        _require_differentiable(model, data)
     _require_evidence(model, spans, int(np.count_nonzero(data.weight)))
     with _criterion(model, data, spans) as criterion:
         if criterion.noise in DISPERSED and criterion.freedom < 1:
@@ -97,7 +97,7 @@ def estimated(
         np.array(point.dispersion * criterion.gain) if criterion.noise in DISPERSED else None
     )
     effects = Effects(each, dispersion, data.x.shape[1])
-    if is_traced(given):
+    if differentiated:
         effects = derivative.attach(
             *to_device((effects, known, np.array(criterion.freedom), *given))
         )
